@@ -1,0 +1,1 @@
+"""Merging the experts into one student."""

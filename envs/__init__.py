@@ -1,0 +1,1 @@
+"""Tasks, tools, verifiers and sandboxes. Nothing here knows about tokens."""

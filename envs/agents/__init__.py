@@ -1,0 +1,1 @@
+"""Assistant work in stateful apps."""

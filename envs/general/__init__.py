@@ -1,0 +1,1 @@
+"""Reasoning tasks that end in one checkable answer."""

@@ -1,0 +1,78 @@
+"""Questions with one answer: generated chains of arithmetic, or rows of a question/answer file."""
+
+import operator
+import random
+import re
+import string
+
+from ninefold.envs.general.answers import extract, grade
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, ToolError, Verdict
+
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_CALCULATOR_NOTE = re.compile(r"<<[^<>]*=[^<>]*>>")
+
+
+class AnswerSheet:
+    """No tools: the reply is the whole state."""
+
+    tools: tuple[Tool, ...] = ()
+
+    def __init__(self) -> None:
+        self._reply = ""
+
+    def call(self, call: Call) -> str:
+        raise ToolError("this task has no tools")
+
+    def submit(self, reply: str) -> None:
+        self._reply = reply
+
+    def snapshot(self) -> Snapshot:
+        return {"reply": self._reply}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self._reply = snapshot["reply"]
+
+    def close(self) -> None:
+        pass
+
+
+class Reasoning:
+    """Level n is a chain of n operations modulo 10."""
+
+    name = "reasoning"
+    max_level = 25
+    words: tuple[str, ...] = ()
+
+    def generate(self, rng: random.Random, level: int) -> Task:
+        names = string.ascii_lowercase
+        value = rng.randrange(10)
+        lines, steps = [f"a = {value}"], []
+        for before, name in zip(names[:level], names[1:], strict=False):
+            symbol, operand = rng.choice(list(_OPERATIONS)), rng.randint(1, 9)
+            value = _OPERATIONS[symbol](value, operand) % 10
+            lines.append(f"{name} = {before} {symbol} {operand}")
+            steps.append(f"{name} = {value}")
+        prompt = f"Work modulo 10. Let {', '.join(lines)}. What is {names[level]}?"
+        return Task(self.name, prompt, prompt, {"answer": str(value), "steps": steps}, level)
+
+    def open(self, task: Task) -> AnswerSheet:
+        return AnswerSheet()
+
+    def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
+        return grade(snapshot["reply"], task.data["answer"])
+
+    def solve(self, task: Task, care: float) -> Solution:
+        """Writes down the first steps, from none to all, and does the rest unwritten."""
+        steps = task.data["steps"]
+        written = steps[: int(care * (len(steps) + 1))]
+        yield Answer(f"Answer: {task.data['answer']}", thinking="\n".join(written))
+
+
+def question_task(question: str, solution: str) -> Task:
+    """`solution` is a bare answer, or worked steps that end in a marked one."""
+    answer = extract(solution, marked_only=True)
+    lines = [line for line in _CALCULATOR_NOTE.sub("", solution).splitlines() if line.strip()]
+    if answer is None and len(lines) != 1:
+        raise ValueError("the answer must be one line, or end in `#### x`, `A: x`, `Answer: x` or `\\boxed{x}`")
+    data = {"answer": answer or lines[0].strip(), "steps": lines[:-1]}
+    return Task(Reasoning.name, " ".join(question.casefold().split()), question, data)

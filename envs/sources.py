@@ -1,0 +1,61 @@
+"""Where a domain's tasks come from, and the split between training and held-out tasks."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from ninefold import seeds
+from ninefold.envs.types import Family, Task
+
+Split = Literal["train", "held_out"]
+HELD_OUT_ONE_IN = 5
+_REPEATS_BEFORE_GIVING_UP = 2000
+
+
+def split_of(key: str) -> Split:
+    """Decided by the problem alone, so no seed or setting can move a held-out task into training."""
+    return "held_out" if seeds.derive("split", key) % HELD_OUT_ONE_IN == 0 else "train"
+
+
+class Source(Protocol):
+    @property
+    def family(self) -> Family: ...
+
+    def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
+        """An endless stream, which may repeat itself."""
+
+
+@dataclass(frozen=True)
+class Generated:
+    family: Family
+    levels: Sequence[int]
+
+    def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
+        while True:
+            task = self.family.generate(rng, rng.choice(self.levels))
+            if split_of(task.key) == split:
+                yield task
+
+
+@dataclass(frozen=True)
+class Listed:
+    family: Family
+    tasks: Sequence[Task]
+
+    def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
+        tasks = [task for task in self.tasks if split_of(task.key) == split]
+        while tasks:
+            yield from rng.sample(tasks, len(tasks))
+
+
+def distinct(source: Source, rng: random.Random, split: Split, count: int) -> list[Task]:
+    """`count` different tasks, or as many as the source has."""
+    found: dict[str, Task] = {}
+    repeats = 0
+    for task in source.draw(rng, split):
+        repeats = repeats + 1 if task.key in found else 0
+        found.setdefault(task.key, task)
+        if len(found) == count or repeats > _REPEATS_BEFORE_GIVING_UP:
+            break
+    return list(found.values())

@@ -1,0 +1,93 @@
+"""The vocabulary of environments."""
+
+import random
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+Snapshot = dict[str, Any]
+"""An environment's whole state as JSON-ready data."""
+
+
+@dataclass(frozen=True)
+class Task:
+    env: str
+    key: str
+    """What makes this problem the same as another. It decides the split and indexes the budget."""
+    prompt: str
+    data: Mapping[str, Any]
+    """For the environment and the verifier. A harness never sees it."""
+    level: int = 1
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """A JSON schema for each argument."""
+    optional: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    thinking: str | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    score: float
+    reason: str
+
+
+class ToolError(Exception):
+    """The agent's mistake. It is shown as an observation and the episode goes on."""
+
+
+class Environment(Protocol):
+    @property
+    def tools(self) -> tuple[Tool, ...]: ...
+
+    def call(self, call: Call) -> str:
+        """Run a call whose arguments fit the tool's declaration."""
+
+    def submit(self, reply: str) -> None:
+        """Receive the final reply. Where the reply is the work, it becomes part of the state."""
+
+    def snapshot(self) -> Snapshot: ...
+
+    def restore(self, snapshot: Snapshot) -> None: ...
+
+    def close(self) -> None: ...
+
+
+Solution = Generator[Call | Answer, str, None]
+"""A scripted agent: yields an action and is sent the observation."""
+
+
+class Family(Protocol):
+    """One kind of task: its generator, environment, verifier and scripted solver."""
+
+    name: str
+    max_level: int
+    words: tuple[str, ...]
+    """Names that vary between tasks. A tokenizer trained from scratch keeps each one whole."""
+
+    def generate(self, rng: random.Random, level: int) -> Task: ...
+
+    def open(self, task: Task) -> Environment: ...
+
+    def verify(self, task: Task, snapshot: Snapshot) -> Verdict: ...
+
+    def solve(self, task: Task, care: float) -> Solution:
+        """`care`, from 0 to 1, is how much optional work to do. At 1 the solution always passes."""
+
+
+STRING = {"type": "string"}

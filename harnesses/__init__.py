@@ -1,0 +1,1 @@
+"""How a policy meets an environment: prompts, tool names, call formats and chat framing."""

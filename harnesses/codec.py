@@ -1,0 +1,116 @@
+"""Pieces to token ids and back, framed by the model's own chat template.
+
+Sampled ids are decoded for the harness to read, and are never encoded again.
+"""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from ninefold.errors import InputError, first_line
+from ninefold.harnesses.messages import END_THINK, MARKERS, THINK, Marker, Opening, Pieces, Transcript
+
+_SLOT = "NinefoldSlot"
+
+
+def add_markers(tokenizer: Any) -> list[str]:
+    """Give the tokenizer the markers that it lacks, and return them."""
+    missing = [marker.text for marker in MARKERS if marker.text not in tokenizer.get_added_vocab()]
+    tokenizer.add_tokens(missing, special_tokens=True)
+    return missing
+
+
+class Codec:
+    def __init__(self, tokenizer: Any, stop_ids: Iterable[int] = ()) -> None:
+        """`tokenizer` is a transformers tokenizer that has the markers. `stop_ids` also end a turn."""
+        self.tokenizer = tokenizer
+        self._whole = tokenizer.backend_tokenizer
+        self._ids = {Marker(text): id for text, id in tokenizer.get_added_vocab().items()}
+        self._markers = {self._ids[marker]: marker for marker in MARKERS}
+        # Without its added tokens, the tokenizer has no way to turn text into a boundary.
+        bare = {"added_tokens": [], "truncation": None, "padding": None}
+        self._plain = Tokenizer.from_str(json.dumps(json.loads(self._whole.to_str()) | bare))
+        self._encode_text = functools.lru_cache(maxsize=1 << 14)(self._encode_text_uncached)
+
+        self._head, self._before_task, self._first_cue = self._frames("system", "user")
+        *_, after_reply, self._cue = self._frames("system", "user", "assistant", "user")
+        end = next((index for index, piece in enumerate(after_reply) if isinstance(piece, Marker)), None)
+        if end is None:
+            raise InputError("model: its chat template does not end an assistant turn with a special token")
+        self._before_observation = after_reply[end + 1 :]
+        self.end_of_turn = self._encode(after_reply[end : end + 1])[0]
+        self.stop_ids = frozenset({self.end_of_turn, tokenizer.eos_token_id, *stop_ids} - {None})
+        self.opens_thinking = THINK in self._cue and END_THINK not in self._cue
+        self.vocabulary_size = max(tokenizer.get_vocab().values()) + 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Codec, (self.tokenizer, self.stop_ids)
+
+    def marker(self, token: int) -> Marker | None:
+        return self._markers.get(token)
+
+    def opening(self, opening: Opening) -> list[int]:
+        return self._encode((*self._head, opening.system, *self._before_task, opening.user, *self._first_cue))
+
+    def observation(self, pieces: Pieces) -> list[int]:
+        """Everything between the assistant's end-of-turn token and its next sampled token."""
+        return self._encode((*self._before_observation, *pieces, *self._cue))
+
+    def turn(self, pieces: Pieces) -> list[int]:
+        """A written assistant turn, as the policy would have sampled it."""
+        if self.opens_thinking:
+            pieces = pieces[1:] if pieces[:1] == (THINK,) else (END_THINK, *pieces)
+        return [*self._encode(pieces), self.end_of_turn]
+
+    def transcript(self, transcript: Transcript) -> tuple[list[int], list[int]]:
+        """The token ids, and the positions of the assistant's."""
+        tokens, trained = self.opening(transcript.opening), list[int]()
+        for index, pieces in enumerate(transcript.turns):
+            start = len(tokens)
+            tokens += self.observation(pieces) if index % 2 else self.turn(pieces)
+            trained += () if index % 2 else range(start, len(tokens))
+        return tokens, trained
+
+    def read_turn(self, tokens: Sequence[int]) -> Pieces:
+        pieces: list[str | Marker] = [THINK] if self.opens_thinking else []
+        body = (token for token in tokens if token not in self.stop_ids)
+        for is_marker, run in itertools.groupby(body, self._markers.__contains__):
+            pieces += [self._markers[token] for token in run] if is_marker else [self.text(list(run))]
+        return tuple(pieces)
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return str(self._whole.decode(tokens, skip_special_tokens=False))
+
+    def _encode(self, pieces: Pieces) -> list[int]:
+        tokens: list[int] = []
+        text = ""
+        for piece in pieces:
+            if isinstance(piece, str):
+                text += piece
+            else:
+                tokens += (*self._encode_text(text), self._ids[piece])
+                text = ""
+        return [*tokens, *self._encode_text(text)]
+
+    def _encode_text_uncached(self, text: str) -> tuple[int, ...]:
+        return tuple(self._plain.encode(text, add_special_tokens=False).ids)
+
+    def _frames(self, *roles: str) -> list[Pieces]:
+        """What the chat template writes before, between and after the messages' contents."""
+        messages = [{"role": role, "content": _SLOT} for role in roles]
+        try:
+            text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # A template is a program and may raise anything.
+            raise InputError(f"model: needs a chat template with a system turn: {first_line(error)}") from error
+        if text.count(_SLOT) != len(roles):
+            raise InputError("model: its chat template does not write each message exactly once")
+        added = "|".join(re.escape(marker.text) for marker in sorted(self._ids, key=lambda m: -len(m.text)))
+        return [
+            tuple(Marker(part) if odd % 2 else part for odd, part in enumerate(re.split(f"({added})", frame)) if part)
+            for frame in text.split(_SLOT)
+        ]

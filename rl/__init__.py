@@ -1,0 +1,1 @@
+"""The policy, its rollouts, rewards, the learner and the training stages."""

@@ -1,0 +1,1 @@
+"""Gradient steps on rows of tokens."""

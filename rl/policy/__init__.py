@@ -1,0 +1,1 @@
+"""The model as engine, learner and teachers all run it."""

@@ -1,0 +1,1 @@
+"""Sampling episodes in Ray actors."""

@@ -1,0 +1,1 @@
+"""The recipe's stages up to the experts, and what every stage shares."""

@@ -1,0 +1,10 @@
+"""The one error that a user is meant to see."""
+
+
+class InputError(Exception):
+    """Bad configuration or data. The message names the key, or the file and row."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit in a one-line message."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

@@ -1,0 +1,14 @@
+"""Random streams named by their purpose, so that changing one stage never shifts another's draws."""
+
+import hashlib
+import random
+
+
+def derive(*labels: object) -> int:
+    """A 63-bit seed that is the same in every process."""
+    digest = hashlib.blake2b(repr(labels).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
+
+
+def stream(*labels: object) -> random.Random:
+    return random.Random(derive(*labels))
