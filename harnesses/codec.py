@@ -18,11 +18,12 @@ from ninefold.harnesses.messages import END_THINK, MARKERS, THINK, Marker, Openi
 _SLOT = "NinefoldSlot"
 
 
-def add_markers(tokenizer: Any) -> list[str]:
-    """Give the tokenizer the markers that it lacks, and return them."""
+def add_markers(tokenizer: Any) -> dict[int, list[int]]:
+    """Give the tokenizer the markers that it lacks. Returns each new id with the ids that used to spell it."""
     missing = [marker.text for marker in MARKERS if marker.text not in tokenizer.get_added_vocab()]
+    spellings = [tokenizer.encode(text, add_special_tokens=False) for text in missing]
     tokenizer.add_tokens(missing, special_tokens=True)
-    return missing
+    return dict(zip(tokenizer.convert_tokens_to_ids(missing), spellings, strict=True))
 
 
 class Codec:

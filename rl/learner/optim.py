@@ -1,0 +1,76 @@
+"""Muon and AdamW over the master weights, and the learning-rate schedule."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ninefold.rl.policy.hardware import has_fast_bf16
+from ninefold.rl.policy.model import Weights
+from ninefold.settings import setting
+
+# Lookup tables and routers are not maps between hidden states, which is what Muon is for.
+_NOT_FOR_MUON = ("embed_tokens", "lm_head", ".gate.", ".router.")
+
+
+@dataclass
+class OptimConfig:
+    kind: str = setting("muon", among=("muon", "adamw"))
+    lr: float = setting(1e-5, above=0)
+    momentum: float = setting(0.9, least=0, most=0.999)
+    weight_decay: float = setting(0.0, least=0)
+    max_grad_norm: float = setting(1.0, above=0)
+    warmup_steps: int = setting(0, least=0)
+    decay_share: float = setting(0.0, least=0, most=1)
+    """The rate falls in a straight line towards zero over this last share of the steps."""
+
+
+def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
+    rising = (step + 1) / (config.warmup_steps + 1)
+    falling = (steps - step) / (config.decay_share * steps) if config.decay_share else 1.0
+    return config.lr * min(1.0, rising, falling)
+
+
+def build_optimizers(config: OptimConfig, masters: Weights) -> list[torch.optim.Optimizer]:
+    matrices, tables, vectors = list[Tensor](), list[Tensor](), list[Tensor]()
+    for name, weight in masters.items():
+        for_muon = config.kind == "muon" and not any(part in name for part in _NOT_FOR_MUON)
+        (vectors if weight.ndim < 2 else matrices if for_muon else tables).append(weight)
+    groups = [{"params": tables, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+    adamw = torch.optim.AdamW(groups, config.lr, (config.momentum, 0.99), fused=True)
+    return [adamw, Muon(matrices, config.lr, config.momentum, config.weight_decay)] if matrices else [adamw]
+
+
+class Muon(torch.optim.Optimizer):
+    """torch.optim.Muon refuses fused experts [experts, out, in]; this treats each as a matrix of its own.
+
+    Updates are scaled to AdamW's size, so one learning rate serves both.
+    """
+
+    def __init__(self, params: Iterable[Tensor], lr: float, momentum: float, weight_decay: float) -> None:
+        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if not self.state[weight]:
+                    self.state[weight]["momentum"] = torch.zeros_like(weight)
+                average = self.state[weight]["momentum"].lerp_(weight.grad, 1 - group["momentum"])
+                update = _orthogonalize(weight.grad.lerp(average, group["momentum"]))
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.add_(update, alpha=-group["lr"] * 0.2 * max(weight.shape[-2:]) ** 0.5)
+
+
+def _orthogonalize(update: Tensor) -> Tensor:
+    """Five quintic Newton-Schulz steps, which take every singular value to about 1."""
+    tall = update.shape[-2] > update.shape[-1]
+    x = (update.mT if tall else update).reshape(-1, *sorted(update.shape[-2:]))
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    x = x.bfloat16() if has_fast_bf16(x.device.type) else x
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return (x.mT if tall else x).reshape(update.shape)

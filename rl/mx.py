@@ -1,0 +1,76 @@
+"""The one quantiser: OCP microscaling formats, in blocks of 32 along the last axis.
+
+MXFP4 (E2M1) scales follow the EVEN rule and MXFP8 (E4M3) scales follow RCEIL. Elements round to nearest, ties to even.
+"""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Format = Literal["mxfp4", "mxfp8"]
+BLOCK = 32
+_SMALLEST_SCALE = 2.0**-127
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# For each working type: the integer of the same width, and its mantissa and exponent bits.
+_LAYOUT = {torch.float32: (torch.int32, 23, 8), torch.float64: (torch.int64, 52, 11)}
+
+
+def fake_quantize(tensor: Tensor, format: Format) -> Tensor:
+    """The nearest values that `format` can store, in the tensor's own dtype. Gradients pass straight through.
+
+    A NaN or an infinity makes its whole block NaN.
+    """
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return _StraightThrough.apply(tensor, format)
+    return _quantize(tensor, format)[0].reshape(tensor.shape).to(tensor.dtype)
+
+
+def pack_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """[..., n] to the bytes of what `fake_quantize` gives: codes [..., n / 2] and E8M0 scales [..., n / 32]."""
+    values, scales = _quantize(weight.float(), "mxfp4")
+    codes = torch.bucketize((values / scales).abs(), weight.new_tensor(_E2M1_MAGNITUDES, dtype=torch.float32))
+    codes = (codes + 8 * (values < 0)).to(torch.uint8).reshape(weight.shape)
+    return codes[..., 0::2] | codes[..., 1::2] << 4, (scales.squeeze(-1).view(torch.int32) >> 23).to(torch.uint8)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, format: Format) -> Tensor:
+        return fake_quantize(tensor.detach(), format)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0], None
+
+
+def _quantize(tensor: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """Values [..., blocks, 32] and scales [..., blocks, 1]."""
+    if tensor.ndim == 0 or tensor.shape[-1] % BLOCK:
+        raise ValueError(f"the last axis must be a multiple of {BLOCK}, not shape {tuple(tensor.shape)}")
+    blocks = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32)).unflatten(-1, (-1, BLOCK))
+    magnitudes = blocks.abs()
+    largest = magnitudes.amax(-1, keepdim=True)
+    poison = largest * 0
+    integer, mantissa_bits, _ = _LAYOUT[blocks.dtype]
+    if format == "mxfp4":
+        rounded = (largest.view(integer) + (1 << (mantissa_bits - 2))).view(blocks.dtype)
+        scales = (_floor_to_power_of_two_(rounded) / 4).clamp_(min=_SMALLEST_SCALE) + poison
+        blocks = torch.minimum(blocks, 6 * scales).clamp_(min=-6 * scales)
+        kept_bits, smallest_normal = 1, scales
+    elif format == "mxfp8":
+        # RCEIL never saturates, so there is nothing to clamp.
+        scales = (largest / 448).log2_().ceil_().exp2_().clamp_(min=_SMALLEST_SCALE) + poison
+        kept_bits, smallest_normal = 3, scales / 64
+    else:
+        raise ValueError(f"format must be mxfp4 or mxfp8, not {format!r}")
+    # Adding a large number and taking it off again makes the hardware round away all but `kept_bits` of the mantissa.
+    binades = _floor_to_power_of_two_(magnitudes).clamp_(min=smallest_normal)
+    shift = 1.5 * 2.0 ** (mantissa_bits - kept_bits)
+    return torch.add(blocks, binades, alpha=shift).sub_(binades, alpha=shift), scales
+
+
+def _floor_to_power_of_two_(values: Tensor) -> Tensor:
+    integer, mantissa_bits, exponent_bits = _LAYOUT[values.dtype]
+    values.view(integer).bitwise_and_(((1 << exponent_bits) - 1) << mantissa_bits)
+    return values

@@ -1,0 +1,113 @@
+"""The model that a run starts from: a folder, a hub name, or a small one with random weights."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, Qwen3MoeConfig
+
+from ninefold.errors import InputError, first_line
+from ninefold.harnesses.codec import Codec, add_markers
+from ninefold.rl.policy.checkpoint import load_model, weights_of
+from ninefold.rl.policy.model import Weights
+from ninefold.settings import setting
+
+SCRATCH = "tiny_moe"
+_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+
+
+@dataclass
+class ScratchConfig:
+    """The sizes of `model=tiny_moe`, a Qwen3-MoE."""
+
+    width: int = setting(128, least=32)
+    layers: int = setting(3, least=1)
+    heads: int = setting(4, least=1)
+    head_width: int = setting(32, least=2)
+    experts: int = setting(4, least=1)
+    experts_per_token: int = setting(2, least=1)
+    expert_width: int = setting(64, least=1)
+    max_vocabulary: int = setting(2048, least=256)
+
+
+@dataclass(frozen=True)
+class Base:
+    config: Any
+    codec: Codec
+    weights: Callable[[], Weights]
+    folder: Path | None = None
+
+
+def from_scratch(sizes: ScratchConfig, tokenizer: Any, max_context: int, seed: int) -> Base:
+    if sizes.experts_per_token > sizes.experts:
+        raise InputError("scratch.experts_per_token: must not be more than scratch.experts")
+    if sizes.head_width % 2:
+        raise InputError("scratch.head_width: must be even")
+    codec = Codec(tokenizer)
+    settings: dict[str, Any] = {
+        "vocab_size": -(-codec.vocabulary_size // 64) * 64,
+        "hidden_size": sizes.width,
+        "num_hidden_layers": sizes.layers,
+        "num_attention_heads": sizes.heads,
+        "num_key_value_heads": sizes.heads,
+        "head_dim": sizes.head_width,
+        "num_experts": sizes.experts,
+        "num_experts_per_tok": sizes.experts_per_token,
+        "moe_intermediate_size": sizes.expert_width,
+        "norm_topk_prob": True,
+        "tie_word_embeddings": True,
+        "initializer_range": 0.5 * sizes.width**-0.5,
+        "max_position_embeddings": max_context,
+        "eos_token_id": codec.end_of_turn,
+    }
+    config = Qwen3MoeConfig(**settings)
+
+    def weights() -> Weights:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            return weights_of(AutoModelForCausalLM.from_config(config))
+
+    return Base(config, codec, weights)
+
+
+def from_pretrained(name: str) -> Base:
+    try:
+        folder = Path(name) if Path(name).is_dir() else Path(snapshot_download(name, allow_patterns=_MODEL_FILES))
+    except (OSError, ValueError) as error:
+        raise InputError(f"model: {name!r} is neither a folder nor a model on the hub: {first_line(error)}") from error
+    if not any(folder.glob("*.safetensors")):
+        raise InputError(f"model: {name} has no .safetensors weights")
+    try:
+        config, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    except (OSError, ValueError) as error:
+        raise InputError(f"model: cannot read {name}: {first_line(error)}") from error
+    packed = vars(config).pop("quantization_config", None)
+    if packed and packed.get("quant_method") != "compressed-tensors":
+        raise InputError(f"model: cannot train from weights quantised by {packed.get('quant_method')}")
+    new_rows = add_markers(tokenizer)
+    codec = Codec(tokenizer, _stop_ids(folder, config))
+    config.vocab_size = max(config.vocab_size, codec.vocabulary_size)
+    return Base(config, codec, functools.partial(_load_with_markers, folder, config.vocab_size, new_rows), folder)
+
+
+def _stop_ids(folder: Path, config: Any) -> list[int]:
+    ids = config.eos_token_id
+    with contextlib.suppress(OSError):
+        ids = GenerationConfig.from_pretrained(folder).eos_token_id or ids
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+@torch.no_grad()
+def _load_with_markers(folder: Path, rows: int, new_rows: dict[int, list[int]]) -> Weights:
+    model = load_model(folder)
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    for table in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
+        for row, parts in new_rows.items():
+            # A marker starts as the mean of the tokens that used to spell it.
+            table[row] = table[parts].mean(0)
+    return weights_of(model)

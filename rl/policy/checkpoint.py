@@ -1,0 +1,36 @@
+"""Master weights on disk, as ordinary transformers folders."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig, GenerationConfig
+
+from ninefold.harnesses.codec import Codec
+from ninefold.rl.policy.model import Weights
+
+
+def load_model(location: str | Path) -> Any:
+    """In fp32. An MXFP4 export is unpacked."""
+    packed = getattr(AutoConfig.from_pretrained(location), "quantization_config", None)
+    options = {"quantization_config": CompressedTensorsConfig(dequantize=True)} if packed else {}
+    return AutoModelForCausalLM.from_pretrained(location, dtype=torch.float32, **options)
+
+
+def weights_of(model: Any) -> dict[str, torch.Tensor]:
+    return {name: parameter.detach().float() for name, parameter in model.named_parameters()}
+
+
+def load_weights(location: str | Path) -> dict[str, torch.Tensor]:
+    return weights_of(load_model(location))
+
+
+def save_checkpoint(folder: Path, config: Any, weights: Weights, codec: Codec) -> None:
+    with torch.device("meta"):
+        model: Any = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+    model.load_state_dict({name: value.cpu() for name, value in weights.items()}, strict=False, assign=True)
+    model.tie_weights()
+    model.generation_config = GenerationConfig(eos_token_id=sorted(codec.stop_ids), pad_token_id=codec.end_of_turn)
+    model.save_pretrained(folder)
+    codec.tokenizer.save_pretrained(folder)

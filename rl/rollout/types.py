@@ -1,0 +1,119 @@
+"""A rollout as plain data: it can be paused, sent to another actor or written to disk."""
+
+import enum
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ninefold.envs.types import Snapshot, Task, Verdict
+from ninefold.harnesses.harness import Harness, HarnessState
+from ninefold.rl.policy.packing import Row
+
+FORMAT = 1
+
+
+class Kind(enum.IntEnum):
+    CONTEXT = 0
+    """Not sampled: the prompt, observations and the template's framing."""
+    THINKING = 1
+    ANSWER = 2
+    CALL = 3
+    BOUNDARY = 4
+    """Sampled markers that open or close thinking, or end a turn."""
+
+
+class Stop(enum.StrEnum):
+    FINISHED = "finished"
+    BUDGET = "budget"
+    CAP = "cap"
+    """Cut off by a limit on sampled tokens, the reply or the context."""
+    CRASHED = "crashed"
+    """The environment or its verifier failed, which says nothing about the policy."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_tokens: int
+    """The absolute cap on sampled tokens."""
+    max_context: int
+    counts: str = "all"
+    """What the budget counts: `all` sampled tokens, or `thinking`."""
+    max_reply_tokens: int | None = None
+    budget: int | None = None
+
+
+@dataclass
+class Segment:
+    """One unbroken context. It only ever grows."""
+
+    tokens: list[int] = field(default_factory=list)
+    kinds: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    """For each sampled token, as are `versions`."""
+    versions: list[int] = field(default_factory=list)
+
+    def observe(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        self.kinds += [Kind.CONTEXT.value] * len(tokens)
+
+    @property
+    def sampled(self) -> list[int]:
+        return [position for position, kind in enumerate(self.kinds) if kind]
+
+
+@dataclass
+class Rollout:
+    task: Task
+    harness: Harness
+    domain: str
+    effort: str
+    effort_message: str
+    limits: Limits
+    group: int
+    seed: int
+    temperature: float = 1.0
+    """0 is greedy."""
+    segments: list[Segment] = field(default_factory=list)
+    state: HarnessState = field(default_factory=HarnessState)
+    snapshot: Snapshot | None = None
+    stop: Stop | None = None
+    """None while it can go on."""
+    verdict: Verdict | None = None
+
+    def count(self, *kinds: Kind) -> int:
+        return sum(segment.kinds.count(kind.value) for segment in self.segments for kind in kinds)
+
+    @property
+    def sampled(self) -> int:
+        return sum(len(segment.logprobs) for segment in self.segments)
+
+    @property
+    def spent(self) -> int:
+        """T(y): the tokens that the budget counts."""
+        return self.count(Kind.THINKING) if self.limits.counts == "thinking" else self.sampled
+
+    @property
+    def score(self) -> float:
+        assert self.verdict is not None
+        return self.verdict.score
+
+    def rows(self, advantage: float = 0.0) -> list[Row]:
+        return [Row(s.tokens, self.group, s.sampled, [advantage] * len(s.logprobs), s.logprobs) for s in self.segments]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Rollout":
+        fields = dict(saved)
+        if (found := fields.pop("format", None)) != FORMAT:
+            raise ValueError(f"the trajectory has format {found}; this version of Ninefold reads format {FORMAT}")
+        fields |= {
+            "task": Task(**saved["task"]),
+            "harness": Harness(**saved["harness"]),
+            "limits": Limits(**saved["limits"]),
+            "segments": [Segment(**segment) for segment in saved["segments"]],
+            "state": HarnessState(**saved["state"]),
+            "stop": saved["stop"] and Stop(saved["stop"]),
+            "verdict": saved["verdict"] and Verdict(**saved["verdict"]),
+        }
+        return cls(**fields)
