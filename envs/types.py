@@ -20,8 +20,10 @@ class Task:
     level: int = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tool:
+    """Compared by identity, so that a harness can cache what it makes of a set of tools."""
+
     name: str
     description: str
     parameters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

@@ -1,7 +1,8 @@
 """A harness: a system prompt, a call format and a dialect, over explicit state."""
 
+import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -43,11 +44,11 @@ class Harness:
         """Leaves out the dialect, of which there are too many to chart."""
         return f"{self.prompt}-{self.format}"
 
-    def start(self, prompt: str, tools: Sequence[Tool], effort: str) -> tuple[HarnessState, Opening]:
+    def start(self, prompt: str, tools: tuple[Tool, ...], effort: str) -> tuple[HarnessState, Opening]:
         """`effort` is the message that tells the policy how hard to work."""
         parts = [PROMPTS[self.prompt]]
         if tools:
-            declarations = "\n".join(_declare(tool) for tool in naming.rename(self.dialect, tools))
+            declarations = "\n".join(map(_declare, naming.rename(self.dialect, tools).values()))
             parts += [f"Tools:\n{declarations}", FORMATS[self.format].instruction]
         return HarnessState(), Opening("\n\n".join([*parts, effort]), prompt)
 
@@ -68,26 +69,27 @@ class Harness:
                 observations.append(f"Error: {error}.")
         return HarnessState(state.turns + 1, malformed), results(observations)
 
-    def render(self, action: Call | Answer, tools: Sequence[Tool]) -> Pieces:
+    def render(self, action: Call | Answer, tools: tuple[Tool, ...]) -> Pieces:
         """What a policy would write, under this harness, to take the action."""
         if isinstance(action, Answer):
             return (action.text,) if action.thinking is None else (THINK, action.thinking, END_THINK, action.text)
-        new = naming.spell(self.dialect, naming.names_in(tools))
+        new = naming.spell(self.dialect, tools)
         arguments = {new.get(name, name): value for name, value in action.arguments.items()}
         return CALL, FORMATS[self.format].render(Call(new.get(action.name, action.name), arguments)), END_CALL
 
-    def _understand(self, text: str | None, tools: Sequence[Tool]) -> Call:
+    def _understand(self, text: str | None, tools: tuple[Tool, ...]) -> Call:
         if text is None:
             raise ToolError("the call was not closed")
-        shown = {tool.name: tool for tool in naming.rename(self.dialect, tools)}
+        shown = naming.rename(self.dialect, tools)
         call = FORMATS[self.format].parse(text, shown)
         if call.name not in shown:
             raise ToolError("no such tool")
         _check_arguments(call.arguments, shown[call.name])
-        own = {new: name for name, new in naming.spell(self.dialect, naming.names_in(tools)).items()}
+        own = {new: name for name, new in naming.spell(self.dialect, tools).items()}
         return Call(own[call.name], {own[name]: value for name, value in call.arguments.items()})
 
 
+@functools.lru_cache(maxsize=8192)
 def _declare(tool: Tool) -> str:
     arguments = ", ".join(
         f"{name}{'?' * (name in tool.optional)}: {schema['type'] if list(schema) == ['type'] else json.dumps(schema)}"

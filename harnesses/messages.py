@@ -1,10 +1,10 @@
 """Text with boundaries that text cannot forge: a marker is a special token, never a string that looks like one."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Marker:
+class Marker(NamedTuple):
     text: str
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ninefold.envs.types import Tool
@@ -25,7 +25,7 @@ class HarnessConfig:
 
 
 class Rotation:
-    def __init__(self, config: HarnessConfig, toolsets: Iterable[Sequence[Tool]]) -> None:
+    def __init__(self, config: HarnessConfig, toolsets: Iterable[tuple[Tool, ...]]) -> None:
         for key in ("prompts", "formats"):
             if not getattr(config, key):
                 raise InputError(f"harness.{key}: needs at least one entry")
@@ -33,7 +33,7 @@ class Rotation:
             raise InputError("harness.held_out_prompts: a held-out prompt is also in harness.prompts")
         self.formats = config.formats
         self._config = config
-        self._held_out_dialects = _unseen_dialects(config, [naming.names_in(tools) for tools in toolsets if tools])
+        self._held_out_dialects = _unseen_dialects(config, [tools for tools in toolsets if tools])
 
     def draw(self, rng: random.Random, *, held_out: bool = False) -> Harness:
         config = self._config
@@ -42,11 +42,11 @@ class Rotation:
         return Harness(rng.choice(prompts), rng.choice(config.formats), rng.choice(dialects))
 
 
-def _unseen_dialects(config: HarnessConfig, vocabularies: list[tuple[str, ...]]) -> list[int]:
+def _unseen_dialects(config: HarnessConfig, toolsets: list[tuple[Tool, ...]]) -> list[int]:
     """Dialects that name no environment's tools exactly as a training dialect does."""
 
     def interfaces(dialect: int) -> set[tuple[str, ...]]:
-        return {tuple(naming.spell(dialect, names).values()) for names in vocabularies}
+        return {tuple(naming.spell(dialect, tools).values()) for tools in toolsets}
 
     seen = set().union(*map(interfaces, range(config.dialects)))
     candidates = range(config.dialects, config.dialects + _CANDIDATE_DIALECTS)

@@ -60,9 +60,9 @@ class Repair:
 
     def solve(self, task: Task, care: float) -> Solution:
         """Knows only what the prompt says and what it reads."""
-        change = (yield Call("read", {"path": CHANGELOG})) if care > 0.72 else ""
+        change = (yield Call("read", {"path": CHANGELOG})) if care > 0.82 else ""
         yield from _fix(task.data["reported"], change)
-        if care > 0.5:
+        if care > 0.65:
             for path in re.findall(r"Failed: (\S+)", (yield Call("run"))):
                 yield from _fix(path, "")
         yield Answer("Done.")

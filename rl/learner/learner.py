@@ -13,7 +13,9 @@ from ninefold.rl.policy.packing import Row
 
 
 class Learner:
-    def __init__(self, policy: Policy, weights: Weights, config: OptimConfig, steps: int, temperature: float = 1.0) -> None:
+    def __init__(
+        self, policy: Policy, weights: Weights, config: OptimConfig, steps: int, temperature: float = 1.0
+    ) -> None:
         """Takes over `weights`, and keeps `policy` equal to them."""
         dtype = torch.promote_types(policy.dtype, torch.float32)
         self.policy, self.steps = policy, steps
@@ -32,7 +34,9 @@ class Learner:
         if not any(row.trained for row in rows):
             return {"lr": rate}
         metrics = self.backward(rows, loss)
-        norm = torch.nn.utils.clip_grad_norm_(self.masters.values(), self._config.max_grad_norm, error_if_nonfinite=True)
+        norm = torch.nn.utils.clip_grad_norm_(
+            self.masters.values(), self._config.max_grad_norm, error_if_nonfinite=True
+        )
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = rate

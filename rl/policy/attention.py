@@ -24,7 +24,9 @@ def attention_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if device.type == "cpu" else dtype
 
 
-def ancestor_mask(paths: NDArray[np.bool_], nodes: NDArray[np.int64], dtype: torch.dtype, device: torch.device) -> Tensor:
+def ancestor_mask(
+    paths: NDArray[np.bool_], nodes: NDArray[np.int64], dtype: torch.dtype, device: torch.device
+) -> Tensor:
     """An additive mask [trees, 1, queries, keys].
 
     `paths` [trees, queries, keys] marks a sequence through each query and `nodes` [trees, queries] is the query's own

@@ -80,7 +80,9 @@ class Policy:
     @torch.no_grad()
     def load_bytes(self, flat: Tensor, version: int) -> None:
         parameters = list(self.parameters.values())
-        for parameter, values in zip(parameters, flat.view(self.dtype).split([p.numel() for p in parameters]), strict=True):
+        for parameter, values in zip(
+            parameters, flat.view(self.dtype).split([p.numel() for p in parameters]), strict=True
+        ):
             parameter.copy_(values.view_as(parameter))
         self.version = version
 
@@ -88,8 +90,12 @@ class Policy:
         self, tokens: Tensor, positions: Tensor, layout: attention.Layout, at: Tensor, temperature: float
     ) -> Tensor:
         """Log-probabilities [len(at), vocabulary] of the token that follows each node in `at`."""
-        body = self.model.base_model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout)
-        hidden = body.last_hidden_state.squeeze(0).index_select(0, nn.functional.pad(at, (0, padded(len(at)) - len(at))))
+        body = self.model.base_model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
+        )
+        hidden = body.last_hidden_state.squeeze(0).index_select(
+            0, nn.functional.pad(at, (0, padded(len(at)) - len(at)))
+        )
         logits = self.model.lm_head(hidden)[: len(at), : self.spec.vocabulary_size]
         logits = logits.to(torch.promote_types(self.dtype, torch.float32))
         divisor = temperature * getattr(self.spec.config, "logits_scaling", 1.0)

@@ -87,12 +87,16 @@ class Cluster:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
         # Workers inherit the private HOME, so whatever lives under the real one is named outright.
-        inherited = {"XDG_CACHE_HOME": cache, "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))}
+        inherited = {
+            "XDG_CACHE_HOME": cache,
+            "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
+        }
         with _environment({"HOME": str(home), **inherited}):
             self._ray.init(
                 address="local",
                 num_cpus=local_cpus(),
                 include_dashboard=False,
+                log_to_driver=False,
                 logging_level=logging.ERROR,
                 _node_ip_address="127.0.0.1",
                 _temp_dir=str(home),
@@ -100,7 +104,7 @@ class Cluster:
 
     def _join(self) -> None:
         try:
-            self._ray.init(address=self._address, logging_level=logging.ERROR)
+            self._ray.init(address=self._address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, self._ray.exceptions.AuthenticationError) as error:
             raise InputError(f"ray.address: cannot join {self._address}: {first_line(error)}") from error
 

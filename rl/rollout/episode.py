@@ -1,6 +1,6 @@
 """A rollout brought to life: its environment opened, and sampled tokens turned into actions."""
 
-import logging
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,7 +11,6 @@ from ninefold.harnesses.messages import CALL, END_CALL, END_THINK, THINK
 from ninefold.rl.rollout.engine import Completion, Request
 from ninefold.rl.rollout.types import Kind, Rollout, Segment, Stop
 
-_log = logging.getLogger(__name__)
 # (channel, marker) to the marker's own kind and the channel that follows it.
 _SWITCHES = {
     (Kind.ANSWER, THINK): (Kind.BOUNDARY, Kind.THINKING),
@@ -32,7 +31,9 @@ class Episode:
             if rollout.snapshot is not None:
                 self._env.restore(rollout.snapshot)
             if not rollout.segments:
-                rollout.state, opening = rollout.harness.start(rollout.task.prompt, self._env.tools, rollout.effort_message)
+                rollout.state, opening = rollout.harness.start(
+                    rollout.task.prompt, self._env.tools, rollout.effort_message
+                )
                 rollout.segments.append(Segment())
                 rollout.segments[-1].observe(codec.opening(opening))
             self._stop_at_limits()
@@ -56,7 +57,9 @@ class Episode:
         if turn and turn[-1] in self._codec.stop_ids:
             with self._crash_guard():
                 assert self._env is not None
-                rollout.state, observation = rollout.harness.advance(rollout.state, self._codec.read_turn(turn), self._env)
+                rollout.state, observation = rollout.harness.advance(
+                    rollout.state, self._codec.read_turn(turn), self._env
+                )
                 if observation is None:
                     rollout.stop = Stop.FINISHED
                 else:
@@ -102,5 +105,4 @@ class Episode:
         try:
             yield
         except Exception:  # One broken task must not take the batch with it.
-            _log.exception("The %s environment crashed; its rollout is dropped", self._family.name)
-            self.rollout.stop, self.rollout.verdict = Stop.CRASHED, None
+            self.rollout.stop, self.rollout.verdict, self.rollout.crash = Stop.CRASHED, None, traceback.format_exc()

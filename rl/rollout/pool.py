@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from ninefold.rl.rollout.cluster import Cluster, RayConfig
 from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.rollout.worker import Worker
 from ninefold.settings import setting
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -43,7 +46,12 @@ class Pool:
         bounds = [len(groups) * index // count for index in range(count + 1)] if rollouts else []
         batches = [[r for group in groups[start:end] for r in group] for start, end in itertools.pairwise(bounds)]
         calls = [actor.run.remote(batch) for actor, batch in zip(itertools.cycle(self._actors), batches)]
-        return [rollout for call in calls for rollout in self._cluster.wait([call], self._config.timeout)[0]]
+        played = [rollout for call in calls for rollout in self._cluster.wait([call], self._config.timeout)[0]]
+        if crashes := [rollout.crash for rollout in played if rollout.crash]:
+            if len(crashes) == len(played):
+                raise RuntimeError(f"every rollout in a batch crashed. The first:\n{crashes[0]}")
+            _log.warning("%d rollouts crashed and are left out. The first:\n%s", len(crashes), crashes[0])
+        return played
 
     def close(self) -> None:
         self._stack.close()
@@ -57,5 +65,7 @@ class Pool:
         if self._published != (policy, policy.version):
             spec = None if self._published[0] is policy else policy.spec
             weights = self._cluster.share(policy.to_bytes().numpy())
-            self._cluster.wait([actor.load.remote(spec, weights, policy.version) for actor in self._actors], config.timeout)
+            self._cluster.wait(
+                [actor.load.remote(spec, weights, policy.version) for actor in self._actors], config.timeout
+            )
             self._published = (policy, policy.version)

@@ -78,6 +78,7 @@ class Rollout:
     stop: Stop | None = None
     """None while it can go on."""
     verdict: Verdict | None = None
+    crash: str | None = None
 
     def count(self, *kinds: Kind) -> int:
         return sum(segment.kinds.count(kind.value) for segment in self.segments for kind in kinds)

@@ -1,0 +1,53 @@
+# @package _global_
+# A small MoE from scratch, with its own tokenizer. Nothing is downloaded.
+name: tiny
+model: tiny_moe
+max_context: 512
+resident_teachers: 9
+scratch: {width: 64, layers: 3, heads: 4, head_width: 16, experts: 4, experts_per_token: 2, expert_width: 32}
+
+domains:
+  general:
+    levels: [2, 3, 4, 5]
+    sft_levels: [1, 2, 3, 4, 5]
+    sft_batch: 36
+    max_tokens: 32
+    max_reply_tokens: 8
+    experts:
+      max: {steps: 20}
+      high: {steps: 15}
+      low: {steps: 15}
+  agents:
+    sft_batch: 5
+    max_tokens: 80
+    experts:
+      max: {steps: 15}
+      high: {steps: 15}
+      low: {steps: 15}
+  coding:
+    sft_batch: 5
+    max_tokens: 100
+    experts:
+      max: {steps: 15}
+      high: {steps: 15}
+      low: {steps: 15}
+
+sft:
+  steps: 1600
+  optim: {lr: 3e-3, weight_decay: 0.05, warmup_steps: 20, decay_share: 0.4}
+budget: {tasks: 192, samples: 8}
+rl:
+  prompts: 16
+  samples: 8
+  optim: {lr: 5e-4, momentum: 0.8}
+trajectories: {per_expert: 256}
+warmup:
+  steps: 150
+  batch_per_expert: 3
+  optim: {lr: 2e-3, warmup_steps: 5, decay_share: 0.5}
+mopd:
+  steps: 40
+  prompts: 36
+  samples: 4
+  optim: {lr: 5e-4, momentum: 0.8, decay_share: 0.7}
+probe: {times: 2, tasks: 48}

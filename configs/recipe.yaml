@@ -1,0 +1,32 @@
+defaults:
+  - plain
+  - _self_
+  - experiment: tiny
+
+# From the highest down: each expert starts from the one before it.
+efforts:
+  max: Take all the care you need, and check your work.
+  high: Be careful, but skip what is unlikely to matter.
+  low: Be as brief as you can.
+
+domains:
+  general:
+    env: reasoning
+    counts: thinking
+    max_reply_tokens: 32
+    experts:
+      max: {tau: 2.0}
+      high: {tau: 0.85, tau_start: 1.0}
+      low: {tau: 0.7}
+  agents:
+    env: relay
+    experts:
+      max: {tau: 2.0}
+      high: {tau: 0.9, tau_start: 1.0}
+      low: {tau: 0.7}
+  coding:
+    env: repair
+    experts:
+      max: {tau: 2.0}
+      high: {tau: 0.9, tau_start: 1.0}
+      low: {tau: 0.7}

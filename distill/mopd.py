@@ -1,0 +1,86 @@
+"""Multi-teacher on-policy distillation: the student samples, and its cell's teacher rewards each token."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from ninefold import seeds
+from ninefold.distill.teachers import Teachers
+from ninefold.rl.learner.learner import Learner
+from ninefold.rl.learner.losses import LossConfig, policy_loss
+from ninefold.rl.learner.optim import OptimConfig
+from ninefold.rl.loop import Lesson
+from ninefold.rl.metrics import describe
+from ninefold.rl.policy.checkpoint import load_weights
+from ninefold.rl.policy.model import Policy
+from ninefold.rl.policy.packing import Row
+from ninefold.rl.rewards import judged
+from ninefold.rl.rollout.types import Rollout
+from ninefold.rl.stages.sft import epochs
+from ninefold.rl.stages.workbench import Cell, Workbench
+from ninefold.settings import setting
+
+
+@dataclass
+class MopdConfig:
+    steps: int = setting(100, least=1)
+    prompts: int = setting(36, least=1)
+    samples: int = setting(4, least=1)
+    temperature: float = setting(1.0, above=0)
+    r_max: float = setting(5.0, above=0)
+    loss: LossConfig = field(default_factory=LossConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+
+
+def teach(rollouts: list[Rollout], student: Policy, teachers: Teachers, r_max: float, temperature: float) -> Lesson:
+    """Rows whose advantages are the token rewards: clip(log teacher - log student, -r_max, r_max)."""
+    rows: list[Row] = []
+    metrics, kept = describe(rollouts), judged(rollouts)
+    for cell in teachers.loaded_first((rollout.domain, rollout.effort) for rollout in kept):
+        own = [row for r in kept if (r.domain, r.effort) == cell for row in r.rows() if row.trained]
+        if not own:
+            continue
+        # Both sides score the very same packing, or MXFP8 rounding would turn kernel noise into reward.
+        pairs = zip(teachers[cell].logprobs(own, temperature), student.logprobs(own, temperature), strict=True)
+        gaps = [taught - learnt for taught, learnt in pairs]
+        rows += [replace(row, advantages=gap.clamp(-r_max, r_max).tolist()) for row, gap in zip(own, gaps, strict=True)]
+        name, flat = "-".join(cell), torch.cat(gaps)
+        metrics[f"teacher/{name}/kl"] = -float(flat.mean())
+        metrics[f"teacher/{name}/clip_rate"] = float((flat.abs() > r_max).float().mean())
+    metrics["kl"] = fmean([value for name, value in metrics.items() if name.endswith("/kl")] or [0.0])
+    return Lesson(rows, metrics, rollouts)
+
+
+class Distillation:
+    def __init__(self, bench: Workbench, config: MopdConfig, teachers: Teachers) -> None:
+        self.loss = policy_loss(config.loss)
+        self._bench, self._config, self._teachers = bench, config, teachers
+        self._rng = seeds.stream(bench.seed, "mopd")
+        self._cells = epochs(bench.cells, self._rng)
+        self._tasks = {name: domain.source.draw(self._rng, "train") for name, domain in bench.domains.items()}
+
+    def collect(self, step: int) -> list[Rollout]:
+        bench, config, rng = self._bench, self._config, self._rng
+        rollouts = []
+        for group in range(config.prompts):
+            cell = next(self._cells)
+            task, harness = next(self._tasks[cell[0]]), bench.rotation.draw(rng)
+            rollouts += [
+                bench.rollout(cell, task, harness, group, rng.getrandbits(63), config.temperature)
+                for _ in range(config.samples)
+            ]
+        return bench.sample(rollouts)
+
+    def weigh(self, batch: list[Rollout]) -> Lesson:
+        return teach(batch, self._bench.policy, self._teachers, self._config.r_max, self._config.temperature)
+
+
+def run_mopd(
+    bench: Workbench, config: MopdConfig, start: Path, experts: Mapping[Cell, Path], resident: int, folder: Path
+) -> None:
+    teachers = Teachers(experts, bench.policy.spec, bench.codec, resident)
+    learner = Learner(bench.policy, load_weights(start), config.optim, config.steps, config.temperature)
+    bench.train("mopd", learner, Distillation(bench, config, teachers), bench.cells, folder)

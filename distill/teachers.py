@@ -1,0 +1,59 @@
+"""The experts as teachers, loaded from disk as they are needed."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from ninefold.errors import InputError
+from ninefold.harnesses.codec import Codec
+from ninefold.rl.policy.checkpoint import load_weights
+from ninefold.rl.policy.model import Policy, PolicySpec
+from ninefold.rl.policy.packing import Row
+from ninefold.rl.stages.workbench import Cell
+
+
+class Teachers:
+    def __init__(self, folders: Mapping[Cell, Path], spec: PolicySpec, codec: Codec, resident: int) -> None:
+        """At most `resident` teachers are in memory at once."""
+        for folder in folders.values():
+            _check_vocabulary(folder, codec)
+        self._folders, self._spec, self._resident = folders, spec, resident
+        self._loaded: OrderedDict[Cell, Policy] = OrderedDict()
+
+    def __getitem__(self, cell: Cell) -> Policy:
+        """Valid until another teacher is asked for, which may be loaded into the same memory."""
+        if cell not in self._loaded:
+            full = len(self._loaded) == self._resident
+            policy = self._loaded.popitem(last=False)[1] if full else Policy(self._spec)
+            policy.load(load_weights(self._folders[cell]))
+            self._loaded[cell] = policy
+        self._loaded.move_to_end(cell)
+        return self._loaded[cell]
+
+    def loaded_first(self, cells: Iterable[Cell]) -> list[Cell]:
+        return sorted(set(cells), key=lambda cell: (cell not in self._loaded, cell))
+
+
+@torch.no_grad()
+def divergence(student: Policy, teacher: Policy, rows: Sequence[Row]) -> float:
+    """KL(student || teacher) over the whole vocabulary, averaged over the rows' trained positions."""
+    total = 0.0
+    for batch in student.packs(rows):
+        own, taught = student.predict(batch, 1.0), teacher.predict(batch, 1.0)
+        total += float((own.exp() * (own - taught)).sum(-1)[batch.predicted_by].sum())
+    return total / max(1, sum(len(row.trained) for row in rows))
+
+
+def _check_vocabulary(folder: Path, codec: Codec) -> None:
+    """A teacher scores the student's ids, so each id must mean the same to both. Equal sizes prove nothing."""
+    saved = json.loads((folder / "tokenizer.json").read_bytes())
+    own = json.loads(codec.tokenizer.backend_tokenizer.to_str())
+
+    def tokens(tokenizer: dict) -> tuple[object, dict[int, str]]:
+        return tokenizer["model"]["vocab"], {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
+
+    if tokens(saved) != tokens(own):
+        raise InputError(f"{folder}: the teacher's vocabulary differs from the student's")

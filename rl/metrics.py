@@ -1,0 +1,27 @@
+"""What is logged about a batch of rollouts."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from ninefold.rl.rewards import by_group, judged, over_budget, reward
+from ninefold.rl.rollout.types import Kind, Rollout
+
+
+def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    kept = judged(rollouts)
+    rewards, ids = [reward(rollout) for rollout in kept], [rollout.group for rollout in kept]
+    overruns = [over_budget(rollout) for rollout in kept]
+    metrics = {
+        "reward": fmean(rewards),
+        "score": fmean(rollout.score for rollout in kept),
+        "tokens": fmean(rollout.spent for rollout in kept),
+        "reply_tokens": fmean(rollout.count(Kind.ANSWER) for rollout in kept),
+        "malformed_calls": fmean(rollout.state.malformed_calls for rollout in kept),
+        "over_budget": fmean(overruns),
+        "groups_all_equal": fmean(len(set(group)) == 1 for group in by_group(rewards, ids).values()),
+        "groups_all_over_budget": fmean(all(group) for group in by_group(overruns, ids).values()),
+        "crashed": len(rollouts) - len(kept),
+    }
+    for label in sorted({rollout.harness.label for rollout in kept}):
+        metrics[f"harness/{label}/score"] = fmean(r.score for r in kept if r.harness.label == label)
+    return metrics

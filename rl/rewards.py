@@ -1,0 +1,38 @@
+"""From verdicts to rewards, and from rewards to advantages."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from ninefold.rl.rollout.types import Rollout, Stop
+
+
+def over_budget(rollout: Rollout) -> bool:
+    budget = rollout.limits.budget
+    return rollout.stop in (Stop.BUDGET, Stop.CAP) or (budget is not None and rollout.spent > budget)
+
+
+def reward(rollout: Rollout) -> float:
+    return -1.0 if over_budget(rollout) else rollout.score
+
+
+def judged(rollouts: Sequence[Rollout]) -> list[Rollout]:
+    """A crash is not the policy's doing, so it is neither trained on nor part of a baseline."""
+    return [rollout for rollout in rollouts if rollout.verdict is not None]
+
+
+def advantages(rewards: Sequence[float], groups: Sequence[int], *, normalize: bool = False) -> list[float]:
+    """Each reward less its group's mean. GRPO, unlike the recipe, also divides by the group's deviation."""
+    members = by_group(rewards, groups)
+    # The mean of equal floats need not equal them, and such a group must give exactly zero.
+    varied = {group: values for group, values in members.items() if len(set(values)) > 1}
+    means = {group: fmean(values) for group, values in varied.items()}
+    scales = {group: stdev(values) + 1e-6 if normalize else 1.0 for group, values in varied.items()}
+    return [(value - means[g]) / scales[g] if g in varied else 0.0 for value, g in zip(rewards, groups, strict=True)]
+
+
+def by_group(values: Sequence[float], groups: Sequence[int]) -> dict[int, list[float]]:
+    members: dict[int, list[float]] = defaultdict(list)
+    for value, group in zip(values, groups, strict=True):
+        members[group].append(value)
+    return members

@@ -1,0 +1,44 @@
+"""Sampling the cold-start model to fix each problem's budget."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ninefold import seeds
+from ninefold.envs.types import Task
+from ninefold.rl.budgets import BudgetConfig, Budgets, estimate
+from ninefold.rl.policy.checkpoint import load_weights
+from ninefold.rl.stages.workbench import Workbench
+
+_log = logging.getLogger(__name__)
+
+
+def run_budgets(
+    bench: Workbench,
+    config: BudgetConfig,
+    domain: str,
+    tasks: Sequence[Task],
+    model: Path,
+    like: Budgets | None,
+    folder: Path,
+) -> None:
+    bench.policy.load(load_weights(model))
+    cell, formats = (domain, next(iter(bench.efforts))), bench.rotation.formats
+    rollouts = []
+    for group, task in enumerate(tasks):
+        rng = seeds.stream(bench.seed, "budgets", task.key)
+        harness = bench.rotation.draw(rng)
+        # A problem's samples are spread over the call formats, so that the formats can be compared on it.
+        for sample in range(config.samples):
+            variant = replace(harness, format=formats[sample * len(formats) // config.samples])
+            rollouts.append(bench.rollout(cell, task, variant, group, rng.getrandbits(63)))
+    budgets = estimate(bench.sample(rollouts), config, like)
+    if like is None and 2 * budgets.fallbacks > len(tasks):
+        _log.warning(
+            "The SFT model solved only %d of %d %s problems, so RL has little to build on. Train it longer, or on easier levels.",
+            len(tasks) - budgets.fallbacks,
+            len(tasks),
+            domain,
+        )
+    budgets.save(folder)

@@ -1,0 +1,106 @@
+"""What every stage works with: the policy, the actors, the domains and the harnesses."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ninefold import seeds
+from ninefold.envs.sources import Split, distinct
+from ninefold.envs.types import Task
+from ninefold.harnesses.codec import Codec
+from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.rotation import Rotation
+from ninefold.rl.domain import Domain
+from ninefold.rl.learner.learner import Learner
+from ninefold.rl.loop import Course, train
+from ninefold.rl.policy.checkpoint import save_checkpoint
+from ninefold.rl.policy.model import Policy
+from ninefold.rl.rollout.pool import Pool
+from ninefold.rl.rollout.records import SAMPLES, write_lines
+from ninefold.rl.rollout.types import Limits, Rollout
+from ninefold.rl.tracking import Tracker
+from ninefold.settings import setting
+
+Cell = tuple[str, str]
+"""A domain and an effort."""
+
+
+@dataclass
+class ProbeConfig:
+    """Held-out scores during training. They are logged, and steer nothing."""
+
+    times: int = setting(4, least=0)
+    tasks: int = setting(64, least=1)
+    """For each domain that a stage trains."""
+
+
+@dataclass(frozen=True)
+class Workbench:
+    seed: int
+    policy: Policy
+    codec: Codec
+    pool: Pool
+    rotation: Rotation
+    domains: Mapping[str, Domain]
+    efforts: Mapping[str, str]
+    """Each effort's message, from the highest down."""
+    max_context: int
+    probe: ProbeConfig
+    tracker: Tracker
+
+    @property
+    def cells(self) -> list[Cell]:
+        return list(itertools.product(self.domains, self.efforts))
+
+    def tasks(self, domain: str, split: Split, count: int) -> list[Task]:
+        """The same on every call; a larger count only adds to the list."""
+        return distinct(self.domains[domain].source, seeds.stream(self.seed, "tasks", domain, split), split, count)
+
+    def rollout(
+        self,
+        cell: Cell,
+        task: Task,
+        harness: Harness,
+        group: int,
+        seed: int,
+        temperature: float = 1.0,
+        budget: int | None = None,
+    ) -> Rollout:
+        domain, effort = cell
+        config = self.domains[domain].config
+        limits = Limits(config.max_tokens, self.max_context, config.counts, config.max_reply_tokens, budget)
+        return Rollout(task, harness, domain, effort, self.efforts[effort], limits, group, seed, temperature)
+
+    def sample(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
+        return self.pool.run(self.policy, rollouts)
+
+    def exam(
+        self, cell: Cell, tasks: Sequence[Task], *, held_out_harness: bool = False, temperature: float = 1.0
+    ) -> list[Rollout]:
+        """One rollout to play for each task. Every model and effort meets a task with the same harness and noise."""
+        rollouts = []
+        for group, task in enumerate(tasks):
+            rng = seeds.stream(self.seed, "exam", task.key)
+            harness = self.rotation.draw(rng, held_out=held_out_harness)
+            rollouts.append(self.rollout(cell, task, harness, group, rng.getrandbits(63), temperature))
+        return rollouts
+
+    def train(self, stage: str, learner: Learner, course: Course[Any], cells: Sequence[Cell], folder: Path) -> None:
+        """Run the loop, probing `cells` as it goes, and leave a checkpoint in `folder`."""
+        shares: dict[Cell, list[Task]] = {}
+        for domain in dict.fromkeys(domain for domain, _ in cells):
+            own, tasks = [cell for cell in cells if cell[0] == domain], self.tasks(domain, "held_out", self.probe.tasks)
+            shares |= {cell: tasks[index :: len(own)] for index, cell in enumerate(own)}
+
+        def probe() -> list[Rollout]:
+            rollouts = [rollout for cell, tasks in shares.items() for rollout in self.exam(cell, tasks)]
+            for group, rollout in enumerate(rollouts):
+                rollout.group = group
+            return self.sample(rollouts)
+
+        with self.tracker.stage(stage) as log:
+            train(learner, course, probe, self.probe.times, log)
+        write_lines(folder / SAMPLES, log.samples)
+        save_checkpoint(folder / "model", self.policy.spec.config, learner.masters, self.codec)

@@ -1,0 +1,137 @@
+"""The command line: the one door to Hydra."""
+
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ninefold.errors import InputError, first_line
+
+USAGE = {
+    "run": "experiment=NAME run_dir=DIR seed=N\n      Run the recipe. The same command skips the stages that are done.",
+    "eval": "model=DIR_OR_HUB_ID\n      Score and tokens by domain, effort and harness.",
+    "score": "tasks=FILE responses=FILE\n      Grade ready-made responses with the training verifiers.",
+    "check": "[file=FILE]\n      Validate the config, data and resources; or print what is read from one file.",
+    "show": "run_dir=DIR\n      Print a run's sample trajectories.",
+}
+
+
+def main() -> None:
+    name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
+    if name in ("-h", "--help"):
+        print("usage: ninefold COMMAND [key=value ...]\n", *(f"  {n} {text}" for n, text in USAGE.items()), sep="\n")
+        print("\n`ninefold COMMAND --help` lists a command's keys.")
+        return
+    if name not in USAGE:
+        _refuse(f"{name!r} is not a command; choose from {', '.join(USAGE)}")
+    _set_up_logging()
+    try:
+        _launch(name, *_command(name))
+    except InputError as error:
+        _refuse(str(error))
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        _refuse(_explain(error))
+    except BrokenPipeError:
+        # The reader, such as `head`, has what it wanted.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _command(name: str) -> tuple[str, type, Callable[[Any], None]]:
+    """The root YAML file, the schema and the action. Imports wait until now, since torch takes seconds to load."""
+    if name == "score":
+        from ninefold.scoring import ScoreConfig, score_responses
+
+        return "plain", ScoreConfig, lambda config: print(*map(json.dumps, score_responses(config)), sep="\n")
+    if name == "show":
+        from ninefold.show import ShowConfig, trajectories
+
+        return "plain", ShowConfig, lambda config: print(*trajectories(config), sep="\n")
+    from ninefold import commands
+    from ninefold.config import CheckConfig, Config
+
+    if name == "check":
+        return "recipe", CheckConfig, commands.check
+    return "recipe", Config, commands.run if name == "run" else commands.evaluate_model
+
+
+def _launch(name: str, root: str, schema: type, action: Callable[[Any], None]) -> None:
+    store = ConfigStore.instance()
+    store.store("schema", schema)
+    store.store("usage", {"help": {"header": f"usage: ninefold {name} {USAGE[name]}"}}, package="hydra")
+    # Otherwise Hydra prints the error its own way and exits with 1.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+
+    @hydra.main(config_path="pkg://ninefold.configs", config_name=root, version_base="1.3")
+    def job(composed: DictConfig) -> None:
+        # Merging again catches keys that were forced in with `+`.
+        config: Any = OmegaConf.to_object(
+            OmegaConf.merge(OmegaConf.structured(schema), OmegaConf.to_container(composed))
+        )
+        if name == "run" and HydraConfig.get().mode is RunMode.MULTIRUN:
+            config.run_dir = str(Path(config.run_dir, _sweep_folder()))
+        action(config)
+
+    job()
+
+
+def _sweep_folder() -> str:
+    """The swept values that `run_dir` does not already tell apart, so that no two jobs share a folder."""
+    parser = OverridesParser.create()
+    given = parser.parse_overrides([word for word in sys.argv[1:] if "=" in word and not word.startswith("-")])
+    swept = {override.key_or_group for override in given if override.is_sweep_override()} - {"run_dir"}
+    if all(override.key_or_group != "run_dir" for override in given):
+        swept -= {"seed", "name"}
+    chosen = [word for word in HydraConfig.get().overrides.task if word.lstrip("+").partition("=")[0] in swept]
+    return re.sub(r"[^\w.,-]", "-", "_".join(chosen))
+
+
+def _explain(error: BaseException) -> str:
+    """Hydra's errors run to several lines, and often keep the key and the reason in their cause."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OmegaConfBaseException) and cause.full_key:
+            unknown = isinstance(cause, AttributeError | KeyError) and "nterpolation" not in type(cause).__name__
+            return f"{cause.full_key}: {'no such key' if unknown else first_line(cause)}"
+        cause = cause.__cause__ or cause.__context__
+    if override := getattr(error, "override", None):
+        return f"cannot read {override!r}; write key=value, and put quotes inside the shell's for an odd value: \"key='a (b)'\""
+    options = getattr(error, "options", None)
+    return f"{first_line(error)}; choose from {', '.join(options)}" if options else str(error)
+
+
+def _refuse(message: str) -> NoReturn:
+    print("ninefold: error:", *message.split(), file=sys.stderr)
+    sys.exit(2)
+
+
+def _set_up_logging() -> None:
+    log = logging.getLogger("ninefold")
+    log.setLevel(logging.INFO)
+    log.addHandler(logging.StreamHandler())
+    log.propagate = False
+    # Their notices and progress bars would bury ours.
+    for library in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
+    quiet = {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "COMPRESSED_TENSORS_LOG_DISABLED": "true",
+    }
+    for variable, value in (quiet | {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}).items():
+        os.environ.setdefault(variable, value)

@@ -1,0 +1,47 @@
+"""What the commands that need a model do, given their config. Results go to standard output."""
+
+import json
+import logging
+from dataclasses import asdict
+from typing import Any
+
+from ninefold import pipeline, results
+from ninefold.config import CheckConfig, Config
+from ninefold.envs.jsonl import read_rows
+from ninefold.envs.task_files import task_from_row
+from ninefold.errors import InputError
+from ninefold.evaluation import evaluate
+from ninefold.harnesses.conversations import conversation_from_row
+from ninefold.preflight import prepare
+from ninefold.rl.policy.base import SCRATCH
+
+_log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> None:
+    rows = pipeline.run(prepare(config))
+    _log.info("The student is in %s/export, and every figure in %s/results.json", config.run_dir, config.run_dir)
+    print(results.grid(rows, ["sft", "expert", "student"]))
+
+
+def evaluate_model(config: Config) -> None:
+    if config.model == SCRATCH:
+        raise InputError("model: name a folder or a hub model to evaluate")
+    plan = prepare(config)
+    with plan.workbench() as bench:
+        bench.policy.load(plan.base.weights())
+        exams = evaluate(bench, config.eval, bench.cells, greedy=True, held_out_harnesses=True)
+    print(results.listing([results.summarize(config.model, exam) for exam in exams]))
+
+
+def check(config: CheckConfig) -> None:
+    if config.file is not None:
+        for item in read_rows(config.file, _task_or_conversation):
+            print(json.dumps(asdict(item)))
+        return
+    spec = prepare(config).spec
+    print(f"ok: {config.model} ({spec.config.model_type}) on {spec.device} in {spec.precision}, quant={config.quant}")
+
+
+def _task_or_conversation(row: dict[str, Any]) -> Any:
+    return conversation_from_row(row) if "messages" in row else task_from_row(row)

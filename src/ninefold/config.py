@@ -1,0 +1,72 @@
+"""The root of the configuration. Each section's dataclass lives beside the code that reads it."""
+
+from dataclasses import dataclass, field
+
+from ninefold.distill.mopd import MopdConfig
+from ninefold.distill.warmup import TrajectoriesConfig, WarmupConfig
+from ninefold.harnesses.rotation import HarnessConfig
+from ninefold.rl.budgets import BudgetConfig
+from ninefold.rl.domain import DomainConfig
+from ninefold.rl.policy.base import SCRATCH, ScratchConfig
+from ninefold.rl.policy.export import ExportConfig
+from ninefold.rl.policy.hardware import PRECISIONS
+from ninefold.rl.rollout.cluster import RayConfig
+from ninefold.rl.rollout.pool import RolloutConfig
+from ninefold.rl.stages.expert import RlConfig
+from ninefold.rl.stages.sft import SftConfig
+from ninefold.rl.stages.workbench import ProbeConfig
+from ninefold.rl.tracking import WandbConfig
+from ninefold.settings import setting
+
+
+@dataclass
+class DataConfig:
+    """JSON Lines files. A domain's file replaces its generated tasks; `sft` adds to the demonstrations."""
+
+    sft: str | None = None
+    general: str | None = None
+    agents: str | None = None
+    coding: str | None = None
+
+
+@dataclass
+class EvalConfig:
+    tasks: int = setting(256, least=1)
+    greedy: bool = True
+    kl_tasks: int = setting(128, least=1)
+
+
+@dataclass
+class Config:
+    name: str = "run"
+    run_dir: str = "runs/${name}-${seed}"
+    seed: int = 0
+    model: str = SCRATCH
+    quant: str = setting("mxfp4", among=("mxfp4", "none"))
+    device: str = setting("auto", among=("auto", "cpu", "cuda"))
+    precision: str = setting("auto", among=("auto", *PRECISIONS))
+    max_context: int = setting(4096, least=16)
+    micro_batch_tokens: int = setting(4096, least=16)
+    resident_teachers: int = setting(1, least=1)
+    efforts: dict[str, str] = field(default_factory=dict)
+    domains: dict[str, DomainConfig] = field(default_factory=dict)
+    data: DataConfig = field(default_factory=DataConfig)
+    scratch: ScratchConfig = field(default_factory=ScratchConfig)
+    harness: HarnessConfig = field(default_factory=HarnessConfig)
+    sft: SftConfig = field(default_factory=SftConfig)
+    budget: BudgetConfig = field(default_factory=BudgetConfig)
+    rl: RlConfig = field(default_factory=RlConfig)
+    trajectories: TrajectoriesConfig = field(default_factory=TrajectoriesConfig)
+    warmup: WarmupConfig = field(default_factory=WarmupConfig)
+    mopd: MopdConfig = field(default_factory=MopdConfig)
+    probe: ProbeConfig = field(default_factory=ProbeConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    ray: RayConfig = field(default_factory=RayConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+
+@dataclass
+class CheckConfig(Config):
+    file: str | None = None

@@ -1,0 +1,205 @@
+"""The recipe: which stages there are, and what each depends on."""
+
+import json
+import shutil
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ninefold import results
+from ninefold.distill.mopd import run_mopd
+from ninefold.distill.teachers import Teachers
+from ninefold.distill.warmup import run_trajectories, run_warmup
+from ninefold.errors import InputError
+from ninefold.evaluation import evaluate, load_exams, save_exams
+from ninefold.preflight import Plan
+from ninefold.results import ResultRow, summarize
+from ninefold.rl.budgets import Budgets
+from ninefold.rl.policy.checkpoint import load_weights
+from ninefold.rl.policy.export import export
+from ninefold.rl.policy.model import Policy
+from ninefold.rl.stages.budgeting import run_budgets
+from ninefold.rl.stages.expert import run_expert, schedule
+from ninefold.rl.stages.sft import run_sft
+from ninefold.rl.stages.store import Artifact, Store, digest_files, write_atomically
+from ninefold.rl.stages.workbench import Cell, Workbench
+
+
+def run(plan: Plan) -> list[ResultRow]:
+    """Bring the run folder up to date with the plan, and return the rows of its `results.json`."""
+    run_dir = Path(plan.config.run_dir)
+    _claim(run_dir)
+    with plan.workbench() as bench:
+        recipe = _Recipe(plan, bench)
+        sft = recipe.sft()
+        budgets = {domain: recipe.budgets(domain, sft) for domain in bench.domains}
+        experts: dict[Cell, Artifact] = {}
+        for domain in bench.domains:
+            start = sft
+            for effort in bench.efforts:
+                start = experts[domain, effort] = recipe.expert((domain, effort), start, budgets[domain])
+        warmup = recipe.warmup(sft, [recipe.trajectories(cell, expert) for cell, expert in experts.items()])
+        student = recipe.mopd(warmup, experts)
+        exported = recipe.export(student)
+
+        exams = [("sft", recipe.exam("sft", sft, bench.cells, greedy=True))]
+        for cell, expert in experts.items():
+            exams.append(("expert", recipe.exam("-".join(("expert", *cell)), expert, [cell], greedy=True)))
+        exams += [
+            ("warmup", recipe.exam("warmup", warmup, bench.cells, experts)),
+            ("student", recipe.exam("student", student, bench.cells, experts, greedy=True, held_out_harnesses=True)),
+            ("export", recipe.exam("export", exported, bench.cells, served=True)),
+        ]
+        rows = recipe.rows(exams, {domain: recipe.budgets(domain, sft, like) for domain, like in budgets.items()})
+        recipe.publish(exported, rows)
+    return rows
+
+
+class _Recipe:
+    """Each stage, with exactly the settings and inputs whose change must redo it."""
+
+    def __init__(self, plan: Plan, bench: Workbench) -> None:
+        self._plan, self._config, self._bench = plan, plan.config, bench
+        config, self._run_dir = plan.config, Path(plan.config.run_dir)
+        shared = [config.seed, config.quant, config.max_context, config.efforts, config.harness]
+        self._store = Store(self._run_dir, shared, expected=8 + 2 * len(bench.domains) + 3 * len(bench.cells))
+
+    def sft(self) -> Artifact:
+        plan, config = self._plan, self._config
+        model = digest_files(plan.base.folder.iterdir()) if plan.base.folder else config.scratch
+        file = config.data.sft and digest_files([Path(config.data.sft)])
+        settings = [model, config.sft, file, [domain.sft_settings() for domain in plan.domains.values()]]
+
+        def build(folder: Path) -> None:
+            run_sft(self._bench, config.sft, plan.base.weights(), plan.conversations, folder)
+
+        return self._store.stage("sft", settings, [], build)
+
+    def budgets(self, domain: str, sft: Artifact, like: Artifact | None = None) -> Artifact:
+        """For the RL pool; or, given that pool's budgets, for the held-out tasks, to report overruns on them."""
+        bench, config = self._bench, self._config
+
+        def build(folder: Path) -> None:
+            tasks = bench.tasks(domain, "held_out" if like else "train", count)
+            run_budgets(
+                bench, config.budget, domain, tasks, _model(sft), Budgets.load(like.path) if like else None, folder
+            )
+
+        count = config.eval.tasks if like else config.budget.tasks
+        name, inputs = (f"eval-budgets-{domain}", [sft, like]) if like else (f"budgets-{domain}", [sft])
+        return self._store.stage(name, [config.budget, count, self._tasks([domain])], inputs, build)
+
+    def expert(self, cell: Cell, start: Artifact, budgets: Artifact) -> Artifact:
+        bench, config = self._bench, self._config
+
+        def build(folder: Path) -> None:
+            tasks = bench.tasks(cell[0], "train", config.budget.tasks)
+            run_expert(bench, config.rl, cell, tasks, Budgets.load(budgets.path), _model(start), folder)
+
+        settings = [config.rl, schedule(bench, cell), self._tasks([cell[0]])]
+        return self._store.stage("-".join(("expert", *cell)), settings, [start, budgets], build)
+
+    def trajectories(self, cell: Cell, expert: Artifact) -> Artifact:
+        config = self._config.trajectories
+        build = partial(run_trajectories, self._bench, config, cell, _model(expert))
+        return self._store.stage("-".join(("trajectories", *cell)), [config, self._tasks([cell[0]])], [expert], build)
+
+    def warmup(self, sft: Artifact, trajectories: list[Artifact]) -> Artifact:
+        build = partial(run_warmup, self._bench, self._config.warmup, _model(sft), [each.path for each in trajectories])
+        return self._store.stage("warmup", self._config.warmup, [sft, *trajectories], build)
+
+    def mopd(self, warmup: Artifact, experts: dict[Cell, Artifact]) -> Artifact:
+        config, folders = self._config, {cell: _model(expert) for cell, expert in experts.items()}
+        build = partial(run_mopd, self._bench, config.mopd, _model(warmup), folders, config.resident_teachers)
+        return self._store.stage(
+            "mopd", [config.mopd, self._tasks(list(config.domains))], [warmup, *experts.values()], build
+        )
+
+    def export(self, student: Artifact) -> Artifact:
+        def build(folder: Path) -> None:
+            packed = self._config.export.format == "mxfp4"
+            export(_model(student), folder / "model", quantized=self._plan.spec.quantize, packed=packed)
+
+        return self._store.stage("export", self._config.export, [student], build)
+
+    def exam(
+        self,
+        name: str,
+        model: Artifact,
+        cells: list[Cell],
+        experts: dict[Cell, Artifact] | None = None,
+        *,
+        served: bool = False,
+        **options: bool,
+    ) -> Artifact:
+        """`served` runs the weights as transformers will: as they are stored, with no activation rounding."""
+        config, folders = self._config, {cell: _model(expert) for cell, expert in (experts or {}).items()}
+
+        def build(folder: Path) -> None:
+            bench = (
+                replace(self._bench, policy=Policy(replace(self._plan.spec, quantize=False))) if served else self._bench
+            )
+            bench.policy.load(load_weights(_model(model)))
+            teachers = Teachers(folders, bench.policy.spec, bench.codec, resident=1) if folders else None
+            save_exams(folder, evaluate(bench, config.eval, cells, teachers=teachers, **options))
+
+        settings = [config.eval, options, cells, self._tasks([domain for domain, _ in cells])]
+        return self._store.stage(f"eval-{name}", settings, [model, *(experts or {}).values()], build)
+
+    def rows(self, exams: list[tuple[str, Artifact]], budgets: dict[str, Artifact]) -> list[ResultRow]:
+        loaded, rows = {domain: Budgets.load(artifact.path) for domain, artifact in budgets.items()}, []
+        for model, artifact in exams:
+            for exam in load_exams(artifact.path):
+                tau = self._config.domains[exam.domain].experts[exam.effort].tau
+                rows.append(summarize(model, exam, partial(loaded[exam.domain].limit, tau=tau)))
+        return rows
+
+    def publish(self, exported: Artifact, rows: list[ResultRow]) -> None:
+        """Put the current student and results at the top of the run folder."""
+        used, path = self._store.used, self._run_dir / "results.json"
+        stages = {name: {"folder": each.path.name, "seconds": each.seconds} for name, each in used.items()}
+        summary = {
+            "format": results.FORMAT,
+            "seconds": sum(each.seconds for each in used.values()),
+            "rows": rows,
+            "stages": stages,
+        }
+        text = json.dumps(summary, indent=1)
+        fresh = not path.exists() or path.read_text() != text
+        if fresh:
+            with self._bench.tracker.stage("results") as log:
+                names = ["{model}/{domain}/{effort}/{harness}".format(**row) for row in rows]
+                log.step(
+                    0,
+                    {
+                        f"{name}/{key}": row[key]
+                        for name, row in zip(names, rows, strict=True)
+                        for key in ("score", "tokens")
+                    },
+                )
+        if fresh or not (self._run_dir / "export").exists():
+            shutil.rmtree(self._run_dir / "export", ignore_errors=True)
+            shutil.copytree(_model(exported), self._run_dir / "export")
+        write_atomically(
+            self._run_dir / "config.json", json.dumps({"format": results.FORMAT, **asdict(self._config)}, indent=1)
+        )
+        write_atomically(path, text)
+
+    def _tasks(self, domains: list[str]) -> list[Any]:
+        return [self._bench.domains[domain].task_settings() for domain in dict.fromkeys(domains)]
+
+
+def _model(artifact: Artifact) -> Path:
+    return artifact.path / "model"
+
+
+def _claim(run_dir: Path) -> None:
+    """A run replaces `export/` and two files, so it must not move into a folder where they are someone else's."""
+    try:
+        taken = [name for name in ("export", "results.json", "config.json") if (run_dir / name).exists()]
+        if taken and not (run_dir / "stages").is_dir():
+            raise InputError(f"run_dir: {run_dir} is not a run folder, and a run would replace its {taken[0]}")
+        (run_dir / "stages").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"run_dir: cannot write to {run_dir}: {error.strerror}") from error

@@ -1,0 +1,181 @@
+"""Everything that can be checked and prepared before Ray starts or a weight is loaded."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ninefold import seeds
+from ninefold.config import Config
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.jsonl import read_rows
+from ninefold.envs.sources import HELD_OUT_ONE_IN, Generated, Listed, split_of
+from ninefold.envs.task_files import read_tasks
+from ninefold.envs.types import Task, Tool
+from ninefold.errors import InputError
+from ninefold.harnesses.conversations import Conversation, conversation_from_row
+from ninefold.harnesses.demonstrations import demonstrate, demonstrations
+from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.messages import Transcript
+from ninefold.harnesses.rotation import Rotation
+from ninefold.harnesses.scratch_tokenizer import train_tokenizer
+from ninefold.rl.domain import Domain, DomainConfig
+from ninefold.rl.policy.base import SCRATCH, Base, from_pretrained, from_scratch
+from ninefold.rl.policy.hardware import choose_device, choose_precision, keep_freed_memory
+from ninefold.rl.policy.model import Policy, PolicySpec, check_supported
+from ninefold.rl.rollout.cluster import check_cpus, local_cpus
+from ninefold.rl.rollout.pool import Pool
+from ninefold.rl.stages.store import digest_files
+from ninefold.rl.stages.workbench import Workbench
+from ninefold.rl.tracking import Tracker
+from ninefold.settings import check_bounds
+
+_log = logging.getLogger(__name__)
+_TOKENIZER_DEMONSTRATIONS = 600
+_GENERATED_TASKS_TO_MEASURE = 32
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    domains: dict[str, Domain]
+    conversations: list[Conversation]
+    rotation: Rotation
+    base: Base
+    spec: PolicySpec
+
+    @contextlib.contextmanager
+    def workbench(self) -> Iterator[Workbench]:
+        config, codec = self.config, self.base.codec
+        keep_freed_memory()
+        tracker = Tracker(config.wandb, Path(config.run_dir), codec, asdict(config))
+        with contextlib.closing(Pool(config.rollout, config.ray, codec, FAMILIES)) as pool:
+            yield Workbench(
+                config.seed,
+                Policy(self.spec),
+                codec,
+                pool,
+                self.rotation,
+                self.domains,
+                config.efforts,
+                config.max_context,
+                config.probe,
+                tracker,
+            )
+
+
+def prepare(config: Config) -> Plan:
+    _check_settings(config)
+    device = choose_device(config.device)
+    domains = {name: _domain(name, own, getattr(config.data, name, None)) for name, own in config.domains.items()}
+    conversations = [] if config.data.sft is None else read_rows(_file("sft", config.data.sft), conversation_from_row)
+    rotation = Rotation(config.harness, [_tools(_examples(domain)[-1]) for domain in domains.values()])
+    if config.model == SCRATCH:
+        words = {word for domain in domains.values() for word in domain.source.family.words}
+        tokenizer = train_tokenizer(
+            _corpus(config, domains, conversations, rotation), words, config.scratch.max_vocabulary
+        )
+        base = from_scratch(config.scratch, tokenizer, config.max_context, seeds.derive(config.seed, "weights"))
+    else:
+        base = from_pretrained(config.model)
+    quantize = config.quant != "none"
+    check_supported(base.config, quantize)
+    precision = choose_precision(config.precision, device)
+    spec = PolicySpec(base.config, base.codec.vocabulary_size, quantize, precision, device, config.micro_batch_tokens)
+    plan = Plan(config, domains, conversations, rotation, base, spec)
+    _check_lengths(plan)
+    return plan
+
+
+def _check_settings(config: Config) -> None:
+    check_bounds(config)
+    for key in ("domains", "efforts", "model", "run_dir"):
+        if not getattr(config, key):
+            raise InputError(f"{key}: must not be empty")
+    for name, domain in config.domains.items():
+        if set(domain.experts) != set(config.efforts):
+            raise InputError(f"domains.{name}.experts: needs exactly the efforts {', '.join(config.efforts)}")
+        highest = FAMILIES[domain.env].max_level
+        for key, levels in (("levels", domain.levels), ("sft_levels", domain.sft_levels)):
+            if not levels or max(levels) > highest:
+                raise InputError(f"domains.{name}.{key}: needs one or more levels from 1 to {highest}")
+    for name, path in asdict(config.data).items():
+        if path is not None and name not in ("sft", *config.domains):
+            raise InputError(f"data.{name}: there is no such domain in `domains`")
+    if config.data.sft is None and not any(domain.sft_batch for domain in config.domains.values()):
+        raise InputError("data.sft: every domain's sft_batch is 0, so the cold start needs a file")
+    if config.ray.address is None:
+        check_cpus(config.rollout.actors * config.rollout.cpus_per_actor, local_cpus())
+
+
+def _file(key: str, path: str) -> Path:
+    if not Path(path).is_file():
+        raise InputError(f"data.{key}: there is no file {path!r}")
+    return Path(path)
+
+
+def _domain(name: str, config: DomainConfig, path: str | None) -> Domain:
+    family = FAMILIES[config.env]
+    if path is None:
+        return Domain(name, config, Generated(family, config.levels), Generated(family, config.sft_levels))
+    tasks = read_tasks(_file(name, path))
+    for row, task in enumerate(tasks):
+        if task.env != config.env:
+            raise InputError(f"{path}, row {row}: a {task.env} task, but data.{name} takes {config.env} tasks")
+    held_out = sum(split_of(task.key) == "held_out" for task in tasks)
+    if held_out in (0, len(tasks)):
+        raise InputError(f"data.{name}: {path} has too few rows to both train and hold out one in {HELD_OUT_ONE_IN}")
+    repeats = len(tasks) - len({task.key for task in tasks})
+    _log.info("data.%s: %d rows to train on, %d held out, %d repeats", name, len(tasks) - held_out, held_out, repeats)
+    return Domain(name, config, Listed(family, tasks), Listed(family, tasks), digest_files([Path(path)]))
+
+
+def _examples(domain: Domain) -> list[Task]:
+    """Every row of a file, or a sample of the hardest generated tasks."""
+    if isinstance(domain.source, Listed):
+        return list(domain.source.tasks)
+    rng, level = seeds.stream("examples"), max(*domain.config.levels, *domain.config.sft_levels)
+    return [domain.source.family.generate(rng, level) for _ in range(_GENERATED_TASKS_TO_MEASURE)]
+
+
+def _tools(task: Task) -> tuple[Tool, ...]:
+    with contextlib.closing(FAMILIES[task.env].open(task)) as env:
+        return env.tools
+
+
+def _corpus(
+    config: Config, domains: dict[str, Domain], conversations: list[Conversation], rotation: Rotation
+) -> Iterator[Transcript]:
+    efforts, rng = list(config.efforts.values()), seeds.stream(config.seed, "tokenizer")
+    for domain in domains.values():
+        yield from itertools.islice(
+            demonstrations(domain.sft_source, rotation, efforts, rng), _TOKENIZER_DEMONSTRATIONS
+        )
+    yield from (talk.transcript(rotation.draw(rng), rng.choice(efforts)) for talk in conversations)
+
+
+def _check_lengths(plan: Plan) -> None:
+    """Nothing is ever cut to fit, so what cannot fit is refused now."""
+    config = plan.config
+    if config.max_context > (most := plan.base.config.max_position_embeddings):
+        raise InputError(f"max_context: the model takes at most {most} tokens")
+    harnesses = [Harness(*parts) for parts in itertools.product(config.harness.prompts, config.harness.formats)]
+    effort = max(config.efforts.values(), key=len)
+
+    def check(where: str, transcripts: list[Transcript | None]) -> None:
+        for transcript in transcripts:
+            if transcript is None:
+                raise InputError(f"{where}: the verifier does not accept this row's own answer")
+            if (length := len(plan.base.codec.transcript(transcript)[0])) > config.max_context:
+                raise InputError(
+                    f"{where}: needs {length} tokens with its solution, and max_context is {config.max_context}"
+                )
+
+    for row, conversation in enumerate(plan.conversations):
+        check(f"{config.data.sft}, row {row}", [conversation.transcript(harness, effort) for harness in harnesses])
+    for name, domain in plan.domains.items():
+        for row, task in enumerate(_examples(domain)):
+            where = f"{getattr(config.data, name)}, row {row}" if domain.file_digest else f"domains.{name}.levels"
+            check(where, [demonstrate(domain.source.family, task, harness, effort, 1.0) for harness in harnesses])
