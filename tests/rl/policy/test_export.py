@@ -1,0 +1,78 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from ninefold.harnesses.messages import Opening
+from ninefold.rl.policy.base import from_pretrained
+from ninefold.rl.policy.checkpoint import save_checkpoint
+from ninefold.rl.policy.export import export
+from ninefold.rl.policy.model import Policy, PolicySpec
+from support import MODEL_SIZES, codec, model_config, random_weights
+
+OPENING = Opening("Be as brief as you can.", "Work modulo 10. Let a = 3, b = a + 4. What is b?")
+CASES = [(family, packed) for family in MODEL_SIZES for packed in (True, False)]
+STOCK_LOADER = """
+import sys, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+messages = [{"role": "system", "content": sys.argv[1]}, {"role": "user", "content": sys.argv[2]}]
+for folder in sys.argv[3:]:
+    inputs = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, add_generation_prompt=True)
+    logits = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([inputs["input_ids"]])).logits
+    torch.save((inputs["input_ids"], logits), folder + ".pt")
+assert "ninefold" not in sys.modules
+"""
+
+
+def student(family):
+    """The working copy that training used: bf16, with MXFP4 weights."""
+    config = model_config(family, codec().vocabulary_size, tie_word_embeddings=family != "qwen3")
+    masters, policy = random_weights(config), Policy(PolicySpec(config, config.vocab_size, True, "bf16"))
+    policy.load(masters)
+    return config, masters, policy
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    root = tmp_path_factory.mktemp("exports")
+    for family, packed in CASES:
+        config, masters, _ = student(family)
+        save_checkpoint(root / family, config, masters, codec())
+        export(root / family, root / f"{family}-{packed}", quantized=True, packed=packed)
+    folders = [f"{family}-{packed}" for family, packed in CASES]
+    subprocess.run([sys.executable, "-c", STOCK_LOADER, OPENING.system, OPENING.user, *folders], cwd=root, check=True)
+    return root
+
+
+@pytest.mark.parametrize(("family", "packed"), CASES)
+def test_plain_from_pretrained_gives_the_weight_quantised_students_logits(exports, family, packed):
+    tokens, logits = torch.load(exports / f"{family}-{packed}.pt")
+    assert tokens == codec().opening(OPENING)
+    config, masters, policy = student(family)
+    reference = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    reference.load_state_dict(policy.parameters, strict=False)
+    assert logits.dtype == torch.bfloat16
+    assert (logits - reference(torch.tensor([tokens])).logits).abs().max() <= 0.001
+    reference.load_state_dict(masters, strict=False)
+    assert (logits - reference(torch.tensor([tokens])).logits).abs().max() > 0.02
+
+
+@pytest.mark.parametrize("family", MODEL_SIZES)
+def test_the_packed_export_holds_four_bit_weights(exports, family):
+    config = json.loads((exports / f"{family}-True" / "config.json").read_text())
+    assert config["quantization_config"]["format"] == "mxfp4-pack-quantized"
+    tensors = load_file(exports / f"{family}-True" / "model.safetensors")
+    stored = sum(tensor.numel() for name, tensor in tensors.items() if name.endswith("weight_packed"))
+    marker = ".experts." if "moe" in family else ".mlp."
+    assert 2 * stored == sum(weight.numel() for name, weight in student(family)[1].items() if marker in name)
+
+
+@pytest.mark.parametrize(("family", "packed"), CASES)
+def test_an_export_can_start_a_run(exports, family, packed):
+    weights = from_pretrained(str(exports / f"{family}-{packed}")).weights()
+    for name, parameter in student(family)[2].parameters.items():
+        assert torch.equal(weights[name], parameter.float()), name

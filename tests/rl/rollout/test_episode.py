@@ -1,0 +1,141 @@
+import copy
+import json
+
+import pytest
+
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.general.reasoning import Reasoning, question_task
+from ninefold.harnesses.codec import Codec
+from ninefold.harnesses.demonstrations import demonstrate
+from ninefold.harnesses.messages import CALL, END_CALL, END_THINK, THINK
+from ninefold.rl.rewards import reward
+from ninefold.rl.rollout.types import Kind, Rollout, Stop
+from ninefold.rl.rollout.worker import play
+from support import HERMES, ScriptedEngine, codec, make_rollout, make_task
+
+SEVEN = question_task("What is 3 + 4?", "7")
+RUN = (CALL, '{"name": "run"}', END_CALL)
+CHATML = (
+    "{% for m in messages %}<|{{ m['role'] }}|>"
+    "{{ m['content'].split('</think>')[-1] }}<|end|>{{ '\\n' }}{% endfor %}<|assistant|>"
+)
+
+
+def templated(template):
+    tokenizer = copy.deepcopy(codec().tokenizer)
+    tokenizer.chat_template = template
+    return Codec(tokenizer)
+
+
+def played(rollout, script, own_codec=None, families=FAMILIES):
+    own_codec = own_codec or codec()
+    play([rollout], ScriptedEngine(script, stop_ids=own_codec.stop_ids), families, own_codec)
+    return rollout
+
+
+def trained(rollout):
+    return [row.tokens[position] for row in rollout.rows() for position in row.trained]
+
+
+def thought(count):
+    return codec().turn((THINK, "1" * count, END_THINK, "7"))
+
+
+def test_sampled_ids_are_trained_as_they_were_sampled():
+    letters = [codec().turn((letter,))[0] for letter in "Done."]
+    assert len(codec().turn(("Done.",))) < len(letters)
+    script = [*letters, *codec().turn(RUN), *codec().turn(("Done.",))]
+    assert trained(played(make_rollout(make_task("repair")), script)) == script
+
+
+def test_the_templates_newline_follows_a_turn_once_and_is_not_trained():
+    own = templated(CHATML)
+    (segment,) = played(make_rollout(make_task("repair")), own.turn(RUN) + own.turn(("Done.",)), own).segments
+    end = segment.sampled[len(own.turn(RUN)) - 1]
+    assert own.text(segment.tokens[end:]).startswith("<|end|>\n<|user|><tool_response>")
+    assert segment.kinds[end : end + 2] == [Kind.BOUNDARY, Kind.CONTEXT]
+
+
+def test_thinking_stays_in_context_even_if_the_template_would_drop_it():
+    own = templated(CHATML)
+    script = own.turn((THINK, "hmm", END_THINK, *RUN)) + own.turn(("Done.",))
+    (row,) = played(make_rollout(make_task("repair")), script, own).rows()
+    assert "<think>hmm</think><tool_call>" in own.text(row.tokens[: row.trained[-1]])
+
+
+def test_thinking_that_the_prompt_opened_counts():
+    own = templated(CHATML + "<think>")
+    script = codec().turn(("1", END_THINK, "7"))
+    rollout = played(make_rollout(SEVEN, counts="thinking"), script, own)
+    assert (rollout.spent, rollout.score) == (1, 1)
+    assert own.turn((THINK, "1", END_THINK, "7")) == script
+
+
+def test_any_stop_id_finishes_a_turn():
+    other = codec().tokenizer.convert_tokens_to_ids("<|user|>")
+    rollout = played(make_rollout(SEVEN), [codec().turn(("7",))[0], other], Codec(codec().tokenizer, [other]))
+    assert (rollout.stop, rollout.score) == (Stop.FINISHED, 1)
+
+
+@pytest.mark.parametrize(("thinks", "spent", "expected"), [(4, 4, 1), (5, 5, -1), (50, 5, -1)])
+def test_sampling_stops_one_token_past_the_budget(thinks, spent, expected):
+    rollout = played(make_rollout(SEVEN, counts="thinking", budget=4), thought(thinks))
+    assert (rollout.spent, reward(rollout)) == (spent, expected)
+
+
+@pytest.mark.parametrize(("slack", "expected"), [(0, 1), (-1, -1)])
+def test_an_agents_budget_counts_every_sampled_token_and_no_observation(slack, expected):
+    task = make_task("relay")
+    tokens, positions = codec().transcript(demonstrate(FAMILIES["relay"], task, HERMES, "Go.", 1.0))
+    rollout = played(make_rollout(task, budget=len(positions) + slack), [tokens[p] for p in positions])
+    assert (rollout.segments[0].tokens, rollout.score, reward(rollout)) == (tokens, 1, expected)
+
+
+def test_reasoning_cannot_move_into_the_reply():
+    script = codec().turn(("1" * 20 + "\nAnswer: 7",))
+    rollout = played(make_rollout(SEVEN, counts="thinking", budget=0, max_reply_tokens=8), script)
+    assert (rollout.stop, reward(rollout)) == (Stop.CAP, -1)
+
+
+@pytest.mark.parametrize("pause", [7, 10])
+def test_the_cap_runs_on_across_a_pause_and_the_verifier_is_asked_once(pause):
+    asked = []
+
+    class Counting(Reasoning):
+        def verify(self, task, snapshot):
+            asked.append(task)
+            return super().verify(task, snapshot)
+
+    rollout, engine = make_rollout(max_tokens=10), ScriptedEngine(thought(50))
+    play([rollout], engine, {"reasoning": Counting()}, codec(), pause_after=pause)
+    assert rollout.sampled == pause
+    play([rollout], engine, {"reasoning": Counting()}, codec())
+    assert (rollout.sampled, rollout.stop, len(asked)) == (10, Stop.CAP, 1)
+
+
+@pytest.mark.parametrize("env", FAMILIES)
+def test_a_rollout_can_pass_through_json_at_every_token(env):
+    task = make_task(env, level=3)
+    tokens, positions = codec().transcript(demonstrate(FAMILIES[env], task, HERMES, "Go.", 1.0))
+    script = [tokens[position] for position in positions]
+    rollout, engine = make_rollout(task), ScriptedEngine(script)
+    while rollout.stop is None:
+        play([rollout], engine, FAMILIES, codec(), pause_after=1)
+        rollout = Rollout.from_dict(json.loads(json.dumps(rollout.to_dict())))
+    assert rollout == played(make_rollout(task), script)
+    assert rollout.score == 1
+
+
+def test_a_crashing_verifier_gives_no_verdict():
+    class Broken(Reasoning):
+        def verify(self, task, snapshot):
+            raise OSError("the grader is down")
+
+    rollout = played(make_rollout(), thought(1), families={"reasoning": Broken()})
+    assert (rollout.stop, rollout.verdict) == (Stop.CRASHED, None)
+    assert "the grader is down" in rollout.crash
+
+
+def test_a_trajectory_from_a_later_format_is_refused():
+    with pytest.raises(ValueError, match="format 2"):
+        Rollout.from_dict(make_rollout().to_dict() | {"format": 2})

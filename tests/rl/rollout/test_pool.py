@@ -1,0 +1,100 @@
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.general.reasoning import question_task
+from ninefold.errors import InputError
+from ninefold.rl.rollout.cluster import RayConfig, local_cpus
+from ninefold.rl.rollout.pool import Pool, RolloutConfig
+from ninefold.rl.rollout.types import Stop
+from ninefold.rl.rollout.worker import play
+from support import ScriptedEngine, codec, make_policy, make_rollout, random_weights
+
+JOINER = """
+import sys
+from ninefold.rl.rollout.cluster import Cluster, RayConfig
+
+class Locator:
+    def node(self):
+        import ray
+        return ray.get_runtime_context().get_node_id()
+
+with Cluster(RayConfig(sys.argv[1])) as cluster:
+    (actor,) = cluster.spawn(Locator, (), 1, 0, False)
+    print(cluster.wait([actor.node.remote()], 120)[0])
+"""
+
+
+def open_pool(**config):
+    return contextlib.closing(Pool(RolloutConfig(**config), RayConfig(), codec(), FAMILIES))
+
+
+@pytest.fixture(scope="module")
+def pool(ray_instance):
+    with open_pool(actors=min(2, local_cpus())) as pool:
+        yield pool
+
+
+def samples(pool, policy):
+    return pool.run(policy, [make_rollout(group=seed // 4, seed=seed, max_tokens=6) for seed in range(8)])
+
+
+def test_samples_differ_across_actors_and_a_rerun_repeats_them(pool):
+    policy = make_policy(vocabulary=codec().vocabulary_size)
+    policy.load({name: torch.zeros_like(parameter) for name, parameter in policy.parameters.items()})
+    first, again = ([tuple(r.segments[0].tokens) for r in samples(pool, policy)] for _ in range(2))
+    assert len(set(first)) == 8
+    assert again == first
+
+
+def test_actors_sample_from_the_latest_weights(pool):
+    policy = make_policy("qwen3_moe", codec().vocabulary_size)
+    samples(pool, policy)
+    policy.load(random_weights(policy.spec.config, seed=1))
+    rollouts = samples(pool, policy)
+    assert [rollout.seed for rollout in rollouts] == list(range(8))
+    for rollout in rollouts:
+        assert set(rollout.segments[0].versions) == {policy.version}
+        assert policy.logprobs(rollout.rows(), 1.0)[0].tolist() == pytest.approx(rollout.segments[0].logprobs, abs=1e-4)
+
+
+def test_math_verify_grades_inside_an_actor(pool):
+    rollout, script = make_rollout(question_task("Halve one.", "0.5")), codec().turn(("\\boxed{\\frac{1}{2}}",))
+    play([rollout], ScriptedEngine(script), FAMILIES, codec(), pause_after=len(script) - 1)
+    # All that is left for the actor's policy to say is the end of the turn.
+    policy = make_policy(vocabulary=codec().vocabulary_size)
+    weights = {name: torch.ones_like(p) * ("proj" not in name) for name, p in policy.parameters.items()}
+    weights["lm_head.weight"][codec().end_of_turn] = 2
+    policy.load(weights)
+    (done,) = pool.run(policy, [rollout])
+    assert (done.stop, done.score) == (Stop.FINISHED, 1)
+
+
+def test_too_few_cpus_is_an_error_and_not_a_hang(ray_instance):
+    with open_pool(actors=local_cpus() + 1) as crowded, pytest.raises(InputError, match=r"^rollout\.actors"):
+        crowded.run(make_policy(), [make_rollout()])
+
+
+def test_another_process_joins_by_address(ray_instance):
+    import ray
+
+    context = ray.get_runtime_context()
+    assert context.gcs_address.startswith("127.0.0.1:")
+    joined = subprocess.run([sys.executable, "-c", JOINER, context.gcs_address], capture_output=True, text=True)
+    assert joined.stdout.split() == [context.get_node_id()], joined.stderr
+
+
+def test_rays_processes_have_the_file_that_stops_its_metadata_probe(ray_instance):
+    class Resident:
+        def home(self):
+            return os.path.expanduser("~"), os.listdir(os.path.expanduser("~"))
+
+    (actor,) = ray_instance.spawn(Resident, (), 1, 0, False)
+    home, files = ray_instance.wait([actor.home.remote()], 120)[0]
+    assert home != os.path.expanduser("~")
+    assert "ray_bootstrap_config.yaml" in files

@@ -1,0 +1,43 @@
+import pytest
+
+from ninefold.rl.metrics import describe
+from ninefold.rl.rewards import advantages, judged, reward
+from ninefold.rl.rollout.types import Stop
+from support import ended
+
+
+@pytest.mark.parametrize(("score", "length", "expected"), [(1, 7, 1), (0, 7, 0), (1, 8, -1), (0, 8, -1)])
+def test_the_limit_itself_is_within_the_budget(score, length, expected):
+    assert reward(ended(score, length, budget=7)) == expected
+
+
+def test_unfinished_at_the_cap_is_minus_one_whatever_the_verifier_said():
+    assert reward(ended(1.0, stop=Stop.CAP)) == -1
+
+
+def test_uneven_shuffled_groups():
+    assert advantages([1, 5, 3], [0, 1, 0]) == [-1, 0, 1]
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("count", [3, 8])
+def test_equal_rewards_give_exactly_zero(normalize, count):
+    assert advantages([0.1] * count, [0] * count, normalize=normalize) == [0] * count
+
+
+def test_only_grpo_divides_by_the_deviation():
+    assert advantages([0, 2, 4], [0] * 3) == [-2, 0, 2]
+    assert advantages([0, 2, 4], [0] * 3, normalize=True) == pytest.approx([-1, 0, 1], abs=1e-5)
+
+
+def test_a_crash_is_dropped_and_counted():
+    rollouts = [ended(score) for score in (1, 3, 2, None)]
+    assert advantages([reward(rollout) for rollout in judged(rollouts)], [0] * 3) == [-1, 1, 0]
+    assert (describe(rollouts)["reward"], describe(rollouts)["crashed"]) == (2, 1)
+
+
+def test_group_shares():
+    lengths = {0: (9, 9), 1: (2, 9), 2: (2, 2), 3: (2, 9)}
+    metrics = describe([ended(1.0, n, group=group, budget=5) for group, pair in lengths.items() for n in pair])
+    assert (metrics["score"], metrics["reward"], metrics["over_budget"]) == (1, 0, 0.5)
+    assert (metrics["groups_all_equal"], metrics["groups_all_over_budget"]) == (0.5, 0.25)

@@ -1,0 +1,146 @@
+"""Small models, scripted policies and hand-made rollouts for the tests."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from collections import deque
+from pathlib import Path
+
+import hydra
+import pytest
+import torch
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ninefold import seeds
+from ninefold.config import Config
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.types import Task, Verdict
+from ninefold.harnesses.harness import Harness
+from ninefold.preflight import prepare
+from ninefold.rl.policy.checkpoint import weights_of
+from ninefold.rl.policy.model import Policy, PolicySpec
+from ninefold.rl.rollout.engine import Completion
+from ninefold.rl.rollout.types import Kind, Limits, Rollout, Segment, Stop
+
+ROOT = Path(__file__).parent.parent
+HERMES = Harness("terse", "hermes")
+MODEL_SIZES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16},
+    "qwen3_moe": {"head_dim": 16, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "logits_scaling": 2.0, "residual_multiplier": 0.5},
+}
+
+
+def shared_file(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the public data file ../shared/data/{name} is absent")
+    return path
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def compose(*overrides):
+    ConfigStore.instance().store("schema", Config)
+    ConfigStore.instance().store("usage", {}, package="hydra")
+    with hydra.initialize_config_module("ninefold.configs", version_base="1.3"):
+        return OmegaConf.to_object(hydra.compose("recipe", ["experiment=smoke", *overrides]))
+
+
+@functools.cache
+def smoke_plan():
+    return prepare(compose())
+
+
+def codec():
+    return smoke_plan().base.codec
+
+
+def command(*words, cwd, python=sys.executable):
+    """The command line in a process of its own, for a user with no wandb login and no model hub."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "RAY_"))}
+    env |= {"HOME": str(cwd), "HF_HUB_OFFLINE": "1"}
+    arguments = [python, "-m", "ninefold", *map(str, words)]
+    return subprocess.run(arguments, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+
+
+def model_config(family="llama", vocabulary=32, **changes):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": None, "eos_token_id": None}
+    return AutoConfig.for_model(family, vocab_size=vocabulary, **sizes | MODEL_SIZES[family] | changes)
+
+
+def random_weights(config, seed=0):
+    torch.manual_seed(seed)
+    return weights_of(AutoModelForCausalLM.from_config(config))
+
+
+def make_policy(family="llama", vocabulary=32, seed=0, precision="fp64", quantize=True, head_rows=None, **spec):
+    config = model_config(family, head_rows or vocabulary)
+    policy = Policy(PolicySpec(config, vocabulary, quantize, precision, **spec))
+    policy.load(random_weights(config, seed))
+    return policy
+
+
+def fixed_policy(logits, vocabulary=None):
+    """A policy whose head gives these logits whatever it has read."""
+    policy = make_policy(vocabulary=vocabulary or len(logits), head_rows=len(logits))
+    row = torch.tensor(logits, dtype=torch.float64)
+    policy.model.lm_head.register_forward_hook(lambda _, inputs, output: row.expand_as(output))
+    return policy
+
+
+def make_task(env="reasoning", level=1, seed=0):
+    return FAMILIES[env].generate(seeds.stream("test", seed), level)
+
+
+def make_rollout(task=None, harness=HERMES, group=0, seed=0, temperature=1.0, **limits):
+    limits = Limits(**{"max_tokens": 500, "max_context": 2000} | limits)
+    return Rollout(task or make_task(), harness, "general", "max", "Go.", limits, group, seed, temperature)
+
+
+def ended(score=1.0, length=3, key="task", level=1, harness=HERMES, group=0, stop=Stop.FINISHED, **limits):
+    """A rollout that is over, with `length` sampled tokens. A score of None is a crash."""
+    rollout = make_rollout(Task("reasoning", key, key, {}, level), harness, group, **limits)
+    rollout.segments = [Segment([1] + [2] * length, [0] + [Kind.ANSWER] * length, [-1.0] * length, [1] * length)]
+    rollout.stop, rollout.verdict = (Stop.CRASHED, None) if score is None else (stop, Verdict(score, "given"))
+    return rollout
+
+
+class ScriptedEngine:
+    """Says each request's script, one token a step."""
+
+    def __init__(self, *scripts, stop_ids=None):
+        self._scripts, self._running = [deque(script) for script in scripts], []
+        self._stop_ids = stop_ids or codec().stop_ids
+
+    def submit(self, request):
+        self._running.append((request, Completion(request.id)))
+
+    def step(self):
+        finished = []
+        for request, completion in list(self._running):
+            completion.tokens.append(self._scripts[request.id].popleft())
+            completion.logprobs.append(-0.5)
+            completion.versions.append(1)
+            if completion.tokens[-1] in self._stop_ids or len(completion.tokens) >= request.max_tokens:
+                self._running.remove((request, completion))
+                finished.append(completion)
+        return finished
+
+    def abort(self):
+        unfinished, self._running = self._running, []
+        return [completion for _, completion in unfinished]
