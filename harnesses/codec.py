@@ -81,7 +81,8 @@ class Codec:
         pieces: list[str | Marker] = [THINK] if self.opens_thinking else []
         body = (token for token in tokens if token not in self.stop_ids)
         for is_marker, run in itertools.groupby(body, self._markers.__contains__):
-            pieces += [self._markers[token] for token in run] if is_marker else [self.text(list(run))]
+            ids = list(run)
+            pieces += [self._markers[token] for token in ids] if is_marker else [self.text(ids)]
         return tuple(pieces)
 
     def text(self, tokens: Sequence[int]) -> str:

@@ -1,5 +1,6 @@
 """Questions with one answer: generated chains of arithmetic, or rows of a question/answer file."""
 
+import itertools
 import operator
 import random
 import re
@@ -47,7 +48,7 @@ class Reasoning:
         names = string.ascii_lowercase
         value = rng.randrange(10)
         lines, steps = [f"a = {value}"], []
-        for before, name in zip(names[:level], names[1:], strict=False):
+        for before, name in itertools.pairwise(names[: level + 1]):
             symbol, operand = rng.choice(list(_OPERATIONS)), rng.randint(1, 9)
             value = _OPERATIONS[symbol](value, operand) % 10
             lines.append(f"{name} = {before} {symbol} {operand}")

@@ -1,6 +1,6 @@
 """math-verify in a child process.
 
-Its own time-outs use signals, which work only on a main thread and cannot stop every computation. A child can be killed.
+Its own time-outs are signals, which work only on a main thread and cannot stop everything. A child can be killed.
 """
 
 import atexit

@@ -1,6 +1,7 @@
 """Master weights on disk, as ordinary transformers folders."""
 
 import copy
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ def load_model(location: str | Path) -> Any:
     """In fp32. An MXFP4 export is unpacked."""
     packed = getattr(AutoConfig.from_pretrained(location), "quantization_config", None)
     options = {"quantization_config": CompressedTensorsConfig(dequantize=True)} if packed else {}
-    return AutoModelForCausalLM.from_pretrained(location, dtype=torch.float32, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You passed `quantization_config`")
+        return AutoModelForCausalLM.from_pretrained(location, dtype=torch.float32, **options)
 
 
 def weights_of(model: Any) -> dict[str, torch.Tensor]:

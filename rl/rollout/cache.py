@@ -127,7 +127,7 @@ class TreeCache:
         return torch.cat(outputs).index_select(0, self._places)
 
     def _select(self, slots: NDArray[np.int64]) -> tuple[Tensor | slice, NDArray[np.int64]]:
-        """The trees to attend over, and each node's row among them. A slice copies nothing, so it is worth some gaps."""
+        """The trees to attend over, and each node's row among them. A slice copies nothing, so gaps are worth it."""
         used, rows = np.unique(slots, return_inverse=True)
         if 2 * len(used) > used[-1] - used[0]:
             return slice(int(used[0]), int(used[-1]) + 1), slots - used[0]

@@ -36,7 +36,8 @@ def run_budgets(
     budgets = estimate(bench.sample(rollouts), config, like)
     if like is None and 2 * budgets.fallbacks > len(tasks):
         _log.warning(
-            "The SFT model solved only %d of %d %s problems, so RL has little to build on. Train it longer, or on easier levels.",
+            "The SFT model solved only %d of %d %s problems, so RL has little to build on. "
+            "Train it longer, or on easier levels.",
             len(tasks) - budgets.fallbacks,
             len(tasks),
             domain,

@@ -81,7 +81,8 @@ class Reinforcement:
         self._starved.append(share)
         if len(self._starved) == _STARVED_STEPS and fmean(self._starved) > _STARVED_SHARE:
             _log.warning(
-                "For %d steps, %.0f%% of groups were wholly over budget and taught nothing. Raise domains.%s.experts.%s.tau.",
+                "For %d steps, %.0f%% of groups were wholly over budget and taught nothing. "
+                "Raise domains.%s.experts.%s.tau.",
                 _STARVED_STEPS,
                 100 * fmean(self._starved),
                 *self._cell,

@@ -110,7 +110,7 @@ def _explain(error: BaseException) -> str:
             return f"{cause.full_key}: {'no such key' if unknown else first_line(cause)}"
         cause = cause.__cause__ or cause.__context__
     if override := getattr(error, "override", None):
-        return f"cannot read {override!r}; write key=value, and put quotes inside the shell's for an odd value: \"key='a (b)'\""
+        return f"cannot read {override!r}; write key=value, and quote an odd value twice: \"key='a (b)'\""
     options = getattr(error, "options", None)
     return f"{first_line(error)}; choose from {', '.join(options)}" if options else str(error)
 

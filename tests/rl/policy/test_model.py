@@ -48,7 +48,9 @@ def test_experts_round_the_input_of_each_product(per_token):
     experts = make_policy("qwen3_moe").model.model.layers[0].mlp.experts
     hidden, (weights, chosen) = torch.randn(5, 64).double(), torch.rand(5, 8).double().topk(per_token)
     each = [swiglu(hidden, *experts.gate_up_proj[e].chunk(2), experts.down_proj[e]) for e in range(8)]
-    expected = [sum(w * each[e][token] for e, w in zip(chosen[token], weights[token], strict=True)) for token in range(5)]
+    expected = [
+        sum(w * each[e][token] for e, w in zip(chosen[token], weights[token], strict=True)) for token in range(5)
+    ]
     assert torch.allclose(experts(hidden, chosen, weights), torch.stack(expected))
 
 

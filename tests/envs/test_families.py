@@ -1,0 +1,99 @@
+import json
+import random
+
+import pytest
+
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.sources import Generated, distinct
+from ninefold.envs.types import Answer, Call, ToolError
+from support import make_task
+
+LEVELS = [(name, level) for name, family in FAMILIES.items() for level in (1, 2, 3, family.max_level)]
+
+
+def solved(task, care=1.0):
+    family = FAMILIES[task.env]
+    env, solution = family.open(task), family.solve(task, care)
+    action = next(solution)
+    while not isinstance(action, Answer):
+        action = solution.send(env.call(action))
+    env.submit(action.text)
+    return env
+
+
+def verdict(task, env):
+    return FAMILIES[task.env].verify(task, json.loads(json.dumps(env.snapshot())))
+
+
+@pytest.mark.parametrize(("name", "level"), LEVELS)
+def test_a_careful_solver_passes_and_a_mere_claim_does_not(name, level):
+    for seed in range(20):
+        task = make_task(name, level, seed)
+        assert task == make_task(name, level, seed)
+        assert verdict(task, solved(task)).score == 1
+        idle = FAMILIES[name].open(task)
+        idle.submit("Done. All tests pass and every message is sent.")
+        assert verdict(task, idle).score == 0
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_held_out_tasks_are_never_trained_on_under_any_seed(name):
+    source = Generated(FAMILIES[name], [2] if name == "reasoning" else [1])
+    held_out = {task.key for task in distinct(source, random.Random(0), "held_out", 256)}
+    assert len(held_out) == 256
+    assert not held_out & {task.key for task in distinct(source, random.Random(1), "train", 1000)}
+
+
+@pytest.mark.parametrize("name", ["relay", "repair"])
+def test_each_optional_step_buys_score(name):
+    tasks = [make_task(name, 1, seed) for seed in range(300)]
+    hasty, middling, careful = (sum(verdict(t, solved(t, care)).score for t in tasks) / 300 for care in (0, 0.7, 1))
+    assert 0.5 < hasty < middling - 0.1 < careful - 0.2
+
+
+def test_reasoning_answers_are_what_python_computes():
+    for seed in range(50):
+        task, names = make_task("reasoning", 5, seed), {}
+        exec(task.prompt.split("Let ")[1].split(". ")[0].replace(", ", "\n"), names)
+        assert task.data["answer"] == str(names["f"] % 10)
+
+
+@pytest.mark.parametrize("extra", ["message", "archive"])
+def test_a_collateral_change_fails_a_relay(extra):
+    task = make_task("relay", 2)
+    env, mail = solved(task), task.data["world"]["mail"][0]
+    env.call(Call("post", {"to": "ada", "text": "hi"}) if extra == "message" else Call("archive", {"id": mail["id"]}))
+    assert verdict(task, env).reason.startswith("collateral change")
+
+
+def test_naming_several_rooms_fails_a_relay():
+    task = make_task("relay")
+    state = solved(task).snapshot()
+    state["sent"][0]["text"] += " or oak or elm"
+    assert FAMILIES["relay"].verify(task, state).score == 0
+
+
+def test_a_snapshot_is_a_copy():
+    env = FAMILIES["relay"].open(make_task("relay"))
+    before = env.snapshot()
+    env.call(Call("post", {"to": "ada", "text": "hi"}))
+    assert before["sent"] == []
+    env.restore(before)
+    assert env.snapshot() == before
+
+
+def test_fitting_the_visible_tests_fails_the_hidden_cases():
+    task = next(t for t in (make_task("repair", 1, seed) for seed in range(9)) if len(t.data["visible"]) == 2)
+    env, path = solved(task), task.data["reported"]
+    cheat = f"def {path[:-3]}(x):\n    return {dict(task.data['visible'][path[:-3]])}.get(x, 0)\n"
+    env.call(Call("edit", {"path": path, "old": env.call(Call("read", {"path": path})), "new": cheat}))
+    assert env.call(Call("run")) == "All tests pass."
+    assert verdict(task, env).score == 0
+
+
+def test_an_ambiguous_edit_changes_nothing():
+    task = make_task("repair")
+    env = FAMILIES["repair"].open(task)
+    with pytest.raises(ToolError, match="exactly once"):
+        env.call(Call("edit", {"path": task.data["reported"], "old": "x", "new": "y"}))
+    assert env.snapshot()["files"] == task.data["files"]

@@ -1,0 +1,47 @@
+import pytest
+
+from ninefold.envs.jsonl import read_rows
+from ninefold.harnesses.conversations import conversation_from_row
+from ninefold.harnesses.formats import FORMATS
+from ninefold.harnesses.harness import Harness
+from support import HERMES, codec, read_jsonl, shared_file
+
+USER, ASSISTANT = {"role": "user", "content": "ask"}, {"role": "assistant", "content": "reply"}
+
+
+def declared(name, parameter):
+    return {"function": {"name": name, "parameters": {"properties": {parameter: {"type": "string"}}}}}
+
+
+def test_each_tool_keeps_its_own_parameters():
+    talk = conversation_from_row({"messages": [USER, ASSISTANT], "tools": [declared("f", "a"), declared("g", "b")]})
+    assert "f(a?: string) - \ng(b?: string)" in talk.transcript(HERMES, "").opening.system
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        "text",
+        [],
+        [USER],
+        [ASSISTANT],
+        [USER, {"role": "robot", "content": ""}],
+        [USER, {"role": "assistant", "content": None}],
+        [USER, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
+    ],
+)
+def test_a_broken_conversation_is_refused(messages):
+    with pytest.raises(ValueError, match="message"):
+        conversation_from_row({"messages": messages})
+
+
+@pytest.mark.parametrize("call_format", FORMATS)
+def test_recorded_agent_runs_train_every_call_and_no_observation(call_format):
+    path, calls = shared_file("airline_conversations_12.jsonl"), 0
+    for talk, row in zip(read_rows(path, conversation_from_row), read_jsonl(path), strict=True):
+        tokens, positions = codec().transcript(talk.transcript(Harness("full", call_format), ""))
+        trained = codec().text([tokens[position] for position in positions])
+        assert all((m["content"] or "") in trained for m in row["messages"] if m["role"] == "assistant")
+        assert "<tool_response>" not in trained
+        calls += trained.count("<tool_call>")
+    assert calls == 81

@@ -1,0 +1,126 @@
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from ninefold import cli
+from ninefold.rl.rollout.cluster import Cluster
+from support import command, make_task, read_jsonl, shared_file, write_jsonl
+
+QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(30)]
+
+
+@pytest.fixture
+def ninefold(monkeypatch, capsys, tmp_path):
+    """The command line in this process, where starting Ray fails the test. Gives the status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Cluster, "__enter__", lambda _: pytest.fail("Ray was started"))
+    monkeypatch.setattr(cli, "_set_up_logging", lambda: None)
+
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["ninefold", *words])
+        try:
+            status = cli.main()
+        except SystemExit as exit:
+            status = exit.code
+        return status or 0, *capsys.readouterr()
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("rl.promts=4", "rl.promts"),
+        ("+rl.promts=4", "promts"),
+        ("domains.coding.experts.low.tua=1", "tua"),
+        ("rl.top_p=0.9", "rl.top_p"),
+        ("seed=abc", "seed"),
+        ("rl.samples=1", "rl.samples: must be at least 2"),
+        ("rl.optim.lr=nan", "rl.optim.lr"),
+        ("quant=int4", "quant: must be one of mxfp4, none"),
+        ("experiment=huge", "choose from small, smoke, tiny"),
+        ("model=no/such-model", "model: 'no/such-model'"),
+        ("model=.", "model: . has no .safetensors"),
+        ("data.general=absent.jsonl", "data.general"),
+        ("data.general=broken.jsonl", "broken.jsonl, line 31 (row 30)"),
+        ("data.coding=good.jsonl", "good.jsonl, row 0"),
+        ("data.sft=good.jsonl", "good.jsonl, line 1 (row 0)"),
+        ("domains.agents.levels=[99]", "domains.agents.levels"),
+        ("harness.formats=[yaml]", "harness.formats"),
+        ("max_context=32", "max_context is 32"),
+        ("rollout.actors=4096", "rollout.actors"),
+        ("run_dir=good.jsonl", "run_dir"),
+        ("run_dir=taken", "run_dir: taken is not a run folder"),
+        ("seed", "seed"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line_before_ray_starts(ninefold, override, named):
+    write_jsonl(Path("good.jsonl"), QUESTIONS)
+    write_jsonl(Path("broken.jsonl"), [*QUESTIONS, {"question": "no answer"}])
+    Path("taken/export").mkdir(parents=True)
+    chosen = [] if override.startswith("experiment") else ["experiment=smoke"]
+    status, output, errors = ninefold("run", *chosen, override)
+    assert (status, output, errors.count("\n")) == (2, "", 1)
+    assert named in errors
+    assert not Path("runs").exists()
+
+
+def test_no_library_adds_to_that_line(tmp_path):
+    done = command("run", "model=no/such-model", cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
+
+
+@pytest.mark.parametrize("name", cli.USAGE)
+def test_every_command_answers_help(ninefold, name):
+    status, output, _ = ninefold(name, "--help")
+    assert (status, output.split()[:3]) == (0, ["usage:", "ninefold", name])
+
+
+def test_an_experiment_can_live_in_the_users_folder(ninefold):
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/own.yaml").write_text("# @package _global_\ndefaults: [smoke, _self_]\nquant: none\n")
+    status, output, _ = ninefold("check", "--config-dir", "mine", "experiment=own")
+    assert (status, output.split()[-1]) == (0, "quant=none")
+
+
+@pytest.mark.parametrize("experiment", ["smoke", "tiny", "small"])
+def test_every_experiment_is_valid(ninefold, experiment):
+    assert ninefold("check", f"experiment={experiment}", "model=tiny_moe")[0] == 0
+
+
+def test_check_prints_what_it_read(ninefold):
+    status, output, _ = ninefold("check", f"file={write_jsonl(Path('q.jsonl'), QUESTIONS)}")
+    assert status == 0
+    assert [json.loads(line)["data"]["answer"] for line in output.splitlines()] == [str(n + 1) for n in range(30)]
+
+
+def test_score_agrees_with_all_800_gsm8k_labels(ninefold):
+    path = shared_file("gsm8k_model_solutions_200.jsonl")
+    labelled = [(n, value) for n, row in enumerate(read_jsonl(path)) for value in row.values() if type(value) is dict]
+    write_jsonl(Path("r.jsonl"), [{"task": n, "response": value["solution"]} for n, value in labelled])
+    _, output, _ = ninefold("score", f"tasks={path}", "responses=r.jsonl")
+    graded = [(row["task"], row["reward"]) for row in map(json.loads, output.splitlines())]
+    assert len(graded) == 800
+    assert graded == [(n, value["is_correct"]) for n, value in labelled]
+
+
+def test_score_takes_source_code_for_a_coding_task(ninefold):
+    data = {"reported": "f.py", "visible": {"f": [[1, 3]]}, "hidden": {"f": [[5, 7]]}}
+    source = 'def f(x):\n    """Take x and add 2."""\n    x = x + 3\n    return x\n'
+    task = asdict(make_task("repair")) | {"data": data | {"files": {"f.py": source, "CHANGES": ""}}}
+    write_jsonl(Path("t.jsonl"), [task])
+    write_jsonl(Path("r.jsonl"), [{"task": 0, "response": text} for text in (source, "def f(x): return 2 + x")])
+    _, output, _ = ninefold("score", "tasks=t.jsonl", "responses=r.jsonl")
+    assert [json.loads(line)["reward"] for line in output.splitlines()] == [0, 1]
+
+
+@pytest.mark.parametrize("row", [{"task": 30, "response": ""}, {"task": -1, "response": ""}, {"task": 0}])
+def test_score_names_a_broken_response_and_prints_nothing_else(ninefold, row):
+    write_jsonl(Path("t.jsonl"), QUESTIONS)
+    write_jsonl(Path("r.jsonl"), [{"task": 0, "response": "1"}, row])
+    status, output, errors = ninefold("score", "tasks=t.jsonl", "responses=r.jsonl")
+    assert (status, output) == (2, "")
+    assert "r.jsonl, line 2" in errors

@@ -1,0 +1,84 @@
+import itertools
+import json
+import shutil
+
+import pytest
+
+from support import command, read_jsonl
+
+CELLS = list(itertools.product(("general", "agents", "coding"), ("max", "high", "low")))
+# One cell, for tests that need a run but not the whole grid.
+ONE_CELL = ["~domains.agents", "~domains.coding", "~efforts.high", "~efforts.low"]
+ONE_CELL += ["~domains.general.experts.high", "~domains.general.experts.low", "sft.steps=2", "rollout.actors=1"]
+
+
+def results(run_dir):
+    return json.loads((run_dir / "results.json").read_text())
+
+
+def test_results_have_a_row_for_every_model_and_cell(smoke):
+    summary = results(smoke[0])
+    kinds = [(model, "seen") for model in ("sft", "expert", "warmup", "student", "export")] + [("student", "held_out")]
+    found = [((row["model"], row["harness"]), (row["domain"], row["effort"])) for row in summary["rows"]]
+    assert sorted(found) == sorted(itertools.product(kinds, CELLS))
+    assert summary["format"] == 1
+    for row in summary["rows"]:
+        assert row["ci"][0] <= row["score"] <= row["ci"][1]
+        assert row["n"] == 4
+        assert ("kl" in row) == (row["model"] in ("warmup", "student") and row["harness"] == "seen")
+
+
+def test_standard_output_is_the_table_and_progress_goes_to_standard_error(smoke):
+    lines = smoke[1].stdout.splitlines()
+    assert lines[0].split()[-3:] == ["max", "high", "low"]
+    assert [line.split()[-7] for line in lines[1:]] == ["sft", "expert", "student"] * 3
+    assert "[41/41]" in smoke[1].stderr
+    assert "Warning" not in smoke[1].stderr
+
+
+def test_the_cold_start_learns(smoke):
+    losses = [m["loss"] for m in read_jsonl(smoke[0] / "metrics.jsonl") if m["stage"] == "sft" and "loss" in m]
+    assert losses[-1] < losses[0] / 3
+
+
+def test_a_rerun_skips_every_stage(smoke, tmp_path):
+    shutil.copytree(smoke[0], tmp_path / "run", symlinks=True)
+    again = command("run", "experiment=smoke", "run_dir=run", cwd=tmp_path)
+    assert again.stderr.count("already done") == 41
+    assert again.stdout == smoke[1].stdout
+
+
+def test_changing_one_domains_schedule_redoes_only_what_depends_on_it(smoke, tmp_path):
+    shutil.copytree(smoke[0], tmp_path / "run", symlinks=True)
+    done = command("run", "experiment=smoke", "run_dir=run", "domains.coding.experts.high.tau=0.8", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    before, after = results(smoke[0])["stages"], results(tmp_path / "run")["stages"]
+    redone = {name for name in before if before[name]["folder"] != after[name]["folder"]}
+    own = {
+        f"{kind}-coding-{effort}" for kind in ("expert", "trajectories", "eval-expert") for effort in ("high", "low")
+    }
+    assert "expert-coding-high" in redone
+    assert redone <= own | {"warmup", "mopd", "export", "eval-warmup", "eval-student", "eval-export"}
+    assert all((tmp_path / "run" / "stages" / stage["folder"]).is_dir() for stage in before.values())
+
+
+def test_two_seeds_make_two_run_folders(tmp_path):
+    done = command("run", "--multirun", "experiment=smoke", "seed=1,2", *ONE_CELL, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    weights = [(tmp_path / f"runs/smoke-{seed}/export/model.safetensors").read_bytes() for seed in (1, 2)]
+    assert weights[0] != weights[1]
+
+
+def test_eval_scores_the_export(smoke, tmp_path):
+    done = command("eval", "experiment=smoke", f"model={smoke[0] / 'export'}", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    printed = {tuple(words[:3]): float(words[-2]) for words in map(str.split, done.stdout.splitlines()[1:])}
+    assert list(printed) == [(*cell, harness) for cell in CELLS for harness in ("seen", "held_out")]
+    assert all(0 <= tokens <= 32 for tokens in printed.values())
+
+
+@pytest.mark.parametrize(("words", "count"), [((), 9), (("domain=coding", "effort=low", "count=2"), 2)])
+def test_show_prints_trajectories(smoke, tmp_path, words, count):
+    done = command("show", f"run_dir={smoke[0]}", *words, cwd=tmp_path)
+    assert sum(line.startswith("=== ") for line in done.stdout.splitlines()) == count
+    assert "has a bug. Fix it" in done.stdout
