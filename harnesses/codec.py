@@ -34,7 +34,7 @@ class Codec:
         self._ids = {Marker(text): id for text, id in tokenizer.get_added_vocab().items()}
         self._markers = {self._ids[marker]: marker for marker in MARKERS}
         # Without its added tokens, the tokenizer has no way to turn text into a boundary.
-        bare = {"added_tokens": [], "truncation": None, "padding": None}
+        bare: dict[str, Any] = {"added_tokens": [], "truncation": None, "padding": None}
         self._plain = Tokenizer.from_str(json.dumps(json.loads(self._whole.to_str()) | bare))
         self._encode_text = functools.lru_cache(maxsize=1 << 14)(self._encode_text_uncached)
 

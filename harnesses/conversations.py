@@ -41,7 +41,7 @@ class Conversation:
     def _render(self, message: Message, harness: Harness) -> Pieces:
         if message.role == "tool":
             return RESULT, message.text, END_RESULT
-        actions = (Answer(message.text, message.thinking), *message.calls)
+        actions: tuple[Call | Answer, ...] = (Answer(message.text, message.thinking), *message.calls)
         return tuple(piece for action in actions for piece in harness.render(action, self.tools))
 
 

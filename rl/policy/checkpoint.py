@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig, GenerationConfig
 
+from ninefold.errors import InputError
 from ninefold.harnesses.codec import Codec
 from ninefold.rl.policy.model import Weights
 
@@ -18,7 +19,13 @@ def load_model(location: str | Path) -> Any:
     options = {"quantization_config": CompressedTensorsConfig(dequantize=True)} if packed else {}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You passed `quantization_config`")
-        return AutoModelForCausalLM.from_pretrained(location, dtype=torch.float32, **options)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            location, dtype=torch.float32, output_loading_info=True, **options
+        )
+    model, report = loaded
+    if report["missing_keys"]:
+        raise InputError(f"model: {location} has no weights for {min(report['missing_keys'])}")
+    return model
 
 
 def weights_of(model: Any) -> dict[str, torch.Tensor]:

@@ -1,6 +1,7 @@
 """A checkpoint rewritten for serving: bf16, with the weights that QAT quantised stored as it saw them."""
 
 import json
+import logging
 import re
 import shutil
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ninefold.rl.policy.model import MOE_FAMILIES
 from ninefold.settings import setting
 
 FORMAT = 1
+_log = logging.getLogger(__name__)
 # Module names on disk, which for fused experts are not those in memory.
 _EXPERTS = r".*\.(experts\.\d+\.(gate|up|down)_proj|block_sparse_moe\.(input|output)_linear)$"
 _MLPS = r".*\.mlp\.(gate|up|down)_proj$"
@@ -30,6 +32,10 @@ def export(checkpoint: Path, folder: Path, *, quantized: bool, packed: bool) -> 
     shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.index.json"))
     config = json.loads((folder / "config.json").read_text()) | {"dtype": "bfloat16", "ninefold_format": FORMAT}
     targets = _EXPERTS if config["model_type"] in MOE_FAMILIES else _MLPS
+    if quantized and packed and config["model_type"] == "granitemoe":
+        # transformers would skip the packed tensors of its fused experts, and leave them random.
+        _log.warning("transformers cannot read packed GraniteMoE experts, so the export is dequantised.")
+        packed = False
     shards = sorted(checkpoint.glob("*.safetensors"))
     index: dict[str, str] = {}
     for shard in shards:

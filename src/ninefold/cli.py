@@ -1,11 +1,12 @@
 """The command line: the one door to Hydra."""
 
+import contextlib
 import json
 import logging
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -39,8 +40,14 @@ def main() -> None:
     if name not in USAGE:
         _refuse(f"{name!r} is not a command; choose from {', '.join(USAGE)}")
     _set_up_logging()
-    try:
+    with _plain_errors():
         _launch(name, *_command(name))
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         _refuse(str(error))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
@@ -78,6 +85,7 @@ def _launch(name: str, root: str, schema: type, action: Callable[[Any], None]) -
     os.environ["HYDRA_FULL_ERROR"] = "1"
 
     @hydra.main(config_path="pkg://ninefold.configs", config_name=root, version_base="1.3")
+    @_plain_errors()  # Hydra would add a line of its own to an error that passed through it.
     def job(composed: DictConfig) -> None:
         # Merging again catches keys that were forced in with `+`.
         config: Any = OmegaConf.to_object(

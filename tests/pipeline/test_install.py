@@ -21,6 +21,7 @@ def install(requirement, home):
     run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-deps", requirement)
     site = Path(run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"))
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (python.parent / "monty").symlink_to(Path(sysconfig.get_path("scripts"), "monty"))
     package = Path(run(python, "-c", "import ninefold; print(ninefold.__file__)", cwd=home)).parent
     assert package.is_relative_to(site)
     files = [path for path in package.rglob("*") if path.is_file() and path.suffix != ".pyc"]

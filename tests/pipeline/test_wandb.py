@@ -77,7 +77,8 @@ def test_the_table_holds_trajectories(runs):
 def test_json_lines_hold_the_same_metrics(runs, smoke):
     lines = read_jsonl(smoke[0] / "metrics.jsonl")
     for stage, (_, history, _) in runs.items():
-        logged = [{k: v for k, v in row.items() if not k.startswith("_")} for row in history if "step" in row]
+        steps = [row for row in history if "trajectories.path" not in row]
+        logged = [{key: value for key, value in row.items() if not key.startswith("_")} for row in steps]
         assert [line for line in lines if line["stage"] == stage] == [
             {"format": 1, "stage": stage, **r} for r in logged
         ]

@@ -1,12 +1,14 @@
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from ninefold.errors import InputError
 from ninefold.harnesses.messages import Opening
 from ninefold.rl.policy.base import from_pretrained
 from ninefold.rl.policy.checkpoint import save_checkpoint
@@ -15,7 +17,9 @@ from ninefold.rl.policy.model import Policy, PolicySpec
 from support import MODEL_SIZES, codec, model_config, random_weights
 
 OPENING = Opening("Be as brief as you can.", "Work modulo 10. Let a = 3, b = a + 4. What is b?")
-CASES = [(family, packed) for family in MODEL_SIZES for packed in (True, False)]
+# AutoTokenizer would replace the test tokenizer with Qwen2's own class.
+FAMILIES = [family for family in MODEL_SIZES if family != "qwen2"]
+CASES = [(family, packed) for family in FAMILIES for packed in (True, False)]
 STOCK_LOADER = """
 import sys, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -61,7 +65,7 @@ def test_plain_from_pretrained_gives_the_weight_quantised_students_logits(export
     assert (logits - reference(torch.tensor([tokens])).logits).abs().max() > 0.02
 
 
-@pytest.mark.parametrize("family", MODEL_SIZES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "granitemoe"])
 def test_the_packed_export_holds_four_bit_weights(exports, family):
     config = json.loads((exports / f"{family}-True" / "config.json").read_text())
     assert config["quantization_config"]["format"] == "mxfp4-pack-quantized"
@@ -76,3 +80,12 @@ def test_an_export_can_start_a_run(exports, family, packed):
     weights = from_pretrained(str(exports / f"{family}-{packed}")).weights()
     for name, parameter in student(family)[2].parameters.items():
         assert torch.equal(weights[name], parameter.float()), name
+
+
+def test_a_missing_weight_is_refused_rather_than_left_random(exports, tmp_path):
+    folder = shutil.copytree(exports / "llama-False", tmp_path / "model")
+    tensors = load_file(exports / "llama-False" / "model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight"]
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    with pytest.raises(InputError, match=r"no weights for model\.layers\.1\.mlp\.up_proj"):
+        from_pretrained(str(folder)).weights()
