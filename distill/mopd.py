@@ -1,6 +1,6 @@
 """Multi-teacher on-policy distillation: the student samples, and its cell's teacher rewards each token."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -9,6 +9,8 @@ import torch
 
 from ninefold import seeds
 from ninefold.distill.teachers import Teachers
+from ninefold.envs.types import Task
+from ninefold.harnesses.harness import Harness
 from ninefold.rl.learner.learner import Learner
 from ninefold.rl.learner.losses import LossConfig, policy_loss
 from ninefold.rl.learner.optim import OptimConfig
@@ -59,15 +61,14 @@ class Distillation:
         self.loss = policy_loss(config.loss)
         self._bench, self._config, self._teachers = bench, config, teachers
         self._rng = seeds.stream(bench.seed, "mopd")
-        self._cells = epochs(bench.cells, self._rng)
+        self._prompts = self._draw_prompts()
         self._tasks = {name: domain.source.draw(self._rng, "train") for name, domain in bench.domains.items()}
 
     def collect(self, step: int) -> list[Rollout]:
         bench, config, rng = self._bench, self._config, self._rng
         rollouts = []
         for group in range(config.prompts):
-            cell = next(self._cells)
-            task, harness = next(self._tasks[cell[0]]), bench.rotation.draw(rng)
+            cell, task, harness = next(self._prompts)
             rollouts += [
                 bench.rollout(cell, task, harness, group, rng.getrandbits(63), config.temperature)
                 for _ in range(config.samples)
@@ -76,6 +77,12 @@ class Distillation:
 
     def weigh(self, batch: list[Rollout]) -> Lesson:
         return teach(batch, self._bench.policy, self._teachers, self._config.r_max, self._config.temperature)
+
+    def _draw_prompts(self) -> Iterator[tuple[Cell, Task, Harness]]:
+        """Each task is set at every effort in turn, so the effort is all that explains the teachers' differences."""
+        for domain in epochs(list(self._tasks), self._rng):
+            task, harness = next(self._tasks[domain]), self._bench.rotation.draw(self._rng)
+            yield from (((domain, effort), task, harness) for effort in self._bench.efforts)
 
 
 def run_mopd(

@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 @dataclass
 class TrajectoriesConfig:
     per_expert: int = setting(1024, least=1)
-    keep: str = setting("passed", among=("passed", "all"))
+    keep: str = setting("all", among=("passed", "all"))
 
 
 @dataclass
@@ -38,7 +38,8 @@ class WarmupConfig:
 
 def run_trajectories(bench: Workbench, config: TrajectoriesConfig, cell: Cell, expert: Path, folder: Path) -> None:
     bench.policy.load(load_weights(expert))
-    rng = seeds.stream(bench.seed, "trajectories", cell)
+    # Every effort of a domain meets the same tasks and harnesses.
+    rng = seeds.stream(bench.seed, "trajectories", cell[0])
     tasks = bench.domains[cell[0]].source.draw(rng, "train")
     rollouts = [
         bench.rollout(cell, next(tasks), bench.rotation.draw(rng), group, rng.getrandbits(63))
@@ -51,9 +52,10 @@ def run_trajectories(bench: Workbench, config: TrajectoriesConfig, cell: Cell, e
 
 
 def run_warmup(bench: Workbench, config: WarmupConfig, start: Path, trajectories: Sequence[Path], folder: Path) -> None:
-    rng, streams = seeds.stream(bench.seed, "warmup"), []
+    streams = []
     for source in trajectories:
         rows = [Row(s.tokens, None, s.sampled) for rollout in read_rollouts(source / _FILE) for s in rollout.segments]
-        streams.append((epochs(rows, rng), config.batch_per_expert))
+        # Shuffled alike, a batch shows one task at each effort, so the effort is all that explains the difference.
+        streams.append((epochs(rows, seeds.stream(bench.seed, "warmup")), config.batch_per_expert))
     learner = Learner(bench.policy, load_weights(start), config.optim, config.steps)
     bench.train("warmup", learner, Imitation(streams), bench.cells, folder)

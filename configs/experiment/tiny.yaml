@@ -10,44 +10,44 @@ domains:
   general:
     levels: [2, 3, 4, 5]
     sft_levels: [1, 2, 3, 4, 5]
-    sft_batch: 36
+    sft_batch: 28
     max_tokens: 32
     max_reply_tokens: 8
     experts:
-      max: {steps: 20}
-      high: {steps: 15}
-      low: {steps: 15}
+      max: {steps: 30}
+      high: {steps: 60}
+      low: {steps: 30}
   agents:
-    sft_batch: 5
+    sft_batch: 8
     max_tokens: 80
     experts:
-      max: {steps: 15}
+      max: {steps: 36}
       high: {steps: 15}
-      low: {steps: 15}
+      low: {steps: 20}
   coding:
     sft_batch: 5
     max_tokens: 100
     experts:
-      max: {steps: 15}
+      max: {steps: 30}
       high: {steps: 15}
-      low: {steps: 15}
+      low: {steps: 30}
 
 sft:
-  steps: 1600
-  optim: {lr: 3e-3, weight_decay: 0.05, warmup_steps: 20, decay_share: 0.4}
+  steps: 2000
+  optim: {lr: 4e-3, weight_decay: 0.05, warmup_steps: 20, decay_share: 0.5}
 budget: {tasks: 192, samples: 8}
 rl:
   prompts: 16
   samples: 8
-  optim: {lr: 5e-4, momentum: 0.8}
-trajectories: {per_expert: 256}
+  optim: {lr: 1e-3, momentum: 0.8, decay_share: 0.7}
+trajectories: {per_expert: 500}
 warmup:
-  steps: 150
-  batch_per_expert: 3
-  optim: {lr: 2e-3, warmup_steps: 5, decay_share: 0.5}
+  steps: 400
+  batch_per_expert: 4
+  optim: {lr: 4e-3, warmup_steps: 5, decay_share: 0.5}
 mopd:
-  steps: 40
+  steps: 80
   prompts: 36
   samples: 4
-  optim: {lr: 5e-4, momentum: 0.8, decay_share: 0.7}
+  optim: {lr: 6e-4, momentum: 0.8, decay_share: 1.0}
 probe: {times: 2, tasks: 48}
