@@ -16,7 +16,7 @@ domains:
     max_reply_tokens: 32
     experts:
       max: {tau: 2.0}
-      high: {tau: 0.9, tau_start: 1.0}
+      high: {tau: 1.0, tau_start: 1.0}
       low: {tau: 0.75}
   agents:
     env: relay

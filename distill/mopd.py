@@ -31,6 +31,8 @@ class MopdConfig:
     steps: int = setting(100, least=1)
     prompts: int = setting(36, least=1)
     samples: int = setting(4, least=1)
+    domain_weights: dict[str, int] = field(default_factory=dict)
+    """How often each domain is drawn. One that is not named has 1."""
     temperature: float = setting(1.0, above=0)
     r_max: float = setting(5.0, above=0)
     loss: LossConfig = field(default_factory=LossConfig)
@@ -80,7 +82,8 @@ class Distillation:
 
     def _draw_prompts(self) -> Iterator[tuple[Cell, Task, Harness]]:
         """Each task is set at every effort in turn, so the effort is all that explains the teachers' differences."""
-        for domain in epochs(list(self._tasks), self._rng):
+        domains = [name for name in self._tasks for _ in range(self._config.domain_weights.get(name, 1))]
+        for domain in epochs(domains, self._rng):
             task, harness = next(self._tasks[domain]), self._bench.rotation.draw(self._rng)
             yield from (((domain, effort), task, harness) for effort in self._bench.efforts)
 

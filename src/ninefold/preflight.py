@@ -101,6 +101,9 @@ def _check_settings(config: Config) -> None:
         for key, levels in (("levels", domain.levels), ("sft_levels", domain.sft_levels)):
             if not levels or max(levels) > highest:
                 raise InputError(f"domains.{name}.{key}: needs one or more levels from 1 to {highest}")
+    for name, weight in config.mopd.domain_weights.items():
+        if name not in config.domains or not 1 <= weight <= 1000:
+            raise InputError(f"mopd.domain_weights.{name}: needs a domain in `domains`, and a weight from 1 to 1000")
     for name, path in asdict(config.data).items():
         if path is not None and name not in ("sft", *config.domains):
             raise InputError(f"data.{name}: there is no such domain in `domains`")
