@@ -42,14 +42,16 @@ rl:
   optim: {lr: 1e-3, momentum: 0.8, decay_share: 0.7}
 trajectories: {per_expert: 500}
 warmup:
-  steps: 360
+  steps: 320
   batch_per_expert: 4
   optim: {lr: 4e-3, warmup_steps: 5, decay_share: 0.5}
 mopd:
   steps: 90
-  prompts: 72
+  prompts: 144
   # Its episodes have a fifth as many tokens as the others.
   domain_weights: {general: 4}
-  samples: 4
-  optim: {lr: 6e-4, momentum: 0.8, decay_share: 1.0}
+  samples: 2
+  r_max: 10
+  optim: {lr: 6e-4, decay_share: 1.0}
+eval: {kl_tasks: 256}
 probe: {times: 2, tasks: 48}
