@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: run test lint install
+.PHONY: run test lint install bench
 
 # make run ARGS="experiment=smoke seed=1"
 run: $(READY)
@@ -15,7 +15,13 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p ninefold
+	$(BIN)/mypy benchmarks
 	$(BIN)/lint-imports
+
+# make bench ARGS="A C"
+bench: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	$(BIN)/python -m benchmarks $(ARGS)
 
 install: $(READY)
 

@@ -20,6 +20,7 @@ from ninefold.rl.policy.checkpoint import load_weights
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.policy.packing import Row
 from ninefold.rl.rewards import judged
+from ninefold.rl.rollout.partial import Backlog, PartialConfig
 from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.stages.sft import epochs
 from ninefold.rl.stages.workbench import Cell, Workbench
@@ -35,6 +36,7 @@ class MopdConfig:
     """How often each domain is drawn. One that is not named has 1."""
     temperature: float = setting(1.0, above=0)
     r_max: float = setting(5.0, above=0)
+    partial: PartialConfig = field(default_factory=PartialConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
 
@@ -65,20 +67,22 @@ class Distillation:
         self._rng = seeds.stream(bench.seed, "mopd")
         self._prompts = self._draw_prompts()
         self._tasks = {name: domain.source.draw(self._rng, "train") for name, domain in bench.domains.items()}
+        self._backlog = Backlog(config.partial, config.prompts, config.samples, config.steps, self._draw, bench.sample)
 
     def collect(self, step: int) -> list[Rollout]:
-        bench, config, rng = self._bench, self._config, self._rng
-        rollouts = []
-        for group in range(config.prompts):
-            cell, task, harness = next(self._prompts)
-            rollouts += [
-                bench.rollout(cell, task, harness, group, rng.getrandbits(63), config.temperature)
-                for _ in range(config.samples)
-            ]
-        return bench.sample(rollouts)
+        return self._backlog.collect(step)
 
     def weigh(self, batch: list[Rollout]) -> Lesson:
-        return teach(batch, self._bench.policy, self._teachers, self._config.r_max, self._config.temperature)
+        student = self._bench.policy
+        lesson = teach(batch, student, self._teachers, self._config.r_max, self._config.temperature)
+        return replace(lesson, metrics=lesson.metrics | self._backlog.describe(batch, student.version))
+
+    def _draw(self, group: int) -> list[Rollout]:
+        config, (cell, task, harness) = self._config, next(self._prompts)
+        return [
+            self._bench.rollout(cell, task, harness, group, self._rng.getrandbits(63), config.temperature)
+            for _ in range(config.samples)
+        ]
 
     def _draw_prompts(self) -> Iterator[tuple[Cell, Task, Harness]]:
         """Each task is set at every effort in turn, so the effort is all that explains the teachers' differences."""

@@ -42,8 +42,10 @@ def divergence(student: Policy, teacher: Policy, rows: Sequence[Row]) -> float:
     """KL(student || teacher) over the whole vocabulary, averaged over the rows' trained positions."""
     total = 0.0
     for batch in student.packs(rows):
-        own, taught = student.predict(batch, 1.0), teacher.predict(batch, 1.0)
-        total += float((own.exp() * (own - taught)).sum(-1)[batch.predicted_by].sum())
+        own_features, taught_features = student.network.features(batch), teacher.network.features(batch)
+        for chunk in student.chunks(batch):
+            own, taught = student.distributions(own_features[chunk]), teacher.distributions(taught_features[chunk])
+            total += float((own.exp() * (own - taught)).sum())
     return total / max(1, sum(len(row.trained) for row in rows))
 
 

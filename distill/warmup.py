@@ -54,7 +54,7 @@ def run_trajectories(bench: Workbench, config: TrajectoriesConfig, cell: Cell, e
 def run_warmup(bench: Workbench, config: WarmupConfig, start: Path, trajectories: Sequence[Path], folder: Path) -> None:
     streams = []
     for source in trajectories:
-        rows = [Row(s.tokens, None, s.sampled) for rollout in read_rollouts(source / _FILE) for s in rollout.segments]
+        rows = [Row(s.tokens, s.sampled) for rollout in read_rollouts(source / _FILE) for s in rollout.segments]
         # Shuffled alike, a batch shows one task at each effort, so the effort is all that explains the difference.
         streams.append((epochs(rows, seeds.stream(bench.seed, "warmup")), config.batch_per_expert))
     learner = Learner(bench.policy, load_weights(start), config.optim, config.steps)

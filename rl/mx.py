@@ -8,8 +8,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ninefold.rl.kernels import native
+
 Format = Literal["mxfp4", "mxfp8"]
 BLOCK = 32
+_BITS = {"mxfp4": 4, "mxfp8": 8}
 _SMALLEST_SCALE = 2.0**-127
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # For each working type: the integer of the same width, and its mantissa and exponent bits.
@@ -23,6 +26,10 @@ def fake_quantize(tensor: Tensor, format: Format) -> Tensor:
     """
     if tensor.requires_grad and torch.is_grad_enabled():
         return _StraightThrough.apply(tensor, format)
+    if format in _BITS and tensor.ndim and tensor.shape[-1] % BLOCK == 0 and native.covers(tensor):
+        tensor = tensor.contiguous()
+        native.call("fake_quantize", tensor, out := torch.empty_like(tensor), tensor.numel(), _BITS[format])
+        return out
     return _quantize(tensor, format)[0].reshape(tensor.shape).to(tensor.dtype)
 
 

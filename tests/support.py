@@ -1,6 +1,7 @@
 """Small models, scripted policies and hand-made rollouts for the tests."""
 
 import functools
+import itertools
 import json
 import os
 import subprocess
@@ -24,6 +25,8 @@ from ninefold.preflight import prepare
 from ninefold.rl.policy.checkpoint import weights_of
 from ninefold.rl.policy.model import Policy, PolicySpec
 from ninefold.rl.rollout.engine import Completion
+from ninefold.rl.rollout.stock_engine import StockEngine
+from ninefold.rl.rollout.tree_engine import TreeEngine
 from ninefold.rl.rollout.types import Kind, Limits, Rollout, Segment, Stop
 
 ROOT = Path(__file__).parent.parent
@@ -34,6 +37,11 @@ MODEL_SIZES = {
     "qwen3": {"head_dim": 16},
     "qwen3_moe": {"head_dim": 16, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "logits_scaling": 2.0, "residual_multiplier": 0.5},
+}
+PLAIN_SIZES = {
+    "gemma2": {"head_dim": 16, "sliding_window": 4, "final_logit_softcapping": 2.0, "pad_token_id": None},
+    "mixtral": {"num_local_experts": 4},
+    "phi3": {"pad_token_id": None},
 }
 
 
@@ -80,7 +88,7 @@ def command(*words, cwd, python=sys.executable):
 def model_config(family="llama", vocabulary=32, **changes):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": None, "eos_token_id": None}
-    return AutoConfig.for_model(family, vocab_size=vocabulary, **sizes | MODEL_SIZES[family] | changes)
+    return AutoConfig.for_model(family, vocab_size=vocabulary, **sizes | (MODEL_SIZES | PLAIN_SIZES)[family] | changes)
 
 
 def random_weights(config, seed=0):
@@ -90,6 +98,7 @@ def random_weights(config, seed=0):
 
 def make_policy(family="llama", vocabulary=32, seed=0, precision="fp64", quantize=True, head_rows=None, **spec):
     config = model_config(family, head_rows or vocabulary)
+    spec = {"fast_path": family in MODEL_SIZES} | spec
     policy = Policy(PolicySpec(config, vocabulary, quantize, precision, **spec))
     policy.load(random_weights(config, seed))
     return policy
@@ -99,8 +108,20 @@ def fixed_policy(logits, vocabulary=None):
     """A policy whose head gives these logits whatever it has read."""
     policy = make_policy(vocabulary=vocabulary or len(logits), head_rows=len(logits))
     row = torch.tensor(logits, dtype=torch.float64)
-    policy.model.lm_head.register_forward_hook(lambda _, inputs, output: row.expand_as(output))
+    policy.network.logits = lambda features: row.expand(len(features), -1)
     return policy
+
+
+def make_engine(policy, stop_ids=(), cache_tokens=10_000, record_routes=False):
+    if not policy.spec.fast_path:
+        return StockEngine(policy, stop_ids)
+    return TreeEngine(policy, stop_ids, cache_tokens, record_routes)
+
+
+def after_steps(count):
+    """Tells `play` to pause after this many engine steps."""
+    steps = itertools.count()
+    return lambda: next(steps) == count
 
 
 def make_task(env="reasoning", level=1, seed=0):

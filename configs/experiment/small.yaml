@@ -45,4 +45,3 @@ mopd:
   optim: {lr: 2e-5, decay_share: 0.5}
 probe: {times: 2, tasks: 16}
 eval: {tasks: 64, kl_tasks: 16}
-rollout: {max_batch: 64}

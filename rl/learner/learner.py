@@ -1,5 +1,6 @@
 """The learner: master weights and an optimiser. It knows rows and a loss, and no algorithm."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,17 +10,19 @@ from torch import Tensor
 from ninefold.rl.learner.losses import Loss
 from ninefold.rl.learner.optim import OptimConfig, build_optimizers, learning_rate
 from ninefold.rl.policy.model import Policy, Weights
-from ninefold.rl.policy.packing import Row
+from ninefold.rl.policy.packing import Pack, Row
 
 
 class Learner:
     def __init__(
         self, policy: Policy, weights: Weights, config: OptimConfig, steps: int, temperature: float = 1.0
     ) -> None:
-        """Takes over `weights`, and keeps `policy` equal to them."""
-        dtype = torch.promote_types(policy.dtype, torch.float32)
+        """Starts from a copy of `weights`, and keeps `policy` equal to it."""
+        flat = torch.zeros_like(policy.flat, dtype=torch.promote_types(policy.dtype, torch.float32))
         self.policy, self.steps = policy, steps
-        self.masters = {name: weights[name].to(policy.device, dtype).contiguous() for name in policy.parameters}
+        self.masters, self._gradient = policy.layout.named(flat), torch.empty_like(flat)
+        for name, gradient in policy.layout.named(self._gradient).items():
+            self.masters[name].copy_(weights[name]).grad = gradient
         self._config, self._temperature, self._step = config, temperature, 0
         self._optimizers = build_optimizers(config, self.masters)
         policy.load(self.masters)
@@ -34,40 +37,43 @@ class Learner:
         if not any(row.trained for row in rows):
             return {"lr": rate}
         metrics = self.backward(rows, loss)
-        norm = torch.nn.utils.clip_grad_norm_(
-            self.masters.values(), self._config.max_grad_norm, error_if_nonfinite=True
-        )
+        # In pieces, since one fp32 sum over a whole model loses digits.
+        norm = float(torch.nn.utils.get_total_norm(self._gradient.split(1 << 20), error_if_nonfinite=True))
+        if norm > self._config.max_grad_norm:
+            self._gradient *= self._config.max_grad_norm / norm
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = rate
             optimizer.step()
-            optimizer.zero_grad()
         self.policy.load(self.masters)
-        return metrics | {"lr": rate, "grad_norm": float(norm)}
+        return metrics | {"lr": rate, "grad_norm": norm}
 
     def backward(self, rows: Sequence[Row], loss: Loss) -> dict[str, float]:
         """Leave the gradient in the masters' `grad`."""
         # Dividing by the whole batch's count makes the result the same under any split into micro-batches.
         count = sum(len(row.trained) for row in rows)
-        totals = {"loss": 0.0, "entropy": 0.0} | ({"engine_gap": 0.0} if rows[0].sampling_logprobs else {})
-        for master in self.masters.values():
-            master.grad = torch.zeros_like(master)
-        for batch in self.policy.packs(rows):
-            predicted = self.policy.predict(batch, self._temperature)
-            logprobs = predicted[batch.predicted_by, batch.targets]
-            sampling = logprobs.new_tensor([value for row in batch.rows for value in rows[row].sampling_logprobs])
-            advantages = logprobs.new_tensor([value for row in batch.rows for value in rows[row].advantages])
-            share = loss(logprobs, sampling, advantages).sum() / count
-            with torch.no_grad():
-                totals["loss"] += float(share)
-                totals["entropy"] -= float(predicted.exp().mul_(predicted).sum(-1)[batch.predicted_by].sum()) / count
-                if len(sampling):
-                    totals["engine_gap"] += float((logprobs - sampling).abs().sum()) / count
-            gradients = torch.autograd.grad(share, list(self.policy.parameters.values()))
-            for master, gradient in zip(self.masters.values(), gradients, strict=True):
-                assert master.grad is not None
-                master.grad += gradient
-        return totals
+        with self.policy.accumulating(self._gradient.zero_()):
+            sums = [self._backward(batch, loss, count) for batch in self.policy.packs(rows, replay=True)]
+        return {name: math.fsum(each[name] for each in sums) / count for name in sums[0]}
+
+    def _backward(self, batch: Pack, loss: Loss, count: int) -> dict[str, float]:
+        policy, sums = self.policy, dict[str, float]()
+        sampling = self._gradient.new_tensor([value for row in batch.rows for value in row.sampling_logprobs])
+        advantages = self._gradient.new_tensor([value for row in batch.rows for value in row.advantages])
+        features, slopes = policy.network.features(batch), []
+        # The head runs forward and backward one chunk at a time, so a batch's logits never exist all at once.
+        for chunk in policy.chunks(batch):
+            part = features[chunk].detach().requires_grad_()
+            logprobs, entropies = policy.score(part, batch.targets[chunk], self._temperature)
+            values = {"loss": loss(logprobs, sampling[chunk], advantages[chunk]), "entropy": entropies}
+            (values["loss"].sum() / count).backward()
+            assert part.grad is not None
+            slopes.append(part.grad)
+            if len(sampling):
+                values["engine_gap"] = (logprobs - sampling[chunk]).abs()
+            sums = {name: sums.get(name, 0.0) + float(value.detach().sum()) for name, value in values.items()}
+        features.backward(torch.cat(slopes))
+        return sums
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self._step, "masters": self.masters, "optimizers": [o.state_dict() for o in self._optimizers]}

@@ -12,14 +12,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ninefold.rl.mx import BLOCK, fake_quantize, pack_mxfp4
-from ninefold.rl.policy.model import MOE_FAMILIES
+from ninefold.rl.policy.checkpoint import load_model
+from ninefold.rl.policy.qat import quantized_weights
 from ninefold.settings import setting
 
 FORMAT = 1
 _log = logging.getLogger(__name__)
-# Module names on disk, which for fused experts are not those in memory.
-_EXPERTS = r".*\.(experts\.\d+\.(gate|up|down)_proj|block_sparse_moe\.(input|output)_linear)$"
-_MLPS = r".*\.mlp\.(gate|up|down)_proj$"
+# What is packed, by its names on disk. transformers would skip GraniteMoE's packed experts and leave them random.
+_PACKED = dict.fromkeys(("llama", "qwen2", "qwen3"), r".*\.mlp\.(gate|up|down)_proj$") | {
+    "qwen3_moe": r".*\.experts\.\d+\.(gate|up|down)_proj$"
+}
 
 
 @dataclass
@@ -31,29 +33,39 @@ def export(checkpoint: Path, folder: Path, *, quantized: bool, packed: bool) -> 
     """Codes and scales come from the fp32 masters through the training quantiser; nothing recomputes them."""
     shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.index.json"))
     config = json.loads((folder / "config.json").read_text()) | {"dtype": "bfloat16", "ninefold_format": FORMAT}
-    targets = _EXPERTS if config["model_type"] in MOE_FAMILIES else _MLPS
-    if quantized and packed and config["model_type"] == "granitemoe":
-        # transformers would skip the packed tensors of its fused experts, and leave them random.
-        _log.warning("transformers cannot read packed GraniteMoE experts, so the export is dequantised.")
-        packed = False
+    targets = _PACKED.get(config["model_type"])
+    if quantized and packed and targets:
+        _write_packed(checkpoint, folder, targets)
+        config["quantization_config"] = _compressed_tensors_config(targets)
+    else:
+        if quantized and packed:
+            _log.warning("Only %s can be packed, so this export is dequantised.", ", ".join(_PACKED))
+        _write_dequantized(checkpoint, folder, quantized)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _write_packed(checkpoint: Path, folder: Path, targets: str) -> None:
     shards = sorted(checkpoint.glob("*.safetensors"))
     index: dict[str, str] = {}
     for shard in shards:
         tensors = {}
         for name, tensor in load_file(shard).items():
-            if not (quantized and re.match(targets, name.removesuffix(".weight"))):
-                tensors[name] = tensor.to(torch.bfloat16)
-            elif packed:
+            if name.endswith(".weight") and re.match(targets, name.removesuffix(".weight")):
                 tensors[f"{name}_packed"], tensors[f"{name}_scale"] = pack_mxfp4(tensor)
             else:
-                tensors[name] = fake_quantize(tensor, "mxfp4").to(torch.bfloat16)
+                tensors[name] = tensor.to(torch.bfloat16)
         save_file(tensors, folder / shard.name, metadata={"format": "pt"})
         index |= dict.fromkeys(tensors, shard.name)
     if len(shards) > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
-    if quantized and packed:
-        config["quantization_config"] = _compressed_tensors_config(targets)
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _write_dequantized(checkpoint: Path, folder: Path, quantized: bool) -> None:
+    model = load_model(checkpoint)
+    for name in quantized_weights(model) if quantized else ():
+        weight = model.get_parameter(name)
+        weight.data = fake_quantize(weight.data, "mxfp4")
+    model.to(torch.bfloat16).save_pretrained(folder)
 
 
 def _compressed_tensors_config(targets: str) -> dict[str, Any]:

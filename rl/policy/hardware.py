@@ -31,13 +31,13 @@ def has_fast_bf16(device: str) -> bool:
 def keep_freed_memory() -> None:
     """Stop glibc from handing each activation back to the kernel, only to fault its pages in again a moment later."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(trim_threshold, 512 << 20)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 def padded(count: int, *, least: int = 8) -> int:
-    """`count` rounded up by at most an eighth. On a CPU, each new shape of a bf16 product compiles a new kernel."""
-    step = max(least, 1 << max(count.bit_length() - 4, 0))
+    """`count` rounded up by at most a sixteenth. On a CPU, each new shape of a bf16 product compiles a new kernel."""
+    step = max(least, 1 << max(count.bit_length() - 5, 0))
     return -(-count // step) * step

@@ -1,6 +1,8 @@
 """The policy: one way to build and run the model, for the engine, the learner and the teachers."""
 
+import contextlib
 import copy
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,17 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
-from transformers.initialization import no_init_weights
 
 from ninefold.errors import InputError
+from ninefold.rl.kernels.softmax import log_softmax, target_logprobs
 from ninefold.rl.mx import fake_quantize
-from ninefold.rl.policy import attention, qat
+from ninefold.rl.policy import qat
+from ninefold.rl.policy.decoder import Decoder
+from ninefold.rl.policy.flat import Layout
 from ninefold.rl.policy.hardware import PRECISIONS, padded
 from ninefold.rl.policy.packing import Pack, Row, pack
+from ninefold.rl.policy.stock import Stock
 
 Weights = Mapping[str, Tensor]
-DENSE_FAMILIES = ("llama", "qwen2", "qwen3")
-MOE_FAMILIES = ("qwen3_moe", "granitemoe")
+_LOGITS_AT_ONCE = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -31,16 +35,24 @@ class PolicySpec:
     precision: str = "fp32"
     device: str = "cpu"
     micro_batch_tokens: int = 4096
+    fast_path: bool = True
+    share_prefixes: bool = True
+
+
+def skeleton(config: Any) -> Any:
+    """The model without its weights."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config))
 
 
 def check_supported(config: Any, quantize: bool) -> None:
-    if config.model_type not in DENSE_FAMILIES + MOE_FAMILIES:
-        raise InputError(f"model: {config.model_type} is not one of {', '.join(DENSE_FAMILIES + MOE_FAMILIES)}")
-    if getattr(config, "sliding_window", None):
-        raise InputError("model: sliding-window attention is not supported")
+    if config.is_encoder_decoder or type(config) not in AutoModelForCausalLM._model_mapping:
+        raise InputError(f"model: {config.model_type} is not a decoder-only language model")
+    model = skeleton(config)
+    if any(getattr(module, "is_causal", True) is False for module in model.modules()):
+        raise InputError(f"model: {config.model_type} is not a decoder-only language model")
     if quantize:
-        with torch.device("meta"):
-            qat.quantized_weights(AutoModelForCausalLM.from_config(copy.deepcopy(config)))
+        qat.quantized_weights(model)
 
 
 class Policy:
@@ -52,68 +64,82 @@ class Policy:
     def __init__(self, spec: PolicySpec) -> None:
         self.spec = spec
         self.dtype, self.device = PRECISIONS[spec.precision], torch.device(spec.device)
-        self.version = 0
-        options = {"experts_implementation": qat.EXPERTS} if spec.config.model_type in MOE_FAMILIES else {}
-        with no_init_weights():
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(spec.config), dtype=self.dtype, attn_implementation=attention.NAME, **options
-            )
-        model.tie_weights()
-        # Dropout would make the learner's probabilities differ from the engine's.
-        self.model: Any = model.to(self.device).eval()
-        self.parameters: dict[str, nn.Parameter] = dict(self.model.named_parameters())
-        self._quantized = qat.quantized_weights(self.model) if spec.quantize else set()
-        if spec.quantize:
-            qat.quantize_activations(self.model)
+        model = skeleton(spec.config)
+        self.network: Decoder | Stock = (
+            Decoder(model, spec.quantize, self.device)
+            if spec.fast_path
+            else Stock(spec.config, spec.quantize, self.dtype, self.device)
+        )
+        self.layout = Layout({name: weight.shape for name, weight in model.named_parameters()}, self.network.block_of)
+        self._quantized = qat.quantized_weights(model) if spec.quantize else set()
+        self.adopt(torch.empty(self.layout.size, dtype=self.dtype, device=self.device), version=0)
 
-    @torch.no_grad()
+    def adopt(self, flat: Tensor, version: int) -> None:
+        """Run on another policy's `flat`, or its bytes. On the same device nothing is copied."""
+        self.flat, self.version = flat.view(self.dtype).to(self.device), version
+        self.parameters = self.layout.named(self.flat)
+        self._leaves = {name: nn.Parameter(block) for name, block in self.layout.blocks(self.flat).items()}
+        self.network.bind(self._leaves)
+
     def load(self, masters: Weights) -> None:
         for name, parameter in self.parameters.items():
             parameter.copy_(fake_quantize(masters[name], "mxfp4") if name in self._quantized else masters[name])
         self.version += 1
 
-    @torch.no_grad()
-    def to_bytes(self) -> Tensor:
-        """The working copy as one flat uint8 tensor, for another policy of the same spec."""
-        return torch.cat([parameter.flatten() for parameter in self.parameters.values()]).view(torch.uint8).cpu()
+    @contextlib.contextmanager
+    def accumulating(self, totals: Tensor) -> Iterator[None]:
+        """Backward passes add to `totals`, laid out like `flat`, and free each gradient as soon as it is made."""
+        with contextlib.ExitStack() as hooks:
+            for name, total in self.layout.blocks(totals).items():
+                hook = functools.partial(_move_gradient, total)
+                hooks.enter_context(self._leaves[name].register_post_accumulate_grad_hook(hook))
+            yield
 
-    @torch.no_grad()
-    def load_bytes(self, flat: Tensor, version: int) -> None:
-        parameters = list(self.parameters.values())
-        for parameter, values in zip(
-            parameters, flat.view(self.dtype).split([p.numel() for p in parameters]), strict=True
-        ):
-            parameter.copy_(values.view_as(parameter))
-        self.version = version
+    def packs(self, rows: Sequence[Row], *, replay: bool = False) -> Iterator[Pack]:
+        """`replay` sends each token to the experts in its row's `routes`."""
+        share = self.spec.share_prefixes and self.spec.fast_path
+        return pack(rows, self.spec.micro_batch_tokens, share, replay, self.device)
 
-    def distributions(
-        self, tokens: Tensor, positions: Tensor, layout: attention.Layout, at: Tensor, temperature: float
-    ) -> Tensor:
-        """Log-probabilities [len(at), vocabulary] of the token that follows each node in `at`."""
-        body = self.model.base_model(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
-        )
-        hidden = body.last_hidden_state.squeeze(0).index_select(
-            0, nn.functional.pad(at, (0, padded(len(at)) - len(at)))
-        )
-        logits = self.model.lm_head(hidden)[: len(at), : self.spec.vocabulary_size]
-        logits = logits.to(torch.promote_types(self.dtype, torch.float32))
-        divisor = temperature * getattr(self.spec.config, "logits_scaling", 1.0)
-        return (logits if divisor == 1 else logits / divisor).log_softmax(-1)
+    def chunks(self, batch: Pack) -> list[slice]:
+        """Slices of a pack's trained tokens, few enough that their logits are small."""
+        count = len(batch.targets)
+        size = padded(-(-count // (count * self.spec.vocabulary_size // _LOGITS_AT_ONCE + 1)))
+        return [slice(start, start + size) for start in range(0, count, size)]
 
-    def packs(self, rows: Sequence[Row]) -> Iterator[Pack]:
-        return pack(rows, self.spec.micro_batch_tokens, self.dtype, self.device)
+    def logits(self, features: Tensor) -> Tensor:
+        count = len(features)
+        return self.network.logits(nn.functional.pad(features, (0, 0, 0, padded(count) - count)))
 
-    def predict(self, batch: Pack, temperature: float) -> Tensor:
-        """Log-probabilities [len(batch.predictors), vocabulary]."""
-        return self.distributions(batch.tokens, batch.positions, batch, batch.predictors, temperature)
+    def score(self, features: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """The log-probability of each target, and the entropy at its place."""
+        logits, count = self.logits(features), len(targets)
+        targets = nn.functional.pad(targets, (0, len(logits) - count))
+        scale = self.network.logit_scale / temperature
+        logprobs, entropies = target_logprobs(logits, targets, self.spec.vocabulary_size, scale)
+        return logprobs[:count], entropies[:count]
+
+    def distributions(self, features: Tensor) -> Tensor:
+        """Log-probabilities [len(features), vocabulary]."""
+        return log_softmax(self.logits(features)[: len(features)], self.spec.vocabulary_size, self.network.logit_scale)
 
     @torch.no_grad()
     def logprobs(self, rows: Sequence[Row], temperature: float) -> list[Tensor]:
         """For each row, the log-probabilities of its trained tokens."""
         results = [torch.zeros(0)] * len(rows)
         for batch in self.packs(rows):
-            flat = self.predict(batch, temperature)[batch.predicted_by, batch.targets].cpu()
-            for row, values in zip(batch.rows, flat.split([len(rows[r].trained) for r in batch.rows]), strict=True):
-                results[row] = values
+            features = self.network.features(batch)
+            flat = torch.cat([self.score(features[c], batch.targets[c], temperature)[0] for c in self.chunks(batch)])
+            for index, values in zip(
+                batch.members, flat.cpu().split([len(r.trained) for r in batch.rows]), strict=True
+            ):
+                results[index] = values
         return results
+
+
+def _move_gradient(total: Tensor, leaf: Tensor) -> None:
+    gradient, leaf.grad = leaf.grad, None
+    assert gradient is not None
+    if gradient.is_sparse:
+        total.index_add_(0, gradient._indices()[0], gradient._values().to(total.dtype))
+    else:
+        total += gradient

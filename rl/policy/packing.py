@@ -1,133 +1,91 @@
-"""Rows packed into token trees, so that a forward pass computes a group's shared tokens once."""
+"""Rows packed into a token tree, so that a forward pass computes once whatever they start with in common."""
 
-import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ninefold.rl.policy.attention import ancestor_mask, attention_dtype, masked_attention
+from ninefold.rl.kernels.attention import Runs, attend
 from ninefold.rl.policy.hardware import padded
 
 
 @dataclass(frozen=True)
 class Row:
-    """One unbroken context. The last three fields have an entry for each trained token."""
+    """One unbroken context."""
 
     tokens: Sequence[int]
-    group: int | None
-    """Rows of one group share the tokens that they start with. None shares nothing."""
     trained: Sequence[int]
-    """Positions in `tokens`, ascending."""
+    """Positions in `tokens`, ascending. The next two fields have an entry for each."""
     advantages: Sequence[float] = ()
     sampling_logprobs: Sequence[float] = ()
-
-
-@dataclass
-class _Tree:
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    owners: list[int] = field(default_factory=list)
-    """For each node, which of `paths` made it."""
-    paths: list[list[int]] = field(default_factory=list)
-    rows: list[int] = field(default_factory=list)
-
-    def add(self, row: int, tokens: list[int], shared: int) -> None:
-        """`shared` tokens are in common with the row added last."""
-        start = len(self.tokens)
-        self.tokens += tokens[shared:]
-        self.positions += range(shared, len(tokens))
-        self.owners += [len(self.paths)] * (len(tokens) - shared)
-        self.paths.append([*(self.paths[-1][:shared] if shared else ()), *range(start, len(self.tokens))])
-        self.rows.append(row)
+    routes: Sequence[Sequence[int]] = ()
+    """For each token, the experts that the engine chose in every layer."""
 
     @property
-    def width(self) -> int:
-        return padded(len(self.tokens), least=16)
+    def inputs(self) -> Sequence[int]:
+        """Nothing is predicted from the last trained token or from what follows it."""
+        return self.tokens[: self.trained[-1]]
 
 
 class Pack:
-    """One micro-batch. Trees of equal width lie side by side, so attention takes them as one block."""
+    """One micro-batch. Each row adds the nodes that it does not share with the row before it."""
 
-    def __init__(self, rows: Sequence[Row], trees: list[_Tree], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, rows: Sequence[Row], members: list[int], shared: list[int], replay: bool, device: torch.device
+    ) -> None:
+        self.members, self.rows = members, [rows[index] for index in members]
+        paths = np.zeros((len(members), max(row.trained[-1] for row in self.rows)), dtype=np.int64)
         tokens: list[int] = []
         positions: list[int] = []
-        sources: list[int] = []
-        self.rows = [row for tree in trees for row in tree.rows]
-        for tree in trees:
-            for row, path in zip(tree.rows, tree.paths, strict=True):
-                sources += [len(tokens) + path[position - 1] for position in rows[row].trained]
-            filler = [0] * (tree.width - len(tree.tokens))
-            tokens += tree.tokens + filler
-            positions += tree.positions + filler
-        self._blocks: list[tuple[int, int, Tensor | None]] = []
-        for width, run in itertools.groupby(trees, lambda tree: tree.width):
-            block = list(run)
-            self._blocks.append((len(block), width, _mask(block, attention_dtype(dtype, device), device)))
-        filler = [0] * (padded(len(tokens)) - len(tokens))
-        self._sizes = [count * width for count, width, _ in self._blocks] + [len(filler)]
-        self.tokens = torch.tensor(tokens + filler, device=device)
-        self.positions = torch.tensor(positions + filler, device=device)
-        # Trained token i is `targets[i]`, predicted at node `predictors[predicted_by[i]]`.
-        self.predictors, self.predicted_by = torch.tensor(sources, device=device).unique(return_inverse=True)
-        self.targets = torch.tensor([rows[r].tokens[p] for r in self.rows for p in rows[r].trained], device=device)
+        routes: list[Sequence[int]] = []
+        counts = []
+        for index, (row, start) in enumerate(zip(self.rows, shared, strict=True)):
+            end = row.trained[-1]
+            paths[index, :start] = paths[index - 1, :start]
+            paths[index, start:end] = np.arange(len(tokens), len(tokens) + end - start)
+            tokens += row.tokens[start:end]
+            positions += range(start, end)
+            routes += row.routes[start:end] if replay else ()
+            counts.append(end - start)
+        self._runs = Runs(paths, np.arange(len(members)), np.array(shared), np.array(counts), device)
+        filler = padded(len(tokens)) - len(tokens)
+        self.tokens = torch.tensor(tokens + [0] * filler, device=device)
+        self.positions = torch.tensor(positions + [0] * filler, device=device)
+        self.routes = torch.tensor(routes + routes[:1] * filler, device=device) if routes else None
+        # Trained token i is `targets[i]`, predicted at node `predictors[i]`.
+        self.targets = torch.tensor([row.tokens[p] for row in self.rows for p in row.trained], device=device)
+        predictors = [path[np.array(row.trained) - 1] for path, row in zip(paths, self.rows, strict=True)]
+        self.predictors = torch.from_numpy(np.concatenate(predictors)).to(device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        queries, keys, values = (part.split(self._sizes) for part in (query, key, value))
-        outputs = []
-        for (count, width, mask), *parts in zip(self._blocks, queries, keys, values, strict=False):
-            q, k, v = (part.unflatten(0, (count, width)).transpose(1, 2) for part in parts)
-            outputs.append(masked_attention(q, k, v, mask, scale))
-        return torch.cat([*outputs, torch.zeros_like(queries[-1])])
+        return attend(query, key, value, self._runs, scale)
 
 
-def pack(rows: Sequence[Row], max_tokens: int, dtype: torch.dtype, device: torch.device) -> Iterator[Pack]:
-    """Micro-batches of about `max_tokens` nodes at most. A longer row is a micro-batch by itself."""
-    batch: list[_Tree] = []
-    size = 0
-    for tree in sorted(_grow_trees(rows, max_tokens), key=lambda tree: tree.width):
-        if batch and size + tree.width > max_tokens:
-            yield Pack(rows, batch, dtype, device)
-            batch, size = [], 0
-        batch.append(tree)
-        size += tree.width
-    if batch:
-        yield Pack(rows, batch, dtype, device)
-
-
-def _grow_trees(rows: Sequence[Row], max_tokens: int) -> list[_Tree]:
-    # Nothing is predicted from the last trained token or from what follows it.
-    inputs = {index: list(row.tokens[: row.trained[-1]]) for index, row in enumerate(rows) if row.trained}
-    trees: list[_Tree] = []
-    last = None
+def pack(rows: Sequence[Row], max_tokens: int, share: bool, replay: bool, device: torch.device) -> Iterator[Pack]:
+    """Micro-batches of at most `max_tokens` nodes. A longer row is a micro-batch by itself."""
+    # Equal tokens that went to different experts are different nodes.
+    keys: dict[int, list[object]] = {
+        index: list(zip(row.inputs, row.routes, strict=False) if replay and row.routes else row.inputs)
+        for index, row in enumerate(rows)
+        if row.trained
+    }
     # In sorted order, a row shares the most with the one just before it.
-    for index in sorted(inputs, key=lambda index: (rows[index].group or 0, inputs[index])):
-        tokens, shared = inputs[index], 0
-        if last is not None and rows[index].group is not None and rows[index].group == rows[last].group:
-            shared = _common_prefix(tokens, inputs[last])
-        if not shared or len(trees[-1].tokens) + len(tokens) - shared > max_tokens:
-            trees.append(_Tree())
-            shared = 0
-        trees[-1].add(index, tokens, shared)
-        last = index
-    return trees
+    order = sorted(keys, key=keys.__getitem__)
+    shared = [_common_prefix(keys[order[i - 1]], keys[order[i]]) if share and i else 0 for i in range(len(order))]
+    start = 0
+    while start < len(order):
+        end, size = start + 1, len(keys[order[start]])
+        while end < len(order) and (size := size + len(keys[order[end]]) - shared[end]) <= max_tokens:
+            end += 1
+        if end < len(order):
+            # What is shared across a cut is computed twice, so cut where that is least.
+            end = min(range(end, (start + end) // 2, -1), key=shared.__getitem__)
+        yield Pack(rows, order[start:end], [0, *shared[start + 1 : end]], replay, device)
+        start = end
 
 
-def _common_prefix(one: list[int], other: list[int]) -> int:
+def _common_prefix(one: list[object], other: list[object]) -> int:
     differences = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differences, min(len(one), len(other)))
-
-
-def _mask(trees: list[_Tree], dtype: torch.dtype, device: torch.device) -> Tensor | None:
-    if all(tree.positions[-1] == len(tree.tokens) - 1 for tree in trees):
-        return None
-    width = trees[0].width
-    paths = np.ones((len(trees), width, width), dtype=bool)
-    for block, tree in zip(paths, trees, strict=True):
-        members = np.zeros((len(tree.paths), width), dtype=bool)
-        for member, path in zip(members, tree.paths, strict=True):
-            member[path] = True
-        block[: len(tree.owners)] = members[tree.owners]
-    return ancestor_mask(paths, np.arange(width)[None], dtype, device)

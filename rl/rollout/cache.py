@@ -1,148 +1,161 @@
-"""The engine's key-value cache: one token tree for each group of sequences.
+"""The engine's key-value cache: one token tree, in a fixed number of nodes.
 
-A node is computed once however many sequences pass through it: a group's prompt, earlier turns, or equal samples.
+A node is computed once however many sequences pass through it: a harness's prompt, a group's task, or earlier turns.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ninefold.rl.policy.attention import ancestor_mask, attention_dtype, masked_attention
-from ninefold.rl.policy.hardware import padded
-from ninefold.rl.policy.model import Policy
+from ninefold.rl.kernels.attention import Runs, attend
+from ninefold.rl.policy.decoder import head_width
+from ninefold.rl.policy.hardware import PRECISIONS, padded
+from ninefold.rl.policy.model import PolicySpec
 
 
-@dataclass
-class _Tree:
-    slot: int
-    size: int = 0
-    sequences: int = 0
-    children: dict[tuple[int, int], int] = field(default_factory=dict)
-    """(parent, token) to node."""
-
-
-@dataclass
-class Cursor:
-    """Where one sequence has got to in its tree."""
-
-    tree: _Tree
-    index: int
-    node: int = -1
-    length: int = 0
-
-
-@dataclass(frozen=True)
-class _Block:
-    trees: Tensor | slice
-    queries: Tensor
-    """[trees, queries], indexing the step's new nodes."""
-    mask: Tensor
+def capacity(spec: PolicySpec, megabytes: float) -> int:
+    """How many tokens' keys and values fit."""
+    config = spec.config
+    values = 2 * config.num_hidden_layers * config.num_key_value_heads * head_width(config)
+    return int(megabytes * 2**20 // (values * PRECISIONS[spec.precision].itemsize))
 
 
 class TreeCache:
-    """Call `extend` for each sequence, then `plan`; the cache is then the attention layout for one forward pass."""
+    """Call `extend` for each open sequence, then `plan`; the cache is then the tree for one forward pass."""
 
-    def __init__(self, policy: Policy) -> None:
-        config = policy.spec.config
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        shape = (config.num_hidden_layers, 2, 0, config.num_key_value_heads, 0, width)
-        self._device, self._dtype = policy.device, attention_dtype(policy.dtype, policy.device)
-        self._store = torch.zeros(shape, dtype=self._dtype, device=self._device)
-        self._trees: dict[int, _Tree] = {}
-        self._cursors: dict[int, Cursor] = {}
-        self._paths = np.zeros((0, 0), dtype=bool)
-        """[sequences, nodes]: the nodes that each sequence passes through."""
-        self._new: dict[tuple[int, int], int] = {}
-        self._fields: list[tuple[int, int, int, int, int]] = []
-        self._visits: list[tuple[int, int]] = []
+    routes: Tensor | None = None
 
-    def rewind(self, sequence: int, group: int) -> Cursor:
-        """A cursor at the root. Extending it over tokens that are already cached computes nothing."""
-        tree = self._trees.setdefault(group, _Tree(len(self._trees)))
-        if sequence not in self._cursors:
-            tree.sequences += 1
-        index = self._cursors[sequence].index if sequence in self._cursors else len(self._cursors)
-        self._paths[index : index + 1] = False
-        self._cursors[sequence] = Cursor(tree, index)
-        return self._cursors[sequence]
+    def __init__(self, spec: PolicySpec, nodes: int) -> None:
+        config, self._device, self._share = spec.config, torch.device(spec.device), spec.share_prefixes
+        shape = (config.num_hidden_layers, 2, nodes, config.num_key_value_heads, head_width(config))
+        self._store = torch.empty(shape, dtype=PRECISIONS[spec.precision], device=self._device)
+        self._capacity = nodes
+        self._experts: Tensor | None = None
+        self.clear()
 
-    def extend(self, cursor: Cursor, tokens: Sequence[int]) -> int:
-        """Walk on through `tokens`, and return the last one's place among the nodes to compute."""
-        tree, node, last = cursor.tree, cursor.node, cursor.length + len(tokens) - 1
-        for position, token in enumerate(tokens, cursor.length):
-            child = tree.children.get((node, token))
+    def clear(self) -> None:
+        self._children: dict[tuple[int, int], int] = {}
+        """(parent, token) to node."""
+        self._free: list[int] = []
+        self._holders: list[int] = []
+        """For each node, how many open sequences pass through it."""
+        self._last_held: list[int] = []
+        self._held = self._clock = 0
+        self._paths = np.zeros((0, 0), dtype=np.int64)
+        self._tips: dict[int, tuple[int, int]] = {}
+        """For each open sequence, its last node and its length."""
+        self._spare_sequences: list[int] = []
+        self._pending: dict[int, int] = {}
+        """The nodes to compute, and their tokens."""
+        self._new_runs: list[tuple[int, int, int]] = []
+
+    @property
+    def room(self) -> int:
+        """Nodes that are free, or that no open sequence needs."""
+        return self._capacity - self._held
+
+    @property
+    def pending(self) -> int:
+        return len(self._pending)
+
+    def open(self, tokens: Sequence[int]) -> tuple[int, int]:
+        """Start a sequence on as much of `tokens`, bar the last, as is cached. Returns its number and that length."""
+        sequence = self._spare_sequences.pop() if self._spare_sequences else len(self._tips)
+        self._clock += 1
+        node, path = -1 if self._share else -1 - self._clock, []
+        for token in tokens[:-1]:
+            if (child := self._children.get((node, token))) is None:
+                break
+            path.append(node := child)
+            self._hold(node)
+        self._write(sequence, 0, path)
+        self._tips[sequence] = node, len(path)
+        return sequence, len(path)
+
+    def extend(self, sequence: int, tokens: Sequence[int]) -> int:
+        """Walk on through `tokens`, for which there must be room, and return the node of the last."""
+        (node, start), path, known = self._tips[sequence], [], len(self._pending)
+        for token in tokens:
+            child = self._children.get((node, token))
+            if child is None:
+                child = self._allocate()
+                self._children[node, token] = child
             # The cache keeps no logits, so a last token from an earlier step is computed again.
-            if child is None or (position == last and (tree.slot, child) not in self._new):
-                child = tree.children[node, token] = tree.size
-                tree.size += 1
-                self._new[tree.slot, child] = len(self._fields)
-                self._fields.append((token, position, tree.slot, child, cursor.index))
-            node = child
-            self._visits.append((cursor.index, node))
-        cursor.node, cursor.length = node, last + 1
-        return self._new[tree.slot, node]
+            self._pending.setdefault(child, token)
+            path.append(node := child)
+            self._hold(node)
+        self._write(sequence, start, path)
+        self._tips[sequence] = node, start + len(path)
+        if count := len(self._pending) - known:
+            self._new_runs.append((sequence, start + len(path) - count, count))
+        return node
 
-    def plan(self) -> tuple[Tensor, Tensor]:
-        """The tokens and positions of the nodes to compute."""
-        tokens, positions, slots, nodes, owners = np.array(self._fields).T
-        self._reserve(len(self._trees), int(nodes.max()) + 1)
-        self._paths[tuple(np.array(self._visits).T)] = True
-        self._new, self._fields, self._visits = {}, [], []
-        self._slots, self._nodes = self._tensor(slots), self._tensor(nodes)
+    def close(self, sequence: int) -> None:
+        """Its nodes stay, for its next turn or for others, until their room is needed."""
+        self._clock += 1
+        for node in self._paths[sequence, : self._tips.pop(sequence)[1]].tolist():
+            self._holders[node] -= 1
+            self._held -= not self._holders[node]
+            self._last_held[node] = self._clock
+        self._spare_sequences.append(sequence)
 
-        counts = np.bincount(slots, minlength=len(self._trees))
-        order = np.argsort(slots, kind="stable")
-        ranks = np.empty_like(order)
-        ranks[order] = np.arange(len(order)) - (counts.cumsum() - counts)[slots[order]]
-        # Trees that are reading an observation go apart from those decoding, or all would be padded to the longest.
-        reading = counts[slots] > max(tree.sequences for tree in self._trees.values())
-        self._blocks: list[_Block] = []
-        places, offset = np.zeros(padded(len(slots)), dtype=np.int64), 0
-        for members in (np.flatnonzero(~reading), np.flatnonzero(reading)):
-            if len(members):
-                trees, rows = self._select(slots[members])
-                queries = np.full((rows.max() + 1, ranks[members].max() + 1), members[0])
-                queries[rows, ranks[members]] = members
-                paths = self._paths[owners[queries], : nodes[members].max() + 1]
-                mask = ancestor_mask(paths, nodes[queries], self._dtype, self._device)
-                self._blocks.append(_Block(trees, self._tensor(queries), mask))
-                places[members] = offset + rows * queries.shape[1] + ranks[members]
-                offset += queries.size
-        self._places = self._tensor(places)
-        filler = (0, len(places) - len(slots))
-        return self._tensor(np.pad(tokens, filler)), self._tensor(np.pad(positions, filler))
+    def plan(self, tips: Sequence[int]) -> Tensor:
+        """Lay out the pending nodes, and return the places of `tips` among them."""
+        sequences, firsts, counts = np.array(self._new_runs).T
+        self._runs = Runs(self._paths, sequences, firsts, counts, self._device)
+        positions = [position for _, first, count in self._new_runs for position in range(first, first + count)]
+        filler = [0] * (padded(len(positions)) - len(positions))
+        self.tokens = torch.tensor([*self._pending.values(), *filler], device=self._device)
+        self.positions = torch.tensor(positions + filler, device=self._device)
+        self._nodes = torch.tensor(list(self._pending), device=self._device)
+        places = {node: place for place, node in enumerate(self._pending)}
+        self._pending, self._new_runs = {}, []
+        return torch.tensor([places[tip] for tip in tips], device=self._device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         keys, values = self._store[layer]
-        keys[self._slots, :, self._nodes] = key[: len(self._slots)]
-        values[self._slots, :, self._nodes] = value[: len(self._slots)]
-        outputs = []
-        for block in self._blocks:
-            k, v = (part[:, :, : block.mask.shape[-1]][block.trees] for part in (keys, values))
-            outputs.append(masked_attention(query[block.queries].transpose(1, 2), k, v, block.mask, scale))
-        return torch.cat(outputs).index_select(0, self._places)
+        keys.index_copy_(0, self._nodes, key[: len(self._nodes)])
+        values.index_copy_(0, self._nodes, value[: len(self._nodes)])
+        return attend(query, keys, values, self._runs, scale)
 
-    def _select(self, slots: NDArray[np.int64]) -> tuple[Tensor | slice, NDArray[np.int64]]:
-        """The trees to attend over, and each node's row among them. A slice copies nothing, so gaps are worth it."""
-        used, rows = np.unique(slots, return_inverse=True)
-        if 2 * len(used) > used[-1] - used[0]:
-            return slice(int(used[0]), int(used[-1]) + 1), slots - used[0]
-        return self._tensor(used), rows
+    def record_experts(self, chosen: Tensor) -> None:
+        """`chosen` has a row for each node of the last plan."""
+        if self._experts is None:
+            self._experts = chosen.new_empty(self._capacity, chosen.shape[1], dtype=torch.int16)
+        self._experts[self._nodes] = chosen[: len(self._nodes)].short()
 
-    def _reserve(self, trees: int, nodes: int) -> None:
-        layers, _, have_trees, heads, have_nodes, width = self._store.shape
-        nodes = have_nodes if nodes <= have_nodes else nodes + max(64, nodes // 2)
-        if (trees, nodes) != (have_trees, have_nodes):
-            store = self._store.new_zeros(layers, 2, trees, heads, nodes, width)
-            store[:, :, :have_trees, :, :have_nodes] = self._store
-            self._store = store
-        missing = (len(self._cursors) - self._paths.shape[0], nodes - self._paths.shape[1])
-        if any(missing):
-            self._paths = np.pad(self._paths, [(0, count) for count in missing])
+    def experts(self, sequence: int, start: int) -> list[list[int]]:
+        assert self._experts is not None
+        return self._experts[self._paths[sequence, start : self._tips[sequence][1]].tolist()].tolist()
 
-    def _tensor(self, array: NDArray[np.int64]) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
+    def _hold(self, node: int) -> None:
+        self._held += not self._holders[node]
+        self._holders[node] += 1
+
+    def _allocate(self) -> int:
+        if len(self._holders) < self._capacity:
+            self._holders.append(0)
+            self._last_held.append(0)
+            return len(self._holders) - 1
+        if not self._free:
+            self._evict()
+        return self._free.pop()
+
+    def _evict(self) -> None:
+        """Free the older half of the idle nodes. A node is never older than its children, so no orphan is left."""
+        ages = {node: self._last_held[node] for node in self._children.values() if not self._holders[node]}
+        middle = sorted(ages.values())[len(ages) // 2]
+        doomed = {node for node, age in ages.items() if age <= middle}
+        self._children = {edge: node for edge, node in self._children.items() if node not in doomed}
+        self._free = sorted(doomed, reverse=True)
+
+    def _write(self, sequence: int, start: int, nodes: list[int]) -> None:
+        needs = (sequence + 1, start + len(nodes))
+        if needs[0] > self._paths.shape[0] or needs[1] > self._paths.shape[1]:
+            growth = [
+                (0, 2 * need - have if need > have else 0) for need, have in zip(needs, self._paths.shape, strict=True)
+            ]
+            self._paths = np.pad(self._paths, growth)
+        self._paths[sequence, start : needs[1]] = nodes

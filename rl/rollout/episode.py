@@ -40,9 +40,9 @@ class Episode:
 
     def request(self, id: int) -> Request:
         """Asks for no more tokens than could reach the nearest limit; if they do not, the next request goes on."""
-        rollout = self.rollout
+        rollout, segment = self.rollout, self.rollout.segments[-1]
         seed = rollout.seed if len(rollout.segments) == 1 else seeds.derive(rollout.seed, len(rollout.segments))
-        return Request(id, rollout.group, rollout.segments[-1].tokens, self._room(), seed, rollout.temperature)
+        return Request(id, segment.tokens, self._room(), seed, rollout.temperature, len(segment.routes))
 
     def accept(self, completion: Completion) -> None:
         rollout, segment = self.rollout, self.rollout.segments[-1]
@@ -52,6 +52,7 @@ class Episode:
         segment.tokens = segment.tokens + completion.tokens
         segment.logprobs += completion.logprobs
         segment.versions += completion.versions
+        segment.routes += completion.routes
         turn = segment.tokens[start:]
         segment.kinds[start:] = self._kinds(turn)
         if turn and turn[-1] in self._codec.stop_ids:

@@ -3,51 +3,47 @@
 import contextlib
 import itertools
 import logging
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from ninefold.envs.types import Family
 from ninefold.harnesses.codec import Codec
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.rollout.cluster import Cluster, RayConfig
+from ninefold.rl.rollout.partial import Quota, in_groups
 from ninefold.rl.rollout.types import Rollout
-from ninefold.rl.rollout.worker import Worker
-from ninefold.settings import setting
+from ninefold.rl.rollout.worker import RolloutConfig, Worker
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass
-class RolloutConfig:
-    actors: int = setting(2, least=1)
-    cpus_per_actor: int = setting(1, least=1)
-    max_batch: int = setting(256, least=1)
-    """Rollouts that one actor decodes together. A group is never split."""
-    timeout: float = setting(3600.0, above=0)
 
 
 class Pool:
     """Ray starts with the first rollout, so a run that has nothing left to sample never pays for it."""
 
-    def __init__(self, config: RolloutConfig, ray: RayConfig, codec: Codec, families: Mapping[str, Family]) -> None:
-        self._config, self._arguments = config, (codec, families, config.cpus_per_actor)
+    def __init__(
+        self,
+        config: RolloutConfig,
+        ray: RayConfig,
+        codec: Codec,
+        families: Mapping[str, Family],
+        worker: type[Worker] = Worker,
+    ) -> None:
+        self._config, self._worker, self._arguments = config, worker, (config, codec, families)
         self._cluster, self._stack = Cluster(ray), contextlib.ExitStack()
         self._actors: list[Any] = []
         self._published: tuple[Policy | None, int] = (None, 0)
 
-    def run(self, policy: Policy, rollouts: Sequence[Rollout]) -> list[Rollout]:
-        """Play the rollouts to their end under the policy's present weights. The order is kept."""
+    def run(self, policy: Policy, rollouts: Sequence[Rollout], quota: Quota | None = None) -> list[Rollout]:
+        """Play the rollouts under the policy's present weights, to their end or until `quota` is met. Order is kept."""
         self._publish(policy)
-        groups = [list(group) for _, group in itertools.groupby(rollouts, lambda rollout: rollout.group)]
-        width = len(self._actors)
-        count = width * math.ceil(len(rollouts) / (width * self._config.max_batch))
-        bounds = [len(groups) * index // count for index in range(count + 1)] if rollouts else []
-        batches = [[r for group in groups[start:end] for r in group] for start, end in itertools.pairwise(bounds)]
-        calls = [actor.run.remote(batch) for actor, batch in zip(itertools.cycle(self._actors), batches)]
-        played = [rollout for call in calls for rollout in self._cluster.wait([call], self._config.timeout)[0]]
-        if crashes := [rollout.crash for rollout in played if rollout.crash]:
+        groups, width = in_groups(rollouts), len(self._actors)
+        hands = [list(itertools.chain(*groups[seat::width])) for seat in range(width)]
+        calls = [actor.run.remote(hand, quota or Quota()) for actor, hand in zip(self._actors, hands, strict=True)]
+        returned = [iter(hand) for hand in self._cluster.wait(calls, self._config.timeout)]
+        played = [next(returned[index % width]) for index, group in enumerate(groups) for _ in group]
+        if crashes := [new.crash for old, new in zip(rollouts, played, strict=True) if new.crash and not old.crash]:
             if len(crashes) == len(played):
                 raise RuntimeError(f"every rollout in a batch crashed. The first:\n{crashes[0]}")
             _log.warning("%d rollouts crashed and are left out. The first:\n%s", len(crashes), crashes[0])
@@ -60,11 +56,11 @@ class Pool:
         config = self._config
         if not self._actors:
             self._stack.enter_context(self._cluster)
-            on_gpu = policy.device.type == "cuda"
-            self._actors = self._cluster.spawn(Worker, self._arguments, config.actors, config.cpus_per_actor, on_gpu)
+            resources = (config.actors, config.cpus_per_actor, policy.device.type == "cuda")
+            self._actors = self._cluster.spawn(self._worker, self._arguments, *resources)
         if self._published != (policy, policy.version):
             spec = None if self._published[0] is policy else policy.spec
-            weights = self._cluster.share(policy.to_bytes().numpy())
+            weights = self._cluster.share(policy.flat.view(torch.uint8).cpu().numpy())
             self._cluster.wait(
                 [actor.load.remote(spec, weights, policy.version) for actor in self._actors], config.timeout
             )

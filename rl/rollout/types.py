@@ -50,6 +50,8 @@ class Segment:
     logprobs: list[float] = field(default_factory=list)
     """For each sampled token, as are `versions`."""
     versions: list[int] = field(default_factory=list)
+    routes: list[list[int]] = field(default_factory=list)
+    """With routing replay, the experts of each token that the engine has read."""
 
     def observe(self, tokens: list[int]) -> None:
         self.tokens += tokens
@@ -98,7 +100,7 @@ class Rollout:
         return self.verdict.score
 
     def rows(self, advantage: float = 0.0) -> list[Row]:
-        return [Row(s.tokens, self.group, s.sampled, [advantage] * len(s.logprobs), s.logprobs) for s in self.segments]
+        return [Row(s.tokens, s.sampled, [advantage] * len(s.logprobs), s.logprobs, s.routes) for s in self.segments]
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}

@@ -1,8 +1,10 @@
 """What runs inside a rollout actor. It owns nothing durable: rollouts come in and go out as data."""
 
-import itertools
+import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,9 +14,26 @@ from ninefold.envs.types import Family
 from ninefold.harnesses.codec import Codec
 from ninefold.rl.policy.hardware import keep_freed_memory
 from ninefold.rl.policy.model import Policy, PolicySpec
-from ninefold.rl.rollout.engine import Engine, TorchEngine
+from ninefold.rl.rollout.cache import capacity
+from ninefold.rl.rollout.engine import Engine
 from ninefold.rl.rollout.episode import Episode
+from ninefold.rl.rollout.partial import Quota
+from ninefold.rl.rollout.stock_engine import StockEngine
+from ninefold.rl.rollout.tree_engine import TreeEngine
 from ninefold.rl.rollout.types import Rollout
+from ninefold.settings import setting
+
+
+@dataclass
+class RolloutConfig:
+    actors: int = setting(2, least=1)
+    cpus_per_actor: int = setting(1, least=1)
+    cache_megabytes: float = setting(1024.0, above=0)
+    """Each actor's key-value cache. As many rollouts are sampled at once as fit in it."""
+    tool_threads: int = setting(0, least=0, most=1024)
+    """Tool calls that an actor runs while it goes on sampling. With 0 it waits for each, and a run repeats exactly."""
+    routing_replay: bool = False
+    timeout: float = setting(3600.0, above=0)
 
 
 def play(
@@ -22,22 +41,35 @@ def play(
     engine: Engine,
     families: Mapping[str, Family],
     codec: Codec,
-    pause_after: int | None = None,
+    enough: Callable[[], bool] = lambda: False,
+    tool_threads: int = 0,
 ) -> None:
-    """Advance the rollouts in place, to their end or for `pause_after` engine steps."""
+    """Advance the rollouts in place, until all have ended or `enough` says to pause the rest."""
     episodes = [Episode(rollout, families[rollout.task.env], codec) for rollout in rollouts if rollout.stop is None]
-    ready, running = list(range(len(episodes))), 0
-    for step in itertools.count():
-        for id in ready:
-            if episodes[id].rollout.stop is None:
-                engine.submit(episodes[id].request(id))
-                running += 1
-        if not running or step == pause_after:
-            break
-        completions = engine.step()
-        for completion in completions:
-            episodes[completion.id].accept(completion)
-        ready, running = [completion.id for completion in completions], running - len(completions)
+    ready, sampling = list(range(len(episodes))), 0
+    acting: dict[Future[None], int] = {}
+    # Leaving the executor waits for the calls in flight, so no environment is saved half-way through one.
+    with ThreadPoolExecutor(tool_threads) if tool_threads else contextlib.nullcontext() as tools:
+        while True:
+            for id in ready:
+                if episodes[id].rollout.stop is None:
+                    engine.submit(episodes[id].request(id))
+                    sampling += 1
+            if not (sampling or acting) or enough():
+                break
+            ready = []
+            for completion in engine.step() if sampling else ():
+                sampling -= 1
+                if tools:
+                    acting[tools.submit(episodes[completion.id].accept, completion)] = completion.id
+                else:
+                    episodes[completion.id].accept(completion)
+                    ready.append(completion.id)
+            for call in wait(acting, 0 if sampling else None, FIRST_COMPLETED).done if acting else ():
+                call.result()
+                ready.append(acting.pop(call))
+    for call in acting:
+        call.result()
     for completion in engine.abort():
         episodes[completion.id].accept(completion)
     for episode in episodes:
@@ -45,21 +77,26 @@ def play(
 
 
 class Worker:
-    def __init__(self, codec: Codec, families: Mapping[str, Family], threads: int) -> None:
-        torch.set_num_threads(threads)
+    def __init__(self, config: RolloutConfig, codec: Codec, families: Mapping[str, Family]) -> None:
+        torch.set_num_threads(config.cpus_per_actor)
         keep_freed_memory()
-        self._codec, self._families = codec, families
-        self._policy: Policy | None = None
+        self._config, self._codec, self._families = config, codec, families
 
     def load(self, spec: PolicySpec | None, weights: NDArray[np.uint8], version: int) -> None:
-        """`spec` is sent only when it changes."""
-        self._policy = Policy(spec) if spec else self._policy
-        assert self._policy is not None
-        # Ray's shared memory is read-only, which torch warns of although it only reads.
+        """`spec` is sent only when it changes. On a CPU, the policy runs straight from Ray's shared memory."""
+        if spec:
+            self._policy = Policy(spec)
+            self._engine = self.engine(self._policy, self._codec.stop_ids)
+        # That memory is read-only, which torch warns of although it only reads.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            self._policy.load_bytes(torch.from_numpy(weights), version)
+            self._policy.adopt(torch.from_numpy(weights), version)
 
-    def run(self, rollouts: list[Rollout]) -> list[Rollout]:
-        assert self._policy is not None
-        play(rollouts, TorchEngine(self._policy, self._codec.stop_ids), self._families, self._codec)
+    def engine(self, policy: Policy, stop_ids: Collection[int]) -> Engine:
+        config = self._config
+        if not policy.spec.fast_path:
+            return StockEngine(policy, stop_ids)
+        return TreeEngine(policy, stop_ids, capacity(policy.spec, config.cache_megabytes), config.routing_replay)
+
+    def run(self, rollouts: list[Rollout], quota: Quota) -> list[Rollout]:
+        play(rollouts, self._engine, self._families, self._codec, quota.watch(rollouts), self._config.tool_threads)
         return rollouts

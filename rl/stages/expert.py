@@ -18,6 +18,7 @@ from ninefold.rl.loop import Lesson
 from ninefold.rl.metrics import describe
 from ninefold.rl.policy.checkpoint import load_weights
 from ninefold.rl.rewards import advantages, judged, reward
+from ninefold.rl.rollout.partial import Backlog, PartialConfig
 from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.stages.sft import epochs
 from ninefold.rl.stages.workbench import Cell, Workbench
@@ -33,6 +34,7 @@ class RlConfig:
     prompts: int = setting(16, least=1)
     samples: int = setting(8, least=2)
     temperature: float = setting(1.0, above=0)
+    partial: PartialConfig = field(default_factory=PartialConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
 
@@ -52,20 +54,12 @@ class Reinforcement:
         self._rng = seeds.stream(bench.seed, "expert", cell)
         self._tasks = epochs(tasks, self._rng)
         self._tau = taus[0]
+        self._backlog = Backlog(config.partial, config.prompts, config.samples, len(taus), self._draw, bench.sample)
         self._starved: deque[float] = deque(maxlen=_STARVED_STEPS)
 
     def collect(self, step: int) -> list[Rollout]:
-        bench, config, rng = self._bench, self._config, self._rng
         self._tau = self._taus[step]
-        rollouts = []
-        for group in range(config.prompts):
-            task, harness = next(self._tasks), bench.rotation.draw(rng)
-            budget = self._budgets.limit(task.key, harness.format, self._tau)
-            rollouts += [
-                bench.rollout(self._cell, task, harness, group, rng.getrandbits(63), config.temperature, budget)
-                for _ in range(config.samples)
-            ]
-        return bench.sample(rollouts)
+        return self._backlog.collect(step)
 
     def weigh(self, batch: list[Rollout]) -> Lesson:
         kept, metrics = judged(batch), describe(batch)
@@ -75,7 +69,18 @@ class Reinforcement:
         varied = {rollout.group for rollout, value in zip(kept, values, strict=True) if value}
         rows = [row for r, value in zip(kept, values, strict=True) if r.group in varied for row in r.rows(value)]
         self._warn_if_starved(metrics["groups_all_over_budget"])
+        metrics |= self._backlog.describe(batch, self._bench.policy.version)
         return Lesson(rows, metrics | {"tau": self._tau}, batch)
+
+    def _draw(self, group: int) -> list[Rollout]:
+        """A group keeps the budget that it began with, however long it is paused."""
+        bench, config, rng = self._bench, self._config, self._rng
+        task, harness = next(self._tasks), bench.rotation.draw(rng)
+        budget = self._budgets.limit(task.key, harness.format, self._tau)
+        return [
+            bench.rollout(self._cell, task, harness, group, rng.getrandbits(63), config.temperature, budget)
+            for _ in range(config.samples)
+        ]
 
     def _warn_if_starved(self, share: float) -> None:
         self._starved.append(share)

@@ -54,7 +54,7 @@ def run_sft(
     bench: Workbench, config: SftConfig, start: Weights, conversations: Sequence[Conversation], folder: Path
 ) -> None:
     def rows(transcripts: Iterator[Transcript]) -> Iterator[Row]:
-        return (Row(tokens, None, trained) for tokens, trained in map(bench.codec.transcript, transcripts))
+        return (Row(tokens, trained) for tokens, trained in map(bench.codec.transcript, transcripts))
 
     efforts, rng = list(bench.efforts.values()), seeds.stream(bench.seed, "sft")
     from_file = (talk.transcript(bench.rotation.draw(rng), rng.choice(efforts)) for talk in epochs(conversations, rng))

@@ -17,6 +17,7 @@ from ninefold.rl.learner.learner import Learner
 from ninefold.rl.loop import Course, train
 from ninefold.rl.policy.checkpoint import save_checkpoint
 from ninefold.rl.policy.model import Policy
+from ninefold.rl.rollout.partial import Quota
 from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.rollout.records import SAMPLES, write_lines
 from ninefold.rl.rollout.types import Limits, Rollout
@@ -73,8 +74,8 @@ class Workbench:
         limits = Limits(config.max_tokens, self.max_context, config.counts, config.max_reply_tokens, budget)
         return Rollout(task, harness, domain, effort, self.efforts[effort], limits, group, seed, temperature)
 
-    def sample(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
-        return self.pool.run(self.policy, rollouts)
+    def sample(self, rollouts: Sequence[Rollout], quota: Quota | None = None) -> list[Rollout]:
+        return self.pool.run(self.policy, rollouts, quota)
 
     def exam(
         self, cell: Cell, tasks: Sequence[Task], *, held_out_harness: bool = False, temperature: float = 1.0

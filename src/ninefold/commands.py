@@ -40,7 +40,8 @@ def check(config: CheckConfig) -> None:
             print(json.dumps(asdict(item)))
         return
     spec = prepare(config).spec
-    print(f"ok: {config.model} ({spec.config.model_type}) on {spec.device} in {spec.precision}, quant={config.quant}")
+    how = f"{spec.device}, {spec.precision}, quant={config.quant}, {'fast' if spec.fast_path else 'plain'} path"
+    print(f"ok: {config.model} ({spec.config.model_type}; {how})")
 
 
 def _task_or_conversation(row: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from ninefold.rl.policy.base import SCRATCH, ScratchConfig
 from ninefold.rl.policy.export import ExportConfig
 from ninefold.rl.policy.hardware import PRECISIONS
 from ninefold.rl.rollout.cluster import RayConfig
-from ninefold.rl.rollout.pool import RolloutConfig
+from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.stages.expert import RlConfig
 from ninefold.rl.stages.sft import SftConfig
 from ninefold.rl.stages.workbench import ProbeConfig
@@ -47,6 +47,8 @@ class Config:
     precision: str = setting("auto", among=("auto", *PRECISIONS))
     max_context: int = setting(4096, least=16)
     micro_batch_tokens: int = setting(4096, least=16)
+    fast_path: bool = True
+    share_prefixes: bool = True
     resident_teachers: int = setting(1, least=1)
     efforts: dict[str, str] = field(default_factory=dict)
     domains: dict[str, DomainConfig] = field(default_factory=dict)

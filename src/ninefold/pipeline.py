@@ -97,7 +97,7 @@ class _Recipe:
             tasks = bench.tasks(cell[0], "train", config.budget.tasks)
             run_expert(bench, config.rl, cell, tasks, Budgets.load(budgets.path), _model(start), folder)
 
-        settings = [config.rl, schedule(bench, cell), self._tasks([cell[0]])]
+        settings = [config.rl, config.rollout.routing_replay, schedule(bench, cell), self._tasks([cell[0]])]
         return self._store.stage("-".join(("expert", *cell)), settings, [start, budgets], build)
 
     def trajectories(self, cell: Cell, expert: Artifact) -> Artifact:
@@ -112,9 +112,8 @@ class _Recipe:
     def mopd(self, warmup: Artifact, experts: dict[Cell, Artifact]) -> Artifact:
         config, folders = self._config, {cell: _model(expert) for cell, expert in experts.items()}
         build = partial(run_mopd, self._bench, config.mopd, _model(warmup), folders, config.resident_teachers)
-        return self._store.stage(
-            "mopd", [config.mopd, self._tasks(list(config.domains))], [warmup, *experts.values()], build
-        )
+        settings = [config.mopd, config.rollout.routing_replay, self._tasks(list(config.domains))]
+        return self._store.stage("mopd", settings, [warmup, *experts.values()], build)
 
     def export(self, student: Artifact) -> Artifact:
         def build(folder: Path) -> None:

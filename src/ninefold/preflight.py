@@ -23,8 +23,10 @@ from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.scratch_tokenizer import train_tokenizer
 from ninefold.rl.domain import Domain, DomainConfig
 from ninefold.rl.policy.base import SCRATCH, Base, from_pretrained, from_scratch
+from ninefold.rl.policy.decoder import why_not_covered
 from ninefold.rl.policy.hardware import choose_device, choose_precision, keep_freed_memory
 from ninefold.rl.policy.model import Policy, PolicySpec, check_supported
+from ninefold.rl.rollout.cache import capacity
 from ninefold.rl.rollout.cluster import check_cpus, local_cpus
 from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.stages.store import digest_files
@@ -80,13 +82,33 @@ def prepare(config: Config) -> Plan:
         base = from_scratch(config.scratch, tokenizer, config.max_context, seeds.derive(config.seed, "weights"))
     else:
         base = from_pretrained(config.model)
-    quantize = config.quant != "none"
-    check_supported(base.config, quantize)
-    precision = choose_precision(config.precision, device)
-    spec = PolicySpec(base.config, base.codec.vocabulary_size, quantize, precision, device, config.micro_batch_tokens)
-    plan = Plan(config, domains, conversations, rotation, base, spec)
+    plan = Plan(config, domains, conversations, rotation, base, policy_spec(config, base, device))
     _check_lengths(plan)
     return plan
+
+
+def policy_spec(config: Config, base: Base, device: str) -> PolicySpec:
+    quantize = config.quant != "none"
+    check_supported(base.config, quantize)
+    if reason := why_not_covered(base.config):
+        _log.warning(
+            "%s trains on the plain path, which is several times slower. Of the fast one, %s.", config.model, reason
+        )
+    spec = PolicySpec(
+        base.config,
+        base.codec.vocabulary_size,
+        quantize,
+        choose_precision(config.precision, device),
+        device,
+        config.micro_batch_tokens,
+        config.fast_path and not reason,
+        config.share_prefixes,
+    )
+    if config.rollout.routing_replay and not (spec.fast_path and hasattr(base.config, "num_experts_per_tok")):
+        raise InputError("rollout.routing_replay: needs a model with experts, on the fast path")
+    if spec.fast_path and (most := capacity(spec, config.rollout.cache_megabytes)) < config.max_context:
+        raise InputError(f"rollout.cache_megabytes: holds {most} tokens, and max_context is {config.max_context}")
+    return spec
 
 
 def _check_settings(config: Config) -> None:
@@ -162,7 +184,7 @@ def _corpus(
 def _check_lengths(plan: Plan) -> None:
     """Nothing is ever cut to fit, so what cannot fit is refused now."""
     config = plan.config
-    if config.max_context > (most := plan.base.config.max_position_embeddings):
+    if config.max_context > (most := getattr(plan.base.config, "max_position_embeddings", config.max_context)):
         raise InputError(f"max_context: the model takes at most {most} tokens")
     harnesses = [Harness(*parts) for parts in itertools.product(config.harness.prompts, config.harness.formats)]
     effort = max(config.efforts.values(), key=len)

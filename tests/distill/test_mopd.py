@@ -56,13 +56,14 @@ def test_a_teacher_that_is_the_student_gives_no_reward_at_any_temperature(folder
 
 @pytest.mark.parametrize("resident", [1, 2, 9])
 def test_each_rollout_is_scored_by_its_own_cells_teacher(folders, resident):
-    student, row = expert(9), [Row([1, 5, 6], 0, [1, 2])]
+    student, row = expert(9), [Row([1, 5, 6], [1, 2])]
     expected = [(expert(index).logprobs(row, 1.0)[0] - student.logprobs(row, 1.0)[0]).tolist() for index in range(9)]
     teachers = Teachers(folders, student.spec, codec(), resident)
     for _ in range(2):
         rollouts = [said([5, 6], cell, group) for group, cell in enumerate(CELLS)]
+        order = teachers.loaded_first(CELLS)
         rows = teach(rollouts, student, teachers, r_max=50.0, temperature=1.0).rows
-        assert {row.group: row.advantages for row in rows} == dict(enumerate(expected))
+        assert [row.advantages for row in rows] == [expected[CELLS.index(c)] for c in order]
     assert len({id(teachers[cell]) for cell in CELLS}) == resident
 
 
@@ -78,5 +79,5 @@ def test_a_teacher_with_two_ids_swapped_is_refused(folders, tmp_path):
 
 def test_divergence_is_the_students_kl_to_the_teacher_for_each_token():
     student, teacher = (fixed_policy(torch.tensor(p).log().tolist()) for p in ([0.5, 0.5], [0.9, 0.1]))
-    rows = [Row([0, 1, 1], 0, [1, 2]), Row([0, 0], 0, [1])]
+    rows = [Row([0, 1, 1], [1, 2]), Row([0, 0], [1])]
     assert divergence(student, teacher, rows) == pytest.approx(0.5 * math.log(0.5 / 0.9) + 0.5 * math.log(5))

@@ -1,6 +1,5 @@
 import copy
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -8,8 +7,9 @@ import torch
 from ninefold.rl.learner.learner import Learner
 from ninefold.rl.learner.losses import LossConfig, imitation_loss, policy_loss
 from ninefold.rl.learner.optim import OptimConfig
+from ninefold.rl.policy import model
 from ninefold.rl.policy.packing import Row
-from support import MODEL_SIZES, make_policy, random_weights
+from support import MODEL_SIZES, PLAIN_SIZES, make_policy, random_weights
 
 
 def make_learner(family="llama", config=None, steps=10, **policy):
@@ -20,42 +20,79 @@ def make_learner(family="llama", config=None, steps=10, **policy):
 def grouped_rows():
     """Two groups with long prompts, whose members also share starts, repeat each other and skip observations."""
     rng, rows = random.Random(0), []
-    for group in range(2):
+    for _ in range(2):
         prompt = rng.choices(range(32), k=40)
         replies = [rng.choices(range(2), k=rng.randint(1, 12)) for _ in range(5)]
         for reply in [*replies, replies[0]]:
             trained = [40 + index for index in range(len(reply)) if index % 5 < 3]
-            rows.append(Row(prompt + reply, group, trained, [rng.gauss() for _ in trained], [-3.5] * len(trained)))
+            rows.append(Row(prompt + reply, trained, [rng.gauss() for _ in trained], [-3.5] * len(trained)))
     return rng.sample(rows, len(rows))
 
 
 def gradients(learner, rows):
     learner.backward(rows, policy_loss(LossConfig()))
-    return torch.cat([master.grad.flatten() for master in learner.masters.values()])
+    return torch.cat([learner.masters[name].grad.flatten() for name in sorted(learner.masters)])
 
 
 @pytest.mark.parametrize("family", MODEL_SIZES)
 def test_shared_prompt_gradients_equal_the_plain_ones(family):
-    rows, learner = grouped_rows(), make_learner(family)
-    plain_rows = [replace(row, group=None) for row in rows]
-    shared_nodes, plain_nodes = (sum(len(p.tokens) for p in learner.policy.packs(r)) for r in (rows, plain_rows))
-    assert 3 * shared_nodes < plain_nodes
-    shared, plain = gradients(learner, rows), gradients(make_learner(family, micro_batch_tokens=16), plain_rows)
-    assert plain.norm() > 0.1
-    # transformers computes its norms in fp32 whatever the model's type.
-    assert (shared - plain).abs().max() < 1e-6
+    rows, shared, apart = grouped_rows(), make_learner(family), make_learner(family, share_prefixes=False)
+    shared_nodes, nodes = (sum(len(p.tokens) for p in learner.policy.packs(rows)) for learner in (shared, apart))
+    assert 3 * shared_nodes < nodes
+    assert gradients(apart, rows).norm() > 0.1
+    assert (gradients(shared, rows) - gradients(apart, rows)).abs().max() < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "quantize", "tolerance"),
+    [
+        *((family, "fp64", True, 1e-5) for family in MODEL_SIZES),
+        *((family, "fp32", False, 1e-5) for family in MODEL_SIZES),
+        # Not with experts, where rounding changes the router's choice.
+        ("qwen3", "bf16", False, 0.1),
+    ],
+)
+def test_fast_gradients_equal_those_of_transformers(family, precision, quantize, tolerance):
+    fast = gradients(make_learner(family, precision=precision, quantize=quantize), grouped_rows())
+    plain = gradients(make_learner(family, quantize=quantize, fast_path=False), grouped_rows())
+    assert (fast - plain).norm() < tolerance * plain.norm()
+
+
+def test_chunks_of_the_head_and_micro_batches_change_no_gradient(monkeypatch):
+    whole = gradients(make_learner(), grouped_rows())
+    monkeypatch.setattr(model, "_LOGITS_AT_ONCE", 32 * 8)
+    learner = make_learner(micro_batch_tokens=100)
+    assert [len(learner.policy.chunks(batch)) > 1 for batch in learner.policy.packs(grouped_rows())] == [True, True]
+    assert (gradients(learner, grouped_rows()) - whole).abs().max() < 1e-12
+
+
+def test_micro_batches_are_cut_between_groups_where_they_can_be():
+    rows = [Row([group] * 20 + [sample] * 6, [25]) for group in (4, 5, 6) for sample in range(4)]
+    assert [len(batch.rows) for batch in make_policy(micro_batch_tokens=110).packs(rows)] == [8, 4]
+
+
+def test_rows_share_a_token_only_if_it_went_to_the_same_experts():
+    rows = [Row([1] * 17, [16], routes=[[0, 1]] * 8 + [[0, expert]] * 8) for expert in (1, 2)]
+    assert [len(next(make_policy().packs(rows, replay=replay)).tokens) for replay in (False, True)] == [16, 24]
+
+
+@pytest.mark.parametrize("family", PLAIN_SIZES)
+def test_a_model_off_the_fast_path_learns(family):
+    learner = make_learner(family, OptimConfig(lr=1e-2), precision="bf16")
+    losses = [learner.step([Row(list(range(12)), range(1, 12))], imitation_loss)["loss"] for _ in range(10)]
+    assert losses[-1] < losses[0] / 2
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [16, 4096])
 def test_the_loss_is_a_mean_over_tokens_under_any_split(micro_batch_tokens):
-    rows = [Row([1, 2], 0, [1], [1.0]), Row([3, 4, 5, 6], 1, [1, 2, 3], [3.0] * 3)]
+    rows = [Row([1, 2], [1], [1.0]), Row([3, 4, 5, 6], [1, 2, 3], [3.0] * 3)]
     learner = make_learner(micro_batch_tokens=micro_batch_tokens)
     assert learner.backward(rows, lambda logprobs, _, given: given + 0 * logprobs)["loss"] == 2.5
 
 
 def test_an_end_token_that_is_also_the_filler_is_trained_and_the_filler_is_not():
     seen = []
-    make_learner().backward([Row([7, 5, 0], 0, [1, 2])], lambda logprobs, *_: seen.append(len(logprobs)) or logprobs)
+    make_learner().backward([Row([7, 5, 0], [1, 2])], lambda logprobs, *_: seen.append(len(logprobs)) or logprobs)
     assert seen == [2]
 
 
@@ -64,12 +101,12 @@ def test_small_updates_add_up_in_the_fp32_master():
 
     def gradient_of_one(rows, loss):
         for master in learner.masters.values():
-            master.grad = torch.ones_like(master)
+            master.grad.fill_(1)
         return {}
 
     learner.backward = gradient_of_one
     for _ in range(100):
-        learner.step([Row([1, 2], 0, [1])], imitation_loss)
+        learner.step([Row([1, 2], [1])], imitation_loss)
     assert learner.masters["model.norm.weight"][0].item() == pytest.approx(0.9999, abs=5e-6)
 
 
@@ -78,7 +115,7 @@ def test_small_updates_add_up_in_the_fp32_master():
 def test_it_learns_through_the_quantiser(kind, precision):
     learner = make_learner("qwen3_moe", OptimConfig(kind, lr=1e-2), precision=precision)
     before = copy.deepcopy(learner.masters)
-    losses = [learner.step([Row(list(range(12)), 0, range(1, 12))], imitation_loss)["loss"] for _ in range(10)]
+    losses = [learner.step([Row(list(range(12)), range(1, 12))], imitation_loss)["loss"] for _ in range(10)]
     assert losses[-1] < losses[0] / 4
     assert not any(torch.equal(before[name], master) for name, master in learner.masters.items())
 

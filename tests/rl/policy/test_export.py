@@ -18,7 +18,7 @@ from support import MODEL_SIZES, codec, model_config, random_weights
 
 OPENING = Opening("Be as brief as you can.", "Work modulo 10. Let a = 3, b = a + 4. What is b?")
 # AutoTokenizer would replace the test tokenizer with Qwen2's own class.
-FAMILIES = [family for family in MODEL_SIZES if family != "qwen2"]
+FAMILIES = [family for family in MODEL_SIZES if family != "qwen2"] + ["mixtral"]
 CASES = [(family, packed) for family in FAMILIES for packed in (True, False)]
 STOCK_LOADER = """
 import sys, torch
@@ -35,7 +35,10 @@ assert "ninefold" not in sys.modules
 def student(family):
     """The working copy that training used: bf16, with MXFP4 weights."""
     config = model_config(family, codec().vocabulary_size, tie_word_embeddings=family != "qwen3")
-    masters, policy = random_weights(config), Policy(PolicySpec(config, config.vocab_size, True, "bf16"))
+    masters, policy = (
+        random_weights(config),
+        Policy(PolicySpec(config, config.vocab_size, True, "bf16", fast_path=False)),
+    )
     policy.load(masters)
     return config, masters, policy
 
@@ -65,7 +68,7 @@ def test_plain_from_pretrained_gives_the_weight_quantised_students_logits(export
     assert (logits - reference(torch.tensor([tokens])).logits).abs().max() > 0.02
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "granitemoe"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe"])
 def test_the_packed_export_holds_four_bit_weights(exports, family):
     config = json.loads((exports / f"{family}-True" / "config.json").read_text())
     assert config["quantization_config"]["format"] == "mxfp4-pack-quantized"

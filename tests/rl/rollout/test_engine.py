@@ -1,5 +1,6 @@
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -8,10 +9,25 @@ from ninefold.envs.catalog import FAMILIES
 from ninefold.harnesses.codec import Codec
 from ninefold.harnesses.harness import Harness, HarnessState
 from ninefold.harnesses.messages import results
+from ninefold.rl.learner.learner import Learner
+from ninefold.rl.learner.losses import imitation_loss
+from ninefold.rl.learner.optim import OptimConfig
+from ninefold.rl.policy.model import Policy
 from ninefold.rl.policy.packing import Row
-from ninefold.rl.rollout.engine import Request, TorchEngine
+from ninefold.rl.rollout.engine import Request
 from ninefold.rl.rollout.worker import play
-from support import MODEL_SIZES, codec, fixed_policy, make_policy, make_rollout, make_task, random_weights
+from support import (
+    MODEL_SIZES,
+    PLAIN_SIZES,
+    after_steps,
+    codec,
+    fixed_policy,
+    make_engine,
+    make_policy,
+    make_rollout,
+    make_task,
+    random_weights,
+)
 
 
 @dataclass(frozen=True)
@@ -31,18 +47,31 @@ def complete(engine, *requests):
     return sorted(done, key=lambda completion: completion.id)
 
 
-def conversations(policy, temperature=1.0, pause_after=None):
+def conversations(policy, temperature=1.0, pause_after=None, between=lambda: None, **engine):
     short_turns = Codec(codec().tokenizer, stop_ids=range(0, 1000, 5))
     rollouts = [
         make_rollout(make_task("relay", seed=seed // 4), Talkative("full", "hermes"), seed // 4, seed, temperature)
         for seed in range(12)
     ]
+    engine = make_engine(policy, short_turns.stop_ids, **engine)
     while any(rollout.stop is None for rollout in rollouts):
-        play(rollouts, TorchEngine(policy, short_turns.stop_ids), FAMILIES, short_turns, pause_after)
+        play(rollouts, engine, FAMILIES, short_turns, after_steps(pause_after))
+        between()
     return rollouts
 
 
-@pytest.mark.parametrize("family", MODEL_SIZES)
+def tokens_of(rollouts):
+    return [rollout.segments[0].tokens for rollout in rollouts]
+
+
+def passes(policy):
+    """A list that fills with the size of each forward pass, filler included."""
+    sizes, run = [], policy.network.run
+    policy.network.run = lambda tree, at: sizes.append(len(tree.tokens)) or run(tree, at)
+    return sizes
+
+
+@pytest.mark.parametrize("family", [*MODEL_SIZES, *PLAIN_SIZES])
 def test_engine_and_learner_agree_over_many_turns_with_qat_in_fp64(family):
     policy = make_policy(family, codec().vocabulary_size)
     rollouts = conversations(policy, temperature=0.8)
@@ -52,48 +81,121 @@ def test_engine_and_learner_agree_over_many_turns_with_qat_in_fp64(family):
         assert logprobs.tolist() == pytest.approx(row.sampling_logprobs, abs=1e-4)
 
 
-def test_pausing_changes_no_token():
+@pytest.mark.parametrize("precision", ["fp32", "fp64"])
+@pytest.mark.parametrize("share_prefixes", [True, False])
+def test_the_tree_engine_samples_what_the_plain_one_does(precision, share_prefixes):
+    options = {"vocabulary": codec().vocabulary_size, "precision": precision, "quantize": False}
+    fast = conversations(make_policy("qwen3_moe", share_prefixes=share_prefixes, **options))
+    plain = conversations(make_policy("qwen3_moe", fast_path=False, **options))
+    assert tokens_of(fast) == tokens_of(plain)
+    for one, other in zip(fast, plain, strict=True):
+        assert one.segments[0].logprobs == pytest.approx(other.segments[0].logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_pausing_changes_no_token(fast_path):
+    policy = make_policy("qwen3_moe", codec().vocabulary_size, fast_path=fast_path)
+    assert tokens_of(conversations(policy, pause_after=3)) == tokens_of(conversations(policy))
+
+
+@pytest.mark.parametrize("spare", [0, 15, 60])
+def test_a_small_cache_takes_more_steps_and_changes_nothing(spare):
     policy = make_policy("qwen3_moe", codec().vocabulary_size)
-    unbroken, paused = ([r.segments[0].tokens for r in conversations(policy, pause_after=n)] for n in (None, 3))
-    assert paused == unbroken
+    sizes = passes(policy)
+    roomy, steps = conversations(policy, record_routes=True), len(sizes)
+    tight = conversations(policy, record_routes=True, cache_tokens=max(map(len, tokens_of(roomy))) + spare)
+    assert tokens_of(tight) == tokens_of(roomy)
+    assert [r.segments[0].routes for r in tight] == [r.segments[0].routes for r in roomy]
+    assert len(sizes) - steps > steps
 
 
-def test_a_shared_prompt_and_earlier_turns_are_computed_once():
-    policy, computed = make_policy(), []
-    policy.model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel()))
-    engine, prompt = TorchEngine(policy, ()), list(range(32)) * 4
-    first = complete(engine, *(Request(id, 0, prompt, 1, id, 1.0) for id in range(8)))
-    complete(engine, *(Request(c.id, 0, [*prompt, *c.tokens, c.id], 1, c.id, 1.0) for c in first))
-    assert computed == [128, 16]
+def test_a_context_that_cannot_fit_is_an_error_and_not_a_hang():
+    with pytest.raises(MemoryError, match=r"rollout\.cache_megabytes"):
+        complete(make_engine(make_policy(), cache_tokens=8), Request(0, [1, 2, 3], 20, 0, 1.0))
+
+
+def test_when_room_is_short_lower_ids_go_first():
+    engine = make_engine(make_policy(), cache_tokens=24)
+    for id in (2, 0, 1):
+        engine.submit(Request(id, [id] * 20, 1, 0, 1.0))
+    assert [[completion.id for completion in engine.step()] for _ in range(3)] == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize(("share_prefixes", "expected"), [(True, [128, 16, 8]), (False, [1024, 1088, 136])])
+def test_a_prompt_is_computed_once_for_its_group_its_later_turns_and_other_groups(share_prefixes, expected):
+    policy, prompt = make_policy(share_prefixes=share_prefixes), list(range(32)) * 4
+    engine, sizes = make_engine(policy), passes(policy)
+    first = complete(engine, *(Request(id, prompt, 1, id, 1.0) for id in range(8)))
+    complete(engine, *(Request(c.id, [*prompt, *c.tokens, c.id], 1, c.id, 1.0) for c in first))
+    complete(engine, Request(9, [*prompt[:125], *[0] * 8], 1, 0, 1.0))
+    assert sizes == expected
+
+
+def test_replay_trains_each_token_with_the_experts_that_sampled_it():
+    policy = make_policy("qwen3_moe", codec().vocabulary_size)
+    weights = random_weights(policy.spec.config)
+    routers = [name for name in weights if name.endswith(".gate.weight")]
+
+    def reverse_the_routers():
+        weights.update({name: -weights[name] for name in routers})
+        policy.load(weights)
+
+    def gap(rows):
+        return Learner(policy, weights, OptimConfig(), 1).backward(rows, imitation_loss)["engine_gap"]
+
+    # Routers this faint choose experts and weigh them all alike, so the choice is all that reversing them changes.
+    weights.update({name: 1e-9 * weights[name] for name in routers})
+    policy.spec.config.norm_topk_prob = True
+    policy = Policy(policy.spec)
+    policy.load(weights)
+    rows = [row for rollout in conversations(policy, record_routes=True) for row in rollout.rows()]
+    reverse_the_routers()
+    assert gap(rows) < 1e-5
+    assert gap([replace(row, routes=()) for row in rows]) > 0.01
+
+
+def test_routes_recorded_before_a_pause_are_kept():
+    policy, seeds = make_policy("qwen3_moe", codec().vocabulary_size), itertools.count(1)
+    unbroken = conversations(policy, record_routes=True)
+
+    def update():
+        policy.load(random_weights(policy.spec.config, next(seeds)))
+
+    for before, after in zip(unbroken, conversations(policy, 1.0, 1, update, record_routes=True), strict=True):
+        (segment,), prompt = after.segments, after.segments[0].sampled[0]
+        assert segment.routes[:prompt] == before.segments[0].routes[:prompt]
+        assert len(segment.routes) == len(segment.tokens) - 1
+        assert segment.versions == list(range(1, len(segment.versions) + 1))
 
 
 def test_temperature_is_the_same_in_engine_and_learner():
     policy = fixed_policy([0, math.log(3)])
-    (completion,) = complete(TorchEngine(policy, ()), Request(0, 0, [0], 400, 1, 0.5))
+    (completion,) = complete(make_engine(policy, ()), Request(0, [0], 400, 1, 0.5))
     assert completion.logprobs[completion.tokens.index(1)] == pytest.approx(-0.10536, abs=1e-5)
-    assert policy.logprobs([Row([0, 1], 0, [1])], 0.5)[0].item() == pytest.approx(-0.10536, abs=1e-5)
+    assert policy.logprobs([Row([0, 1], [1])], 0.5)[0].item() == pytest.approx(-0.10536, abs=1e-5)
     assert sum(completion.tokens) / 400 == pytest.approx(0.9, abs=0.04)
 
 
 def test_greedy_takes_the_likeliest_token():
-    (completion,) = complete(TorchEngine(fixed_policy([0, 0.1, 0]), ()), Request(0, 0, [0], 20, 1, 0))
+    (completion,) = complete(make_engine(fixed_policy([0, 0.1, 0]), ()), Request(0, [0], 20, 1, 0))
     assert completion.tokens == [1] * 20
 
 
 def test_padding_rows_of_the_head_are_never_sampled_or_scored():
     policy = fixed_policy([0] * 10 + [50] * 6, vocabulary=10)
-    (completion,) = complete(TorchEngine(policy, ()), Request(0, 0, [0], 100, 1, 1.0))
+    (completion,) = complete(make_engine(policy, ()), Request(0, [0], 100, 1, 1.0))
     assert set(completion.tokens) == set(range(10))
-    learnt = policy.logprobs([Row([0, 9], 0, [1])], 1.0)[0].item()
+    learnt = policy.logprobs([Row([0, 9], [1])], 1.0)[0].item()
     assert [completion.logprobs[0], learnt] == pytest.approx([-math.log(10)] * 2)
 
 
-def test_the_cache_does_not_outlive_an_update():
-    policy, request = make_policy(), Request(0, 0, [1, 2, 3, 4, 5], 6, 7, 1.0)
-    engine = TorchEngine(policy, ())
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_the_cache_does_not_outlive_an_update(fast_path):
+    policy, request = make_policy(fast_path=fast_path), Request(0, [1, 2, 3, 4, 5], 6, 7, 1.0)
+    engine = make_engine(policy, ())
     (before,) = complete(engine, request)
     policy.load(random_weights(policy.spec.config, seed=1))
     (after,) = complete(engine, request)
-    fresh = policy.logprobs([Row([*request.context, *after.tokens], 0, range(5, 11))], 1.0)[0]
+    fresh = policy.logprobs([Row([*request.context, *after.tokens], range(5, 11))], 1.0)[0]
     assert torch.allclose(fresh, torch.tensor(after.logprobs).double(), atol=1e-5)
     assert (before.versions, after.versions) == ([1] * 6, [2] * 6)

@@ -11,7 +11,7 @@ from ninefold.harnesses.messages import CALL, END_CALL, END_THINK, THINK
 from ninefold.rl.rewards import reward
 from ninefold.rl.rollout.types import Kind, Rollout, Stop
 from ninefold.rl.rollout.worker import play
-from support import HERMES, ScriptedEngine, codec, make_rollout, make_task
+from support import HERMES, ScriptedEngine, after_steps, codec, make_rollout, make_task
 
 SEVEN = question_task("What is 3 + 4?", "7")
 RUN = (CALL, '{"name": "run"}', END_CALL)
@@ -107,7 +107,7 @@ def test_the_cap_runs_on_across_a_pause_and_the_verifier_is_asked_once(pause):
             return super().verify(task, snapshot)
 
     rollout, engine = make_rollout(max_tokens=10), ScriptedEngine(thought(50))
-    play([rollout], engine, {"reasoning": Counting()}, codec(), pause_after=pause)
+    play([rollout], engine, {"reasoning": Counting()}, codec(), after_steps(pause))
     assert rollout.sampled == pause
     play([rollout], engine, {"reasoning": Counting()}, codec())
     assert (rollout.sampled, rollout.stop, len(asked)) == (10, Stop.CAP, 1)
@@ -120,7 +120,7 @@ def test_a_rollout_can_pass_through_json_at_every_token(env):
     script = [tokens[position] for position in positions]
     rollout, engine = make_rollout(task), ScriptedEngine(script)
     while rollout.stop is None:
-        play([rollout], engine, FAMILIES, codec(), pause_after=1)
+        play([rollout], engine, FAMILIES, codec(), after_steps(1))
         rollout = Rollout.from_dict(json.loads(json.dumps(rollout.to_dict())))
     assert rollout == played(make_rollout(task), script)
     assert rollout.score == 1

@@ -10,10 +10,10 @@ from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.general.reasoning import question_task
 from ninefold.errors import InputError
 from ninefold.rl.rollout.cluster import RayConfig, local_cpus
-from ninefold.rl.rollout.pool import Pool, RolloutConfig
+from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.rollout.types import Stop
-from ninefold.rl.rollout.worker import play
-from support import ScriptedEngine, codec, make_policy, make_rollout, random_weights
+from ninefold.rl.rollout.worker import RolloutConfig, play
+from support import ScriptedEngine, after_steps, codec, make_policy, make_rollout, random_weights
 
 JOINER = """
 import sys
@@ -65,7 +65,7 @@ def test_actors_sample_from_the_latest_weights(pool):
 
 def test_math_verify_grades_inside_an_actor(pool):
     rollout, script = make_rollout(question_task("Halve one.", "0.5")), codec().turn(("\\boxed{\\frac{1}{2}}",))
-    play([rollout], ScriptedEngine(script), FAMILIES, codec(), pause_after=len(script) - 1)
+    play([rollout], ScriptedEngine(script), FAMILIES, codec(), after_steps(len(script) - 1))
     # All that is left for the actor's policy to say is the end of the turn.
     policy = make_policy(vocabulary=codec().vocabulary_size)
     weights = {name: torch.ones_like(p) * ("proj" not in name) for name, p in policy.parameters.items()}

@@ -6,7 +6,8 @@ from support import ended
 
 
 def course():
-    return Reinforcement(SimpleNamespace(seed=0), RlConfig(), ("coding", "low"), [], Budgets({}, {}), [1.0])
+    bench = SimpleNamespace(seed=0, sample=None, policy=SimpleNamespace(version=1))
+    return Reinforcement(bench, RlConfig(), ("coding", "low"), [], Budgets({}, {}), [1.0])
 
 
 def test_advantages_use_the_override_and_leave_out_crashes_and_equal_groups():

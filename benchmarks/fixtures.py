@@ -1,0 +1,87 @@
+"""A task, a harness and an engine wrapper that make any model's episodes exactly as long as a workload says."""
+
+import random
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from benchmarks import workloads
+from benchmarks.workloads import Workload
+from ninefold import seeds
+from ninefold.envs.general.reasoning import AnswerSheet, Reasoning
+from ninefold.envs.types import Call, Environment, Snapshot, Task, Tool, Verdict
+from ninefold.harnesses.harness import Harness, HarnessState
+from ninefold.harnesses.messages import Opening, Pieces, results
+from ninefold.rl.policy.model import Policy
+from ninefold.rl.rollout.engine import Completion, Engine, Request
+from ninefold.rl.rollout.worker import Worker
+
+OBSERVATION = "The search found three files, and none of them has changed since the last time that you looked."
+
+
+class SlowTool(AnswerSheet):
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self._seconds = seconds
+
+    def call(self, call: Call) -> str:
+        time.sleep(self._seconds)
+        return OBSERVATION
+
+
+class Chatter(Reasoning):
+    def open(self, task: Task) -> SlowTool:
+        return SlowTool(task.data["tool_seconds"])
+
+    def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
+        return Verdict(workloads.reward(snapshot["reply"]), "arbitrary")
+
+
+@dataclass(frozen=True)
+class FixedTurns(Harness):
+    """Treats every turn but the last as a tool call."""
+
+    turns: int = 1
+
+    def start(self, prompt: str, tools: tuple[Tool, ...], effort: str) -> tuple[HarnessState, Opening]:
+        return HarnessState(), Opening(workloads.SYSTEM, prompt)
+
+    def advance(self, state: HarnessState, pieces: Pieces, env: Environment) -> tuple[HarnessState, Pieces | None]:
+        state = HarnessState(state.turns + 1)
+        if state.turns < self.turns:
+            return state, results([env.call(Call("search"))])
+        env.submit(str(pieces))
+        return state, None
+
+
+class FixedLengths:
+    """Ends a turn when it has its length, by writing the end of turn over its last token."""
+
+    def __init__(self, engine: Engine, workload: Workload, end_of_turn: int, observation_tokens: int) -> None:
+        self._engine, self._workload, self._end_of_turn = engine, workload, end_of_turn
+        self._period = workload.turn_tokens + observation_tokens
+        self.abort = engine.abort
+
+    def submit(self, request: Request) -> None:
+        so_far = (len(request.context) - self._workload.prompt_tokens) % self._period
+        self._engine.submit(replace(request, max_tokens=self._workload.turn_tokens - so_far))
+
+    def step(self) -> list[Completion]:
+        completions = self._engine.step()
+        for completion in completions:
+            completion.tokens[-1] = self._end_of_turn
+        return completions
+
+
+def worker_for(workload: Workload) -> type[Worker]:
+    class FixedWorker(Worker):
+        def engine(self, policy: Policy, stop_ids: Any) -> Engine:
+            observation = self._codec.observation(results([OBSERVATION]))
+            return FixedLengths(super().engine(policy, ()), workload, self._codec.end_of_turn, len(observation))
+
+    return FixedWorker
+
+
+def turns_of(workload: Workload, seed: int) -> int:
+    chance = 1 - random.Random(seeds.derive("turns", seed)).random()
+    return min(workload.turns, int(1 / chance)) if workload.long_tail else workload.turns

@@ -1,0 +1,56 @@
+"""One side on one workload, in a process of its own, with the memory of its whole process tree watched."""
+
+import contextlib
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import psutil
+
+from benchmarks.workloads import WORKLOADS
+
+_SECONDS_BETWEEN_LOOKS = 1.0
+_QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    steps: list[dict[str, float]]
+    """Without the first, which pays for start-up."""
+    peak_gb: float
+    """Proportional set size, summed over every process."""
+    main_peak_gb: float
+
+    def mean(self, name: str) -> float:
+        return fmean(step[name] for step in self.steps)
+
+
+def measure(side: str, workload: str, steps: int, **options: Any) -> Measurement:
+    print(f"{workload}: {side} {options or ''}", file=sys.stderr)
+    with tempfile.NamedTemporaryFile("r") as result, tempfile.TemporaryFile("w+") as output:
+        words = [sys.executable, "-m", __name__, json.dumps([side, workload, steps + 1, options, result.name])]
+        child = psutil.Popen(words, stdout=output, stderr=subprocess.STDOUT, env=os.environ | _QUIET)
+        peak = main_peak = 0
+        while child.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                sizes = [process.memory_full_info().pss for process in (child, *child.children(recursive=True))]
+                peak, main_peak = max(peak, sum(sizes)), max(main_peak, sizes[0])
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        if child.returncode:
+            output.seek(0)
+            raise RuntimeError(f"{side} failed on {workload}:\n{output.read()}")
+        return Measurement(json.load(result)[1:], peak / 1e9, main_peak / 1e9)
+
+
+if __name__ == "__main__":
+    side, workload, steps, options, path = json.loads(sys.argv[1])
+    module = importlib.import_module(f"benchmarks.{side}_side")
+    Path(path).write_text(json.dumps(module.run(WORKLOADS[workload], steps, **options)))

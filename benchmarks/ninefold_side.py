@@ -1,0 +1,80 @@
+"""Ninefold's real step: the expert stage's course and loop, Ray actors, weight publication and the optimiser."""
+
+import contextlib
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks import fixtures, workloads
+from benchmarks.workloads import Workload
+from ninefold.config import Config
+from ninefold.envs.types import Task
+from ninefold.harnesses.rotation import Rotation
+from ninefold.preflight import policy_spec
+from ninefold.rl.budgets import Budgets
+from ninefold.rl.learner.learner import Learner
+from ninefold.rl.learner.optim import OptimConfig
+from ninefold.rl.loop import Lesson, train
+from ninefold.rl.policy.base import from_pretrained
+from ninefold.rl.policy.hardware import choose_device, keep_freed_memory
+from ninefold.rl.policy.model import Policy
+from ninefold.rl.rollout.partial import PartialConfig
+from ninefold.rl.rollout.pool import Pool
+from ninefold.rl.rollout.types import Limits, Rollout
+from ninefold.rl.rollout.worker import RolloutConfig
+from ninefold.rl.stages.expert import Reinforcement, RlConfig
+from ninefold.rl.stages.workbench import Workbench
+from ninefold.rl.tracking import Tracker, WandbConfig
+
+_CONTEXT = 4096
+
+
+def run(
+    workload: Workload,
+    steps: int,
+    partial: dict[str, Any] | None = None,
+    rollout: dict[str, Any] | None = None,
+    **settings: Any,
+) -> list[dict[str, float]]:
+    keep_freed_memory()
+    rl = RlConfig(workload.prompts, workloads.SAMPLES, partial=PartialConfig(**partial or {}))
+    rl.optim = OptimConfig("adamw", workloads.LEARNING_RATE)
+    defaults: dict[str, Any] = {"quant": "none", "micro_batch_tokens": 1024, "max_context": _CONTEXT}
+    config = Config(
+        rollout=RolloutConfig(**{"actors": 1, "cpus_per_actor": 2} | (rollout or {})), **defaults | settings
+    )
+    base = from_pretrained(workloads.MODEL)
+    policy = Policy(policy_spec(config, base, choose_device("auto")))
+    learner = Learner(policy, base.weights(), rl.optim, steps)
+    # Paused groups let a step draw more than its prompts.
+    texts = workloads.prompts(base.codec.tokenizer, workload, 2 * steps * workload.prompts)
+    tasks = [Task("chatter", text, text, {"tool_seconds": workload.tool_seconds}) for text in texts]
+
+    class Bench(Workbench):
+        def rollout(self, cell: Any, task: Task, harness: Any, group: int, seed: int, *_: Any, **__: Any) -> Rollout:
+            harness = fixtures.FixedTurns("terse", "hermes", turns=fixtures.turns_of(workload, seed))
+            return Rollout(task, harness, *cell, "", Limits(_CONTEXT, _CONTEXT), group, seed)
+
+    class Counted(Reinforcement):
+        def weigh(self, batch: list[Rollout]) -> Lesson:
+            lesson = super().weigh(batch)
+            trained = sum(len(row.trained) for row in lesson.rows)
+            if trained != sum(rollout.sampled for rollout in batch):
+                raise RuntimeError("a group was skipped")
+            if {row.trained[0] for row in lesson.rows} != {workload.prompt_tokens}:
+                raise RuntimeError("a prompt is not of the workload's length")
+            return replace(lesson, metrics=lesson.metrics | {"tokens": trained})
+
+    pool = Pool(config.rollout, config.ray, base.codec, {"chatter": fixtures.Chatter()}, fixtures.worker_for(workload))
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(pool):
+        tracker = Tracker(WandbConfig("disabled"), Path(folder), base.codec, {})
+        bench = Bench(
+            0, policy, base.codec, pool, Rotation(config.harness, []), {}, {}, _CONTEXT, config.probe, tracker
+        )
+        course = Counted(bench, rl, ("any", "any"), tasks, Budgets(dict.fromkeys(texts, _CONTEXT), {}), [1.0] * steps)
+        with tracker.stage("ninefold") as log:
+            train(learner, course, list, 0, log)
+        logged = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [step | {"seconds": step["seconds/collect"] + step["seconds/learn"]} for step in logged]

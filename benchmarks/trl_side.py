@@ -1,0 +1,62 @@
+"""TRL's GRPOTrainer, at the fastest settings found for it on a CPU. docs/performance.md lists what else was tried."""
+
+import itertools
+import tempfile
+import time
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks import workloads
+from benchmarks.workloads import Workload
+from ninefold.rl.policy.hardware import has_fast_bf16
+
+
+def run(
+    workload: Workload, steps: int, micro_batch: int = 4, attention: str = "sdpa", weights: str = "float32", **more: Any
+) -> list[dict[str, float]]:
+    tokenizer = AutoTokenizer.from_pretrained(workloads.MODEL)
+    texts = workloads.prompts(tokenizer, workload, steps * workload.prompts)
+    sampled: list[int] = []
+    ends: list[float] = []
+
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        sampled.append(sum(map(len, completion_ids)))
+        return [workloads.reward(tokenizer.decode(ids)) for ids in completion_ids]
+
+    class Clock(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            ends.append(time.perf_counter())
+
+        on_step_end = on_train_begin
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {
+            "model_init_kwargs": {"dtype": weights, "attn_implementation": attention},
+            "use_cpu": not torch.cuda.is_available(),
+            "bf16": torch.cuda.is_available() or has_fast_bf16("cpu"),
+            "gradient_checkpointing": False,
+            "optim": "adamw_torch_fused",
+            "learning_rate": workloads.LEARNING_RATE,
+            "beta": 0.0,
+            "num_generations": workloads.SAMPLES,
+            "per_device_train_batch_size": micro_batch,
+            "gradient_accumulation_steps": workload.prompts * workloads.SAMPLES // micro_batch,
+            "max_completion_length": workload.turn_tokens,
+            "generation_kwargs": {"min_new_tokens": workload.turn_tokens},
+            "max_steps": steps,
+            "save_strategy": "no",
+            "report_to": "none",
+        }
+        GRPOTrainer(
+            workloads.MODEL,
+            reward,
+            GRPOConfig(folder, **settings | more),
+            Dataset.from_list([{"prompt": workloads.messages(text)} for text in texts]),
+            callbacks=[Clock()],
+        ).train()
+    spans = itertools.pairwise(ends)
+    return [{"seconds": end - start, "tokens": tokens} for (start, end), tokens in zip(spans, sampled, strict=True)]

@@ -1,0 +1,54 @@
+"""What both sides are given: the model, the prompts, the lengths and the reward."""
+
+import itertools
+import random
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLES = 8
+LEARNING_RATE = 1e-6
+SYSTEM = "You are a helpful assistant."
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int
+    turn_tokens: int
+    """Every turn samples exactly this many, whatever the model says."""
+    turns: int = 1
+    long_tail: bool = False
+    """Whether `turns` is only the most: the chance of n turns or more is then 1/n."""
+    tool_seconds: float = 0.0
+    prompts: int = 4
+
+
+WORKLOADS = {
+    "A": Workload(267, 64),
+    "B": Workload(41, 128),
+    "C": Workload(267, 16, turns=4),
+    "D": Workload(41, 16, turns=32, long_tail=True, tool_seconds=0.5),
+    "A10": Workload(267, 64, prompts=40),
+}
+
+
+def messages(text: str) -> list[dict[str, str]]:
+    return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}]
+
+
+def prompts(tokenizer: Any, workload: Workload, count: int) -> list[str]:
+    """Random words, so that no two prompts share more than the system message."""
+    words = sorted(token[1:] for token in tokenizer.get_vocab() if token[0] == "Ġ" and token[1:].isalpha())
+    whole = [word for word in words if word.isascii() and len(tokenizer.encode(f" {word}")) == 1]
+    framing = len(tokenizer.apply_chat_template(messages("Read"), add_generation_prompt=True)["input_ids"])
+    rng = random.Random(0)
+    return [
+        " ".join(itertools.chain(["Read"], rng.choices(whole, k=workload.prompt_tokens - framing)))
+        for _ in range(count)
+    ]
+
+
+def reward(reply: str) -> float:
+    """Arbitrary, and different for different replies, so that no group can be skipped."""
+    return zlib.crc32(reply.encode()) / 2**32

@@ -1,0 +1,104 @@
+import json
+import random
+import threading
+from collections import Counter
+
+import pytest
+
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.coding.repair import Repair
+from ninefold.harnesses.demonstrations import demonstrate
+from ninefold.rl.rollout.partial import Backlog, PartialConfig, Quota
+from ninefold.rl.rollout.types import Rollout
+from ninefold.rl.rollout.worker import play
+from support import HERMES, ScriptedEngine, after_steps, codec, make_rollout, make_task
+
+
+def reply(length):
+    return codec().turn(("1" * (length - 1),))
+
+
+def lengths_when_paused(quota, *groups):
+    rollouts = [make_rollout(group=number) for number, group in enumerate(groups) for _ in group]
+    engine = ScriptedEngine(*(reply(length) for group in groups for length in group))
+    play(rollouts, engine, FAMILIES, codec(), quota.watch(rollouts))
+    return [rollout.sampled for rollout in rollouts]
+
+
+@pytest.mark.parametrize(
+    ("quota", "groups", "expected"),
+    [
+        (Quota(1.0), [(2, 3), (4, 9)], [2, 3, 4, 9]),
+        (Quota(0.75), [(2, 3), (4, 9)], [2, 3, 4, 4]),
+        (Quota(0.5), [(2, 6), (3, 9)], [2, 6, 3, 6]),
+        (Quota(0.3, frozenset({1})), [(2, 2), (3, 7), (9, 9)], [2, 2, 3, 7, 7, 7]),
+    ],
+    ids=["waits for all", "share reached", "needs a whole group", "needs the due group"],
+)
+def test_when_sampling_pauses(quota, groups, expected):
+    assert lengths_when_paused(quota, *groups) == expected
+
+
+def solution(task):
+    tokens, positions = codec().transcript(demonstrate(FAMILIES[task.env], task, HERMES, "Go.", 1.0))
+    return [tokens[position] for position in positions]
+
+
+@pytest.mark.parametrize("max_staleness", [0, 1, 3])
+@pytest.mark.parametrize("tool_threads", [0, 4])
+def test_every_group_trains_once_whole_and_in_time(max_staleness, tool_threads):
+    rng, scripts, began, offered, step = random.Random(0), {}, {}, [], 0
+
+    def draw(group):
+        began[group] = step
+        task = make_task("relay", level=rng.choice([1, 1, 1, 7]), seed=group)
+        scripts[group] = solution(task)
+        return [make_rollout(task, group=group) for _ in range(2)]
+
+    def sample(rollouts, quota):
+        offered.append([rollout.group for rollout in rollouts if rollout.stop is None])
+        engine = ScriptedEngine(*(scripts[r.group][r.sampled :] for r in rollouts if r.stop is None))
+        play(rollouts, engine, FAMILIES, codec(), quota.watch(rollouts), tool_threads)
+        return [Rollout.from_dict(json.loads(json.dumps(rollout.to_dict()))) for rollout in rollouts]
+
+    backlog, trained, ages = Backlog(PartialConfig(0.5, max_staleness), 6, 2, 8, draw, sample), Counter(), set()
+    for step in range(8):
+        batch = backlog.collect(step)
+        assert set(Counter(rollout.group for rollout in batch).values()) == {2}
+        assert {rollout.score for rollout in batch} == {1}
+        trained.update({rollout.group for rollout in batch})
+        ages |= {step - began[rollout.group] for rollout in batch}
+    assert trained == dict.fromkeys(began, 1)
+    assert max(ages) == max_staleness
+    assert all(groups == sorted(groups) and 10 < len(groups) <= 12 for groups in offered)
+
+
+def test_staleness_counts_updates_since_each_token_was_sampled():
+    rollout = make_rollout()
+    play([rollout], ScriptedEngine(reply(4)), FAMILIES, codec())
+    rollout.segments[0].versions = [2, 5, 5, 5]
+    metrics = Backlog(PartialConfig(), 1, 1, 1, None, None).describe([rollout], version=5)
+    assert (metrics["staleness/mean"], metrics["staleness/max"]) == (0.75, 3)
+
+
+def test_others_go_on_while_a_tool_is_slow_and_a_pause_waits_for_it():
+    task, others_done = make_task("repair"), threading.Event()
+
+    class Slow(Repair):
+        def open(self, task):
+            env = super().open(task)
+            call = env.call
+            env.call = lambda made: call(made) if others_done.wait(60) else pytest.fail("sampling waited")
+            return env
+
+    def enough():
+        if other.stop:
+            others_done.set()
+        return others_done.is_set()
+
+    slow, other, script = make_rollout(task), make_rollout(), solution(task)
+    play([slow, other], ScriptedEngine(script, reply(200)), FAMILIES | {"repair": Slow()}, codec(), enough, 2)
+    expected = make_rollout(task)
+    play([expected], ScriptedEngine(script), FAMILIES, codec(), after_steps(slow.sampled))
+    assert slow.state.turns == 1
+    assert slow == expected
