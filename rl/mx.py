@@ -26,7 +26,7 @@ def fake_quantize(tensor: Tensor, format: Format) -> Tensor:
     """
     if tensor.requires_grad and torch.is_grad_enabled():
         return _StraightThrough.apply(tensor, format)
-    if format in _BITS and tensor.ndim and tensor.shape[-1] % BLOCK == 0 and native.covers(tensor):
+    if format in _BITS and tensor.ndim and native.covers(tensor, multiple=BLOCK):
         tensor = tensor.contiguous()
         native.call("fake_quantize", tensor, out := torch.empty_like(tensor), tensor.numel(), _BITS[format])
         return out

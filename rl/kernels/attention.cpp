@@ -124,32 +124,50 @@ struct Workspace {
         }
     }
 
+    // G lanes of one query, with features across the vector.
+    template <int G>
     void forward_alone(const Tile& tile, Index lane, const T* query, const T* key, const T* value, float scale, T* out) {
         constexpr int N = W / LANES;
-        Index count = tile.visible(lane), at = tile.query_at(lane);
-        weights.assign(count + LANES, -INFINITY);
-        Floats q[N], mixed[N] = {}, total = {};
-        for (int d = 0; d < N; d++) q[d] = load(query + at + d * LANES) * scale;
-        float peak = -INFINITY;
+        Index count = tile.visible(lane), at = tile.query_at(lane), pitch = (count + LANES - 1) / LANES * LANES;
+        weights.assign(G * pitch, -INFINITY);
+        float *w = weights.data(), totals[G];
+        Floats q[G][N], mixed[G][N] = {};
+        for (int g = 0; g < G; g++)
+            for (int d = 0; d < N; d++) q[g][d] = load(query + at + g * W + d * LANES) * scale;
         for (Index j = 0; j < count; j++) {
-            Floats products = {};
-            for (int d = 0; d < N; d++) products += q[d] * load(key + tile.key_at(j) + d * LANES);
-            if (lane == 0) __builtin_prefetch(value + tile.key_at(j)), __builtin_prefetch(value + tile.key_at(j) + W / 2);
-            peak = larger(peak, weights[j] = sum(products));
+            for (Index d = 0, ahead = tile.key_at(smaller(j + 8, count - 1)); d < W; d += 64 / sizeof(T))
+                __builtin_prefetch(key + ahead + d), __builtin_prefetch(value + ahead + d);
+            Floats products[G] = {};
+            for (int d = 0; d < N; d++)
+                for (int g = 0; g < G; g++) products[g] += q[g][d] * load(key + tile.key_at(j) + d * LANES);
+            for (int g = 0; g < G; g++) w[g * pitch + j] = sum(products[g]);
         }
-        for (float* w = weights.data(); w < &weights[count]; w += LANES)
-            store(w, exponential(load(w) - peak)), total += load(w);
+        for (int g = 0; g < G; g++) {
+            Floats peaks = load(w + g * pitch), total = {};
+            for (Index i = g * pitch; i < (g + 1) * pitch; i += LANES) peaks = larger(peaks, load(w + i));
+            float peak = fold(peaks, larger);
+            for (Index i = g * pitch; i < (g + 1) * pitch; i += LANES)
+                store(w + i, exponential(load(w + i) - peak)), total += load(w + i);
+            totals[g] = sum(total);
+        }
         for (Index j = 0; j < count; j++)
-            for (int d = 0; d < N; d++) mixed[d] += weights[j] * load(value + tile.key_at(j) + d * LANES);
-        for (int d = 0; d < N; d++) store(out + at + d * LANES, mixed[d] / sum(total));
+            for (int d = 0; d < N; d++)
+                for (int g = 0; g < G; g++) mixed[g][d] += w[g * pitch + j] * load(value + tile.key_at(j) + d * LANES);
+        for (int g = 0; g < G; g++)
+            for (int d = 0; d < N; d++) store(out + at + g * W + d * LANES, mixed[g][d] / totals[g]);
     }
 
     void forward(const Tile& tile, const T* query, const T* key, const T* value, float scale, T* out) {
-        if (tile.lanes <= TILE / 4) {
-            for (Index lane = 0; lane < tile.lanes; lane++) forward_alone(tile, lane, query, key, value, scale, out);
-        } else {
+        if (tile.lanes > TILE / 4) {
             weigh(tile, Block(tile, query, scale), key, value);
-            blend(tile, weights, values, 1, out);
+            return blend(tile, weights, values, 1, out);
+        }
+        for (Index lane = 0, count; lane < tile.lanes; lane += count) {
+            count = 1;
+            while (count < 3 && lane + count < tile.lanes && tile.query(lane + count) == tile.query(lane)) count++;
+            if (count == 1) forward_alone<1>(tile, lane, query, key, value, scale, out);
+            if (count == 2) forward_alone<2>(tile, lane, query, key, value, scale, out);
+            if (count == 3) forward_alone<3>(tile, lane, query, key, value, scale, out);
         }
     }
 

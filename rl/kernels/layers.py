@@ -16,7 +16,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """[..., 2 * width] to [..., width]."""
-    if native.covers(gate_up) and gate_up.shape[-1] % 32 == 0:
+    if native.covers(gate_up, multiple=32):
         return _Swiglu.apply(gate_up.contiguous())
     gate, up = gate_up.chunk(2, -1)
     return nn.functional.silu(gate) * up

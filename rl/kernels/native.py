@@ -19,12 +19,11 @@ _log = logging.getLogger(__name__)
 _FOLDER = Path(__file__).parent
 _ELEMENTS = {torch.float32: "float", torch.bfloat16: "bf16"}
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-Wno-psabi"]
-_WIDEST_VECTOR = 16
 
 
-def covers(tensor: Tensor) -> bool:
-    """Whether there are kernels for this tensor's device, type and last axis."""
-    return tensor.is_cpu and tensor.shape[-1] % _WIDEST_VECTOR == 0 and library(tensor.dtype) is not None
+def covers(tensor: Tensor, multiple: int = 16) -> bool:
+    """Whether there are kernels for this tensor's device, type and last axis. The widest vector has 16 lanes."""
+    return tensor.is_cpu and tensor.shape[-1] % multiple == 0 and library(tensor.dtype) is not None
 
 
 def call(name: str, first: Tensor, *rest: Tensor | int | float) -> None:

@@ -3,7 +3,10 @@
 
 // Lanes past `used` get a logit that no softmax can see.
 static Floats scaled(const T* row, Index at, Index used, float scale) {
-    Floats v = load(row + at) * scale;
+    if (at + LANES <= used) return load(row + at) * scale;
+    T last[LANES] = {};
+    for (Index i = at; i < used; i++) last[i - at] = row[i];
+    Floats v = load(last) * scale;
     for (Index lane = larger(used - at, Index{0}); lane < LANES; lane++) v[lane] = -1e30f;
     return v;
 }
@@ -34,7 +37,9 @@ void logprob_backward(const T* logits, const Index* targets, const float* log_to
         for (Index i = 0; i < width; i += LANES) {
             Floats d = -exponential(scaled(logits + row * width, i, used, scale) - log_totals[row]);
             if (targets[row] >= i && targets[row] < i + LANES) d[targets[row] - i] += 1;
-            store(d_logits + row * width + i, d * (d_logprobs[row] * scale));
+            T last[LANES], *to = d_logits + row * width + i;
+            store(i + LANES <= width ? to : last, d * (d_logprobs[row] * scale));
+            if (i + LANES > width) memcpy(to, last, (width - i) * sizeof(T));
         }
 }
 }

@@ -15,7 +15,7 @@ def log_softmax(logits: Tensor, used: int, scale: float | Tensor) -> Tensor:
 
 def target_logprobs(logits: Tensor, targets: Tensor, used: int, scale: float) -> tuple[Tensor, Tensor]:
     """Each row's log-probability of its target, and its entropy, which has no gradient."""
-    if native.covers(logits):
+    if native.covers(logits, multiple=1):
         return _TargetLogprobs.apply(logits.contiguous(), targets.contiguous(), used, float(scale))
     every = log_softmax(logits, used, scale)
     return every.gather(1, targets[:, None]).squeeze(1), -(every.detach().exp() * every.detach()).sum(-1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ninefold.rl.kernels.layers import rms_norm, rotate, swiglu
+from ninefold.rl.kernels.linear import linear
 from ninefold.rl.mx import fake_quantize
 from ninefold.rl.policy import experts
 from ninefold.rl.policy.packing import Pack
@@ -71,7 +72,7 @@ class Decoder:
         return self.run(batch, batch.predictors)[0]
 
     def logits(self, features: Tensor) -> Tensor:
-        return nn.functional.linear(features, self._head)
+        return linear(features, self._head)
 
     def run(self, tree: Tree, at: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The last hidden states [len(at), width], and for each MoE layer the experts that every node used."""
@@ -122,4 +123,4 @@ class Decoder:
 
 
 def _linear(x: Tensor, layer: dict[str, Tensor], name: str) -> Tensor:
-    return nn.functional.linear(x, layer[name], layer.get(f"{name}.bias"))
+    return linear(x, layer[name], layer.get(f"{name}.bias"))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ninefold.rl.kernels.layers import swiglu
+from ninefold.rl.kernels.linear import linear
 from ninefold.rl.policy.hardware import padded
 
 Rounding = Callable[[Tensor], Tensor]
@@ -30,7 +31,7 @@ def _every_expert(
 ) -> Tensor:
     """Two large products, with unchosen experts weighted by zero, beat many small ones."""
     gates = weights.new_zeros(len(hidden), len(down)).scatter(1, chosen, weights)
-    inner = swiglu(nn.functional.linear(hidden, gate_up.flatten(0, 1)).unflatten(1, (len(down), -1)))
+    inner = swiglu(linear(hidden, gate_up.flatten(0, 1)).unflatten(1, (len(down), -1)))
     return (rounded(inner) * gates.unsqueeze(-1)).flatten(1) @ down.mT.flatten(0, 1)
 
 
@@ -43,7 +44,7 @@ def _chosen_experts(
     outputs = []
     for inputs, first, second in zip(routed, gate_up.unbind(), down.unbind(), strict=True):
         if count := len(inputs):
-            inner = swiglu(nn.functional.pad(inputs, (0, 0, 0, padded(count) - count)) @ first.T)
-            outputs.append((rounded(inner) @ second.T)[:count])
+            inner = swiglu(linear(nn.functional.pad(inputs, (0, 0, 0, padded(count) - count)), first))
+            outputs.append(linear(rounded(inner), second)[:count])
     unsorted = torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape)
     return (unsorted * weights.unsqueeze(-1)).sum(1)

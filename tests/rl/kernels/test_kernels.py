@@ -13,6 +13,7 @@ from ninefold.rl import mx
 from ninefold.rl.kernels import native
 from ninefold.rl.kernels.attention import Runs, attend
 from ninefold.rl.kernels.layers import rms_norm, rotate, swiglu
+from ninefold.rl.kernels.linear import linear
 from ninefold.rl.kernels.softmax import target_logprobs
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
@@ -68,13 +69,22 @@ def test_rotate(dtype, width):
     assert_agree(lambda x: rotate(x, cos, sin), dtype, (300, 3, width))
 
 
-@pytest.mark.parametrize("used", [320, 313, 5])
+@pytest.mark.parametrize("used", [325, 320, 313, 5])
 @pytest.mark.parametrize("spread", [1, 50])
 def test_target_logprobs(dtype, used, spread):
-    targets, logits = torch.randint(used, (200,)), (spread * torch.randn(200, 320)).to(dtype)
+    targets, logits = torch.randint(used, (200,)), (spread * torch.randn(200, 325)).to(dtype)
     assert_agree(lambda x: target_logprobs(x, targets, used, 0.7)[0], dtype, logits.shape, spread=spread)
     fast, plain = (target_logprobs(x, targets, used, 0.7)[1] for x in (logits, logits.double()))
     assert (fast - plain).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("rows", [1, 16, 17, 48])
+@pytest.mark.parametrize("outputs", [3, 1001])
+def test_linear(dtype, rows, outputs):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((rows, 96), (outputs, 96), outputs))
+    with torch.no_grad():
+        fast, plain = linear(x, weight, bias), x.double() @ weight.double().T + bias
+    assert (fast - plain).abs().max() <= TOLERANCES[dtype] * plain.abs().max()
 
 
 def random_runs(nodes):
