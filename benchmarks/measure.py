@@ -10,7 +10,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 from typing import Any
 
 import psutil
@@ -24,19 +24,22 @@ _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", 
 @dataclass(frozen=True)
 class Measurement:
     steps: list[dict[str, float]]
-    """Without the first, which pays for start-up."""
     peak_gb: float
     """Proportional set size, summed over every process."""
     main_peak_gb: float
 
-    def mean(self, name: str) -> float:
-        return fmean(step[name] for step in self.steps)
+    def median(self, name: str) -> float:
+        return median(step[name] for step in self.steps)
+
+    def total(self, name: str) -> float:
+        return sum(step[name] for step in self.steps)
 
 
-def measure(side: str, workload: str, steps: int, **options: Any) -> Measurement:
+def measure(side: str, workload: str, steps: int, warm_up: int = 1, **options: Any) -> Measurement:
+    """The first `warm_up` steps pay for start-up, and count towards memory alone."""
     print(f"{workload}: {side} {options or ''}", file=sys.stderr)
     with tempfile.NamedTemporaryFile("r") as result, tempfile.TemporaryFile("w+") as output:
-        words = [sys.executable, "-m", __name__, json.dumps([side, workload, steps + 1, options, result.name])]
+        words = [sys.executable, "-m", __name__, json.dumps([side, workload, warm_up + steps, options, result.name])]
         child = psutil.Popen(words, stdout=output, stderr=subprocess.STDOUT, env=os.environ | _QUIET)
         peak = main_peak = 0
         while child.poll() is None:
@@ -47,7 +50,7 @@ def measure(side: str, workload: str, steps: int, **options: Any) -> Measurement
         if child.returncode:
             output.seek(0)
             raise RuntimeError(f"{side} failed on {workload}:\n{output.read()}")
-        return Measurement(json.load(result)[1:], peak / 1e9, main_peak / 1e9)
+        return Measurement(json.load(result)[warm_up:], peak / 1e9, main_peak / 1e9)
 
 
 if __name__ == "__main__":

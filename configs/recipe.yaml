@@ -9,6 +9,11 @@ efforts:
   high: Be careful, but skip what is unlikely to matter.
   low: Be as brief as you can.
 
+rl:
+  partial: {share: 0.9}
+mopd:
+  partial: {share: 0.9}
+
 domains:
   general:
     env: reasoning

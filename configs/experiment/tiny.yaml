@@ -14,32 +14,32 @@ domains:
     max_tokens: 32
     max_reply_tokens: 8
     experts:
-      max: {steps: 30}
+      max: {steps: 45}
       high: {steps: 60}
-      low: {steps: 30}
+      low: {steps: 40}
   agents:
     sft_batch: 8
     max_tokens: 80
     experts:
-      max: {steps: 36}
-      high: {steps: 15}
+      max: {steps: 50}
+      high: {steps: 28}
       low: {steps: 20}
   coding:
     sft_batch: 5
     max_tokens: 100
     experts:
-      max: {steps: 30}
-      high: {steps: 15}
+      max: {steps: 40}
+      high: {steps: 25}
       low: {steps: 30}
 
 sft:
-  steps: 2000
+  steps: 2400
   optim: {lr: 4e-3, weight_decay: 0.05, warmup_steps: 20, decay_share: 0.5}
-budget: {tasks: 192, samples: 8}
+budget: {tasks: 256, samples: 8}
 rl:
-  prompts: 16
+  prompts: 28
   samples: 8
-  optim: {lr: 1e-3, momentum: 0.8, decay_share: 0.7}
+  optim: {lr: 8e-4, momentum: 0.8, decay_share: 0.7}
 trajectories: {per_expert: 500}
 warmup:
   steps: 320

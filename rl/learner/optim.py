@@ -1,6 +1,6 @@
 """Muon and AdamW over the master weights, and the learning-rate schedule."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,13 +55,24 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for weight in group["params"]:
-                if not self.state[weight]:
-                    self.state[weight]["momentum"] = torch.zeros_like(weight)
-                average = self.state[weight]["momentum"].lerp_(weight.grad, 1 - group["momentum"])
-                update = _orthogonalize(weight.grad.lerp(average, group["momentum"]))
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.add_(update, alpha=-group["lr"] * 0.2 * max(weight.shape[-2:]) ** 0.5)
+            for weights in _batches(group["params"]):
+                shape = weights[0].shape
+                updates = _orthogonalize(torch.stack([self._direction(w, group["momentum"]) for w in weights]))
+                for weight, update in zip(weights, updates, strict=True):
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    weight.add_(update, alpha=-group["lr"] * 0.2 * max(shape[-2:]) ** 0.5)
+
+    def _direction(self, weight: Any, momentum: float) -> Tensor:
+        if not self.state[weight]:
+            self.state[weight]["momentum"] = torch.zeros_like(weight)
+        return weight.grad.lerp(self.state[weight]["momentum"].lerp_(weight.grad, 1 - momentum), momentum)
+
+
+def _batches(weights: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Small weights of one shape go together, since each alone would be all overhead."""
+    for shape in dict.fromkeys(weight.shape for weight in weights):
+        alike, size = [weight for weight in weights if weight.shape == shape], max(1, (1 << 20) // shape.numel())
+        yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
 def _orthogonalize(update: Tensor) -> Tensor:

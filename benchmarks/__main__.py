@@ -1,0 +1,114 @@
+"""`make bench`: a table for each comparison, and then every figure as one line of JSON."""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+
+import torch
+
+from benchmarks import workloads
+from benchmarks.measure import Measurement, measure
+from benchmarks.workloads import WORKLOADS, Workload
+from ninefold.rl.policy.base import from_pretrained
+from ninefold.rl.policy.hardware import PRECISIONS, choose_device, choose_precision
+from ninefold.rl.policy.model import skeleton
+
+Figures = dict[str, float]
+
+
+def against_trl(name: str, steps: int) -> Figures:
+    workload = WORKLOADS[name]
+    ours, theirs = measure("ninefold", name, steps), measure("trl", name, steps)
+    counts = {step["tokens"] for step in ours.steps + theirs.steps}
+    if counts != {workload.prompts * workloads.SAMPLES * workload.turn_tokens}:
+        raise RuntimeError(f"the two sides sampled different numbers of tokens: {counts}")
+    seconds, rate = ours.median("seconds"), matrix_rate()
+    figures = {"ratio": theirs.median("seconds") / seconds, **summary("ninefold", ours), **summary("trl", theirs)}
+    figures |= {"matrix_gflops": rate / 1e9, "matrix_share": arithmetic(workload) / rate / seconds}
+    if name == "A":
+        quantized = measure("ninefold", name, steps, quant="mxfp4")
+        figures |= {"qat_overhead": quantized.median("seconds") / seconds - 1, **summary("qat", quantized)}
+    return figures
+
+
+def prefix_reuse(name: str, steps: int) -> Figures:
+    on, off = (measure("ninefold", name, steps, share_prefixes=share) for share in (True, False))
+    return {"ratio": off.median("seconds") / on.median("seconds"), **summary("on", on), **summary("off", off)}
+
+
+def partial_rollouts(name: str, steps: int) -> Figures:
+    """Every step counts, the last too, in which partial rollouts finish all that they have put off."""
+    figures = {}
+    for label, share in (("partial", 0.75), ("waiting", 1.0)):
+        options = {"partial": {"share": share, "max_staleness": 4}, "rollout": {"tool_threads": 32}}
+        result = measure("ninefold", name, 3 * steps, warm_up=0, **options)
+        figures[f"{label}_tokens_per_second"] = result.total("tokens") / result.total("seconds")
+        figures[f"{label}_staleness"] = max(step["staleness/max"] for step in result.steps)
+    return {"ratio": figures["partial_tokens_per_second"] / figures["waiting_tokens_per_second"], **figures}
+
+
+def scaling(name: str, steps: int) -> Figures:
+    few, many = measure("ninefold", "A", steps), measure("ninefold", name, 1)
+    figures = {"ratio": many.median("seconds") / few.median("seconds"), **summary("few", few), **summary("many", many)}
+    return figures | {"few_learner_gb": few.main_peak_gb, "many_learner_gb": many.main_peak_gb}
+
+
+def summary(label: str, result: Measurement) -> Figures:
+    figures = {f"{label}_seconds": result.median("seconds"), f"{label}_peak_gb": result.peak_gb}
+    if "seconds/collect" in result.steps[0]:
+        figures[f"{label}_sampling_seconds"] = result.median("seconds/collect")
+    return figures
+
+
+def arithmetic(workload: Workload) -> float:
+    """Operations in a step's products with weights: 2 a weight to sample and 6 to learn, with each prompt once."""
+    model = skeleton(from_pretrained(workloads.MODEL).config)
+    body = sum(weight.numel() for weight in model.model.layers.parameters())
+    sampled = workload.prompts * workloads.SAMPLES * workload.turn_tokens
+    return 8.0 * (body * (workload.prompts * workload.prompt_tokens + sampled) + model.lm_head.weight.numel() * sampled)
+
+
+def matrix_rate(size: int = 2048) -> float:
+    """Operations a second in the best of some large products."""
+    device = choose_device("auto")
+    matrix = torch.randn(size, size, device=device).to(PRECISIONS[choose_precision("auto", device)])
+    times = []
+    for _ in range(20):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
+
+
+COMPARISONS: dict[str, tuple[str, Callable[[str, int], Figures]]] = {
+    "A": ("long prompts, against TRL", against_trl),
+    "B": ("short prompts, against TRL", against_trl),
+    "C": ("four turns, with prefix reuse on and off", prefix_reuse),
+    "D": ("a long tail and slow tools, with partial rollouts on and off", partial_rollouts),
+    "A10": ("A, with ten times the groups", scaling),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(COMPARISONS)}; all by default")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that is not (default 3)")
+    arguments = parser.parse_args()
+    if arguments.steps < 1 or set(arguments.workloads) - set(COMPARISONS):
+        parser.error(f"choose workloads from {', '.join(COMPARISONS)}, and at least one step")
+    results = {}
+    for name in arguments.workloads or COMPARISONS:
+        title, compare = COMPARISONS[name]
+        results[name] = {key: round(value, 3) for key, value in compare(name, arguments.steps).items()}
+        print(
+            f"{name}: {title}",
+            *(f"  {key:28}{value:9.2f}" for key, value in results[name].items()),
+            sep="\n",
+            flush=True,
+        )
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
