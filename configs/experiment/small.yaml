@@ -43,5 +43,6 @@ mopd:
   prompts: 9
   samples: 4
   optim: {lr: 2e-5, decay_share: 0.5}
+rollout: {actors: 1, cpus_per_actor: 2}
 probe: {times: 2, tasks: 16}
 eval: {tasks: 64, kl_tasks: 16}

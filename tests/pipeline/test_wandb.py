@@ -53,7 +53,7 @@ def test_one_group_and_a_run_for_each_stage(runs):
 
 def test_every_listed_metric_is_there(runs):
     for stage in ("mopd", *(f"expert-{name}" for name in EXPERTS)):
-        assert keys(runs, stage) >= OF_ROLLOUTS | {"tokens_per_second"}
+        assert keys(runs, stage) >= OF_ROLLOUTS | {"tokens_per_second", "staleness/max", "groups_paused"}
         assert any(key.startswith("harness/") and key.endswith("/score") for key in keys(runs, stage))
     for stage in ("mopd", "expert-general-max"):
         assert keys(runs, stage) >= {"entropy", "engine_gap"}
