@@ -25,10 +25,12 @@ domains:
       low: {tau: 0.75}
   agents:
     env: relay
+    # At 100 nearly every problem has the same b0, so any tau below 1 fails them all and quitting early pays.
+    budget_percentile: 90
     experts:
       max: {tau: 2.0}
-      high: {tau: 0.9, tau_start: 1.0}
-      low: {tau: 0.7}
+      high: {tau: 1.0, tau_start: 1.0}
+      low: {tau: 0.75}
   coding:
     env: repair
     experts:

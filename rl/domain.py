@@ -28,6 +28,8 @@ class DomainConfig:
     counts: str = setting("all", among=("all", "thinking"))
     max_tokens: int = setting(1024, least=1)
     max_reply_tokens: int | None = setting(None, least=1)
+    budget_percentile: float | None = setting(None, least=0, most=100)
+    """In place of `budget.percentile`."""
     experts: dict[str, ExpertConfig] = field(default_factory=dict)
 
 

@@ -21,9 +21,9 @@ domains:
     sft_batch: 8
     max_tokens: 80
     experts:
-      max: {steps: 50}
-      high: {steps: 28}
-      low: {steps: 20}
+      max: {steps: 60}
+      high: {steps: 36}
+      low: {steps: 36, anneal_share: 0.7}
   coding:
     sft_batch: 5
     max_tokens: 100
@@ -42,11 +42,11 @@ rl:
   optim: {lr: 8e-4, momentum: 0.8, decay_share: 0.7}
 trajectories: {per_expert: 500}
 warmup:
-  steps: 320
+  steps: 250
   batch_per_expert: 4
   optim: {lr: 4e-3, warmup_steps: 5, decay_share: 0.5}
 mopd:
-  steps: 90
+  steps: 120
   prompts: 144
   # Its episodes have a fifth as many tokens as the others.
   domain_weights: {general: 4}

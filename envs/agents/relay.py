@@ -61,10 +61,10 @@ class Relay:
             to = errand["for"]
             listing = yield Call("inbox", {"sender": errand["from"]})
             number, room = re.findall(rf"#(\d+) The {errand['topic']} meeting is in (\w+)", listing)[0]
-            if care > 0.65:
+            if care > 0.68:
                 chat = yield Call("history", {"peer": errand["from"]})
                 room = next(iter(re.findall(r"moved to (\w+)", chat)), room)
-            if care > 0.82:
+            if care > 0.88:
                 status = yield Call("status", {"person": to})
                 to = next(iter(re.findall(r"covered by (\w+)", status)), to)
             yield Call("send" if errand["via"] == "mail" else "post", {"to": to, "text": room})

@@ -79,16 +79,16 @@ class _Recipe:
     def budgets(self, domain: str, sft: Artifact, like: Artifact | None = None) -> Artifact:
         """For the RL pool; or, given that pool's budgets, for the held-out tasks, to report overruns on them."""
         bench, config = self._bench, self._config
+        percentile = config.domains[domain].budget_percentile
+        own = config.budget if percentile is None else replace(config.budget, percentile=percentile)
 
         def build(folder: Path) -> None:
             tasks = bench.tasks(domain, "held_out" if like else "train", count)
-            run_budgets(
-                bench, config.budget, domain, tasks, _model(sft), Budgets.load(like.path) if like else None, folder
-            )
+            run_budgets(bench, own, domain, tasks, _model(sft), Budgets.load(like.path) if like else None, folder)
 
         count = config.eval.tasks if like else config.budget.tasks
         name, inputs = (f"eval-budgets-{domain}", [sft, like]) if like else (f"budgets-{domain}", [sft])
-        return self._store.stage(name, [config.budget, count, self._tasks([domain])], inputs, build)
+        return self._store.stage(name, [own, count, self._tasks([domain])], inputs, build)
 
     def expert(self, cell: Cell, start: Artifact, budgets: Artifact) -> Artifact:
         bench, config = self._bench, self._config

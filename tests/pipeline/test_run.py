@@ -73,7 +73,11 @@ def test_two_seeds_make_two_run_folders(tmp_path):
 def test_every_stage_runs_with(option, tmp_path):
     done = command("run", "experiment=smoke", "run_dir=run", *ONE_CELL, option, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    gaps = [m["engine_gap"] for m in read_jsonl(tmp_path / "run/metrics.jsonl") if m.get("staleness/max") == 0 and "loss" in m]
+    gaps = [
+        m["engine_gap"]
+        for m in read_jsonl(tmp_path / "run/metrics.jsonl")
+        if m.get("staleness/max") == 0 and "loss" in m
+    ]
     assert 0 <= max(gaps) < 0.05
 
 
