@@ -33,7 +33,8 @@ domains:
       low: {tau: 0.75}
   coding:
     env: repair
+    budget_percentile: 90
     experts:
       max: {tau: 2.0}
-      high: {tau: 0.9, tau_start: 1.0}
-      low: {tau: 0.7}
+      high: {tau: 1.0, tau_start: 1.0}
+      low: {tau: 0.75}

@@ -29,8 +29,8 @@ domains:
     max_tokens: 100
     experts:
       max: {steps: 40}
-      high: {steps: 25}
-      low: {steps: 30}
+      high: {steps: 30}
+      low: {steps: 40}
 
 sft:
   steps: 2400
@@ -42,9 +42,9 @@ rl:
   optim: {lr: 8e-4, momentum: 0.8, decay_share: 0.7}
 trajectories: {per_expert: 500}
 warmup:
-  steps: 250
+  steps: 380
   batch_per_expert: 4
-  optim: {lr: 4e-3, warmup_steps: 5, decay_share: 0.5}
+  optim: {lr: 6e-3, warmup_steps: 5, decay_share: 0.5}
 mopd:
   steps: 120
   prompts: 144
