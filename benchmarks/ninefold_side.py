@@ -20,6 +20,7 @@ from ninefold.rl.loop import Lesson, train
 from ninefold.rl.policy.base import from_pretrained
 from ninefold.rl.policy.hardware import choose_device, keep_freed_memory
 from ninefold.rl.policy.model import Policy
+from ninefold.rl.rollout.cluster import local_cpus
 from ninefold.rl.rollout.partial import PartialConfig
 from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.rollout.types import Limits, Rollout
@@ -42,9 +43,8 @@ def run(
     rl = RlConfig(workload.prompts, workloads.SAMPLES, partial=PartialConfig(**partial or {}))
     rl.optim = OptimConfig("adamw", workloads.LEARNING_RATE)
     defaults: dict[str, Any] = {"quant": "none", "micro_batch_tokens": 1024, "max_context": _CONTEXT}
-    config = Config(
-        rollout=RolloutConfig(**{"actors": 1, "cpus_per_actor": 2} | (rollout or {})), **defaults | settings
-    )
+    actors: dict[str, Any] = {"actors": 1, "cpus_per_actor": local_cpus()}
+    config = Config(rollout=RolloutConfig(**actors | (rollout or {})), **defaults | settings)
     base = from_pretrained(workloads.MODEL)
     policy = Policy(policy_spec(config, base, choose_device("auto")))
     learner = Learner(policy, base.weights(), rl.optim, steps)
@@ -55,7 +55,7 @@ def run(
     class Bench(Workbench):
         def rollout(self, cell: Any, task: Task, harness: Any, group: int, seed: int, *_: Any, **__: Any) -> Rollout:
             harness = fixtures.FixedTurns("terse", "hermes", turns=fixtures.turns_of(workload, seed))
-            return Rollout(task, harness, *cell, "", Limits(_CONTEXT, _CONTEXT), group, seed)
+            return Rollout(task, harness, cell[0], cell[1], "", Limits(_CONTEXT, _CONTEXT), group, seed)
 
     class Counted(Reinforcement):
         def weigh(self, batch: list[Rollout]) -> Lesson:

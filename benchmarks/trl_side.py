@@ -23,9 +23,9 @@ def run(
     sampled: list[int] = []
     ends: list[float] = []
 
-    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float | None]:
         sampled.append(sum(map(len, completion_ids)))
-        return [workloads.reward(tokenizer.decode(ids)) for ids in completion_ids]
+        return [workloads.reward(str(tokenizer.decode(ids))) for ids in completion_ids]
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -34,7 +34,7 @@ def run(
         on_step_end = on_train_begin
 
     with tempfile.TemporaryDirectory() as folder:
-        settings = {
+        settings: dict[str, Any] = {
             "model_init_kwargs": {"dtype": weights, "attn_implementation": attention},
             "use_cpu": not torch.cuda.is_available(),
             "bf16": torch.cuda.is_available() or has_fast_bf16("cpu"),

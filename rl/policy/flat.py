@@ -31,7 +31,7 @@ class Layout:
 
     def named(self, flat: Tensor) -> dict[str, Tensor]:
         """Views under the names that transformers uses."""
-        views = {}
+        views: dict[str, Tensor] = {}
         for block, members in self._members.items():
             parts = flat[self._spans[block]].split([shape.numel() for shape in members.values()])
             views |= {name: part.view(shape) for (name, shape), part in zip(members.items(), parts, strict=True)}
