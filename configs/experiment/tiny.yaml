@@ -42,11 +42,11 @@ rl:
   optim: {lr: 8e-4, momentum: 0.8, decay_share: 0.7}
 trajectories: {per_expert: 500}
 warmup:
-  steps: 380
+  steps: 350
   batch_per_expert: 4
   optim: {lr: 6e-3, warmup_steps: 5, decay_share: 0.5}
 mopd:
-  steps: 120
+  steps: 250
   prompts: 144
   # Its episodes have a fifth as many tokens as the others.
   domain_weights: {general: 4}
