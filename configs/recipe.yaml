@@ -37,4 +37,4 @@ domains:
     experts:
       max: {tau: 2.0}
       high: {tau: 1.0, tau_start: 1.0}
-      low: {tau: 0.75}
+      low: {tau: 0.8}

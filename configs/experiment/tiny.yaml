@@ -30,7 +30,7 @@ domains:
     experts:
       max: {steps: 40}
       high: {steps: 30}
-      low: {steps: 40}
+      low: {steps: 70, anneal_share: 0.7}
 
 sft:
   steps: 2400
@@ -46,7 +46,7 @@ warmup:
   batch_per_expert: 4
   optim: {lr: 6e-3, warmup_steps: 5, decay_share: 0.5}
 mopd:
-  steps: 250
+  steps: 200
   prompts: 144
   # Its episodes have a fifth as many tokens as the others.
   domain_weights: {general: 4}
