@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer, at the fastest settings found for it on a CPU. docs/performance.md lists what else was tried."""
+"""TRL's GRPOTrainer, with bf16 products and no gradient checkpointing. docs/performance.md lists other settings."""
 
 import itertools
 import tempfile
