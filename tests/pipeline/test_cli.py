@@ -86,7 +86,8 @@ def test_an_experiment_can_live_in_the_users_folder(ninefold):
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/own.yaml").write_text("# @package _global_\ndefaults: [smoke, _self_]\nquant: none\n")
     status, output, _ = ninefold("check", "--config-dir", "mine", "experiment=own")
-    assert (status, output.split()[-1]) == (0, "quant=none")
+    assert status == 0
+    assert "quant=none, fast path" in output
 
 
 @pytest.mark.parametrize("experiment", ["smoke", "tiny", "small"])
