@@ -10,8 +10,7 @@ _MOST_ROWS = 48
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x is [rows, width]."""
-    thin = 0 < len(x) <= _MOST_ROWS and x.dtype is torch.bfloat16 and not torch.is_grad_enabled()
-    if thin and native.covers(x) and hasattr(native.library(x.dtype), "thin_linear"):
+    if 0 < len(x) <= _MOST_ROWS and not torch.is_grad_enabled() and native.covers(x):
         out = x.new_empty(len(x), len(weight))
         native.call("thin_linear", x.contiguous(), weight, out, len(x), *weight.shape)
         return out if bias is None else out + bias
