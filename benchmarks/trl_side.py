@@ -12,12 +12,20 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import workloads
 from benchmarks.workloads import Workload
-from ninefold.rl.policy.hardware import has_fast_bf16
+from ninefold.rl.policy.hardware import has_fast_bf16, keep_freed_memory
 
 
 def run(
-    workload: Workload, steps: int, micro_batch: int = 4, attention: str = "sdpa", weights: str = "float32", **more: Any
+    workload: Workload,
+    steps: int,
+    micro_batch: int = 4,
+    attention: str = "sdpa",
+    weights: str = "float32",
+    keep_memory: bool = True,
+    **more: Any,
 ) -> list[dict[str, float]]:
+    if keep_memory:
+        keep_freed_memory()
     tokenizer = AutoTokenizer.from_pretrained(workloads.MODEL)
     texts = workloads.prompts(tokenizer, workload, steps * workload.prompts)
     sampled: list[int] = []
