@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer, with bf16 products and no gradient checkpointing. docs/performance.md lists other settings."""
+"""TRL's GRPOTrainer, with a static cache and no gradient checkpointing. docs/performance.md lists other settings."""
 
 import itertools
 import tempfile
@@ -55,6 +55,7 @@ def run(
             "gradient_accumulation_steps": workload.prompts * workloads.SAMPLES // micro_batch,
             "max_completion_length": workload.turn_tokens,
             "generation_kwargs": {"min_new_tokens": workload.turn_tokens},
+            "cache_implementation": "static",
             "max_steps": steps,
             "save_strategy": "no",
             "report_to": "none",
