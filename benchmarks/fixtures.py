@@ -9,9 +9,11 @@ from benchmarks import workloads
 from benchmarks.workloads import Workload
 from ninefold import seeds
 from ninefold.envs.general.reasoning import AnswerSheet, Reasoning
-from ninefold.envs.types import Call, Environment, Snapshot, Task, Tool, Verdict
-from ninefold.harnesses.harness import Harness, HarnessState
-from ninefold.harnesses.messages import Opening, Pieces, results
+from ninefold.envs.types import Call, Snapshot, Task, Tool, Verdict
+from ninefold.harnesses.dialogue import Dialogue
+from ninefold.harnesses.formats import FORMATS
+from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.messages import Result, Turn
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.rollout.engine import Completion, Engine, Request
 from ninefold.rl.rollout.worker import Worker
@@ -20,6 +22,8 @@ OBSERVATION = "The search found three files, and none of them has changed since 
 
 
 class SlowTool(AnswerSheet):
+    tools = (Tool("search", "Search."),)
+
     def __init__(self, seconds: float) -> None:
         super().__init__()
         self._seconds = seconds
@@ -39,19 +43,20 @@ class Chatter(Reasoning):
 
 @dataclass(frozen=True)
 class FixedTurns(Harness):
-    """Treats every turn but the last as a tool call."""
-
     turns: int = 1
 
-    def start(self, prompt: str, tools: tuple[Tool, ...], effort: str) -> tuple[HarnessState, Opening]:
-        return HarnessState(), Opening(workloads.SYSTEM, prompt)
 
-    def advance(self, state: HarnessState, pieces: Pieces, env: Environment) -> tuple[HarnessState, Pieces | None]:
-        state = HarnessState(state.turns + 1)
-        if state.turns < self.turns:
-            return state, results([env.call(Call("search"))])
-        env.submit(str(pieces))
-        return state, None
+class FixedDialogue(Dialogue):
+    """Treats every turn but the last as a tool call."""
+
+    def system_prompt(self) -> str:
+        return workloads.SYSTEM
+
+    def read_turn(self) -> Turn:
+        harness = self.desk.harness
+        assert isinstance(harness, FixedTurns)
+        calls = (Call("search"),) if self.desk.state.turns < harness.turns else ()
+        return Turn(str(self.segment.tokens[self.agent.turn_start :]), calls)
 
 
 class FixedLengths:
@@ -75,8 +80,10 @@ class FixedLengths:
 
 def worker_for(workload: Workload) -> type[Worker]:
     class FixedWorker(Worker):
+        dialogue = FixedDialogue
+
         def engine(self, policy: Policy, stop_ids: Any) -> Engine:
-            observation = self._codec.observation(results([OBSERVATION]))
+            observation = self._codec.observation(FORMATS["hermes"].results([Result("search", OBSERVATION)]))
             return FixedLengths(super().engine(policy, ()), workload, self._codec.end_of_turn, len(observation))
 
     return FixedWorker

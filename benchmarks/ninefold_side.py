@@ -54,7 +54,7 @@ def run(
 
     class Bench(Workbench):
         def rollout(self, cell: Any, task: Task, harness: Any, group: int, seed: int, *_: Any, **__: Any) -> Rollout:
-            harness = fixtures.FixedTurns("terse", "hermes", turns=fixtures.turns_of(workload, seed))
+            harness = fixtures.FixedTurns("fixed", workloads.SYSTEM, turns=fixtures.turns_of(workload, seed))
             return Rollout(task, harness, cell[0], cell[1], "", Limits(_CONTEXT, _CONTEXT), group, seed)
 
     class Counted(Reinforcement):

@@ -46,7 +46,7 @@ def teach(rollouts: list[Rollout], student: Policy, teachers: Teachers, r_max: f
     rows: list[Row] = []
     metrics, kept = describe(rollouts), judged(rollouts)
     for cell in teachers.loaded_first((rollout.domain, rollout.effort) for rollout in kept):
-        own = [row for r in kept if (r.domain, r.effort) == cell for row in r.rows() if row.trained]
+        own = [row for r in kept if (r.domain, r.effort) == cell for row in r.rows()]
         if not own:
             continue
         # Both sides score the very same packing, or MXFP8 rounding would turn kernel noise into reward.

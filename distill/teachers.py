@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ninefold.errors import InputError
-from ninefold.harnesses.codec import Codec
+from ninefold.harnesses.tokens.codec import Codec
 from ninefold.rl.policy.checkpoint import load_weights
 from ninefold.rl.policy.model import Policy, PolicySpec
 from ninefold.rl.policy.packing import Row

@@ -12,7 +12,6 @@ from ninefold import seeds
 from ninefold.rl.learner.learner import Learner
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.policy.checkpoint import load_weights
-from ninefold.rl.policy.packing import Row
 from ninefold.rl.rewards import judged, reward
 from ninefold.rl.rollout.records import read_rollouts, write_lines
 from ninefold.rl.stages.sft import Imitation, epochs
@@ -54,8 +53,8 @@ def run_trajectories(bench: Workbench, config: TrajectoriesConfig, cell: Cell, e
 def run_warmup(bench: Workbench, config: WarmupConfig, start: Path, trajectories: Sequence[Path], folder: Path) -> None:
     streams = []
     for source in trajectories:
-        rows = [Row(s.tokens, s.sampled) for rollout in read_rollouts(source / _FILE) for s in rollout.segments]
+        episodes = [rollout.segments for rollout in read_rollouts(source / _FILE)]
         # Shuffled alike, a batch shows one task at each effort, so the effort is all that explains the difference.
-        streams.append((epochs(rows, seeds.stream(bench.seed, "warmup")), config.batch_per_expert))
+        streams.append((epochs(episodes, seeds.stream(bench.seed, "warmup")), config.batch_per_expert))
     learner = Learner(bench.policy, load_weights(start), config.optim, config.steps)
     bench.train("warmup", learner, Imitation(streams), bench.cells, folder)

@@ -15,7 +15,7 @@ MAX_DEPTH = 32
 def read_rows(path: str | Path, convert: Callable[[dict[str, Any]], T]) -> list[T]:
     """`convert` raises ValueError for a row that it cannot use. Blank lines are skipped."""
     rows: list[T] = []
-    for number, line in enumerate(_text(Path(path)).split("\n"), 1):
+    for number, line in enumerate(read_text(Path(path)).split("\n"), 1):
         if line.strip():
             try:
                 rows.append(convert(_parse(line)))
@@ -26,7 +26,7 @@ def read_rows(path: str | Path, convert: Callable[[dict[str, Any]], T]) -> list[
     return rows
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         raw = path.read_bytes()
     except OSError as error:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from pydantic_monty import CollectString, Monty, MontyCrashedError, MontyError, ResourceLimits
 
-LIMITS: ResourceLimits = {"max_feed_duration_secs": 1.0, "max_memory": 64 << 20, "max_recursion_depth": 200}
+_MAX_SECONDS = 1.0
+LIMITS: ResourceLimits = {"max_feed_duration_secs": _MAX_SECONDS, "max_memory": 64 << 20, "max_recursion_depth": 200}
 _MAX_PRINTED_BYTES = 1 << 16
 _WATCHDOG_SECONDS = 10.0
 
@@ -27,11 +28,27 @@ def apply(source: str, function: str, inputs: tuple[int, ...]) -> Outcome:
         with _pool().checkout(limits=LIMITS, os_policy={"sleep": "zero"}) as session:
             session.feed_run(source, print_callback=printed)
             results = session.feed_run(f"[{calls}]", print_callback=printed)
-    except MontyCrashedError as error:
-        return Outcome(error="TimeoutError" if error.timed_out else "the interpreter crashed")
     except MontyError as error:
-        return Outcome(error=type(error.exception()).__name__)
+        return Outcome(error=_name(error))
     return Outcome(tuple(value if type(value) is int and value.bit_length() < 1024 else None for value in results))
+
+
+def run_script(source: str, seconds: float) -> str:
+    """What the program printed, and then the error that ended it. It gets no more time than `LIMITS` allows."""
+    printed, limits, failure = CollectString(_MAX_PRINTED_BYTES), LIMITS.copy(), ""
+    limits["max_feed_duration_secs"] = min(max(seconds, 0.001), _MAX_SECONDS)
+    try:
+        with _pool().checkout(limits=limits, os_policy={"sleep": "zero"}) as session:
+            session.feed_run(source, print_callback=printed)
+    except MontyError as error:
+        failure = _name(error)
+    return printed.output + failure
+
+
+def _name(error: MontyError) -> str:
+    if isinstance(error, MontyCrashedError):
+        return "TimeoutError" if error.timed_out else "the interpreter crashed"
+    return type(error.exception()).__name__
 
 
 @functools.cache

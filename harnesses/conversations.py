@@ -6,9 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ninefold.envs.jsonl import check_json
-from ninefold.envs.types import Answer, Call, Tool
-from ninefold.harnesses.harness import Harness
-from ninefold.harnesses.messages import END_RESULT, RESULT, Pieces, Transcript
+from ninefold.envs.types import Call, Tool
+from ninefold.harnesses.formats import FORMATS
+from ninefold.harnesses.harness import Harness, ToolStyle
+from ninefold.harnesses.messages import Opening, Result, said
+from ninefold.harnesses.prompts import tool_section
+from ninefold.harnesses.tokens.codec import Codec
+from ninefold.harnesses.tokens.segments import Kind, Segment
+from ninefold.harnesses.tools.toolbox import Toolbox
 
 _ROLES = ("system", "user", "assistant", "tool")
 
@@ -28,21 +33,24 @@ class Conversation:
     """From the user's first to the assistant's last."""
     tools: tuple[Tool, ...]
 
-    def transcript(self, harness: Harness, effort: str) -> Transcript:
-        # The conversation's own text mentions its tools by name, so they are not renamed.
-        harness = replace(harness, dialect=0)
+    def segment(self, harness: Harness, codec: Codec, effort: str) -> Segment:
+        """Under the harness's prompt and call format alone: the conversation's own text names its tools."""
+        plain = replace(harness, tools=ToolStyle())
+        parts = [self.system, plain.prompt, *tool_section(plain, Toolbox(plain.tools, self.tools)), effort]
         first, *sides = (list(run) for _, run in itertools.groupby(self.messages, lambda m: m.role == "assistant"))
-        _, opening = harness.start("\n\n".join(message.text for message in first), self.tools, effort)
-        if self.system:
-            opening = replace(opening, system=f"{self.system}\n\n{opening.system}")
-        turns = (tuple(piece for message in side for piece in self._render(message, harness)) for side in sides)
-        return Transcript(opening, tuple(turns))
-
-    def _render(self, message: Message, harness: Harness) -> Pieces:
-        if message.role == "tool":
-            return RESULT, message.text, END_RESULT
-        actions: tuple[Call | Answer, ...] = (Answer(message.text, message.thinking), *message.calls)
-        return tuple(piece for action in actions for piece in harness.render(action, self.tools))
+        segment, calls, format = Segment(), list[Call](), FORMATS[harness.format]
+        segment.add(codec.opening(Opening("\n\n".join(filter(None, parts)), "\n\n".join(m.text for m in first))))
+        for side in sides:
+            if side[0].role == "assistant":
+                calls = [call for message in side for call in message.calls]
+                pieces = [piece for message in side for piece in said(message.text, message.thinking)]
+                segment.add(codec.turn((*pieces, *format.render(calls))), Kind.ANSWER)
+            else:
+                names = (call.name for call in calls)
+                results = [Result(next(names, ""), message.text) for message in side if message.role == "tool"]
+                words = "\n\n".join(message.text for message in side if message.role == "user")
+                segment.add(codec.observation((*format.results(results), words)))
+        return segment
 
 
 def conversation_from_row(row: dict[str, Any]) -> Conversation:
@@ -88,7 +96,15 @@ def _tool(raw: Any) -> Tool:
             schema = function.get("parameters", {})
             parameters, required = schema.get("properties", {}), schema.get("required", [])
             shaped = isinstance(parameters, dict) and isinstance(required, list)
-            if shaped and all(isinstance(value, dict) for value in parameters.values()):
+            if shaped and all(map(_is_schema, parameters.values())):
                 optional = tuple(key for key in parameters if key not in required)
                 return Tool(name, str(function.get("description", "")), parameters, optional)
     raise ValueError("each of `tools` needs `function.name`, and a JSON schema in `function.parameters`")
+
+
+def _is_schema(raw: Any) -> bool:
+    if not isinstance(raw, dict) or not isinstance(parts := raw.get("properties", {}), dict):
+        return False
+    required, items = raw.get("required", []), [raw["items"]] if isinstance(raw.get("items"), dict) else []
+    listed = isinstance(raw.get("enum", []), list) and isinstance(required, list)
+    return listed and all(isinstance(key, str) for key in required) and all(map(_is_schema, [*parts.values(), *items]))

@@ -2,42 +2,135 @@
 
 import contextlib
 import random
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from ninefold.envs.files import READ
 from ninefold.envs.sources import Source
-from ninefold.envs.types import Family, Task
-from ninefold.harnesses.harness import Harness
-from ninefold.harnesses.messages import Pieces, Transcript
+from ninefold.envs.types import Call, Family, Solution, Task
+from ninefold.errors import InputError
+from ninefold.harnesses.dialogue import Dialogue
+from ninefold.harnesses.formats import FORMATS
+from ninefold.harnesses.harness import Harness, characters
+from ninefold.harnesses.messages import Pieces, said
 from ninefold.harnesses.rotation import Rotation
+from ninefold.harnesses.state import HarnessState
+from ninefold.harnesses.tokens.codec import Codec
+from ninefold.harnesses.tokens.segments import Kind, Segment
+from ninefold.harnesses.tools.desk import Desk
+from ninefold.harnesses.tools.files import restyle
 
+HABITS = ("todo", "skill", "memory", "delegate")
+"""Uses of the harness's own tools, which a solver knows nothing of."""
+_HABIT_SHARE = 0.15
+_SUMMARY_SHARE = 0.04
 _FAILURES_BEFORE_GIVING_UP = 1000
 
 
-def demonstrate(family: Family, task: Task, harness: Harness, effort: str, care: float) -> Transcript | None:
-    with contextlib.closing(family.open(task)) as env:
-        state, opening = harness.start(task.prompt, env.tools, effort)
-        solution = family.solve(task, care)
-        action = next(solution)
-        turns: list[Pieces] = []
-        while True:
-            turns.append(harness.render(action, env.tools))
-            state, observation = harness.advance(state, turns[-1], env)
-            if observation is None:
+class Unfit(Exception):
+    """The solver could not pass the task under this harness."""
+
+
+@dataclass(frozen=True)
+class Demonstrator:
+    codec: Codec
+    window: int
+
+    def demonstrate(
+        self, family: Family, task: Task, harness: Harness, effort: str, care: float, habits: Sequence[str] = ()
+    ) -> list[Segment]:
+        with contextlib.closing(family.open(task)) as env:
+            dialogue = Dialogue(Desk(harness, env, HarnessState(), self.window), self.codec, effort, [])
+            dialogue.begin(task.prompt)
+            try:
+                _Actor(dialogue, self.codec, habits).perform(task.prompt, family.solve(task, care))
                 passed = family.verify(task, env.snapshot()).score >= 1
-                return Transcript(opening, tuple(turns)) if passed else None
-            turns.append(observation)
-            action = solution.send("".join(piece for piece in observation if isinstance(piece, str)))
+            except (LookupError, ValueError):
+                if not dialogue.desk.state.cut_results:
+                    raise
+                passed = False
+        if not passed:
+            cut = "a result that the solver needs is cut, so raise max_context"
+            raise Unfit(cut if dialogue.desk.state.cut_results else "the verifier does not accept its own answer")
+        if (length := max(len(segment.tokens) for segment in dialogue.segments)) > self.window:
+            raise Unfit(f"needs {length} tokens with its solution, and max_context is {self.window}")
+        return dialogue.segments
+
+    def stream(
+        self, source: Source, rotation: Rotation, efforts: Sequence[str], rng: random.Random
+    ) -> Iterator[list[Segment]]:
+        """Care and habits are drawn apart from the effort message: what the message means is for RL to teach."""
+        failures = 0
+        for task in source.draw(rng, "train"):
+            harness, effort, care = rotation.draw(rng), rng.choice(efforts), rng.random()
+            habits = [habit for habit in HABITS if rng.random() < _HABIT_SHARE]
+            try:
+                yield self.demonstrate(source.family, task, harness, effort, care, habits)
+                failures = 0
+            except Unfit as error:
+                if (failures := failures + 1) == _FAILURES_BEFORE_GIVING_UP:
+                    raise InputError(f"{failures} {task.env} demonstrations in a row failed: {error}") from None
 
 
-def demonstrations(
-    source: Source, rotation: Rotation, efforts: Sequence[str], rng: random.Random
-) -> Iterator[Transcript]:
-    """Care is drawn apart from the effort message: what the message means is for RL to teach."""
-    failures = 0
-    for task in source.draw(rng, "train"):
-        transcript = demonstrate(source.family, task, rotation.draw(rng), rng.choice(efforts), rng.random())
-        failures = 0 if transcript else failures + 1
-        if transcript:
-            yield transcript
-        elif failures == _FAILURES_BEFORE_GIVING_UP:
-            raise RuntimeError(f"the {source.family.name} solver failed {failures} tasks in a row")
+class _Actor:
+    """Writes the turns that a policy would write to take a solver's actions."""
+
+    def __init__(self, dialogue: Dialogue, codec: Codec, habits: Sequence[str]) -> None:
+        self._dialogue, self._desk, self._codec = dialogue, dialogue.desk, codec
+        self._habits = (dialogue.toolbox.spelt.keys() - {tool.name for tool in self._desk.env.tools}) & set(habits)
+        # Skills that are read as files have no tool of their own.
+        if "skill" in habits and dialogue.toolbox.shown and self._desk.harness.skills.library:
+            self._habits.add("skill")
+        self._log: list[list[str]] = [[]]
+        """For each agent at work, what it has done."""
+
+    def perform(self, task: str, solution: Solution) -> None:
+        title = " ".join(task.split(". ")[0].split()[:8])
+        if "skill" in self._habits:
+            self._load_skill(task)
+        if "todo" in self._habits:
+            self._call(Call("todo", {"items": [{"title": title, "stage": "active"}]}))
+        if "delegate" in self._habits:
+            self._call(Call("delegate", {"brief": task}))
+            self._log.append([])
+        action = next(solution)
+        while isinstance(action, Call):
+            result = self._call(restyle(action, self._desk) if READ in self._desk.env.tools else action)
+            if "memory" in self._habits and "delegate" not in self._habits:
+                self._habits.remove("memory")
+                self._call(Call("memory", {"action": "add", "text": result.split("\n")[0][:60]}))
+            action = solution.send(result)
+        if "delegate" in self._habits:
+            self._write(said(action.text, action.thinking))
+            self._log.pop()
+            self._log[-1].append(f"A helper did the task and said: {action.text}")
+        if "todo" in self._habits:
+            self._call(Call("todo", {"items": [{"title": title, "stage": "done"}]}))
+        self._write(said(action.text, action.thinking))
+
+    def _load_skill(self, task: str) -> None:
+        skills, words = self._desk.harness.skills, _words(task)
+        skill = max(skills.library, key=lambda skill: len(words & _words(skill.description)))
+        by_file = restyle(Call(READ.name, {"path": skill.path}), self._desk)
+        self._call(by_file if skills.access == "file" else Call("skill", {"title": skill.name}))
+
+    def _call(self, call: Call) -> str:
+        shown = self._dialogue.toolbox.outward(call)
+        result = self._write(FORMATS[self._desk.harness.format].render([shown]))
+        self._log[-1].append(f"{' '.join([shown.name, *map(str, shown.arguments.values())])}: {result}")
+        return result
+
+    def _write(self, pieces: Pieces) -> str:
+        if self._dialogue.agent.summarizing:
+            # The latest calls and their results, as many as there is room for.
+            self._say(("\n".join(self._log[-1][-20:])[-characters(_SUMMARY_SHARE, self._desk.window) :],))
+        return self._say(pieces)
+
+    def _say(self, pieces: Pieces) -> str:
+        self._dialogue.segment.add(self._codec.turn(pieces), Kind.ANSWER)
+        return "".join(result.text for result in self._dialogue.advance())
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[a-z]{3,}", text.lower()))

@@ -1,109 +1,118 @@
-"""A harness: a system prompt, a call format and a dialect, over explicit state."""
+"""A harness as data: one choice for each module. A YAML file has this shape, and `Dialogue` acts it out."""
 
-import functools
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from importlib import resources
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
-import yaml
+from pydantic import ConfigDict, Field, StrictBool
 
-from ninefold.envs.types import Answer, Call, Environment, Tool, ToolError
-from ninefold.harnesses import naming
-from ninefold.harnesses.formats import FORMATS
-from ninefold.harnesses.messages import CALL, END_CALL, END_THINK, THINK, Opening, Pieces, parse_turn, results
+Format = Literal["hermes", "qwen_xml", "granite", "xtml"]
+EditStyle = Literal["exact", "batch", "fuzzy", "patch"]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$")]
+Share = Annotated[float, Field(gt=0, le=0.85, strict=True)]
+"""Of the context window. The rest is room to write a summary in."""
+Count = Annotated[int, Field(ge=0, strict=True)]
+CHARACTERS_PER_TOKEN = 4
 
-PROMPTS: dict[str, str] = yaml.safe_load(
-    resources.files("ninefold.harnesses").joinpath("data/prompts.yaml").read_text()
-)
-_TYPES: dict[str, tuple[type, ...]] = {
-    "string": (str,),
-    "integer": (int,),
-    "number": (int, float),
-    "boolean": (bool,),
-    "array": (list,),
-    "object": (dict,),
-}
+
+class _Module:
+    __pydantic_config__ = ConfigDict(extra="forbid")
 
 
 @dataclass(frozen=True)
-class HarnessState:
-    turns: int = 0
-    malformed_calls: int = 0
+class ToolStyle(_Module):
+    names: dict[str, Name] = field(default_factory=dict, hash=False)
+    """Spellings by path: `edit`, `edit.path`, or `todo.items.status.done` for a value of an enum."""
+    dialect: Count = 0
+    """Spells whatever `names` does not. 0 keeps the original words."""
+    time_unit: Literal["seconds", "milliseconds"] = "seconds"
+    files: tuple[Literal["read", "write", "shell"], ...] = ("read",)
+    edit: EditStyle = "exact"
+    options: StrictBool = False
+    """Whether file tools have their optional arguments: a range of lines, replacing all, a timeout."""
+    numbered: StrictBool = False
+    todo: StrictBool = False
+    parallel: StrictBool = True
+
+    def __post_init__(self) -> None:
+        if not {"read", "shell"} & set(self.files):
+            raise ValueError("`files` needs read or shell")
 
 
 @dataclass(frozen=True)
-class Harness:
-    prompt: str
-    format: str
-    dialect: int = 0
+class Truncation(_Module):
+    keep: Literal["head", "head_and_tail", "spill"] = "head"
+    limit: Share = 0.25
+
+
+@dataclass(frozen=True)
+class ContextPolicy(_Module):
+    clear_at: Share | None = None
+    compaction: Literal["none", "user_summary", "head_summary_tail"] = "none"
+    compact_at: Share = 0.75
+    tail: Share = 0.15
+    """The latest exchanges, which clearing spares and `head_summary_tail` keeps."""
+
+    def __post_init__(self) -> None:
+        if self.compaction == "head_summary_tail" and 3 * self.tail > self.compact_at:
+            raise ValueError("`tail` must be at most a third of `compact_at`, or compaction would free too little")
+
+
+@dataclass(frozen=True)
+class Skill(_Module):
+    name: Name
+    description: Annotated[str, Field(min_length=1, max_length=1024)]
+    body: str
 
     @property
-    def label(self) -> str:
-        """Leaves out the dialect, of which there are too many to chart."""
-        return f"{self.prompt}-{self.format}"
-
-    def start(self, prompt: str, tools: tuple[Tool, ...], effort: str) -> tuple[HarnessState, Opening]:
-        """`effort` is the message that tells the policy how hard to work."""
-        parts = [PROMPTS[self.prompt]]
-        if tools:
-            declarations = "\n".join(map(_declare, naming.rename(self.dialect, tools).values()))
-            parts += [f"Tools:\n{declarations}", FORMATS[self.format].instruction]
-        return HarnessState(), Opening("\n\n".join([*parts, effort]), prompt)
-
-    def advance(self, state: HarnessState, pieces: Pieces, env: Environment) -> tuple[HarnessState, Pieces | None]:
-        """Act on one assistant turn. A turn without a call ends the episode, and there is no observation."""
-        turn, malformed = parse_turn(pieces), state.malformed_calls
-        if not turn.calls:
-            env.submit(turn.reply)
-            return HarnessState(state.turns + 1, malformed), None
-        observations = []
-        for text in turn.calls:
-            call = None
-            try:
-                call = self._understand(text, env.tools)
-                observations.append(env.call(call))
-            except ToolError as error:
-                malformed += call is None
-                observations.append(f"Error: {error}.")
-        return HarnessState(state.turns + 1, malformed), results(observations)
-
-    def render(self, action: Call | Answer, tools: tuple[Tool, ...]) -> Pieces:
-        """What a policy would write, under this harness, to take the action."""
-        if isinstance(action, Answer):
-            return (action.text,) if action.thinking is None else (THINK, action.thinking, END_THINK, action.text)
-        new = naming.spell(self.dialect, tools)
-        arguments = {new.get(name, name): value for name, value in action.arguments.items()}
-        return CALL, FORMATS[self.format].render(Call(new.get(action.name, action.name), arguments)), END_CALL
-
-    def _understand(self, text: str | None, tools: tuple[Tool, ...]) -> Call:
-        if text is None:
-            raise ToolError("the call was not closed")
-        shown = naming.rename(self.dialect, tools)
-        call = FORMATS[self.format].parse(text, shown)
-        if call.name not in shown:
-            raise ToolError("no such tool")
-        _check_arguments(call.arguments, shown[call.name])
-        own = {new: name for name, new in naming.spell(self.dialect, tools).items()}
-        return Call(own[call.name], {own[name]: value for name, value in call.arguments.items()})
+    def path(self) -> str:
+        return f".skills/{self.name}/SKILL.md"
 
 
-@functools.lru_cache(maxsize=8192)
-def _declare(tool: Tool) -> str:
-    arguments = ", ".join(
-        f"{name}{'?' * (name in tool.optional)}: {schema['type'] if list(schema) == ['type'] else json.dumps(schema)}"
-        for name, schema in tool.parameters.items()
-    )
-    return f"{tool.name}({arguments}) - {tool.description}"
+@dataclass(frozen=True)
+class Skills(_Module):
+    library: tuple[Skill, ...] = ()
+    access: Literal["tool", "file"] = "tool"
+
+    def __post_init__(self) -> None:
+        if len({skill.name for skill in self.library}) < len(self.library):
+            raise ValueError("two skills have the same name")
 
 
-def _check_arguments(arguments: Mapping[str, Any], tool: Tool) -> None:
-    if arguments.keys() - tool.parameters.keys():
-        raise ToolError(f"{tool.name} takes {', '.join(tool.parameters) or 'no arguments'}")
-    for name, schema in tool.parameters.items():
-        if name not in arguments:
-            if name not in tool.optional:
-                raise ToolError(f"{name} is missing")
-        elif (types := _TYPES.get(str(schema.get("type")))) and type(arguments[name]) not in types:
-            raise ToolError(f"{name} must be of type {schema['type']}")
+@dataclass(frozen=True)
+class Instructions(_Module):
+    text: str = ""
+    files: tuple[str, ...] = ()
+    """Names to look for among the environment's files. The first that exists is read."""
+    limit: Share = 0.1
+
+
+@dataclass(frozen=True)
+class Subagents(_Module):
+    depth: Annotated[Count, Field(le=8)] = 0
+    count: Annotated[Count, Field(ge=1)] = 4
+    """In the whole episode."""
+
+
+@dataclass(frozen=True)
+class Harness(_Module):
+    name: Name
+    prompt: str
+    format: Format = "hermes"
+    declarations: Literal["signature", "json"] = "signature"
+    tools: ToolStyle = ToolStyle()
+    truncation: Truncation = Truncation()
+    context: ContextPolicy = ContextPolicy()
+    memory: Share | None = None
+    """The room for notes, which outlast compaction."""
+    skills: Skills = Skills()
+    instructions: Instructions = Instructions()
+    subagents: Subagents = Subagents()
+
+    @property
+    def style(self) -> str:
+        """What decides how many tokens an action takes to write."""
+        return f"{self.format}/{self.tools.edit}"
+
+
+def characters(share: float, window: int) -> int:
+    return int(share * window * CHARACTERS_PER_TOKEN)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ninefold.envs.types import Call, ToolError
+
 
 class Marker(NamedTuple):
     text: str
@@ -13,7 +15,10 @@ Pieces = tuple[str | Marker, ...]
 THINK, END_THINK = Marker("<think>"), Marker("</think>")
 CALL, END_CALL = Marker("<tool_call>"), Marker("</tool_call>")
 RESULT, END_RESULT = Marker("<tool_response>"), Marker("</tool_response>")
-MARKERS = (THINK, END_THINK, CALL, END_CALL, RESULT, END_RESULT)
+CALL_LIST = Marker("<|tool_call|>")
+OPEN, SEP, CLOSE = Marker("<|open|>"), Marker("<|sep|>"), Marker("<|close|>")
+MARKERS = (THINK, END_THINK, CALL, END_CALL, RESULT, END_RESULT, CALL_LIST, OPEN, SEP, CLOSE)
+CALL_OPENERS = (CALL, CALL_LIST, OPEN)
 
 
 @dataclass(frozen=True)
@@ -23,38 +28,29 @@ class Opening:
 
 
 @dataclass(frozen=True)
-class Transcript:
-    opening: Opening
-    turns: tuple[Pieces, ...]
-    """The assistant's first, then each side in turn."""
-
-
-@dataclass(frozen=True)
 class Turn:
     """An assistant turn taken apart."""
 
     reply: str
-    calls: tuple[str | None, ...]
-    """The text of each call, or None for one that was never closed."""
+    calls: tuple[Call | ToolError, ...] = ()
+    """Each call, or what is wrong with the way that it was written."""
 
 
-def parse_turn(pieces: Pieces) -> Turn:
-    reply: list[str] = []
-    calls: list[str | None] = []
-    inside: Marker | None = None
-    body = ""
+@dataclass(frozen=True)
+class Result:
+    tool: str
+    text: str
+
+
+def said(text: str, thinking: str | None) -> Pieces:
+    return (text,) if thinking is None else (THINK, thinking, END_THINK, text)
+
+
+def without_thinking(pieces: Pieces) -> Pieces:
+    kept, thinking = [], False
     for piece in pieces:
-        if inside is None and piece in (THINK, CALL):
-            inside, body = (THINK if piece == THINK else CALL), ""
-        elif (inside, piece) in ((THINK, END_THINK), (CALL, END_CALL)):
-            calls += [body] if inside == CALL else []
-            inside = None
-        elif inside is not None:
-            body += piece if isinstance(piece, str) else piece.text
-        elif isinstance(piece, str):
-            reply.append(piece)
-    return Turn("".join(reply).strip(), (*calls, None) if inside == CALL else tuple(calls))
-
-
-def results(observations: list[str]) -> Pieces:
-    return tuple(piece for text in observations for piece in (RESULT, text, END_RESULT))
+        if piece in (THINK, END_THINK):
+            thinking = piece == THINK
+        elif not thinking:
+            kept.append(piece)
+    return tuple(kept)

@@ -1,56 +1,90 @@
 """The harnesses that training draws from, and those kept for evaluation."""
 
 import itertools
+import math
 import random
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from ninefold import seeds
 from ninefold.envs.types import Tool
 from ninefold.errors import InputError
-from ninefold.harnesses import naming
-from ninefold.harnesses.formats import FORMATS
-from ninefold.harnesses.harness import PROMPTS, Harness
+from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.loading import FORMS, load_harness
+from ninefold.harnesses.sampler import SAMPLED, Sampler, SamplerConfig
+from ninefold.harnesses.tools.toolbox import check_names
 from ninefold.settings import setting
 
-_CANDIDATE_DIALECTS = 10_000
+_SAMPLED_EXAMPLES = 4
 
 
 @dataclass
 class HarnessConfig:
-    prompts: list[str] = setting(["terse", "full"], among=PROMPTS)
-    formats: list[str] = setting(["hermes", "qwen_xml"], among=FORMATS)
-    dialects: int = setting(300, least=1, most=2000)
-    held_out_prompts: list[str] = setting(["plain"], among=PROMPTS)
-    held_out_dialects: int = setting(32, least=1, most=1000)
+    train: list[str] = field(default_factory=lambda: [SAMPLED])
+    """Presets, YAML files, and `sampled`."""
+    weights: dict[str, float] = field(default_factory=dict)
+    """By name. One that is not named has 1."""
+    held_out: list[str] = field(default_factory=lambda: [SAMPLED])
+    forms: list[str] = setting(["terse"], among=FORMS)
+    sampler: SamplerConfig = field(default_factory=SamplerConfig)
 
 
 class Rotation:
-    def __init__(self, config: HarnessConfig, toolsets: Iterable[tuple[Tool, ...]]) -> None:
-        for key in ("prompts", "formats"):
+    def __init__(self, config: HarnessConfig, toolsets: Sequence[tuple[Tool, ...]]) -> None:
+        for key in ("train", "held_out", "forms"):
             if not getattr(config, key):
                 raise InputError(f"harness.{key}: needs at least one entry")
-        if set(config.prompts) & set(config.held_out_prompts):
-            raise InputError("harness.held_out_prompts: a held-out prompt is also in harness.prompts")
-        self.formats = config.formats
         self._config = config
-        self._held_out_dialects = _unseen_dialects(config, [tools for tools in toolsets if tools])
+        self.named: dict[str, list[Harness]] = {}
+        """Each preset and file, in each form."""
+        self._names = {False: self._load("train"), True: self._load("held_out")}
+        for name, weight in config.weights.items():
+            if name not in self._names[False] or not 0 < weight < math.inf:
+                raise InputError(
+                    f"harness.weights.{name}: needs one of {', '.join(self._names[False])}, and a weight above 0"
+                )
+        trained = [harness for name in self._names[False] for harness in self.named.get(name, ())]
+        self._sampler = Sampler(config.sampler, toolsets, [harness.tools.dialect for harness in trained])
+        sampled = itertools.product(config.sampler.formats, config.sampler.edits) if SAMPLED in config.train else ()
+        self._styles = list(dict.fromkeys([*((each.format, each.tools.edit) for each in trained), *sampled]))
+        variants = (_restyled(harness, *style) for harness in trained for style in self._styles)
+        for harness in itertools.chain(*self.named.values(), variants):
+            check_names(harness, toolsets)
 
     def draw(self, rng: random.Random, *, held_out: bool = False) -> Harness:
-        config = self._config
-        prompts = (held_out and config.held_out_prompts) or config.prompts
-        dialects = self._held_out_dialects if held_out else range(config.dialects)
-        return Harness(rng.choice(prompts), rng.choice(config.formats), rng.choice(dialects))
+        names = self._names[held_out]
+        (name,) = rng.choices(names, None if held_out else [self._config.weights.get(name, 1) for name in names])
+        if name == SAMPLED:
+            return self._sampler.draw(rng, rng.choice(self._config.forms), held_out=held_out)
+        return rng.choice(self.named[name])
+
+    def variants(self, harness: Harness, rng: random.Random, most: int) -> list[Harness]:
+        """The harness in some of training's styles, so that their lengths can be compared on one task."""
+        return [_restyled(harness, *style) for style in rng.sample(self._styles, min(most, len(self._styles)))]
+
+    def examples(self) -> list[Harness]:
+        """Every named harness, and a few sampled ones."""
+        rng, forms = seeds.stream("harness examples"), itertools.cycle(self._config.forms)
+        sides = [held_out for held_out, names in self._names.items() if SAMPLED in names]
+        drawn = [
+            self._sampler.draw(rng, next(forms), held_out=side) for side in sides for _ in range(_SAMPLED_EXAMPLES)
+        ]
+        return [*itertools.chain(*self.named.values()), *drawn]
+
+    def _load(self, key: str) -> list[str]:
+        names = []
+        for reference in getattr(self._config, key):
+            name = reference
+            if reference != SAMPLED:
+                forms = [load_harness(reference, form, f"harness.{key}") for form in self._config.forms]
+                name = forms[0].name
+                if name in self.named or name == SAMPLED:
+                    raise InputError(f"harness.{key}: the name {name} is taken, in harness.train or harness.held_out")
+                self.named[name] = forms
+            names.append(name)
+        return names
 
 
-def _unseen_dialects(config: HarnessConfig, toolsets: list[tuple[Tool, ...]]) -> list[int]:
-    """Dialects that name no environment's tools exactly as a training dialect does."""
-
-    def interfaces(dialect: int) -> set[tuple[str, ...]]:
-        return {tuple(naming.spell(dialect, tools).values()) for tools in toolsets}
-
-    seen = set().union(*map(interfaces, range(config.dialects)))
-    candidates = range(config.dialects, config.dialects + _CANDIDATE_DIALECTS)
-    unseen = list(itertools.islice((d for d in candidates if not interfaces(d) & seen), config.held_out_dialects))
-    if not unseen:
-        raise InputError("harness.dialects: training would use every naming of the tools, leaving none to hold out")
-    return unseen
+def _restyled(harness: Harness, format: Any, edit: Any) -> Harness:
+    return replace(harness, format=format, tools=replace(harness.tools, edit=edit))

@@ -28,15 +28,15 @@ class BudgetConfig:
 @dataclass(frozen=True)
 class Budgets:
     base: dict[str, float]
-    """By task key, for a call format of average length."""
-    format_factors: dict[str, float]
+    """By task key, for a harness style of average length."""
+    style_factors: dict[str, float]
     fallbacks: int = 0
     """How many problems had no correct sample."""
 
-    def limit(self, key: str, call_format: str, tau: float) -> int:
+    def limit(self, key: str, style: str, tau: float) -> int:
         """The most tokens that are within tau * b0."""
         # 0.7 * 10 must come to 7, however the product rounds.
-        return math.floor(tau * self.base[key] * self.format_factors.get(call_format, 1.0) + 1e-9)
+        return math.floor(tau * self.base[key] * self.style_factors.get(style, 1.0) + 1e-9)
 
     def save(self, folder: Path) -> None:
         (folder / "budgets.json").write_text(json.dumps({"format": FORMAT, **asdict(self)}))
@@ -44,22 +44,22 @@ class Budgets:
     @classmethod
     def load(cls, folder: Path) -> "Budgets":
         saved = json.loads((folder / "budgets.json").read_text())
-        return cls(saved["base"], saved["format_factors"], saved["fallbacks"])
+        return cls(saved["base"], saved["style_factors"], saved["fallbacks"])
 
 
 def estimate(rollouts: Sequence[Rollout], config: BudgetConfig, like: Budgets | None = None) -> Budgets:
     """A problem with no correct sample takes the median b0 of its level, or else its own samples' lengths.
 
-    `like` supplies the format factors, so that held-out problems are measured with training's.
+    `like` supplies the style factors, so that held-out problems are measured with training's.
     """
     by_task: dict[str, list[Rollout]] = defaultdict(list)
     for rollout in rollouts:
         by_task[rollout.task.key].append(rollout)
     correct = {key: [r for r in group if r.stop is Stop.FINISHED and r.score >= 1] for key, group in by_task.items()}
-    factors = like.format_factors if like else _format_factors(list(correct.values()))
+    factors = like.style_factors if like else _style_factors(list(correct.values()))
 
     def percentile(samples: list[Rollout]) -> float:
-        lengths = [rollout.spent / factors.get(rollout.harness.format, 1.0) for rollout in samples]
+        lengths = [rollout.spent / factors.get(rollout.harness.style, 1.0) for rollout in samples]
         return max(float(config.floor), float(np.percentile(lengths, config.percentile)))
 
     base = {key: percentile(samples) for key, samples in correct.items() if samples}
@@ -72,16 +72,16 @@ def estimate(rollouts: Sequence[Rollout], config: BudgetConfig, like: Budgets | 
     return Budgets(base, factors, len(unsolved))
 
 
-def _format_factors(problems: list[list[Rollout]]) -> dict[str, float]:
-    """Each format's length against the average, comparing only samples of one problem with as many turns."""
+def _style_factors(problems: list[list[Rollout]]) -> dict[str, float]:
+    """Each style's length against the average, comparing only samples of one problem with as many turns."""
     ratios: dict[str, list[float]] = defaultdict(list)
     for samples in problems:
-        # An episode of one turn made no call, so its length owes nothing to the format.
+        # An episode of one turn made no call, so its length owes nothing to the style.
         for turns in {rollout.state.turns for rollout in samples} - {1}:
             lengths: dict[str, list[int]] = defaultdict(list)
             for rollout in samples:
                 if rollout.state.turns == turns:
-                    lengths[rollout.harness.format].append(rollout.spent)
+                    lengths[rollout.harness.style].append(rollout.spent)
             means = {name: fmean(values) for name, values in lengths.items()}
             if len(means) > 1 and min(means.values()) > 0:
                 for name, mean in means.items():

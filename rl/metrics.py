@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from ninefold.harnesses.tokens.segments import Kind
 from ninefold.rl.rewards import by_group, judged, over_budget, reward
-from ninefold.rl.rollout.types import Kind, Rollout
+from ninefold.rl.rollout.types import Rollout
 
 
 def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
@@ -17,11 +18,13 @@ def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
         "tokens": fmean(rollout.spent for rollout in kept),
         "reply_tokens": fmean(rollout.count(Kind.ANSWER) for rollout in kept),
         "malformed_calls": fmean(rollout.state.malformed_calls for rollout in kept),
+        "compactions": fmean(rollout.state.compactions for rollout in kept),
+        "subagents": fmean(rollout.state.subagents for rollout in kept),
         "over_budget": fmean(overruns),
         "groups_all_equal": fmean(len(set(group)) == 1 for group in by_group(rewards, ids).values()),
         "groups_all_over_budget": fmean(all(group) for group in by_group(overruns, ids).values()),
         "crashed": len(rollouts) - len(kept),
     }
-    for label in sorted({rollout.harness.label for rollout in kept}):
-        metrics[f"harness/{label}/score"] = fmean(r.score for r in kept if r.harness.label == label)
+    for name in sorted({rollout.harness.name for rollout in kept}):
+        metrics[f"harness/{name}/score"] = fmean(r.score for r in kept if r.harness.name == name)
     return metrics

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from ninefold import seeds
-from ninefold.harnesses.codec import Codec
+from ninefold.harnesses.tokens.codec import Codec
 from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.records import record
 from ninefold.rl.rollout.types import Rollout

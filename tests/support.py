@@ -19,18 +19,25 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ninefold import seeds
 from ninefold.config import Config
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.types import Task, Verdict
+from ninefold.envs.types import Call, Task, Verdict
+from ninefold.harnesses.demonstrations import Demonstrator
+from ninefold.harnesses.dialogue import Dialogue
+from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.state import HarnessState
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
+from ninefold.harnesses.tokens.segments import Kind, Segment
+from ninefold.harnesses.tools.desk import Desk
 from ninefold.preflight import prepare
 from ninefold.rl.policy.checkpoint import weights_of
 from ninefold.rl.policy.model import Policy, PolicySpec
 from ninefold.rl.rollout.engine import Completion
 from ninefold.rl.rollout.stock_engine import StockEngine
 from ninefold.rl.rollout.tree_engine import TreeEngine
-from ninefold.rl.rollout.types import Kind, Limits, Rollout, Segment, Stop
+from ninefold.rl.rollout.types import Limits, Rollout, Stop
 
 ROOT = Path(__file__).parent.parent
-HERMES = Harness("terse", "hermes")
+HERMES = Harness("plain", "You get tasks done.")
 MODEL_SIZES = {
     "llama": {},
     "qwen2": {},
@@ -61,11 +68,11 @@ def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def compose(*overrides):
+def compose(*overrides, experiment="smoke"):
     ConfigStore.instance().store("schema", Config)
     ConfigStore.instance().store("usage", {}, package="hydra")
     with hydra.initialize_config_module("ninefold.configs", version_base="1.3"):
-        return OmegaConf.to_object(hydra.compose("recipe", ["experiment=smoke", *overrides]))
+        return OmegaConf.to_object(hydra.compose("recipe", [f"experiment={experiment}", *overrides]))
 
 
 @functools.cache
@@ -131,6 +138,41 @@ def make_task(env="reasoning", level=1, seed=0):
 def make_rollout(task=None, harness=HERMES, group=0, seed=0, temperature=1.0, **limits):
     limits = Limits(**{"max_tokens": 500, "max_context": 2000} | limits)
     return Rollout(task or make_task(), harness, "general", "max", "Go.", limits, group, seed, temperature)
+
+
+def demonstration(task, harness=HERMES, habits=(), window=2000):
+    return Demonstrator(codec(), window).demonstrate(FAMILIES[task.env], task, harness, "Go.", 1.0, habits)
+
+
+def solution(task):
+    """The tokens that a policy would sample to pass the task."""
+    (segment,) = demonstration(task)
+    return [segment.tokens[position] for position in segment.sampled]
+
+
+class Seat:
+    """The agent's seat under a harness, with a token for each byte."""
+
+    def __init__(self, harness=HERMES, env="repair", window=100_000, files=None):
+        self.env, self.state = FAMILIES[env].open(make_task(env)), HarnessState()
+        if files is not None:
+            self.env.files.texts = dict(files)
+        self.dialogue = Dialogue(Desk(harness, self.env, self.state, window), byte_codec(), "Go.", [])
+        self.dialogue.begin("The task.")
+
+    def say(self, *pieces):
+        self.dialogue.segment.add(byte_codec().turn(pieces), Kind.ANSWER)
+        return [result.text for result in self.dialogue.advance()]
+
+    def calls(self, *calls):
+        return self.say(*FORMATS[self.dialogue.desk.harness.format].render(calls))
+
+    def call(self, name, /, **arguments):
+        return "".join(self.calls(Call(name, arguments)))
+
+    @property
+    def context(self):
+        return byte_codec().text(self.dialogue.segment.tokens)
 
 
 def ended(score=1.0, length=3, key="task", level=1, harness=HERMES, group=0, stop=Stop.FINISHED, **limits):

@@ -5,6 +5,10 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_context: 2048
 micro_batch_tokens: 1024
 
+harness:
+  train: [kimi_code, claude_code, codex, openclaw, hermes, sampled]
+  weights: {sampled: 5}
+
 domains:
   general:
     levels: [2, 3, 4, 5]
@@ -16,13 +20,13 @@ domains:
     levels: [1, 2]
     sft_levels: [1, 2]
     sft_batch: 2
-    max_tokens: 256
+    max_tokens: 640
     experts: {max: {steps: 20}, high: {steps: 10}, low: {steps: 10}}
   coding:
     levels: [1, 2]
     sft_levels: [1, 2]
     sft_batch: 2
-    max_tokens: 320
+    max_tokens: 768
     experts: {max: {steps: 20}, high: {steps: 10}, low: {steps: 10}}
 
 sft:

@@ -5,6 +5,8 @@ model: tiny_moe
 max_context: 512
 resident_teachers: 9
 scratch: {width: 64, layers: 3, heads: 4, head_width: 16, experts: 4, experts_per_token: 2, expert_width: 32}
+harness:
+  sampler: {formats: [hermes, qwen_xml], edits: [exact], modules: []}
 
 domains:
   general:

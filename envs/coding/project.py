@@ -3,21 +3,19 @@
 from collections.abc import Mapping, Sequence
 
 from ninefold.envs import sandbox
-from ninefold.envs.types import STRING, Call, Snapshot, Tool, ToolError
+from ninefold.envs.files import EDIT, READ, Files, replace_once
+from ninefold.envs.types import Call, Snapshot, Tool
 
 Cases = Mapping[str, Sequence[Sequence[int]]]
 """For each function, pairs of input and result. Function `f` lives in `f.py`."""
 
-MAX_FILE_CHARACTERS = 20_000
-TOOLS = (
-    Tool("read", "Show a file.", {"path": STRING}),
-    Tool("edit", "Replace text that occurs exactly once in a file.", {"path": STRING, "old": STRING, "new": STRING}),
-    Tool("run", "Run the visible tests."),
-)
+TOOLS = (READ, EDIT, Tool("run", "Run the visible tests."))
 
 
 def first_failure(files: Mapping[str, str], cases: Cases) -> str | None:
     for function, pairs in cases.items():
+        if f"{function}.py" not in files:
+            return f"{function}.py is missing"
         outcome = sandbox.apply(files[f"{function}.py"], function, tuple(given for given, _ in pairs))
         if outcome.error:
             return f"{function}.py raised {outcome.error}"
@@ -31,7 +29,7 @@ class Project:
     tools = TOOLS
 
     def __init__(self, files: Mapping[str, str], visible: Cases) -> None:
-        self._files, self._visible = dict(files), visible
+        self.files, self._visible = Files(files), visible
 
     def call(self, call: Call) -> str:
         return str(getattr(self, f"_{call.name}")(**call.arguments))
@@ -40,28 +38,21 @@ class Project:
         pass
 
     def snapshot(self) -> Snapshot:
-        return {"files": dict(self._files)}
+        return {"files": dict(self.files.texts)}
 
     def restore(self, snapshot: Snapshot) -> None:
-        self._files = dict(snapshot["files"])
+        self.files = Files(snapshot["files"])
 
     def close(self) -> None:
         pass
 
     def _read(self, path: str) -> str:
-        if path not in self._files:
-            raise ToolError("no such file")
-        return self._files[path]
+        return self.files.read(path)
 
     def _edit(self, path: str, old: str, new: str) -> str:
-        text = self._read(path)
-        if not old or text.count(old) != 1:
-            raise ToolError("the text to replace must occur exactly once")
-        if len(text) - len(old) + len(new) > MAX_FILE_CHARACTERS:
-            raise ToolError(f"a file holds at most {MAX_FILE_CHARACTERS} characters")
-        self._files[path] = text.replace(old, new)
+        self.files.change({path: replace_once(self.files.read(path), old, new)})
         return "Edited."
 
     def _run(self) -> str:
-        failure = first_failure(self._files, self._visible)
+        failure = first_failure(self.files.texts, self._visible)
         return f"Failed: {failure}." if failure else "All tests pass."

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, Qwen3MoeConfig
 
 from ninefold.errors import InputError, first_line
-from ninefold.harnesses.codec import Codec, add_markers
+from ninefold.harnesses.tokens.codec import Codec, add_markers
 from ninefold.rl.policy.checkpoint import load_model, weights_of
 from ninefold.rl.policy.model import Weights
 from ninefold.settings import setting

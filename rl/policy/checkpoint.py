@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig, GenerationConfig
 
 from ninefold.errors import InputError
-from ninefold.harnesses.codec import Codec
+from ninefold.harnesses.tokens.codec import Codec
 from ninefold.rl.policy.model import Weights
 
 

@@ -1,21 +1,25 @@
 """A rollout brought to life: its environment opened, and sampled tokens turned into actions."""
 
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ninefold import seeds
 from ninefold.envs.types import Environment, Family
-from ninefold.harnesses.codec import Codec
-from ninefold.harnesses.messages import CALL, END_CALL, END_THINK, THINK
+from ninefold.harnesses.dialogue import Dialogue
+from ninefold.harnesses.messages import CALL_OPENERS, END_CALL, END_THINK, THINK
+from ninefold.harnesses.tokens.codec import Codec
+from ninefold.harnesses.tokens.segments import Kind
+from ninefold.harnesses.tools.desk import Desk
 from ninefold.rl.rollout.engine import Completion, Request
-from ninefold.rl.rollout.types import Kind, Rollout, Segment, Stop
+from ninefold.rl.rollout.types import Rollout, Stop
 
 # (channel, marker) to the marker's own kind and the channel that follows it.
 _SWITCHES = {
     (Kind.ANSWER, THINK): (Kind.BOUNDARY, Kind.THINKING),
     (Kind.THINKING, END_THINK): (Kind.BOUNDARY, Kind.ANSWER),
-    (Kind.ANSWER, CALL): (Kind.CALL, Kind.CALL),
+    **{(Kind.ANSWER, opener): (Kind.CALL, Kind.CALL) for opener in CALL_OPENERS},
     (Kind.CALL, END_CALL): (Kind.CALL, Kind.ANSWER),
 }
 
@@ -23,48 +27,42 @@ _SWITCHES = {
 class Episode:
     """Holds nothing that `close` does not write back into the rollout."""
 
-    def __init__(self, rollout: Rollout, family: Family, codec: Codec) -> None:
+    def __init__(self, rollout: Rollout, family: Family, codec: Codec, dialogue: type[Dialogue] = Dialogue) -> None:
         self.rollout, self._family, self._codec = rollout, family, codec
         self._env: Environment | None = None
+        # Running counts, so that a turn costs the same however long the episode is.
+        self._counts = Counter(kind for segment in rollout.segments for kind in segment.kinds if kind)
         with self._crash_guard():
             self._env = family.open(rollout.task)
             if rollout.snapshot is not None:
                 self._env.restore(rollout.snapshot)
+            desk = Desk(rollout.harness, self._env, rollout.state, rollout.limits.max_context)
+            self._dialogue = dialogue(desk, codec, rollout.effort_message, rollout.segments)
             if not rollout.segments:
-                rollout.state, opening = rollout.harness.start(
-                    rollout.task.prompt, self._env.tools, rollout.effort_message
-                )
-                rollout.segments.append(Segment())
-                rollout.segments[-1].observe(codec.opening(opening))
+                self._dialogue.begin(rollout.task.prompt)
             self._stop_at_limits()
 
     def request(self, id: int) -> Request:
         """Asks for no more tokens than could reach the nearest limit; if they do not, the next request goes on."""
-        rollout, segment = self.rollout, self.rollout.segments[-1]
-        seed = rollout.seed if len(rollout.segments) == 1 else seeds.derive(rollout.seed, len(rollout.segments))
+        rollout, segment, index = self.rollout, self._dialogue.segment, self._dialogue.agent.segment
+        seed = seeds.derive(rollout.seed, index) if index else rollout.seed
         return Request(id, segment.tokens, self._room(), seed, rollout.temperature, len(segment.routes))
 
     def accept(self, completion: Completion) -> None:
-        rollout, segment = self.rollout, self.rollout.segments[-1]
-        start = len(segment.kinds)
-        while segment.kinds[start - 1]:
-            start -= 1
-        segment.tokens = segment.tokens + completion.tokens
+        segment, start = self._dialogue.segment, self._dialogue.agent.turn_start
+        segment.tokens += completion.tokens
         segment.logprobs += completion.logprobs
         segment.versions += completion.versions
         segment.routes += completion.routes
         turn = segment.tokens[start:]
-        segment.kinds[start:] = self._kinds(turn)
+        kinds = list(self._kinds(turn))[len(segment.kinds) - start :]
+        segment.kinds += kinds
+        self._counts.update(kinds)
         if turn and turn[-1] in self._codec.stop_ids:
             with self._crash_guard():
-                assert self._env is not None
-                rollout.state, observation = rollout.harness.advance(
-                    rollout.state, self._codec.read_turn(turn), self._env
-                )
-                if observation is None:
-                    rollout.stop = Stop.FINISHED
-                else:
-                    segment.observe(self._codec.observation(observation))
+                self._dialogue.advance()
+                if self._dialogue.finished:
+                    self.rollout.stop = Stop.FINISHED
         self._stop_at_limits()
 
     def close(self) -> None:
@@ -86,13 +84,13 @@ class Episode:
             yield int(kind)
 
     def _room(self) -> int:
-        rollout, limits = self.rollout, self.rollout.limits
-        rooms = [limits.max_tokens - rollout.sampled, limits.max_context - len(rollout.segments[-1].tokens)]
+        limits, counts = self.rollout.limits, self._counts
+        rooms = [limits.max_tokens - counts.total(), limits.max_context - len(self._dialogue.segment.tokens)]
         # These two may be met exactly, so it takes one token more to know that they are broken.
         if limits.budget is not None:
-            rooms.append(limits.budget + 1 - rollout.spent)
+            rooms.append(limits.budget + 1 - (counts[Kind.THINKING] if limits.counts == "thinking" else counts.total()))
         if limits.max_reply_tokens is not None:
-            rooms.append(limits.max_reply_tokens + 1 - rollout.count(Kind.ANSWER, Kind.CALL))
+            rooms.append(limits.max_reply_tokens + 1 - counts[Kind.ANSWER] - counts[Kind.CALL])
         return min(rooms)
 
     def _stop_at_limits(self) -> None:

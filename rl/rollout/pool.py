@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ninefold.envs.types import Family
-from ninefold.harnesses.codec import Codec
+from ninefold.harnesses.tokens.codec import Codec
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.rollout.cluster import Cluster, RayConfig
 from ninefold.rl.rollout.partial import Quota, in_groups

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ninefold.harnesses.codec import Codec
+from ninefold.harnesses.tokens.codec import Codec
 from ninefold.rl.rollout.types import FORMAT, Rollout
 
 SAMPLES = "samples.jsonl"
@@ -17,7 +17,7 @@ def record(rollout: Rollout, codec: Codec) -> dict[str, Any]:
         "format": FORMAT,
         "domain": rollout.domain,
         "effort": rollout.effort,
-        "harness": f"{rollout.harness.label}-{rollout.harness.dialect}",
+        "harness": rollout.harness.name,
         "score": rollout.score,
         "reason": rollout.verdict.reason,
         "tokens": rollout.spent,

@@ -4,21 +4,15 @@ import enum
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from ninefold.envs.types import Snapshot, Task, Verdict
-from ninefold.harnesses.harness import Harness, HarnessState
+from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.state import HarnessState
+from ninefold.harnesses.tokens.segments import Kind, Segment
 from ninefold.rl.policy.packing import Row
 
 FORMAT = 1
-
-
-class Kind(enum.IntEnum):
-    CONTEXT = 0
-    """Not sampled: the prompt, observations and the template's framing."""
-    THINKING = 1
-    ANSWER = 2
-    CALL = 3
-    BOUNDARY = 4
-    """Sampled markers that open or close thinking, or end a turn."""
 
 
 class Stop(enum.StrEnum):
@@ -39,27 +33,6 @@ class Limits:
     """What the budget counts: `all` sampled tokens, or `thinking`."""
     max_reply_tokens: int | None = None
     budget: int | None = None
-
-
-@dataclass
-class Segment:
-    """One unbroken context. It only ever grows."""
-
-    tokens: list[int] = field(default_factory=list)
-    kinds: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    """For each sampled token, as are `versions`."""
-    versions: list[int] = field(default_factory=list)
-    routes: list[list[int]] = field(default_factory=list)
-    """With routing replay, the experts of each token that the engine has read."""
-
-    def observe(self, tokens: list[int]) -> None:
-        self.tokens += tokens
-        self.kinds += [Kind.CONTEXT.value] * len(tokens)
-
-    @property
-    def sampled(self) -> list[int]:
-        return [position for position, kind in enumerate(self.kinds) if kind]
 
 
 @dataclass
@@ -100,7 +73,9 @@ class Rollout:
         return self.verdict.score
 
     def rows(self, advantage: float = 0.0) -> list[Row]:
-        return [Row(s.tokens, s.sampled, [advantage] * len(s.logprobs), s.logprobs, s.routes) for s in self.segments]
+        """One for each segment in which anything was sampled. They share the episode's advantage."""
+        segments = [segment for segment in self.segments if segment.logprobs]
+        return [Row(s.tokens, s.sampled, [advantage] * len(s.logprobs), s.logprobs, s.routes) for s in segments]
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -110,13 +85,7 @@ class Rollout:
         fields = dict(saved)
         if (found := fields.pop("format", None)) != FORMAT:
             raise ValueError(f"the trajectory has format {found}; this version of Ninefold reads format {FORMAT}")
-        fields |= {
-            "task": Task(**saved["task"]),
-            "harness": Harness(**saved["harness"]),
-            "limits": Limits(**saved["limits"]),
-            "segments": [Segment(**segment) for segment in saved["segments"]],
-            "state": HarnessState(**saved["state"]),
-            "stop": saved["stop"] and Stop(saved["stop"]),
-            "verdict": saved["verdict"] and Verdict(**saved["verdict"]),
-        }
-        return cls(**fields)
+        return _READER.validate_python(fields)
+
+
+_READER = TypeAdapter(Rollout)

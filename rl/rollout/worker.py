@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from ninefold.envs.types import Family
-from ninefold.harnesses.codec import Codec
+from ninefold.harnesses.dialogue import Dialogue
+from ninefold.harnesses.tokens.codec import Codec
 from ninefold.rl.policy.hardware import keep_freed_memory
 from ninefold.rl.policy.model import Policy, PolicySpec
 from ninefold.rl.rollout.cache import capacity
@@ -43,9 +44,10 @@ def play(
     codec: Codec,
     enough: Callable[[], bool] = lambda: False,
     tool_threads: int = 0,
+    dialogue: type[Dialogue] = Dialogue,
 ) -> None:
     """Advance the rollouts in place, until all have ended or `enough` says to pause the rest."""
-    episodes = [Episode(rollout, families[rollout.task.env], codec) for rollout in rollouts if rollout.stop is None]
+    episodes = [Episode(r, families[r.task.env], codec, dialogue) for r in rollouts if r.stop is None]
     ready, sampling = list(range(len(episodes))), 0
     acting: dict[Future[None], int] = {}
     # Leaving the executor waits for the calls in flight, so no environment is saved half-way through one.
@@ -77,6 +79,8 @@ def play(
 
 
 class Worker:
+    dialogue = Dialogue
+
     def __init__(self, config: RolloutConfig, codec: Codec, families: Mapping[str, Family]) -> None:
         torch.set_num_threads(config.cpus_per_actor)
         keep_freed_memory()
@@ -98,5 +102,6 @@ class Worker:
         return TreeEngine(policy, stop_ids, capacity(policy.spec, config.cache_megabytes), config.routing_replay)
 
     def run(self, rollouts: list[Rollout], quota: Quota) -> list[Rollout]:
-        play(rollouts, self._engine, self._families, self._codec, quota.watch(rollouts), self._config.tool_threads)
+        enough, threads = quota.watch(rollouts), self._config.tool_threads
+        play(rollouts, self._engine, self._families, self._codec, enough, threads, self.dialogue)
         return rollouts

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ninefold import seeds
@@ -24,14 +23,12 @@ def run_budgets(
     folder: Path,
 ) -> None:
     bench.policy.load(load_weights(model))
-    cell, formats = (domain, next(iter(bench.efforts))), bench.rotation.formats
-    rollouts = []
+    cell, rollouts = (domain, next(iter(bench.efforts))), []
     for group, task in enumerate(tasks):
         rng = seeds.stream(bench.seed, "budgets", task.key)
-        harness = bench.rotation.draw(rng)
-        # A problem's samples are spread over the call formats, so that the formats can be compared on it.
+        variants = bench.rotation.variants(bench.rotation.draw(rng), rng, most=max(2, config.samples // 2))
         for sample in range(config.samples):
-            variant = replace(harness, format=formats[sample * len(formats) // config.samples])
+            variant = variants[sample * len(variants) // config.samples]
             rollouts.append(bench.rollout(cell, task, variant, group, rng.getrandbits(63)))
     budgets = estimate(bench.sample(rollouts), config, like)
     if like is None and 2 * budgets.fallbacks > len(tasks):

@@ -76,7 +76,7 @@ class Reinforcement:
         """A group keeps the budget that it began with, however long it is paused."""
         bench, config, rng = self._bench, self._config, self._rng
         task, harness = next(self._tasks), bench.rotation.draw(rng)
-        budget = self._budgets.limit(task.key, harness.format, self._tau)
+        budget = self._budgets.limit(task.key, harness.style, self._tau)
         return [
             bench.rollout(self._cell, task, harness, group, rng.getrandbits(63), config.temperature, budget)
             for _ in range(config.samples)

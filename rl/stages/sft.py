@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from ninefold import seeds
 from ninefold.harnesses.conversations import Conversation
-from ninefold.harnesses.demonstrations import demonstrations
-from ninefold.harnesses.messages import Transcript
+from ninefold.harnesses.demonstrations import Demonstrator
+from ninefold.harnesses.tokens.segments import Segment
 from ninefold.rl.learner.learner import Learner
 from ninefold.rl.learner.losses import Loss, imitation_loss
 from ninefold.rl.learner.optim import OptimConfig
@@ -32,14 +32,15 @@ class SftConfig:
 
 
 class Imitation:
-    """Each step takes a set number of rows from each stream."""
+    """Each step takes a set number of episodes from each stream."""
 
-    def __init__(self, streams: Sequence[tuple[Iterator[Row], int]]) -> None:
+    def __init__(self, streams: Sequence[tuple[Iterator[list[Segment]], int]]) -> None:
         self.loss: Loss = imitation_loss
         self._streams = streams
 
     def collect(self, step: int) -> list[Row]:
-        return [row for stream, count in self._streams for row in itertools.islice(stream, count)]
+        episodes = [episode for stream, count in self._streams for episode in itertools.islice(stream, count)]
+        return [Row(segment.tokens, segment.sampled) for episode in episodes for segment in episode]
 
     def weigh(self, batch: list[Row]) -> Lesson:
         return Lesson(batch)
@@ -53,15 +54,13 @@ def epochs(items: Sequence[T], rng: random.Random) -> Iterator[T]:
 def run_sft(
     bench: Workbench, config: SftConfig, start: Weights, conversations: Sequence[Conversation], folder: Path
 ) -> None:
-    def rows(transcripts: Iterator[Transcript]) -> Iterator[Row]:
-        return (Row(tokens, trained) for tokens, trained in map(bench.codec.transcript, transcripts))
-
     efforts, rng = list(bench.efforts.values()), seeds.stream(bench.seed, "sft")
-    from_file = (talk.transcript(bench.rotation.draw(rng), rng.choice(efforts)) for talk in epochs(conversations, rng))
-    streams = [(rows(from_file), config.file_batch)]
+    talks, demonstrator = epochs(conversations, rng), Demonstrator(bench.codec, bench.max_context)
+    from_file = ([talk.segment(bench.rotation.draw(rng), bench.codec, rng.choice(efforts))] for talk in talks)
+    streams: list[tuple[Iterator[list[Segment]], int]] = [(from_file, config.file_batch)]
     for name, domain in bench.domains.items():
-        shown = demonstrations(domain.sft_source, bench.rotation, efforts, seeds.stream(bench.seed, "sft", name))
-        streams.append((rows(shown), domain.config.sft_batch))
+        shown = demonstrator.stream(domain.sft_source, bench.rotation, efforts, seeds.stream(bench.seed, "sft", name))
+        streams.append((shown, domain.config.sft_batch))
     bench.train(
         "sft", Learner(bench.policy, start, config.optim, config.steps), Imitation(streams), bench.cells, folder
     )

@@ -9,9 +9,9 @@ from typing import Any
 from ninefold import seeds
 from ninefold.envs.sources import Split, distinct
 from ninefold.envs.types import Task
-from ninefold.harnesses.codec import Codec
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.rotation import Rotation
+from ninefold.harnesses.tokens.codec import Codec
 from ninefold.rl.domain import Domain
 from ninefold.rl.learner.learner import Learner
 from ninefold.rl.loop import Course, train

@@ -27,7 +27,7 @@ USAGE = {
     "eval": "model=DIR_OR_HUB_ID\n      Score and tokens by domain, effort and harness.",
     "score": "tasks=FILE responses=FILE\n      Grade ready-made responses with the training verifiers.",
     "check": "[file=FILE]\n      Validate the config, data and resources; or print what is read from one file.",
-    "show": "run_dir=DIR\n      Print a run's sample trajectories.",
+    "show": "run_dir=DIR | harness=NAME\n      Print a run's sample trajectories, or what a harness presents.",
 }
 
 
@@ -66,9 +66,9 @@ def _command(name: str) -> tuple[str, type, Callable[[Any], None]]:
 
         return "plain", ScoreConfig, lambda config: print(*map(json.dumps, score_responses(config)), sep="\n")
     if name == "show":
-        from ninefold.show import ShowConfig, trajectories
+        from ninefold.show import ShowConfig, show
 
-        return "plain", ShowConfig, lambda config: print(*trajectories(config), sep="\n")
+        return "plain", ShowConfig, lambda config: print(*show(config), sep="\n")
     from ninefold import commands
     from ninefold.config import CheckConfig, Config
 

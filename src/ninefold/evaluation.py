@@ -63,4 +63,4 @@ def _exam(bench: Workbench, cell: Cell, harness: str, rollouts: list[Rollout]) -
 
 
 def _attempts(rollouts: list[Rollout]) -> list[Attempt]:
-    return [Attempt(r.task.key, r.harness.format, r.score, r.spent, r.stop is Stop.FINISHED) for r in rollouts]
+    return [Attempt(r.task.key, r.harness.style, r.score, r.spent, r.stop is Stop.FINISHED) for r in rollouts]

@@ -62,7 +62,7 @@ class _Recipe:
     def __init__(self, plan: Plan, bench: Workbench) -> None:
         self._plan, self._config, self._bench = plan, plan.config, bench
         config, self._run_dir = plan.config, Path(plan.config.run_dir)
-        shared = [config.seed, config.quant, config.max_context, config.efforts, config.harness]
+        shared = [config.seed, config.quant, config.max_context, config.efforts, config.harness, plan.rotation.named]
         self._store = Store(self._run_dir, shared, expected=8 + 2 * len(bench.domains) + 3 * len(bench.cells))
 
     def sft(self) -> Artifact:

@@ -16,11 +16,10 @@ from ninefold.envs.task_files import read_tasks
 from ninefold.envs.types import Task, Tool
 from ninefold.errors import InputError
 from ninefold.harnesses.conversations import Conversation, conversation_from_row
-from ninefold.harnesses.demonstrations import demonstrate, demonstrations
-from ninefold.harnesses.harness import Harness
-from ninefold.harnesses.messages import Transcript
+from ninefold.harnesses.demonstrations import Demonstrator, Unfit
 from ninefold.harnesses.rotation import Rotation
-from ninefold.harnesses.scratch_tokenizer import train_tokenizer
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec, train_tokenizer
+from ninefold.harnesses.tokens.segments import Segment
 from ninefold.rl.domain import Domain, DomainConfig
 from ninefold.rl.policy.base import SCRATCH, Base, from_pretrained, from_scratch
 from ninefold.rl.policy.decoder import why_not_covered
@@ -37,6 +36,7 @@ from ninefold.settings import check_bounds
 _log = logging.getLogger(__name__)
 _TOKENIZER_DEMONSTRATIONS = 600
 _GENERATED_TASKS_TO_MEASURE = 32
+_UNLIMITED = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -172,35 +172,31 @@ def _tools(task: Task) -> tuple[Tool, ...]:
 
 def _corpus(
     config: Config, domains: dict[str, Domain], conversations: list[Conversation], rotation: Rotation
-) -> Iterator[Transcript]:
+) -> Iterator[Segment]:
     efforts, rng = list(config.efforts.values()), seeds.stream(config.seed, "tokenizer")
+    demonstrator = Demonstrator(byte_codec(), _UNLIMITED)
     for domain in domains.values():
-        yield from itertools.islice(
-            demonstrations(domain.sft_source, rotation, efforts, rng), _TOKENIZER_DEMONSTRATIONS
-        )
-    yield from (talk.transcript(rotation.draw(rng), rng.choice(efforts)) for talk in conversations)
+        shown = demonstrator.stream(domain.sft_source, rotation, efforts, rng)
+        yield from itertools.chain(*itertools.islice(shown, _TOKENIZER_DEMONSTRATIONS))
+    yield from (talk.segment(rotation.draw(rng), byte_codec(), rng.choice(efforts)) for talk in conversations)
 
 
 def _check_lengths(plan: Plan) -> None:
-    """Nothing is ever cut to fit, so what cannot fit is refused now."""
+    """No task or conversation is ever cut to fit, so what cannot fit is refused now."""
     config = plan.config
     if config.max_context > (most := getattr(plan.base.config, "max_position_embeddings", config.max_context)):
         raise InputError(f"max_context: the model takes at most {most} tokens")
-    harnesses = [Harness(*parts) for parts in itertools.product(config.harness.prompts, config.harness.formats)]
-    effort = max(config.efforts.values(), key=len)
-
-    def check(where: str, transcripts: list[Transcript | None]) -> None:
-        for transcript in transcripts:
-            if transcript is None:
-                raise InputError(f"{where}: the verifier does not accept this row's own answer")
-            if (length := len(plan.base.codec.transcript(transcript)[0])) > config.max_context:
-                raise InputError(
-                    f"{where}: needs {length} tokens with its solution, and max_context is {config.max_context}"
-                )
-
-    for row, conversation in enumerate(plan.conversations):
-        check(f"{config.data.sft}, row {row}", [conversation.transcript(harness, effort) for harness in harnesses])
+    harnesses, effort = plan.rotation.examples(), max(config.efforts.values(), key=len)
+    for (row, conversation), harness in itertools.product(enumerate(plan.conversations), harnesses):
+        if (length := len(conversation.segment(harness, plan.base.codec, effort).tokens)) > config.max_context:
+            raise InputError(
+                f"{config.data.sft}, row {row}: needs {length} tokens, and max_context is {config.max_context}"
+            )
+    demonstrator = Demonstrator(plan.base.codec, config.max_context)
     for name, domain in plan.domains.items():
-        for row, task in enumerate(_examples(domain)):
-            where = f"{getattr(config.data, name)}, row {row}" if domain.file_digest else f"domains.{name}.levels"
-            check(where, [demonstrate(domain.source.family, task, harness, effort, 1.0) for harness in harnesses])
+        for (row, task), harness in itertools.product(enumerate(_examples(domain)), harnesses):
+            try:
+                demonstrator.demonstrate(domain.source.family, task, harness, effort, 1.0)
+            except Unfit as error:
+                where = f"{getattr(config.data, name)}, row {row}" if domain.file_digest else f"domains.{name}.levels"
+                raise InputError(f"{where}: {error} (harness {harness.name})") from error

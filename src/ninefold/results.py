@@ -12,7 +12,7 @@ ResultRow = dict[str, Any]
 
 class Attempt(NamedTuple):
     key: str
-    call_format: str
+    style: str
     score: float
     tokens: int
     finished: bool
@@ -32,10 +32,10 @@ class Exam:
 
 
 def summarize(model: str, exam: Exam, limit: Callable[[str, str], float] | None = None) -> ResultRow:
-    """`limit` gives the budget for a task key and a call format. Without it, only the cap can be overrun."""
+    """`limit` gives the budget for a task key and a harness style. Without it, only the cap can be overrun."""
     attempts = exam.sampled
     score = fmean(attempt.score for attempt in attempts)
-    overruns = (not a.finished or (limit is not None and a.tokens > limit(a.key, a.call_format)) for a in attempts)
+    overruns = (not a.finished or (limit is not None and a.tokens > limit(a.key, a.style)) for a in attempts)
     row: ResultRow = {"model": model, "domain": exam.domain, "effort": exam.effort, "harness": exam.harness}
     row |= {"score": score, "ci": wilson_interval(score, len(attempts)), "tokens": fmean(a.tokens for a in attempts)}
     row |= {"over_budget": fmean(overruns), "n": len(attempts)}

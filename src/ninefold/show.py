@@ -1,4 +1,4 @@
-"""Printing a run's sample trajectories for a person to read."""
+"""Printing for a person to read: a run's sample trajectories, or what a harness presents."""
 
 import json
 import re
@@ -6,7 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ninefold import seeds
+from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.jsonl import read_rows
+from ninefold.envs.task_files import read_tasks
+from ninefold.envs.types import Task
 from ninefold.errors import InputError
 from ninefold.settings import check_bounds, setting
 
@@ -23,13 +27,44 @@ class ShowConfig:
     effort: str | None = None
     count: int = setting(1, least=1)
     """For each domain and effort."""
+    harness: str | None = None
+    """In place of `run_dir`: a preset, a YAML file or `sampled`."""
+    form: str = setting("terse", among=("terse", "full"))
+    env: str = setting("repair", among=FAMILIES)
+    level: int = setting(1, least=1)
+    seed: int = 0
+    tasks: str | None = None
+    """A task file, in place of a generated task."""
+    row: int = setting(0, least=0)
+    solved: bool = False
 
 
-def trajectories(config: ShowConfig) -> Iterator[str]:
+def show(config: ShowConfig) -> list[str]:
     check_bounds(config)
-    if config.run_dir is None:
-        raise InputError("run_dir: name the folder of a run")
-    files = _sample_files(Path(config.run_dir))
+    if config.harness is not None and config.run_dir is None:
+        from ninefold.presentation import present  # It takes seconds to load.
+
+        texts = [present(config.harness, config.form, config.seed, _task(config), solved=config.solved)]
+    elif config.run_dir is not None and config.harness is None:
+        texts = list(_trajectories(config, Path(config.run_dir)))
+    else:
+        raise InputError("run_dir: name the folder of a run, or else a harness with harness=")
+    # A model's text must not drive the terminal.
+    return [_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text) for text in texts]
+
+
+def _task(config: ShowConfig) -> Task:
+    if config.tasks is not None:
+        if config.row >= len(tasks := read_tasks(config.tasks)):
+            raise InputError(f"row: {config.tasks} has rows 0 to {len(tasks) - 1}")
+        return tasks[config.row]
+    if config.level > (most := FAMILIES[config.env].max_level):
+        raise InputError(f"level: must be at most {most}")
+    return FAMILIES[config.env].generate(seeds.stream(config.seed, "show"), config.level)
+
+
+def _trajectories(config: ShowConfig, run_dir: Path) -> Iterator[str]:
+    files = _sample_files(run_dir)
     if not files:
         raise InputError(f"run_dir: {config.run_dir} has no finished stage with trajectories")
     stage = config.stage or ("eval-student" if "eval-student" in files else list(files)[-1])
@@ -45,8 +80,7 @@ def trajectories(config: ShowConfig) -> Iterator[str]:
     samples.sort(key=lambda sample: -sample.get("step", 0))
     for cell in dict.fromkeys((sample["domain"], sample["effort"]) for sample in samples):
         for sample in [s for s in samples if (s["domain"], s["effort"]) == cell][: config.count]:
-            # A model's text must not drive the terminal.
-            yield _CONTROL.sub(lambda match: ascii(match[0])[1:-1], f"{_HEADING.format(**sample)}\n{sample['text']}\n")
+            yield f"{_HEADING.format(**sample)}\n{sample['text']}\n"
 
 
 def _sample_files(run_dir: Path) -> dict[str, Path]:

@@ -15,7 +15,7 @@ def declared(name, parameter):
 
 def test_each_tool_keeps_its_own_parameters():
     talk = conversation_from_row({"messages": [USER, ASSISTANT], "tools": [declared("f", "a"), declared("g", "b")]})
-    assert "f(a?: string) - \ng(b?: string)" in talk.transcript(HERMES, "").opening.system
+    assert "f(a?: string) - \ng(b?: string)" in codec().text(talk.segment(HERMES, codec(), "").tokens)
 
 
 @pytest.mark.parametrize(
@@ -39,9 +39,9 @@ def test_a_broken_conversation_is_refused(messages):
 def test_recorded_agent_runs_train_every_call_and_no_observation(call_format):
     path, calls = shared_file("airline_conversations_12.jsonl"), 0
     for talk, row in zip(read_rows(path, conversation_from_row), read_jsonl(path), strict=True):
-        tokens, positions = codec().transcript(talk.transcript(Harness("full", call_format), ""))
-        trained = codec().text([tokens[position] for position in positions])
+        segment = talk.segment(Harness("any", "", call_format), codec(), "")
+        trained = codec().text([segment.tokens[position] for position in segment.sampled])
         assert all((m["content"] or "") in trained for m in row["messages"] if m["role"] == "assistant")
-        assert "<tool_response>" not in trained
-        calls += trained.count("<tool_call>")
+        assert "<tool_response>" not in trained and 'role="tool"' not in trained
+        calls += sum(map(trained.count, ("<tool_call>", "<|tool_call|>", "<|open|>call ")))
     assert calls == 81

@@ -49,7 +49,8 @@ def ninefold(monkeypatch, capsys, tmp_path):
         ("data.coding=good.jsonl", "good.jsonl, row 0"),
         ("data.sft=good.jsonl", "good.jsonl, line 1 (row 0)"),
         ("domains.agents.levels=[99]", "domains.agents.levels"),
-        ("harness.formats=[yaml]", "harness.formats"),
+        ("harness.sampler.formats=[yaml]", "harness.sampler.formats"),
+        ("harness.train=[nobody]", "harness.train"),
         ("max_context=32", "max_context is 32"),
         ("rollout.actors=4096", "rollout.actors"),
         ("rollout.cache_megabytes=0.01", "rollout.cache_megabytes"),
@@ -93,6 +94,14 @@ def test_an_experiment_can_live_in_the_users_folder(ninefold):
 @pytest.mark.parametrize("experiment", ["smoke", "tiny", "small"])
 def test_every_experiment_is_valid(ninefold, experiment):
     assert ninefold("check", f"experiment={experiment}", "model=tiny_moe")[0] == 0
+
+
+def test_show_prints_what_a_harness_presents(ninefold):
+    status, output, _ = ninefold("show", "harness=codex", "solved=true")
+    assert status == 0
+    assert all(part in output for part in ("shell_command(command: string", "has a bug", "*** Begin Patch\\n"))
+    write_jsonl(Path("q.jsonl"), QUESTIONS)
+    assert "What is 3 + 1?" in ninefold("show", "harness=sampled", "tasks=q.jsonl", "row=3")[1]
 
 
 def test_check_prints_what_it_read(ninefold):

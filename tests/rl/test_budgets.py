@@ -1,6 +1,7 @@
 import pytest
 
-from ninefold.harnesses.harness import Harness, HarnessState
+from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.state import HarnessState
 from ninefold.rl.budgets import BudgetConfig, Budgets, estimate
 from ninefold.rl.domain import ExpertConfig, multiplier
 from ninefold.rl.rollout.types import Stop
@@ -24,11 +25,11 @@ def test_an_unsolved_problem_takes_its_levels_median_or_else_its_own_length():
 
 
 def test_a_wordy_format_gets_a_larger_budget(tmp_path):
-    samples = [ended(1, 30), ended(1, 50, harness=Harness("terse", "qwen_xml"))]
+    samples = [ended(1, 30), ended(1, 50, harness=Harness("wordy", "", "qwen_xml"))]
     for sample in samples:
         sample.state = HarnessState(turns=3)
     estimate(samples, BudgetConfig()).save(tmp_path)
-    assert [Budgets.load(tmp_path).limit("task", name, 1.0) for name in ("hermes", "qwen_xml")] == [30, 50]
+    assert [Budgets.load(tmp_path).limit("task", name, 1.0) for name in ("hermes/exact", "qwen_xml/exact")] == [30, 50]
 
 
 @pytest.mark.parametrize(("tau", "b0", "limit"), [(0.7, 10, 7), (0.29, 100, 29), (0.7, 11, 7), (2, 3, 6)])

@@ -1,14 +1,15 @@
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 import torch
 
 from ninefold.envs.catalog import FAMILIES
-from ninefold.harnesses.codec import Codec
-from ninefold.harnesses.harness import Harness, HarnessState
-from ninefold.harnesses.messages import results
+from ninefold.envs.types import ToolError
+from ninefold.harnesses.dialogue import Dialogue
+from ninefold.harnesses.messages import Turn
+from ninefold.harnesses.tokens.codec import Codec
 from ninefold.rl.learner.learner import Learner
 from ninefold.rl.learner.losses import imitation_loss
 from ninefold.rl.learner.optim import OptimConfig
@@ -17,6 +18,7 @@ from ninefold.rl.policy.packing import Row
 from ninefold.rl.rollout.engine import Request
 from ninefold.rl.rollout.worker import play
 from support import (
+    HERMES,
     MODEL_SIZES,
     PLAIN_SIZES,
     after_steps,
@@ -30,12 +32,12 @@ from support import (
 )
 
 
-@dataclass(frozen=True)
-class Talkative(Harness):
+class Talkative(Dialogue):
     """Answers whatever is said, three times, so that a random policy has long episodes."""
 
-    def advance(self, state, pieces, env):
-        return HarnessState(state.turns + 1), results([f"Heard {pieces}"[:30]]) if state.turns < 3 else None
+    def read_turn(self):
+        heard = f"heard {self.segment.tokens[self.agent.turn_start :]}"[:30]
+        return Turn("", (ToolError(heard),) if self.desk.state.turns < 4 else ())
 
 
 def complete(engine, *requests):
@@ -50,12 +52,11 @@ def complete(engine, *requests):
 def conversations(policy, temperature=1.0, pause_after=None, between=lambda: None, **engine):
     short_turns = Codec(codec().tokenizer, stop_ids=range(0, 1000, 5))
     rollouts = [
-        make_rollout(make_task("relay", seed=seed // 4), Talkative("full", "hermes"), seed // 4, seed, temperature)
-        for seed in range(12)
+        make_rollout(make_task("relay", seed=seed // 4), HERMES, seed // 4, seed, temperature) for seed in range(12)
     ]
     engine = make_engine(policy, short_turns.stop_ids, **engine)
     while any(rollout.stop is None for rollout in rollouts):
-        play(rollouts, engine, FAMILIES, short_turns, after_steps(pause_after))
+        play(rollouts, engine, FAMILIES, short_turns, after_steps(pause_after), dialogue=Talkative)
         between()
     return rollouts
 

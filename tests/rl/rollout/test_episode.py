@@ -5,13 +5,13 @@ import pytest
 
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.general.reasoning import Reasoning, question_task
-from ninefold.harnesses.codec import Codec
-from ninefold.harnesses.demonstrations import demonstrate
 from ninefold.harnesses.messages import CALL, END_CALL, END_THINK, THINK
+from ninefold.harnesses.tokens.codec import Codec
+from ninefold.harnesses.tokens.segments import Kind
 from ninefold.rl.rewards import reward
-from ninefold.rl.rollout.types import Kind, Rollout, Stop
+from ninefold.rl.rollout.types import Rollout, Stop
 from ninefold.rl.rollout.worker import play
-from support import HERMES, ScriptedEngine, after_steps, codec, make_rollout, make_task
+from support import ScriptedEngine, after_steps, codec, demonstration, make_rollout, make_task, solution
 
 SEVEN = question_task("What is 3 + 4?", "7")
 RUN = (CALL, '{"name": "run"}', END_CALL)
@@ -86,8 +86,8 @@ def test_sampling_stops_one_token_past_the_budget(thinks, spent, expected):
 @pytest.mark.parametrize(("slack", "expected"), [(0, 1), (-1, -1)])
 def test_an_agents_budget_counts_every_sampled_token_and_no_observation(slack, expected):
     task = make_task("relay")
-    tokens, positions = codec().transcript(demonstrate(FAMILIES["relay"], task, HERMES, "Go.", 1.0))
-    rollout = played(make_rollout(task, budget=len(positions) + slack), [tokens[p] for p in positions])
+    tokens, script = demonstration(task)[0].tokens, solution(task)
+    rollout = played(make_rollout(task, budget=len(script) + slack), script)
     assert (rollout.segments[0].tokens, rollout.score, reward(rollout)) == (tokens, 1, expected)
 
 
@@ -116,8 +116,7 @@ def test_the_cap_runs_on_across_a_pause_and_the_verifier_is_asked_once(pause):
 @pytest.mark.parametrize("env", FAMILIES)
 def test_a_rollout_can_pass_through_json_at_every_token(env):
     task = make_task(env, level=3)
-    tokens, positions = codec().transcript(demonstrate(FAMILIES[env], task, HERMES, "Go.", 1.0))
-    script = [tokens[position] for position in positions]
+    script = solution(task)
     rollout, engine = make_rollout(task), ScriptedEngine(script)
     while rollout.stop is None:
         play([rollout], engine, FAMILIES, codec(), after_steps(1))

@@ -5,13 +5,12 @@ from collections import Counter
 
 import pytest
 
+from ninefold.envs.agents.relay import Relay
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.coding.repair import Repair
-from ninefold.harnesses.demonstrations import demonstrate
 from ninefold.rl.rollout.partial import Backlog, PartialConfig, Quota
 from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.rollout.worker import play
-from support import HERMES, ScriptedEngine, after_steps, codec, make_rollout, make_task
+from support import ScriptedEngine, after_steps, codec, make_rollout, make_task, solution
 
 
 def reply(length):
@@ -37,11 +36,6 @@ def lengths_when_paused(quota, *groups):
 )
 def test_when_sampling_pauses(quota, groups, expected):
     assert lengths_when_paused(quota, *groups) == expected
-
-
-def solution(task):
-    tokens, positions = codec().transcript(demonstrate(FAMILIES[task.env], task, HERMES, "Go.", 1.0))
-    return [tokens[position] for position in positions]
 
 
 @pytest.mark.parametrize("max_staleness", [0, 1, 3])
@@ -82,9 +76,9 @@ def test_staleness_counts_updates_since_each_token_was_sampled():
 
 
 def test_others_go_on_while_a_tool_is_slow_and_a_pause_waits_for_it():
-    task, others_done = make_task("repair"), threading.Event()
+    task, others_done = make_task("relay"), threading.Event()
 
-    class Slow(Repair):
+    class Slow(Relay):
         def open(self, task):
             env = super().open(task)
             call = env.call
@@ -97,7 +91,7 @@ def test_others_go_on_while_a_tool_is_slow_and_a_pause_waits_for_it():
         return others_done.is_set()
 
     slow, other, script = make_rollout(task), make_rollout(), solution(task)
-    play([slow, other], ScriptedEngine(script, reply(200)), FAMILIES | {"repair": Slow()}, codec(), enough, 2)
+    play([slow, other], ScriptedEngine(script, reply(200)), FAMILIES | {"relay": Slow()}, codec(), enough, 2)
     expected = make_rollout(task)
     play([expected], ScriptedEngine(script), FAMILIES, codec(), after_steps(slow.sampled))
     assert slow.state.turns == 1

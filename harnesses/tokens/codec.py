@@ -13,7 +13,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from ninefold.errors import InputError, first_line
-from ninefold.harnesses.messages import END_THINK, MARKERS, THINK, Marker, Opening, Pieces, Transcript
+from ninefold.harnesses.messages import END_THINK, MARKERS, THINK, Marker, Opening, Pieces
 
 _SLOT = "NinefoldSlot"
 
@@ -38,13 +38,17 @@ class Codec:
         self._plain = Tokenizer.from_str(json.dumps(json.loads(self._whole.to_str()) | bare))
         self._encode_text = functools.lru_cache(maxsize=1 << 14)(self._encode_text_uncached)
 
-        self._head, self._before_task, self._first_cue = self._frames("system", "user")
-        *_, after_reply, self._cue = self._frames("system", "user", "assistant", "user")
-        end = next((index for index, piece in enumerate(after_reply) if isinstance(piece, Marker)), None)
-        if end is None:
-            raise InputError("model: its chat template does not end an assistant turn with a special token")
+        try:
+            self._head, self._before_task, self._first_cue = self._frames("system", "user")
+        except InputError:
+            # With no system turn, the system prompt leads the user's.
+            (self._head, self._first_cue), self._before_task = self._frames("user"), ("\n\n",)
+        *_, after_reply, self._cue = self._frames("user", "assistant", "user")
+        end = next((index for index, piece in enumerate(after_reply) if isinstance(piece, Marker)), -1)
         self._before_observation = after_reply[end + 1 :]
-        self.end_of_turn = self._encode(after_reply[end : end + 1])[0]
+        self.end_of_turn = tokenizer.eos_token_id if end < 0 else self._encode(after_reply[end : end + 1])[0]
+        if self.end_of_turn is None:
+            raise InputError("model: neither its chat template nor its tokenizer has a token that ends a turn")
         self.stop_ids = frozenset({self.end_of_turn, tokenizer.eos_token_id, *stop_ids} - {None})
         self.opens_thinking = THINK in self._cue and END_THINK not in self._cue
         self.vocabulary_size = max(tokenizer.get_vocab().values()) + 1
@@ -67,15 +71,6 @@ class Codec:
         if self.opens_thinking:
             pieces = pieces[1:] if pieces[:1] == (THINK,) else (END_THINK, *pieces)
         return [*self._encode(pieces), self.end_of_turn]
-
-    def transcript(self, transcript: Transcript) -> tuple[list[int], list[int]]:
-        """The token ids, and the positions of the assistant's."""
-        tokens, trained = self.opening(transcript.opening), list[int]()
-        for index, pieces in enumerate(transcript.turns):
-            start = len(tokens)
-            tokens += self.observation(pieces) if index % 2 else self.turn(pieces)
-            trained += () if index % 2 else range(start, len(tokens))
-        return tokens, trained
 
     def read_turn(self, tokens: Sequence[int]) -> Pieces:
         pieces: list[str | Marker] = [THINK] if self.opens_thinking else []
@@ -104,15 +99,15 @@ class Codec:
 
     def _frames(self, *roles: str) -> list[Pieces]:
         """What the chat template writes before, between and after the messages' contents."""
-        messages = [{"role": role, "content": _SLOT} for role in roles]
+        messages = [{"role": role, "content": f"{_SLOT}{index}"} for index, role in enumerate(roles)]
         try:
             text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         except Exception as error:  # A template is a program and may raise anything.
-            raise InputError(f"model: needs a chat template with a system turn: {first_line(error)}") from error
-        if text.count(_SLOT) != len(roles):
-            raise InputError("model: its chat template does not write each message exactly once")
+            raise InputError(f"model: needs a working chat template: {first_line(error)}") from error
+        if re.findall(rf"{_SLOT}\d", text) != [message["content"] for message in messages]:
+            raise InputError("model: its chat template does not write each message once, in order")
         added = "|".join(re.escape(marker.text) for marker in sorted(self._ids, key=lambda m: -len(m.text)))
         return [
             tuple(Marker(part) if odd % 2 else part for odd, part in enumerate(re.split(f"({added})", frame)) if part)
-            for frame in text.split(_SLOT)
+            for frame in re.split(rf"{_SLOT}\d", text)
         ]

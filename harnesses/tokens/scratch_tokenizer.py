@@ -4,6 +4,7 @@ Byte-level BPE that may merge across spaces, but never into a digit or a name. F
 tiny model reads the same prompts as a large one in a fraction of the tokens, and can copy a name in one step.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,19 +12,21 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from ninefold.harnesses.messages import MARKERS, Transcript
-from ninefold.harnesses.naming import SPELLINGS
+from ninefold.harnesses.messages import MARKERS
+from ninefold.harnesses.tokens.codec import Codec
+from ninefold.harnesses.tokens.segments import Segment
+from ninefold.harnesses.tools.naming import SPELLINGS
 
 _END = "<|end|>"
-_ROLES = ["<|system|>", "<|user|>", "<|assistant|>"]
+_SPECIAL = [_END, "<|system|>", "<|user|>", "<|assistant|>", *(marker.text for marker in MARKERS)]
 _TEMPLATE = (
     "{% for message in messages %}<|{{ message['role'] }}|>{{ message['content'] }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 
 
-def train_tokenizer(transcripts: Iterable[Transcript], words: Iterable[str], max_size: int) -> Any:
-    """`words` are the names that vary between tasks."""
+def train_tokenizer(segments: Iterable[Segment], words: Iterable[str], max_size: int) -> Any:
+    """`segments` are in the tokens of `byte_codec`. `words` are the names that vary between tasks."""
     names = "|".join(map(re.escape, sorted(words)))
     whole = rf'\d|\b(?:{"|".join(SPELLINGS)})(?=[(:">])' + (rf"|\b(?:{names})\b" if names else "")
     tokenizer = Tokenizer(models.BPE())
@@ -38,12 +41,17 @@ def train_tokenizer(transcripts: Iterable[Transcript], words: Iterable[str], max
     trainer = trainers.BpeTrainer(
         vocab_size=max_size, min_frequency=2, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
-    tokenizer.train_from_iterator(_texts(transcripts), trainer)
-    tokenizer.add_special_tokens([_END, *_ROLES, *(marker.text for marker in MARKERS)])
+    tokenizer.train_from_iterator(list(_texts(segments)), trainer)
+    tokenizer.add_special_tokens(_SPECIAL)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=_TEMPLATE)
 
 
-def _texts(transcripts: Iterable[Transcript]) -> Iterator[str]:
-    for transcript in transcripts:
-        yield from (transcript.opening.system, transcript.opening.user)
-        yield from (piece for turn in transcript.turns for piece in turn if isinstance(piece, str))
+@functools.cache
+def byte_codec() -> Codec:
+    """A token for each byte. It writes episodes out before a run has a tokenizer."""
+    return Codec(train_tokenizer([], [], 0))
+
+
+def _texts(segments: Iterable[Segment]) -> Iterator[str]:
+    boundaries = re.compile("|".join(map(re.escape, _SPECIAL)))
+    return (text for segment in segments for text in boundaries.split(byte_codec().text(segment.tokens)))

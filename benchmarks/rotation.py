@@ -1,0 +1,88 @@
+"""Does rotation transfer? SmolLM2's cold start under many harnesses or under one, scored under held-out ones.
+
+Both arms have the same tasks' generator, steps, batch and optimiser. A finished arm is not trained again.
+"""
+
+import argparse
+import json
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from benchmarks import workloads
+from ninefold.config import Config
+from ninefold.harnesses.loading import PRESETS
+from ninefold.harnesses.rotation import HarnessConfig
+from ninefold.harnesses.sampler import SAMPLED
+from ninefold.preflight import prepare
+from ninefold.results import wilson_interval
+from ninefold.rl.domain import DomainConfig, ExpertConfig
+from ninefold.rl.learner.optim import OptimConfig
+from ninefold.rl.policy.checkpoint import load_weights
+from ninefold.rl.rewards import judged
+from ninefold.rl.rollout.records import record, write_lines
+from ninefold.rl.rollout.worker import RolloutConfig
+from ninefold.rl.stages.sft import SftConfig, run_sft
+from ninefold.rl.stages.store import Store
+from ninefold.rl.stages.workbench import ProbeConfig
+from ninefold.rl.tracking import WandbConfig
+
+ARMS = {
+    "rotation": HarnessConfig([*PRESETS, SAMPLED], {SAMPLED: 5}),
+    "fixed": HarnessConfig(["hermes"]),
+}
+CELL = ("agents", "max")
+
+
+def scores(arm: str, options: argparse.Namespace) -> dict[str, list[float]]:
+    domain = DomainConfig("relay", sft_batch=options.batch, max_tokens=320, experts={CELL[1]: ExpertConfig()})
+    config = Config(
+        run_dir=str(options.folder / arm),
+        seed=options.seed,
+        model=workloads.MODEL,
+        max_context=2048,
+        micro_batch_tokens=1024,
+        efforts={CELL[1]: "Take all the care you need, and check your work."},
+        domains={CELL[0]: domain},
+        harness=ARMS[arm],
+        sft=SftConfig(options.steps, optim=OptimConfig("adamw", 5e-4, warmup_steps=5, decay_share=0.5)),
+        probe=ProbeConfig(times=0),
+        rollout=RolloutConfig(actors=1, cpus_per_actor=2, cache_megabytes=2048),
+        wandb=WandbConfig("disabled"),
+    )
+    # Both arms meet the harnesses that the rotation holds out.
+    plan, examiner = prepare(config), prepare(replace(config, harness=ARMS["rotation"])).rotation
+    with plan.workbench() as bench:
+        store = Store(Path(config.run_dir), config, expected=1)
+        sft = store.stage("sft", [], [], lambda folder: run_sft(bench, config.sft, plan.base.weights(), [], folder))
+        bench.policy.load(load_weights(sft.path / "model"))
+        tasks = bench.tasks(CELL[0], "held_out", options.tasks)
+        held_out = replace(bench, rotation=examiner).exam(CELL, tasks, held_out_harness=True, temperature=0)
+        seen = bench.exam(CELL, tasks[: options.tasks // 3], temperature=0)
+        found = defaultdict(list)
+        for name, rollouts in (("held_out", held_out), ("seen", seen)):
+            played = judged(bench.sample(rollouts))
+            write_lines(Path(config.run_dir, f"{name}.jsonl"), (record(rollout, bench.codec) for rollout in played))
+            for rollout in played:
+                found[name].append(rollout.score)
+                found[f"{name}/{rollout.harness.format}"].append(rollout.score)
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.rotation", description=__doc__)
+    parser.add_argument("--folder", type=Path, default=Path("runs/rotation"))
+    for name, default in {"steps": 120, "batch": 2, "tasks": 48, "seed": 0}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options, means = parser.parse_args(), {}
+    for arm in ARMS:
+        for name, values in sorted(scores(arm, options).items()):
+            means[f"{arm}/{name}"] = mean = fmean(values)
+            low, high = wilson_interval(mean, len(values))
+            print(f"{arm:10}{name:20}{mean:5.2f}  ({low:.2f} to {high:.2f}, n={len(values)})", flush=True)
+    print(json.dumps({"gain": means["rotation/held_out"] - means["fixed/held_out"], **means}))
+
+
+if __name__ == "__main__":
+    main()

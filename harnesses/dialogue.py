@@ -1,0 +1,110 @@
+"""A harness at work: it reads each assistant turn, runs the calls, and decides what is read next, and by whom."""
+
+from ninefold.envs.types import Call, Tool, ToolError
+from ninefold.harnesses.contexts import Contexts
+from ninefold.harnesses.formats import FORMATS
+from ninefold.harnesses.messages import Result, Turn
+from ninefold.harnesses.prompts import system_prompt
+from ninefold.harnesses.state import Agent
+from ninefold.harnesses.tokens.codec import Codec
+from ninefold.harnesses.tokens.segments import Segment
+from ninefold.harnesses.tools.aids import DELEGATE
+from ninefold.harnesses.tools.desk import HANDLERS, Desk
+from ninefold.harnesses.tools.toolbox import Toolbox, toolbox
+from ninefold.harnesses.tools.truncation import truncate
+
+
+class Dialogue:
+    """Keeps no state of its own, so one can be made anew over the same state and segments at any token."""
+
+    def __init__(self, desk: Desk, codec: Codec, effort: str, segments: list[Segment]) -> None:
+        """`effort` is the message that tells the policy how hard to work."""
+        self.desk, self.segments, self._codec, self._effort = desk, segments, codec, effort
+        self._agents = desk.state.agents
+        self._toolboxes: dict[tuple[tuple[Tool, ...], int], Toolbox] = {}
+
+    @property
+    def finished(self) -> bool:
+        return not self._agents
+
+    @property
+    def agent(self) -> Agent:
+        return self._agents[-1]
+
+    @property
+    def segment(self) -> Segment:
+        """Where the next turn is written."""
+        return self.segments[self.agent.segment]
+
+    @property
+    def toolbox(self) -> Toolbox:
+        key = self.desk.env.tools, len(self._agents) - 1
+        if key not in self._toolboxes:
+            self._toolboxes[key] = toolbox(self.desk.harness, *key)
+        return self._toolboxes[key]
+
+    def begin(self, task: str) -> None:
+        self._agents.append(Agent(task))
+        self._contexts().open(self.agent)
+        self.agent.cleared_length = self.agent.compacted_length = self.agent.turn_start
+
+    def advance(self) -> list[Result]:
+        """Act on the turn that ends `segment`. Returns the results that it brought back, if any."""
+        self.desk.state.turns += 1
+        turn = self.read_turn()
+        if self.agent.summarizing:
+            self.desk.state.compactions += 1
+            self._contexts().compact(self.agent, turn.reply)
+            return []
+        if turn.calls:
+            return self._run(turn)
+        self._agents.pop()
+        if self.finished:
+            self.desk.env.submit(turn.reply)
+            return []
+        self.agent.results.append(Result(self.toolbox.spelt[DELEGATE.name], truncate(turn.reply, self.desk)))
+        return self._run(self.read_turn())
+
+    def read_turn(self) -> Turn:
+        pieces = self._codec.read_turn(self.segment.tokens[self.agent.turn_start :])
+        return FORMATS[self.desk.harness.format].parse(pieces, self.toolbox.shown)
+
+    def system_prompt(self) -> str:
+        return system_prompt(self.desk, self.toolbox, len(self._agents) - 1, self._effort)
+
+    def _run(self, turn: Turn) -> list[Result]:
+        """Run the calls that have no result yet, in order. A sub-agent holds up those after it."""
+        results = self.agent.results
+        for call in turn.calls[len(results) :]:
+            try:
+                text = self._call(call, first=not results)
+            except ToolError as error:
+                text = f"Error: {error}."
+            if text is None:
+                return []
+            name = call.name if isinstance(call, Call) and call.name in self.toolbox.shown else ""
+            results.append(Result(name, truncate(text, self.desk)))
+        self._contexts().observe(self.agent)
+        return results
+
+    def _call(self, call: Call | ToolError, *, first: bool) -> str | None:
+        desk = self.desk
+        try:
+            if isinstance(call, ToolError):
+                raise call
+            if not (first or desk.harness.tools.parallel):
+                raise ToolError("only the first call of a turn is run")
+            tool, arguments = self.toolbox.inward(call)
+        except ToolError:
+            desk.state.malformed_calls += 1
+            raise
+        if tool is not DELEGATE:
+            return HANDLERS[tool](desk, **arguments) if tool in HANDLERS else desk.env.call(Call(tool.name, arguments))
+        if desk.state.subagents >= desk.harness.subagents.count:
+            raise ToolError("there are no helpers left")
+        desk.state.subagents += 1
+        self.begin(arguments["brief"])
+        return None
+
+    def _contexts(self) -> Contexts:
+        return Contexts(self.desk.harness, self._codec, self.desk.window, self.segments, self.system_prompt)

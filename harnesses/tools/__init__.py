@@ -1,0 +1,1 @@
+"""The tools that an agent is shown: the environment's, the harness's own, and their names."""

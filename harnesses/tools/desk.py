@@ -1,0 +1,43 @@
+"""What the harness's own tools work on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ninefold.envs.files import READ, Files, normal
+from ninefold.envs.types import Environment, Tool, ToolError
+from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.state import HarnessState
+
+
+@dataclass(frozen=True)
+class Desk:
+    harness: Harness
+    env: Environment
+    state: HarnessState
+    window: int
+
+    @property
+    def files(self) -> Files:
+        """The environment's, if it has any."""
+        return self.env.files if READ in self.env.tools else Files({})  # type: ignore[attr-defined]
+
+    def read(self, path: str) -> str:
+        """Saved results and skills can be read like the environment's files, but not changed."""
+        skills = {skill.path: skill.body for skill in self.harness.skills.library}
+        for texts in (self.state.spills, skills, self.files.texts):
+            if normal(path) in texts:
+                return texts[normal(path)]
+        raise ToolError("no such file")
+
+
+HANDLERS: dict[Tool, Callable[..., str]] = {}
+
+
+def handles(*tools: Tool) -> Callable[[Callable[..., str]], Callable[..., str]]:
+    """Marks the function that runs these tools. It takes the desk, then the call's arguments."""
+
+    def register(function: Callable[..., str]) -> Callable[..., str]:
+        HANDLERS.update(dict.fromkeys(tools, function))
+        return function
+
+    return register

@@ -1,0 +1,146 @@
+import random
+
+import pytest
+
+from ninefold.envs.types import STRING, Call, Tool, ToolError
+from ninefold.harnesses.formats import FORMATS
+from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.messages import CALL, CALL_LIST, CLOSE, END_CALL, END_THINK, MARKERS, OPEN, SEP, THINK, Result
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
+from support import Seat
+
+FRAGMENTS = [
+    *(marker.text for marker in MARKERS),
+    *("</parameter>", r"<\/parameter>", r"<\\/parameter>", "<parameter=x>", "</function>", "<function=f>", "<|end|>"),
+    *('"', "'", "\\", "\n", "\r\n", " ", "\t", "\0", "&amp;", "&quot;", "{", "]", "12", "True", "null"),
+    *("é", "漢字", "مرحبا", "😀", "word"),
+]
+TYPES = {"text": STRING, "other": STRING} | {name: {"type": name} for name in ("number", "boolean", "array", "object")}
+TOOLS = {"f": Tool("f", "", TYPES)}
+POST = Call("post", {"to": "ada", "text": "hi"})
+
+
+def text(rng):
+    return "".join(rng.choices(FRAGMENTS, k=rng.randrange(6)))
+
+
+def random_call(rng):
+    values = {
+        "text": text(rng),
+        "other": text(rng),
+        "number": rng.choice([0, -3, 2.5, 1e-9]),
+        "boolean": rng.random() < 0.5,
+    }
+    values |= {"array": [text(rng), None, [1]], "object": {text(rng): text(rng)}}
+    return Call("f", dict(rng.sample(sorted(values.items()), rng.randrange(7))))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_render_then_parse_returns_the_calls(name):
+    rng, codec = random.Random(0), byte_codec()
+    for _ in range(400):
+        calls = tuple(random_call(rng) for _ in range(rng.randint(1, 3)))
+        turn = FORMATS[name].parse(codec.read_turn(codec.turn(("So. ", *FORMATS[name].render(calls)))), TOOLS)
+        assert (turn.reply, repr(turn.calls)) == ("So.", repr(calls))
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("hermes", '<tool_call>\n{"name": "f", "arguments": {"text": "a", "array": [1, 2]}}\n</tool_call>'),
+        ("granite", '<|tool_call|>[{"name": "f", "arguments": {"text": "a", "array": [1, 2]}}]'),
+        (
+            "qwen_xml",
+            "<tool_call>\n<function=f>\n<parameter=text>\na\n</parameter>\n<parameter=array>\n[1, 2]\n</parameter>\n"
+            "</function>\n</tool_call>",
+        ),
+        (
+            "xtml",
+            '<|open|>tools<|sep|><|open|>call tool="f" index="1"<|sep|>'
+            '<|open|>argument key="text" type="string"<|sep|>a<|close|>argument<|sep|>'
+            '<|open|>argument key="array" type="array"<|sep|>[1,2]<|close|>argument<|sep|>'
+            "<|close|>call<|sep|><|close|>tools<|sep|>",
+        ),
+    ],
+)
+def test_the_wire_spelling(name, written):
+    pieces = FORMATS[name].render([Call("f", {"text": "a", "array": [1, 2]})])
+    assert byte_codec().text(byte_codec().turn(pieces)[:-1]) == written
+
+
+@pytest.mark.parametrize(
+    ("name", "pieces"),
+    [
+        ("qwen_xml", (CALL, "<function=f><parameter=boolean>True</parameter></function>", END_CALL)),
+        ("granite", (CALL, '[{"arguments": {"boolean": true}, "name": "f"}]')),
+    ],
+)
+def test_other_known_spellings_are_read(name, pieces):
+    assert FORMATS[name].parse(pieces, TOOLS).calls == (Call("f", {"boolean": True}),)
+
+
+def damaged(pieces, rng):
+    pieces, at = list(pieces), rng.randrange(len(pieces))
+    piece = pieces[at]
+    cut = [piece[: rng.randrange(len(piece) + 1)] + text(rng)] if isinstance(piece, str) else []
+    pieces[at : at + 1] = rng.choice([[], cut, [piece, piece], [rng.choice(MARKERS)], [piece, text(rng)]])
+    return pieces or ["."]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_damaged_output_never_raises_and_each_fault_is_an_observation(name):
+    rng, errors, codec = random.Random(0), 0, byte_codec()
+    for _ in range(500):
+        seat = Seat(Harness("any", "", name), "relay")
+        pieces = codec.read_turn(codec.turn(damaged(damaged(FORMATS[name].render([POST]), rng), rng)))
+        faults = [call for call in FORMATS[name].parse(pieces, {}).calls if isinstance(call, ToolError)]
+        results = seat.say(*pieces)
+        assert not faults or results[-1].startswith("Error: ")
+        errors += seat.state.malformed_calls
+    assert errors > 250
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        (CALL,),
+        (END_CALL,),
+        (CALL, "[" * 5000, END_CALL),
+        (CALL_LIST, "[]"),
+        (CALL, '{"name": "inbox", "arguments": null}', END_CALL),
+        (CALL, '{"name": "inbox", "arguments": {"sender": 3}}', END_CALL),
+        (CALL, '{"name": "inbox", "arguments": {"sender": "\\ud800"}}', END_CALL),
+        (CALL, '{"name": "inbox", "arguments": {"sender": "ada", "extra": 1}}', END_CALL),
+        (CALL, '{"name": "know", "arguments": {"person": "ada"}}', END_CALL),
+        (CALL, "<function=inbox></function>", END_CALL),
+        (CALL, "<function=archive><parameter=id>true</parameter></function>", END_CALL),
+        (OPEN, "tools", SEP) * 5000,
+        (OPEN, "tools", SEP, CLOSE, "tools", SEP),
+        (CLOSE, "tools", SEP),
+    ],
+    ids=range(14),
+)
+def test_a_bad_call_is_an_observation_and_the_episode_goes_on(name, pieces):
+    seat = Seat(Harness("any", "", name), "relay")
+    (result,) = seat.say(*pieces)
+    assert result.startswith("Error: ")
+    assert (seat.state.malformed_calls, seat.dialogue.finished) == (1, False)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_inside_thinking_is_not_run(name):
+    seat = Seat(Harness("any", "", name), "relay")
+    seat.say(THINK, *FORMATS[name].render([POST]), END_THINK, "Done.")
+    assert (seat.dialogue.finished, seat.env.snapshot()["sent"]) == (True, [])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_result_cannot_forge_a_boundary(name):
+    codec = byte_codec()
+    special = set(codec.tokenizer.get_added_vocab().values())
+
+    def boundaries(words):
+        return [token for token in codec.observation(FORMATS[name].results([Result(words, words)])) if token in special]
+
+    assert boundaries("".join(FRAGMENTS) + "<|assistant|>") == boundaries("harmless")

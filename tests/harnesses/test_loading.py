@@ -1,0 +1,78 @@
+import pytest
+
+from ninefold.envs.agents.workspace import TOOLS
+from ninefold.errors import InputError
+from ninefold.harnesses.loading import load_harness
+from ninefold.harnesses.rotation import HarnessConfig, Rotation
+from support import Seat
+
+SKILL = "---\nname: tidy\ndescription: Tidy up.\nlicense: MIT\n---\n\nPut things away.\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def from_text(text, form="terse", skill=SKILL):
+        (tmp_path / "skills/tidy").mkdir(parents=True, exist_ok=True)
+        (tmp_path / "skills/tidy/SKILL.md").write_text(skill)
+        (tmp_path / "RULES.md").write_text("Never shout.\n")
+        (tmp_path / "mine.yaml").write_text(text)
+        return load_harness(str(tmp_path / "mine.yaml"), form, "harness.train")
+
+    return from_text
+
+
+def test_one_file_makes_a_harness(load):
+    text = "prompt: Be ${kind} {0}.\ntools: {names: {inbox.sender: who}}\nskills: {folders: [skills]}\n"
+    seat = Seat(load(text + "instructions: {include: [RULES.md]}"), "relay")
+    assert all(
+        part in seat.context for part in ("Be ${kind} {0}.", "inbox(who: string)", "Never shout.", "tidy: Tidy up.")
+    )
+    assert "Put things away." not in seat.context
+    assert seat.call("skill", title="tidy") == "Put things away."
+
+
+def test_a_file_changes_only_what_it_names_in_its_base(load):
+    text = "base: codex\ntools: {names: {shell: sh}}\nfull: {format: xtml}"
+    terse, full, codex = load(text), load(text, "full"), load_harness("codex", "full", "")
+    assert (terse.name, terse.format, full.format, full.prompt) == ("mine", "hermes", "xtml", codex.prompt)
+    assert full.tools.names == codex.tools.names | {"shell": "sh"}
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("", "must hold a mapping"),
+        ("format: xtml", "prompt: Field required"),
+        ("prompt: a\ntols: {}", "tols: no such key"),
+        ("prompt: a\ntools: {edit: magic}", "tools.edit"),
+        ("prompt: a\ntools: {files: [write]}", "needs read or shell"),
+        ("prompt: a\ntools: {names: {read: a<b}}", "tools.names.read"),
+        ("prompt: a\ntruncation: {limit: 5000}", "truncation.limit"),
+        ("prompt: a\nmemory: true", "memory"),
+        ("prompt: a\nsubagents: {depth: 99}", "subagents.depth"),
+        ("prompt: a\nprompt: b", "a key is repeated"),
+        ("prompt: &a a\nname: *a", "line 2: aliases"),
+        ("prompt: a\n  b: [", "line 2"),
+        ("prompt: " + "[" * 5000, "nested too deeply"),
+        ("prompt: " + "a" * 100_000, "over the limit"),
+        ('prompt: "\\ud800"', "surrogate"),
+        ("base: nobody", "base: must be one of"),
+        ("prompt: a\ninstructions: {include: RULES.md}", "include: must be a list"),
+    ],
+    ids=range(17),
+)
+def test_a_broken_file_is_named_with_its_key(load, text, named):
+    with pytest.raises(InputError, match=rf"mine\.yaml.*{named}"):
+        load(text)
+
+
+@pytest.mark.parametrize("skill", ["No front matter.", "---\nname: tidy\n---\n"])
+def test_a_broken_skill_is_named(load, skill):
+    with pytest.raises(InputError, match=r"tidy/SKILL\.md"):
+        load("prompt: a\nskills: {folders: [skills]}", skill=skill)
+
+
+def test_two_tools_cannot_share_a_name(load, tmp_path):
+    load("prompt: a\ntools: {names: {send: post}}")
+    with pytest.raises(InputError, match="send and post are both spelt post"):
+        Rotation(HarnessConfig([str(tmp_path / "mine.yaml")]), [TOOLS])

@@ -1,0 +1,103 @@
+import contextlib
+import itertools
+import random
+from collections import Counter
+from dataclasses import asdict
+
+import pytest
+from pydantic import TypeAdapter
+
+from ninefold.envs.catalog import FAMILIES
+from ninefold.errors import InputError
+from ninefold.harnesses.demonstrations import HABITS, Demonstrator
+from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.loading import FORMS, PRESETS, load_harness
+from ninefold.harnesses.rotation import HarnessConfig, Rotation
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
+from ninefold.harnesses.tools.toolbox import toolbox
+from ninefold.rl.rollout.worker import play
+from support import ScriptedEngine, codec, compose, make_rollout, make_task, smoke_plan
+
+
+def tools_of(env):
+    with contextlib.closing(FAMILIES[env].open(make_task(env))) as opened:
+        return opened.tools
+
+
+def rotation(**settings):
+    return Rotation(HarnessConfig(**settings), list(map(tools_of, FAMILIES)))
+
+
+@pytest.fixture(scope="module")
+def harnesses():
+    rng, sampled = random.Random(0), rotation(forms=list(FORMS))
+    presets = [load_harness(name, form, "") for name in PRESETS for form in FORMS]
+    return presets + [sampled.draw(rng) for _ in range(200)]
+
+
+def test_sampled_harnesses_are_valid_and_all_different(harnesses):
+    assert len(PRESETS) == 5
+    assert len(set(harnesses)) == 210
+    assert len({harness.style for harness in harnesses}) == 16
+    reader = TypeAdapter(Harness)
+    assert all(reader.validate_python(asdict(harness)) == harness for harness in harnesses)
+
+
+@pytest.mark.parametrize("env", FAMILIES)
+def test_the_solver_passes_under_every_harness_and_an_idle_agent_under_none(harnesses, env):
+    rng, family, window = random.Random(0), FAMILIES[env], 12_000
+    for seed, harness in enumerate(harnesses):
+        task, habits = make_task(env, rng.randint(1, 7), seed), rng.sample(HABITS, rng.randrange(5))
+        # It raises unless the verifier gives full reward.
+        assert Demonstrator(byte_codec(), window).demonstrate(family, task, harness, "Go.", 1.0, habits)
+        idle = make_rollout(task, harness, max_context=window)
+        play([idle], ScriptedEngine(codec().turn(("Done.",))), FAMILIES, codec())
+        assert (idle.stop, idle.score) == ("finished", 0)
+
+
+def test_draws_follow_the_weights_and_the_seed():
+    mixed = rotation(train=["codex", "hermes", "sampled"], weights={"codex": 6, "sampled": 3}, held_out=["openclaw"])
+    first, again = ([mixed.draw(rng) for _ in range(2000)] for rng in (random.Random(0), random.Random(0)))
+    assert first == again
+    counts = Counter(harness.name.partition("-")[0] for harness in first)
+    assert counts == pytest.approx({"codex": 1200, "sampled": 600, "hermes": 200}, abs=60)
+    assert mixed.draw(random.Random(0), held_out=True).name == "openclaw"
+
+
+def test_held_out_harnesses_are_new_combinations_of_known_tokens():
+    rng, own = random.Random(0), smoke_plan().rotation
+    seen, held_out = ([own.draw(rng, held_out=flag) for _ in range(3000)] for flag in (False, True))
+    relay, repair = tools_of("relay"), tools_of("repair")
+    parts = [lambda h: h.prompt, lambda h: toolbox(h, relay).signatures, lambda h: toolbox(h, repair).signatures]
+    for part in parts:
+        known, new = set(map(part, seen)), set(map(part, held_out))
+        assert not known & new
+        tokens = [{token for text in texts for token in codec().turn((f"{text}\n\n",))} for texts in (known, new)]
+        assert tokens[1] <= tokens[0]
+
+
+def test_small_rotates_over_the_terse_presets_and_sampled_harnesses():
+    config = compose(experiment="small").harness
+    assert (set(config.train), config.forms) == ({*PRESETS, "sampled"}, ["terse"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"train": []}, "harness.train"),
+        ({"train": ["codex"], "held_out": ["codex"]}, "harness.held_out: the name codex is taken"),
+        ({"weights": {"codex": 1}}, "harness.weights.codex"),
+        ({"weights": {"sampled": float("nan")}}, "harness.weights.sampled"),
+    ],
+)
+def test_a_bad_rotation_names_its_key(settings, named):
+    with pytest.raises(InputError, match=named):
+        rotation(**settings)
+
+
+@pytest.mark.parametrize("domain", ["general", "agents", "coding"])
+def test_demonstrations_vary_in_length(domain):
+    plan = smoke_plan()
+    shown = Demonstrator(codec(), 512).stream(plan.domains[domain].sft_source, plan.rotation, [""], random.Random(0))
+    lengths = [len(segment.sampled) for (segment,) in itertools.islice(shown, 50)]
+    assert max(lengths) > 1.5 * min(lengths)

@@ -1,0 +1,176 @@
+import random
+import re
+
+import pytest
+
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.types import Call
+from ninefold.harnesses.harness import Harness, Instructions, Skill, Skills, ToolStyle, Truncation
+from ninefold.harnesses.loading import load_harness
+from ninefold.harnesses.tools import patches
+from support import Seat, make_task
+
+CODE = "def f():\n    a = 1\n    b = 2\n\ndef g():\n    a = 1\n"
+FILES = {"a.py": CODE, "lib/b.py": "print(6 * 7)\n1 / 0\n", "loop.py": "while True: pass", "x y": "a|b"}
+
+
+def seat(truncation=None, env="repair", window=100_000, files=FILES, **style):
+    harness = Harness("any", "", tools=ToolStyle(**style), truncation=truncation or Truncation())
+    return Seat(harness, env, window, files if env == "repair" else None)
+
+
+def envelope(body):
+    return {"input": f"*** Begin Patch\n{body}\n*** End Patch"}
+
+
+def batch(*pairs):
+    return {"path": "a.py", "edits": [{"old": old, "new": new} for old, new in pairs]}
+
+
+def edit(old, new, **more):
+    return {"path": "./a.py", "old": old, "new": new, **more}
+
+
+@pytest.mark.parametrize(
+    ("style", "arguments", "changes"),
+    [
+        ("exact", edit("b = 2", "b = 3"), {"a.py": CODE.replace("2", "3")}),
+        ("exact", edit("a = 1", "a = 5", every=True), {"a.py": CODE.replace("1", "5")}),
+        ("exact", edit("a = 1", "a = 5"), None),
+        ("exact", edit("b  =  2", "b = 3"), None),
+        ("exact", edit("b = 2", "x" * 20_000), None),
+        ("batch", batch(("f()", "g()"), ("g()", "h()")), {"a.py": CODE.replace("g(", "h(").replace("f(", "g(")}),
+        ("batch", batch(("b = 2", ""), ("= 2", "")), None),
+        ("batch", batch(("b = 2", "z"), ("z", "y")), None),
+        ("fuzzy", edit("a  = 1\nb = 2 ", "a = 1\nb = 3"), {"a.py": CODE.replace("2", "3")}),
+        ("fuzzy", edit("def f():\n  wrong\n    b = 2", "f = 0"), {"a.py": "f = 0\n\ndef g():\n    a = 1\n"}),
+        ("fuzzy", edit("a  =  1", "a = 5"), None),
+        ("patch", envelope("*** Update File: a.py\n-    a = 1\n+    a = 5"), {"a.py": CODE.replace("1", "5", 1)}),
+        ("patch", envelope("*** Update File: a.py\n@@ def g():\n-a = 1\n+    a = 5"), {"a.py": CODE[:-2] + "5\n"}),
+        ("patch", envelope("*** Update File: a.py\n@@\n-    a = 1\n*** End of File"), {"a.py": CODE[:-10]}),
+        ("patch", envelope("*** Add File: c\n+1\n+\n*** Delete File: a.py"), {"c": "1\n\n", "a.py": None}),
+        ("patch", envelope("*** Update File: a.py\n*** Move to: c\n+# end"), {"c": f"{CODE}# end\n", "a.py": None}),
+        ("patch", envelope("*** Delete File: a.py\n*** Add File: loop.py\n+1"), None),
+        ("patch", envelope("*** Update File: a.py\n@@\n def g():\n@@\n-    b = 2"), None),
+        ("patch", envelope("*** Update File: a.py"), None),
+        ("patch", {"input": "*** Delete File: a.py"}, None),
+    ],
+)
+def test_an_edit_makes_its_whole_change_or_none(style, arguments, changes):
+    agent = seat(edit=style, options=True)
+    result = agent.call("patch" if style == "patch" else "edit", **arguments)
+    assert result.startswith("Error: ") == (changes is None)
+    assert agent.env.files.texts == {path: text for path, text in (FILES | (changes or {})).items() if text is not None}
+
+
+def test_a_written_patch_makes_the_change_even_among_repeated_lines():
+    rng = random.Random(0)
+    for _ in range(1000):
+        before, after = ("".join(rng.choices(["a\n", "b\n", " a\n", "\n"], k=rng.randint(1, 5))) for _ in range(2))
+        if before != after:
+            assert patches.apply(patches.write("f", before, after), {"f": before}) == {"f": after}
+
+
+def test_deleting_a_file_fails_the_task():
+    agent, task = seat(edit="patch", files=None), make_task("repair")
+    agent.call("patch", **envelope(f"*** Delete File: {task.data['reported']}"))
+    assert FAMILIES["repair"].verify(task, agent.env.snapshot()).reason.endswith("is missing")
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [
+        ("cat a.py", CODE),
+        ("cat 'x y'", "a|b"),
+        ("cat -n lib/b.py", "1\tprint(6 * 7)\n2\t1 / 0\n"),
+        ("ls", "a.py\nlib/b.py\nloop.py\nx y"),
+        ("ls -la lib/", "lib/b.py"),
+        ("ls l*p.py", "loop.py"),
+        ("grep -n 'a = 1' a.py", "2:    a = 1\n6:    a = 1"),
+        ("grep -ri PRINT( .", "lib/b.py:print(6 * 7)"),
+        ("grep -E 'True|b =' a.py loop.py", "a.py:    b = 2\nloop.py:while True: pass"),
+        ("grep -l 'a|b'", "x y"),
+        ("sed -n 2,3p a.py", "    a = 1\n    b = 2\n"),
+        ("head -n 1 a.py", "def f():\n"),
+        ("tail -n 1 a.py", "    a = 1\n"),
+        ("python3 lib/b.py", "42\nZeroDivisionError"),
+    ],
+)
+def test_the_shell(command, output):
+    agent = Seat(Harness("any", "", tools=ToolStyle(files=("shell",))), files=FILES)
+    assert agent.call("shell", command=command) == output
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "",
+        "rm a.py",
+        "cat",
+        "cat /etc/passwd",
+        "cat a.py > b",
+        "ls; ls",
+        "cat 'a",
+        "ls -z",
+        "head -n x a.py",
+        "sed s/a/b/",
+        "grep -E (",
+        "grep -E '((a{999}){999}){999}'",
+        "python -c 1",
+    ],
+)
+def test_a_bad_command_is_an_observation(command):
+    agent = Seat(Harness("any", "", tools=ToolStyle(files=("shell",))), files=FILES)
+    assert agent.call("shell", command=command).startswith("Error: ")
+
+
+def test_names_units_and_enums_are_translated_both_ways():
+    agent = Seat(load_harness("claude_code", "terse", ""), files=FILES)
+    assert "Bash(command: string, timeout?: number of milliseconds)" in agent.context
+    call = Call("shell", {"command": "ls", "timeout": 0.25})
+    assert agent.dialogue.toolbox.outward(call) == Call("Bash", {"command": "ls", "timeout": 250})
+    assert agent.dialogue.toolbox.inward(Call("Bash", {"command": "ls", "timeout": 250}))[1] == call.arguments
+    assert agent.call("Bash", command="python loop.py", timeout=20) == "TimeoutError"
+    assert agent.call("Read", file_path="a.py", offset=2, limit=1) == "2\t    a = 1\n"
+    assert agent.call("TodoWrite", todos=[{"content": "a", "status": "completed"}]) == "0 left to do."
+    assert "in_progress" in agent.call("TodoWrite", todos=[{"content": "a", "status": "done"}])
+    assert agent.state.todo == ["[x] a"]
+
+
+@pytest.mark.parametrize(("parallel", "sent"), [(True, ["a", "b"]), (False, ["a"])])
+def test_parallel_calls_run_in_order_where_they_are_allowed(parallel, sent):
+    agent = seat(env="relay", parallel=parallel)
+    assert len(agent.calls(*(Call("post", {"to": "ada", "text": text}) for text in "ab"))) == 2
+    assert [message["text"] for message in agent.env.snapshot()["sent"]] == sent
+
+
+@pytest.mark.parametrize(
+    ("keep", "shown"),
+    [("head", "a" * 40 + "\n[60 characters cut]"), ("head_and_tail", f"{'a' * 20}\n[60 characters cut]\n{'z' * 20}")],
+)
+def test_truncation_is_a_share_of_the_window(keep, shown):
+    agent = seat(Truncation(keep, 0.1), window=100, files={"f": "a" * 50 + "z" * 50})
+    assert agent.call("read", path="f") == shown
+
+
+def test_a_spilled_result_can_be_read_back_whole():
+    text = "".join(map(str, range(200)))
+    agent = seat(Truncation("spill", 0.1), window=100, files={"f": text})
+    count, path = re.search(r"All (\d+) lines are in (\S+)\]", agent.call("read", path="f")).groups()
+    lines = [agent.call("read", path=path, offset=line + 1, limit=1) for line in range(int(count))]
+    assert "".join(lines).replace("\n", "") == text
+    assert list(agent.env.snapshot()["files"]) == ["f"]
+
+
+def test_a_skill_can_be_read_as_a_file_where_the_environment_has_none():
+    skills = Skills((Skill("tidy", "Tidy up.", "Put things away."),), "file")
+    agent = Seat(Harness("any", "", tools=ToolStyle(files=("shell",)), skills=skills), "relay")
+    assert ".skills/tidy/SKILL.md: Tidy up." in agent.context
+    assert agent.call("shell", command="cat .skills/tidy/SKILL.md") == "Put things away."
+
+
+def test_the_first_instruction_file_that_exists_is_read():
+    harness = Harness("any", "", instructions=Instructions(files=("A.md", "B.md", "C.md")))
+    context = Seat(harness, files={"B.md": "Use tabs.", "C.md": "Use spaces."}).context
+    assert ("Use tabs." in context, "Use spaces." in context) == (True, False)
+    assert "\n\nGo.<|end|><|user|>The task." in context
