@@ -52,6 +52,9 @@ class Dialogue:
         """Act on the turn that ends `segment`. Returns the results that it brought back, if any."""
         self.desk.state.turns += 1
         turn = self.read_turn()
+        if self.agent.summarizing and turn.calls:
+            self.agent.summarizing = False
+            return self._run(Turn("", (ToolError("a summary was asked for, so no call was run"),)))
         if self.agent.summarizing:
             self.desk.state.compactions += 1
             self._contexts().compact(self.agent, turn.reply)

@@ -21,7 +21,7 @@ class _Module:
 @dataclass(frozen=True)
 class ToolStyle(_Module):
     names: dict[str, Name] = field(default_factory=dict, hash=False)
-    """Spellings by path: `edit`, `edit.path`, or `todo.items.status.done` for a value of an enum."""
+    """Spellings by path: `edit`, `edit.path`, or `todo.items.stage.done` for a value of an enum."""
     dialect: Count = 0
     """Spells whatever `names` does not. 0 keeps the original words."""
     time_unit: Literal["seconds", "milliseconds"] = "seconds"

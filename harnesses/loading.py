@@ -1,6 +1,7 @@
 """Harnesses from YAML: the presets, and a user's own files."""
 
 import functools
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 from ninefold.envs.jsonl import check_json, read_text
 from ninefold.errors import InputError
 from ninefold.harnesses.harness import Harness, Skill
+from ninefold.harnesses.tools.naming import paths_of
+from ninefold.harnesses.tools.toolbox import OWN_TOOLS
 
 FORMS = ("terse", "full")
 MAX_FILE_BYTES = 100_000
@@ -21,14 +24,32 @@ PRESETS = {path.stem: path for path in sorted(_DATA.glob("presets/*.yaml"))}
 def load_harness(reference: str, form: str, key: str) -> Harness:
     """`reference` is a preset's name or a file's path, and `key` the setting that gave it."""
     path = PRESETS.get(reference, Path(reference))
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise InputError(f"{key}: {reference!r} is not a file, `sampled` or one of {', '.join(PRESETS)}")
-    return _validated(Harness, {"name": path.stem} | _settings(path, form), path)
+    forms: dict[str, Harness] = {}
+    for each in FORMS:
+        settings = {"name": path.stem} | _settings(path, each)
+        forms[each] = _validated(Harness, settings, path)
+        if fault := _without_effect(forms[each], settings):
+            raise InputError(f"{path}: {fault}")
+    return forms[form]
 
 
 @functools.cache
 def built_in_skills() -> tuple[Skill, ...]:
     return tuple(Skill(**skill) for skill in _skills(_DATA / "skills"))
+
+
+def _without_effect(harness: Harness, settings: dict[str, Any]) -> str | None:
+    if "compact_at" in settings.get("context", {}) and "compaction" not in settings["context"]:
+        return "context.compaction: must be given with compact_at"
+    if settings.get("subagents") and "depth" not in settings["subagents"]:
+        return "subagents.depth: must be given with count"
+    paths = {path for tool in OWN_TOOLS for path in paths_of(tool.name, {"properties": tool.parameters})}
+    for name in harness.tools.names:
+        if name.partition(".")[0] in paths and name not in paths:
+            return f"tools.names.{name}: no such argument"
+    return None
 
 
 def _settings(path: Path, form: str) -> dict[str, Any]:
@@ -43,8 +64,9 @@ def _settings(path: Path, form: str) -> dict[str, Any]:
     if isinstance(skills := settings.get("skills"), dict) and "folders" in skills:
         skills["library"] = [skill for folder in _paths(skills, "folders", path) for skill in _skills(folder)]
     if isinstance(instructions := settings.get("instructions"), dict) and "include" in instructions:
-        texts = [instructions.get("text"), *map(_text, _paths(instructions, "include", path))]
-        instructions["text"] = "\n\n".join(str(text).strip() for text in texts if text)
+        texts = [instructions.get("text", ""), *map(_text, _paths(instructions, "include", path))]
+        if isinstance(texts[0], str):
+            instructions["text"] = "\n\n".join(text.strip() for text in texts if text)
     return _merged(_settings(PRESETS[base], form), settings) if base else settings
 
 
@@ -52,6 +74,8 @@ def _paths(settings: dict[str, Any], key: str, file: Path) -> list[Path]:
     names = settings.pop(key)
     if not isinstance(names, list) or not all(isinstance(name, str) and "\0" not in name for name in names):
         raise InputError(f"{file}: {key}: must be a list of paths")
+    if missing := [name for name in names if not os.path.exists(file.parent / name)]:
+        raise InputError(f"{file}: {key}: there is no {missing[0][:100]!r}")
     return [file.parent / name for name in names]
 
 
@@ -68,7 +92,9 @@ def _skills(folder: Path) -> list[dict[str, Any]]:
 
 
 def _text(path: Path) -> str:
-    if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
+    if not path.is_file():
+        raise InputError(f"{path}: not a plain file")
+    if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path}: over the limit of {MAX_FILE_BYTES:,} bytes")
     return read_text(path)
 
@@ -96,8 +122,10 @@ def _mapping(text: str, path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path}, line {error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}"
         ) from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{path}: {'nested too deeply' if isinstance(error, RecursionError) else error}") from None
+    except RecursionError:
+        raise InputError(f"{path}: nested too deeply") from None
+    except Exception as error:  # PyYAML lets through whatever converting a value raises.
+        raise InputError(f"{path}: cannot read a value: {error}") from None
     if not isinstance(value, dict):
         raise InputError(f"{path}: must hold a mapping of keys to values")
     return value

@@ -44,8 +44,12 @@ class Rotation:
                 raise InputError(
                     f"harness.weights.{name}: needs one of {', '.join(self._names[False])}, and a weight above 0"
                 )
-        trained = [harness for name in self._names[False] for harness in self.named.get(name, ())]
-        self._sampler = Sampler(config.sampler, toolsets, [harness.tools.dialect for harness in trained])
+        trained, reserved = (
+            [h for name in self._names[side] for h in self.named.get(name, ())] for side in (False, True)
+        )
+        self._sampler = Sampler(
+            config.sampler, toolsets, *({h.tools.dialect for h in side} for side in (trained, reserved))
+        )
         sampled = itertools.product(config.sampler.formats, config.sampler.edits) if SAMPLED in config.train else ()
         self._styles = list(dict.fromkeys([*((each.format, each.tools.edit) for each in trained), *sampled]))
         variants = (_restyled(harness, *style) for harness in trained for style in self._styles)

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -21,7 +21,7 @@ from ninefold.harnesses.harness import (
 )
 from ninefold.harnesses.loading import built_in_skills
 from ninefold.harnesses.prompts import WORDS
-from ninefold.harnesses.tools.toolbox import Toolbox
+from ninefold.harnesses.tools.toolbox import toolbox
 from ninefold.settings import setting
 
 SAMPLED = "sampled"
@@ -77,19 +77,25 @@ class SamplerConfig:
 class Sampler:
     """A held-out harness has a prompt and a dialect that training never draws, made of words that it does."""
 
-    def __init__(self, config: SamplerConfig, toolsets: Sequence[tuple[Tool, ...]], taken: Iterable[int]) -> None:
-        """`taken` are the dialects of the other harnesses in training."""
+    def __init__(
+        self,
+        config: SamplerConfig,
+        toolsets: Sequence[tuple[Tool, ...]],
+        trained: Collection[int] = (),
+        reserved: Collection[int] = (),
+    ) -> None:
+        """`trained` and `reserved` are the dialects of the named harnesses in training, and of those held out."""
         for key in ("formats", "edits"):
             if not getattr(config, key):
                 raise InputError(f"harness.sampler.{key}: needs at least one entry")
         self._config, self._prompts = config, {False: list[str](), True: list[str]()}
         for (one, role), (other, rule) in itertools.product(enumerate(WORDS["roles"]), enumerate(WORDS["rules"])):
             self._prompts[one == other].append(f"{role}\n\n{rule}")
-        seen = {naming for dialect in (*range(config.dialects), *taken) for naming in _namings(dialect, toolsets)}
+        own = [dialect for dialect in range(config.dialects) if dialect not in reserved] or [0]
+        seen = {naming for dialect in (*own, *trained) for naming in self._namings(dialect, toolsets)}
         candidates = range(config.dialects, config.dialects + _CANDIDATE_DIALECTS)
-        unseen = (dialect for dialect in candidates if seen.isdisjoint(_namings(dialect, toolsets)))
-        held_out = list(itertools.islice(unseen, config.held_out_dialects))
-        self._dialects = {False: list(range(config.dialects)), True: held_out}
+        unseen = (dialect for dialect in candidates if seen.isdisjoint(self._namings(dialect, toolsets)))
+        self._dialects = {False: own, True: list(itertools.islice(unseen, config.held_out_dialects))}
         if not self._dialects[True]:
             raise InputError("harness.sampler.dialects: so many leave no naming of the tools to hold out")
 
@@ -108,6 +114,9 @@ class Sampler:
         prompt = "\n\n".join([harness.prompt, *rng.sample(WORDS["advice"], 3)])
         return replace(harness, prompt=prompt, declarations=rng.choice(["signature", "json"]))
 
-
-def _namings(dialect: int, toolsets: Sequence[tuple[Tool, ...]]) -> list[str]:
-    return [Toolbox(ToolStyle(dialect=dialect), tools).signatures for tools in toolsets if tools]
+    def _namings(self, dialect: int, toolsets: Sequence[tuple[Tool, ...]]) -> set[str]:
+        """With the fewest tools that a harness can have, since more only add names to differ in."""
+        readers = ["read", "shell"] if "files" in self._config.modules else ["read"]
+        choices: Iterable[Any] = itertools.product(readers, self._config.edits)
+        harnesses = [Harness("", "", tools=ToolStyle(dialect=dialect, files=(r,), edit=edit)) for r, edit in choices]
+        return {toolbox(harness, tools).signatures for harness in harnesses for tools in toolsets if tools}

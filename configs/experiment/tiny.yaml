@@ -31,8 +31,9 @@ domains:
     max_tokens: 100
     experts:
       max: {steps: 40}
-      high: {steps: 30}
-      low: {steps: 70, anneal_share: 0.7}
+      # At 1.0 it can become so sure of reading the changelog that `low` never tries skipping it.
+      high: {steps: 30, tau: 0.9}
+      low: {steps: 45}
 
 sft:
   steps: 2400

@@ -37,6 +37,7 @@ class Repair:
         key = _source(reported, wanted[reported], faulty)
         wanted[other], neighbour = _neighbour(rng, other, level, key)
         files = {f"{reported}.py": key, f"{other}.py": neighbour, CHANGELOG: "Nothing has changed."}
+        files["AGENTS.md"] = "Each file holds one function of the same name. Change only the lines that are wrong."
         visible = {name: _cases(steps, _VISIBLE_INPUTS) for name, steps in wanted.items()}
         if rng.random() < CHANGED_SHARE:
             wanted[reported][line] = rng.choice([s for s in _STEPS if s not in wanted[reported] + faulty])

@@ -1,6 +1,6 @@
 """What the harness's own tools work on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ninefold.envs.files import READ, Files, normal
@@ -22,12 +22,17 @@ class Desk:
         return self.env.files if READ in self.env.tools else Files({})  # type: ignore[attr-defined]
 
     def read(self, path: str) -> str:
-        """Saved results and skills can be read like the environment's files, but not changed."""
+        """Saved results and skills can be read like the environment's files."""
         skills = {skill.path: skill.body for skill in self.harness.skills.library}
         for texts in (self.state.spills, skills, self.files.texts):
             if normal(path) in texts:
                 return texts[normal(path)]
         raise ToolError("no such file")
+
+    def change(self, changes: Mapping[str, str | None]) -> None:
+        if any(normal(path).startswith((".results/", ".skills/")) for path in changes):
+            raise ToolError("saved results and skills cannot be changed")
+        self.files.change(changes)
 
 
 HANDLERS: dict[Tool, Callable[..., str]] = {}

@@ -72,7 +72,7 @@ def _read(desk: Desk, path: str, offset: int = 1, limit: int | None = None) -> s
 
 @handles(WRITE)
 def _write(desk: Desk, path: str, text: str) -> str:
-    desk.files.change({path: text})
+    desk.change({path: text})
     return "Written."
 
 
@@ -98,10 +98,10 @@ def _edit_fuzzy(desk: Desk, path: str, old: str, new: str) -> str:
 
 @handles(EDITS["patch"])
 def _patch(desk: Desk, input: str) -> str:
-    desk.files.change(patches.apply(input, desk.files.texts))
+    desk.change(patches.apply(input, desk.files.texts))
     return "Patched."
 
 
 def _save(desk: Desk, path: str, text: str) -> str:
-    desk.files.change({path: text})
+    desk.change({path: text})
     return "Edited."

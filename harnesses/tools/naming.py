@@ -1,7 +1,7 @@
 """The same tools under other names, units and enum spellings, and the way back."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib import resources
 from typing import Any
 
@@ -75,6 +75,15 @@ class Translation:
         if self._scale > 1 and isinstance(value, int | float):
             return max(-_MOST_TIME, min(value, _MOST_TIME)) / self._scale
         return self._own.get(value, value) if isinstance(value, str) else value
+
+
+def paths_of(path: str, schema: Mapping[str, Any]) -> Iterator[str]:
+    """Everything in a schema that a style can rename."""
+    yield path
+    yield from (f"{path}.{value}" for value in schema.get("enum", ()))
+    yield from paths_of(path, schema["items"]) if "items" in schema else ()
+    for key, part in schema.get("properties", {}).items():
+        yield from paths_of(f"{path}.{key}", part)
 
 
 def spell(style: ToolStyle, prefix: str, names: list[str]) -> dict[str, str]:

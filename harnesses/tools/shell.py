@@ -1,7 +1,9 @@
 """A few shell commands, emulated over virtual files. Nothing here starts a process or touches a disk."""
 
+import contextlib
 import fnmatch
 import getopt
+import math
 import re
 import shlex
 import time
@@ -16,7 +18,7 @@ from ninefold.harnesses.tools.desk import Desk
 COMMANDS = {"cat": "n", "ls": "al1R", "grep": "EFHilnrRv", "head": "n:", "tail": "n:", "sed": "n", "python": ""}
 """With their flags, as `getopt` takes them."""
 MAX_COMMAND_CHARACTERS = 1000
-_MOST_REPEATS = 10_000
+_MOST_COPIES = 5000
 _GREP_SECONDS = 1.0
 Flags = dict[str, str]
 
@@ -36,6 +38,8 @@ class Shell:
             name = "python" if name == "python3" else name
             if name not in COMMANDS:
                 raise ToolError(f"the commands are {', '.join(COMMANDS)}")
+            if name in ("head", "tail"):
+                words = [re.sub(r"^-(?=\d+$)", "-n", word) for word in words]
             flags, operands = getopt.getopt(words, COMMANDS[name])
         except (ValueError, getopt.GetoptError) as error:
             raise ToolError(str(error)) from None
@@ -122,15 +126,12 @@ def _compile(pattern: str, flags: Flags) -> regex.Pattern:
     elif "-E" not in flags:
         # In grep's basic syntax these are operators with a backslash, and plain text without.
         pattern = re.sub(r"\\.|[+?|(){}]", lambda m: _swapped(m[0]), pattern)
-    # Compiling unrolls counted repeats, which the search's time limit does not cover.
-    repeats = 1
-    for count in re.findall(r"\{\s*(\d+)", pattern):
-        repeats *= max(1, int(count))
-    try:
-        if repeats <= _MOST_REPEATS and "(?" not in pattern.replace(r"\(", ""):
+    # Compiling unrolls repeats, and the search's time limit does not cover that.
+    operators = re.sub(r"\\.", "", pattern)
+    copies = math.prod(int(count) + 1 for count in re.findall(r"\{\s*(\d+)", operators)) * 2 ** operators.count("+")
+    if copies <= _MOST_COPIES and "(?" not in operators:
+        with contextlib.suppress(regex.error, ValueError, RecursionError, OverflowError):
             return regex.compile(pattern, regex.IGNORECASE if "-i" in flags else 0)
-    except (regex.error, RecursionError, OverflowError):
-        pass
     raise ToolError("grep cannot use this pattern")
 
 

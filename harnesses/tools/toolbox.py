@@ -10,8 +10,11 @@ from ninefold.envs.types import Call, Tool, ToolError
 from ninefold.errors import InputError
 from ninefold.harnesses.harness import Harness, ToolStyle
 from ninefold.harnesses.tools import aids
+from ninefold.harnesses.tools.desk import HANDLERS
 from ninefold.harnesses.tools.files import file_tools
 from ninefold.harnesses.tools.naming import Translation, spell
+
+OWN_TOOLS = (*HANDLERS, aids.DELEGATE)
 
 
 class Toolbox:

@@ -4,6 +4,8 @@ from ninefold.harnesses.harness import characters
 from ninefold.harnesses.tools.desk import Desk
 from ninefold.harnesses.tools.shell import lines_of
 
+MAX_SPILL_CHARACTERS = 100_000
+
 
 def truncate(text: str, desk: Desk) -> str:
     rule = desk.harness.truncation
@@ -18,7 +20,7 @@ def truncate(text: str, desk: Desk) -> str:
         return f"{text[:half]}\n[{len(text) - 2 * half} characters cut]\n{text[-half:]}"
     # Long lines are folded, or reading one back would spill it again.
     width, path = limit // 2, f".results/{len(desk.state.spills) + 1}.txt"
-    lines = [line.removesuffix("\n") for line in lines_of(text)]
+    lines = [line.removesuffix("\n") for line in lines_of(head(text, MAX_SPILL_CHARACTERS))]
     folded = [line[start : start + width] for line in lines for start in range(0, len(line) or 1, width)]
     desk.state.spills[path] = "\n".join(folded)
     return f"{text[: limit // 4]}\n[All {len(folded)} lines are in {path}]"

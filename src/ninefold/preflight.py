@@ -17,6 +17,7 @@ from ninefold.envs.types import Task, Tool
 from ninefold.errors import InputError
 from ninefold.harnesses.conversations import Conversation, conversation_from_row
 from ninefold.harnesses.demonstrations import Demonstrator, Unfit
+from ninefold.harnesses.harness import characters
 from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec, train_tokenizer
 from ninefold.harnesses.tokens.segments import Segment
@@ -187,6 +188,12 @@ def _check_lengths(plan: Plan) -> None:
     if config.max_context > (most := getattr(plan.base.config, "max_position_embeddings", config.max_context)):
         raise InputError(f"max_context: the model takes at most {most} tokens")
     harnesses, effort = plan.rotation.examples(), max(config.efforts.values(), key=len)
+    for harness in harnesses:
+        limit = characters(harness.truncation.limit, config.max_context)
+        if long := [skill.name for skill in harness.skills.library if len(skill.body) > limit]:
+            _log.warning(
+                "Harness %s cuts results at %d characters, and the skill %s is longer.", harness.name, limit, long[0]
+            )
     for (row, conversation), harness in itertools.product(enumerate(plan.conversations), harnesses):
         if (length := len(conversation.segment(harness, plan.base.codec, effort).tokens)) > config.max_context:
             raise InputError(

@@ -25,7 +25,7 @@ def present(reference: str, form: str, seed: int, task: Task, *, solved: bool) -
     family, codec = FAMILIES[task.env], byte_codec()
     with contextlib.closing(family.open(task)) as env:
         if reference == SAMPLED:
-            harness = Sampler(SamplerConfig(), [env.tools], []).draw(seeds.stream(seed, "show"), form)
+            harness = Sampler(SamplerConfig(), [env.tools]).draw(seeds.stream(seed, "show"), form)
         else:
             harness = load_harness(reference, form, "harness")
         dialogue = Dialogue(Desk(harness, env, HarnessState(), _WINDOW), codec, _EFFORT, [])

@@ -56,6 +56,13 @@ def test_a_large_result_is_cut_to_leave_room_for_the_summary():
     assert len(seat.dialogue.segment.tokens) <= 0.9 * WINDOW
 
 
+def test_a_call_in_place_of_the_summary_is_an_error_and_loses_nothing():
+    seat = reader(compaction="user_summary")
+    read_until(seat, lambda: seat.dialogue.agent.summarizing)
+    assert seat.call("read", path="f0").startswith("Error: a summary was asked for")
+    assert (seat.dialogue.agent.summarizing, seat.state.compactions, seat.state.malformed_calls) == (True, 0, 1)
+
+
 def test_memory_has_a_limit_and_notes_can_be_dropped():
     seat = reader()
     results = [

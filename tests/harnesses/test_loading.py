@@ -56,10 +56,17 @@ def test_a_file_changes_only_what_it_names_in_its_base(load):
         ("prompt: " + "[" * 5000, "nested too deeply"),
         ("prompt: " + "a" * 100_000, "over the limit"),
         ('prompt: "\\ud800"', "surrogate"),
+        ("prompt: !!bool foo", "cannot read a value"),
+        ("prompt: a\nfull: {declaration: json}", "declaration: no such key"),
+        ("prompt: a\ntools: {names: {read.pth: p}}", "read.pth: no such argument"),
+        ("prompt: a\ncontext: {compact_at: 0.5}", "context.compaction"),
+        ("prompt: a\nsubagents: {count: 3}", "subagents.depth"),
+        ("prompt: a\ninstructions: {text: [a], include: []}", "instructions.text"),
+        (f"prompt: a\ninstructions: {{include: [{'a' * 300}]}}", "include: there is no"),
         ("base: nobody", "base: must be one of"),
         ("prompt: a\ninstructions: {include: RULES.md}", "include: must be a list"),
     ],
-    ids=range(17),
+    ids=range(24),
 )
 def test_a_broken_file_is_named_with_its_key(load, text, named):
     with pytest.raises(InputError, match=rf"mine\.yaml.*{named}"):

@@ -76,6 +76,13 @@ def test_held_out_harnesses_are_new_combinations_of_known_tokens():
         assert tokens[1] <= tokens[0]
 
 
+def test_no_held_out_naming_occurs_in_training_in_any_file_style():
+    rng, own, tools = random.Random(0), rotation(held_out=["sampled", "openclaw"]), tools_of("repair")
+    seen, held_out = ([own.draw(rng, held_out=flag) for _ in range(3000)] for flag in (False, True))
+    assert not {toolbox(h, tools).signatures for h in seen} & {toolbox(h, tools).signatures for h in held_out}
+    assert not {h.tools.dialect for h in seen} & {h.tools.dialect for h in held_out}
+
+
 def test_small_rotates_over_the_terse_presets_and_sampled_harnesses():
     config = compose(experiment="small").harness
     assert (set(config.train), config.forms) == ({*PRESETS, "sampled"}, ["terse"])

@@ -91,7 +91,7 @@ def test_deleting_a_file_fails_the_task():
         ("grep -E 'True|b =' a.py loop.py", "a.py:    b = 2\nloop.py:while True: pass"),
         ("grep -l 'a|b'", "x y"),
         ("sed -n 2,3p a.py", "    a = 1\n    b = 2\n"),
-        ("head -n 1 a.py", "def f():\n"),
+        ("head -1 a.py", "def f():\n"),
         ("tail -n 1 a.py", "    a = 1\n"),
         ("python3 lib/b.py", "42\nZeroDivisionError"),
     ],
@@ -116,6 +116,8 @@ def test_the_shell(command, output):
         "sed s/a/b/",
         "grep -E (",
         "grep -E '((a{999}){999}){999}'",
+        f"grep -E '{'(' * 30}a{')+' * 30}'",
+        r"grep -E '\\(?a)\\(?u)'",
         "python -c 1",
     ],
 )
@@ -160,6 +162,17 @@ def test_a_spilled_result_can_be_read_back_whole():
     lines = [agent.call("read", path=path, offset=line + 1, limit=1) for line in range(int(count))]
     assert "".join(lines).replace("\n", "") == text
     assert list(agent.env.snapshot()["files"]) == ["f"]
+
+
+def test_spills_do_not_grow_by_being_joined_and_cannot_be_changed():
+    style = ToolStyle(files=("shell", "write"))
+    agent = Seat(
+        Harness("any", "", tools=style, truncation=Truncation("spill")), window=1000, files={"f": "x" * 20_000}
+    )
+    for _ in range(8):
+        agent.call("shell", command=f"cat f {' '.join(agent.state.spills)}")
+    assert 100_000 < max(map(len, agent.state.spills.values())) < 101_000
+    assert agent.call("write", path=".results/1.txt", text="").startswith("Error: ")
 
 
 def test_a_skill_can_be_read_as_a_file_where_the_environment_has_none():
