@@ -31,9 +31,9 @@ domains:
     max_tokens: 100
     experts:
       max: {steps: 40}
-      # At 1.0 it can become so sure of reading the changelog that `low` never tries skipping it.
-      high: {steps: 30, tau: 0.9}
-      low: {steps: 45}
+      high: {steps: 30}
+      # Under a slower anneal it grows so sure of reading the changelog that it never tries skipping it.
+      low: {steps: 70, anneal_share: 0.25}
 
 sft:
   steps: 2400
