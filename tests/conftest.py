@@ -1,12 +1,20 @@
 import os
 
 import pytest
+import torch
 
 from ninefold.rl.rollout.cluster import Cluster, RayConfig
 from support import command
 
 # No test downloads a model.
 os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -8,11 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ninefold.rl.kernels import native
 
 _NATIVE_WIDTHS = (16, 32, 64, 128)
 _MAX_GATHERED_KEYS = 1 << 16
+# Not cuDNN's, which builds a kernel for each new shape, and here every step has one.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,21 @@ def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) 
             part.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(dtype)
             for part, index in ((query, queries), (key, keys), (value, keys))
         )
-        mixed = nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+        mixed = _masked_attention(q, k, v, mask, scale)
         out.index_copy_(0, queries.flatten()[real], mixed.transpose(1, 2).flatten(0, 1)[real].to(out.dtype))
     return out
+
+
+def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Each is [runs, heads, positions, width]. The GPU kernel that takes a mask wants as many heads in each."""
+    shape, group = query.shape, query.shape[1] // key.shape[1]
+    if shape[2] == 1:
+        # In decoding, the heads that share a key head can stand as its queries, and the keys are read once.
+        query = query.reshape(shape[0], -1, group, shape[3])
+    else:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    with sdpa_kernel(_BACKENDS):
+        return nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale).reshape(shape)
 
 
 class _Attend(torch.autograd.Function):

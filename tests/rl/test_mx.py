@@ -27,9 +27,10 @@ def awkward_values():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ORACLE)
-def test_equals_torchao_value_for_value(name, dtype):
+def test_equals_torchao_value_for_value(name, dtype, device):
     values = awkward_values().to(dtype)
-    assert torch.equal(fake_quantize(values, name), MXTensor.to_mx(values, *ORACLE[name]).dequantize(dtype))
+    expected = MXTensor.to_mx(values, *ORACLE[name]).dequantize(dtype)
+    assert torch.equal(fake_quantize(values.to(device), name).cpu(), expected)
 
 
 def test_packed_scales_and_codes_equal_torchao():

@@ -31,7 +31,7 @@ def grouped_rows():
 
 def gradients(learner, rows):
     learner.backward(rows, policy_loss(LossConfig()))
-    return torch.cat([learner.masters[name].grad.flatten() for name in sorted(learner.masters)])
+    return torch.cat([learner.masters[name].grad.flatten() for name in sorted(learner.masters)]).cpu()
 
 
 @pytest.mark.parametrize("family", MODEL_SIZES)
@@ -52,8 +52,8 @@ def test_shared_prompt_gradients_equal_the_plain_ones(family):
         ("qwen3", "bf16", False, 0.1),
     ],
 )
-def test_fast_gradients_equal_those_of_transformers(family, precision, quantize, tolerance):
-    fast = gradients(make_learner(family, precision=precision, quantize=quantize), grouped_rows())
+def test_fast_gradients_equal_those_of_transformers(family, precision, quantize, tolerance, device):
+    fast = gradients(make_learner(family, precision=precision, quantize=quantize, device=device), grouped_rows())
     plain = gradients(make_learner(family, quantize=quantize, fast_path=False), grouped_rows())
     assert (fast - plain).norm() < tolerance * plain.norm()
 
@@ -77,8 +77,8 @@ def test_rows_share_a_token_only_if_it_went_to_the_same_experts():
 
 
 @pytest.mark.parametrize("family", PLAIN_SIZES)
-def test_a_model_off_the_fast_path_learns(family):
-    learner = make_learner(family, OptimConfig(lr=1e-2), precision="bf16")
+def test_a_model_off_the_fast_path_learns(family, device):
+    learner = make_learner(family, OptimConfig(lr=1e-2), precision="bf16", device=device)
     losses = [learner.step([Row(list(range(12)), range(1, 12))], imitation_loss)["loss"] for _ in range(10)]
     assert losses[-1] < losses[0] / 2
 
@@ -112,8 +112,8 @@ def test_small_updates_add_up_in_the_fp32_master():
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 @pytest.mark.parametrize("kind", ["muon", "adamw"])
-def test_it_learns_through_the_quantiser(kind, precision):
-    learner = make_learner("qwen3_moe", OptimConfig(kind, lr=1e-2), precision=precision)
+def test_it_learns_through_the_quantiser(kind, precision, device):
+    learner = make_learner("qwen3_moe", OptimConfig(kind, lr=1e-2), precision=precision, device=device)
     before = copy.deepcopy(learner.masters)
     losses = [learner.step([Row(list(range(12)), range(1, 12))], imitation_loss)["loss"] for _ in range(10)]
     assert losses[-1] < losses[0] / 4

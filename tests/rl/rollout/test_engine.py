@@ -73,8 +73,8 @@ def passes(policy):
 
 
 @pytest.mark.parametrize("family", [*MODEL_SIZES, *PLAIN_SIZES])
-def test_engine_and_learner_agree_over_many_turns_with_qat_in_fp64(family):
-    policy = make_policy(family, codec().vocabulary_size)
+def test_engine_and_learner_agree_over_many_turns_with_qat_in_fp64(family, device):
+    policy = make_policy(family, codec().vocabulary_size, device=device)
     rollouts = conversations(policy, temperature=0.8)
     assert {rollout.state.turns for rollout in rollouts} == {4}
     rows = [row for rollout in rollouts for row in rollout.rows()]
@@ -84,9 +84,9 @@ def test_engine_and_learner_agree_over_many_turns_with_qat_in_fp64(family):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp64"])
 @pytest.mark.parametrize("share_prefixes", [True, False])
-def test_the_tree_engine_samples_what_the_plain_one_does(precision, share_prefixes):
+def test_the_tree_engine_samples_what_the_plain_one_does(precision, share_prefixes, device):
     options = {"vocabulary": codec().vocabulary_size, "precision": precision, "quantize": False}
-    fast = conversations(make_policy("qwen3_moe", share_prefixes=share_prefixes, **options))
+    fast = conversations(make_policy("qwen3_moe", share_prefixes=share_prefixes, device=device, **options))
     plain = conversations(make_policy("qwen3_moe", fast_path=False, **options))
     assert tokens_of(fast) == tokens_of(plain)
     for one, other in zip(fast, plain, strict=True):
@@ -100,8 +100,8 @@ def test_pausing_changes_no_token(fast_path):
 
 
 @pytest.mark.parametrize("spare", [0, 15, 60])
-def test_a_small_cache_takes_more_steps_and_changes_nothing(spare):
-    policy = make_policy("qwen3_moe", codec().vocabulary_size)
+def test_a_small_cache_takes_more_steps_and_changes_nothing(spare, device):
+    policy = make_policy("qwen3_moe", codec().vocabulary_size, device=device)
     sizes = passes(policy)
     roomy, steps = conversations(policy, record_routes=True), len(sizes)
     tight = conversations(policy, record_routes=True, cache_tokens=max(map(len, tokens_of(roomy))) + spare)
@@ -132,8 +132,8 @@ def test_a_prompt_is_computed_once_for_its_group_its_later_turns_and_other_group
     assert sizes == expected
 
 
-def test_replay_trains_each_token_with_the_experts_that_sampled_it():
-    policy = make_policy("qwen3_moe", codec().vocabulary_size)
+def test_replay_trains_each_token_with_the_experts_that_sampled_it(device):
+    policy = make_policy("qwen3_moe", codec().vocabulary_size, device=device)
     weights = random_weights(policy.spec.config)
     routers = [name for name in weights if name.endswith(".gate.weight")]
 
