@@ -20,6 +20,7 @@ from ninefold.results import wilson_interval
 from ninefold.rl.domain import DomainConfig, ExpertConfig
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.policy.checkpoint import load_weights
+from ninefold.rl.policy.hardware import choose_device
 from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.records import record, write_lines
 from ninefold.rl.rollout.worker import RolloutConfig
@@ -42,7 +43,7 @@ def scores(arm: str, options: argparse.Namespace) -> dict[str, list[float]]:
         seed=options.seed,
         model=workloads.MODEL,
         max_context=2048,
-        micro_batch_tokens=1024,
+        micro_batch_tokens=8192 if choose_device("auto") == "cuda" else 1024,
         efforts={CELL[1]: "Take all the care you need, and check your work."},
         domains={CELL[0]: domain},
         harness=ARMS[arm],
@@ -73,7 +74,7 @@ def scores(arm: str, options: argparse.Namespace) -> dict[str, list[float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.rotation", description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("runs/rotation"))
-    for name, default in {"steps": 120, "batch": 2, "tasks": 48, "seed": 0}.items():
+    for name, default in {"steps": 400, "batch": 8, "tasks": 192, "seed": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options, means = parser.parse_args(), {}
     for arm in ARMS:

@@ -25,17 +25,10 @@ class Contexts:
         self._policy, self._format = harness.context, FORMATS[harness.format]
         self._codec, self._window, self._segments, self._system = codec, window, segments, system
 
-    def open(self, agent: Agent) -> None:
-        """Give the agent a new segment, with its task and the exchanges that it still has."""
-        segment, kept = Segment(), []
-        segment.add(self._codec.opening(Opening(self._system(), agent.task + agent.summary)))
-        for exchange in agent.exchanges:
-            start = len(segment.tokens)
-            segment.add(self._segments[agent.segment].tokens[exchange.start : exchange.end])
-            kept.append(replace(exchange, start=start, end=len(segment.tokens)))
-            segment.add(self._observation(exchange))
-        agent.segment, agent.exchanges, agent.turn_start = len(self._segments), kept, len(segment.tokens)
-        self._segments.append(segment)
+    def begin(self, agent: Agent) -> None:
+        """Open a context from which growth is counted afresh."""
+        self._open(agent)
+        agent.cleared_length = agent.compacted_length = agent.turn_start
 
     def observe(self, agent: Agent) -> None:
         """Show the agent its results. If that fills the context, clear old ones, and then ask for a summary."""
@@ -63,8 +56,19 @@ class Contexts:
             tail = self._latest(agent.exchanges[1:] if first else agent.exchanges)
         agent.exchanges = [replace(exchange, note=note) for exchange in first] + [replace(e, note="") for e in tail]
         agent.summary, agent.summarizing = "" if first else note, False
-        self.open(agent)
-        agent.cleared_length = agent.compacted_length = agent.turn_start
+        self.begin(agent)
+
+    def _open(self, agent: Agent) -> None:
+        """Give the agent a new segment, with its task and the exchanges that it still has."""
+        segment, kept = Segment(), []
+        segment.add(self._codec.opening(Opening(self._system(), agent.task + agent.summary)))
+        for exchange in agent.exchanges:
+            start = len(segment.tokens)
+            segment.add(self._segments[agent.segment].tokens[exchange.start : exchange.end])
+            kept.append(replace(exchange, start=start, end=len(segment.tokens)))
+            segment.add(self._observation(exchange))
+        agent.segment, agent.exchanges, agent.turn_start = len(self._segments), kept, len(segment.tokens)
+        self._segments.append(segment)
 
     def _due(self, length: int, share: float, last_length: int) -> bool:
         return length >= max(share * self._window, last_length + _GROWTH * self._window)
@@ -78,7 +82,7 @@ class Contexts:
         for exchange in old:
             exchange.results = [Result(each.tool, min(each.text, cleared, key=len)) for each in exchange.results]
         turn = self._segments[agent.segment].tokens[latest.start :]
-        self.open(agent)
+        self._open(agent)
         self._segments[agent.segment].add(turn)
         return replace(latest, start=agent.turn_start, end=agent.turn_start + len(turn))
 

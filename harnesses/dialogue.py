@@ -45,8 +45,7 @@ class Dialogue:
 
     def begin(self, task: str) -> None:
         self._agents.append(Agent(task))
-        self._contexts().open(self.agent)
-        self.agent.cleared_length = self.agent.compacted_length = self.agent.turn_start
+        self._contexts().begin(self.agent)
 
     def advance(self) -> list[Result]:
         """Act on the turn that ends `segment`. Returns the results that it brought back, if any."""

@@ -21,18 +21,18 @@ _DATA = Path(__file__).parent / "data"
 PRESETS = {path.stem: path for path in sorted(_DATA.glob("presets/*.yaml"))}
 
 
-def load_harness(reference: str, form: str, key: str) -> Harness:
-    """`reference` is a preset's name or a file's path, and `key` the setting that gave it."""
+def load_harness(reference: str, key: str) -> dict[str, Harness]:
+    """In each form. `reference` is a preset's name or a file's path, and `key` the setting that gave it."""
     path = PRESETS.get(reference, Path(reference))
     if not os.path.isfile(path):
         raise InputError(f"{key}: {reference!r} is not a file, `sampled` or one of {', '.join(PRESETS)}")
     forms: dict[str, Harness] = {}
-    for each in FORMS:
-        settings = {"name": path.stem} | _settings(path, each)
-        forms[each] = _validated(Harness, settings, path)
-        if fault := _without_effect(forms[each], settings):
+    for form in FORMS:
+        settings = {"name": path.stem} | _settings(path, form)
+        forms[form] = _validated(Harness, settings, path)
+        if fault := _without_effect(forms[form], settings):
             raise InputError(f"{path}: {fault}")
-    return forms[form]
+    return forms
 
 
 @functools.cache

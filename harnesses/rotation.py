@@ -81,7 +81,8 @@ class Rotation:
         for reference in getattr(self._config, key):
             name = reference
             if reference != SAMPLED:
-                forms = [load_harness(reference, form, f"harness.{key}") for form in self._config.forms]
+                loaded = load_harness(reference, f"harness.{key}")
+                forms = [loaded[form] for form in self._config.forms]
                 name = forms[0].name
                 if name in self.named or name == SAMPLED:
                     raise InputError(f"harness.{key}: the name {name} is taken, in harness.train or harness.held_out")

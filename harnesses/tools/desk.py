@@ -1,5 +1,6 @@
 """What the harness's own tools work on."""
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -21,13 +22,14 @@ class Desk:
         """The environment's, if it has any."""
         return self.env.files if READ in self.env.tools else Files({})  # type: ignore[attr-defined]
 
+    @property
+    def own_files(self) -> Mapping[str, str]:
+        """Saved results and skills, which can be read like the environment's files."""
+        return ChainMap(self.state.spills, {skill.path: skill.body for skill in self.harness.skills.library})
+
     def read(self, path: str) -> str:
-        """Saved results and skills can be read like the environment's files."""
-        skills = {skill.path: skill.body for skill in self.harness.skills.library}
-        for texts in (self.state.spills, skills, self.files.texts):
-            if normal(path) in texts:
-                return texts[normal(path)]
-        raise ToolError("no such file")
+        text = self.own_files.get(normal(path))
+        return self.files.read(path) if text is None else text
 
     def change(self, changes: Mapping[str, str | None]) -> None:
         if any(normal(path).startswith((".results/", ".skills/")) for path in changes):

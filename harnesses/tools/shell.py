@@ -92,9 +92,10 @@ class Shell:
         return lines_of("".join(map(self._desk.read, self._matching(paths))))
 
     def _matching(self, patterns: list[str]) -> list[str]:
-        """Each pattern is a file, a folder or a glob."""
-        found, every = [], sorted(self._desk.files.texts)
+        """Each pattern is a file, a folder or a glob. Only one that starts with a dot sees the harness's own files."""
+        found = []
         for pattern in map(normal, patterns):
+            every = sorted({*self._desk.files.texts, *(self._desk.own_files if pattern.startswith(".") else ())})
             matches = [
                 p for p in every if not pattern or p.startswith(f"{pattern}/") or fnmatch.fnmatchcase(p, pattern)
             ]

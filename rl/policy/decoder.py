@@ -42,6 +42,10 @@ def why_not_covered(config: Any) -> str | None:
     return None
 
 
+def has_experts(config: Any) -> bool:
+    return hasattr(config, "num_experts_per_tok")
+
+
 def head_width(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
@@ -110,7 +114,7 @@ class Decoder:
                 gate_up, down = layer[f"{block}.experts.gate_up_proj"], layer[f"{block}.experts.down_proj"]
                 return experts.mix(x, chosen, weights, gate_up, down, self._rounded)
         # In a model that has experts, they alone are quantised.
-        rounded = self._rounded if not hasattr(self._config, "num_experts_per_tok") else (lambda x: x)
+        rounded = self._rounded if not has_experts(self._config) else (lambda x: x)
         return _linear(rounded(swiglu(_linear(rounded(x), layer, "mlp.gate_up_proj"))), layer, "mlp.down_proj")
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:

@@ -17,13 +17,14 @@ from ninefold.envs.types import Task, Tool
 from ninefold.errors import InputError
 from ninefold.harnesses.conversations import Conversation, conversation_from_row
 from ninefold.harnesses.demonstrations import Demonstrator, Unfit
-from ninefold.harnesses.harness import characters
+from ninefold.harnesses.harness import Harness, characters
+from ninefold.harnesses.messages import Opening
 from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec, train_tokenizer
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.rl.domain import Domain, DomainConfig
 from ninefold.rl.policy.base import SCRATCH, Base, from_pretrained, from_scratch
-from ninefold.rl.policy.decoder import why_not_covered
+from ninefold.rl.policy.decoder import has_experts, why_not_covered
 from ninefold.rl.policy.hardware import choose_device, choose_precision, keep_freed_memory
 from ninefold.rl.policy.model import Policy, PolicySpec, check_supported
 from ninefold.rl.rollout.cache import capacity
@@ -105,7 +106,7 @@ def policy_spec(config: Config, base: Base, device: str) -> PolicySpec:
         config.fast_path and not reason,
         config.share_prefixes,
     )
-    if config.rollout.routing_replay and not (spec.fast_path and hasattr(base.config, "num_experts_per_tok")):
+    if config.rollout.routing_replay and not (spec.fast_path and has_experts(base.config)):
         raise InputError("rollout.routing_replay: needs a model with experts, on the fast path")
     if spec.fast_path and (most := capacity(spec, config.rollout.cache_megabytes)) < config.max_context:
         raise InputError(f"rollout.cache_megabytes: holds {most} tokens, and max_context is {config.max_context}")
@@ -200,8 +201,15 @@ def _check_lengths(plan: Plan) -> None:
                 f"{config.data.sft}, row {row}: needs {length} tokens, and max_context is {config.max_context}"
             )
     demonstrator = Demonstrator(plan.base.codec, config.max_context)
+
+    def prompt_length(harness: Harness) -> int:
+        return len(plan.base.codec.opening(Opening(f"{harness.prompt}\n\n{harness.instructions.text}", "")))
+
     for name, domain in plan.domains.items():
-        for (row, task), harness in itertools.product(enumerate(_examples(domain)), harnesses):
+        tasks = _examples(domain)
+        # With no tools, harnesses differ only in the length of their prompts.
+        telling = harnesses if _tools(tasks[0]) else [max(harnesses, key=prompt_length)]
+        for (row, task), harness in itertools.product(enumerate(tasks), telling):
             try:
                 demonstrator.demonstrate(domain.source.family, task, harness, effort, 1.0)
             except Unfit as error:

@@ -27,7 +27,7 @@ def present(reference: str, form: str, seed: int, task: Task, *, solved: bool) -
         if reference == SAMPLED:
             harness = Sampler(SamplerConfig(), [env.tools]).draw(seeds.stream(seed, "show"), form)
         else:
-            harness = load_harness(reference, form, "harness")
+            harness = load_harness(reference, "harness")[form]
         dialogue = Dialogue(Desk(harness, env, HarnessState(), _WINDOW), codec, _EFFORT, [])
         check_names(harness, [env.tools])
         dialogue.begin(task.prompt)

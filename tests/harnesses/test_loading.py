@@ -16,7 +16,7 @@ def load(tmp_path):
         (tmp_path / "skills/tidy/SKILL.md").write_text(skill)
         (tmp_path / "RULES.md").write_text("Never shout.\n")
         (tmp_path / "mine.yaml").write_text(text)
-        return load_harness(str(tmp_path / "mine.yaml"), form, "harness.train")
+        return load_harness(str(tmp_path / "mine.yaml"), "harness.train")[form]
 
     return from_text
 
@@ -33,7 +33,7 @@ def test_one_file_makes_a_harness(load):
 
 def test_a_file_changes_only_what_it_names_in_its_base(load):
     text = "base: codex\ntools: {names: {shell: sh}}\nfull: {format: xtml}"
-    terse, full, codex = load(text), load(text, "full"), load_harness("codex", "full", "")
+    terse, full, codex = load(text), load(text, "full"), load_harness("codex", "")["full"]
     assert (terse.name, terse.format, full.format, full.prompt) == ("mine", "hermes", "xtml", codex.prompt)
     assert full.tools.names == codex.tools.names | {"shell": "sh"}
 

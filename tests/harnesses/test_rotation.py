@@ -31,7 +31,7 @@ def rotation(**settings):
 @pytest.fixture(scope="module")
 def harnesses():
     rng, sampled = random.Random(0), rotation(forms=list(FORMS))
-    presets = [load_harness(name, form, "") for name in PRESETS for form in FORMS]
+    presets = [load_harness(name, "")[form] for name in PRESETS for form in FORMS]
     return presets + [sampled.draw(rng) for _ in range(200)]
 
 

@@ -127,7 +127,7 @@ def test_a_bad_command_is_an_observation(command):
 
 
 def test_names_units_and_enums_are_translated_both_ways():
-    agent = Seat(load_harness("claude_code", "terse", ""), files=FILES)
+    agent = Seat(load_harness("claude_code", "")["terse"], files=FILES)
     assert "Bash(command: string, timeout?: number of milliseconds)" in agent.context
     call = Call("shell", {"command": "ls", "timeout": 0.25})
     assert agent.dialogue.toolbox.outward(call) == Call("Bash", {"command": "ls", "timeout": 250})
@@ -180,6 +180,8 @@ def test_a_skill_can_be_read_as_a_file_where_the_environment_has_none():
     agent = Seat(Harness("any", "", tools=ToolStyle(files=("shell",)), skills=skills), "relay")
     assert ".skills/tidy/SKILL.md: Tidy up." in agent.context
     assert agent.call("shell", command="cat .skills/tidy/SKILL.md") == "Put things away."
+    assert agent.call("shell", command="ls .skills") == ".skills/tidy/SKILL.md"
+    assert ".skills" not in agent.call("shell", command="ls")
 
 
 def test_the_first_instruction_file_that_exists_is_read():
