@@ -17,7 +17,8 @@ import psutil
 
 from benchmarks.workloads import WORKLOADS
 
-_SECONDS_BETWEEN_LOOKS = 1.0
+_SECONDS_BETWEEN_LOOKS = 0.5
+_GROWTH = 5_000_000
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
@@ -41,11 +42,14 @@ def measure(side: str, workload: str, steps: int, warm_up: int = 1, **options: A
     with tempfile.NamedTemporaryFile("r") as result, tempfile.TemporaryFile("w+") as output:
         words = [sys.executable, "-m", __name__, json.dumps([side, workload, warm_up + steps, options, result.name])]
         child = psutil.Popen(words, stdout=output, stderr=subprocess.STDOUT, env=os.environ | _QUIET)
-        peak = main_peak = 0
+        peak = main_peak = most_resident = 0
         while child.poll() is None:
             with contextlib.suppress(psutil.Error):
-                sizes = [process.memory_full_info().pss for process in (child, *child.children(recursive=True))]
-                peak, main_peak = max(peak, sum(sizes)), max(main_peak, sizes[0])
+                tree = [child, *child.children(recursive=True)]
+                # Reading PSS walks every page and slows what is being timed, so it waits for the tree to grow.
+                if (resident := sum(process.memory_info().rss for process in tree)) > most_resident + _GROWTH:
+                    sizes = [process.memory_full_info().pss for process in tree]
+                    peak, main_peak, most_resident = max(peak, sum(sizes)), max(main_peak, sizes[0]), resident
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         if child.returncode:
             output.seek(0)

@@ -42,9 +42,9 @@ def run(
     keep_freed_memory()
     rl = RlConfig(workload.prompts, workloads.SAMPLES, partial=PartialConfig(**partial or {}))
     rl.optim = OptimConfig("adamw", workloads.LEARNING_RATE)
-    defaults: dict[str, Any] = {"quant": "none", "micro_batch_tokens": 1024, "max_context": _CONTEXT}
+    defaults: dict[str, Any] = {"quant": "none", "micro_batch_tokens": workload.micro_batch_tokens}
     actors: dict[str, Any] = {"actors": 1, "cpus_per_actor": local_cpus()}
-    config = Config(rollout=RolloutConfig(**actors | (rollout or {})), **defaults | settings)
+    config = Config(max_context=_CONTEXT, rollout=RolloutConfig(**actors | (rollout or {})), **defaults | settings)
     base = from_pretrained(workloads.MODEL)
     policy = Policy(policy_spec(config, base, choose_device("auto")))
     learner = Learner(policy, base.weights(), rl.optim, steps)

@@ -22,11 +22,13 @@ class Workload:
     """Whether `turns` is only the most: the chance of n turns or more is then 1/n."""
     tool_seconds: float = 0.0
     prompts: int = 4
+    micro_batch_tokens: int = 1024
 
 
 WORKLOADS = {
     "A": Workload(267, 64),
-    "B": Workload(41, 128),
+    # The tokens in TRL's micro-batch of four.
+    "B": Workload(41, 128, micro_batch_tokens=676),
     "C": Workload(267, 16, turns=4),
     "D": Workload(41, 16, turns=32, long_tail=True, tool_seconds=0.5),
     "A10": Workload(267, 64, prompts=40),

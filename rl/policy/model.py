@@ -76,8 +76,15 @@ class Policy:
 
     def adopt(self, flat: Tensor, version: int) -> None:
         """Run on another policy's `flat`, or its bytes. On the same device nothing is copied."""
-        self.flat, self.version = flat.view(self.dtype).to(self.device), version
-        self.parameters = self.layout.named(self.flat)
+        self._bind(flat.view(self.dtype).to(self.device))
+        self.version = version
+
+    def release(self) -> None:
+        """Let go of the weights, until `adopt` brings others."""
+        self._bind(torch.empty_like(self.flat, device="meta"))
+
+    def _bind(self, flat: Tensor) -> None:
+        self.flat, self.parameters = flat, self.layout.named(flat)
         self._leaves = {name: nn.Parameter(block) for name, block in self.layout.blocks(self.flat).items()}
         self.network.bind(self._leaves)
 
@@ -141,5 +148,9 @@ def _move_gradient(total: Tensor, leaf: Tensor) -> None:
     assert gradient is not None
     if gradient.is_sparse:
         total.index_add_(0, gradient._indices()[0], gradient._values().to(total.dtype))
+    elif gradient.is_cpu:
+        # A CPU first converts the whole addend to the total's type, so pieces keep that copy in its cache.
+        for into, piece in zip(total.view(-1).split(1 << 18), gradient.reshape(-1).split(1 << 18), strict=True):
+            into += piece
     else:
         total += gradient

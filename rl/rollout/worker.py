@@ -86,14 +86,9 @@ class Worker:
         keep_freed_memory()
         self._config, self._codec, self._families = config, codec, families
 
-    def load(self, spec: PolicySpec | None, weights: NDArray[np.uint8], version: int) -> None:
-        """`spec` is sent only when it changes. On a CPU, the policy runs straight from Ray's shared memory."""
-        if spec:
-            self._policy = Policy(spec)
-            self._engine = self.engine(self._policy, self._codec.stop_ids)
-        # That memory is read-only, which torch warns of although it only reads.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            self._policy.adopt(torch.from_numpy(weights), version)
+    def build(self, spec: PolicySpec) -> None:
+        self._policy = Policy(spec)
+        self._engine = self.engine(self._policy, self._codec.stop_ids)
 
     def engine(self, policy: Policy, stop_ids: Collection[int]) -> Engine:
         config = self._config
@@ -101,7 +96,13 @@ class Worker:
             return StockEngine(policy, stop_ids)
         return TreeEngine(policy, stop_ids, capacity(policy.spec, config.cache_megabytes), config.routing_replay)
 
-    def run(self, rollouts: list[Rollout], quota: Quota) -> list[Rollout]:
+    def run(self, weights: NDArray[np.uint8], version: int, rollouts: list[Rollout], quota: Quota) -> list[Rollout]:
+        """On a CPU, the policy runs straight from Ray's shared memory."""
+        # That memory is read-only, which torch warns of although it only reads.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            self._policy.adopt(torch.from_numpy(weights), version)
         enough, threads = quota.watch(rollouts), self._config.tool_threads
         play(rollouts, self._engine, self._families, self._codec, enough, threads, self.dialogue)
+        # Ray can then put the next version in the same pages.
+        self._policy.release()
         return rollouts
