@@ -49,8 +49,8 @@ def partial_rollouts(name: str, steps: int) -> Figures:
 
 
 def scaling(name: str, steps: int) -> Figures:
-    """The one large step also pays for start-up, which counts against it."""
-    few, many = measure("ninefold", "A", steps), measure("ninefold", name, 1, warm_up=0)
+    """Memory peaks in the second step, when the optimiser's moments first exist beside the activations."""
+    few, many = measure("ninefold", "A", steps), measure("ninefold", name, 1)
     figures = {"ratio": many.median("seconds") / few.median("seconds"), **summary("few", few), **summary("many", many)}
     return figures | {"few_learner_gb": few.main_peak_gb, "many_learner_gb": many.main_peak_gb}
 

@@ -19,6 +19,7 @@ from ninefold.rl.rollout.engine import Completion, Engine, Request
 from ninefold.rl.rollout.worker import Worker
 
 OBSERVATION = "The search found three files, and none of them has changed since the last time that you looked."
+_ORDINARY_TOKEN = 1000
 
 
 class SlowTool(AnswerSheet):
@@ -65,7 +66,6 @@ class FixedLengths:
     def __init__(self, engine: Engine, workload: Workload, end_of_turn: int, observation_tokens: int) -> None:
         self._engine, self._workload, self._end_of_turn = engine, workload, end_of_turn
         self._period = workload.turn_tokens + observation_tokens
-        self.abort = engine.abort
 
     def submit(self, request: Request) -> None:
         so_far = (len(request.context) - self._workload.prompt_tokens) % self._period
@@ -75,6 +75,13 @@ class FixedLengths:
         completions = self._engine.step()
         for completion in completions:
             completion.tokens[-1] = self._end_of_turn
+        return completions
+
+    def abort(self) -> list[Completion]:
+        completions = self._engine.abort()
+        for completion in completions:
+            # A pause just after a sampled stop token would end the turn early.
+            completion.tokens[-1:] = [_ORDINARY_TOKEN for _ in completion.tokens[-1:]]
         return completions
 
 
