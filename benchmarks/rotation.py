@@ -74,7 +74,7 @@ def scores(arm: str, options: argparse.Namespace) -> dict[str, list[float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.rotation", description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("runs/rotation"))
-    for name, default in {"steps": 400, "batch": 8, "tasks": 192, "seed": 0}.items():
+    for name, default in {"steps": 240, "batch": 2, "tasks": 96, "seed": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options, means = parser.parse_args(), {}
     for arm in ARMS:
