@@ -9,7 +9,8 @@ from ninefold.rl.rollout.types import Rollout
 
 
 def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    kept = judged(rollouts)
+    if not (kept := judged(rollouts)):
+        return {"crashed": len(rollouts)}
     rewards, ids = [reward(rollout) for rollout in kept], [rollout.group for rollout in kept]
     overruns = [over_budget(rollout) for rollout in kept]
     metrics = {

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from ninefold.rl.kernels import native
 
@@ -64,17 +65,24 @@ def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) 
     """Each query [queries, heads, width] sees its path through key and value [nodes, key heads, width] up to itself."""
     if native.covers(query) and query.shape[-1] in _NATIVE_WIDTHS:
         return _Attend.apply(query.contiguous(), key.contiguous(), value.contiguous(), runs, float(scale))
-    # On a CPU, PyTorch's bf16 attention is slower than its fp32.
-    dtype = torch.promote_types(query.dtype, torch.float32) if query.is_cpu else query.dtype
+    # Each run gathers its own copy of a shared prefix, which is far too much to keep for the backward pass.
+    run = functools.partial(checkpoint, _gathered, use_reentrant=False) if query.requires_grad else _gathered
     out = torch.zeros_like(query)
     for queries, keys, mask, real in runs.batches:
-        q, k, v = (
-            part.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(dtype)
-            for part, index in ((query, queries), (key, keys), (value, keys))
-        )
-        mixed = _masked_attention(q, k, v, mask, scale)
-        out.index_copy_(0, queries.flatten()[real], mixed.transpose(1, 2).flatten(0, 1)[real].to(out.dtype))
+        out.index_copy_(0, queries.flatten()[real], run(query, key, value, queries, keys, mask, scale)[real])
     return out
+
+
+def _gathered(
+    query: Tensor, key: Tensor, value: Tensor, queries: Tensor, keys: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    # On a CPU, PyTorch's bf16 attention is slower than its fp32.
+    dtype = torch.promote_types(query.dtype, torch.float32) if query.is_cpu else query.dtype
+    q, k, v = (
+        part.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(dtype)
+        for part, index in ((query, queries), (key, keys), (value, keys))
+    )
+    return _masked_attention(q, k, v, mask, scale).transpose(1, 2).flatten(0, 1).to(query.dtype)
 
 
 def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:

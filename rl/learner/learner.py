@@ -61,7 +61,7 @@ class Learner:
         sampling = self._gradient.new_tensor([value for row in batch.rows for value in row.sampling_logprobs])
         advantages = self._gradient.new_tensor([value for row in batch.rows for value in row.advantages])
         features, slopes = policy.network.features(batch), []
-        # The head runs forward and backward one chunk at a time, so a batch's logits never exist all at once.
+        # On the fast path the head runs forward and backward in here, so a batch's logits never exist all at once.
         for chunk in policy.chunks(batch):
             part = features[chunk].detach().requires_grad_()
             logprobs, entropies = policy.score(part, batch.targets[chunk], self._temperature)

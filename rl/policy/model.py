@@ -51,6 +51,8 @@ def check_supported(config: Any, quantize: bool) -> None:
     model = skeleton(config)
     if any(getattr(module, "is_causal", True) is False for module in model.modules()):
         raise InputError(f"model: {config.model_type} is not a decoder-only language model")
+    if saved := dict(model.named_buffers()).keys() & model.state_dict().keys():
+        raise InputError(f"model: {config.model_type} saves {min(saved)}, a buffer, and only parameters are carried")
     if quantize:
         qat.quantized_weights(model)
 

@@ -18,7 +18,7 @@ class PartialConfig:
 
 @dataclass(frozen=True)
 class Quota:
-    """When an actor may pause: `share` of its trajectories have ended, one group is whole, and so is each in `due`."""
+    """When an actor may pause: `share` of its trajectories have ended, and so have `due` and a group worth training."""
 
     share: float = 1.0
     due: frozenset[int] = frozenset()
@@ -30,7 +30,8 @@ class Quota:
         def met() -> bool:
             left = [rollout.group for group in groups for rollout in group if rollout.stop is None]
             enough = total - len(left) >= self.share * total
-            return enough and len(set(left)) < len(groups) and self.due.isdisjoint(left)
+            whole = (group for group in groups if group[0].group not in left)
+            return enough and self.due.isdisjoint(left) and any(not r.crash for group in whole for r in group)
 
         return met if self.share < 1 else lambda: False
 

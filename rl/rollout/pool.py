@@ -11,6 +11,7 @@ import torch
 from ninefold.envs.types import Family
 from ninefold.harnesses.tokens.codec import Codec
 from ninefold.rl.policy.model import Policy, PolicySpec
+from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.cluster import Cluster, RayConfig
 from ninefold.rl.rollout.partial import Quota, in_groups
 from ninefold.rl.rollout.types import Rollout
@@ -48,8 +49,8 @@ class Pool:
         returned = [iter(hand) for hand in self._cluster.wait(calls, self._config.timeout)]
         played = [next(returned[index % width]) for index, group in enumerate(groups) for _ in group]
         if crashes := [new.crash for old, new in zip(rollouts, played, strict=True) if new.crash and not old.crash]:
-            if len(crashes) == len(played):
-                raise RuntimeError(f"every rollout in a batch crashed. The first:\n{crashes[0]}")
+            if not judged(played):
+                raise RuntimeError(f"every rollout that ended in a batch crashed. The first:\n{crashes[0]}")
             _log.warning("%d rollouts crashed and are left out. The first:\n%s", len(crashes), crashes[0])
         return played
 

@@ -1,5 +1,6 @@
 """The plain path's engine: transformers' own cache, for one batch of equally long contexts at a time."""
 
+import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -18,6 +19,8 @@ class StockEngine:
     def __init__(self, policy: Policy, stop_ids: Collection[int]) -> None:
         assert isinstance(policy.network, Stock)
         self._policy, self._model, self._stop_ids = policy, policy.network.model, stop_ids
+        last_only = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        self._options = {"use_cache": True, **({"logits_to_keep": 1} if last_only else {})}
         self._jobs: list[Job] = []
         self._batch: list[Job] = []
         self._cache: Any = None
@@ -34,7 +37,7 @@ class StockEngine:
             self._batch = [job for job in self._jobs if len(job.tokens) == length][:_MAX_BATCH]
             self._cache, self._cached_version = None, policy.version
         tokens = [job.tokens if self._cache is None else job.tokens[-1:] for job in self._batch]
-        output = self._model(torch.tensor(tokens, device=policy.device), cache=self._cache, use_cache=True)
+        output = self._model(torch.tensor(tokens, device=policy.device), cache=self._cache, **self._options)
         self._cache = getattr(output, "cache", None)
         # A finished job keeps its row until the batch ends.
         rows = [row for row, job in enumerate(self._batch) if not job.done]

@@ -68,7 +68,7 @@ class Reinforcement:
         # A group of equal rewards has no policy gradient, so it is not worth a backward pass.
         varied = {rollout.group for rollout, value in zip(kept, values, strict=True) if value}
         rows = [row for r, value in zip(kept, values, strict=True) if r.group in varied for row in r.rows(value)]
-        self._warn_if_starved(metrics["groups_all_over_budget"])
+        self._warn_if_starved(metrics.get("groups_all_over_budget", 0.0))
         metrics |= self._backlog.describe(batch, self._bench.policy.version)
         return Lesson(rows, metrics | {"tau": self._tau}, batch)
 

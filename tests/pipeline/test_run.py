@@ -41,6 +41,13 @@ def test_the_cold_start_learns(smoke):
     assert losses[-1] < losses[0] / 3
 
 
+@pytest.mark.parametrize("stage", ["expert", "mopd"])
+def test_paused_groups_are_trained_a_step_later(smoke, stage):
+    steps = [m for m in read_jsonl(smoke[0] / "metrics.jsonl") if m["stage"].startswith(stage) and "groups_paused" in m]
+    assert max(step["groups_paused"] for step in steps) > 0
+    assert max(step["staleness/max"] for step in steps) == 1
+
+
 def test_a_rerun_skips_every_stage(smoke, tmp_path):
     shutil.copytree(smoke[0], tmp_path / "run", symlinks=True)
     again = command("run", "experiment=smoke", "run_dir=run", cwd=tmp_path)

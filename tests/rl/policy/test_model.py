@@ -107,6 +107,8 @@ def test_models_that_cannot_be_trained_are_refused():
     for family in ("t5", "bert", "vit"):
         with pytest.raises(InputError, match=rf"^model: {family} is not a decoder-only"):
             check_supported(AutoConfig.for_model(family), quantize=False)
+    with pytest.raises(InputError, match=r"^model: deepseek_v3 saves .*e_score_correction_bias"):
+        check_supported(AutoConfig.for_model("deepseek_v3", num_hidden_layers=4), quantize=False)
     for family in ("gpt2", "gpt_oss"):
         with pytest.raises(InputError, match=r"^quant: .* set quant=none"):
             check_supported(AutoConfig.for_model(family), quantize=True)

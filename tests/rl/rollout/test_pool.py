@@ -8,11 +8,13 @@ import torch
 
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.general.reasoning import question_task
+from ninefold.envs.types import Task
 from ninefold.errors import InputError
 from ninefold.rl.rollout.cluster import RayConfig, local_cpus
+from ninefold.rl.rollout.partial import Quota
 from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.rollout.types import Stop
-from ninefold.rl.rollout.worker import RolloutConfig, play
+from ninefold.rl.rollout.worker import RolloutConfig, Worker, play
 from support import ScriptedEngine, after_steps, codec, make_policy, make_rollout, random_weights
 
 JOINER = """
@@ -61,6 +63,27 @@ def test_actors_sample_from_the_latest_weights(pool):
     for rollout in rollouts:
         assert set(rollout.segments[0].versions) == {policy.version}
         assert policy.logprobs(rollout.rows(), 1.0)[0].tolist() == pytest.approx(rollout.segments[0].logprobs, abs=1e-4)
+
+
+def test_actors_pause_at_the_quota(pool):
+    rollouts = [make_rollout(group=group, seed=group, max_tokens=1 if group < 2 else 400) for group in range(4)]
+    played = pool.run(make_policy(vocabulary=codec().vocabulary_size), rollouts, Quota(0.5))
+    assert [(rollout.stop is None, rollout.sampled) for rollout in played] == [(False, 1)] * 2 + [(True, 1)] * 2
+
+
+def test_actors_record_routes_for_replay():
+    policy = make_policy("qwen3_moe", codec().vocabulary_size)
+    worker = Worker(RolloutConfig(routing_replay=True, cpus_per_actor=torch.get_num_threads()), codec(), FAMILIES)
+    worker.build(policy.spec)
+    (rollout,) = worker.run(policy.flat.view(torch.uint8).numpy(), 1, [make_rollout(max_tokens=3)], Quota())
+    assert len(rollout.segments[0].routes) == len(rollout.segments[0].tokens) - 1
+
+
+def test_a_crashed_group_does_not_meet_the_quota(pool):
+    broken = [make_rollout(Task("relay", "key", "prompt", {}), group=group) for group in range(2)]
+    sound = [make_rollout(group=group, max_tokens=3) for group in (2, 3)]
+    played = pool.run(make_policy(vocabulary=codec().vocabulary_size), broken + sound, Quota(0.25))
+    assert [rollout.verdict is not None for rollout in played] == [False, False, True, True]
 
 
 def test_math_verify_grades_inside_an_actor(pool):

@@ -16,6 +16,11 @@ def test_advantages_use_the_override_and_leave_out_crashes_and_equal_groups():
     assert [row.advantages for row in lesson.rows] == [[1] * 2, [-1] * 4, [0] * 3]
 
 
+def test_a_step_whose_only_whole_group_crashed_teaches_nothing():
+    lesson = course().weigh([ended(None)] * 2)
+    assert (lesson.rows, lesson.metrics["crashed"]) == ([], 2)
+
+
 def test_groups_that_stay_wholly_over_budget_bring_a_warning(monkeypatch):
     warnings, starving = [], course()
     monkeypatch.setattr(_log, "warning", lambda message, *values: warnings.append(message % values))
