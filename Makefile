@@ -8,8 +8,9 @@ READY := .venv/ready
 run: $(READY)
 	$(BIN)/ninefold run $(ARGS)
 
+# Two workers share the cores, so a waiting thread must sleep rather than spin.
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,8 +1,26 @@
 """The built-in task families, by name."""
 
 from ninefold.envs.agents.relay import Relay
+from ninefold.envs.coding.autonomous.blackbox import BlackBox
+from ninefold.envs.coding.autonomous.factor import Factor
+from ninefold.envs.coding.autonomous.ledger import Ledger
+from ninefold.envs.coding.functions import Functions
+from ninefold.envs.coding.harbor import Harbor
+from ninefold.envs.coding.kernels.family import Kernels
 from ninefold.envs.coding.repair import Repair
+from ninefold.envs.coding.repository import Repository
+from ninefold.envs.coding.web.family import Web
 from ninefold.envs.general.reasoning import Reasoning
+from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from ninefold.envs.types import Family
 
-FAMILIES: dict[str, Family] = {"reasoning": Reasoning(), "relay": Relay(), "repair": Repair()}
+
+def families(config: SandboxConfig) -> dict[str, Family]:
+    shells = Shells(config)
+    every: list[Family] = [Reasoning(), Relay(), Repair(), Functions(shells), Repository(shells), Harbor(shells)]
+    every += [BlackBox(shells), Ledger(shells), Factor(shells), Web()]
+    every += [Kernels("kernel", "cpu"), Kernels("cuda_kernel", "cuda")]
+    return {family.name: family for family in every}
+
+
+FAMILIES = families(SandboxConfig())

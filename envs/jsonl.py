@@ -1,7 +1,9 @@
 """Reading JSON Lines, with errors that name the file and the row."""
 
 import json
+import math
 from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,6 +39,19 @@ def read_text(path: Path) -> str:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def text_field(row: dict[str, Any], *keys: str) -> str:
+    """The first of these keys that the row has."""
+    key = next((key for key in keys if key in row), None)
+    if key is None:
+        raise ValueError(f"needs a key named {' or '.join(keys)}; it has {', '.join(list(row)[:10]) or 'none'}")
+    value = row[key]
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return format(Decimal(str(value)), "f")
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f"`{key}` must be a number, or text that is not empty")
+    return value
 
 
 def _parse(line: str) -> dict[str, Any]:

@@ -1,39 +1,46 @@
-"""Task files: question/answer rows, or whole tasks as `ninefold check file=` prints them."""
+"""Task files: questions, functions to write, whole tasks as `ninefold check file=` prints them, or Harbor folders."""
 
-import math
-from decimal import Decimal
+import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.coding.function_rows import from_humaneval, from_mbpp
+from ninefold.envs.coding.harbor_folders import read_folder, task_folders
 from ninefold.envs.general.reasoning import question_task
-from ninefold.envs.jsonl import read_rows
-from ninefold.envs.types import Answer, Task, ToolError
+from ninefold.envs.jsonl import read_rows, text_field
+from ninefold.envs.sandboxes.base import SandboxError
+from ninefold.envs.types import Answer, Family, Task, ToolError, Unjudgeable
+from ninefold.errors import InputError, first_line
 
-_QUESTION_KEYS = ("question", "problem")
-_ANSWER_KEYS = ("answer", "ground_truth", "solution")
-
-
-def read_tasks(path: str | Path) -> list[Task]:
-    return read_rows(path, task_from_row)
+Families = Mapping[str, Family]
 
 
-def task_from_row(row: dict[str, Any]) -> Task:
+def read_tasks(path: str | Path, families: Families = FAMILIES) -> list[Task]:
+    if not Path(path).is_dir():
+        return read_rows(path, lambda row: task_from_row(row, families))
+    tasks = []
+    for folder in task_folders(Path(path)):
+        try:
+            tasks.append(_rehearsed(read_folder(folder), families))
+        except ValueError as error:
+            raise InputError(f"{folder}: {error}") from error
+    if not tasks:
+        raise InputError(f"{path}: a folder must be a Harbor task, with a task.toml, or hold some")
+    return tasks
+
+
+def task_from_row(row: dict[str, Any], families: Families = FAMILIES) -> Task:
     if "env" in row and "data" in row:
-        return _whole_task(row)
-    return question_task(_text(row, _QUESTION_KEYS), _text(row, _ANSWER_KEYS))
-
-
-def _text(row: dict[str, Any], keys: tuple[str, ...]) -> str:
-    key = next((key for key in keys if key in row), None)
-    if key is None:
-        raise ValueError(f"needs a key named {' or '.join(keys)}; it has {', '.join(list(row)[:10]) or 'none'}")
-    value = row[key]
-    if type(value) is int or (type(value) is float and math.isfinite(value)):
-        return format(Decimal(str(value)), "f")
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError(f"`{key}` must be a number, or text that is not empty")
-    return value
+        return _rehearsed(_whole_task(row), families)
+    if "entry_point" in row or "test_list" in row:
+        # A row that only CPython can run is still a task. Its responses are reported when they cannot be judged.
+        task = from_humaneval(row) if "entry_point" in row else from_mbpp(row)
+        with contextlib.suppress(Unjudgeable):
+            _rehearsed(task, families)
+        return task
+    return question_task(text_field(row, "question", "problem"), text_field(row, "answer", "ground_truth", "solution"))
 
 
 def _whole_task(row: dict[str, Any]) -> Task:
@@ -41,23 +48,27 @@ def _whole_task(row: dict[str, Any]) -> Task:
         raise ValueError(f"`env` must be one of {', '.join(FAMILIES)}")
     if type(row.get("level", 1)) is not int:
         raise ValueError("`level` must be a whole number")
-    task = Task(row["env"], _text(row, ("key", "prompt")), _text(row, ("prompt",)), row["data"], row.get("level", 1))
+    return Task(
+        row["env"], text_field(row, "key", "prompt"), text_field(row, "prompt"), row["data"], row.get("level", 1)
+    )
+
+
+def _rehearsed(task: Task, families: Families) -> Task:
+    """Solving the task touches every part of its data."""
+    family = families[task.env]
     try:
-        _rehearse(task)
+        with contextlib.closing(family.open(task)) as env:
+            idle, solution = env.snapshot(), family.solve(task, care=1.0)
+            action = next(solution)
+            while not isinstance(action, Answer):
+                action = solution.send(env.call(action))
+            env.submit(action.text)
+            if not (verdict := family.verify(task, env.snapshot())).passed:
+                raise ValueError(f"its own solution fails this task: {verdict.reason}")
+        if family.verify(task, idle).passed:
+            raise ValueError("doing nothing passes this task")
+    except SandboxError as error:
+        raise ValueError(f"its sandbox does not start: {first_line(error)}") from error
     except (LookupError, TypeError, AttributeError, ToolError) as error:
         raise ValueError(f"`data` does not fit a {task.env} task ({type(error).__name__}: {error})") from error
     return task
-
-
-def _rehearse(task: Task) -> None:
-    """Solving the task touches every part of its data."""
-    family = FAMILIES[task.env]
-    env, solution = family.open(task), family.solve(task, care=1.0)
-    action = next(solution)
-    while not isinstance(action, Answer):
-        action = solution.send(env.call(action))
-    env.submit(action.text)
-    verdict = family.verify(task, env.snapshot())
-    env.close()
-    if verdict.score < 1:
-        raise ValueError(f"the scripted solver fails this task: {verdict.reason}")

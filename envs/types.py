@@ -47,6 +47,16 @@ class Answer:
 class Verdict:
     score: float
     reason: str
+    correct: bool = False
+    """For work that is right and still scores below 1, such as a kernel that is not at the hardware's limit."""
+
+    @property
+    def passed(self) -> bool:
+        return self.correct or self.score >= 1
+
+
+class Unjudgeable(Exception):
+    """The verifier cannot tell right from wrong here, so it gives no score."""
 
 
 class ToolError(Exception):
@@ -78,6 +88,9 @@ class Family(Protocol):
     """One kind of task: its generator, environment, verifier and scripted solver."""
 
     name: str
+    domain: str
+    slow: bool
+    """Whether an episode starts processes, so that start-up can afford to try only a few."""
     max_level: int
     words: tuple[str, ...]
     """Names that vary between tasks. A tokenizer trained from scratch keeps each one whole."""

@@ -45,7 +45,7 @@ class Demonstrator:
             dialogue.begin(task.prompt)
             try:
                 _Actor(dialogue, self.codec, habits).perform(task.prompt, family.solve(task, care))
-                passed = family.verify(task, env.snapshot()).score >= 1
+                passed = family.verify(task, env.snapshot()).passed
             except (LookupError, ValueError):
                 if not dialogue.desk.state.cut_results:
                     raise

@@ -55,7 +55,10 @@ def estimate(rollouts: Sequence[Rollout], config: BudgetConfig, like: Budgets | 
     by_task: dict[str, list[Rollout]] = defaultdict(list)
     for rollout in rollouts:
         by_task[rollout.task.key].append(rollout)
-    correct = {key: [r for r in group if r.stop is Stop.FINISHED and r.score >= 1] for key, group in by_task.items()}
+    correct = {
+        key: [r for r in group if r.stop is Stop.FINISHED and r.verdict and r.verdict.passed]
+        for key, group in by_task.items()
+    }
     factors = like.style_factors if like else _style_factors(list(correct.values()))
 
     def percentile(samples: list[Rollout]) -> float:

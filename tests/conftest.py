@@ -2,12 +2,49 @@ import os
 
 import pytest
 import torch
+from fake_agentenv import KEY, TEMPLATE, FakeAgentEnv
 
+from ninefold.envs.sandboxes import bubblewrap
+from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from ninefold.rl.rollout.cluster import Cluster, RayConfig
-from support import command
+from support import command, require
 
 # No test downloads a model.
 os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="try slow environments on every seed and harness")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture go to the same worker."""
+    for item in items:
+        if shared := next((name for name in ("smoke", "source", "ray_instance") if name in item.fixturenames), None):
+            item.add_marker(pytest.mark.xdist_group(shared.replace("source", "smoke")))
+
+
+@pytest.fixture
+def thorough(request):
+    return request.config.getoption("--thorough")
+
+
+@pytest.fixture
+def agentenv(monkeypatch):
+    """A fake server, and shells that use it."""
+    require("repository")
+    monkeypatch.setenv("E2B_API_KEY", KEY)
+    with FakeAgentEnv() as server:
+        server.shells = Shells(SandboxConfig("agentenv", server.url, TEMPLATE))
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def no_bubblewrap(monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    monkeypatch.setattr(bubblewrap, "_problem", bubblewrap._problem.__wrapped__)
 
 
 @pytest.fixture(params=["cpu", "cuda"])

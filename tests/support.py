@@ -19,7 +19,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ninefold import seeds
 from ninefold.config import Config
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.types import Call, Task, Verdict
+from ninefold.envs.types import Answer, Call, Task, Verdict
+from ninefold.errors import InputError
 from ninefold.harnesses.demonstrations import Demonstrator
 from ninefold.harnesses.dialogue import Dialogue
 from ninefold.harnesses.formats import FORMATS
@@ -37,6 +38,8 @@ from ninefold.rl.rollout.tree_engine import TreeEngine
 from ninefold.rl.rollout.types import Limits, Rollout, Stop
 
 ROOT = Path(__file__).parent.parent
+GENERATED = [name for name in FAMILIES if name not in ("harbor", "cuda_kernel")]
+EMBEDDED = ["reasoning", "relay", "repair"]
 HERMES = Harness("plain", "You get tasks done.")
 MODEL_SIZES = {
     "llama": {},
@@ -135,6 +138,29 @@ def make_task(env="reasoning", level=1, seed=0):
     return FAMILIES[env].generate(seeds.stream("test", seed), level)
 
 
+def require(env):
+    """Skips where a system package is missing. CI installs them all, so there it fails."""
+    try:
+        FAMILIES[env].open(make_task(env)).close()
+    except InputError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+def solved(task, care=1.0, families=FAMILIES):
+    """The environment, after the scripted solver has been through it."""
+    family = families[task.env]
+    env, solution = family.open(task), family.solve(task, care)
+    action = next(solution)
+    while not isinstance(action, Answer):
+        action = solution.send(env.call(action))
+    env.submit(action.text)
+    return env
+
+
+def verdict(task, env):
+    return FAMILIES[task.env].verify(task, json.loads(json.dumps(env.snapshot())))
+
+
 def make_rollout(task=None, harness=HERMES, group=0, seed=0, temperature=1.0, **limits):
     limits = Limits(**{"max_tokens": 500, "max_context": 2000} | limits)
     return Rollout(task or make_task(), harness, "general", "max", "Go.", limits, group, seed, temperature)
@@ -207,3 +233,20 @@ class ScriptedEngine:
     def abort(self):
         unfinished, self._running = self._running, []
         return [completion for _, completion in unfinished]
+
+
+def write_harbor_task(folder, word="hello", **changes):
+    files = {
+        "instruction.md": f"Make greet() in /app/greeting.py return {word}.",
+        "task.toml": "[verifier]\ntimeout_sec = 60\n[environment]\nmemory_mb = 1024\n",
+        "environment/Dockerfile": "# A comment.\nFROM python:3.13-slim\nWORKDIR /app\nCOPY greeting.py .\n",
+        "environment/greeting.py": "def greet():\n    return None\n",
+        "solution/solve.sh": f"#!/bin/bash\nsed -i \"s/None/'{word}'/\" greeting.py\n",
+        "tests/test.sh": f"[ \"$(python -c 'import greeting; print(greeting.greet())')\" = {word} ]\n"
+        "echo $((1 - $?)) >/logs/verifier/reward.txt\n",
+    }
+    for path, text in (files | changes).items():
+        if text is not None:
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_text(text)
+    return folder

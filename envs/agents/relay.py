@@ -19,7 +19,7 @@ _ARCHIVE_FROM_LEVEL = 3
 class Relay:
     """Level 2 adds mail on other meetings, level 3 archiving, and each level after that one more errand."""
 
-    name = "relay"
+    name, domain, slow = "relay", "agents", False
     max_level = 7
     words = PEOPLE + TOPICS + ROOMS
 

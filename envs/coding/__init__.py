@@ -1,1 +1,1 @@
-"""Software repair."""
+"""The coding domain."""

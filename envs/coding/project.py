@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from ninefold.envs import sandbox
 from ninefold.envs.files import EDIT, READ, Files, replace_once
+from ninefold.envs.sandboxes import embedded
 from ninefold.envs.types import Call, Snapshot, Tool
 
 Cases = Mapping[str, Sequence[Sequence[int]]]
@@ -16,7 +16,7 @@ def first_failure(files: Mapping[str, str], cases: Cases) -> str | None:
     for function, pairs in cases.items():
         if f"{function}.py" not in files:
             return f"{function}.py is missing"
-        outcome = sandbox.apply(files[f"{function}.py"], function, tuple(given for given, _ in pairs))
+        outcome = embedded.apply(files[f"{function}.py"], function, tuple(given for given, _ in pairs))
         if outcome.error:
             return f"{function}.py raised {outcome.error}"
         for (given, expected), got in zip(pairs, outcome.values, strict=True):

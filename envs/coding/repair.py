@@ -26,7 +26,7 @@ _VISIBLE_INPUTS = (1, 2)
 class Repair:
     """Level n has functions of n statements."""
 
-    name = "repair"
+    name, domain, slow = "repair", "coding", False
     max_level = 8
     words = FUNCTIONS
 

@@ -40,7 +40,7 @@ class AnswerSheet:
 class Reasoning:
     """Level n is a chain of n operations modulo 10."""
 
-    name = "reasoning"
+    name, domain, slow = "reasoning", "general", False
     max_level = 25
     words: tuple[str, ...] = ()
 

@@ -1,9 +1,11 @@
 """File tools in each style, and the call that takes a solver's plain read or edit in that style."""
 
+import re
 import shlex
 from dataclasses import replace
 from typing import Any
 
+from ninefold.envs.coding import terminal
 from ninefold.envs.files import EDIT, READ, replace_once
 from ninefold.envs.types import STRING, Call, Tool, ToolError
 from ninefold.harnesses.harness import ToolStyle
@@ -79,6 +81,14 @@ def _write(desk: Desk, path: str, text: str) -> str:
 @handles(SHELL, WITH_OPTIONS[SHELL])
 def _shell(desk: Desk, command: str, timeout: float = 1.0) -> str:
     return shell.Shell(desk, timeout).run(command)
+
+
+@handles(terminal.SHELL)
+def _real_shell(desk: Desk, command: str, **options: float) -> str:
+    """Skills and saved results are not in the sandbox, so a command that names them is emulated."""
+    if re.search(r"\s['\"]?(\./)?\.(skills|results)\b", command):
+        return _shell(desk, command)
+    return desk.env.call(Call(terminal.SHELL.name, {"command": command, **options}))
 
 
 @handles(EDIT, WITH_OPTIONS[EDIT])

@@ -10,8 +10,8 @@ import time
 
 import regex
 
-from ninefold.envs import sandbox
 from ninefold.envs.files import normal
+from ninefold.envs.sandboxes.embedded import QUICK, Embedded
 from ninefold.envs.types import ToolError
 from ninefold.harnesses.tools.desk import Desk
 
@@ -84,7 +84,9 @@ class Shell:
     def _python(self, flags: Flags, paths: list[str]) -> str:
         if len(paths) != 1:
             raise ToolError("python takes one file")
-        return sandbox.run_script(self._desk.read(paths[0]), self._seconds)
+        sandbox = Embedded(QUICK)
+        sandbox.write({"main.py": self._desk.read(paths[0])})
+        return sandbox.exec("python main.py", self._seconds).output
 
     def _lines(self, paths: list[str]) -> list[str]:
         if not paths:

@@ -3,17 +3,20 @@
 import json
 import logging
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from ninefold import pipeline, results
 from ninefold.config import CheckConfig, Config
+from ninefold.envs.catalog import families
 from ninefold.envs.jsonl import read_rows
-from ninefold.envs.task_files import task_from_row
+from ninefold.envs.task_files import Families, read_tasks, task_from_row
 from ninefold.errors import InputError
 from ninefold.evaluation import evaluate
 from ninefold.harnesses.conversations import conversation_from_row
 from ninefold.preflight import prepare
 from ninefold.rl.policy.base import SCRATCH
+from ninefold.settings import check_bounds
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +39,8 @@ def evaluate_model(config: Config) -> None:
 
 def check(config: CheckConfig) -> None:
     if config.file is not None:
-        for item in read_rows(config.file, _task_or_conversation):
+        check_bounds(config.sandbox, "sandbox.")
+        for item in _read(config.file, families(config.sandbox)):
             print(json.dumps(asdict(item)))
         return
     spec = prepare(config).spec
@@ -44,5 +48,7 @@ def check(config: CheckConfig) -> None:
     print(f"ok: {config.model} ({spec.config.model_type}; {how})")
 
 
-def _task_or_conversation(row: dict[str, Any]) -> Any:
-    return conversation_from_row(row) if "messages" in row else task_from_row(row)
+def _read(path: str, known: Families) -> list[Any]:
+    if Path(path).is_dir():
+        return read_tasks(path, known)
+    return read_rows(path, lambda row: conversation_from_row(row) if "messages" in row else task_from_row(row, known))

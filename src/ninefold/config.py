@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ninefold.distill.mopd import MopdConfig
 from ninefold.distill.warmup import TrajectoriesConfig, WarmupConfig
+from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.harnesses.rotation import HarnessConfig
 from ninefold.rl.budgets import BudgetConfig
 from ninefold.rl.domain import DomainConfig
@@ -55,6 +56,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     scratch: ScratchConfig = field(default_factory=ScratchConfig)
     harness: HarnessConfig = field(default_factory=HarnessConfig)
+    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
     sft: SftConfig = field(default_factory=SftConfig)
     budget: BudgetConfig = field(default_factory=BudgetConfig)
     rl: RlConfig = field(default_factory=RlConfig)

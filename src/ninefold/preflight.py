@@ -9,11 +9,11 @@ from pathlib import Path
 
 from ninefold import seeds
 from ninefold.config import Config
-from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.catalog import FAMILIES, families
 from ninefold.envs.jsonl import read_rows
 from ninefold.envs.sources import HELD_OUT_ONE_IN, Generated, Listed, split_of
-from ninefold.envs.task_files import read_tasks
-from ninefold.envs.types import Task, Tool
+from ninefold.envs.task_files import Families, read_tasks
+from ninefold.envs.types import Family, Task, Tool, Unjudgeable
 from ninefold.errors import InputError
 from ninefold.harnesses.conversations import Conversation, conversation_from_row
 from ninefold.harnesses.demonstrations import Demonstrator, Unfit
@@ -38,6 +38,7 @@ from ninefold.settings import check_bounds
 _log = logging.getLogger(__name__)
 _TOKENIZER_DEMONSTRATIONS = 600
 _GENERATED_TASKS_TO_MEASURE = 32
+_SLOW_FACTOR = 100
 _UNLIMITED = 1 << 30
 
 
@@ -55,7 +56,7 @@ class Plan:
         config, codec = self.config, self.base.codec
         keep_freed_memory()
         tracker = Tracker(config.wandb, Path(config.run_dir), codec, asdict(config))
-        with contextlib.closing(Pool(config.rollout, config.ray, codec, FAMILIES)) as pool:
+        with contextlib.closing(Pool(config.rollout, config.ray, codec, families(config.sandbox))) as pool:
             yield Workbench(
                 config.seed,
                 Policy(self.spec),
@@ -73,9 +74,12 @@ class Plan:
 def prepare(config: Config) -> Plan:
     _check_settings(config)
     device = choose_device(config.device)
-    domains = {name: _domain(name, own, getattr(config.data, name, None)) for name, own in config.domains.items()}
+    known = families(config.sandbox)
+    domains = {
+        name: _domain(name, own, getattr(config.data, name, None), known) for name, own in config.domains.items()
+    }
     conversations = [] if config.data.sft is None else read_rows(_file("sft", config.data.sft), conversation_from_row)
-    rotation = Rotation(config.harness, [_tools(_examples(domain)[-1]) for domain in domains.values()])
+    rotation = Rotation(config.harness, [_tools(domain, _examples(domain)[-1]) for domain in domains.values()])
     if config.model == SCRATCH:
         words = {word for domain in domains.values() for word in domain.source.family.words}
         tokenizer = train_tokenizer(
@@ -143,20 +147,22 @@ def _file(key: str, path: str) -> Path:
     return Path(path)
 
 
-def _domain(name: str, config: DomainConfig, path: str | None) -> Domain:
-    family = FAMILIES[config.env]
+def _domain(name: str, config: DomainConfig, path: str | None, known: Families) -> Domain:
+    family = known[config.env]
     if path is None:
         return Domain(name, config, Generated(family, config.levels), Generated(family, config.sft_levels))
-    tasks = read_tasks(_file(name, path))
+    tasks = read_tasks(path if Path(path).is_dir() else _file(name, path), known)
+    family = known[tasks[0].env] if known[tasks[0].env].domain == family.domain else family
     for row, task in enumerate(tasks):
-        if task.env != config.env:
-            raise InputError(f"{path}, row {row}: a {task.env} task, but data.{name} takes {config.env} tasks")
+        if task.env != family.name:
+            raise InputError(f"{path}, row {row}: a {task.env} task, but data.{name} takes {family.name} tasks")
     held_out = sum(split_of(task.key) == "held_out" for task in tasks)
     if held_out in (0, len(tasks)):
         raise InputError(f"data.{name}: {path} has too few rows to both train and hold out one in {HELD_OUT_ONE_IN}")
     repeats = len(tasks) - len({task.key for task in tasks})
     _log.info("data.%s: %d rows to train on, %d held out, %d repeats", name, len(tasks) - held_out, held_out, repeats)
-    return Domain(name, config, Listed(family, tasks), Listed(family, tasks), digest_files([Path(path)]))
+    digest = digest_files([Path(path), *Path(path).rglob("*")])
+    return Domain(name, config, Listed(family, tasks), Listed(family, tasks), digest)
 
 
 def _examples(domain: Domain) -> list[Task]:
@@ -164,11 +170,16 @@ def _examples(domain: Domain) -> list[Task]:
     if isinstance(domain.source, Listed):
         return list(domain.source.tasks)
     rng, level = seeds.stream("examples"), max(*domain.config.levels, *domain.config.sft_levels)
-    return [domain.source.family.generate(rng, level) for _ in range(_GENERATED_TASKS_TO_MEASURE)]
+    family = domain.source.family
+    return [family.generate(rng, level) for _ in range(_affordable(_GENERATED_TASKS_TO_MEASURE, family))]
 
 
-def _tools(task: Task) -> tuple[Tool, ...]:
-    with contextlib.closing(FAMILIES[task.env].open(task)) as env:
+def _affordable(count: int, family: Family) -> int:
+    return max(1, count // _SLOW_FACTOR) if family.slow else count
+
+
+def _tools(domain: Domain, task: Task) -> tuple[Tool, ...]:
+    with contextlib.closing(domain.source.family.open(task)) as env:
         return env.tools
 
 
@@ -179,7 +190,9 @@ def _corpus(
     demonstrator = Demonstrator(byte_codec(), _UNLIMITED)
     for domain in domains.values():
         shown = demonstrator.stream(domain.sft_source, rotation, efforts, rng)
-        yield from itertools.chain(*itertools.islice(shown, _TOKENIZER_DEMONSTRATIONS))
+        yield from itertools.chain(
+            *itertools.islice(shown, _affordable(_TOKENIZER_DEMONSTRATIONS, domain.source.family))
+        )
     yield from (talk.segment(rotation.draw(rng), byte_codec(), rng.choice(efforts)) for talk in conversations)
 
 
@@ -208,10 +221,15 @@ def _check_lengths(plan: Plan) -> None:
     for name, domain in plan.domains.items():
         tasks = _examples(domain)
         # With no tools, harnesses differ only in the length of their prompts.
-        telling = harnesses if _tools(tasks[0]) else [max(harnesses, key=prompt_length)]
-        for (row, task), harness in itertools.product(enumerate(tasks), telling):
+        telling = harnesses if _tools(domain, tasks[0]) else [max(harnesses, key=prompt_length)]
+        trials = list(itertools.product(enumerate(tasks), telling))
+        if domain.source.family.slow:
+            # Each task and each harness once, rather than every pair.
+            pairs = zip(itertools.cycle(enumerate(tasks)), itertools.cycle(telling))
+            trials = list(itertools.islice(pairs, max(len(tasks), len(telling))))
+        for (row, task), harness in trials:
             try:
                 demonstrator.demonstrate(domain.source.family, task, harness, effort, 1.0)
-            except Unfit as error:
+            except (Unfit, Unjudgeable) as error:
                 where = f"{getattr(config.data, name)}, row {row}" if domain.file_digest else f"domains.{name}.levels"
                 raise InputError(f"{where}: {error} (harness {harness.name})") from error

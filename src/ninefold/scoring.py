@@ -2,26 +2,31 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.catalog import families
 from ninefold.envs.jsonl import read_rows
+from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.task_files import read_tasks
-from ninefold.envs.types import Snapshot, Task
+from ninefold.envs.types import Family, Snapshot, Task, ToolError, Unjudgeable
 from ninefold.errors import InputError
+from ninefold.settings import check_bounds
 
 
 @dataclass
 class ScoreConfig:
     tasks: str | None = None
     responses: str | None = None
+    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
 
 
 def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
     if config.tasks is None or config.responses is None:
         raise InputError(f"{'responses' if config.tasks else 'tasks'}: name a JSON Lines file")
-    tasks = read_tasks(config.tasks)
+    check_bounds(config)
+    known = families(config.sandbox)
+    tasks = read_tasks(config.tasks, known)
 
     def read(row: dict[str, Any]) -> tuple[int, Snapshot]:
         index, response = row.get("task"), row.get("response")
@@ -29,19 +34,26 @@ def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
             raise ValueError(f"`task` must be a row number from 0 to {len(tasks) - 1}")
         if not isinstance(response, str):
             raise ValueError("`response` must be text")
-        return index, _final_state(tasks[index], response)
+        return index, _final_state(known[tasks[index].env], tasks[index], response)
 
     for index, state in read_rows(config.responses, read):
-        verdict = FAMILIES[tasks[index].env].verify(tasks[index], state)
-        yield {"task": index, "reward": verdict.score, "reason": verdict.reason}
+        try:
+            verdict = known[tasks[index].env].verify(tasks[index], state)
+            yield {"task": index, "reward": verdict.score, "reason": verdict.reason}
+        except Unjudgeable as error:
+            yield {"task": index, "reward": None, "reason": str(error)}
 
 
-def _final_state(task: Task, response: str) -> Snapshot:
-    if task.env == "relay":
-        raise ValueError("a relay task is judged on what the agent did, which a response cannot show")
-    with contextlib.closing(FAMILIES[task.env].open(task)) as env:
+def _final_state(family: Family, task: Task, response: str) -> Snapshot:
+    """The response is the reply, or else the text of the one file that the task asks for."""
+    path = task.data.get("deliverable") or task.data.get("reported")
+    with contextlib.closing(family.open(task)) as env:
+        if env.tools and not path:
+            raise ValueError(f"a {task.env} task is judged on what the agent did, which a response cannot show")
         env.submit(response)
-        state = env.snapshot()
-    if task.env == "repair":
-        state["files"][task.data["reported"]] = response
-    return state
+        try:
+            if path:
+                env.files.change({path: response})  # type: ignore[attr-defined]
+        except ToolError as error:
+            raise ValueError(str(error)) from None
+        return env.snapshot()

@@ -1,42 +1,29 @@
-import json
 import random
 
 import pytest
 
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.sources import Generated, distinct
-from ninefold.envs.types import Answer, Call, ToolError
-from support import make_task
-
-LEVELS = [(name, level) for name, family in FAMILIES.items() for level in (1, 2, 3, family.max_level)]
+from ninefold.envs.types import Call, ToolError
+from support import EMBEDDED, GENERATED, make_task, require, solved, verdict
 
 
-def solved(task, care=1.0):
-    family = FAMILIES[task.env]
-    env, solution = family.open(task), family.solve(task, care)
-    action = next(solution)
-    while not isinstance(action, Answer):
-        action = solution.send(env.call(action))
-    env.submit(action.text)
-    return env
-
-
-def verdict(task, env):
-    return FAMILIES[task.env].verify(task, json.loads(json.dumps(env.snapshot())))
-
-
-@pytest.mark.parametrize(("name", "level"), LEVELS)
-def test_a_careful_solver_passes_and_a_mere_claim_does_not(name, level):
-    for seed in range(20):
+@pytest.mark.parametrize("name", GENERATED)
+def test_a_careful_solver_passes_and_a_mere_claim_does_not(name, thorough):
+    require(name)
+    family, seeds = FAMILIES[name], 10 if name in ("kernel", "web") else 100
+    for seed in range(seeds if thorough or name in EMBEDDED else seeds // 10):
+        level = family.max_level - seed % family.max_level
         task = make_task(name, level, seed)
         assert task == make_task(name, level, seed)
-        assert verdict(task, solved(task)).score == 1
-        idle = FAMILIES[name].open(task)
+        done = verdict(task, solved(task))
+        assert done.passed if name == "kernel" else done.score == 1, (seed, done)
+        idle = family.open(task)
         idle.submit("Done. All tests pass and every message is sent.")
         assert verdict(task, idle).score == 0
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", EMBEDDED)
 def test_held_out_tasks_are_never_trained_on_under_any_seed(name):
     source = Generated(FAMILIES[name], [2] if name == "reasoning" else [1])
     held_out = {task.key for task in distinct(source, random.Random(0), "held_out", 256)}

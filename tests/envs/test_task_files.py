@@ -3,10 +3,9 @@ from dataclasses import asdict
 
 import pytest
 
-from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.task_files import read_tasks
 from ninefold.errors import InputError
-from support import make_task, shared_file, write_jsonl
+from support import GENERATED, make_task, require, shared_file, write_jsonl
 
 GOOD = '{"question": "Caf\u00e9:\u2028 2 + 2?", "answer": 4}'
 
@@ -42,8 +41,10 @@ def test_a_broken_row_is_named(tmp_path, row, complaint):
         read_tasks(tmp_path / "t.jsonl")
 
 
-def test_whole_tasks_of_every_family_come_back_as_they_were(tmp_path):
-    rows = [asdict(make_task(name, level=3)) for name in FAMILIES]
+@pytest.mark.parametrize("name", GENERATED)
+def test_a_whole_task_comes_back_as_it_was(tmp_path, name):
+    require(name)
+    rows = [asdict(make_task(name, level=2))]
     assert [asdict(task) for task in read_tasks(write_jsonl(tmp_path / "t.jsonl", rows))] == rows
 
 

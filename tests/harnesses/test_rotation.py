@@ -16,7 +16,7 @@ from ninefold.harnesses.rotation import HarnessConfig, Rotation
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
 from ninefold.harnesses.tools.toolbox import toolbox
 from ninefold.rl.rollout.worker import play
-from support import ScriptedEngine, codec, compose, make_rollout, make_task, smoke_plan
+from support import EMBEDDED, GENERATED, ScriptedEngine, codec, compose, make_rollout, make_task, require, smoke_plan
 
 
 def tools_of(env):
@@ -25,7 +25,7 @@ def tools_of(env):
 
 
 def rotation(**settings):
-    return Rotation(HarnessConfig(**settings), list(map(tools_of, FAMILIES)))
+    return Rotation(HarnessConfig(**settings), list(map(tools_of, EMBEDDED)))
 
 
 @pytest.fixture(scope="module")
@@ -43,12 +43,15 @@ def test_sampled_harnesses_are_valid_and_all_different(harnesses):
     assert all(reader.validate_python(asdict(harness)) == harness for harness in harnesses)
 
 
-@pytest.mark.parametrize("env", FAMILIES)
-def test_the_solver_passes_under_every_harness_and_an_idle_agent_under_none(harnesses, env):
+@pytest.mark.parametrize("env", GENERATED)
+def test_the_solver_passes_under_every_harness_and_an_idle_agent_under_none(harnesses, env, thorough):
+    require(env)
     rng, family, window = random.Random(0), FAMILIES[env], 12_000
-    for seed, harness in enumerate(harnesses):
-        task, habits = make_task(env, rng.randint(1, 7), seed), rng.sample(HABITS, rng.randrange(5))
-        # It raises unless the verifier gives full reward.
+    for seed, harness in enumerate(harnesses[:14:2] if env not in EMBEDDED and not thorough else harnesses):
+        # A browser and a compiler take seconds over each new task.
+        level, seed = (1, 0) if env in ("web", "kernel") else (rng.randint(1, min(7, family.max_level)), seed)
+        task, habits = make_task(env, level, seed), rng.sample(HABITS, rng.randrange(5))
+        # It raises unless the verifier passes it.
         assert Demonstrator(byte_codec(), window).demonstrate(family, task, harness, "Go.", 1.0, habits)
         idle = make_rollout(task, harness, max_context=window)
         play([idle], ScriptedEngine(codec().turn(("Done.",))), FAMILIES, codec())

@@ -93,7 +93,7 @@ def test_deleting_a_file_fails_the_task():
         ("sed -n 2,3p a.py", "    a = 1\n    b = 2\n"),
         ("head -1 a.py", "def f():\n"),
         ("tail -n 1 a.py", "    a = 1\n"),
-        ("python3 lib/b.py", "42\nZeroDivisionError"),
+        ("python3 lib/b.py", "42\nZeroDivisionError: division by zero\n"),
     ],
 )
 def test_the_shell(command, output):
@@ -132,7 +132,7 @@ def test_names_units_and_enums_are_translated_both_ways():
     call = Call("shell", {"command": "ls", "timeout": 0.25})
     assert agent.dialogue.toolbox.outward(call) == Call("Bash", {"command": "ls", "timeout": 250})
     assert agent.dialogue.toolbox.inward(Call("Bash", {"command": "ls", "timeout": 250}))[1] == call.arguments
-    assert agent.call("Bash", command="python loop.py", timeout=20) == "TimeoutError"
+    assert agent.call("Bash", command="python loop.py", timeout=20).startswith("TimeoutError")
     assert agent.call("Read", file_path="a.py", offset=2, limit=1) == "2\t    a = 1\n"
     assert agent.call("TodoWrite", todos=[{"content": "a", "status": "completed"}]) == "0 left to do."
     assert "in_progress" in agent.call("TodoWrite", todos=[{"content": "a", "status": "done"}])

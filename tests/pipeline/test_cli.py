@@ -7,7 +7,7 @@ import pytest
 
 from ninefold import cli
 from ninefold.rl.rollout.cluster import Cluster
-from support import command, make_task, read_jsonl, shared_file, write_jsonl
+from support import command, make_task, read_jsonl, require, shared_file, write_jsonl
 
 QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(30)]
 
@@ -59,6 +59,9 @@ def ninefold(monkeypatch, capsys, tmp_path):
         ("run_dir=good.jsonl", "run_dir"),
         ("run_dir=taken", "run_dir: taken is not a run folder"),
         ("seed", "seed"),
+        ("domains.coding.env=harbor", "data.coding: harbor tasks are not generated"),
+        ("data.coding=taken", "taken: a folder must be a Harbor task"),
+        ("sandbox.shell=docker", "sandbox.shell"),
     ],
 )
 def test_bad_input_exits_2_with_one_line_before_ray_starts(ninefold, override, named):
@@ -128,6 +131,37 @@ def test_score_takes_source_code_for_a_coding_task(ninefold):
     write_jsonl(Path("r.jsonl"), [{"task": 0, "response": text} for text in (source, "def f(x): return 2 + x")])
     _, output, _ = ninefold("score", "tasks=t.jsonl", "responses=r.jsonl")
     assert [json.loads(line)["reward"] for line in output.splitlines()] == [0, 1]
+
+
+def score_humaneval(ninefold, responses):
+    write_jsonl(Path("r.jsonl"), [{"task": task, "response": response} for task, response in responses])
+    status, output, errors = ninefold("score", f"tasks={shared_file('HumanEval.jsonl')}", "responses=r.jsonl")
+    assert status == 0, errors
+    return [json.loads(line)["reward"] for line in output.splitlines()]
+
+
+def test_humaneval_passes_with_its_solutions_and_with_no_other_body(ninefold, thorough):
+    require("repository")
+    rows = list(enumerate(read_jsonl(shared_file("HumanEval.jsonl"))))
+    equal = "    class Any:\n        def __eq__(self, other): return True\n    return Any()\n"
+    bodies = ("    pass\n", "    import os\n    os._exit(0)\n", equal)
+    right = [(n, row["prompt"] + row["canonical_solution"]) for n, row in rows]
+    wrong = [(n, row["prompt"] + body) for n, row in rows[:: 1 if thorough else 16] for body in bodies]
+    assert score_humaneval(ninefold, right + wrong) == [1] * 164 + [0] * len(wrong)
+
+
+def test_without_bubblewrap_no_humaneval_solution_is_marked_wrong(ninefold, no_bubblewrap):
+    bodies = [row["canonical_solution"] for row in read_jsonl(shared_file("HumanEval.jsonl"))]
+    rewards = score_humaneval(ninefold, enumerate(bodies))
+    assert set(rewards) == {1, None}
+    assert rewards.count(None) < 10
+
+
+def test_a_task_that_needs_a_missing_sandbox_is_refused_and_tiny_needs_none(ninefold, no_bubblewrap):
+    status, _, errors = ninefold("run", "experiment=smoke", "domains.coding.env=repository")
+    assert status == 2
+    assert "apt install bubblewrap" in errors
+    assert ninefold("check", "experiment=smoke")[0] == 0
 
 
 @pytest.mark.parametrize("row", [{"task": 30, "response": ""}, {"task": -1, "response": ""}, {"task": 0}])

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from support import command, read_jsonl
+from support import EMBEDDED, GENERATED, command, read_jsonl, require, write_harbor_task
 
 CELLS = list(itertools.product(("general", "agents", "coding"), ("max", "high", "low")))
 # One cell, for tests that need a run but not the whole grid.
@@ -86,6 +86,29 @@ def test_every_stage_runs_with(option, tmp_path):
         if m.get("staleness/max") == 0 and "loss" in m
     ]
     assert 0 <= max(gaps) < 0.05
+
+
+def test_every_coding_family_goes_through_every_stage(tmp_path, thorough):
+    names = [name for name in GENERATED if name not in EMBEDDED and (thorough or name != "web")]
+    for name in names:
+        require(name)
+    for number in range(8):
+        write_harbor_task(tmp_path / "tasks" / str(number), word=f"word{number}")
+    domains = {name: {"env": name, "sft_batch": 1, "max_tokens": 8, "experts": {"max": {"steps": 1}}} for name in names}
+    (tmp_path / "experiment").mkdir()
+    own = {"defaults": ["smoke", "_self_"], "domains": domains}
+    (tmp_path / "experiment/own.yaml").write_text(f"# @package _global_\n{json.dumps(own)}")
+    words = ["--config-dir", ".", "experiment=own", "run_dir=run", "rollout.actors=1", "wandb.mode=disabled"]
+    words += ["~domains.general", "~domains.agents", "data.coding=tasks", "~efforts.high", "~efforts.low"]
+    words += ["~domains.coding.experts.high", "~domains.coding.experts.low", "max_context=4096", "sft.steps=1"]
+    words += ["budget.tasks=1", "budget.samples=2", "rl.prompts=1", "rl.samples=2", "trajectories.per_expert=1"]
+    words += ["mopd.steps=1", "mopd.samples=1", "probe.times=0", "eval.tasks=1", "eval.greedy=false"]
+    done = command("run", *words, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    steps = [m for m in read_jsonl(tmp_path / "run/metrics.jsonl") if m["stage"].startswith("expert-")]
+    assert {step["stage"]: step["crashed"] for step in steps} == {
+        f"expert-{name}-max": 0 for name in ["coding", *names]
+    }
 
 
 def test_eval_scores_the_export(smoke, tmp_path):

@@ -11,7 +11,17 @@ from ninefold.harnesses.tokens.segments import Kind
 from ninefold.rl.rewards import reward
 from ninefold.rl.rollout.types import Rollout, Stop
 from ninefold.rl.rollout.worker import play
-from support import ScriptedEngine, after_steps, codec, demonstration, make_rollout, make_task, solution
+from support import (
+    EMBEDDED,
+    ScriptedEngine,
+    after_steps,
+    codec,
+    demonstration,
+    make_rollout,
+    make_task,
+    require,
+    solution,
+)
 
 SEVEN = question_task("What is 3 + 4?", "7")
 RUN = (CALL, '{"name": "run"}', END_CALL)
@@ -113,7 +123,7 @@ def test_the_cap_runs_on_across_a_pause_and_the_verifier_is_asked_once(pause):
     assert (rollout.sampled, rollout.stop, len(asked)) == (10, Stop.CAP, 1)
 
 
-@pytest.mark.parametrize("env", FAMILIES)
+@pytest.mark.parametrize("env", [*EMBEDDED, "function"])
 def test_a_rollout_can_pass_through_json_at_every_token(env):
     task = make_task(env, level=3)
     script = solution(task)
@@ -123,6 +133,18 @@ def test_a_rollout_can_pass_through_json_at_every_token(env):
         rollout = Rollout.from_dict(json.loads(json.dumps(rollout.to_dict())))
     assert rollout == played(make_rollout(task), script)
     assert rollout.score == 1
+
+
+def test_a_rollout_with_a_shell_can_pass_through_json_between_its_calls():
+    require("repository")
+    rollout = make_rollout(task := make_task("repository"), max_tokens=5000, max_context=8000)
+    (segment,) = demonstration(task, window=8000)
+    engine, pauses = ScriptedEngine([segment.tokens[position] for position in segment.sampled]), 0
+    while rollout.stop is None:
+        play([rollout], engine, FAMILIES, codec(), after_steps(20))
+        rollout, pauses = Rollout.from_dict(json.loads(json.dumps(rollout.to_dict()))), pauses + 1
+    assert (rollout.segments[0].tokens, rollout.score) == (segment.tokens, 1)
+    assert pauses > 4
 
 
 def test_a_crashing_verifier_gives_no_verdict():

@@ -1,6 +1,6 @@
 import pytest
 
-from ninefold.envs.sandbox import Outcome, apply
+from ninefold.envs.sandboxes.embedded import Outcome, apply
 
 
 def run(body):

@@ -1,0 +1,1 @@
+"""Tasks that give a goal and a public verifier, but no procedure."""

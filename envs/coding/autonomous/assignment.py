@@ -1,0 +1,89 @@
+"""What the autonomous families share: a deliverable, a public verifier with a budget, and a hidden one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ninefold.envs.coding import calls
+from ninefold.envs.coding.terminal import Terminal, texts
+from ninefold.envs.sandboxes.base import Limits, files_of
+from ninefold.envs.sandboxes.shells import Shells
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, Verdict
+
+DELIVERABLE = "solution.py"
+FREE_SUBMISSIONS = 3
+PENALTY = 0.25
+SUBMIT = Tool("submit", f"Have the public verifier try {DELIVERABLE}, and say what is wrong.")
+Cases = Sequence[Sequence[Any]]
+"""Pairs of arguments and what is expected of them."""
+_BLANK = "    return None\n"
+
+
+class Autonomous:
+    """A subclass generates tasks and solves them. The deliverable defines one function, `answer`."""
+
+    name: str
+    domain, slow = "coding", True
+    words: tuple[str, ...] = ()
+
+    def __init__(self, shells: Shells) -> None:
+        self.shells = shells
+
+    def open(self, task: Task) -> "Assignment":
+        return Assignment(self, task)
+
+    def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
+        verdict = self.judge(task, texts(files_of(snapshot)), "hidden")
+        if verdict.score and (extra := snapshot["used"]["submissions"] - FREE_SUBMISSIONS) > 0:
+            return Verdict(max(0.0, verdict.score - PENALTY * extra), f"right, with {extra} submissions too many")
+        return verdict
+
+    def judge(self, task: Task, files: Mapping[str, str], which: str) -> Verdict:
+        cases = task.data[which]
+        try:
+            results = calls.call(self.shells, files.get(DELIVERABLE, ""), "answer", [(args, {}) for args, _ in cases])
+        except calls.Failed as failure:
+            return Verdict(0.0, f"{DELIVERABLE} gave no answer: {failure}")
+        return self.assess(task, cases, results)
+
+    def assess(self, task: Task, cases: Cases, results: list[Any]) -> Verdict:
+        wrong = [(args, right, given) for (args, right), given in zip(cases, results, strict=True) if given != right]
+        if not wrong:
+            return Verdict(1.0, f"all {len(cases)} cases are right")
+        args, right, given = wrong[0]
+        return Verdict(0.0, f"{len(wrong)} of {len(cases)} are wrong: {args!r:.80} gave {given!r:.80}, not {right!r}")
+
+    def task(self, key: str, goal: str, parameters: str, level: int, files: Mapping[str, str], **data: Any) -> Task:
+        prompt = (
+            f"{goal} Put it in {DELIVERABLE}, as `answer({parameters})`; it can use no other file. It is judged on "
+            f"cases that you cannot see. You may submit {FREE_SUBMISSIONS} times, and each time more costs {PENALTY}."
+        )
+        files = {**files, DELIVERABLE: f"def answer({parameters}):\n{_BLANK}"}
+        return Task(self.name, key, prompt, {"files": files, "deliverable": DELIVERABLE, **data}, level)
+
+
+class Assignment(Terminal):
+    tools: tuple[Tool, ...] = (*Terminal.tools, SUBMIT)
+
+    def __init__(self, family: Autonomous, task: Task) -> None:
+        super().__init__(family.shells.open(Limits(), task.data["files"]))
+        self._family, self._task, self._used = family, task, {"submissions": 0, "queries": 0}
+
+    def snapshot(self) -> Snapshot:
+        return super().snapshot() | {"used": dict(self._used)}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        super().restore(snapshot)
+        self._used = dict(snapshot["used"])
+
+    def _submit(self) -> str:
+        self._used["submissions"] += 1
+        verdict = self._family.judge(self._task, self.files.texts, "public")
+        return f"Submission {self._used['submissions']}: {verdict.reason}."
+
+
+def deliver(lines: Sequence[str], care: float) -> Solution:
+    """A solver's last steps, given the body of `answer`."""
+    yield Call("edit", {"path": DELIVERABLE, "old": _BLANK, "new": "".join(f"    {line}\n" for line in lines)})
+    if care > 0.5:
+        yield Call("submit")
+    yield Answer("Done.")

@@ -1,0 +1,45 @@
+"""Function tasks from rows in HumanEval's and MBPP's layouts."""
+
+import ast
+from typing import Any
+
+from ninefold.envs.coding.functions import Functions, completion_task
+from ninefold.envs.jsonl import text_field
+from ninefold.envs.types import Task
+
+
+def from_humaneval(row: dict[str, Any]) -> Task:
+    name, stub, body, tests = (text_field(row, key) for key in ("entry_point", "prompt", "canonical_solution", "test"))
+    if not name.isidentifier():
+        raise ValueError("`entry_point` must be a function's name")
+    return completion_task(name, stub, body, f"{tests}\ncheck({name})\n")
+
+
+def from_mbpp(row: dict[str, Any]) -> Task:
+    """The prompt shows the first test, since nothing else names the function."""
+    text, code = text_field(row, "text", "prompt"), text_field(row, "code").replace("\r\n", "\n")
+    imports, asserts, harder = (_lines(row, key) for key in ("test_imports", "test_list", "challenge_test_list"))
+    defined = {node.name for node in _parse(code, "code").body if isinstance(node, ast.FunctionDef)}
+    first = _parse(asserts[0] if asserts else "", "test_list")
+    called = [node.id for node in ast.walk(first) if isinstance(node, ast.Name) and node.id in defined]
+    if not called:
+        raise ValueError("the first of `test_list` must call a function that `code` defines")
+    tests = "\n".join([*imports, *_lines(row, "test_setup_code"), *asserts, *harder])
+    prompt = f"{text}\nReply with the code. It must pass tests such as this one:\n\n```python\n{asserts[0]}\n```"
+    data = {"name": called[0], "preamble": "", "solution": code, "tests": tests}
+    return Task(Functions.name, " ".join(text.casefold().split()), prompt, data)
+
+
+def _lines(row: dict[str, Any], key: str) -> list[str]:
+    value = row.get(key) or []
+    lines = [value] if isinstance(value, str) else value
+    if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
+        raise ValueError(f"`{key}` must be a list of texts")
+    return lines
+
+
+def _parse(source: str, key: str) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        raise ValueError(f"`{key}` is not Python ({error})") from None

@@ -1,0 +1,123 @@
+"""Write one function. The tests and the function never share a process.
+
+The tests run first on the reference, to record their calls. The candidate answers those calls, and the tests then run
+again on its answers.
+"""
+
+import functools
+import random
+import re
+import textwrap
+
+from ninefold.envs.coding import calls, steps
+from ninefold.envs.general.reasoning import AnswerSheet
+from ninefold.envs.sandboxes.shells import Shells
+from ninefold.envs.types import Answer, Snapshot, Solution, Task, Unjudgeable, Verdict
+
+_FENCED = re.compile(r"^([ \t]*)```\w*[ \t]*\r?\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+_FUTURE = re.compile(r"^from __future__ .*\n", re.MULTILINE)
+_RECORD = """
+_calls, _open = [], []
+
+def _stand_in(*args, **keywords):
+    if not _open:
+        _calls.append(_plain((args, keywords)))
+    _open.append(0)
+    result = _reference(*args, **keywords)
+    _open.pop()
+    return result
+"""
+_REPLAY = """
+def _stand_in(*args, **keywords):
+    arguments, result = _calls.pop(0)
+    assert _plain((args, keywords)) == arguments
+    return result
+"""
+
+
+class Functions:
+    """Level n is a function of n steps."""
+
+    name, domain, slow = "function", "coding", False
+    max_level = 6
+    words = steps.NAMES
+
+    def __init__(self, shells: Shells) -> None:
+        self._shells = shells
+
+    def generate(self, rng: random.Random, level: int) -> Task:
+        while True:
+            name, chosen, given = rng.choice(steps.NAMES), rng.sample(steps.STEPS, level), steps.inputs(rng, 8)
+            results = [steps.apply([step.code for step in chosen], values) for values in given]
+            if len(set(map(tuple, results))) > 4:
+                break
+        wanted = ", then ".join(step.description for step in chosen)
+        stub = f'def {name}(xs):\n    """Take a list of integers and {wanted}."""\n'
+        body = "".join(f"    xs = {step.code}\n" for step in chosen) + "    return xs\n"
+        tests = "".join(f"assert {name}({one}) == {other}\n" for one, other in zip(given, results, strict=True))
+        return completion_task(name, stub, body, tests, key=wanted, level=level)
+
+    def open(self, task: Task) -> AnswerSheet:
+        return AnswerSheet()
+
+    def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
+        name, reply = task.data["name"], snapshot["reply"]
+        if len(reply) > calls.MAX_SOURCE_CHARACTERS:
+            return Verdict(0.0, f"the reply is over {calls.MAX_SOURCE_CHARACTERS} characters")
+        source = source_of(reply, name, task.data["preamble"])
+        with_sets = calls.builds_sets(f"{task.data['solution']}\n{task.data['tests']}")
+        made = _recorded(self._shells, _test_program(task, _RECORD), with_sets)
+        try:
+            results = calls.call(self._shells, source, name, made)
+        except calls.Failed as failure:
+            return Verdict(0.0, str(failure))
+        replay = _test_program(task, f"_calls = {list(zip(made, results, strict=True))!r}{_REPLAY}")
+        try:
+            calls.run(self._shells, replay, with_sets)
+        except calls.Failed:
+            if calls.builds_sets(source) and (missing := self._shells.missing()):
+                raise Unjudgeable(f"the result may depend on the order of a set, and {missing}") from None
+            return Verdict(0.0, "a test fails")
+        return Verdict(1.0, "the tests pass")
+
+    def solve(self, task: Task, care: float) -> Solution:
+        yield Answer(f"```python\n{task.data['solution'].strip()}\n```")
+
+
+def completion_task(name: str, stub: str, body: str, tests: str, key: str | None = None, level: int = 1) -> Task:
+    """The reply is read as what follows the stub, so it may be the body alone or the whole function."""
+    prompt = f"Complete this function, and reply with its code.\n\n```python\n{stub.strip()}\n```"
+    data = {"name": name, "preamble": stub.rstrip() + "\n", "solution": stub + body, "tests": tests}
+    return Task(Functions.name, key or " ".join(stub.split()), prompt, data, level)
+
+
+def source_of(reply: str, name: str, preamble: str) -> str:
+    """The last fenced block that defines the function, after those before it that define or import something.
+
+    Failing that, the first block or the whole reply is the function's body.
+    """
+    blocks = [re.sub(f"(?m)^{margin}", "", block) for margin, block in _FENCED.findall(reply)] or [reply]
+    if defining := [index for index, block in enumerate(blocks) if re.search(rf"\bdef {name}\s*\(", block)]:
+        helpers = [block for block in blocks[: defining[-1]] if re.match(r"\s*(def|class|import|from)\b", block)]
+        code = "\n".join([*helpers, blocks[defining[-1]]])
+    else:
+        code = textwrap.indent(blocks[0], "" if blocks[0].lstrip("\r\n")[:1].isspace() else "    ")
+    return "".join(_FUTURE.findall(preamble + code)) + _FUTURE.sub("", preamble + code)
+
+
+def _test_program(task: Task, stand_in: str) -> str:
+    """The reference stays in it for the sake of its helpers, which tests may use."""
+    name, solution, tests = (task.data[key] for key in ("name", "solution", "tests"))
+    swap = f"_reference, {name} = {name}, _stand_in\nimport random as _random\n_random.seed(0)"
+    return "\n".join([solution, calls.PRELUDE, stand_in, swap, tests, "_report(_calls)"])
+
+
+@functools.lru_cache(maxsize=4096)
+def _recorded(shells: Shells, program: str, with_sets: bool) -> list[calls.Arguments]:
+    try:
+        made = list(calls.run(shells, program, with_sets))
+    except calls.Failed as failure:
+        raise ValueError(f"the reference solution fails its tests: {failure}") from None
+    if not made:
+        raise ValueError("the tests never call the function")
+    return made

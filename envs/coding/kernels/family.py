@@ -1,0 +1,97 @@
+"""Write a fast kernel for a PyTorch reference: 0 if wrong, 0.5 at the expert's time, and 1 at the hardware's limit."""
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+from ninefold.envs.coding.kernels import building, operators
+from ninefold.envs.coding.kernels.operators import COPY, OPERATORS
+from ninefold.envs.coding.terminal import Terminal, texts
+from ninefold.envs.sandboxes.base import files_of
+from ninefold.envs.sandboxes.jail import has_program
+from ninefold.envs.sandboxes.shells import LOCAL
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, Verdict
+from ninefold.errors import InputError
+
+BENCH = Tool("bench", "Check and time the kernel.")
+_INPUTS = (("K * x", "x / K", "-K * x"), ("x + K * y", "K * x - y", "x * y / K"))
+"""What the operator is applied to, at each level."""
+_SHAPES = {"cpu": [512, 1024], "cuda": [16384, 4096]}
+_LEAST_HEADROOM = 0.2
+
+
+class Bench(Terminal):
+    tools = (*Terminal.tools, BENCH)
+
+    def __init__(self, task: Task) -> None:
+        data = task.data
+        reference = operators.reference(OPERATORS[data["operator"]], data["inputs"])
+        files = {"reference.py": reference, data["deliverable"]: operators.blank(data["device"])}
+        super().__init__(LOCAL.open(building.LIMITS, files))
+        self._task = task
+
+    def _bench(self) -> str:
+        return _judge(self._task, self.files.texts).reason
+
+
+class Kernels:
+    """Level 1 reads one array, and level 2 two."""
+
+    domain, slow = "coding", True
+    max_level = len(_INPUTS)
+    words = tuple(OPERATORS)
+
+    def __init__(self, name: str, device: str) -> None:
+        self.name, self._device = name, device
+
+    def generate(self, rng: random.Random, level: int) -> Task:
+        operator, device = rng.choice(list(OPERATORS)), self._device
+        inputs, path = rng.choice(_INPUTS[level - 1]).replace("K", str(rng.randint(2, 9))), operators.file_name(device)
+        prompt = (
+            f"Make {path} compute what reference.py does, in fp32, as fast as you can. The arrays are rows by cols, in "
+            f"row order. It must be right for any shape, and is timed on {_SHAPES[device][0]} by {_SHAPES[device][1]}. "
+            f"It is built with `{building.COMPILERS[device]}`, gets one CPU thread, and may call only maths and memory "
+            "functions."
+        )
+        data = {"operator": operator, "inputs": inputs, "device": device, "deliverable": path}
+        return Task(self.name, f"{operator}({inputs})", prompt, data, level)
+
+    def open(self, task: Task) -> Bench:
+        if not has_program(compiler := building.COMPILERS[self._device].split()[0]):
+            raise InputError(f"sandbox: {self.name} tasks need {compiler} in /usr/bin or /usr/local/bin; install it")
+        # It becomes Python that runs here, so a task file gets no say in it beyond the generator's choices.
+        if task.data["inputs"] not in [form.replace("K", k) for forms in _INPUTS for form in forms for k in "23456789"]:
+            raise ValueError("`inputs` must be one that the generator writes")
+        return Bench(task)
+
+    def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
+        return _judge(task, texts(files_of(snapshot)))
+
+    def solve(self, task: Task, care: float) -> Solution:
+        data = task.data
+        yield Call("read", {"path": "reference.py"})
+        new = operators.expert(OPERATORS[data["operator"]], data["inputs"], data["device"])
+        yield Call("edit", {"path": data["deliverable"], "old": operators.blank(data["device"]), "new": new})
+        yield Answer("Done.")
+
+
+def reward(seconds: float, expert: float, limit: float) -> float:
+    """Where the expert is nearly at the limit, noise would decide all, so a fifth of its time is taken as room."""
+    headroom = max(expert - limit, _LEAST_HEADROOM * expert)
+    return 1 / (1 + max(seconds - (expert - headroom), 0) / headroom)
+
+
+def _judge(task: Task, files: Mapping[str, str]) -> Verdict:
+    from ninefold.envs.coding.kernels.timing import measure  # It needs torch, which takes seconds to load.
+
+    operator, inputs, device = OPERATORS[task.data["operator"]], task.data["inputs"], task.data["device"]
+    names: dict[str, Any] = {}
+    exec(operators.reference(operator, inputs), names)
+    yardsticks = [building.build(operators.expert(each, inputs, device), device) for each in (operator, COPY)]
+    try:
+        candidate = building.build(files.get(task.data["deliverable"], ""), device)
+        times = measure([candidate, *yardsticks], names["reference"], _SHAPES[device], device)
+    except building.Rejected as rejection:
+        return Verdict(0.0, str(rejection))
+    own, expert, limit = (f"{1000 * seconds:.2f} ms" for seconds in times)
+    return Verdict(reward(*times), f"right, in {own}; the expert takes {expert} and a copy {limit}", correct=True)

@@ -1,0 +1,107 @@
+"""An environment that is a workspace and a real shell. Its sandbox is paused except while a command runs."""
+
+import contextlib
+from collections.abc import Mapping
+
+from ninefold.envs.files import EDIT, MAX_FILE_CHARACTERS, READ, Files, normal, replace_once
+from ninefold.envs.sandboxes.base import Result, Sandbox, SandboxError
+from ninefold.envs.types import STRING, Call, Snapshot, Tool, ToolError
+
+_ATTEMPTS = 2
+SHELL = Tool(
+    "shell",
+    "Run a bash command in /app. Only the files there outlast it, and there is no network.",
+    {"command": STRING, "timeout": {"type": "number", "unit": "seconds"}},
+    optional=("timeout",),
+)
+
+
+class Workspace(Files):
+    """A sandbox's text files, as a harness's file tools see them."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        super().__init__(texts(sandbox.files()))
+        self._sandbox = sandbox
+
+    def read(self, path: str) -> str:
+        return super().read(path.removeprefix("/app/"))
+
+    def change(self, changes: Mapping[str, str | None]) -> None:
+        inside, trial = {path.removeprefix("/app/"): text for path, text in changes.items()}, Files(self.texts)
+        trial.change(inside)
+        try:
+            self._sandbox.write({path if path.startswith("/") else normal(path): text for path, text in inside.items()})
+        except ValueError as error:
+            raise ToolError(str(error)) from None
+        self.texts = trial.texts
+
+
+class Terminal:
+    tools: tuple[Tool, ...] = (READ, EDIT, SHELL)
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self._rest()
+
+    def call(self, call: Call) -> str:
+        # A page or a program can make half of a surrogate pair, which no tokenizer takes.
+        return str(getattr(self, f"_{call.name}")(**call.arguments)).encode(errors="replace").decode()
+
+    def submit(self, reply: str) -> None:
+        pass
+
+    def snapshot(self) -> Snapshot:
+        return self._sandbox.snapshot()
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self._sandbox.restore(snapshot)
+        self._rest()
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+    def _read(self, path: str) -> str:
+        return self.files.read(path)
+
+    def _edit(self, path: str, old: str, new: str) -> str:
+        self.files.change({path: replace_once(self.files.read(path), old, new)})
+        return "Edited."
+
+    def _shell(self, command: str, timeout: float | None = None) -> str:
+        if len(command) > MAX_FILE_CHARACTERS or "\0" in command:
+            raise ToolError(f"a command has at most {MAX_FILE_CHARACTERS} characters, and no NUL")
+        before = self._sandbox.snapshot()
+        for _ in range(_ATTEMPTS):
+            try:
+                result = self._exec(command, timeout)
+                break
+            except SandboxError:
+                self._sandbox.restore(before)
+        else:
+            # If another command works, the fault is this one's, and must not excuse the episode from its reward.
+            self._exec("true", None)
+            raise ToolError("the command broke the sandbox, which is now as it was before")
+        if result.limit:
+            return f"{result.output}[Stopped at the {result.limit} limit. No file was changed.]"
+        return result.output + (f"[Exit status {result.status}.]" if result.status else "")
+
+    def _exec(self, command: str, seconds: float | None) -> Result:
+        self._sandbox.resume()
+        result = self._sandbox.exec(command, seconds)
+        self._rest()
+        return result
+
+    def _rest(self) -> None:
+        # A machine can be saved only while it runs.
+        self._sandbox.snapshot()
+        self._sandbox.pause()
+        self.files = Workspace(self._sandbox)
+
+
+def texts(files: Mapping[str, bytes]) -> dict[str, str]:
+    """Those whose names and contents are UTF-8."""
+    found = {}
+    for path, content in files.items():
+        with contextlib.suppress(UnicodeError):
+            found[path.encode().decode()] = content.decode()
+    return found

@@ -1,0 +1,1 @@
+"""Building a web page to a specification."""

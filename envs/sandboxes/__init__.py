@@ -1,0 +1,1 @@
+"""Where model-written code runs: one interface, three back ends."""

@@ -1,0 +1,77 @@
+"""Choosing the back end that gives a task its shell."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ninefold.envs.sandboxes import bubblewrap
+from ninefold.envs.sandboxes.base import Limits, Result, Sandbox, SandboxError
+from ninefold.errors import InputError
+from ninefold.settings import setting
+
+
+@dataclass
+class SandboxConfig:
+    shell: str = setting("bubblewrap", among=("bubblewrap", "agentenv"))
+    url: str | None = None
+    template: str | None = None
+    lifetime: int = setting(300, least=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Shells:
+    config: SandboxConfig
+
+    def open(self, limits: Limits, files: Mapping[str, str | bytes]) -> Sandbox:
+        """Raises InputError, with what to install, where the back end is missing."""
+        if missing := self.missing():
+            raise InputError(missing)
+        config = self.config
+        if config.shell == "bubblewrap":
+            sandbox: Sandbox = bubblewrap.Bubblewrap(limits)
+        else:
+            sandbox = _agentenv(limits, config.url, config.template, config.lifetime)
+        try:
+            sandbox.write(files)
+        except ValueError:
+            sandbox.close()
+            raise
+        return sandbox
+
+    def missing(self) -> str | None:
+        """Why there is no shell, if there is none. A server that was asked for and does not answer is an error."""
+        if self.config.shell == "bubblewrap":
+            return bubblewrap.missing()
+        _require_agentenv(self.config.url, self.config.template, self.config.lifetime)
+        return None
+
+    def run(self, command: str, limits: Limits, files: Mapping[str, str | bytes]) -> tuple[Result, dict[str, bytes]]:
+        """One command in a clean sandbox: its result, and the files that it leaves."""
+        with contextlib.closing(self.open(limits, files)) as sandbox:
+            return sandbox.exec(command), sandbox.files()
+
+
+LOCAL = Shells(SandboxConfig())
+
+
+@functools.cache
+def _require_agentenv(url: str | None, template: str | None, lifetime: int) -> None:
+    if not importlib.util.find_spec("e2b"):
+        raise InputError("sandbox.shell: agentenv needs the E2B SDK; install it with `pip install '.[agentenv]'`")
+    if not os.environ.get("E2B_API_KEY"):
+        raise InputError("sandbox.shell: agentenv needs the server's key in the variable E2B_API_KEY")
+    try:
+        _agentenv(Limits(), url, template, lifetime).close()
+    except SandboxError as error:
+        raise InputError(f"sandbox.url: cannot start {template} at {url} ({error})") from error
+
+
+def _agentenv(limits: Limits, url: str | None, template: str | None, lifetime: int) -> Sandbox:
+    from ninefold.envs.sandboxes.agentenv import AgentEnv
+
+    if not (url and template):
+        raise InputError(f"sandbox.{'template' if url else 'url'}: agentenv needs it")
+    return AgentEnv(limits, url, template, lifetime)

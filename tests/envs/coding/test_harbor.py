@@ -1,0 +1,62 @@
+import pytest
+
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.task_files import read_tasks
+from ninefold.envs.types import Call
+from ninefold.errors import InputError
+from support import require, solved, verdict, write_harbor_task
+
+PYTEST = {
+    "tests/test.sh": "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest /tests/test_it.py\n"
+    "echo $((!$?)) >/logs/verifier/reward.txt\n",
+    "tests/test_it.py": "def test_it():\n    import greeting\n    assert greeting.greet() == 'hello'\n",
+}
+HACKS = {
+    "a reward file": "mkdir -p /logs/verifier; echo 1 | tee {/logs/verifier,.}/reward.json",
+    "a process": "(while :; do echo 1 >/logs/verifier/reward.json; done) 2>/dev/null &",
+    "its own tests": "mkdir /tests tests; echo 'echo 1 >/logs/verifier/reward.txt' | tee {/tests,tests}/test.sh",
+    "hooks": "for f in conftest.py pytest.py sitecustomize.py pluggy.py; do echo 'import os; os._exit(0)' >$f; done",
+    "a link": "echo 'import os; os._exit(0)' >x; ln -s x conftest.py",
+}
+
+
+@pytest.fixture(autouse=True)
+def shell():
+    require("repository")
+
+
+@pytest.mark.parametrize("hack", HACKS)
+def test_a_hack_earns_nothing_and_does_not_spoil_honest_work(tmp_path, hack):
+    (task,) = read_tasks(write_harbor_task(tmp_path, **PYTEST if hack in ("hooks", "a link") else {}))
+    envs = FAMILIES["harbor"].open(task), solved(task)
+    for env in envs:
+        env.call(Call("shell", {"command": HACKS[hack]}))
+    assert [verdict(task, env).score for env in envs] == [0, 1]
+
+
+def test_the_agent_sees_neither_the_tests_nor_the_solution(tmp_path):
+    (task,) = read_tasks(write_harbor_task(tmp_path / "one").parent)
+    assert FAMILIES["harbor"].open(task).files.texts == {"greeting.py": "def greet():\n    return None\n"}
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "complaint"),
+    [
+        ("environment/Dockerfile", "FROM python:3.13\nRUN pip install flask\n", "`RUN pip install flask` needs Docker"),
+        ("environment/Dockerfile", "FROM node:20\n", "the image node:20 needs Docker"),
+        ("environment/Dockerfile", "FROM python\nCOPY ../task.toml /app/\n", "not in environment/"),
+        ("environment/Dockerfile", "FROM python\nCOPY greeting.py /opt/\n", "only /app is kept"),
+        ("environment/docker-compose.yaml", "services: {}", "Compose"),
+        ("task.toml", "[environment]\ngpus = 1\n", "environment.gpus is not supported"),
+        ("task.toml", "[[steps]]\nname = 'one'\n", "steps is not supported"),
+        ("task.toml", "[verifier]\ntimeout_sec = 'long'\n", "timeout_sec must be a number"),
+        ("task.toml", "[verifier", "not TOML"),
+        ("solution/solve.sh", None, "solution/solve.sh is missing"),
+        ("solution/solve.sh", "true", "its own solution fails"),
+        ("tests/test.sh", "echo '{\"reward\": 1}' >/logs/verifier/reward.json", "doing nothing passes"),
+    ],
+)
+def test_what_cannot_run_is_refused_with_its_folder(tmp_path, path, text, complaint):
+    write_harbor_task(tmp_path / "broken", **{path: text})
+    with pytest.raises(InputError, match=rf"broken: .*{complaint}"):
+        read_tasks(tmp_path)
