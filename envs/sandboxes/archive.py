@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
 EMPTY = bytes(2 * tarfile.BLOCKSIZE)
-PACK = "chmod -R u+rX /app 2>/dev/null; tar -C /app -cf - -b 1 --hard-dereference --numeric-owner . 2>/dev/null"
+PACK = "chmod -R u+rX /app 2>/dev/null; tar -C /app -cf - --hard-dereference --numeric-owner . 2>/dev/null"
 """The shell command that writes one."""
 
 
