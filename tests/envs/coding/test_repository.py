@@ -74,7 +74,7 @@ def test_breaking_what_worked_earns_nothing(env):
 
 
 def test_a_package_that_fills_the_disk_earns_nothing(env):
-    shell(env, "rm -r tests series/*; truncate -s 33549000 series/a.py")
+    shell(env, "rm -r tests series/*; truncate -s 33540000 series/a.py")
     assert verdict(TASK, env).reason.startswith("the package is over")
 
 
