@@ -2,6 +2,8 @@ defaults:
   - plain
   - _self_
   - experiment: tiny
+  # Registered by the command line.
+  - additions
 
 # From the highest down: each expert starts from the one before it.
 efforts:

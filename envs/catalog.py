@@ -1,6 +1,8 @@
 """The built-in task families, by name."""
 
 from ninefold.envs.agents.relay import Relay
+from ninefold.envs.agents.scenarios.family import DEPARTMENTS, Scenarios
+from ninefold.envs.agents.writing import Writing
 from ninefold.envs.coding.autonomous.blackbox import BlackBox
 from ninefold.envs.coding.autonomous.factor import Factor
 from ninefold.envs.coding.autonomous.ledger import Ledger
@@ -10,14 +12,19 @@ from ninefold.envs.coding.kernels.family import Kernels
 from ninefold.envs.coding.repair import Repair
 from ninefold.envs.coding.repository import Repository
 from ninefold.envs.coding.web.family import Web
+from ninefold.envs.general.analysis import Analysis
+from ninefold.envs.general.gym import Gym, GymConfig
 from ninefold.envs.general.reasoning import Reasoning
+from ninefold.envs.general.research import Research
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from ninefold.envs.types import Family
 
 
-def families(config: SandboxConfig) -> dict[str, Family]:
+def families(config: SandboxConfig, gym: GymConfig | None = None) -> dict[str, Family]:
     shells = Shells(config)
-    every: list[Family] = [Reasoning(), Relay(), Repair(), Functions(shells), Repository(shells), Harbor(shells)]
+    every: list[Family] = [Reasoning(), Research(), Analysis(), Gym(gym or GymConfig(), shells)]
+    every += [Relay(), *map(Scenarios, DEPARTMENTS), Writing()]
+    every += [Repair(), Functions(shells), Repository(shells), Harbor(shells)]
     every += [BlackBox(shells), Ledger(shells), Factor(shells), Web()]
     every += [Kernels("kernel", "cpu"), Kernels("cuda_kernel", "cuda")]
     return {family.name: family for family in every}

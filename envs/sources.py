@@ -1,7 +1,7 @@
 """Where a domain's tasks come from, and the split between training and held-out tasks."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -20,7 +20,7 @@ def split_of(key: str) -> Split:
 
 class Source(Protocol):
     @property
-    def family(self) -> Family: ...
+    def families(self) -> Mapping[str, Family]: ...
 
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
         """An endless stream, which may repeat itself."""
@@ -31,6 +31,10 @@ class Generated:
     family: Family
     levels: Sequence[int]
 
+    @property
+    def families(self) -> Mapping[str, Family]:
+        return {self.family.name: self.family}
+
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
         while True:
             task = self.family.generate(rng, rng.choice(self.levels))
@@ -40,13 +44,33 @@ class Generated:
 
 @dataclass(frozen=True)
 class Listed:
-    family: Family
+    families: Mapping[str, Family]
     tasks: Sequence[Task]
 
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
         tasks = [task for task in self.tasks if split_of(task.key) == split]
         while tasks:
             yield from rng.sample(tasks, len(tasks))
+
+
+@dataclass(frozen=True)
+class Mixed:
+    sources: Sequence[Source]
+    weights: Sequence[float]
+
+    @property
+    def families(self) -> Mapping[str, Family]:
+        return {name: family for source in self.sources for name, family in source.families.items()}
+
+    def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
+        streams, weights = [source.draw(rng, split) for source in self.sources], list(self.weights)
+        while len(streams) > 1:
+            (index,) = rng.choices(range(len(streams)), weights)
+            if task := next(streams[index], None):
+                yield task
+            else:
+                del streams[index], weights[index]
+        yield from streams[0]
 
 
 def distinct(source: Source, rng: random.Random, split: Split, count: int) -> list[Task]:

@@ -1,14 +1,16 @@
-"""Task files: questions, functions to write, whole tasks as `ninefold check file=` prints them, or Harbor folders."""
+"""Task files: questions, briefs, functions, whole tasks as `ninefold check file=` prints them, or Harbor folders."""
 
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ninefold.envs.agents.writing import writing_task
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.coding.function_rows import from_humaneval, from_mbpp
 from ninefold.envs.coding.harbor_folders import read_folder, task_folders
 from ninefold.envs.general.reasoning import question_task
+from ninefold.envs.general.research import research_task
 from ninefold.envs.jsonl import read_rows, text_field
 from ninefold.envs.sandboxes.base import SandboxError
 from ninefold.envs.types import Answer, Family, Task, ToolError, Unjudgeable
@@ -19,7 +21,7 @@ Families = Mapping[str, Family]
 
 def read_tasks(path: str | Path, families: Families = FAMILIES) -> list[Task]:
     if not Path(path).is_dir():
-        return read_rows(path, lambda row: task_from_row(row, families))
+        return read_rows(path, lambda row: task_from_row(row, families, Path(path).parent))
     tasks = []
     for folder in task_folders(Path(path)):
         try:
@@ -31,7 +33,8 @@ def read_tasks(path: str | Path, families: Families = FAMILIES) -> list[Task]:
     return tasks
 
 
-def task_from_row(row: dict[str, Any], families: Families = FAMILIES) -> Task:
+def task_from_row(row: dict[str, Any], families: Families = FAMILIES, folder: Path = Path()) -> Task:
+    """A relative path in the row starts from `folder`."""
     if "env" in row and "data" in row:
         return _rehearsed(_whole_task(row), families)
     if "entry_point" in row or "test_list" in row:
@@ -40,7 +43,20 @@ def task_from_row(row: dict[str, Any], families: Families = FAMILIES) -> Task:
         with contextlib.suppress(Unjudgeable):
             _rehearsed(task, families)
         return task
-    return question_task(text_field(row, "question", "problem"), text_field(row, "answer", "ground_truth", "solution"))
+    if "brief" in row:
+        return _rehearsed(_writing_task(row), families)
+    question, answer = text_field(row, "question", "problem"), text_field(row, "answer", "ground_truth", "solution")
+    if row.get("corpus"):
+        return _rehearsed(research_task(question, answer, folder / text_field(row, "corpus")), families)
+    return question_task(f"{text_field(row, 'context')}\n\n{question}" if row.get("context") else question, answer)
+
+
+def _writing_task(row: dict[str, Any]) -> Task:
+    mentions = row.get("mentions") or []
+    if not isinstance(mentions, list) or not all(isinstance(phrase, str) for phrase in mentions):
+        raise ValueError("`mentions` must be a list of texts")
+    reference = text_field(row, "reference") if row.get("reference") else None
+    return writing_task(text_field(row, "brief"), reference, mentions)
 
 
 def _whole_task(row: dict[str, Any]) -> Task:

@@ -30,6 +30,14 @@ class Tool:
     """A JSON schema for each argument."""
     optional: tuple[str, ...] = ()
 
+    @classmethod
+    def from_mcp(cls, declared: Mapping[str, Any]) -> "Tool":
+        """From an entry of MCP's `tools/list`."""
+        schema = declared["inputSchema"]
+        parameters = schema.get("properties", {})
+        optional = tuple(key for key in parameters if key not in schema.get("required", ()))
+        return cls(declared["name"], declared.get("description", ""), parameters, optional)
+
 
 @dataclass(frozen=True)
 class Call:
@@ -49,6 +57,8 @@ class Verdict:
     reason: str
     correct: bool = False
     """For work that is right and still scores below 1, such as a kernel that is not at the hardware's limit."""
+    provisional: bool = False
+    """The work is admitted, and a judge will replace this score."""
 
     @property
     def passed(self) -> bool:

@@ -66,7 +66,7 @@ class Demonstrator:
             harness, effort, care = rotation.draw(rng), rng.choice(efforts), rng.random()
             habits = [habit for habit in HABITS if rng.random() < _HABIT_SHARE]
             try:
-                yield self.demonstrate(source.family, task, harness, effort, care, habits)
+                yield self.demonstrate(source.families[task.env], task, harness, effort, care, habits)
                 failures = 0
             except Unfit as error:
                 if (failures := failures + 1) == _FAILURES_BEFORE_GIVING_UP:

@@ -25,7 +25,7 @@ from ninefold.harnesses.tools.toolbox import toolbox
 from ninefold.settings import setting
 
 SAMPLED = "sampled"
-_CANDIDATE_DIALECTS = 10_000
+_CANDIDATE_DIALECTS, _TRIED_DIALECTS = 10_000, 1000
 
 
 def _files(rng: random.Random) -> dict[str, Any]:
@@ -94,6 +94,9 @@ class Sampler:
         own = [dialect for dialect in range(config.dialects) if dialect not in reserved] or [0]
         seen = {naming for dialect in (*own, *trained) for naming in self._namings(dialect, toolsets)}
         candidates = range(config.dialects, config.dialects + _CANDIDATE_DIALECTS)
+        # Tools that the thesaurus barely knows have no naming to spare. They differ in the prompt alone.
+        tried = candidates[:_TRIED_DIALECTS]
+        toolsets = [tools for tools in toolsets if any(seen.isdisjoint(self._namings(d, [tools])) for d in tried)]
         unseen = (dialect for dialect in candidates if seen.isdisjoint(self._namings(dialect, toolsets)))
         self._dialects = {False: own, True: list(itertools.islice(unseen, config.held_out_dialects))}
         if not self._dialects[True]:

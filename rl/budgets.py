@@ -4,12 +4,13 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean, median
 
 import numpy as np
 
+from ninefold.harnesses.tokens.segments import Kind
 from ninefold.rl.rollout.types import Rollout, Stop
 from ninefold.settings import setting
 
@@ -32,6 +33,8 @@ class Budgets:
     style_factors: dict[str, float]
     fallbacks: int = 0
     """How many problems had no correct sample."""
+    lengths: dict[str, float] = field(default_factory=dict)
+    """l0, by task key: the median tokens in a reply, from which the judge's limit on length is reckoned."""
 
     def limit(self, key: str, style: str, tau: float) -> int:
         """The most tokens that are within tau * b0."""
@@ -44,11 +47,11 @@ class Budgets:
     @classmethod
     def load(cls, folder: Path) -> "Budgets":
         saved = json.loads((folder / "budgets.json").read_text())
-        return cls(saved["base"], saved["style_factors"], saved["fallbacks"])
+        return cls(saved["base"], saved["style_factors"], saved["fallbacks"], saved["lengths"])
 
 
 def estimate(rollouts: Sequence[Rollout], config: BudgetConfig, like: Budgets | None = None) -> Budgets:
-    """A problem with no correct sample takes the median b0 of its level, or else its own samples' lengths.
+    """A problem with no correct sample takes the median b0 of its like, or else its own samples' lengths.
 
     `like` supplies the style factors, so that held-out problems are measured with training's.
     """
@@ -66,13 +69,18 @@ def estimate(rollouts: Sequence[Rollout], config: BudgetConfig, like: Budgets | 
         return max(float(config.floor), float(np.percentile(lengths, config.percentile)))
 
     base = {key: percentile(samples) for key, samples in correct.items() if samples}
-    by_level: dict[int, list[float]] = defaultdict(list)
+    by_level: dict[tuple[str, int], list[float]] = defaultdict(list)
     for key, value in base.items():
-        by_level[by_task[key][0].task.level].append(value)
+        by_level[_level(by_task[key])].append(value)
     typical = {level: median(values) for level, values in by_level.items()}
     unsolved = {key: group for key, group in by_task.items() if key not in base}
-    base |= {key: typical.get(group[0].task.level) or percentile(group) for key, group in unsolved.items()}
-    return Budgets(base, factors, len(unsolved))
+    base |= {key: typical.get(_level(group)) or percentile(group) for key, group in unsolved.items()}
+    replies = {key: [rollout.count(Kind.ANSWER) for rollout in correct[key] or by_task[key]] for key in by_task}
+    return Budgets(base, factors, len(unsolved), {key: median(counts) for key, counts in replies.items()})
+
+
+def _level(samples: list[Rollout]) -> tuple[str, int]:
+    return samples[0].task.env, samples[0].task.level
 
 
 def _style_factors(problems: list[list[Rollout]]) -> dict[str, float]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.sources import Source
+from ninefold.envs.sources import Mixed
 from ninefold.settings import setting
 
 
@@ -19,8 +19,23 @@ class ExpertConfig:
 
 
 @dataclass
+class PartConfig:
+    """One environment in a mix. What it leaves unset comes from its domain."""
+
+    weight: float = setting(1.0, above=0)
+    file: str | None = None
+    """Tasks in place of generated ones."""
+    levels: list[int] | None = setting(None, least=1)
+    sft_levels: list[int] | None = setting(None, least=1)
+    max_tokens: int | None = setting(None, least=1)
+    max_reply_tokens: int | None = setting(None, least=1)
+
+
+@dataclass
 class DomainConfig:
     env: str = setting("reasoning", among=FAMILIES)
+    mix: dict[str, PartConfig] = field(default_factory=dict)
+    """Several environments by name, in place of `env`."""
     levels: list[int] = setting([1], least=1)
     sft_levels: list[int] = setting([1], least=1)
     sft_batch: int = setting(8, least=0)
@@ -32,28 +47,30 @@ class DomainConfig:
     """In place of `budget.percentile`."""
     experts: dict[str, ExpertConfig] = field(default_factory=dict)
 
+    def caps(self, env: str) -> tuple[int, int | None]:
+        """On all sampled tokens, and on those outside thinking."""
+        part = self.mix.get(env, PartConfig())
+        return part.max_tokens or self.max_tokens, part.max_reply_tokens or self.max_reply_tokens
+
 
 @dataclass(frozen=True)
 class Domain:
     name: str
     config: DomainConfig
-    source: Source
-    sft_source: Source
-    file_digest: str | None = None
+    source: Mixed
+    sft_source: Mixed
+    origins: list[str]
+    """For each part of the mix, its file or the key of its levels."""
+    identity: list[Any]
+    """What decides the tasks of `source`, and their scores."""
+    sft_identity: list[Any]
 
     def task_settings(self) -> list[Any]:
         """What rollouts in this domain depend on. The experts' schedule is not part of it."""
-        config = self.config
-        return [
-            self.name,
-            self.file_digest or [config.env, config.levels],
-            config.counts,
-            config.max_tokens,
-            config.max_reply_tokens,
-        ]
+        return [self.name, self.identity, self.config.counts, list(map(self.config.caps, self.source.families))]
 
     def sft_settings(self) -> list[Any]:
-        return [self.name, self.file_digest or [self.config.env, self.config.sft_levels], self.config.sft_batch]
+        return [self.name, self.sft_identity, self.config.sft_batch]
 
 
 def multiplier(config: ExpertConfig, previous: float, step: int) -> float:

@@ -5,12 +5,13 @@ from statistics import fmean
 
 from ninefold.harnesses.tokens.segments import Kind
 from ninefold.rl.rewards import by_group, judged, over_budget, reward
-from ninefold.rl.rollout.types import Rollout
+from ninefold.rl.rollout.types import Rollout, Stop
 
 
 def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    crashed = sum(rollout.stop is Stop.CRASHED for rollout in rollouts)
     if not (kept := judged(rollouts)):
-        return {"crashed": len(rollouts)}
+        return {"crashed": crashed}
     rewards, ids = [reward(rollout) for rollout in kept], [rollout.group for rollout in kept]
     overruns = [over_budget(rollout) for rollout in kept]
     metrics = {
@@ -24,8 +25,10 @@ def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
         "over_budget": fmean(overruns),
         "groups_all_equal": fmean(len(set(group)) == 1 for group in by_group(rewards, ids).values()),
         "groups_all_over_budget": fmean(all(group) for group in by_group(overruns, ids).values()),
-        "crashed": len(rollouts) - len(kept),
+        "crashed": crashed,
     }
     for name in sorted({rollout.harness.name for rollout in kept}):
         metrics[f"harness/{name}/score"] = fmean(r.score for r in kept if r.harness.name == name)
+    for name in sorted({rollout.task.env for rollout in kept}):
+        metrics[f"env/{name}/score"] = fmean(r.score for r in kept if r.task.env == name)
     return metrics

@@ -1,9 +1,12 @@
 import os
+import sys
 
 import pytest
 import torch
 from fake_agentenv import KEY, TEMPLATE, FakeAgentEnv
+from fake_endpoint import FakeEndpoint
 
+from ninefold import cli
 from ninefold.envs.sandboxes import bubblewrap
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from ninefold.rl.rollout.cluster import Cluster, RayConfig
@@ -37,6 +40,31 @@ def agentenv(monkeypatch):
     monkeypatch.setenv("E2B_API_KEY", KEY)
     with FakeAgentEnv() as server:
         server.shells = Shells(SandboxConfig("agentenv", server.url, TEMPLATE))
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def ninefold(monkeypatch, capsys, tmp_path):
+    """The command line in this process, where starting Ray fails the test. Gives the status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Cluster, "__enter__", lambda _: pytest.fail("Ray was started"))
+    monkeypatch.setattr(cli, "_set_up_logging", lambda: None)
+
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["ninefold", *words])
+        try:
+            status = cli.main()
+        except SystemExit as exit:
+            status = exit.code
+        return status or 0, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def endpoint():
+    with FakeEndpoint() as server:
         yield server
         server.shutdown()
 

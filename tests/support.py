@@ -39,7 +39,8 @@ from ninefold.rl.rollout.types import Limits, Rollout, Stop
 
 ROOT = Path(__file__).parent.parent
 GENERATED = [name for name in FAMILIES if name not in ("harbor", "cuda_kernel")]
-EMBEDDED = ["reasoning", "relay", "repair"]
+TINY = ["reasoning", "relay", "repair"]
+EMBEDDED = [*TINY, "research", "analysis", "gym", "hr", "legal", "finance", "writing"]
 HERMES = Harness("plain", "You get tasks done.")
 MODEL_SIZES = {
     "llama": {},
@@ -74,6 +75,7 @@ def read_jsonl(path):
 def compose(*overrides, experiment="smoke"):
     ConfigStore.instance().store("schema", Config)
     ConfigStore.instance().store("usage", {}, package="hydra")
+    ConfigStore.instance().store("additions", {})
     with hydra.initialize_config_module("ninefold.configs", version_base="1.3"):
         return OmegaConf.to_object(hydra.compose("recipe", [f"experiment={experiment}", *overrides]))
 
@@ -146,13 +148,13 @@ def require(env):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
-def solved(task, care=1.0, families=FAMILIES):
-    """The environment, after the scripted solver has been through it."""
+def solved(task, care=1.0, families=FAMILIES, route=None):
+    """The environment, after the scripted solver has been through it. `route` makes each call in its place."""
     family = families[task.env]
     env, solution = family.open(task), family.solve(task, care)
     action = next(solution)
     while not isinstance(action, Answer):
-        action = solution.send(env.call(action))
+        action = solution.send(route(env, action) if route else env.call(action))
     env.submit(action.text)
     return env
 

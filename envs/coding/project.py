@@ -26,7 +26,7 @@ def first_failure(files: Mapping[str, str], cases: Cases) -> str | None:
 
 
 class Project:
-    tools = TOOLS
+    tools: tuple[Tool, ...] = TOOLS
 
     def __init__(self, files: Mapping[str, str], visible: Cases) -> None:
         self.files, self._visible = Files(files), visible

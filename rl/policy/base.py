@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, Qwen3MoeConfig
 
 from ninefold.errors import InputError, first_line
+from ninefold.harnesses.messages import Marker
 from ninefold.harnesses.tokens.codec import Codec, add_markers
 from ninefold.rl.policy.checkpoint import load_model, weights_of
 from ninefold.rl.policy.model import Weights
@@ -41,6 +42,8 @@ class Base:
     codec: Codec
     weights: Callable[[], Weights]
     folder: Path | None = None
+    new_markers: frozenset[Marker | None] = frozenset()
+    """Those that the model has never been trained on."""
 
 
 def from_scratch(sizes: ScratchConfig, tokenizer: Any, max_context: int, seed: int) -> Base:
@@ -92,7 +95,8 @@ def from_pretrained(name: str) -> Base:
     new_rows = add_markers(tokenizer)
     codec = Codec(tokenizer, _stop_ids(folder, config))
     config.vocab_size = max(config.vocab_size, codec.vocabulary_size)
-    return Base(config, codec, functools.partial(_load_with_markers, folder, config.vocab_size, new_rows), folder)
+    weights = functools.partial(_load_with_markers, folder, config.vocab_size, new_rows)
+    return Base(config, codec, weights, folder, frozenset(map(codec.marker, new_rows)))
 
 
 def _stop_ids(folder: Path, config: Any) -> list[int]:

@@ -1,5 +1,6 @@
 """What an engine is: it turns token ids into sampled token ids, one step at a time, for many sequences at once."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -19,6 +20,8 @@ class Request:
     temperature: float
     routed: int = 0
     """How many of the context's tokens have had their experts recorded."""
+    choices: tuple[tuple[int, ...], ...] = ()
+    """If there are any, the completion is one of them. Each ends in a stop token."""
 
 
 @dataclass
@@ -52,6 +55,13 @@ class Job:
 
 def advance(jobs: Sequence[Job], logprobs: Tensor, version: int, stop_ids: Collection[int]) -> None:
     """Give each job a token from its row of [jobs, vocabulary]."""
+    for row, job in enumerate(jobs):
+        if job.request.choices:
+            said = tuple(job.completion.tokens)
+            allowed = sorted({choice[len(said)] for choice in job.request.choices if choice[: len(said)] == said})
+            kept = logprobs[row, allowed].log_softmax(-1)
+            logprobs[row] = -math.inf
+            logprobs[row, allowed] = kept
     temperatures, seeds = [job.request.temperature for job in jobs], [job.request.seed for job in jobs]
     drawn = sample(logprobs, temperatures, seeds, [len(job.tokens) for job in jobs])
     for job, token, logprob in zip(jobs, *drawn, strict=True):

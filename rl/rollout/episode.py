@@ -10,7 +10,7 @@ from ninefold.envs.types import Environment, Family
 from ninefold.harnesses.dialogue import Dialogue
 from ninefold.harnesses.messages import CALL_OPENERS, END_CALL, END_THINK, THINK
 from ninefold.harnesses.tokens.codec import Codec
-from ninefold.harnesses.tokens.segments import Kind
+from ninefold.harnesses.tokens.segments import Kind, Segment
 from ninefold.harnesses.tools.desk import Desk
 from ninefold.rl.rollout.engine import Completion, Request
 from ninefold.rl.rollout.types import Rollout, Stop
@@ -41,6 +41,11 @@ class Episode:
             if not rollout.segments:
                 self._dialogue.begin(rollout.task.prompt)
             self._stop_at_limits()
+
+    @property
+    def segment(self) -> Segment:
+        """Where the next token goes."""
+        return self._dialogue.segment
 
     def request(self, id: int) -> Request:
         """Asks for no more tokens than could reach the nearest limit; if they do not, the next request goes on."""

@@ -11,6 +11,7 @@ from ninefold import seeds
 from ninefold.envs.types import Task
 from ninefold.rl.budgets import Budgets
 from ninefold.rl.domain import multiplier
+from ninefold.rl.judging.tournament import rank
 from ninefold.rl.learner.learner import Learner
 from ninefold.rl.learner.losses import LossConfig, policy_loss
 from ninefold.rl.learner.optim import OptimConfig
@@ -62,7 +63,8 @@ class Reinforcement:
         return self._backlog.collect(step)
 
     def weigh(self, batch: list[Rollout]) -> Lesson:
-        kept, metrics = judged(batch), describe(batch)
+        metrics = rank(judge, batch, self._budgets.lengths) if (judge := self._bench.judge) else {}
+        kept, metrics = judged(batch), metrics | describe(batch)
         normalize = self._config.loss.kind == "grpo"
         values = advantages([reward(r) for r in kept], [r.group for r in kept], normalize=normalize)
         # A group of equal rewards has no policy gradient, so it is not worth a backward pass.

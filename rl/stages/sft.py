@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ninefold import seeds
+from ninefold.errors import InputError
 from ninefold.harnesses.conversations import Conversation
 from ninefold.harnesses.demonstrations import Demonstrator
 from ninefold.harnesses.tokens.segments import Segment
@@ -40,6 +41,8 @@ class Imitation:
 
     def collect(self, step: int) -> list[Row]:
         episodes = [episode for stream, count in self._streams for episode in itertools.islice(stream, count)]
+        if not episodes:
+            raise InputError("data.sft: with no file, solution or teacher's episode, the cold start has nothing")
         return [Row(segment.tokens, segment.sampled) for episode in episodes for segment in episode]
 
     def weigh(self, batch: list[Row]) -> Lesson:
@@ -52,8 +55,14 @@ def epochs(items: Sequence[T], rng: random.Random) -> Iterator[T]:
 
 
 def run_sft(
-    bench: Workbench, config: SftConfig, start: Weights, conversations: Sequence[Conversation], folder: Path
+    bench: Workbench,
+    config: SftConfig,
+    start: Weights,
+    conversations: Sequence[Conversation],
+    taught: Sequence[tuple[list[list[Segment]], int]],
+    folder: Path,
 ) -> None:
+    """`taught` has a teacher's episodes for each domain, and how many of them a step takes."""
     efforts, rng = list(bench.efforts.values()), seeds.stream(bench.seed, "sft")
     talks, demonstrator = epochs(conversations, rng), Demonstrator(bench.codec, bench.max_context)
     from_file = ([talk.segment(bench.rotation.draw(rng), bench.codec, rng.choice(efforts))] for talk in talks)
@@ -61,6 +70,7 @@ def run_sft(
     for name, domain in bench.domains.items():
         shown = demonstrator.stream(domain.sft_source, bench.rotation, efforts, seeds.stream(bench.seed, "sft", name))
         streams.append((shown, domain.config.sft_batch))
+    streams += [(epochs(episodes, rng), count) for episodes, count in taught]
     bench.train(
         "sft", Learner(bench.policy, start, config.optim, config.steps), Imitation(streams), bench.cells, folder
     )

@@ -13,10 +13,13 @@ from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.tokens.codec import Codec
 from ninefold.rl.domain import Domain
+from ninefold.rl.judging.judge import Judge
+from ninefold.rl.judging.tournament import rate
 from ninefold.rl.learner.learner import Learner
 from ninefold.rl.loop import Course, train
 from ninefold.rl.policy.checkpoint import save_checkpoint
 from ninefold.rl.policy.model import Policy
+from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.partial import Quota
 from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.rollout.records import SAMPLES, write_lines
@@ -50,6 +53,7 @@ class Workbench:
     max_context: int
     probe: ProbeConfig
     tracker: Tracker
+    judge: Judge | None = None
 
     @property
     def cells(self) -> list[Cell]:
@@ -71,11 +75,19 @@ class Workbench:
     ) -> Rollout:
         domain, effort = cell
         config = self.domains[domain].config
-        limits = Limits(config.max_tokens, self.max_context, config.counts, config.max_reply_tokens, budget)
+        max_tokens, max_reply_tokens = config.caps(task.env)
+        limits = Limits(max_tokens, self.max_context, config.counts, max_reply_tokens, budget)
         return Rollout(task, harness, domain, effort, self.efforts[effort], limits, group, seed, temperature)
 
     def sample(self, rollouts: Sequence[Rollout], quota: Quota | None = None) -> list[Rollout]:
         return self.pool.run(self.policy, rollouts, quota)
+
+    def assess(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
+        """Sample to the end, and return those that got a score, from their verifier or else from the judge."""
+        played = self.sample(rollouts)
+        if self.judge:
+            rate(self.judge, played)
+        return judged(played)
 
     def exam(
         self, cell: Cell, tasks: Sequence[Task], *, held_out_harness: bool = False, temperature: float = 1.0
@@ -99,7 +111,7 @@ class Workbench:
             rollouts = [rollout for cell, tasks in shares.items() for rollout in self.exam(cell, tasks)]
             for group, rollout in enumerate(rollouts):
                 rollout.group = group
-            return self.sample(rollouts)
+            return self.assess(rollouts)
 
         with self.tracker.stage(stage) as log:
             train(learner, course, probe, self.probe.times, log)

@@ -28,6 +28,7 @@ USAGE = {
     "score": "tasks=FILE responses=FILE\n      Grade ready-made responses with the training verifiers.",
     "check": "[file=FILE]\n      Validate the config, data and resources; or print what is read from one file.",
     "show": "run_dir=DIR | harness=NAME\n      Print a run's sample trajectories, or what a harness presents.",
+    "synthesize": "corpus=DIR model=ID out=FILE\n      Write new tasks from documents. The same command resumes.",
 }
 
 
@@ -69,6 +70,10 @@ def _command(name: str) -> tuple[str, type, Callable[[Any], None]]:
         from ninefold.show import ShowConfig, show
 
         return "plain", ShowConfig, lambda config: print(*show(config), sep="\n")
+    if name == "synthesize":
+        from ninefold.synthesis.command import SynthesizeConfig, synthesize
+
+        return "plain", SynthesizeConfig, lambda config: print(json.dumps(synthesize(config)))
     from ninefold import commands
     from ninefold.config import CheckConfig, Config
 
@@ -81,6 +86,7 @@ def _launch(name: str, root: str, schema: type, action: Callable[[Any], None]) -
     store = ConfigStore.instance()
     store.store("schema", schema)
     store.store("usage", {"help": {"header": f"usage: ninefold {name} {USAGE[name]}"}}, package="hydra")
+    store.store("additions", _additions())
     # Otherwise Hydra prints the error its own way and exits with 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
 
@@ -96,6 +102,17 @@ def _launch(name: str, root: str, schema: type, action: Callable[[Any], None]) -
         action(config)
 
     job()
+
+
+def _additions() -> DictConfig:
+    """Empty entries for what `+domains.…` adds to. Hydra cannot make a new domain, expert or part of a mix itself."""
+    entries = OmegaConf.create()
+    for index, word in enumerate(sys.argv):
+        if match := re.match(r"\+\+?(domains\.[^=]+)=(\{?)", word):
+            OmegaConf.update(entries, match[1] if match[2] else match[1].rpartition(".")[0], {})
+            # The entry now has defaults, which a single + would refuse to replace.
+            sys.argv[index] = f"++{word.lstrip('+')}"
+    return entries
 
 
 def _sweep_folder() -> str:

@@ -1,5 +1,6 @@
 """What the commands that need a model do, given their config. Results go to standard output."""
 
+import functools
 import json
 import logging
 from dataclasses import asdict
@@ -51,4 +52,5 @@ def check(config: CheckConfig) -> None:
 def _read(path: str, known: Families) -> list[Any]:
     if Path(path).is_dir():
         return read_tasks(path, known)
-    return read_rows(path, lambda row: conversation_from_row(row) if "messages" in row else task_from_row(row, known))
+    task = functools.partial(task_from_row, families=known, folder=Path(path).parent)
+    return read_rows(path, lambda row: conversation_from_row(row) if "messages" in row else task(row))

@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 
 from ninefold.distill.mopd import MopdConfig
 from ninefold.distill.warmup import TrajectoriesConfig, WarmupConfig
+from ninefold.envs.general.gym import GymConfig
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.harnesses.rotation import HarnessConfig
 from ninefold.rl.budgets import BudgetConfig
 from ninefold.rl.domain import DomainConfig
+from ninefold.rl.judging.judge import JudgeConfig
 from ninefold.rl.policy.base import SCRATCH, ScratchConfig
 from ninefold.rl.policy.export import ExportConfig
 from ninefold.rl.policy.hardware import PRECISIONS
@@ -15,6 +17,7 @@ from ninefold.rl.rollout.cluster import RayConfig
 from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.stages.expert import RlConfig
 from ninefold.rl.stages.sft import SftConfig
+from ninefold.rl.stages.teaching import TeacherConfig
 from ninefold.rl.stages.workbench import ProbeConfig
 from ninefold.rl.tracking import WandbConfig
 from ninefold.settings import setting
@@ -57,6 +60,9 @@ class Config:
     scratch: ScratchConfig = field(default_factory=ScratchConfig)
     harness: HarnessConfig = field(default_factory=HarnessConfig)
     sandbox: SandboxConfig = field(default_factory=SandboxConfig)
+    gym: GymConfig = field(default_factory=GymConfig)
+    judge: JudgeConfig = field(default_factory=JudgeConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
     sft: SftConfig = field(default_factory=SftConfig)
     budget: BudgetConfig = field(default_factory=BudgetConfig)
     rl: RlConfig = field(default_factory=RlConfig)

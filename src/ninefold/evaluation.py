@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ninefold.config import EvalConfig
 from ninefold.distill.teachers import Teachers, divergence
+from ninefold.errors import InputError
 from ninefold.results import Attempt, Exam
-from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.records import SAMPLES, record, write_lines
 from ninefold.rl.rollout.types import Rollout, Stop
 from ninefold.rl.stages.workbench import Cell, Workbench
@@ -30,18 +30,16 @@ def evaluate(
     exams = []
     for cell in cells:
         tasks = bench.tasks(cell[0], "held_out", config.tasks)
-        rollouts = judged(bench.sample(bench.exam(cell, tasks)))
+        rollouts = bench.assess(bench.exam(cell, tasks))
         exam = _exam(bench, cell, "seen", rollouts)
         if greedy and config.greedy:
-            exam.greedy = _attempts(judged(bench.sample(bench.exam(cell, tasks, temperature=0))))
+            exam.greedy = _attempts(bench.assess(bench.exam(cell, tasks, temperature=0)))
         if teachers:
             rows = [row for rollout in rollouts[: config.kl_tasks] for row in rollout.rows()]
             exam.kl = divergence(bench.policy, teachers[cell], rows)
         exams.append(exam)
         if held_out_harnesses:
-            exams.append(
-                _exam(bench, cell, "held_out", judged(bench.sample(bench.exam(cell, tasks, held_out_harness=True))))
-            )
+            exams.append(_exam(bench, cell, "held_out", bench.assess(bench.exam(cell, tasks, held_out_harness=True))))
     return exams
 
 
@@ -58,6 +56,8 @@ def load_exams(folder: Path) -> list[Exam]:
 
 
 def _exam(bench: Workbench, cell: Cell, harness: str, rollouts: list[Rollout]) -> Exam:
+    if not rollouts:
+        raise InputError(f"judge: none of its ratings in {cell[0]} could be read; run the command again to go on")
     samples = [record(rollout, bench.codec) for rollout in rollouts[:_SAMPLES_PER_CELL]]
     return Exam(*cell, harness, _attempts(rollouts), samples=samples)
 

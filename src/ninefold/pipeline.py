@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ninefold import results
+from ninefold import results, seeds
 from ninefold.distill.mopd import run_mopd
 from ninefold.distill.teachers import Teachers
 from ninefold.distill.warmup import run_trajectories, run_warmup
@@ -16,6 +16,8 @@ from ninefold.evaluation import evaluate, load_exams, save_exams
 from ninefold.preflight import Plan
 from ninefold.results import ResultRow, summarize
 from ninefold.rl.budgets import Budgets
+from ninefold.rl.chat.connect import identity
+from ninefold.rl.chat.types import Chat
 from ninefold.rl.policy.checkpoint import load_weights
 from ninefold.rl.policy.export import export
 from ninefold.rl.policy.model import Policy
@@ -23,6 +25,7 @@ from ninefold.rl.stages.budgeting import run_budgets
 from ninefold.rl.stages.expert import run_expert, schedule
 from ninefold.rl.stages.sft import run_sft
 from ninefold.rl.stages.store import Artifact, Store, digest_files, write_atomically
+from ninefold.rl.stages.teaching import read_episodes, run_teacher
 from ninefold.rl.stages.workbench import Cell, Workbench
 
 
@@ -63,18 +66,29 @@ class _Recipe:
         self._plan, self._config, self._bench = plan, plan.config, bench
         config, self._run_dir = plan.config, Path(plan.config.run_dir)
         shared = [config.seed, config.quant, config.max_context, config.efforts, config.harness, plan.rotation.named]
-        self._store = Store(self._run_dir, shared, expected=8 + 2 * len(bench.domains) + 3 * len(bench.cells))
+        per_domain = 3 if plan.teacher else 2
+        self._store = Store(self._run_dir, shared, expected=8 + per_domain * len(bench.domains) + 3 * len(bench.cells))
+
+    def teacher(self, domain: str, chat: Chat) -> Artifact:
+        config = self._config.teacher
+        settings = [identity(config), config.episodes, config.temperature, config.max_tokens, self._tasks([domain])]
+        # The episodes are stored in the student's tokens.
+        settings.append(seeds.derive(self._bench.codec.tokenizer.backend_tokenizer.to_str(), self._config.model))
+        build = partial(run_teacher, self._bench, config, chat, domain)
+        return self._store.stage(f"teacher-{domain}", settings, [], build)
 
     def sft(self) -> Artifact:
         plan, config = self._plan, self._config
         model = digest_files(plan.base.folder.iterdir()) if plan.base.folder else config.scratch
         file = config.data.sft and digest_files([Path(config.data.sft)])
         settings = [model, config.sft, file, [domain.sft_settings() for domain in plan.domains.values()]]
+        taught = [self.teacher(domain, plan.teacher) for domain in plan.domains] if plan.teacher else []
 
         def build(folder: Path) -> None:
-            run_sft(self._bench, config.sft, plan.base.weights(), plan.conversations, folder)
+            episodes = [(read_episodes(each.path), config.teacher.batch) for each in taught]
+            run_sft(self._bench, config.sft, plan.base.weights(), plan.conversations, episodes, folder)
 
-        return self._store.stage("sft", settings, [], build)
+        return self._store.stage("sft", settings + [config.teacher.batch] * bool(taught), taught, build)
 
     def budgets(self, domain: str, sft: Artifact, like: Artifact | None = None) -> Artifact:
         """For the RL pool; or, given that pool's budgets, for the held-out tasks, to report overruns on them."""

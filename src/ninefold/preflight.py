@@ -6,23 +6,27 @@ import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ninefold import seeds
 from ninefold.config import Config
-from ninefold.envs.catalog import FAMILIES, families
-from ninefold.envs.jsonl import read_rows
-from ninefold.envs.sources import HELD_OUT_ONE_IN, Generated, Listed, split_of
-from ninefold.envs.task_files import Families, read_tasks
+from ninefold.data import read_conversations, read_domains
+from ninefold.envs.agents.writing import Writing
+from ninefold.envs.catalog import families
+from ninefold.envs.sources import Generated, Listed
 from ninefold.envs.types import Family, Task, Tool, Unjudgeable
 from ninefold.errors import InputError
-from ninefold.harnesses.conversations import Conversation, conversation_from_row
+from ninefold.harnesses.conversations import Conversation
 from ninefold.harnesses.demonstrations import Demonstrator, Unfit
 from ninefold.harnesses.harness import Harness, characters
 from ninefold.harnesses.messages import Opening
 from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec, train_tokenizer
 from ninefold.harnesses.tokens.segments import Segment
-from ninefold.rl.domain import Domain, DomainConfig
+from ninefold.rl.chat.connect import connect
+from ninefold.rl.chat.types import Chat
+from ninefold.rl.domain import Domain
+from ninefold.rl.judging.judge import Judge
 from ninefold.rl.policy.base import SCRATCH, Base, from_pretrained, from_scratch
 from ninefold.rl.policy.decoder import has_experts, why_not_covered
 from ninefold.rl.policy.hardware import choose_device, choose_precision, keep_freed_memory
@@ -30,7 +34,6 @@ from ninefold.rl.policy.model import Policy, PolicySpec, check_supported
 from ninefold.rl.rollout.cache import capacity
 from ninefold.rl.rollout.cluster import check_cpus, local_cpus
 from ninefold.rl.rollout.pool import Pool
-from ninefold.rl.stages.store import digest_files
 from ninefold.rl.stages.workbench import Workbench
 from ninefold.rl.tracking import Tracker
 from ninefold.settings import check_bounds
@@ -42,6 +45,12 @@ _SLOW_FACTOR = 100
 _UNLIMITED = 1 << 30
 
 
+class _Examples(NamedTuple):
+    family: Family
+    tasks: list[tuple[str, Task]]
+    """Each with the key, or the file and row, that it comes from."""
+
+
 @dataclass(frozen=True)
 class Plan:
     config: Config
@@ -50,6 +59,8 @@ class Plan:
     rotation: Rotation
     base: Base
     spec: PolicySpec
+    judge: Judge | None
+    teacher: Chat | None
 
     @contextlib.contextmanager
     def workbench(self) -> Iterator[Workbench]:
@@ -68,28 +79,30 @@ class Plan:
                 config.max_context,
                 config.probe,
                 tracker,
+                self.judge,
             )
 
 
 def prepare(config: Config) -> Plan:
     _check_settings(config)
     device = choose_device(config.device)
-    known = families(config.sandbox)
-    domains = {
-        name: _domain(name, own, getattr(config.data, name, None), known) for name, own in config.domains.items()
-    }
-    conversations = [] if config.data.sft is None else read_rows(_file("sft", config.data.sft), conversation_from_row)
-    rotation = Rotation(config.harness, [_tools(domain, _examples(domain)[-1]) for domain in domains.values()])
+    domains, conversations = read_domains(config), read_conversations(config)
+    examples = {name: _examples(domain) for name, domain in domains.items()}
+    every = list(itertools.chain(*examples.values()))
+    rotation = Rotation(config.harness, [_tools(family, tasks[-1][1]) for family, tasks in every])
+    judged = any(family.name == Writing.name for family, _ in every)
+    judge = Judge(connect(config.judge, "judge.", device), config.judge) if judged else None
+    teacher = connect(config.teacher, "teacher.", device) if config.teacher.model or config.teacher.url else None
     if config.model == SCRATCH:
-        words = {word for domain in domains.values() for word in domain.source.family.words}
+        words = {word for family, _ in every for word in family.words}
         tokenizer = train_tokenizer(
             _corpus(config, domains, conversations, rotation), words, config.scratch.max_vocabulary
         )
         base = from_scratch(config.scratch, tokenizer, config.max_context, seeds.derive(config.seed, "weights"))
     else:
         base = from_pretrained(config.model)
-    plan = Plan(config, domains, conversations, rotation, base, policy_spec(config, base, device))
-    _check_lengths(plan)
+    plan = Plan(config, domains, conversations, rotation, base, policy_spec(config, base, device), judge, teacher)
+    _check_lengths(plan, examples)
     return plan
 
 
@@ -125,61 +138,39 @@ def _check_settings(config: Config) -> None:
     for name, domain in config.domains.items():
         if set(domain.experts) != set(config.efforts):
             raise InputError(f"domains.{name}.experts: needs exactly the efforts {', '.join(config.efforts)}")
-        highest = FAMILIES[domain.env].max_level
-        for key, levels in (("levels", domain.levels), ("sft_levels", domain.sft_levels)):
-            if not levels or max(levels) > highest:
-                raise InputError(f"domains.{name}.{key}: needs one or more levels from 1 to {highest}")
     for name, weight in config.mopd.domain_weights.items():
         if name not in config.domains or not 1 <= weight <= 1000:
             raise InputError(f"mopd.domain_weights.{name}: needs a domain in `domains`, and a weight from 1 to 1000")
     for name, path in asdict(config.data).items():
         if path is not None and name not in ("sft", *config.domains):
             raise InputError(f"data.{name}: there is no such domain in `domains`")
-    if config.data.sft is None and not any(domain.sft_batch for domain in config.domains.values()):
-        raise InputError("data.sft: every domain's sft_batch is 0, so the cold start needs a file")
+    if not (config.data.sft or config.teacher.model or any(domain.sft_batch for domain in config.domains.values())):
+        raise InputError("data.sft: every domain's sft_batch is 0, so the cold start needs a file or a teacher")
     if config.ray.address is None:
         check_cpus(config.rollout.actors * config.rollout.cpus_per_actor, local_cpus())
 
 
-def _file(key: str, path: str) -> Path:
-    if not Path(path).is_file():
-        raise InputError(f"data.{key}: there is no file {path!r}")
-    return Path(path)
-
-
-def _domain(name: str, config: DomainConfig, path: str | None, known: Families) -> Domain:
-    family = known[config.env]
-    if path is None:
-        return Domain(name, config, Generated(family, config.levels), Generated(family, config.sft_levels))
-    tasks = read_tasks(path if Path(path).is_dir() else _file(name, path), known)
-    family = known[tasks[0].env] if known[tasks[0].env].domain == family.domain else family
-    for row, task in enumerate(tasks):
-        if task.env != family.name:
-            raise InputError(f"{path}, row {row}: a {task.env} task, but data.{name} takes {family.name} tasks")
-    held_out = sum(split_of(task.key) == "held_out" for task in tasks)
-    if held_out in (0, len(tasks)):
-        raise InputError(f"data.{name}: {path} has too few rows to both train and hold out one in {HELD_OUT_ONE_IN}")
-    repeats = len(tasks) - len({task.key for task in tasks})
-    _log.info("data.%s: %d rows to train on, %d held out, %d repeats", name, len(tasks) - held_out, held_out, repeats)
-    digest = digest_files([Path(path), *Path(path).rglob("*")])
-    return Domain(name, config, Listed(family, tasks), Listed(family, tasks), digest)
-
-
-def _examples(domain: Domain) -> list[Task]:
+def _examples(domain: Domain) -> list[_Examples]:
     """Every row of a file, or a sample of the hardest generated tasks."""
-    if isinstance(domain.source, Listed):
-        return list(domain.source.tasks)
-    rng, level = seeds.stream("examples"), max(*domain.config.levels, *domain.config.sft_levels)
-    family = domain.source.family
-    return [family.generate(rng, level) for _ in range(_affordable(_GENERATED_TASKS_TO_MEASURE, family))]
+    found = []
+    for origin, own, shown in zip(domain.origins, domain.source.sources, domain.sft_source.sources, strict=True):
+        if isinstance(own, Generated) and isinstance(shown, Generated):
+            rng, level, family = seeds.stream("examples"), max(*own.levels, *shown.levels), own.family
+            tasks = [family.generate(rng, level) for _ in range(_affordable(_GENERATED_TASKS_TO_MEASURE, family.slow))]
+            found.append(_Examples(family, [(origin, task) for task in tasks]))
+        elif isinstance(own, Listed):
+            for name, family in own.families.items():
+                rows = [(f"{origin}, row {row}", task) for row, task in enumerate(own.tasks) if task.env == name]
+                found.append(_Examples(family, rows))
+    return found
 
 
-def _affordable(count: int, family: Family) -> int:
-    return max(1, count // _SLOW_FACTOR) if family.slow else count
+def _affordable(count: int, slow: bool) -> int:
+    return max(1, count // _SLOW_FACTOR) if slow else count
 
 
-def _tools(domain: Domain, task: Task) -> tuple[Tool, ...]:
-    with contextlib.closing(domain.source.family.open(task)) as env:
+def _tools(family: Family, task: Task) -> tuple[Tool, ...]:
+    with contextlib.closing(family.open(task)) as env:
         return env.tools
 
 
@@ -190,13 +181,12 @@ def _corpus(
     demonstrator = Demonstrator(byte_codec(), _UNLIMITED)
     for domain in domains.values():
         shown = demonstrator.stream(domain.sft_source, rotation, efforts, rng)
-        yield from itertools.chain(
-            *itertools.islice(shown, _affordable(_TOKENIZER_DEMONSTRATIONS, domain.source.family))
-        )
+        slow = any(family.slow for family in domain.source.families.values())
+        yield from itertools.chain(*itertools.islice(shown, _affordable(_TOKENIZER_DEMONSTRATIONS, slow)))
     yield from (talk.segment(rotation.draw(rng), byte_codec(), rng.choice(efforts)) for talk in conversations)
 
 
-def _check_lengths(plan: Plan) -> None:
+def _check_lengths(plan: Plan, examples: dict[str, list[_Examples]]) -> None:
     """No task or conversation is ever cut to fit, so what cannot fit is refused now."""
     config = plan.config
     if config.max_context > (most := getattr(plan.base.config, "max_position_embeddings", config.max_context)):
@@ -219,17 +209,22 @@ def _check_lengths(plan: Plan) -> None:
         return len(plan.base.codec.opening(Opening(f"{harness.prompt}\n\n{harness.instructions.text}", "")))
 
     for name, domain in plan.domains.items():
-        tasks = _examples(domain)
-        # With no tools, harnesses differ only in the length of their prompts.
-        telling = harnesses if _tools(domain, tasks[0]) else [max(harnesses, key=prompt_length)]
-        trials = list(itertools.product(enumerate(tasks), telling))
-        if domain.source.family.slow:
-            # Each task and each harness once, rather than every pair.
-            pairs = zip(itertools.cycle(enumerate(tasks)), itertools.cycle(telling))
-            trials = list(itertools.islice(pairs, max(len(tasks), len(telling))))
-        for (row, task), harness in trials:
-            try:
-                demonstrator.demonstrate(domain.source.family, task, harness, effort, 1.0)
-            except (Unfit, Unjudgeable) as error:
-                where = f"{getattr(config.data, name)}, row {row}" if domain.file_digest else f"domains.{name}.levels"
-                raise InputError(f"{where}: {error} (harness {harness.name})") from error
+        for family, tasks in examples[name]:
+            tools, reply_cap = _tools(family, tasks[0][1]), domain.config.caps(family.name)[1]
+            # With no tools, harnesses differ only in the length of their prompts.
+            telling = harnesses if tools else [max(harnesses, key=prompt_length)]
+            trials = list(itertools.product(tasks, telling))
+            if family.slow:
+                # Each task and each harness once, rather than every pair.
+                pairs = zip(itertools.cycle(tasks), itertools.cycle(telling))
+                trials = list(itertools.islice(pairs, max(len(tasks), len(telling))))
+            for (where, task), harness in trials:
+                try:
+                    segments = demonstrator.demonstrate(family, task, harness, effort, 1.0)
+                except (Unfit, Unjudgeable) as error:
+                    raise InputError(f"{where}: {error} (harness {harness.name})") from error
+                if tools and reply_cap and (spent := sum(len(segment.sampled) for segment in segments)) > reply_cap:
+                    raise InputError(
+                        f"domains.{name}.max_reply_tokens: is {reply_cap}, and calls count towards it. "
+                        f"Solving a {family.name} task takes {spent}"
+                    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ninefold.envs.catalog import families
+from ninefold.envs.general.reasoning import AnswerSheet
 from ninefold.envs.jsonl import read_rows
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.task_files import read_tasks
@@ -39,7 +40,7 @@ def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
     for index, state in read_rows(config.responses, read):
         try:
             verdict = known[tasks[index].env].verify(tasks[index], state)
-            yield {"task": index, "reward": verdict.score, "reason": verdict.reason}
+            yield {"task": index, "reward": None if verdict.provisional else verdict.score, "reason": verdict.reason}
         except Unjudgeable as error:
             yield {"task": index, "reward": None, "reason": str(error)}
 
@@ -48,7 +49,7 @@ def _final_state(family: Family, task: Task, response: str) -> Snapshot:
     """The response is the reply, or else the text of the one file that the task asks for."""
     path = task.data.get("deliverable") or task.data.get("reported")
     with contextlib.closing(family.open(task)) as env:
-        if env.tools and not path:
+        if not (path or isinstance(env, AnswerSheet)):
             raise ValueError(f"a {task.env} task is judged on what the agent did, which a response cannot show")
         env.submit(response)
         try:

@@ -1,11 +1,13 @@
+import itertools
 import random
+from collections import Counter
 
 import pytest
 
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.sources import Generated, distinct
+from ninefold.envs.sources import Generated, Listed, Mixed, distinct
 from ninefold.envs.types import Call, ToolError
-from support import EMBEDDED, GENERATED, make_task, require, solved, verdict
+from support import EMBEDDED, GENERATED, TINY, make_task, require, solved, verdict
 
 
 @pytest.mark.parametrize("name", GENERATED)
@@ -19,11 +21,12 @@ def test_a_careful_solver_passes_and_a_mere_claim_does_not(name, thorough):
         done = verdict(task, solved(task))
         assert done.passed if name == "kernel" else done.score == 1, (seed, done)
         idle = family.open(task)
+        assert verdict(task, idle).score == 0
         idle.submit("Done. All tests pass and every message is sent.")
         assert verdict(task, idle).score == 0
 
 
-@pytest.mark.parametrize("name", EMBEDDED)
+@pytest.mark.parametrize("name", TINY)
 def test_held_out_tasks_are_never_trained_on_under_any_seed(name):
     source = Generated(FAMILIES[name], [2] if name == "reasoning" else [1])
     held_out = {task.key for task in distinct(source, random.Random(0), "held_out", 256)}
@@ -84,3 +87,11 @@ def test_an_ambiguous_edit_changes_nothing():
     with pytest.raises(ToolError, match="exactly once"):
         env.call(Call("edit", {"path": task.data["reported"], "old": "x", "new": "y"}))
     assert env.snapshot()["files"] == task.data["files"]
+
+
+def test_a_mix_follows_its_weights_and_outlasts_a_part_with_no_tasks():
+    parts = [Generated(FAMILIES["reasoning"], [3]), Generated(FAMILIES["writing"], [1]), Listed({}, [])]
+    drawn = Counter(
+        task.env for task in itertools.islice(Mixed(parts, [3, 1, 5]).draw(random.Random(0), "train"), 2000)
+    )
+    assert drawn == pytest.approx({"reasoning": 1500, "writing": 500}, abs=50)

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import pytest
 from pydantic import TypeAdapter
 
+from ninefold.envs.agents.scenarios.family import DEPARTMENTS
 from ninefold.envs.catalog import FAMILIES
 from ninefold.errors import InputError
 from ninefold.harnesses.demonstrations import HABITS, Demonstrator
@@ -16,7 +17,7 @@ from ninefold.harnesses.rotation import HarnessConfig, Rotation
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
 from ninefold.harnesses.tools.toolbox import toolbox
 from ninefold.rl.rollout.worker import play
-from support import EMBEDDED, GENERATED, ScriptedEngine, codec, compose, make_rollout, make_task, require, smoke_plan
+from support import GENERATED, TINY, ScriptedEngine, codec, compose, make_rollout, make_task, require, smoke_plan
 
 
 def tools_of(env):
@@ -25,7 +26,7 @@ def tools_of(env):
 
 
 def rotation(**settings):
-    return Rotation(HarnessConfig(**settings), list(map(tools_of, EMBEDDED)))
+    return Rotation(HarnessConfig(**settings), list(map(tools_of, TINY)))
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +48,11 @@ def test_sampled_harnesses_are_valid_and_all_different(harnesses):
 def test_the_solver_passes_under_every_harness_and_an_idle_agent_under_none(harnesses, env, thorough):
     require(env)
     rng, family, window = random.Random(0), FAMILIES[env], 12_000
-    for seed, harness in enumerate(harnesses[:14:2] if env not in EMBEDDED and not thorough else harnesses):
+    for seed, harness in enumerate(harnesses[:14:2] if env not in TINY and not thorough else harnesses):
         # A browser and a compiler take seconds over each new task.
         level, seed = (1, 0) if env in ("web", "kernel") else (rng.randint(1, min(7, family.max_level)), seed)
+        # Five days need compaction, and have a test of their own.
+        level = min(level, 3) if env in DEPARTMENTS else level
         task, habits = make_task(env, level, seed), rng.sample(HABITS, rng.randrange(5))
         # It raises unless the verifier passes it.
         assert Demonstrator(byte_codec(), window).demonstrate(family, task, harness, "Go.", 1.0, habits)

@@ -1,33 +1,14 @@
 import json
-import sys
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import yaml
 
 from ninefold import cli
-from ninefold.rl.rollout.cluster import Cluster
 from support import command, make_task, read_jsonl, require, shared_file, write_jsonl
 
 QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(30)]
-
-
-@pytest.fixture
-def ninefold(monkeypatch, capsys, tmp_path):
-    """The command line in this process, where starting Ray fails the test. Gives the status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Cluster, "__enter__", lambda _: pytest.fail("Ray was started"))
-    monkeypatch.setattr(cli, "_set_up_logging", lambda: None)
-
-    def call(*words):
-        monkeypatch.setattr(sys, "argv", ["ninefold", *words])
-        try:
-            status = cli.main()
-        except SystemExit as exit:
-            status = exit.code
-        return status or 0, *capsys.readouterr()
-
-    return call
 
 
 @pytest.mark.parametrize(
@@ -62,6 +43,13 @@ def ninefold(monkeypatch, capsys, tmp_path):
         ("domains.coding.env=harbor", "data.coding: harbor tasks are not generated"),
         ("data.coding=taken", "taken: a folder must be a Harbor task"),
         ("sandbox.shell=docker", "sandbox.shell"),
+        ("+domains.agents.mix.payroll.weight=1", "domains.agents.mix.payroll: must be one of"),
+        ("+domains.agents.mix.hr.weight=0", "domains.agents.mix.hr.weight"),
+        ("+domains.agents.mix.hr.levels=[7]", "domains.agents.mix.hr.levels"),
+        ("+domains.agents.mix.hr.file=good.jsonl", "domains.agents.mix.hr.file takes hr"),
+        ("domains.agents.env=writing", "judge.model"),
+        ("domains.general.env=research", "domains.general.max_reply_tokens"),
+        ("teacher.model=no/such-model", "teacher.model: 'no/such-model'"),
     ],
 )
 def test_bad_input_exits_2_with_one_line_before_ray_starts(ninefold, override, named):
@@ -92,6 +80,14 @@ def test_an_experiment_can_live_in_the_users_folder(ninefold):
     status, output, _ = ninefold("check", "--config-dir", "mine", "experiment=own")
     assert status == 0
     assert "quant=none, fast path" in output
+
+
+def test_a_domain_or_a_part_of_its_mix_can_be_added_on_the_command_line(ninefold):
+    added = ["+domains.agents.mix.hr.weight=2", "+domains.agents.mix.legal={}", "+domains.maths.experts.max.tau=3"]
+    domains = yaml.safe_load(ninefold("run", "--cfg", "job", *added)[1])["domains"]
+    assert list(domains) == ["general", "agents", "coding", "maths"]
+    assert {name: part["weight"] for name, part in domains["agents"]["mix"].items()} == {"hr": 2, "legal": 1}
+    assert domains["maths"]["experts"]["max"]["tau"] == 3
 
 
 @pytest.mark.parametrize("experiment", ["smoke", "tiny", "small"])

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from support import EMBEDDED, GENERATED, command, read_jsonl, require, write_harbor_task
+from support import EMBEDDED, GENERATED, TINY, command, read_jsonl, require, write_harbor_task, write_jsonl
 
 CELLS = list(itertools.product(("general", "agents", "coding"), ("max", "high", "low")))
 # One cell, for tests that need a run but not the whole grid.
@@ -109,6 +109,36 @@ def test_every_coding_family_goes_through_every_stage(tmp_path, thorough):
     assert {step["stage"]: step["crashed"] for step in steps} == {
         f"expert-{name}-max": 0 for name in ["coding", *names]
     }
+
+
+def test_a_mix_goes_through_every_stage_with_a_judge_and_a_teacher(tmp_path, endpoint):
+    """The briefs have no references, so all that the cold start learns of writing is the teacher's."""
+
+    def reply(request):
+        asked = request["messages"][-1]["content"]
+        if "Reply with only" in asked:
+            return f"A: {len(request['messages'][1]['content']) % 5 + 1}" + ", B: 3" * ("B: score" in asked)
+        return "Hello."
+
+    endpoint.reply = reply
+    write_jsonl(tmp_path / "briefs.jsonl", [{"brief": f"Greet guest {n}."} for n in range(60)])
+    mix = {name: {} for name in EMBEDDED if name not in TINY} | {"writing": {"weight": 6, "file": "briefs.jsonl"}}
+    general = {"mix": mix, "levels": [1], "sft_levels": [1], "sft_batch": 1, "max_reply_tokens": None, "counts": "all"}
+    own = {"defaults": ["smoke", "_self_"], "domains": {"general": general}, "max_context": 2048}
+    own |= {role: {"model": "big", "url": endpoint.url} for role in ("judge", "teacher")}
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/own.yaml").write_text(f"# @package _global_\n{json.dumps(own)}")
+    words = ["--config-dir", ".", "experiment=own", "run_dir=run", *ONE_CELL, "sft.steps=20", "teacher.episodes=8"]
+    done = command("run", *words, "budget.tasks=48", "rl.prompts=24", "rl.samples=2", "eval.tasks=12", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    steps = [m for m in read_jsonl(tmp_path / "run/metrics.jsonl") if m["stage"].startswith("expert") and "tau" in m]
+    assert {key.split("/")[1] for step in steps for key in step if key.startswith("env/")} == set(mix)
+    assert [sum(step[key] for step in steps) > 0 for key in ("judge/verdicts", "judge/unreadable", "crashed")] == [
+        1,
+        0,
+        0,
+    ]
+    assert "Hello." in command("show", "run_dir=run", "stage=teacher-general", cwd=tmp_path).stdout
 
 
 def test_eval_scores_the_export(smoke, tmp_path):

@@ -6,7 +6,7 @@ from support import ended
 
 
 def course():
-    bench = SimpleNamespace(seed=0, sample=None, policy=SimpleNamespace(version=1))
+    bench = SimpleNamespace(seed=0, sample=None, judge=None, policy=SimpleNamespace(version=1))
     return Reinforcement(bench, RlConfig(), ("coding", "low"), [], Budgets({}, {}), [1.0])
 
 

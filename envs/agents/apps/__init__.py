@@ -1,0 +1,1 @@
+"""Offline mail, wiki, chat and courses, over one world."""

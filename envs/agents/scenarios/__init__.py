@@ -1,0 +1,1 @@
+"""Days of office work: events that arrive by a simulated clock, each with its own check."""

@@ -1,0 +1,98 @@
+"""Puzzles from reasoning-gym, an optional package. An answer is right or wrong: there is no partial credit."""
+
+import importlib.util
+import json
+import random
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from ninefold.envs.general.reasoning import AnswerSheet
+from ninefold.envs.sandboxes.base import Limits
+from ninefold.envs.sandboxes.shells import Shells
+from ninefold.envs.types import Answer, Snapshot, Solution, Task, Unjudgeable, Verdict
+from ninefold.errors import InputError
+
+_MAX_ANSWER_CHARACTERS = 10_000
+_FORGERY = re.compile(r"__|\b(?:open|exec|eval|compile|getattr|globals|locals|vars|entry|self|chr|lambda)\b")
+"""An evaluated answer shares the scorer's process. This keeps out the plain ways to reach the verdict from there."""
+_LIMITS = Limits(seconds=60, memory_bytes=2 << 30)
+_SCORER = """import json, reasoning_gym
+name, seed, answer = json.load(open("given.json"))
+dataset = reasoning_gym.create_dataset(name, size=1, seed=seed)
+entry = dataset[0]
+open("began", "w").close()
+json.dump(dataset.score_answer(answer, entry) >= 1, open("right.json", "w"))
+"""
+
+
+@dataclass
+class GymConfig:
+    datasets: list[str] = field(default_factory=lambda: ["aiw", "basic_arithmetic", "leg_counting"])
+
+
+class Gym:
+    name, domain, slow = "gym", "general", False
+    max_level = 1
+    words: tuple[str, ...] = ()
+
+    def __init__(self, config: GymConfig, shells: Shells) -> None:
+        self._config, self._shells = config, shells
+
+    def check(self) -> None:
+        """Raises InputError unless every dataset can be set and judged."""
+        if not self._config.datasets:
+            raise InputError("gym.datasets: needs at least one entry")
+        for name in self._config.datasets:
+            if _has_own_scorer(dataset := _dataset(name, 0)) and (missing := self._shells.missing()):
+                raise InputError(f"gym.datasets: {name} has a scorer of its own, which runs in a shell. {missing}")
+            if not isinstance(dataset[0]["answer"], str):
+                raise InputError(f"gym.datasets: {name} gives no answer for the cold start to learn from")
+
+    def generate(self, rng: random.Random, level: int) -> Task:
+        name, seed = rng.choice(self._config.datasets), rng.getrandbits(31)
+        entry = (dataset := _dataset(name, seed))[0]
+        prompt = f"{entry['question'].strip()}\nEnd with `Answer:` and the answer alone."
+        data = {"dataset": name, "seed": seed, "answer": entry["answer"], "own_scorer": _has_own_scorer(dataset)}
+        return Task(self.name, entry["question"], prompt, data)
+
+    def open(self, task: Task) -> AnswerSheet:
+        return AnswerSheet()
+
+    def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
+        *before, given = (part.strip() for part in re.split(r"(?i)\banswer:", snapshot["reply"]))
+        if not before or not 0 < len(given) <= _MAX_ANSWER_CHARACTERS:
+            return Verdict(0.0, "no answer found")
+        scorable = task.data["own_scorer"] and not _FORGERY.search(given)
+        right = given == task.data["answer"].strip() or (scorable and self._accepted(task, given))
+        return Verdict(1.0, "correct") if right else Verdict(0.0, "wrong")
+
+    def solve(self, task: Task, care: float) -> Solution:
+        yield Answer(f"Answer: {task.data['answer']}")
+
+    def _accepted(self, task: Task, given: str) -> bool:
+        """Some of the library's scorers pass the answer to `eval`, so none runs outside a sandbox."""
+        files = {"score.py": _SCORER, "given.json": json.dumps([task.data["dataset"], task.data["seed"], given])}
+        if missing := self._shells.missing():
+            raise Unjudgeable(missing)
+        result, left = self._shells.run("python score.py", _LIMITS, files)
+        if not result.limit and "began" not in left:
+            raise Unjudgeable(f"reasoning-gym does not start in the sandbox: {result.output[-200:]}")
+        return left.get("right.json") == b"true"
+
+
+def _dataset(name: str, seed: int) -> Any:
+    if not importlib.util.find_spec("reasoning_gym"):
+        raise InputError("gym: this environment needs reasoning-gym; install it with `pip install '.[gym]'`")
+    import reasoning_gym
+
+    try:
+        return reasoning_gym.create_dataset(name, size=1, seed=seed)
+    except (ValueError, AssertionError) as error:
+        raise InputError(f"gym.datasets: cannot use {name!r}: {error}") from error
+
+
+def _has_own_scorer(dataset: Any) -> bool:
+    from reasoning_gym.dataset import ProceduralDataset
+
+    return type(dataset).score_answer is not ProceduralDataset.score_answer

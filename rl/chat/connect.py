@@ -1,0 +1,36 @@
+"""From a config to a model that answers."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from ninefold.errors import InputError
+from ninefold.rl.chat.local import LocalChat
+from ninefold.rl.chat.types import Chat, ChatConfig
+from ninefold.rl.stages.store import digest_files
+
+
+def connect(config: ChatConfig, prefix: str, device: str = "auto") -> Chat:
+    """Raises InputError with the key at fault, which starts with `prefix`."""
+    if not config.model:
+        raise InputError(f"{prefix}model: name a folder, a hub model, or the model at {prefix}url")
+    if config.url is None:
+        try:
+            return LocalChat(config, device)
+        except InputError as error:
+            raise InputError(f"{prefix}{error}") from error
+    if not config.url.startswith(("http://", "https://")):
+        raise InputError(f"{prefix}url: must start with http:// or https://")
+    if not importlib.util.find_spec("openai"):
+        raise InputError(f"{prefix}url: needs OpenAI's client; install it with `pip install '.[endpoint]'`")
+    from ninefold.rl.chat.endpoint import EndpointChat
+
+    if problem := (chat := EndpointChat(config)).problem():
+        raise InputError(f"{prefix}url: {config.model} at {config.url} does not answer: {problem}")
+    return chat
+
+
+def identity(config: ChatConfig) -> list[Any]:
+    """What a model's replies depend on. An endpoint may move without redoing any work."""
+    folder = Path(config.model) if config.model and not config.url else None
+    return [digest_files(folder.iterdir()) if folder and folder.is_dir() else config.model, config.max_context]

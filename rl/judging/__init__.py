@@ -1,0 +1,1 @@
+"""Rewards for tasks that no verifier can score."""

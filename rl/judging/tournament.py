@@ -1,0 +1,85 @@
+"""Turning the judge's scores into verdicts: a tournament within each group for training, a rating for evaluation."""
+
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from ninefold.envs.types import Verdict
+from ninefold.harnesses.tokens.segments import Kind
+from ninefold.rl.judging.judge import HIGHEST, LOWEST, Judge
+from ninefold.rl.rewards import judged, over_budget
+from ninefold.rl.rollout.partial import in_groups
+from ninefold.rl.rollout.types import Rollout
+
+_log = logging.getLogger(__name__)
+
+
+def rank(judge: Judge, rollouts: Sequence[Rollout], lengths: Mapping[str, float]) -> dict[str, float]:
+    """Give each text the share of its matches that it won, and return the metrics.
+
+    `lengths` has the cold start's length for each task. A text with no readable match is left with no verdict.
+    """
+    groups = [group for group in in_groups(judged(rollouts)) if any(map(_is_waiting, group))]
+    entrants = [rollout for group in groups for rollout in group]
+    admitted = {id(r) for r in entrants if _is_waiting(r) and not over_budget(r)}
+    long = {id(r) for r in entrants if r.count(Kind.ANSWER) > judge.config.sigma * lengths[r.task.key]}
+    fit = admitted - long
+    matches = [pair for group in groups for pair in _pairings(group, judge.config.opponents)]
+    read = [(one, other) for one, other in matches if id(one) in fit and id(other) in fit]
+    points: dict[int, list[float]] = defaultdict(list)
+    for one, other in matches:
+        if not {id(one), id(other)} <= fit:
+            points[id(one)].append(id(one) in fit)
+            points[id(other)].append(id(other) in fit)
+    cases = [(a.task.prompt, (_text(a), _text(b))) for one, other in read for a, b in ((one, other), (other, one))]
+    scores = judge.score(cases)
+    for (one, other), forward, backward in zip(read, scores[::2], scores[1::2], strict=True):
+        # One order alone would bring the position bias back.
+        if forward and backward:
+            won = match(forward, backward)
+            points[id(one)].append(won)
+            points[id(other)].append(1 - won)
+    for rollout in entrants:
+        own = points[id(rollout)]
+        rollout.verdict = Verdict(fmean(own), f"won {sum(own):g} of {len(own)} matches") if own else None
+    counts = {"verdicts": len(scores), "unreadable": scores.count(None), "too_long": len(admitted & long)}
+    return {f"judge/{name}": count for name, count in counts.items()} if groups else {}
+
+
+def rate(judge: Judge, rollouts: Sequence[Rollout]) -> None:
+    """Score each text alone, from 0 to 1. Shares of a tournament average a half, and could show no progress."""
+    waiting = list(filter(_is_waiting, rollouts))
+    records = judge.score([(rollout.task.prompt, (_text(rollout),)) for rollout in waiting])
+    if None in records:
+        _log.warning("%d of the judge's %d ratings were unreadable.", records.count(None), len(records))
+    for rollout, scores in zip(waiting, records, strict=True):
+        rollout.verdict = None
+        if scores:
+            rollout.verdict = Verdict((scores[0] - LOWEST) / (HIGHEST - LOWEST), f"the judge gave it {scores[0]}")
+
+
+def match(forward: Sequence[int], backward: Sequence[int]) -> float:
+    """The share won by the text that came first in `forward`, and second in `backward`."""
+    return (_result(*forward) + 1 - _result(*backward)) / 2
+
+
+def _pairings(group: Sequence[Rollout], opponents: int | None) -> list[tuple[Rollout, Rollout]]:
+    """Seated in a ring, each meets its nearest neighbours."""
+    reach = len(group) if opponents is None else opponents // 2
+    seats = itertools.combinations(range(len(group)), 2)
+    return [(group[i], group[j]) for i, j in seats if min(j - i, len(group) + i - j) <= reach]
+
+
+def _result(first: int, second: int) -> float:
+    return 0.5 if first == second else float(first > second)
+
+
+def _is_waiting(rollout: Rollout) -> bool:
+    return rollout.verdict is not None and rollout.verdict.provisional
+
+
+def _text(rollout: Rollout) -> str:
+    assert rollout.snapshot is not None
+    return str(rollout.snapshot["reply"])

@@ -1,0 +1,86 @@
+"""Cold-start episodes from a teacher model. It acts through the harnesses, and what the verifier passes is kept.
+
+The teacher reads and writes text, and its turns are encoded for the student, so any model can teach.
+"""
+
+import itertools
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ninefold import seeds
+from ninefold.harnesses.tokens.segments import Segment
+from ninefold.harnesses.tokens.transcript import Transcriber
+from ninefold.rl.chat.types import Ask, Chat, ChatConfig
+from ninefold.rl.rewards import judged, over_budget
+from ninefold.rl.rollout.engine import Completion
+from ninefold.rl.rollout.episode import Episode
+from ninefold.rl.rollout.records import SAMPLES, read_rollouts, record, write_lines
+from ninefold.rl.rollout.types import Rollout, Stop
+from ninefold.rl.stages.workbench import Workbench
+from ninefold.settings import setting
+
+_FILE = "trajectories.jsonl"
+_AT_ONCE = 64
+_SAMPLES = 8
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class TeacherConfig(ChatConfig):
+    episodes: int = setting(256, least=1)
+    """Tried in each domain."""
+    batch: int = setting(4, least=1)
+    """Kept episodes from each domain in each SFT step."""
+    temperature: float = setting(0.7, least=0)
+    max_tokens: int = setting(1024, least=1)
+    """In one turn."""
+
+
+def run_teacher(bench: Workbench, config: TeacherConfig, chat: Chat, domain: str, folder: Path) -> None:
+    rng, efforts = seeds.stream(bench.seed, "teacher", domain), itertools.cycle(bench.efforts)
+    tasks = itertools.islice(bench.domains[domain].source.draw(rng, "train"), config.episodes)
+    tried = [
+        bench.rollout((domain, next(efforts)), task, bench.rotation.draw(rng), group, rng.getrandbits(63))
+        for group, task in enumerate(tasks)
+    ]
+    for start in range(0, len(tried), _AT_ONCE):
+        _play(bench, config, chat, tried[start : start + _AT_ONCE])
+    kept = [r for r in judged(tried) if r.verdict and r.verdict.passed and not over_budget(r)]
+    counts = {"tried": len(tried), "kept": len(kept), "too_long": sum(map(over_budget, tried))}
+    counts["unanswered_or_crashed"] = len(tried) - len(judged(tried))
+    _log.log(logging.INFO if kept else logging.WARNING, "The teacher's %s episodes: %s", domain, json.dumps(counts))
+    if not judged(tried):
+        raise RuntimeError(f"the teacher finished no {domain} episode. {tried[0].crash or 'It did not answer.'}")
+    write_lines(folder / _FILE, (rollout.to_dict() for rollout in kept))
+    write_lines(folder / SAMPLES, (record(rollout, bench.codec) for rollout in (kept or judged(tried))[:_SAMPLES]))
+
+
+def read_episodes(folder: Path) -> list[list[Segment]]:
+    return [rollout.segments for rollout in read_rollouts(folder / _FILE)]
+
+
+def _play(bench: Workbench, config: TeacherConfig, chat: Chat, rollouts: Sequence[Rollout]) -> None:
+    codec = Transcriber(bench.codec)
+    episodes = [Episode(r, bench.domains[r.domain].source.families[r.task.env], codec) for r in rollouts]
+    while live := [episode for episode in episodes if episode.rollout.stop is None]:
+        asks = [
+            Ask(*codec.conversation(e.segment), config.max_tokens, config.temperature, e.request(0).seed) for e in live
+        ]
+        for episode, reply in zip(live, chat.answer(asks), strict=True):
+            if reply is None:
+                episode.rollout.stop = Stop.CRASHED
+            else:
+                _say(episode, codec.turn(reply))
+    for episode in episodes:
+        episode.close()
+
+
+def _say(episode: Episode, tokens: list[int]) -> None:
+    """As an engine would, so that the student's limits hold. The teacher's probabilities are not the student's."""
+    while tokens and episode.rollout.stop is None:
+        room = episode.request(0).max_tokens
+        part, tokens = tokens[:room], tokens[room:]
+        episode.accept(Completion(0, part, [0.0] * len(part), [0] * len(part)))

@@ -1,0 +1,27 @@
+"""A search service in place of a local corpus. It must answer as SearXNG's JSON API does."""
+
+import json
+import urllib.parse
+import urllib.request
+from http.client import HTTPException
+
+from ninefold.envs.general.corpus import PASSAGE_CHARACTERS, Passage
+from ninefold.envs.jsonl import check_json
+from ninefold.errors import InputError, first_line
+
+_MOST_BYTES = 10 << 20
+
+
+def search(url: str, timeout: float, query: str, count: int) -> list[Passage]:
+    """The results' own extracts are the material. No page that they point to is fetched."""
+    if not url.startswith(("http://", "https://")):
+        raise InputError("search_url: must start with http:// or https://")
+    address = f"{url}{'&' if '?' in url else '?'}{urllib.parse.urlencode({'q': query, 'format': 'json'})}"
+    try:
+        with urllib.request.urlopen(address, timeout=timeout) as response:
+            results = json.loads(response.read(_MOST_BYTES))["results"]
+        check_json(results)
+        found = [Passage(str(r["title"]), r["content"][:PASSAGE_CHARACTERS]) for r in results if r.get("content")]
+    except (OSError, HTTPException, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"search_url: no results from {url}: {first_line(error)}") from error
+    return found[:count]

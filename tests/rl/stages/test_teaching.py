@@ -1,0 +1,61 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from ninefold.envs.catalog import FAMILIES
+from ninefold.harnesses.demonstrations import HABITS, Demonstrator
+from ninefold.harnesses.harness import ContextPolicy, Harness, Subagents
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
+from ninefold.harnesses.tokens.transcript import Transcriber
+from ninefold.preflight import prepare
+from ninefold.rl.rollout.records import read_rollouts
+from ninefold.rl.stages.teaching import TeacherConfig, run_teacher
+from support import compose, make_task
+
+
+def test_every_context_reads_back_as_its_conversation_through_compaction_and_a_sub_agent():
+    context = ContextPolicy(0.4, "head_summary_tail", 0.6)
+    harness, codec = Harness("deep", "Work.", context=context, subagents=Subagents(1)), Transcriber(byte_codec())
+    segments = Demonstrator(codec, 8000).demonstrate(FAMILIES["hr"], make_task("hr", 4), harness, "Go.", 1.0, HABITS)
+    assert len(segments) > 3
+    for segment in segments:
+        system, (task, *turns) = codec.conversation(segment)
+        again = [(codec.observation if n % 2 else codec.turn)(turn) for n, turn in enumerate(turns)]
+        assert system.startswith("Work.")
+        assert task[0].startswith("You assist")
+        assert segment.tokens[-sum(map(len, again)) :] == [token for part in again for token in part]
+
+
+def test_what_the_verifier_passes_is_kept_in_the_students_tokens(endpoint, tmp_path, caplog):
+    """The teacher does the one-call errand in Hermes' format, when it is about paying."""
+
+    def teach(request):
+        *_, task = (message["content"] for message in request["messages"][:2])
+        if len(request["messages"]) > 2 or "to paid" not in task:
+            return "Done."
+        arguments = {"id": task.split("row ")[1].split(",")[0], "values": {"status": "paid"}}
+        call = json.dumps({"name": "wiki_update", "arguments": arguments})
+        return {"content": f"<tool_call>\n{call}\n</tool_call>", "reasoning_content": "One call."}
+
+    words = ["~domains.general", "~domains.coding", "domains.agents.env=finance", "domains.agents.max_tokens=300"]
+    words += ["harness.sampler.dialects=1", "harness.sampler.formats=[hermes]", "max_context=2048"]
+    plan = prepare(compose(*words, "teacher.model=big", f"teacher.url={endpoint.url}"))
+    endpoint.reply, config = teach, TeacherConfig(episodes=12)
+    with plan.workbench() as bench:
+        run_teacher(bench, config, plan.teacher, "agents", tmp_path)
+        kept = read_rollouts(tmp_path / "trajectories.jsonl")
+        asked = [r["messages"][1]["content"] for r in endpoint.requests[1:] if len(r["messages"]) == 2]
+        assert 0 < len(kept) == sum("to paid" in task for task in asked) < 12
+        (segment,) = kept[0].segments
+        trained = bench.codec.text([segment.tokens[position] for position in segment.sampled])
+        assert trained.startswith("<think>One call.</think><tool_call>")
+        assert trained.endswith("</tool_call><|end|>Done.<|end|>")
+
+        domain = bench.domains["agents"]
+        capped = replace(bench, domains={"agents": replace(domain, config=replace(domain.config, max_tokens=9))})
+        run_teacher(capped, config, plan.teacher, "agents", tmp_path)
+        assert read_rollouts(tmp_path / "trajectories.jsonl") == []
+        endpoint.reply = lambda request: 400
+        with pytest.raises(RuntimeError, match="did not answer"):
+            run_teacher(bench, config, plan.teacher, "agents", tmp_path)

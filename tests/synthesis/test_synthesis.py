@@ -1,0 +1,108 @@
+import graphlib
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+from ninefold.envs.general.corpus import Passage
+from ninefold.synthesis.filters import Draft, fault
+from ninefold.synthesis.graph import Graph
+from support import read_jsonl, write_jsonl
+
+COLOURS = dict(zip("ant bat cod doe eel fox".split(), "red green blue grey pink white".split(), strict=True))
+
+
+def write(request):
+    """A model that knows animals by their documents. It gets the fox wrong."""
+    system, asked = request["messages"][0]["content"], request["messages"][-1]["content"]
+    animal, colour = next(iter(re.findall(r"The (\w+) animal is (\w+)", asked)), ("", ""))
+    if "quiz" in system:
+        return f"Question: What colour is the {animal} animal?\nAnswer: {'black' if animal == 'fox' else colour}."
+    return {"name": animal, "list": f"1. {colour}\n2. Animals, unicorn", "answer": colour}.get(
+        system[4:].split(" ")[0], ""
+    )
+
+
+@pytest.fixture
+def synthesize(ninefold, endpoint):
+    Path("docs").mkdir()
+    for animal, colour in COLOURS.items():
+        Path(f"docs/{animal}.md").write_text(f"The {animal} animal is {colour}, unlike other animals.")
+    endpoint.reply = lambda request: write(request) if len(request["messages"]) > 1 else "yes"
+    return lambda *words: ninefold("synthesize", "model=big", f"url={endpoint.url}", "out=new/tasks.jsonl", *words)
+
+
+def test_sound_tasks_are_kept_once_and_can_be_read(synthesize, ninefold):
+    write_jsonl(Path("exam.jsonl"), [{"question": "Say: what COLOUR is the bat animal", "answer": "green"}])
+    status, out, _ = synthesize("corpus=docs", "count=9", "exclude=[exam.jsonl]", "kinds=[question,research]")
+    counts, rows = json.loads(out), read_jsonl(Path("new/tasks.jsonl"))
+    assert sorted(row["answer"] for row in rows) == ["blue", "grey", "pink", "red"]
+    assert (status, counts["kept"]) == (0, 4)
+    assert all(counts[reason] for reason in ("ungrounded", "duplicate", "in_evaluation_set"))
+    parents = json.loads(Path("new/tasks.jsonl.graph.json").read_text())["parents"]
+    assert set(graphlib.TopologicalSorter(parents).static_order()) == {*COLOURS, *COLOURS.values(), "Animals"}
+    status, out, _ = ninefold("check", "file=new/tasks.jsonl")
+    assert (status, {json.loads(line)["env"] for line in out.splitlines()}) == (0, {"reasoning", "research"})
+
+
+def test_an_interrupted_run_goes_on_to_the_same_tasks_and_asks_nothing_twice(synthesize, endpoint):
+    synthesize("corpus=docs", "count=5")
+    whole, journal = Path("new/tasks.jsonl").read_text(), Path("new/tasks.jsonl.journal")
+    lines = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join(lines[:-7]) + lines[-7][:20])
+    Path("new/tasks.jsonl").unlink()
+    endpoint.requests.clear()
+    assert synthesize("corpus=docs", "count=5")[0] == 0
+    assert (Path("new/tasks.jsonl").read_text(), len(endpoint.requests)) == (whole, 1 + 7)
+
+
+def test_a_search_service_can_supply_the_material(synthesize, endpoint):
+    found, model = {"results": [{"title": "Ants", "content": "The ant animal is red."}]}, endpoint.reply
+    endpoint.reply = lambda request: model(request) if "messages" in request else json.dumps(found).encode()
+    assert synthesize(f"search_url={endpoint.url}/search", "topics=['a & b']", "count=1")[0] == 0
+    assert [(row["source"], row["answer"]) for row in read_jsonl(Path("new/tasks.jsonl"))] == [("Ants", "red")]
+    assert {"path": "/v1/search?q=a+%26+b+a+%26+b&format=json"} in endpoint.requests
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["corpus=absent"], "corpus:"),
+        (["corpus=docs", "out=docs/ant.md"], "out: docs/ant.md exists"),
+        (["corpus=docs", "kinds=[essay]"], "kinds:"),
+        (["corpus=docs", "topics=[zebras]"], "topics:"),
+        (["corpus=docs", "exclude=[absent.jsonl]"], "absent.jsonl"),
+        (["search_url=file", "topics=[ant]"], "search_url:"),
+    ],
+)
+def test_bad_input_names_its_key(synthesize, words, named):
+    status, _, errors = synthesize(*words)
+    assert status == 2
+    assert named in errors
+
+
+def test_no_sequence_of_edges_makes_a_cycle_or_a_second_equal_node():
+    rng, graph = random.Random(0), Graph()
+    graph.add("n0")
+    for _ in range(400):
+        graph.add(rng.choice(["n{}", "The N{}s"]).format(rng.randrange(15)), rng.choice(list(graph.parents)))
+    assert len(list(graphlib.TopologicalSorter(graph.parents).static_order())) == 15
+    assert max(map(len, graph.parents.values())) > 1
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "reason"),
+    [
+        ("Which wood is a violin's back made of?", "maple", None),
+        ("Which wood is a violin's back made of", "maple", "ill_formed"),
+        ("Is a violin's back made of maple?", "maple", "ill_formed"),
+        ("Which wood is a violin's back made of?", "the", "ill_formed"),
+        ("Which wood is a violin's back made of?", "map", "ungrounded"),
+        ("Which syrup do Canadians like?", "maple", "ungrounded"),
+    ],
+)
+def test_a_task_must_be_well_formed_and_grounded(question, answer, reason):
+    passage = Passage("violin", "The violin's back is made of maple.")
+    assert fault(Draft("question", [], passage, question, answer)) == reason
