@@ -14,7 +14,7 @@ from ninefold.rl.chat.types import Ask
 
 _PROMPTS: dict[str, Any] = yaml.safe_load(resources.files("ninefold.synthesis").joinpath("prompts.yaml").read_text())
 _MOST_CONCEPT_WORDS = 4
-_TEMPERATURE = 0.7
+_TEMPERATURE = 0.5
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,12 @@ class Author:
 
     def questions(self, cases: Sequence[tuple[str, Passage, int]]) -> list[tuple[str, str] | None]:
         """For each topic, passage and seed, a question and its answer."""
-        replies = self.ask([self._ask("question", seed, text=p.text, topic=topic) for topic, p, seed in cases])
+        replies = self.ask(
+            [
+                self._ask("question", n, text=p.text, topic=topic, sentence=_sentence(p, topic, n))
+                for topic, p, n in cases
+            ]
+        )
         found = [re.search(r"Question:[ \t]*(.+)\s+Answer:[ \t]*(.+)", reply.replace("**", "")) for reply in replies]
         return [(match[1].strip(), match[2].strip().rstrip(".")) if match else None for match in found]
 
@@ -49,6 +54,13 @@ class Author:
             turns += [_fill(prompt["user"], example), example["reply"]]
         every = tuple((turn,) for turn in (*turns, _fill(prompt["user"], fields)))
         return Ask(prompt["system"], every, self.max_tokens, 0.0 if seed is None else _TEMPERATURE, seed or 0)
+
+
+def _sentence(passage: Passage, topic: str, seed: int) -> str:
+    """Left with a whole passage, a small model mixes its facts up."""
+    sentences = re.split(r"(?<=[.!?]) ", passage.text)
+    fitting = [sentence for sentence in sentences if has_phrase(sentence, topic)] or sentences
+    return fitting[seed % len(fitting)]
 
 
 def _fill(template: str, fields: dict[str, str]) -> str:

@@ -23,16 +23,19 @@ concepts:
 
 question:
   system: You write one quiz question about a text. It makes sense without the text. Its answer is a few words copied from the text.
-  user: "Text: {text}\nWrite a question about {topic}."
+  user: "Text: {text}\nWrite a question about {topic} that this sentence answers: {sentence}"
   examples:
     - text: *canal
       topic: paddles
+      sentence: Sluices called paddles then let water in until the levels match.
       reply: "Question: What are the sluices that let water into a canal lock called?\nAnswer: paddles"
     - text: *violin
       topic: maple
+      sentence: Its top is carved from spruce and its back from maple.
       reply: "Question: Which wood is the back of a violin carved from?\nAnswer: maple"
     - text: *canal
       topic: Caen Hill
+      sentence: The Caen Hill flight has 29 locks.
       reply: "Question: How many locks does the Caen Hill flight have?\nAnswer: 29"
 
 answer:
