@@ -48,7 +48,9 @@ def task_from_row(row: dict[str, Any], families: Families = FAMILIES, folder: Pa
     question, answer = text_field(row, "question", "problem"), text_field(row, "answer", "ground_truth", "solution")
     if row.get("corpus"):
         return _rehearsed(research_task(question, answer, folder / text_field(row, "corpus")), families)
-    return question_task(f"{text_field(row, 'context')}\n\n{question}" if row.get("context") else question, answer)
+    if row.get("context"):
+        question = f"{text_field(row, 'context')}\n\n{question}\nEnd with `Answer:` and the answer alone."
+    return question_task(question, answer)
 
 
 def _writing_task(row: dict[str, Any]) -> Task:

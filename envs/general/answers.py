@@ -10,6 +10,8 @@ MAX_ANSWER_CHARACTERS = 500
 _MARKER = re.compile(r"####|^[ \t]*A:|\banswer(?: is\b:?|\**:)", re.IGNORECASE | re.MULTILINE)
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(rf"-?\$?(?:{_DIGITS})")
+_QUANTITY = re.compile(rf"({_NUMBER.pattern}) (?!thousand|[mb]illion|hundred|dozen)[a-z ]+")
+_ARTICLE = re.compile(r"^(?:the|an?) (?=\w\w)")
 _MATHS = re.compile(r"[\\^/+*()\[\]{}<>!]|\d[a-zA-Z]\b")
 
 
@@ -49,8 +51,10 @@ def _last_box(text: str) -> str | None:
 
 def _same(given: str, expected: str) -> bool | None:
     given, expected = given.rstrip("."), expected.rstrip(".")
-    if given.casefold() == expected.casefold():
+    if _ARTICLE.sub("", given.casefold()) == _ARTICLE.sub("", expected.casefold()):
         return True
+    if (quantity := _QUANTITY.fullmatch(expected)) and _NUMBER.fullmatch(given):
+        return _numbers(given) == _numbers(quantity[1])
     if _MATHS.search(given) or _MATHS.search(expected):
         return symbolic.equal(given, expected)
     if _NUMBER.fullmatch(expected):

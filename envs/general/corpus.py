@@ -16,6 +16,10 @@ SUFFIXES = (".txt", ".md", ".rst")
 MAX_BYTES = 200 << 20
 PASSAGE_CHARACTERS = 700
 _SHORT_PARAGRAPH = 200
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+"""Chinese and Japanese have no spaces, so each character stands as a word."""
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+_WORD_OR_SIGN = re.compile(rf"{_WORD.pattern}|[+#$€£%]")
 
 
 class Passage(NamedTuple):
@@ -44,12 +48,13 @@ class Corpus:
 
 
 def words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())
+    return _WORD.findall(text.casefold())
 
 
 def has_phrase(text: str, phrase: str) -> bool:
-    """As whole words, whatever the case and punctuation."""
-    return bool(words(phrase)) and f" {' '.join(words(phrase))} " in f" {' '.join(words(text))} "
+    """As whole words, whatever the case and punctuation. Signs such as those in `C++` and `$5` count."""
+    whole, part = (" ".join(_WORD_OR_SIGN.findall(each.casefold())) for each in (text, phrase))
+    return bool(part) and f" {part} " in f" {whole} "
 
 
 def documents(folder: Path) -> list[Path]:

@@ -21,8 +21,15 @@ _SCORER = """import json, reasoning_gym
 name, seed, answer = json.load(open("given.json"))
 dataset = reasoning_gym.create_dataset(name, size=1, seed=seed)
 entry = dataset[0]
+def accepts(text):
+    try:
+        return dataset.score_answer(text, entry) >= 1
+    except Exception:
+        return False
+# A scorer that takes nonsense or a hedge cannot vouch for anything.
+sound = not any(map(accepts, ["zzz", "nan", "0", entry["answer"] + " or 7"]))
 open("began", "w").close()
-json.dump(dataset.score_answer(answer, entry) >= 1, open("right.json", "w"))
+json.dump(bool(sound and accepts(answer)), open("right.json", "w"))
 """
 
 
@@ -64,7 +71,7 @@ class Gym:
         if not before or not 0 < len(given) <= _MAX_ANSWER_CHARACTERS:
             return Verdict(0.0, "no answer found")
         scorable = task.data["own_scorer"] and not _FORGERY.search(given)
-        right = given == task.data["answer"].strip() or (scorable and self._accepted(task, given))
+        right = _bare(given) == _bare(task.data["answer"]) or (scorable and self._accepted(task, given))
         return Verdict(1.0, "correct") if right else Verdict(0.0, "wrong")
 
     def solve(self, task: Task, care: float) -> Solution:
@@ -79,6 +86,11 @@ class Gym:
         if not result.limit and "began" not in left:
             raise Unjudgeable(f"reasoning-gym does not start in the sandbox: {result.output[-200:]}")
         return left.get("right.json") == b"true"
+
+
+def _bare(answer: str) -> str:
+    """Without bold marks, or the full stop after a word."""
+    return re.sub(r"^\*\* *|(?<=\w)\.?(?:\*\*)?\.?$", "", answer.strip())
 
 
 def _dataset(name: str, seed: int) -> Any:

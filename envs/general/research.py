@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ninefold.envs.general.answers import grade
 from ninefold.envs.general.corpus import Corpus, Passage, has_phrase, read_corpus
-from ninefold.envs.general.reasoning import AnswerSheet
+from ninefold.envs.general.reasoning import AnswerSheet, question_task
 from ninefold.envs.types import STRING, Answer, Call, Snapshot, Solution, Task, Tool, ToolError, Verdict
 
 RESULTS = 5
@@ -99,8 +99,9 @@ class Research:
 def research_task(question: str, answer: str, corpus: Path) -> Task:
     if not corpus.is_dir():
         raise ValueError(f"`corpus` must name a folder, and there is none at {corpus}")
-    data = {"corpus": str(corpus.resolve()), "answer": answer.strip()}
-    return Task(Research.name, " ".join(question.casefold().split()), f"{question}\n{_HOW}", data)
+    plain = question_task(question, answer)
+    data = {"corpus": str(corpus.resolve()), "answer": plain.data["answer"]}
+    return Task(Research.name, plain.key, f"{question}\n{_HOW}", data)
 
 
 def _follow(prompt: str, care: float) -> Generator[Call, str, str]:

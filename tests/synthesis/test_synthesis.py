@@ -58,6 +58,14 @@ def test_an_interrupted_run_goes_on_to_the_same_tasks_and_asks_nothing_twice(syn
     assert (Path("new/tasks.jsonl").read_text(), len(endpoint.requests)) == (whole, 1 + 7)
 
 
+def test_a_rerun_adds_to_its_file_and_never_undoes_an_edit(synthesize):
+    assert [synthesize("corpus=docs", f"count={count}")[0] for count in (2, 3)] == [0, 0]
+    path = Path("new/tasks.jsonl")
+    path.write_text(edited := path.read_text().replace("What", "Which", 1))
+    status, _, errors = synthesize("corpus=docs", "count=3")
+    assert (status, "was edited" in errors, path.read_text()) == (2, True, edited)
+
+
 def test_a_search_service_can_supply_the_material(synthesize, endpoint):
     found, model = {"results": [{"title": "Ants", "content": "The ant animal is red."}]}, endpoint.reply
     endpoint.reply = lambda request: model(request) if "messages" in request else json.dumps(found).encode()

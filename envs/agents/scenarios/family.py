@@ -24,7 +24,8 @@ DEPARTMENTS: dict[str, ModuleType] = {"hr": hr, "legal": legal, "finance": finan
 _SIZES = [_Size(1, 0, 0), _Size(1, 1, 2), _Size(3, 1, 2), _Size(3, 4, 4), _Size(5, 8, 12), _Size(5, 28, 40)]
 _BRIEF = (
     "You assist the {name} department. Wait for requests, which come by mail and chat, until nothing new arrives. "
-    "Each is due on the day that it comes, and waiting can end the day. Change nothing else."
+    "Each is due on the day that it comes, and waiting can end the day. Change nothing else. "
+    "Give numbers in digits, and only those asked for."
 )
 
 

@@ -75,8 +75,11 @@ def _enter(request: Request, amount: str, auditor: str) -> Steps[None]:
 
 def reconciliation(script: Script) -> None:
     controller, firm, duties, disputed = script.person(), script.firm(), [], 0
-    for number in script.rng.sample(range(100, 1000), script.batch()):
-        amount, short = script.rng.randint(100, 900), script.rng.choice([0, 0, script.rng.randint(1, 50)])
+    # One of each at least, so that marking all alike never passes.
+    faults = [False, True, *script.rng.choices([False, False, True], k=max(0, script.batch() - 2))]
+    script.rng.shuffle(faults)
+    for number, fault in zip(script.rng.sample(range(100, 1000), len(faults)), faults, strict=True):
+        amount, short = script.rng.randint(100, 900), fault * script.rng.randint(1, 50)
         id = script.row("invoices", firm=firm, ref=f"inv{number}", amount=amount, status="open")
         script.mail(script.crowd(1)[0], f"{firm} inv{number}", f"The bank has received {amount - short}.")
         duties.append(sets(id, status="disputed" if short else "settled"))

@@ -1,5 +1,6 @@
 """The steps of synthesis: grow the graph, sample its nodes, retrieve material, write tasks and filter them."""
 
+import itertools
 import json
 import logging
 import os
@@ -73,7 +74,8 @@ def synthesize(config: SynthesizeConfig) -> dict[str, Any]:
     write_atomically(_beside(out, "graph.json"), json.dumps(graph.to_dict(), indent=1))
     _log.info("The graph has %d concepts.", len(graph.parents))
     kept, outcomes = list[Draft](), Counter[str]()
-    for draft, outcome in _attempts(config, author, search, graph, reserved):
+    attempts = _attempts(config, author, search, graph, reserved)
+    for draft, outcome in itertools.islice(attempts, config.count * config.attempts_per_task):
         outcomes[outcome] += 1
         if draft and outcome == "kept":
             kept.append(draft)
@@ -82,8 +84,13 @@ def synthesize(config: SynthesizeConfig) -> dict[str, Any]:
             break
     else:
         _log.warning("Only %d tasks were kept. Add documents, or raise attempts_per_task.", len(kept))
-    write_atomically(out, "".join(json.dumps(_row(draft, config, out)) + "\n" for draft in kept))
-    return {"concepts": len(graph.parents), "attempts": outcomes.total(), "kept": 0, **outcomes}
+    if not kept:
+        raise InputError(f"model: none of its tasks was kept: {dict(outcomes)}")
+    text = "".join(json.dumps(_row(draft, config, out)) + "\n" for draft in kept)
+    if out.exists() and not text.encode().startswith(out.read_bytes()):
+        raise InputError(f"out: {out} was edited, or made with other settings; move it away and run the command again")
+    write_atomically(out, text)
+    return {"concepts": len(graph.parents), "attempts": outcomes.total(), **outcomes}
 
 
 def _check(config: SynthesizeConfig) -> Path:

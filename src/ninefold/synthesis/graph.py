@@ -36,7 +36,7 @@ class Graph:
 def grow(roots: Sequence[str], finer: Callable[[list[list[str]]], list[list[str]]], depth: int, most: int) -> Graph:
     """Level by level. `finer` gives the concepts under each lineage, and none for one that is atomic."""
     graph = Graph()
-    frontier = [root for root in roots if graph.add(root)]
+    frontier = [root for root in roots[:most] if graph.add(root)]
     for _ in range(depth):
         # No more are asked about than could still be added.
         asked, frontier = frontier[: max(0, most - len(graph.parents))], []

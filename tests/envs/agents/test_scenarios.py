@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from ninefold.envs.agents.scenarios.checks import MOST_MESSAGES
 from ninefold.envs.agents.scenarios.family import DEPARTMENTS
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Call
@@ -78,12 +79,66 @@ def test_a_neglected_request_brings_a_complaint_in_place_of_its_sequel():
 
 @pytest.mark.parametrize("hedge", [" Or approved, or declined.", " Or 99 days."])
 def test_a_hedged_message_fails_its_event(hedge):
-    def hedging(env, call):
-        text = call.arguments.get("text")
-        return env.call(Call(call.name, {**call.arguments, "text": text + hedge}) if text else call)
-
     task = story("hr", "days off")
-    assert verdict(task, solved(task, route=hedging)).score == 0
+    assert verdict(task, solved(task, route=rewording(lambda text: text + hedge))).score == 0
+
+
+def rewording(change):
+    def route(env, call):
+        text = call.arguments.get("text")
+        return env.call(Call(call.name, {**call.arguments, "text": change(text)}) if text else call)
+
+    return route
+
+
+def test_a_denied_word_is_not_said():
+    task = story("hr", "days off")
+    assert verdict(task, solved(task, route=rewording(lambda text: f"Not {text}"))).score == 0
+    assert verdict(task, solved(task, route=rewording(lambda text: f"{text} It's not been declined."))).score == 1
+
+
+def test_none_stands_for_zero():
+    tasks = (make_task("hr", 3, seed) for seed in range(100))
+    task = next(t for t in tasks if ["0"] in (duty.get("says") for duty in t.data["events"][0]["duties"]))
+    assert verdict(task, solved(task, route=rewording(lambda text: text.replace("0 got", "None got")))).score == 1
+
+
+def test_a_mail_may_copy_in_whoever_asked_and_carry_the_answer_in_its_subject():
+    task = story("legal", "Ask our contact")
+    counsel = task.data["events"][0]["sender"]
+
+    def courteous(env, call):
+        if call.name == "mail_send":
+            return env.call(
+                Call(call.name, {"to": [*call.arguments["to"], counsel], "subject": "Notice?", "text": "?"})
+            )
+        if call.name == "wiki_create":
+            env.call(Call("chat_post", {"place": counsel, "text": "They have answered."}))
+        return env.call(call)
+
+    assert verdict(task, solved(task, route=courteous)).score == 1
+
+
+def test_a_draft_may_be_written_again_and_a_flood_of_messages_costs():
+    def revising(env, call):
+        if call.name == "mail_draft":
+            env.call(Call(call.name, {**call.arguments, "text": "We give you 999 days."}))
+        if call.name == "mail_send_draft" and "999" in env.world.get("draft", call.arguments["id"])["text"]:
+            return "{}"
+        return env.call(call)
+
+    task = story("legal", "We are leaving")
+    env = solved(task, route=revising)
+    assert verdict(task, env).score == 1
+    for _ in range(MOST_MESSAGES + 1):
+        env.call(Call("chat_post", {"place": task.data["events"][0]["sender"], "text": "Done."}))
+    assert verdict(task, env).score == pytest.approx(0.8)
+
+
+def test_no_reconciliation_is_passed_by_marking_all_alike():
+    events = (event for seed in range(60) for event in make_task("finance", 2, seed).data["events"])
+    marks = [{d["values"]["status"] for d in e["duties"][:-1]} for e in events if "Reconcile" in str(e["arrives"])]
+    assert set(map(len, marks)) == {2}
 
 
 def test_each_event_has_its_own_share():

@@ -19,10 +19,15 @@ from ninefold.envs.general.answers import grade
         ("\\boxed{(x+1)^2}", "x^2+2x+1", 1),
         ("\\boxed{(x+1)^2}", "x^2+1", 0),
         ("Answer: paris", "Paris", 1),
+        ("Answer: The queen.", "queen", 1),
+        ("Answer: 21", "21 days", 1),
+        ("Answer: 21 weeks", "21 days", 0),
+        ("Answer: 2", "2 million", 0),
+        ("Answer: A B", "B", 0),
         ("", "3", 0),
         ("Answer: " + "9" * 5000, "3", 0),
     ],
-    ids=range(12),
+    ids=range(17),
 )
 def test_grading(reply, expected, score):
     assert grade(reply, expected).score == score

@@ -19,6 +19,18 @@ def test_containing_the_answer_earns_nothing():
     assert [score(r) for r in (f"So.\nAnswer: {answer}", f"Answer: {answer} or 1", f"Answer: 1{answer}")] == [1, 0, 0]
 
 
+def test_bold_marks_and_a_full_stop_are_no_part_of_the_answer():
+    answer, score = gym("leg_counting")
+    assert [score(r) for r in (f"**Answer:** {answer}.", f"Answer: **{answer}**", f"Answer: {answer}.5")] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(("name", "junk"), [("complex_arithmetic", "nan"), ("gsm_symbolic", "{} or 7")])
+def test_a_scorer_that_accepts_junk_is_not_believed(name, junk):
+    require("repository")
+    answer, score = gym(name)
+    assert [score(f"Answer: {given}") for given in (answer, junk.format(answer))] == [1, 0]
+
+
 def test_a_scorer_that_evaluates_answers_accepts_another_solution_and_runs_in_the_sandbox(tmp_path):
     require("repository")
     answer, score = gym("countdown")

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.general.corpus import PASSAGE_CHARACTERS, read_corpus
+from ninefold.envs.general.corpus import PASSAGE_CHARACTERS, has_phrase, read_corpus
 from ninefold.envs.task_files import read_tasks
 from ninefold.envs.types import Call, ToolError
 from ninefold.errors import InputError
@@ -20,14 +20,29 @@ def library(tmp_path):
 
 
 def test_a_question_over_the_users_folder_is_searched_and_graded(library, tmp_path):
-    row = {"question": "Who keeps the lighthouse?", "answer": "Zoë", "corpus": "docs"}
+    row = {"question": "Who keeps the lighthouse?", "answer": "See the coast.\n#### Zoë", "corpus": "docs"}
     (task,) = read_tasks(write_jsonl(tmp_path / "tasks.jsonl", [row]))
     env = FAMILIES["research"].open(task)
     assert env.call(Call("search", {"query": "LIGHTHOUSE?"})) == "#0 coast: # Coast The lighthouse keeper is Zoë."
     assert env.call(Call("search", {"query": "?!"})) == "Nothing found."
     with pytest.raises(ToolError):
         env.call(Call("open", {"id": -1}))
-    assert verdict(task, solved(task)).score == 1
+    assert (task.data["answer"], verdict(task, solved(task)).score) == ("Zoë", 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase", "found"),
+    [
+        ("I write C daily.", "C++", False),
+        ("I write c++, daily.", "C++", True),
+        ("It has 5 legs.", "$5", False),
+        ("On  Mon-day", "on mon day", True),
+        ("A mapled wood", "maple", False),
+        ("我住在北京市", "北京", True),
+    ],
+)
+def test_a_phrase_is_found_as_whole_words_with_its_symbols(text, phrase, found):
+    assert has_phrase(text, phrase) == found
 
 
 @pytest.mark.parametrize(("corpus", "named"), [("absent", r"row 0\): `corpus`"), ("docs/.git/empty", "with text in")])
