@@ -1,7 +1,7 @@
 """Ninefold's real step: the expert stage's course and loop, Ray actors, weight publication and the optimiser."""
 
-import contextlib
 import json
+import math
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -14,13 +14,14 @@ from ninefold.envs.types import Task
 from ninefold.harnesses.rotation import Rotation
 from ninefold.preflight import policy_spec
 from ninefold.rl.budgets import Budgets
-from ninefold.rl.learner.learner import Learner
+from ninefold.rl.cluster import Claim, Cluster, local_cpus
+from ninefold.rl.learner.local import LocalLearner
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.loop import Lesson, train
 from ninefold.rl.policy.base import from_pretrained
 from ninefold.rl.policy.hardware import choose_device, keep_freed_memory
 from ninefold.rl.policy.model import Policy
-from ninefold.rl.rollout.cluster import local_cpus
+from ninefold.rl.resuming import CheckpointConfig, Checkpoints
 from ninefold.rl.rollout.partial import PartialConfig
 from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.rollout.types import Limits, Rollout
@@ -47,7 +48,7 @@ def run(
     config = Config(max_context=_CONTEXT, rollout=RolloutConfig(**actors | (rollout or {})), **defaults | settings)
     base = from_pretrained(workloads.MODEL)
     policy = Policy(policy_spec(config, base, choose_device("auto")))
-    learner = Learner(policy, base.weights(), rl.optim, steps)
+    learner = LocalLearner(policy, base.weights(), rl.optim, steps)
     # Paused groups let a step draw more than its prompts.
     texts = workloads.prompts(base.codec.tokenizer, workload, 2 * steps * workload.prompts)
     tasks = [Task("chatter", text, text, {"tool_seconds": workload.tool_seconds}) for text in texts]
@@ -67,14 +68,16 @@ def run(
                 raise RuntimeError("a prompt is not of the workload's length")
             return replace(lesson, metrics=lesson.metrics | {"tokens": trained})
 
-    pool = Pool(config.rollout, config.ray, base.codec, {"chatter": fixtures.Chatter()}, fixtures.worker_for(workload))
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(pool):
+    with tempfile.TemporaryDirectory() as folder, Cluster(config.ray) as cluster:
+        claim = Claim(config.rollout.cpus_per_actor, policy.spec.device == "cuda")
+        families, worker = {"chatter": fixtures.Chatter()}, fixtures.worker_for(workload)
+        pool = Pool(config.rollout, cluster, claim, base.codec, families, worker=worker)
         tracker = Tracker(WandbConfig("disabled"), Path(folder), base.codec, {})
         bench = Bench(
             0, policy, base.codec, pool, Rotation(config.harness, []), {}, {}, _CONTEXT, config.probe, tracker
         )
         course = Counted(bench, rl, ("any", "any"), tasks, Budgets(dict.fromkeys(texts, _CONTEXT), {}), [1.0] * steps)
         with tracker.stage("ninefold") as log:
-            train(learner, course, list, 0, log)
+            train(learner, course, list, 0, log, Checkpoints(CheckpointConfig(minutes=math.inf), Path(folder)))
         logged = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     return [step | {"seconds": step["seconds/collect"] + step["seconds/learn"]} for step in logged]

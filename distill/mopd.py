@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -11,12 +12,10 @@ from ninefold import seeds
 from ninefold.distill.teachers import Teachers
 from ninefold.envs.types import Task
 from ninefold.harnesses.harness import Harness
-from ninefold.rl.learner.learner import Learner
 from ninefold.rl.learner.losses import LossConfig, policy_loss
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.loop import Lesson
 from ninefold.rl.metrics import describe
-from ninefold.rl.policy.checkpoint import load_weights
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.policy.packing import Row
 from ninefold.rl.rewards import judged
@@ -77,6 +76,12 @@ class Distillation:
         lesson = teach(batch, student, self._teachers, self._config.r_max, self._config.temperature)
         return replace(lesson, metrics=lesson.metrics | self._backlog.describe(batch, student.version))
 
+    def state_dict(self) -> dict[str, Any]:
+        return self._backlog.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._backlog.load_state_dict(state)
+
     def _draw(self, group: int) -> list[Rollout]:
         config, (cell, task, harness) = self._config, next(self._prompts)
         return [
@@ -95,6 +100,6 @@ class Distillation:
 def run_mopd(
     bench: Workbench, config: MopdConfig, start: Path, experts: Mapping[Cell, Path], resident: int, folder: Path
 ) -> None:
-    teachers = Teachers(experts, bench.policy.spec, bench.codec, resident)
-    learner = Learner(bench.policy, load_weights(start), config.optim, config.steps, config.temperature)
+    teachers = Teachers(experts, bench.policy.spec, bench.codec, resident, bench.weights)
+    learner = bench.learner(bench.weights(start), config.optim, config.steps, config.temperature)
     bench.train("mopd", learner, Distillation(bench, config, teachers), bench.cells, folder)

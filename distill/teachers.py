@@ -2,7 +2,7 @@
 
 import json
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -10,17 +10,24 @@ import torch
 from ninefold.errors import InputError
 from ninefold.harnesses.tokens.codec import Codec
 from ninefold.rl.policy.checkpoint import load_weights
-from ninefold.rl.policy.model import Policy, PolicySpec
+from ninefold.rl.policy.model import Policy, PolicySpec, Weights
 from ninefold.rl.policy.packing import Row
 from ninefold.rl.stages.workbench import Cell
 
 
 class Teachers:
-    def __init__(self, folders: Mapping[Cell, Path], spec: PolicySpec, codec: Codec, resident: int) -> None:
+    def __init__(
+        self,
+        folders: Mapping[Cell, Path],
+        spec: PolicySpec,
+        codec: Codec,
+        resident: int,
+        load: Callable[[Path], Weights] = load_weights,
+    ) -> None:
         """At most `resident` teachers are in memory at once."""
         for folder in folders.values():
             _check_vocabulary(folder, codec)
-        self._folders, self._spec, self._resident = folders, spec, resident
+        self._folders, self._spec, self._resident, self._load = folders, spec, resident, load
         self._loaded: OrderedDict[Cell, Policy] = OrderedDict()
 
     def __getitem__(self, cell: Cell) -> Policy:
@@ -28,7 +35,7 @@ class Teachers:
         if cell not in self._loaded:
             full = len(self._loaded) == self._resident
             policy = self._loaded.popitem(last=False)[1] if full else Policy(self._spec)
-            policy.load(load_weights(self._folders[cell]))
+            policy.load(self._load(self._folders[cell]))
             self._loaded[cell] = policy
         self._loaded.move_to_end(cell)
         return self._loaded[cell]

@@ -9,12 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ninefold import seeds
-from ninefold.rl.learner.learner import Learner
 from ninefold.rl.learner.optim import OptimConfig
-from ninefold.rl.policy.checkpoint import load_weights
 from ninefold.rl.rewards import judged, reward
 from ninefold.rl.rollout.records import read_rollouts, write_lines
-from ninefold.rl.stages.sft import Imitation, epochs
+from ninefold.rl.stages.sft import Imitation, Stream, epochs
 from ninefold.rl.stages.workbench import Cell, Workbench
 from ninefold.settings import setting
 
@@ -36,7 +34,7 @@ class WarmupConfig:
 
 
 def run_trajectories(bench: Workbench, config: TrajectoriesConfig, cell: Cell, expert: Path, folder: Path) -> None:
-    bench.policy.load(load_weights(expert))
+    bench.policy.load(bench.weights(expert))
     # Every effort of a domain meets the same tasks and harnesses.
     rng = seeds.stream(bench.seed, "trajectories", cell[0])
     tasks = bench.domains[cell[0]].source.draw(rng, "train")
@@ -44,7 +42,11 @@ def run_trajectories(bench: Workbench, config: TrajectoriesConfig, cell: Cell, e
         bench.rollout(cell, next(tasks), bench.rotation.draw(rng), group, rng.getrandbits(63))
         for group in range(config.per_expert)
     ]
-    kept = [rollout for rollout in judged(bench.sample(rollouts)) if config.keep == "all" or reward(rollout) >= 1]
+    kept = [
+        rollout
+        for rollout in judged(bench.saving(folder).sample(rollouts))
+        if config.keep == "all" or reward(rollout) >= 1
+    ]
     if not kept:
         _log.warning("The %s %s expert passed no task, so the warm-up has nothing from it.", *cell)
     write_lines(folder / _FILE, (rollout.to_dict() for rollout in kept))
@@ -55,6 +57,6 @@ def run_warmup(bench: Workbench, config: WarmupConfig, start: Path, trajectories
     for source in trajectories:
         episodes = [rollout.segments for rollout in read_rollouts(source / _FILE)]
         # Shuffled alike, a batch shows one task at each effort, so the effort is all that explains the difference.
-        streams.append((epochs(episodes, seeds.stream(bench.seed, "warmup")), config.batch_per_expert))
-    learner = Learner(bench.policy, load_weights(start), config.optim, config.steps)
+        streams.append(Stream(epochs(episodes, seeds.stream(bench.seed, "warmup")), config.batch_per_expert))
+    learner = bench.learner(bench.weights(start), config.optim, config.steps)
     bench.train("warmup", learner, Imitation(streams), bench.cells, folder)

@@ -5,6 +5,7 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ninefold.envs.files import READ
 from ninefold.envs.sources import Source
@@ -32,6 +33,21 @@ class Unfit(Exception):
     """The solver could not pass the task under this harness."""
 
 
+class Brief(NamedTuple):
+    task: Task
+    harness: Harness
+    effort: str
+    care: float
+    habits: Sequence[str]
+
+
+def draw_briefs(source: Source, rotation: Rotation, efforts: Sequence[str], rng: random.Random) -> Iterator[Brief]:
+    """Care and habits are drawn apart from the effort message: what the message means is for RL to teach."""
+    for task in source.draw(rng, "train"):
+        harness, effort, care = rotation.draw(rng), rng.choice(efforts), rng.random()
+        yield Brief(task, harness, effort, care, [habit for habit in HABITS if rng.random() < _HABIT_SHARE])
+
+
 @dataclass(frozen=True)
 class Demonstrator:
     codec: Codec
@@ -57,20 +73,15 @@ class Demonstrator:
             raise Unfit(f"needs {length} tokens with its solution, and max_context is {self.window}")
         return dialogue.segments
 
-    def stream(
-        self, source: Source, rotation: Rotation, efforts: Sequence[str], rng: random.Random
-    ) -> Iterator[list[Segment]]:
-        """Care and habits are drawn apart from the effort message: what the message means is for RL to teach."""
-        failures = 0
-        for task in source.draw(rng, "train"):
-            harness, effort, care = rotation.draw(rng), rng.choice(efforts), rng.random()
-            habits = [habit for habit in HABITS if rng.random() < _HABIT_SHARE]
+    def stream(self, source: Source, briefs: Iterator[Brief]) -> Iterator[list[Segment]]:
+        failures, families = 0, source.families
+        for brief in briefs:
             try:
-                yield self.demonstrate(source.families[task.env], task, harness, effort, care, habits)
+                yield self.demonstrate(families[brief.task.env], *brief)
                 failures = 0
             except Unfit as error:
                 if (failures := failures + 1) == _FAILURES_BEFORE_GIVING_UP:
-                    raise InputError(f"{failures} {task.env} demonstrations in a row failed: {error}") from None
+                    raise InputError(f"{failures} {brief.task.env} demonstrations in a row failed: {error}") from None
 
 
 class _Actor:

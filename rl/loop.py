@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from ninefold import interrupts
 from ninefold.rl.learner.learner import Learner
 from ninefold.rl.learner.losses import Loss
 from ninefold.rl.policy.packing import Row
+from ninefold.rl.resuming import Checkpoints
 from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.tracking import StageLog
 
@@ -30,20 +32,54 @@ class Course(Protocol[Batch]):
     def weigh(self, batch: Batch) -> Lesson:
         """How much each token counts."""
 
+    def state_dict(self) -> dict[str, Any]:
+        """Taken before every step, so it must be cheap, and later work must not change it."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
 
 def train(
-    learner: Learner, course: Course[Batch], probe: Callable[[], list[Rollout]], probes: int, log: StageLog
+    learner: Learner,
+    course: Course[Batch],
+    probe: Callable[[], list[Rollout]],
+    probes: int,
+    log: StageLog,
+    checkpoints: Checkpoints,
 ) -> None:
     """`probe` samples held-out tasks. It is called `probes` times, evenly spaced, the last after the last step."""
-    for step in log.progress(range(learner.steps)):
-        start = time.perf_counter()
-        batch = course.collect(step)
-        collected = time.perf_counter()
-        lesson = course.weigh(batch)
+    first, steps = _resume(learner, course, log, checkpoints), learner.steps
+    for step in log.progress(first, steps):
+        state = {"step": step, "version": learner.policy.version, "course": course.state_dict(), "log": log.mark()}
+        if first < step < steps and checkpoints.due(step):
+            checkpoints.save(step, state, learner.save)
+        try:
+            interrupts.check()
+            if step and step * probes // steps > (step - 1) * probes // steps:
+                log.held_out(step, probe())
+            if step == steps:
+                break
+            start = time.perf_counter()
+            batch = course.collect(step)
+            collected = time.perf_counter()
+            lesson = course.weigh(batch)
+        except interrupts.Interrupted:
+            # The learner has not moved since `state` was taken.
+            checkpoints.save(step, state, learner.save)
+            raise
         metrics = lesson.metrics | learner.step(lesson.rows, course.loss)
         log.step(step + 1, metrics | _throughput(lesson, collected - start, time.perf_counter() - collected))
-        if (step + 1) * probes // learner.steps > step * probes // learner.steps:
-            log.held_out(step + 1, probe())
+
+
+def _resume(learner: Learner, course: Course[Any], log: StageLog, checkpoints: Checkpoints) -> int:
+    if not (latest := checkpoints.latest()):
+        log.rewind(0, [])
+        return 0
+    path, state = latest
+    learner.load(path)
+    learner.policy.version = state["version"]
+    course.load_state_dict(state["course"])
+    log.rewind(*state["log"])
+    return int(state["step"])
 
 
 def _throughput(lesson: Lesson, collecting: float, learning: float) -> dict[str, float]:

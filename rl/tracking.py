@@ -2,28 +2,34 @@
 
 import contextlib
 import json
+import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
 from ninefold import seeds
+from ninefold.errors import first_line
 from ninefold.harnesses.tokens.codec import Codec
+from ninefold.rl.disk import write_atomically
 from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.records import record
 from ninefold.rl.rollout.types import Rollout
 from ninefold.settings import setting
 
-T = TypeVar("T")
+METRICS = "metrics.jsonl"
 FORMAT = 1
 _SHOWN = ("loss", "reward", "score", "tokens", "kl")
 _TABLE_COLUMNS = ["step", "domain", "effort", "harness", "score", "tokens", "stop", "text"]
 _SAMPLES_PER_DOMAIN = 2
+_STARTING = threading.Lock()
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -34,21 +40,51 @@ class WandbConfig:
     entity: str | None = None
 
 
+class _Run:
+    """A wandb run that cannot fail. After its first error it does nothing."""
+
+    def __init__(self, start: Callable[[], Any]) -> None:
+        self._run: Any = True
+        self.do(lambda _: setattr(self, "_run", start()))
+
+    def do(self, action: Callable[[Any], object]) -> None:
+        try:
+            if self._run:
+                action(self._run)
+        except Exception as error:  # Nothing that goes wrong in there is worth a run.
+            self._run = None
+            _log.warning("wandb failed, so this stage is logged only to %s: %s", METRICS, first_line(error))
+
+
 class StageLog:
-    def __init__(self, stage: str, run: Any, path: Path, codec: Codec) -> None:
+    def __init__(self, stage: str, run: _Run, shared: Path, own: Path | None, codec: Codec) -> None:
         self.samples: list[dict[str, Any]] = []
-        self._stage, self._run, self._path, self._codec = stage, run, path, codec
+        self._stage, self._run, self._shared, self._own, self._codec = stage, run, shared, own, codec
         self._bar: tqdm[Any] | None = None
 
-    def progress(self, items: Sequence[T]) -> Iterator[T]:
+    def progress(self, first: int, steps: int) -> Iterator[int]:
+        """From `first` up to and including `steps`."""
         interval = 0.5 if sys.stderr.isatty() else 30
-        with tqdm(items, desc=self._stage, mininterval=interval, maxinterval=interval, dynamic_ncols=True) as self._bar:
+        options: dict[str, Any] = {"mininterval": interval, "maxinterval": interval, "dynamic_ncols": True}
+        with tqdm(range(first, steps), self._stage, steps, initial=first, **options) as self._bar:
             yield from self._bar
+        yield steps
+
+    def mark(self) -> tuple[int, list[dict[str, Any]]]:
+        return self._own.stat().st_size if self._own else 0, list(self.samples)
+
+    def rewind(self, size: int, samples: list[dict[str, Any]]) -> None:
+        """Forget the steps since a `mark`, which are about to be taken again."""
+        self.samples = samples
+        if self._own:
+            with self._own.open("ab") as file:
+                file.truncate(min(size, file.tell()))
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
-        with self._path.open("a") as file:
-            print(json.dumps({"format": FORMAT, "stage": self._stage, "step": step, **metrics}), file=file)
-        self._run.log({"step": step, **metrics})
+        for path in filter(None, (self._shared, self._own)):
+            with path.open("a") as file:
+                file.write(json.dumps({"format": FORMAT, "stage": self._stage, "step": step, **metrics}) + "\n")
+        self._run.do(lambda run: run.log({"step": step, **metrics}))
         shown = {name: f"{metrics[name]:.3g}" for name in _SHOWN if name in metrics}
         if self._bar is not None and shown:
             self._bar.set_postfix(shown, refresh=False)
@@ -70,30 +106,48 @@ class Tracker:
         self._config, self._run_dir, self._codec, self._settings = config, run_dir, codec, settings
 
     @contextlib.contextmanager
-    def stage(self, name: str) -> Iterator[StageLog]:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        os.environ.setdefault("WANDB_SILENT", "true")
-        import wandb
+    def stage(self, name: str, folder: Path | None = None) -> Iterator[StageLog]:
+        run, status = _Run(lambda: self._start(name)), 1
+        log = StageLog(name, run, self._run_dir / METRICS, folder and folder / METRICS, self._codec)
+        try:
+            yield log
+            if rows := [[sample[column] for column in _TABLE_COLUMNS] for sample in log.samples]:
+                run.do(lambda run: run.log({"trajectories": _wandb().Table(list(_TABLE_COLUMNS), rows)}))
+            status = 0
+        finally:
+            run.do(lambda run: run.finish(status))
 
-        mode: Any = self._config.mode
+    def rebuild(self, stages: Iterable[Path]) -> None:
+        """The run's file has also had steps that were taken again, and stages that were replaced."""
+        files = [folder / METRICS for folder in stages]
+        write_atomically(self._run_dir / METRICS, "".join(file.read_text() for file in files if file.exists()))
+
+    def _start(self, name: str) -> Any:
+        wandb, mode = _wandb(), self._config.mode
         if mode == "auto":
             mode = os.environ.get("WANDB_MODE") or ("online" if wandb.login(prompt=False, verify=False) else "offline")
         # The system monitor knows a cloud metadata address, and a run contacts only what the user configured.
         settings = wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True)
-        with wandb.init(
-            project=self._config.project,
-            entity=self._config.entity,
-            group=f"{self._run_dir.name}-{seeds.derive(str(self._run_dir.resolve())) % 16**6:06x}",
-            name=name,
-            job_type=name.partition("-")[0],
-            config=self._settings,
-            dir=self._run_dir,
-            mode=mode,
-            settings=settings,
-        ) as run:
-            run.define_metric("*", step_metric="step")
-            log = StageLog(name, run, self._run_dir / "metrics.jsonl", self._codec)
-            yield log
-            if log.samples:
-                rows = [[sample[column] for column in _TABLE_COLUMNS] for sample in log.samples]
-                run.log({"trajectories": wandb.Table(list(_TABLE_COLUMNS), rows)})
+        with _STARTING:
+            run = wandb.init(
+                project=self._config.project,
+                entity=self._config.entity,
+                group=f"{self._run_dir.name}-{seeds.derive(str(self._run_dir.resolve())) % 16**6:06x}",
+                name=name,
+                job_type=name.partition("-")[0],
+                config=self._settings,
+                dir=self._run_dir,
+                mode=mode,
+                reinit="create_new",
+                settings=settings,
+            )
+        run.define_metric("*", step_metric="step")
+        return run
+
+
+def _wandb() -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("WANDB_SILENT", "true")
+    import wandb
+
+    return wandb

@@ -9,7 +9,7 @@ from fake_endpoint import FakeEndpoint
 from ninefold import cli
 from ninefold.envs.sandboxes import bubblewrap
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
-from ninefold.rl.rollout.cluster import Cluster, RayConfig
+from ninefold.rl.cluster import Cluster, RayConfig
 from support import command, require
 
 # No test downloads a model.
@@ -17,7 +17,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="try slow environments on every seed and harness")
+    parser.addoption("--thorough", action="store_true", help="also run the long trials, on every seed and harness")
+    parser.addoption("--vllm", nargs=2, metavar=("URL", "DIR"), help="a vLLM server, and the folder it was started on")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -31,6 +32,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def thorough(request):
     return request.config.getoption("--thorough")
+
+
+@pytest.fixture
+def long_trial(thorough):
+    if not thorough:
+        pytest.skip("it takes minutes; run it with --thorough")
 
 
 @pytest.fixture
@@ -48,7 +55,7 @@ def agentenv(monkeypatch):
 def ninefold(monkeypatch, capsys, tmp_path):
     """The command line in this process, where starting Ray fails the test. Gives the status, output and errors."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Cluster, "__enter__", lambda _: pytest.fail("Ray was started"))
+    monkeypatch.setattr(Cluster, "connect", lambda _: pytest.fail("Ray was started"))
     monkeypatch.setattr(cli, "_set_up_logging", lambda: None)
 
     def call(*words):
@@ -86,6 +93,7 @@ def device(request):
 def ray_instance():
     """One private Ray for every test that samples in this process."""
     with Cluster(RayConfig()) as cluster:
+        cluster.connect()
         yield cluster
 
 

@@ -4,10 +4,12 @@ import functools
 import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 from collections import deque
 from pathlib import Path
+from types import SimpleNamespace
 
 import hydra
 import pytest
@@ -31,7 +33,9 @@ from ninefold.harnesses.tokens.segments import Kind, Segment
 from ninefold.harnesses.tools.desk import Desk
 from ninefold.preflight import prepare
 from ninefold.rl.policy.checkpoint import weights_of
+from ninefold.rl.policy.lora import Lora, LoraConfig
 from ninefold.rl.policy.model import Policy, PolicySpec
+from ninefold.rl.policy.packing import Row
 from ninefold.rl.rollout.engine import Completion
 from ninefold.rl.rollout.stock_engine import StockEngine
 from ninefold.rl.rollout.tree_engine import TreeEngine
@@ -41,6 +45,9 @@ ROOT = Path(__file__).parent.parent
 GENERATED = [name for name in FAMILIES if name not in ("harbor", "cuda_kernel")]
 TINY = ["reasoning", "relay", "repair"]
 EMBEDDED = [*TINY, "research", "analysis", "gym", "hr", "legal", "finance", "writing"]
+# For tests that need a run but not the whole grid.
+ONE_CELL = ["~domains.agents", "~domains.coding", "~efforts.high", "~efforts.low"]
+ONE_CELL += ["~domains.general.experts.high", "~domains.general.experts.low", "sft.steps=2", "rollout.actors=1"]
 HERMES = Harness("plain", "You get tasks done.")
 MODEL_SIZES = {
     "llama": {},
@@ -89,12 +96,15 @@ def codec():
     return smoke_plan().base.codec
 
 
-def command(*words, cwd, python=sys.executable):
-    """The command line in a process of its own, for a user with no wandb login and no model hub."""
+def as_a_user(home, **variables):
+    """Options for a process whose user has no wandb login and no model hub."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "RAY_"))}
-    env |= {"HOME": str(cwd), "HF_HUB_OFFLINE": "1"}
-    arguments = [python, "-m", "ninefold", *map(str, words)]
-    return subprocess.run(arguments, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    env |= {"HOME": str(home), "HF_HUB_OFFLINE": "1", **variables}
+    return {"cwd": home, "env": env, "stdin": subprocess.DEVNULL, "text": True}
+
+
+def command(*words, cwd, python=sys.executable):
+    return subprocess.run([python, "-m", "ninefold", *map(str, words)], capture_output=True, **as_a_user(cwd))
 
 
 def model_config(family="llama", vocabulary=32, **changes):
@@ -114,6 +124,23 @@ def make_policy(family="llama", vocabulary=32, seed=0, precision="fp64", quantiz
     policy = Policy(PolicySpec(config, vocabulary, quantize, precision, **spec))
     policy.load(random_weights(config, seed))
     return policy
+
+
+def make_lora(config):
+    base = SimpleNamespace(config=config, codec=codec(), weights=lambda: random_weights(config))
+    return Lora(LoraConfig(rank=2, alpha=4), base, "base", 0)
+
+
+def grouped_rows():
+    """Two groups with long prompts, whose members also share starts, repeat each other and skip observations."""
+    rng, rows = random.Random(0), []
+    for _ in range(2):
+        prompt = rng.choices(range(32), k=40)
+        replies = [rng.choices(range(2), k=rng.randint(1, 12)) for _ in range(5)]
+        for reply in [*replies, replies[0]]:
+            trained = [40 + index for index in range(len(reply)) if index % 5 < 3]
+            rows.append(Row(prompt + reply, trained, [rng.gauss() for _ in trained], [-3.5] * len(trained)))
+    return rng.sample(rows, len(rows))
 
 
 def fixed_policy(logits, vocabulary=None):

@@ -16,6 +16,7 @@ budget: {tasks: 8, samples: 4}
 rl: {prompts: 8, samples: 8, optim: {lr: 1e-4}}
 trajectories: {per_expert: 4}
 warmup: {steps: 2, batch_per_expert: 1, optim: {lr: 1e-4}}
-mopd: {steps: 2, prompts: 9, samples: 2, partial: {share: 0.5}, optim: {lr: 1e-4}}
+mopd: {steps: 2, prompts: 9, samples: 2, partial: {share: 0.2}, optim: {lr: 1e-4}}
+checkpoint: {steps: 1, rollouts: 16}
 probe: {times: 2, tasks: 6}
 eval: {tasks: 4}

@@ -7,7 +7,7 @@ from typing import Any
 from ninefold.errors import InputError
 from ninefold.rl.chat.local import LocalChat
 from ninefold.rl.chat.types import Chat, ChatConfig
-from ninefold.rl.stages.store import digest_files
+from ninefold.rl.disk import digest_files
 
 
 def connect(config: ChatConfig, prefix: str, device: str = "auto") -> Chat:

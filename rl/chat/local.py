@@ -1,8 +1,10 @@
 """A model in this process, on the same engine as the policy."""
 
 import functools
+import threading
 from collections.abc import Sequence
 
+from ninefold import interrupts
 from ninefold.harnesses.messages import MARKERS, THINK, Opening, Pieces
 from ninefold.rl.chat.types import Ask, ChatConfig, parsed, spelt
 from ninefold.rl.policy.base import from_pretrained
@@ -23,9 +25,15 @@ class LocalChat:
         self._base, self._device = from_pretrained(config.model), choose_device(device)
         check_supported(self._base.config, quantize=False)
         self._codec, self._known = self._base.codec, set(MARKERS) - set(self._base.new_markers)
+        self._lock = threading.Lock()
         self._window = min(config.max_context, getattr(self._base.config, "max_position_embeddings", 1 << 30))
 
     def answer(self, asks: Sequence[Ask]) -> list[Pieces | None]:
+        # Chains that train at once share one judge.
+        with self._lock:
+            return self._answer(asks)
+
+    def _answer(self, asks: Sequence[Ask]) -> list[Pieces | None]:
         requests = [self._request(id, ask) for id, ask in enumerate(asks)]
         replies: list[Pieces | None] = [None] * len(asks)
         waiting = 0
@@ -33,6 +41,7 @@ class LocalChat:
             self._engine.submit(request)
             waiting += 1
         while waiting:
+            interrupts.check()
             for completion in self._engine.step():
                 waiting -= 1
                 text = self._codec.text([token for token in completion.tokens if token not in self._codec.stop_ids])

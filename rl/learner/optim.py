@@ -22,9 +22,30 @@ class OptimConfig:
     momentum: float = setting(0.9, least=0, most=0.999)
     weight_decay: float = setting(0.0, least=0)
     max_grad_norm: float = setting(1.0, above=0)
+    max_skipped: int = setting(5, least=1)
+    """A step whose loss or gradient is not finite is skipped. This many in a row stop the run."""
     warmup_steps: int = setting(0, least=0)
     decay_share: float = setting(0.0, least=0, most=1)
     """The rate falls in a straight line towards zero over this last share of the steps."""
+
+
+class Sharding:
+    """Which rows of each weight this process holds. As it stands, all of them."""
+
+    rank = 0
+
+    def shape(self, master: Tensor) -> torch.Size:
+        return master.shape
+
+    def rows(self, master: Tensor) -> range:
+        return range(len(master))
+
+    def whole(self, master: Tensor, own: Tensor) -> Tensor:
+        """From every process's part of something that is shaped like `master`."""
+        return own
+
+
+WHOLE = Sharding()
 
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
@@ -33,14 +54,14 @@ def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
     return config.lr * min(1.0, rising, falling)
 
 
-def build_optimizers(config: OptimConfig, masters: Weights) -> list[torch.optim.Optimizer]:
+def build_optimizers(config: OptimConfig, masters: Weights, sharding: Sharding = WHOLE) -> list[torch.optim.Optimizer]:
     matrices, tables, vectors = list[Tensor](), list[Tensor](), list[Tensor]()
     for name, weight in masters.items():
         for_muon = config.kind == "muon" and not any(part in name for part in _NOT_FOR_MUON)
         (vectors if weight.ndim < 2 else matrices if for_muon else tables).append(weight)
     groups = [{"params": tables, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
     adamw = torch.optim.AdamW(groups, config.lr, (config.momentum, 0.99), fused=True)
-    return [adamw, Muon(matrices, config.lr, config.momentum, config.weight_decay)] if matrices else [adamw]
+    return [adamw, Muon(matrices, config.lr, config.momentum, config.weight_decay, sharding)] if matrices else [adamw]
 
 
 class Muon(torch.optim.Optimizer):
@@ -49,29 +70,34 @@ class Muon(torch.optim.Optimizer):
     Updates are scaled to AdamW's size, so one learning rate serves both.
     """
 
-    def __init__(self, params: Iterable[Tensor], lr: float, momentum: float, weight_decay: float) -> None:
+    def __init__(
+        self, params: Iterable[Tensor], lr: float, momentum: float, weight_decay: float, sharding: Sharding = WHOLE
+    ) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        self._sharding = sharding
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for weights in _batches(group["params"]):
-                shape = weights[0].shape
+            for weights in _batches(group["params"], self._sharding):
+                shape = self._sharding.shape(weights[0])
                 updates = _orthogonalize(torch.stack([self._direction(w, group["momentum"]) for w in weights]))
                 for weight, update in zip(weights, updates, strict=True):
+                    rows = self._sharding.rows(weight)
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.add_(update, alpha=-group["lr"] * 0.2 * max(shape[-2:]) ** 0.5)
+                    weight.add_(update[rows.start : rows.stop], alpha=-group["lr"] * 0.2 * max(shape[-2:]) ** 0.5)
 
     def _direction(self, weight: Any, momentum: float) -> Tensor:
         if not self.state[weight]:
             self.state[weight]["momentum"] = torch.zeros_like(weight)
-        return weight.grad.lerp(self.state[weight]["momentum"].lerp_(weight.grad, 1 - momentum), momentum)
+        own = weight.grad.lerp(self.state[weight]["momentum"].lerp_(weight.grad, 1 - momentum), momentum)
+        return self._sharding.whole(weight, own)
 
 
-def _batches(weights: list[Tensor]) -> Iterator[list[Tensor]]:
+def _batches(weights: list[Tensor], sharding: Sharding) -> Iterator[list[Tensor]]:
     """Small weights of one shape go together, since each alone would be all overhead."""
-    for shape in dict.fromkeys(weight.shape for weight in weights):
-        alike, size = [weight for weight in weights if weight.shape == shape], max(1, (1 << 20) // shape.numel())
+    for shape in dict.fromkeys(map(sharding.shape, weights)):
+        alike, size = [w for w in weights if sharding.shape(w) == shape], max(1, (1 << 20) // shape.numel())
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
@@ -80,7 +106,7 @@ def _orthogonalize(update: Tensor) -> Tensor:
     tall = update.shape[-2] > update.shape[-1]
     x = (update.mT if tall else update).reshape(-1, *sorted(update.shape[-2:]))
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    x = x.bfloat16() if has_fast_bf16(x.device.type) else x
+    x = x.bfloat16() if x.dtype == torch.float32 and has_fast_bf16(x.device.type) else x
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

@@ -10,14 +10,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConf
 
 from ninefold.errors import InputError
 from ninefold.harnesses.tokens.codec import Codec
-from ninefold.rl.policy.model import Weights
+from ninefold.rl.policy.model import BUILDING, Weights
 
 
 def load_model(location: str | Path) -> Any:
     """In fp32. An MXFP4 export is unpacked."""
     packed = getattr(AutoConfig.from_pretrained(location), "quantization_config", None)
     options = {"quantization_config": CompressedTensorsConfig(dequantize=True)} if packed else {}
-    with warnings.catch_warnings():
+    with BUILDING, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You passed `quantization_config`")
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             location, dtype=torch.float32, output_loading_info=True, **options
@@ -37,7 +37,7 @@ def load_weights(location: str | Path) -> dict[str, torch.Tensor]:
 
 
 def save_checkpoint(folder: Path, config: Any, weights: Weights, codec: Codec) -> None:
-    with torch.device("meta"):
+    with BUILDING, torch.device("meta"):
         model: Any = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
     model.load_state_dict({name: value.cpu() for name, value in weights.items()}, strict=False, assign=True)
     model.tie_weights()

@@ -1,11 +1,14 @@
 """The fast path: the forward pass of Llama-like models, over the nodes of a token tree."""
 
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ninefold.rl.kernels.layers import rms_norm, rotate, swiglu
 from ninefold.rl.kernels.linear import linear
@@ -15,6 +18,8 @@ from ninefold.rl.policy.packing import Pack
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
 _MOE_BLOCKS = {"mlp": "gate", "block_sparse_moe": "router"}
+Layer = Callable[[dict[str, Tensor], Tensor], tuple[Tensor, list[Tensor]]]
+"""Weights and hidden states, to new ones and the experts that were chosen, if it has any."""
 
 
 class Tree(Protocol):
@@ -50,13 +55,21 @@ def head_width(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
+def layer_weights(weights: Mapping[str, Tensor]) -> dict[int, dict[str, Tensor]]:
+    layers: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for name, weight in weights.items():
+        if match := re.fullmatch(r"model\.layers\.(\d+)\.(.*?)(\.weight)?", name):
+            layers[int(match[1])][match[2]] = weight
+    return layers
+
+
 class Decoder:
-    def __init__(self, skeleton: Any, quantize: bool, device: torch.device) -> None:
+    def __init__(self, skeleton: Any, quantize: bool, device: torch.device, recompute: bool = False) -> None:
         """`skeleton` is the transformers model on the meta device."""
         self._config = config = skeleton.config
         self._rotary = type(skeleton.model.rotary_emb)(config).to(device)
         self._rounded: experts.Rounding = (lambda x: fake_quantize(x, "mxfp8")) if quantize else (lambda x: x)
-        self._width = head_width(config)
+        self._width, self._recompute = head_width(config), recompute
         self.logit_scale = 1 / getattr(config, "logits_scaling", 1.0)
 
     @staticmethod
@@ -67,10 +80,7 @@ class Decoder:
     def bind(self, weights: Mapping[str, Tensor]) -> None:
         self._embeddings, self._final_norm = weights["model.embed_tokens.weight"], weights["model.norm.weight"]
         self._head = weights.get("lm_head.weight", self._embeddings)
-        self._layers: list[dict[str, Tensor]] = [{} for _ in range(self._config.num_hidden_layers)]
-        for name, weight in weights.items():
-            if match := re.fullmatch(r"model\.layers\.(\d+)\.(.*?)(\.weight)?", name):
-                self._layers[int(match[1])][match[2]] = weight
+        self._layers = layer_weights(weights)
 
     def features(self, batch: Pack) -> Tensor:
         return self.run(batch, batch.predictors)[0]
@@ -81,16 +91,29 @@ class Decoder:
     def run(self, tree: Tree, at: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The last hidden states [len(at), width], and for each MoE layer the experts that every node used."""
         config = self._config
-        hidden = nn.functional.embedding(tree.tokens, self._embeddings, sparse=True)
+        hidden = nn.functional.embedding(tree.tokens, self._embeddings, sparse=self._embeddings.is_leaf)
         hidden = hidden * getattr(config, "embedding_multiplier", 1.0)
-        angles, residual = self._angles(tree.positions), getattr(config, "residual_multiplier", 1.0)
-        routes: list[Tensor] = []
-        for index, layer in enumerate(self._layers):
-            attended = self._attention(self._norm(hidden, layer["input_layernorm"]), layer, tree, index, angles)
-            hidden = hidden.add(attended, alpha=residual)
-            mixed = self._feed_forward(self._norm(hidden, layer["post_attention_layernorm"]), layer, tree, routes)
-            hidden = hidden.add(mixed, alpha=residual)
+        angles, routes = self._angles(tree.positions), list[Tensor]()
+        for index in range(config.num_hidden_layers):
+            hidden, chosen = self.through(index, partial(self._layer, tree, index, angles, len(routes)), hidden)
+            routes += chosen
         return self._norm(hidden.index_select(0, at), self._final_norm), routes
+
+    def through(self, index: int, layer: Layer, hidden: Tensor) -> Any:
+        """Gives a layer its weights. The sharded learner gathers them here."""
+        if self._recompute and torch.is_grad_enabled():
+            return checkpoint(layer, self._layers[index], hidden, use_reentrant=False)
+        return layer(self._layers[index], hidden)
+
+    def _layer(
+        self, tree: Tree, index: int, angles: tuple[Tensor, Tensor], moe: int, layer: dict[str, Tensor], hidden: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        """`moe` counts the layers with experts before this one."""
+        residual = getattr(self._config, "residual_multiplier", 1.0)
+        attended = self._attention(self._norm(hidden, layer["input_layernorm"]), layer, tree, index, angles)
+        hidden = hidden.add(attended, alpha=residual)
+        mixed, chosen = self._feed_forward(self._norm(hidden, layer["post_attention_layernorm"]), layer, tree, moe)
+        return hidden.add(mixed, alpha=residual), chosen
 
     def _attention(
         self, x: Tensor, layer: dict[str, Tensor], tree: Tree, index: int, angles: tuple[Tensor, Tensor]
@@ -104,18 +127,17 @@ class Decoder:
         mixed = tree.attend(index, rotate(query, *angles), rotate(key, *angles), value, scale)
         return _linear(mixed.flatten(1), layer, "self_attn.o_proj")
 
-    def _feed_forward(self, x: Tensor, layer: dict[str, Tensor], tree: Tree, routes: list[Tensor]) -> Tensor:
+    def _feed_forward(self, x: Tensor, layer: dict[str, Tensor], tree: Tree, moe: int) -> tuple[Tensor, list[Tensor]]:
         for block, router in _MOE_BLOCKS.items():
             if f"{block}.{router}" in layer:
                 count, normalize = self._config.num_experts_per_tok, getattr(self._config, "norm_topk_prob", True)
-                replayed = None if tree.routes is None else tree.routes.split(count, 1)[len(routes)]
+                replayed = None if tree.routes is None else tree.routes.split(count, 1)[moe]
                 chosen, weights = experts.route(_linear(x, layer, f"{block}.{router}"), count, normalize, replayed)
-                routes.append(chosen)
                 gate_up, down = layer[f"{block}.experts.gate_up_proj"], layer[f"{block}.experts.down_proj"]
-                return experts.mix(x, chosen, weights, gate_up, down, self._rounded)
+                return experts.mix(x, chosen, weights, gate_up, down, self._rounded), [chosen]
         # In a model that has experts, they alone are quantised.
         rounded = self._rounded if not has_experts(self._config) else (lambda x: x)
-        return _linear(rounded(swiglu(_linear(rounded(x), layer, "mlp.gate_up_proj"))), layer, "mlp.down_proj")
+        return _linear(rounded(swiglu(_linear(rounded(x), layer, "mlp.gate_up_proj"))), layer, "mlp.down_proj"), []
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return rms_norm(x, weight, self._config.rms_norm_eps)

@@ -31,8 +31,14 @@ class Layout:
 
     def named(self, flat: Tensor) -> dict[str, Tensor]:
         """Views under the names that transformers uses."""
-        views: dict[str, Tensor] = {}
-        for block, members in self._members.items():
-            parts = flat[self._spans[block]].split([shape.numel() for shape in members.values()])
-            views |= {name: part.view(shape) for (name, shape), part in zip(members.items(), parts, strict=True)}
-        return views
+        return {n: view for block, span in self._spans.items() for n, view in self.members(block, flat[span]).items()}
+
+    def members(self, block: str, whole: Tensor) -> dict[str, Tensor]:
+        shapes = self._members[block]
+        parts = whole.reshape(-1).split([shape.numel() for shape in shapes.values()])
+        return {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+
+    def joined(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The blocks that these weights make up, as new tensors."""
+        present = {block: names for block, names in self._members.items() if next(iter(names)) in weights}
+        return {block: torch.cat([weights[name] for name in names]) for block, names in present.items()}

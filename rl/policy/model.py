@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +24,8 @@ from ninefold.rl.policy.packing import Pack, Row, pack
 from ninefold.rl.policy.stock import Stock
 
 Weights = Mapping[str, Tensor]
+BUILDING = threading.RLock()
+"""transformers changes torch's global settings while it builds a model."""
 _LOGITS_AT_ONCE = 1 << 25
 
 
@@ -37,11 +41,12 @@ class PolicySpec:
     micro_batch_tokens: int = 4096
     fast_path: bool = True
     share_prefixes: bool = True
+    recompute: bool = False
 
 
 def skeleton(config: Any) -> Any:
     """The model without its weights."""
-    with torch.device("meta"):
+    with BUILDING, torch.device("meta"):
         return AutoModelForCausalLM.from_config(copy.deepcopy(config))
 
 
@@ -63,18 +68,23 @@ class Policy:
     The gradient with respect to this copy is the straight-through gradient of the masters.
     """
 
-    def __init__(self, spec: PolicySpec) -> None:
+    def __init__(self, spec: PolicySpec, *, weightless: bool = False) -> None:
         self.spec = spec
         self.dtype, self.device = PRECISIONS[spec.precision], torch.device(spec.device)
+        self.master_dtype = torch.promote_types(self.dtype, torch.float32)
+        self.stamp = object()
+        """Replaced whenever weights are loaded. `version` can repeat, since a resumed stage sets it."""
         model = skeleton(spec.config)
-        self.network: Decoder | Stock = (
-            Decoder(model, spec.quantize, self.device)
-            if spec.fast_path
-            else Stock(spec.config, spec.quantize, self.dtype, self.device)
-        )
+        with BUILDING:
+            self.network: Decoder | Stock = (
+                Decoder(model, spec.quantize, self.device, spec.recompute)
+                if spec.fast_path
+                else Stock(spec.config, spec.quantize, self.dtype, self.device)
+            )
         self.layout = Layout({name: weight.shape for name, weight in model.named_parameters()}, self.network.block_of)
         self._quantized = qat.quantized_weights(model) if spec.quantize else set()
-        self.adopt(torch.empty(self.layout.size, dtype=self.dtype, device=self.device), version=0)
+        self._bind(torch.empty(self.layout.size, dtype=self.dtype, device="meta" if weightless else self.device))
+        self.version = 0
 
     def adopt(self, flat: Tensor, version: int) -> None:
         """Run on another policy's `flat`, or its bytes. On the same device nothing is copied."""
@@ -92,22 +102,35 @@ class Policy:
 
     def load(self, masters: Weights) -> None:
         for name, parameter in self.parameters.items():
-            parameter.copy_(fake_quantize(masters[name], "mxfp4") if name in self._quantized else masters[name])
+            parameter.copy_(self._rounded(name, masters[name]))
         self.version += 1
+        self.stamp = object()
+
+    def working(self, masters: Weights) -> dict[str, Tensor]:
+        """What `load` would make of some masters, in blocks, with gradients that reach them."""
+        return self.layout.joined({name: self._rounded(name, masters[name]).to(self.dtype) for name in masters})
+
+    def _rounded(self, name: str, master: Tensor) -> Tensor:
+        return fake_quantize(master.to(self.device), "mxfp4") if name in self._quantized else master
 
     @contextlib.contextmanager
-    def accumulating(self, totals: Tensor) -> Iterator[None]:
-        """Backward passes add to `totals`, laid out like `flat`, and free each gradient as soon as it is made."""
+    def draining(self, absorb: Callable[[str, Tensor], None]) -> Iterator[None]:
+        """Backward passes hand over each block's gradient, and free it, as soon as it is made."""
+
+        def drain(block: str, leaf: Tensor) -> None:
+            gradient, leaf.grad = leaf.grad, None
+            assert gradient is not None
+            absorb(block, gradient)
+
         with contextlib.ExitStack() as hooks:
-            for name, total in self.layout.blocks(totals).items():
-                hook = functools.partial(_move_gradient, total)
-                hooks.enter_context(self._leaves[name].register_post_accumulate_grad_hook(hook))
+            for block, leaf in self._leaves.items():
+                hooks.enter_context(leaf.register_post_accumulate_grad_hook(functools.partial(drain, block)))
             yield
 
-    def packs(self, rows: Sequence[Row], *, replay: bool = False) -> Iterator[Pack]:
-        """`replay` sends each token to the experts in its row's `routes`."""
+    def packs(self, rows: Sequence[Row], *, replay: bool = False, whole: bool = False) -> Iterator[Pack]:
+        """`replay` sends each token to the experts in its row's `routes`. `whole` makes one pack of them all."""
         share = self.spec.share_prefixes and self.spec.fast_path
-        return pack(rows, self.spec.micro_batch_tokens, share, replay, self.device)
+        return pack(rows, sys.maxsize if whole else self.spec.micro_batch_tokens, share, replay, self.device)
 
     def chunks(self, batch: Pack) -> list[slice]:
         """Slices of a pack's trained tokens, few enough that their logits are small."""
@@ -143,16 +166,3 @@ class Policy:
             ):
                 results[index] = values
         return results
-
-
-def _move_gradient(total: Tensor, leaf: Tensor) -> None:
-    gradient, leaf.grad = leaf.grad, None
-    assert gradient is not None
-    if gradient.is_sparse:
-        total.index_add_(0, gradient._indices()[0], gradient._values().to(total.dtype))
-    elif gradient.is_cpu:
-        # A CPU first converts the whole addend to the total's type, so pieces keep that copy in its cache.
-        for into, piece in zip(total.view(-1).split(1 << 18), gradient.reshape(-1).split(1 << 18), strict=True):
-            into += piece
-    else:
-        total += gradient

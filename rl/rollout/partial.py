@@ -3,7 +3,9 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from ninefold.rl.resuming import Cursor
 from ninefold.rl.rollout.types import Rollout
 from ninefold.settings import setting
 
@@ -50,7 +52,7 @@ class Backlog:
     ) -> None:
         """`draw` makes a new group, given its number."""
         self._config, self._prompts, self._samples, self._steps = config, prompts, samples, steps
-        self._draw, self._sample, self._numbers = draw, sample, itertools.count()
+        self._groups, self._sample = Cursor((number, draw(number)) for number in itertools.count()), sample
         self._deadlines: dict[int, int] = {}
         self.paused: list[Rollout] = []
 
@@ -58,8 +60,8 @@ class Backlog:
         """Whole groups. The paused go first, and new groups bring the work back up to prompts x samples."""
         rollouts = list(self.paused)
         room = self._prompts * self._samples - sum(rollout.stop is None for rollout in rollouts)
-        for number in itertools.islice(self._numbers, room // self._samples):
-            rollouts += self._draw(number)
+        for number, group in itertools.islice(self._groups, room // self._samples):
+            rollouts += group
             # Nothing may be left over when the stage ends.
             self._deadlines[number] = min(step + self._config.max_staleness, self._steps - 1)
         due = frozenset(number for number, deadline in self._deadlines.items() if deadline <= step)
@@ -67,6 +69,13 @@ class Backlog:
         self._deadlines = {r.group: self._deadlines[r.group] for r in rollouts if r.stop is None}
         self.paused = [rollout for rollout in rollouts if rollout.group in self._deadlines]
         return [rollout for rollout in rollouts if rollout.group not in self._deadlines]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"drawn": self._groups.position, "deadlines": list(self._deadlines.items()), "paused": self.paused}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._groups.seek(state["drawn"])
+        self._deadlines, self.paused = dict(state["deadlines"]), list(map(Rollout.from_dict, state["paused"]))
 
     def describe(self, batch: Sequence[Rollout], version: int) -> dict[str, float]:
         """Staleness is how many updates lie between a token's sampling and its training."""

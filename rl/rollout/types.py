@@ -80,6 +80,15 @@ class Rollout:
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
 
+    def outcome(self) -> dict[str, Any]:
+        """What playing it has added."""
+        verdict = self.verdict and asdict(self.verdict)
+        played = {"segments": list(map(vars, self.segments)), "state": asdict(self.state), "verdict": verdict}
+        return played | {"snapshot": self.snapshot, "stop": self.stop, "crash": self.crash}
+
+    def with_outcome(self, outcome: dict[str, Any]) -> "Rollout":
+        return _READER.validate_python(vars(self) | outcome)
+
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Rollout":
         fields = dict(saved)

@@ -4,11 +4,11 @@ import contextlib
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ninefold.envs.types import Family
 from ninefold.harnesses.dialogue import Dialogue
@@ -22,6 +22,8 @@ from ninefold.rl.rollout.partial import Quota
 from ninefold.rl.rollout.stock_engine import StockEngine
 from ninefold.rl.rollout.tree_engine import TreeEngine
 from ninefold.rl.rollout.types import Rollout
+from ninefold.rl.vllm.client import Server, VllmConfig
+from ninefold.rl.vllm.engine import VllmEngine
 from ninefold.settings import setting
 
 
@@ -35,6 +37,10 @@ class RolloutConfig:
     """Tool calls that an actor runs while it goes on sampling. With 0 it waits for each, and a run repeats exactly."""
     routing_replay: bool = False
     timeout: float = setting(3600.0, above=0)
+    """After this many seconds on one batch, an actor counts as hung."""
+    retries: int = setting(3, least=0)
+    """How often each actor may be replaced with no batch finished in between."""
+    vllm: VllmConfig = field(default_factory=VllmConfig)
 
 
 def play(
@@ -81,10 +87,10 @@ def play(
 class Worker:
     dialogue = Dialogue
 
-    def __init__(self, config: RolloutConfig, codec: Codec, families: Mapping[str, Family]) -> None:
+    def __init__(self, config: RolloutConfig, codec: Codec, families: Mapping[str, Family], seat: int = 0) -> None:
         torch.set_num_threads(config.cpus_per_actor)
         keep_freed_memory()
-        self._config, self._codec, self._families = config, codec, families
+        self._config, self._codec, self._families, self._seat = config, codec, families, seat
 
     def build(self, spec: PolicySpec) -> None:
         self._policy = Policy(spec)
@@ -96,13 +102,30 @@ class Worker:
             return StockEngine(policy, stop_ids)
         return TreeEngine(policy, stop_ids, capacity(policy.spec, config.cache_megabytes), config.routing_replay)
 
-    def run(self, weights: NDArray[np.uint8], version: int, rollouts: list[Rollout], quota: Quota) -> list[Rollout]:
+    def run(self, weights: Any, version: int, rollouts: list[Rollout], quota: Quota) -> list[Rollout]:
         """On a CPU, the policy runs straight from Ray's shared memory."""
         # That memory is read-only, which torch warns of although it only reads.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             self._policy.adopt(torch.from_numpy(weights), version)
-        enough, threads = quota.watch(rollouts), self._config.tool_threads
-        play(rollouts, self._engine, self._families, self._codec, enough, threads, self.dialogue)
+        self._play(rollouts, quota)
         # Ray can then put the next version in the same pages.
         self._policy.release()
+        return rollouts
+
+    def _play(self, rollouts: list[Rollout], quota: Quota) -> None:
+        enough, threads = quota.watch(rollouts), self._config.tool_threads
+        play(rollouts, self._engine, self._families, self._codec, enough, threads, self.dialogue)
+
+
+class VllmWorker(Worker):
+    """Has a server to itself, since a pause stops all of a server's requests."""
+
+    def build(self, spec: PolicySpec) -> None:
+        vllm = self._config.vllm
+        server = Server(vllm.urls[self._seat], self._config.timeout)
+        self._engine = self._vllm = VllmEngine(server, self._codec.stop_ids, vllm.concurrency)
+
+    def run(self, weights: Path, version: int, rollouts: list[Rollout], quota: Quota) -> list[Rollout]:
+        self._vllm.adopt(weights, version)
+        self._play(rollouts, quota)
         return rollouts

@@ -7,7 +7,6 @@ from pathlib import Path
 from ninefold import seeds
 from ninefold.envs.types import Task
 from ninefold.rl.budgets import BudgetConfig, Budgets, estimate
-from ninefold.rl.policy.checkpoint import load_weights
 from ninefold.rl.stages.workbench import Workbench
 
 _log = logging.getLogger(__name__)
@@ -22,7 +21,7 @@ def run_budgets(
     like: Budgets | None,
     folder: Path,
 ) -> None:
-    bench.policy.load(load_weights(model))
+    bench.policy.load(bench.weights(model))
     cell, rollouts = (domain, next(iter(bench.efforts))), []
     for group, task in enumerate(tasks):
         rng = seeds.stream(bench.seed, "budgets", task.key)
@@ -30,7 +29,7 @@ def run_budgets(
         for sample in range(config.samples):
             variant = variants[sample * len(variants) // config.samples]
             rollouts.append(bench.rollout(cell, task, variant, group, rng.getrandbits(63)))
-    budgets = estimate(bench.sample(rollouts), config, like)
+    budgets = estimate(bench.saving(folder).sample(rollouts), config, like)
     if like is None and 2 * budgets.fallbacks > len(tasks):
         _log.warning(
             "The SFT model solved only %d of %d %s problems, so RL has little to build on. "

@@ -6,18 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from ninefold import seeds
 from ninefold.envs.types import Task
 from ninefold.rl.budgets import Budgets
 from ninefold.rl.domain import multiplier
 from ninefold.rl.judging.tournament import rank
-from ninefold.rl.learner.learner import Learner
 from ninefold.rl.learner.losses import LossConfig, policy_loss
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.loop import Lesson
 from ninefold.rl.metrics import describe
-from ninefold.rl.policy.checkpoint import load_weights
 from ninefold.rl.rewards import advantages, judged, reward
 from ninefold.rl.rollout.partial import Backlog, PartialConfig
 from ninefold.rl.rollout.types import Rollout
@@ -74,6 +73,12 @@ class Reinforcement:
         metrics |= self._backlog.describe(batch, self._bench.policy.version)
         return Lesson(rows, metrics | {"tau": self._tau}, batch)
 
+    def state_dict(self) -> dict[str, Any]:
+        return self._backlog.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._backlog.load_state_dict(state)
+
     def _draw(self, group: int) -> list[Rollout]:
         """A group keeps the budget that it began with, however long it is paused."""
         bench, config, rng = self._bench, self._config, self._rng
@@ -109,7 +114,7 @@ def run_expert(
     bench: Workbench, config: RlConfig, cell: Cell, tasks: Sequence[Task], budgets: Budgets, start: Path, folder: Path
 ) -> None:
     taus = schedule(bench, cell)
-    learner = Learner(bench.policy, load_weights(start), config.optim, len(taus), config.temperature)
+    learner = bench.learner(bench.weights(start), config.optim, len(taus), config.temperature)
     bench.train(
         "-".join(("expert", *cell)), learner, Reinforcement(bench, config, cell, tasks, budgets, taus), [cell], folder
     )

@@ -1,23 +1,24 @@
 """The cold start: imitation of verified demonstrations, and of the user's own conversations."""
 
+import functools
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ninefold import seeds
 from ninefold.errors import InputError
 from ninefold.harnesses.conversations import Conversation
-from ninefold.harnesses.demonstrations import Demonstrator
+from ninefold.harnesses.demonstrations import Demonstrator, draw_briefs
 from ninefold.harnesses.tokens.segments import Segment
-from ninefold.rl.learner.learner import Learner
 from ninefold.rl.learner.losses import Loss, imitation_loss
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.loop import Lesson
 from ninefold.rl.policy.model import Weights
 from ninefold.rl.policy.packing import Row
+from ninefold.rl.resuming import Cursor
 from ninefold.rl.stages.workbench import Workbench
 from ninefold.settings import setting
 
@@ -32,21 +33,36 @@ class SftConfig:
     optim: OptimConfig = field(default_factory=OptimConfig)
 
 
-class Imitation:
-    """Each step takes a set number of episodes from each stream."""
+class Stream:
+    """`count` episodes a step. Only `draws` is random, so that going back to a place in it writes no episode."""
 
-    def __init__(self, streams: Sequence[tuple[Iterator[list[Segment]], int]]) -> None:
+    def __init__(
+        self, draws: Iterator[Any], count: int, write: Callable[[Iterator[Any]], Iterator[list[Segment]]] = iter
+    ) -> None:
+        self.cursor, self.count = Cursor(draws), count
+        self.episodes = write(self.cursor)
+
+
+class Imitation:
+    def __init__(self, streams: Sequence[Stream]) -> None:
         self.loss: Loss = imitation_loss
         self._streams = streams
 
     def collect(self, step: int) -> list[Row]:
-        episodes = [episode for stream, count in self._streams for episode in itertools.islice(stream, count)]
+        episodes = [episode for stream in self._streams for episode in itertools.islice(stream.episodes, stream.count)]
         if not episodes:
             raise InputError("data.sft: with no file, solution or teacher's episode, the cold start has nothing")
         return [Row(segment.tokens, segment.sampled) for episode in episodes for segment in episode]
 
     def weigh(self, batch: list[Row]) -> Lesson:
         return Lesson(batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"drawn": [stream.cursor.position for stream in self._streams]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for stream, position in zip(self._streams, state["drawn"], strict=True):
+            stream.cursor.seek(position)
 
 
 def epochs(items: Sequence[T], rng: random.Random) -> Iterator[T]:
@@ -64,13 +80,12 @@ def run_sft(
 ) -> None:
     """`taught` has a teacher's episodes for each domain, and how many of them a step takes."""
     efforts, rng = list(bench.efforts.values()), seeds.stream(bench.seed, "sft")
-    talks, demonstrator = epochs(conversations, rng), Demonstrator(bench.codec, bench.max_context)
-    from_file = ([talk.segment(bench.rotation.draw(rng), bench.codec, rng.choice(efforts))] for talk in talks)
-    streams: list[tuple[Iterator[list[Segment]], int]] = [(from_file, config.file_batch)]
+    talks = ((talk, bench.rotation.draw(rng), rng.choice(efforts)) for talk in epochs(conversations, rng))
+    streams = [Stream(talks, config.file_batch, lambda drawn: ([t.segment(h, bench.codec, e)] for t, h, e in drawn))]
     for name, domain in bench.domains.items():
-        shown = demonstrator.stream(domain.sft_source, bench.rotation, efforts, seeds.stream(bench.seed, "sft", name))
-        streams.append((shown, domain.config.sft_batch))
-    streams += [(epochs(episodes, rng), count) for episodes, count in taught]
-    bench.train(
-        "sft", Learner(bench.policy, start, config.optim, config.steps), Imitation(streams), bench.cells, folder
-    )
+        briefs = draw_briefs(domain.sft_source, bench.rotation, efforts, seeds.stream(bench.seed, "sft", name))
+        write = functools.partial(Demonstrator(bench.codec, bench.max_context).stream, domain.sft_source)
+        streams.append(Stream(briefs, domain.config.sft_batch, write))
+    for number, (episodes, count) in enumerate(taught):
+        streams.append(Stream(epochs(episodes, seeds.stream(bench.seed, "taught", number)), count))
+    bench.train("sft", bench.learner(start, config.optim, config.steps), Imitation(streams), bench.cells, folder)

@@ -6,12 +6,16 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ninefold import interrupts
 from ninefold.errors import InputError
+from ninefold.rl import resuming
+from ninefold.rl.disk import digest_files, flush, write_atomically
+from ninefold.rl.tracking import METRICS
 
 FORMAT = 1
 MANIFEST = "stage.json"
@@ -25,15 +29,6 @@ class Artifact:
     seconds: float
 
 
-def digest_files(paths: Iterable[Path]) -> str:
-    total = hashlib.sha256()
-    for path in sorted(paths):
-        if path.is_file():
-            with path.open("rb") as file:
-                total.update(hashlib.file_digest(file, "sha256").digest())
-    return total.hexdigest()
-
-
 class Store:
     def __init__(self, run_dir: Path, shared_settings: Any, expected: int) -> None:
         """Every stage depends on `shared_settings`. `expected` is how many stages there will be."""
@@ -41,24 +36,32 @@ class Store:
         self._folder, self._shared, self._expected = run_dir / "stages", shared_settings, expected
 
     def stage(self, name: str, settings: Any, inputs: Sequence[Artifact], build: Callable[[Path], None]) -> Artifact:
-        """Call `build` on an empty folder, unless it has finished before with these settings and inputs."""
+        """Call `build` unless it has finished before with these settings and inputs.
+
+        Its folder is empty, but for the checkpoints and metrics of an earlier attempt.
+        """
         recipe = {"shared": self._shared, "settings": settings, "inputs": [artifact.digest for artifact in inputs]}
         text = json.dumps(recipe, default=dataclasses.asdict)
         path = self._folder / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
         finished = (path / MANIFEST).exists()
         _log.info("[%d/%d] %s%s", len(self.used) + 1, self._expected, name, ": already done" * finished)
         if not finished:
-            shutil.rmtree(path, ignore_errors=True)
-            path.mkdir(parents=True)
+            interrupts.check()
+            path.mkdir(parents=True, exist_ok=True)
+            for stale in _outputs(path):
+                shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
             start = time.perf_counter()
             build(path)
+            files = [file for output in _outputs(path) for file in (output, *output.rglob("*"))]
+            flush(files)
             facts = {
                 "format": FORMAT,
                 "name": name,
-                "digest": digest_files(path.rglob("*")),
+                "digest": digest_files(files),
                 "seconds": time.perf_counter() - start,
             }
             write_atomically(path / MANIFEST, json.dumps(facts | json.loads(text), indent=1))
+        shutil.rmtree(path / resuming.FOLDER, ignore_errors=True)
         manifest = json.loads((path / MANIFEST).read_text())
         if manifest["format"] > FORMAT:
             raise InputError(f"run_dir: {path} was written by a newer version of Ninefold")
@@ -66,7 +69,5 @@ class Store:
         return self.used[name]
 
 
-def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text)
-    partial.replace(path)
+def _outputs(stage: Path) -> list[Path]:
+    return [path for path in stage.iterdir() if path.name not in (resuming.FOLDER, METRICS)]

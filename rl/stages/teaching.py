@@ -3,6 +3,7 @@
 The teacher reads and writes text, and its turns are encoded for the student, so any model can teach.
 """
 
+import functools
 import itertools
 import json
 import logging
@@ -10,10 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ninefold import seeds
+from ninefold import interrupts, seeds
+from ninefold.errors import RunError
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.harnesses.tokens.transcript import Transcriber
 from ninefold.rl.chat.types import Ask, Chat, ChatConfig
+from ninefold.rl.resuming import Batches
 from ninefold.rl.rewards import judged, over_budget
 from ninefold.rl.rollout.engine import Completion
 from ninefold.rl.rollout.episode import Episode
@@ -46,14 +49,11 @@ def run_teacher(bench: Workbench, config: TeacherConfig, chat: Chat, domain: str
         bench.rollout((domain, next(efforts)), task, bench.rotation.draw(rng), group, rng.getrandbits(63))
         for group, task in enumerate(tasks)
     ]
-    for start in range(0, len(tried), _AT_ONCE):
-        _play(bench, config, chat, tried[start : start + _AT_ONCE])
+    tried = Batches(folder, _AT_ONCE).play(tried, functools.partial(_play, bench, config, chat))
     kept = [r for r in judged(tried) if r.verdict and r.verdict.passed and not over_budget(r)]
     counts = {"tried": len(tried), "kept": len(kept), "too_long": sum(map(over_budget, tried))}
     counts["unanswered_or_crashed"] = len(tried) - len(judged(tried))
     _log.log(logging.INFO if kept else logging.WARNING, "The teacher's %s episodes: %s", domain, json.dumps(counts))
-    if not judged(tried):
-        raise RuntimeError(f"the teacher finished no {domain} episode. {tried[0].crash or 'It did not answer.'}")
     write_lines(folder / _FILE, (rollout.to_dict() for rollout in kept))
     write_lines(folder / SAMPLES, (record(rollout, bench.codec) for rollout in (kept or judged(tried))[:_SAMPLES]))
 
@@ -62,10 +62,11 @@ def read_episodes(folder: Path) -> list[list[Segment]]:
     return [rollout.segments for rollout in read_rollouts(folder / _FILE)]
 
 
-def _play(bench: Workbench, config: TeacherConfig, chat: Chat, rollouts: Sequence[Rollout]) -> None:
+def _play(bench: Workbench, config: TeacherConfig, chat: Chat, rollouts: Sequence[Rollout]) -> list[Rollout]:
     codec = Transcriber(bench.codec)
     episodes = [Episode(r, bench.domains[r.domain].source.families[r.task.env], codec) for r in rollouts]
     while live := [episode for episode in episodes if episode.rollout.stop is None]:
+        interrupts.check()
         asks = [
             Ask(*codec.conversation(e.segment), config.max_tokens, config.temperature, e.request(0).seed) for e in live
         ]
@@ -76,6 +77,9 @@ def _play(bench: Workbench, config: TeacherConfig, chat: Chat, rollouts: Sequenc
                 _say(episode, codec.turn(reply))
     for episode in episodes:
         episode.close()
+    if not judged(rollouts):
+        raise RunError(f"the teacher finished no episode of a batch: {rollouts[0].crash or 'it did not answer'}")
+    return list(rollouts)
 
 
 def _say(episode: Episode, tokens: list[int]) -> None:

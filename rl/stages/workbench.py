@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,14 @@ from ninefold.rl.domain import Domain
 from ninefold.rl.judging.judge import Judge
 from ninefold.rl.judging.tournament import rate
 from ninefold.rl.learner.learner import Learner
+from ninefold.rl.learner.local import LocalLearner
+from ninefold.rl.learner.optim import OptimConfig
+from ninefold.rl.learner.sharded import ShardedLearner, Team
 from ninefold.rl.loop import Course, train
-from ninefold.rl.policy.checkpoint import save_checkpoint
-from ninefold.rl.policy.model import Policy
+from ninefold.rl.policy.checkpoint import load_weights, save_checkpoint
+from ninefold.rl.policy.lora import ADAPTER, Lora
+from ninefold.rl.policy.model import Policy, Weights
+from ninefold.rl.resuming import Batches, CheckpointConfig, Checkpoints
 from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.partial import Quota
 from ninefold.rl.rollout.pool import Pool
@@ -54,6 +59,10 @@ class Workbench:
     probe: ProbeConfig
     tracker: Tracker
     judge: Judge | None = None
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    lora: Lora | None = None
+    team: Team | None = None
+    batches: Batches | None = None
 
     @property
     def cells(self) -> list[Cell]:
@@ -80,7 +89,27 @@ class Workbench:
         return Rollout(task, harness, domain, effort, self.efforts[effort], limits, group, seed, temperature)
 
     def sample(self, rollouts: Sequence[Rollout], quota: Quota | None = None) -> list[Rollout]:
+        if self.batches:
+            return self.batches.play(rollouts, lambda batch: self.pool.run(self.policy, batch))
         return self.pool.run(self.policy, rollouts, quota)
+
+    def saving(self, stage: Path) -> "Workbench":
+        """For a stage that only samples: what it has sampled outlasts an interruption."""
+        return replace(self, batches=Batches(stage, self.checkpoint.rollouts))
+
+    def weights(self, model: Path) -> Weights:
+        return self.lora.load(model) if self.lora and (model / ADAPTER).exists() else load_weights(model)
+
+    def learner(self, start: Weights, config: OptimConfig, steps: int, temperature: float = 1.0) -> Learner:
+        if self.team:
+            return ShardedLearner(self.team, self.policy, start, config, steps, temperature)
+        return LocalLearner(self.policy, start, config, steps, temperature)
+
+    def dismiss(self) -> None:
+        """Give back the actors and the ranks. They start again when they are next needed."""
+        self.pool.dismiss()
+        if self.team:
+            self.team.dismiss()
 
     def assess(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
         """Sample to the end, and return those that got a score, from their verifier or else from the judge."""
@@ -101,7 +130,7 @@ class Workbench:
         return rollouts
 
     def train(self, stage: str, learner: Learner, course: Course[Any], cells: Sequence[Cell], folder: Path) -> None:
-        """Run the loop, probing `cells` as it goes, and leave a checkpoint in `folder`."""
+        """Run the loop, probing `cells` as it goes, and leave the model in `folder`."""
         shares: dict[Cell, list[Task]] = {}
         for domain in dict.fromkeys(domain for domain, _ in cells):
             own, tasks = [cell for cell in cells if cell[0] == domain], self.tasks(domain, "held_out", self.probe.tasks)
@@ -113,7 +142,10 @@ class Workbench:
                 rollout.group = group
             return self.assess(rollouts)
 
-        with self.tracker.stage(stage) as log:
-            train(learner, course, probe, self.probe.times, log)
+        with self.tracker.stage(stage, folder) as log:
+            train(learner, course, probe, self.probe.times, log, Checkpoints(self.checkpoint, folder))
         write_lines(folder / SAMPLES, log.samples)
-        save_checkpoint(folder / "model", self.policy.spec.config, learner.masters, self.codec)
+        if self.lora:
+            self.lora.save(folder / "model", learner.weights)
+        else:
+            save_checkpoint(folder / "model", self.policy.spec.config, learner.weights, self.codec)

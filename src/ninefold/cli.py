@@ -20,13 +20,14 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ninefold.errors import InputError, first_line
+from ninefold.errors import InputError, RunError, first_line
+from ninefold.interrupts import Interrupted
 
 USAGE = {
-    "run": "experiment=NAME run_dir=DIR seed=N\n      Run the recipe. The same command skips the stages that are done.",
+    "run": "experiment=NAME run_dir=DIR seed=N\n      Run the recipe. The same command resumes it.",
     "eval": "model=DIR_OR_HUB_ID\n      Score and tokens by domain, effort and harness.",
     "score": "tasks=FILE responses=FILE\n      Grade ready-made responses with the training verifiers.",
-    "check": "[file=FILE]\n      Validate the config, data and resources; or print what is read from one file.",
+    "check": "[file=FILE] [save_base=DIR]\n      Validate config, data and resources; or print what a file holds.",
     "show": "run_dir=DIR | harness=NAME\n      Print a run's sample trajectories, or what a harness presents.",
     "synthesize": "corpus=DIR model=ID out=FILE\n      Write new tasks from documents. The same command resumes.",
 }
@@ -56,6 +57,10 @@ def _plain_errors() -> Iterator[None]:
     except BrokenPipeError:
         # The reader, such as `head`, has what it wanted.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except RunError as error:
+        _refuse(f"{error}. The same command goes on from what was saved.", status=1)
+    except Interrupted as interruption:
+        sys.exit(interruption.status)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -140,9 +145,9 @@ def _explain(error: BaseException) -> str:
     return f"{first_line(error)}; choose from {', '.join(options)}" if options else str(error)
 
 
-def _refuse(message: str) -> NoReturn:
+def _refuse(message: str, status: int = 2) -> NoReturn:
     print("ninefold: error:", *message.split(), file=sys.stderr)
-    sys.exit(2)
+    sys.exit(status)
 
 
 def _set_up_logging() -> None:

@@ -3,7 +3,7 @@
 import functools
 import json
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,9 @@ from ninefold.evaluation import evaluate
 from ninefold.harnesses.conversations import conversation_from_row
 from ninefold.preflight import prepare
 from ninefold.rl.policy.base import SCRATCH
+from ninefold.rl.policy.model import Policy
+from ninefold.rl.vllm.client import VllmConfig
+from ninefold.rl.vllm.serving import write_served
 from ninefold.settings import check_bounds
 
 _log = logging.getLogger(__name__)
@@ -44,9 +47,21 @@ def check(config: CheckConfig) -> None:
         for item in _read(config.file, families(config.sandbox)):
             print(json.dumps(asdict(item)))
         return
+    if config.save_base is not None:
+        return _save_base(config, Path(config.save_base))
     spec = prepare(config).spec
     how = f"{spec.device}, {spec.precision}, quant={config.quant}, {'fast' if spec.fast_path else 'plain'} path"
     print(f"ok: {config.model} ({spec.config.model_type}; {how})")
+
+
+def _save_base(config: Config, folder: Path) -> None:
+    if folder.exists():
+        raise InputError(f"save_base: {folder} exists already")
+    # The servers cannot be up yet: this is what they start on.
+    plan = prepare(replace(config, rollout=replace(config.rollout, vllm=VllmConfig())))
+    (policy := Policy(plan.spec)).load(plan.base.weights())
+    write_served(folder, policy, plan.base.codec)
+    print(folder)
 
 
 def _read(path: str, known: Families) -> list[Any]:

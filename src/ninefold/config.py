@@ -8,12 +8,16 @@ from ninefold.envs.general.gym import GymConfig
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.harnesses.rotation import HarnessConfig
 from ninefold.rl.budgets import BudgetConfig
+from ninefold.rl.cluster import RayConfig
 from ninefold.rl.domain import DomainConfig
 from ninefold.rl.judging.judge import JudgeConfig
+from ninefold.rl.learner.learner import LearnerConfig
+from ninefold.rl.placement import PlacementConfig
 from ninefold.rl.policy.base import SCRATCH, ScratchConfig
 from ninefold.rl.policy.export import ExportConfig
 from ninefold.rl.policy.hardware import PRECISIONS
-from ninefold.rl.rollout.cluster import RayConfig
+from ninefold.rl.policy.lora import LoraConfig
+from ninefold.rl.resuming import CheckpointConfig
 from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.stages.expert import RlConfig
 from ninefold.rl.stages.sft import SftConfig
@@ -73,6 +77,10 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    learner: LearnerConfig = field(default_factory=LearnerConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    placement: PlacementConfig = field(default_factory=PlacementConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     ray: RayConfig = field(default_factory=RayConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
@@ -80,3 +88,5 @@ class Config:
 @dataclass
 class CheckConfig(Config):
     file: str | None = None
+    save_base: str | None = None
+    """A new folder for the starting model, with its markers, to start vLLM on."""

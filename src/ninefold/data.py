@@ -17,8 +17,8 @@ from ninefold.envs.types import Family
 from ninefold.errors import InputError
 from ninefold.harnesses.conversations import Conversation, conversation_from_row
 from ninefold.rl.chat.connect import identity
+from ninefold.rl.disk import digest_files
 from ninefold.rl.domain import Domain, PartConfig
-from ninefold.rl.stages.store import digest_files
 
 _log = logging.getLogger(__name__)
 

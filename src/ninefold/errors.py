@@ -1,8 +1,12 @@
-"""The one error that a user is meant to see."""
+"""The errors that a user is meant to see."""
 
 
 class InputError(Exception):
     """Bad configuration or data. The message names the key, or the file and row."""
+
+
+class RunError(Exception):
+    """The run cannot go on for now. What it has saved is intact."""
 
 
 def first_line(error: BaseException) -> str:

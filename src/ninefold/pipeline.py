@@ -2,46 +2,48 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ninefold import results, seeds
+from ninefold import interrupts, results, run_folder, seeds
 from ninefold.distill.mopd import run_mopd
 from ninefold.distill.teachers import Teachers
 from ninefold.distill.warmup import run_trajectories, run_warmup
-from ninefold.errors import InputError
 from ninefold.evaluation import evaluate, load_exams, save_exams
-from ninefold.preflight import Plan
+from ninefold.plan import Plan
 from ninefold.results import ResultRow, summarize
 from ninefold.rl.budgets import Budgets
 from ninefold.rl.chat.connect import identity
 from ninefold.rl.chat.types import Chat
-from ninefold.rl.policy.checkpoint import load_weights
+from ninefold.rl.cluster import Cluster
+from ninefold.rl.disk import digest_files, write_atomically
+from ninefold.rl.policy.checkpoint import save_checkpoint
 from ninefold.rl.policy.export import export
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.stages.budgeting import run_budgets
 from ninefold.rl.stages.expert import run_expert, schedule
 from ninefold.rl.stages.sft import run_sft
-from ninefold.rl.stages.store import Artifact, Store, digest_files, write_atomically
+from ninefold.rl.stages.store import Artifact, Store
 from ninefold.rl.stages.teaching import read_episodes, run_teacher
 from ninefold.rl.stages.workbench import Cell, Workbench
 
 
 def run(plan: Plan) -> list[ResultRow]:
     """Bring the run folder up to date with the plan, and return the rows of its `results.json`."""
-    run_dir = Path(plan.config.run_dir)
-    _claim(run_dir)
-    with plan.workbench() as bench:
+    folder = run_folder.claimed(Path(plan.config.run_dir), asdict(plan.config))
+    with folder, interrupts.deferred(), plan.cluster() as cluster, plan.workbench(cluster) as bench:
         recipe = _Recipe(plan, bench)
         sft = recipe.sft()
         budgets = {domain: recipe.budgets(domain, sft) for domain in bench.domains}
+        if plan.placement.chains > 1:
+            bench.dismiss()
+            _train_chains_together(plan, cluster, sft, budgets)
         experts: dict[Cell, Artifact] = {}
         for domain in bench.domains:
-            start = sft
-            for effort in bench.efforts:
-                start = experts[domain, effort] = recipe.expert((domain, effort), start, budgets[domain])
+            experts |= recipe.chain(domain, sft, budgets[domain])
         warmup = recipe.warmup(sft, [recipe.trajectories(cell, expert) for cell, expert in experts.items()])
         student = recipe.mopd(warmup, experts)
         exported = recipe.export(student)
@@ -59,15 +61,34 @@ def run(plan: Plan) -> list[ResultRow]:
     return rows
 
 
+def _train_chains_together(plan: Plan, cluster: Cluster, sft: Artifact, budgets: dict[str, Artifact]) -> None:
+    """Each domain has a thread, with actors and a learner of its own. If one fails, the others save and stop."""
+
+    def train(domain: str) -> None:
+        try:
+            with plan.workbench(cluster) as bench:
+                _Recipe(plan, bench, stages=len(bench.efforts)).chain(domain, sft, budgets[domain])
+        except Exception:
+            interrupts.request()
+            raise
+
+    cluster.connect()
+    with ThreadPoolExecutor(plan.placement.chains) as threads:
+        chains = [threads.submit(train, domain) for domain in budgets]
+    if errors := [error for chain in chains if (error := chain.exception())]:
+        raise min(errors, key=lambda error: isinstance(error, interrupts.Interrupted))
+
+
 class _Recipe:
     """Each stage, with exactly the settings and inputs whose change must redo it."""
 
-    def __init__(self, plan: Plan, bench: Workbench) -> None:
+    def __init__(self, plan: Plan, bench: Workbench, stages: int | None = None) -> None:
         self._plan, self._config, self._bench = plan, plan.config, bench
         config, self._run_dir = plan.config, Path(plan.config.run_dir)
         shared = [config.seed, config.quant, config.max_context, config.efforts, config.harness, plan.rotation.named]
+        shared.append(plan.lora and config.lora)
         per_domain = 3 if plan.teacher else 2
-        self._store = Store(self._run_dir, shared, expected=8 + per_domain * len(bench.domains) + 3 * len(bench.cells))
+        self._store = Store(self._run_dir, shared, stages or 8 + per_domain * len(bench.domains) + 3 * len(bench.cells))
 
     def teacher(self, domain: str, chat: Chat) -> Artifact:
         config = self._config.teacher
@@ -86,7 +107,8 @@ class _Recipe:
 
         def build(folder: Path) -> None:
             episodes = [(read_episodes(each.path), config.teacher.batch) for each in taught]
-            run_sft(self._bench, config.sft, plan.base.weights(), plan.conversations, episodes, folder)
+            start = plan.lora.start() if plan.lora else plan.base.weights()
+            run_sft(self._bench, config.sft, start, plan.conversations, episodes, folder)
 
         return self._store.stage("sft", settings + [config.teacher.batch] * bool(taught), taught, build)
 
@@ -103,6 +125,12 @@ class _Recipe:
         count = config.eval.tasks if like else config.budget.tasks
         name, inputs = (f"eval-budgets-{domain}", [sft, like]) if like else (f"budgets-{domain}", [sft])
         return self._store.stage(name, [own, count, self._tasks([domain])], inputs, build)
+
+    def chain(self, domain: str, start: Artifact, budgets: Artifact) -> dict[Cell, Artifact]:
+        experts = {}
+        for effort in self._bench.efforts:
+            start = experts[domain, effort] = self.expert((domain, effort), start, budgets)
+        return experts
 
     def expert(self, cell: Cell, start: Artifact, budgets: Artifact) -> Artifact:
         bench, config = self._bench, self._config
@@ -131,8 +159,12 @@ class _Recipe:
 
     def export(self, student: Artifact) -> Artifact:
         def build(folder: Path) -> None:
-            packed = self._config.export.format == "mxfp4"
-            export(_model(student), folder / "model", quantized=self._plan.spec.quantize, packed=packed)
+            spec, packed = self._plan.spec, self._config.export.format == "mxfp4"
+            bench, source = self._bench, _model(student)
+            if bench.lora:
+                save_checkpoint(source := folder / "merged", spec.config, bench.weights(_model(student)), bench.codec)
+            export(source, folder / "model", quantized=spec.quantize, packed=packed)
+            shutil.rmtree(folder / "merged", ignore_errors=True)
 
         return self._store.stage("export", self._config.export, [student], build)
 
@@ -153,9 +185,9 @@ class _Recipe:
             bench = (
                 replace(self._bench, policy=Policy(replace(self._plan.spec, quantize=False))) if served else self._bench
             )
-            bench.policy.load(load_weights(_model(model)))
-            teachers = Teachers(folders, bench.policy.spec, bench.codec, resident=1) if folders else None
-            save_exams(folder, evaluate(bench, config.eval, cells, teachers=teachers, **options))
+            bench.policy.load(bench.weights(_model(model)))
+            teachers = Teachers(folders, bench.policy.spec, bench.codec, 1, bench.weights) if folders else None
+            save_exams(folder, evaluate(bench.saving(folder), config.eval, cells, teachers=teachers, **options))
 
         settings = [config.eval, options, cells, self._tasks([domain for domain, _ in cells])]
         return self._store.stage(f"eval-{name}", settings, [model, *(experts or {}).values()], build)
@@ -181,6 +213,7 @@ class _Recipe:
         text = json.dumps(summary, indent=1)
         fresh = not path.exists() or path.read_text() != text
         if fresh:
+            self._bench.tracker.rebuild(each.path for each in used.values())
             with self._bench.tracker.stage("results") as log:
                 names = ["{model}/{domain}/{effort}/{harness}".format(**row) for row in rows]
                 log.step(
@@ -192,8 +225,7 @@ class _Recipe:
                     },
                 )
         if fresh or not (self._run_dir / "export").exists():
-            shutil.rmtree(self._run_dir / "export", ignore_errors=True)
-            shutil.copytree(_model(exported), self._run_dir / "export")
+            run_folder.replace_export(self._run_dir, _model(exported))
         write_atomically(
             self._run_dir / "config.json", json.dumps({"format": results.FORMAT, **asdict(self._config)}, indent=1)
         )
@@ -205,14 +237,3 @@ class _Recipe:
 
 def _model(artifact: Artifact) -> Path:
     return artifact.path / "model"
-
-
-def _claim(run_dir: Path) -> None:
-    """A run replaces `export/` and two files, so it must not move into a folder where they are someone else's."""
-    try:
-        taken = [name for name in ("export", "results.json", "config.json") if (run_dir / name).exists()]
-        if taken and not (run_dir / "stages").is_dir():
-            raise InputError(f"run_dir: {run_dir} is not a run folder, and a run would replace its {taken[0]}")
-        (run_dir / "stages").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"run_dir: cannot write to {run_dir}: {error.strerror}") from error

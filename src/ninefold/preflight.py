@@ -1,41 +1,40 @@
 """Everything that can be checked and prepared before Ray starts or a weight is loaded."""
 
 import contextlib
+import importlib.util
 import itertools
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import NamedTuple
 
 from ninefold import seeds
 from ninefold.config import Config
 from ninefold.data import read_conversations, read_domains
 from ninefold.envs.agents.writing import Writing
-from ninefold.envs.catalog import families
 from ninefold.envs.sources import Generated, Listed
 from ninefold.envs.types import Family, Task, Tool, Unjudgeable
 from ninefold.errors import InputError
 from ninefold.harnesses.conversations import Conversation
-from ninefold.harnesses.demonstrations import Demonstrator, Unfit
+from ninefold.harnesses.demonstrations import Demonstrator, Unfit, draw_briefs
 from ninefold.harnesses.harness import Harness, characters
 from ninefold.harnesses.messages import Opening
 from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec, train_tokenizer
 from ninefold.harnesses.tokens.segments import Segment
+from ninefold.plan import Plan
 from ninefold.rl.chat.connect import connect
-from ninefold.rl.chat.types import Chat
+from ninefold.rl.cluster import Claim, Cluster, local_cpus
 from ninefold.rl.domain import Domain
 from ninefold.rl.judging.judge import Judge
+from ninefold.rl.placement import Placement, gpus_for_ray, place
 from ninefold.rl.policy.base import SCRATCH, Base, from_pretrained, from_scratch
 from ninefold.rl.policy.decoder import has_experts, why_not_covered
-from ninefold.rl.policy.hardware import choose_device, choose_precision, keep_freed_memory
-from ninefold.rl.policy.model import Policy, PolicySpec, check_supported
+from ninefold.rl.policy.hardware import choose_device, choose_precision
+from ninefold.rl.policy.lora import Lora
+from ninefold.rl.policy.model import PolicySpec, check_supported
 from ninefold.rl.rollout.cache import capacity
-from ninefold.rl.rollout.cluster import check_cpus, local_cpus
-from ninefold.rl.rollout.pool import Pool
-from ninefold.rl.stages.workbench import Workbench
-from ninefold.rl.tracking import Tracker
+from ninefold.rl.vllm.client import Server
 from ninefold.settings import check_bounds
 
 _log = logging.getLogger(__name__)
@@ -51,41 +50,10 @@ class _Examples(NamedTuple):
     """Each with the key, or the file and row, that it comes from."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    config: Config
-    domains: dict[str, Domain]
-    conversations: list[Conversation]
-    rotation: Rotation
-    base: Base
-    spec: PolicySpec
-    judge: Judge | None
-    teacher: Chat | None
-
-    @contextlib.contextmanager
-    def workbench(self) -> Iterator[Workbench]:
-        config, codec = self.config, self.base.codec
-        keep_freed_memory()
-        tracker = Tracker(config.wandb, Path(config.run_dir), codec, asdict(config))
-        with contextlib.closing(Pool(config.rollout, config.ray, codec, families(config.sandbox))) as pool:
-            yield Workbench(
-                config.seed,
-                Policy(self.spec),
-                codec,
-                pool,
-                self.rotation,
-                self.domains,
-                config.efforts,
-                config.max_context,
-                config.probe,
-                tracker,
-                self.judge,
-            )
-
-
 def prepare(config: Config) -> Plan:
     _check_settings(config)
     device = choose_device(config.device)
+    placement = _placement(config, device)
     domains, conversations = read_domains(config), read_conversations(config)
     examples = {name: _examples(domain) for name, domain in domains.items()}
     every = list(itertools.chain(*examples.values()))
@@ -101,7 +69,21 @@ def prepare(config: Config) -> Plan:
         base = from_scratch(config.scratch, tokenizer, config.max_context, seeds.derive(config.seed, "weights"))
     else:
         base = from_pretrained(config.model)
-    plan = Plan(config, domains, conversations, rotation, base, policy_spec(config, base, device), judge, teacher)
+    for url in config.rollout.vllm.urls:
+        Server(url, config.rollout.timeout).check(config.max_context, base.codec.vocabulary_size)
+    lora = Lora(config.lora, base, config.model, seeds.derive(config.seed, "lora")) if config.lora.rank else None
+    plan = Plan(
+        config,
+        domains,
+        conversations,
+        rotation,
+        base,
+        policy_spec(config, base, device),
+        judge,
+        teacher,
+        placement,
+        lora,
+    )
     _check_lengths(plan, examples)
     return plan
 
@@ -122,7 +104,11 @@ def policy_spec(config: Config, base: Base, device: str) -> PolicySpec:
         config.micro_batch_tokens,
         config.fast_path and not reason,
         config.share_prefixes,
+        config.learner.recompute,
     )
+    for key, wanted in (("ranks", config.learner.ranks > 1), ("recompute", config.learner.recompute)):
+        if wanted and not spec.fast_path:
+            raise InputError(f"learner.{key}: needs a model on the fast path")
     if config.rollout.routing_replay and not (spec.fast_path and has_experts(base.config)):
         raise InputError("rollout.routing_replay: needs a model with experts, on the fast path")
     if spec.fast_path and (most := capacity(spec, config.rollout.cache_megabytes)) < config.max_context:
@@ -146,8 +132,27 @@ def _check_settings(config: Config) -> None:
             raise InputError(f"data.{name}: there is no such domain in `domains`")
     if not (config.data.sft or config.teacher.model or any(domain.sft_batch for domain in config.domains.values())):
         raise InputError("data.sft: every domain's sft_batch is 0, so the cold start needs a file or a teacher")
-    if config.ray.address is None:
-        check_cpus(config.rollout.actors * config.rollout.cpus_per_actor, local_cpus())
+    if urls := config.rollout.vllm.urls:
+        if not config.rollout.actors == len(urls) == len(set(urls)):
+            raise InputError(
+                f"rollout.actors: each needs a server of its own in rollout.vllm.urls, which has {len(urls)}"
+            )
+        if config.rollout.routing_replay:
+            raise InputError("rollout.routing_replay: needs the built-in engine")
+    if config.lora.rank and not importlib.util.find_spec("peft"):
+        raise InputError("lora.rank: needs peft; install it with `pip install '.[lora]'`")
+
+
+def _placement(config: Config, device: str) -> Placement:
+    nodes = [Claim(local_cpus(), len(gpus_for_ray(config.placement, device)))]
+    if config.ray.address is not None:
+        with Cluster(config.ray) as cluster:
+            nodes = cluster.nodes()
+    wanted = replace(config.placement, chains=min(config.placement.chains, len(config.domains)))
+    placement = place(wanted, config.rollout, config.learner, nodes, device == "cuda")
+    if placement.chains < wanted.chains:
+        _log.warning("There is room for only %d of placement.chains=%d at once.", placement.chains, wanted.chains)
+    return placement
 
 
 def _examples(domain: Domain) -> list[_Examples]:
@@ -180,7 +185,7 @@ def _corpus(
     efforts, rng = list(config.efforts.values()), seeds.stream(config.seed, "tokenizer")
     demonstrator = Demonstrator(byte_codec(), _UNLIMITED)
     for domain in domains.values():
-        shown = demonstrator.stream(domain.sft_source, rotation, efforts, rng)
+        shown = demonstrator.stream(domain.sft_source, draw_briefs(domain.sft_source, rotation, efforts, rng))
         slow = any(family.slow for family in domain.source.families.values())
         yield from itertools.chain(*itertools.islice(shown, _affordable(_TOKENIZER_DEMONSTRATIONS, slow)))
     yield from (talk.segment(rotation.draw(rng), byte_codec(), rng.choice(efforts)) for talk in conversations)

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from ninefold.envs.agents.scenarios.family import DEPARTMENTS
 from ninefold.envs.catalog import FAMILIES
 from ninefold.errors import InputError
-from ninefold.harnesses.demonstrations import HABITS, Demonstrator
+from ninefold.harnesses.demonstrations import HABITS, Demonstrator, draw_briefs
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.loading import FORMS, PRESETS, load_harness
 from ninefold.harnesses.rotation import HarnessConfig, Rotation
@@ -111,6 +111,7 @@ def test_a_bad_rotation_names_its_key(settings, named):
 @pytest.mark.parametrize("domain", ["general", "agents", "coding"])
 def test_demonstrations_vary_in_length(domain):
     plan = smoke_plan()
-    shown = Demonstrator(codec(), 512).stream(plan.domains[domain].sft_source, plan.rotation, [""], random.Random(0))
+    source = plan.domains[domain].sft_source
+    shown = Demonstrator(codec(), 512).stream(source, draw_briefs(source, plan.rotation, [""], random.Random(0)))
     lengths = [len(segment.sampled) for (segment,) in itertools.islice(shown, 50)]
     assert max(lengths) > 1.5 * min(lengths)

@@ -22,7 +22,7 @@ QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(3
         ("rl.samples=1", "rl.samples: must be at least 2"),
         ("rl.optim.lr=nan", "rl.optim.lr"),
         ("quant=int4", "quant: must be one of mxfp4, none"),
-        ("experiment=huge", "choose from small, smoke, tiny"),
+        ("experiment=huge", "choose from gpu, gpu_cluster, small, smoke, tiny"),
         ("model=no/such-model", "model: 'no/such-model'"),
         ("model=.", "model: . has no .safetensors"),
         ("data.general=absent.jsonl", "data.general"),
@@ -34,6 +34,10 @@ QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(3
         ("harness.train=[nobody]", "harness.train"),
         ("max_context=32", "max_context is 32"),
         ("rollout.actors=4096", "rollout.actors"),
+        ("learner.ranks=4096 placement.mode=separate", "learner.ranks: 4096 do not fit"),
+        ("learner.ranks=2 fast_path=false", "learner.ranks: needs a model on the fast path"),
+        ("rollout.vllm.urls=[a]", "rollout.actors: each needs a server"),
+        ("rollout.vllm.urls=[a,b]", "rollout.vllm.urls: a must start with http"),
         ("rollout.cache_megabytes=0.01", "rollout.cache_megabytes"),
         ("rl.partial.share=0", "rl.partial.share"),
         ("+mopd.domain_weights.maths=2", "mopd.domain_weights.maths"),
@@ -57,7 +61,7 @@ def test_bad_input_exits_2_with_one_line_before_ray_starts(ninefold, override, n
     write_jsonl(Path("broken.jsonl"), [*QUESTIONS, {"question": "no answer"}])
     Path("taken/export").mkdir(parents=True)
     chosen = [] if override.startswith("experiment") else ["experiment=smoke"]
-    status, output, errors = ninefold("run", *chosen, override)
+    status, output, errors = ninefold("run", *chosen, *override.split())
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert named in errors
     assert not Path("runs").exists()
@@ -93,6 +97,15 @@ def test_a_domain_or_a_part_of_its_mix_can_be_added_on_the_command_line(ninefold
 @pytest.mark.parametrize("experiment", ["smoke", "tiny", "small"])
 def test_every_experiment_is_valid(ninefold, experiment):
     assert ninefold("check", f"experiment={experiment}", "model=tiny_moe")[0] == 0
+
+
+def test_the_gpu_experiments_are_valid_but_for_their_hardware(ninefold, long_trial):
+    words = ["model=tiny_moe", "device=cpu", "rollout.actors=1", "rollout.cpus_per_actor=1", "ray.address=null"]
+    for experiment in ("gpu", "gpu_cluster"):
+        status, _, errors = ninefold(
+            "check", f"experiment={experiment}", *words, "rollout.vllm.urls=[]", "learner.ranks=1"
+        )
+        assert status == 0, errors
 
 
 def test_show_prints_what_a_harness_presents(ninefold):

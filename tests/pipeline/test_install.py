@@ -41,9 +41,14 @@ def from_wheel(source, tmp_path_factory):
     return install(next(home.glob("*.whl")), home)
 
 
-def test_smoke_runs_from_a_wheel_and_repeats_the_checkouts_results(from_wheel, smoke, tmp_path):
+def test_smoke_runs_from_a_wheel_and_repeats_the_checkouts_results(from_wheel, smoke, tmp_path, thorough):
+    """The stages that take longest are borrowed, unless it is to be thorough."""
+    if not thorough:
+        later = shutil.ignore_patterns("mopd-*", "export*", "eval-student-*", "results.json")
+        shutil.copytree(smoke[0], tmp_path / "run", symlinks=True, ignore=later)
     done = command("run", "experiment=smoke", "run_dir=run", cwd=tmp_path, python=from_wheel[0])
     assert done.returncode == 0, done.stderr
+    assert "] mopd\n" in done.stderr
     assert done.stdout == smoke[1].stdout
 
 

@@ -4,12 +4,9 @@ import shutil
 
 import pytest
 
-from support import EMBEDDED, GENERATED, TINY, command, read_jsonl, require, write_harbor_task, write_jsonl
+from support import EMBEDDED, GENERATED, ONE_CELL, TINY, command, read_jsonl, require, write_harbor_task, write_jsonl
 
 CELLS = list(itertools.product(("general", "agents", "coding"), ("max", "high", "low")))
-# One cell, for tests that need a run but not the whole grid.
-ONE_CELL = ["~domains.agents", "~domains.coding", "~efforts.high", "~efforts.low"]
-ONE_CELL += ["~domains.general.experts.high", "~domains.general.experts.low", "sft.steps=2", "rollout.actors=1"]
 
 
 def results(run_dir):
@@ -65,20 +62,23 @@ def test_changing_one_domains_schedule_redoes_only_what_depends_on_it(smoke, tmp
         f"{kind}-coding-{effort}" for kind in ("expert", "trajectories", "eval-expert") for effort in ("high", "low")
     }
     assert "expert-coding-high" in redone
+    assert "domains.coding.experts.high.tau: 1.0 -> 0.8" in done.stderr
+    (old,) = (tmp_path / "run/stages").glob("results-*.json")
+    assert json.loads(old.read_text()) == results(smoke[0])
     assert redone <= own | {"warmup", "mopd", "export", "eval-warmup", "eval-student", "eval-export"}
     assert all((tmp_path / "run" / "stages" / stage["folder"]).is_dir() for stage in before.values())
 
 
-def test_two_seeds_make_two_run_folders(tmp_path):
+def test_two_seeds_make_two_run_folders(tmp_path, long_trial):
     done = command("run", "--multirun", "experiment=smoke", "seed=1,2", *ONE_CELL, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     weights = [(tmp_path / f"runs/smoke-{seed}/export/model.safetensors").read_bytes() for seed in (1, 2)]
     assert weights[0] != weights[1]
 
 
-@pytest.mark.parametrize("option", ["fast_path=false", "rollout.routing_replay=true"])
+@pytest.mark.parametrize("option", ["fast_path=false", "rollout.routing_replay=true lora.rank=2 learner.ranks=2"])
 def test_every_stage_runs_with(option, tmp_path):
-    done = command("run", "experiment=smoke", "run_dir=run", *ONE_CELL, option, cwd=tmp_path)
+    done = command("run", "experiment=smoke", "run_dir=run", *ONE_CELL, *option.split(), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     gaps = [
         m["engine_gap"]
@@ -88,8 +88,17 @@ def test_every_stage_runs_with(option, tmp_path):
     assert 0 <= max(gaps) < 0.05
 
 
-def test_every_coding_family_goes_through_every_stage(tmp_path, thorough):
-    names = [name for name in GENERATED if name not in EMBEDDED and (thorough or name != "web")]
+def test_chains_that_train_at_once_give_the_same_student(tmp_path, long_trial):
+    for chains in (1, 2):
+        words = [f"run_dir={chains}", f"placement.chains={chains}", "rollout.actors=1"]
+        done = command("run", "experiment=smoke", *words, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+    assert done.stderr.index("expert-agents-max") < done.stderr.index("expert-general-high")
+    assert len({(tmp_path / name / "export/model.safetensors").read_bytes() for name in "12"}) == 1
+
+
+def test_every_coding_family_goes_through_every_stage(tmp_path, long_trial):
+    names = [name for name in GENERATED if name not in EMBEDDED]
     for name in names:
         require(name)
     for number in range(8):
@@ -133,11 +142,8 @@ def test_a_mix_goes_through_every_stage_with_a_judge_and_a_teacher(tmp_path, end
     assert done.returncode == 0, done.stderr
     steps = [m for m in read_jsonl(tmp_path / "run/metrics.jsonl") if m["stage"].startswith("expert") and "tau" in m]
     assert {key.split("/")[1] for step in steps for key in step if key.startswith("env/")} == set(mix)
-    assert [sum(step[key] for step in steps) > 0 for key in ("judge/verdicts", "judge/unreadable", "crashed")] == [
-        1,
-        0,
-        0,
-    ]
+    assert sum(step["judge/verdicts"] for step in steps) > 0
+    assert {step["judge/unreadable"] + step["crashed"] for step in steps} == {0}
     assert "Hello." in command("show", "run_dir=run", "stage=teacher-general", cwd=tmp_path).stdout
 
 

@@ -43,7 +43,9 @@ class World:
         self._tables: dict[str, dict[str, Record]] = self._state["tables"]
 
     def snapshot(self) -> Snapshot:
-        return dict(json.loads(json.dumps(self._state)))
+        """It shares the records, which nobody changes."""
+        nested = {key: {name: dict(inner) for name, inner in self._state[key].items()} for key in ("tables", "log")}
+        return self._state | nested
 
     @property
     def time(self) -> int:

@@ -17,7 +17,7 @@ from ninefold.envs.task_files import read_tasks
 from ninefold.errors import InputError
 from ninefold.rl.chat.connect import connect, identity
 from ninefold.rl.chat.types import Ask, ChatConfig, plain
-from ninefold.rl.stages.store import write_atomically
+from ninefold.rl.disk import write_atomically
 from ninefold.settings import check_bounds, setting
 from ninefold.synthesis import filters, web_search
 from ninefold.synthesis.author import Author

@@ -1,32 +1,20 @@
 import copy
-import random
 
 import pytest
 import torch
 
-from ninefold.rl.learner.learner import Learner
+from ninefold.errors import RunError
+from ninefold.rl.learner.local import LocalLearner
 from ninefold.rl.learner.losses import LossConfig, imitation_loss, policy_loss
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.policy import model
 from ninefold.rl.policy.packing import Row
-from support import MODEL_SIZES, PLAIN_SIZES, make_policy, random_weights
+from support import MODEL_SIZES, PLAIN_SIZES, grouped_rows, make_policy, random_weights
 
 
 def make_learner(family="llama", config=None, steps=10, **policy):
     policy = make_policy(family, **policy)
-    return Learner(policy, random_weights(policy.spec.config), config or OptimConfig(lr=1e-3), steps)
-
-
-def grouped_rows():
-    """Two groups with long prompts, whose members also share starts, repeat each other and skip observations."""
-    rng, rows = random.Random(0), []
-    for _ in range(2):
-        prompt = rng.choices(range(32), k=40)
-        replies = [rng.choices(range(2), k=rng.randint(1, 12)) for _ in range(5)]
-        for reply in [*replies, replies[0]]:
-            trained = [40 + index for index in range(len(reply)) if index % 5 < 3]
-            rows.append(Row(prompt + reply, trained, [rng.gauss() for _ in trained], [-3.5] * len(trained)))
-    return rng.sample(rows, len(rows))
+    return LocalLearner(policy, random_weights(policy.spec.config), config or OptimConfig(lr=1e-3), steps)
 
 
 def gradients(learner, rows):
@@ -102,7 +90,7 @@ def test_small_updates_add_up_in_the_fp32_master():
     def gradient_of_one(rows, loss):
         for master in learner.masters.values():
             master.grad.fill_(1)
-        return {}
+        return {"loss": 0.0}
 
     learner.backward = gradient_of_one
     for _ in range(100):
@@ -120,11 +108,33 @@ def test_it_learns_through_the_quantiser(kind, precision, device):
     assert not any(torch.equal(before[name], master) for name, master in learner.masters.items())
 
 
-def test_a_restored_learner_goes_on_as_the_unbroken_one():
-    config, rows = OptimConfig(lr=1e-2, decay_share=1.0), grouped_rows()
-    unbroken, restored = make_learner(config=config, steps=4), make_learner(config=config, steps=4)
+@pytest.mark.parametrize("kind", ["muon", "adamw"])
+def test_a_restored_learner_goes_on_as_the_unbroken_one(kind, tmp_path, device):
+    config, rows = OptimConfig(kind, lr=1e-2, decay_share=1.0), grouped_rows()
+    unbroken, restored = (make_learner(config=config, steps=4, device=device) for _ in range(2))
     for _ in range(2):
         unbroken.step(rows, imitation_loss)
-    restored.load_state_dict(copy.deepcopy(unbroken.state_dict()))
+    unbroken.save(tmp_path)
+    restored.load(tmp_path)
     for _ in range(2):
-        assert restored.step(rows, imitation_loss) == unbroken.step(rows, imitation_loss)
+        assert restored.step(rows, imitation_loss) == pytest.approx(unbroken.step(rows, imitation_loss), rel=1e-12)
+
+
+def test_a_step_that_is_not_finite_is_skipped_and_counted_and_several_in_a_row_stop_the_run():
+    learner, rows = make_learner(config=OptimConfig(lr=1e-2, max_skipped=2)), [Row([1, 2], [1])]
+    before = copy.deepcopy(learner.masters)
+
+    def broken(logprobs, *_):
+        return logprobs * float("nan")
+
+    assert learner.step(rows, broken)["skipped_steps"] == 1
+    assert all(torch.equal(before[name], master) for name, master in learner.masters.items())
+    assert learner.step(rows, imitation_loss)["grad_norm"] > 0
+    assert learner.step(rows, broken)["skipped_steps"] == 2
+    with pytest.raises(RunError, match="not finite in 2 steps in a row"):
+        learner.step(rows, broken)
+
+
+def test_recomputing_activations_changes_no_gradient():
+    kept, again = (gradients(make_learner("qwen3_moe", recompute=on), grouped_rows()) for on in (False, True))
+    assert torch.equal(kept, again)

@@ -10,7 +10,7 @@ from ninefold.envs.types import ToolError
 from ninefold.harnesses.dialogue import Dialogue
 from ninefold.harnesses.messages import Turn
 from ninefold.harnesses.tokens.codec import Codec
-from ninefold.rl.learner.learner import Learner
+from ninefold.rl.learner.local import LocalLearner
 from ninefold.rl.learner.losses import imitation_loss
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.policy.model import Policy
@@ -142,7 +142,7 @@ def test_replay_trains_each_token_with_the_experts_that_sampled_it(device):
         policy.load(weights)
 
     def gap(rows):
-        return Learner(policy, weights, OptimConfig(), 1).backward(rows, imitation_loss)["engine_gap"]
+        return LocalLearner(policy, weights, OptimConfig(), 1).backward(rows, imitation_loss)["engine_gap"]
 
     # Routers this faint choose experts and weigh them all alike, so the choice is all that reversing them changes.
     weights.update({name: 1e-9 * weights[name] for name in routers})

@@ -10,7 +10,7 @@ from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Call
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import ContextPolicy, Harness, Subagents
-from ninefold.rl.learner.learner import Learner
+from ninefold.rl.learner.local import LocalLearner
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.rollout import engine as engines
 from ninefold.rl.rollout.episode import Episode
@@ -80,7 +80,7 @@ def test_two_compactions_and_a_sub_agent_train_each_sampled_token_once_with_pari
         gaps.append((logprobs - sampling).detach())
         return -logprobs * advantages
 
-    Learner(policy(), random_weights(policy().spec.config), OptimConfig(), 1).backward(rows, loss)
+    LocalLearner(policy(), random_weights(policy().spec.config), OptimConfig(), 1).backward(rows, loss)
     assert len(torch.cat(gaps)) == len(steered.said)
     assert torch.cat(gaps).abs().max() < 1e-4
 

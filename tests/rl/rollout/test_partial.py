@@ -40,30 +40,36 @@ def test_when_sampling_pauses(quota, groups, expected):
 
 @pytest.mark.parametrize("max_staleness", [0, 1, 3])
 @pytest.mark.parametrize("tool_threads", [0, 4])
-def test_every_group_trains_once_whole_and_in_time(max_staleness, tool_threads):
-    rng, scripts, began, offered, step = random.Random(0), {}, {}, [], 0
+def test_every_group_trains_once_whole_and_in_time_across_restarts(max_staleness, tool_threads):
+    scripts, began, offered, step = {}, {}, [], 0
 
     def draw(group):
-        began[group] = step
-        task = make_task("relay", level=rng.choice([1, 1, 1, 7]), seed=group)
-        scripts[group] = solution(task)
+        task = make_task("relay", level=random.Random(group).choice([1, 1, 1, 7]), seed=group)
+        if group not in began:
+            began[group], scripts[group] = step, solution(task)
         return [make_rollout(task, group=group) for _ in range(2)]
 
     def sample(rollouts, quota):
         offered.append([rollout.group for rollout in rollouts if rollout.stop is None])
         engine = ScriptedEngine(*(scripts[r.group][r.sampled :] for r in rollouts if r.stop is None))
         play(rollouts, engine, FAMILIES, codec(), quota.watch(rollouts), tool_threads)
-        return [Rollout.from_dict(json.loads(json.dumps(rollout.to_dict()))) for rollout in rollouts]
+        return rollouts
 
-    backlog, trained, ages = Backlog(PartialConfig(0.5, max_staleness), 6, 2, 8, draw, sample), Counter(), set()
+    saved, trained, ages = None, Counter(), set()
     for step in range(8):
+        # Every step is the first after a restart.
+        backlog = Backlog(PartialConfig(0.5, max_staleness), 6, 2, 8, draw, sample)
+        if saved:
+            backlog.load_state_dict(json.loads(saved))
         batch = backlog.collect(step)
+        saved = json.dumps(backlog.state_dict(), default=Rollout.to_dict)
         assert set(Counter(rollout.group for rollout in batch).values()) == {2}
         assert {rollout.score for rollout in batch} == {1}
         trained.update({rollout.group for rollout in batch})
         ages |= {step - began[rollout.group] for rollout in batch}
     assert trained == dict.fromkeys(began, 1)
-    assert max(ages) == max_staleness
+    # With threads, how long a group takes depends on the clock.
+    assert max(ages) <= max_staleness if tool_threads else max(ages) == max_staleness
     assert all(groups == sorted(groups) and 10 < len(groups) <= 12 for groups in offered)
 
 

@@ -1,4 +1,3 @@
-import contextlib
 import os
 import subprocess
 import sys
@@ -9,8 +8,7 @@ import torch
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.general.reasoning import question_task
 from ninefold.envs.types import Task
-from ninefold.errors import InputError
-from ninefold.rl.rollout.cluster import RayConfig, local_cpus
+from ninefold.rl.cluster import Claim
 from ninefold.rl.rollout.partial import Quota
 from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.rollout.types import Stop
@@ -19,7 +17,7 @@ from support import ScriptedEngine, after_steps, codec, make_policy, make_rollou
 
 JOINER = """
 import sys
-from ninefold.rl.rollout.cluster import Cluster, RayConfig
+from ninefold.rl.cluster import Claim, Cluster, RayConfig
 
 class Locator:
     def node(self):
@@ -27,19 +25,16 @@ class Locator:
         return ray.get_runtime_context().get_node_id()
 
 with Cluster(RayConfig(sys.argv[1])) as cluster:
-    (actor,) = cluster.spawn(Locator, (), 1, 0, False)
+    actor = cluster.spawn(Locator, (), Claim())
     print(cluster.wait([actor.node.remote()], 120)[0])
 """
 
 
-def open_pool(**config):
-    return contextlib.closing(Pool(RolloutConfig(**config), RayConfig(), codec(), FAMILIES))
-
-
 @pytest.fixture(scope="module")
 def pool(ray_instance):
-    with open_pool(actors=min(2, local_cpus())) as pool:
-        yield pool
+    pool = Pool(RolloutConfig(actors=2), ray_instance, Claim(), codec(), FAMILIES)
+    yield pool
+    pool.dismiss()
 
 
 def samples(pool, policy):
@@ -98,11 +93,6 @@ def test_math_verify_grades_inside_an_actor(pool):
     assert (done.stop, done.score) == (Stop.FINISHED, 1)
 
 
-def test_too_few_cpus_is_an_error_and_not_a_hang(ray_instance):
-    with open_pool(actors=local_cpus() + 1) as crowded, pytest.raises(InputError, match=r"^rollout\.actors"):
-        crowded.run(make_policy(), [make_rollout()])
-
-
 def test_another_process_joins_by_address(ray_instance):
     import ray
 
@@ -117,7 +107,7 @@ def test_rays_processes_have_the_file_that_stops_its_metadata_probe(ray_instance
         def home(self):
             return os.path.expanduser("~"), os.listdir(os.path.expanduser("~"))
 
-    (actor,) = ray_instance.spawn(Resident, (), 1, 0, False)
+    actor = ray_instance.spawn(Resident, (), Claim())
     home, files = ray_instance.wait([actor.home.remote()], 120)[0]
     assert home != os.path.expanduser("~")
     assert "ray_bootstrap_config.yaml" in files

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from ninefold.envs.catalog import FAMILIES
+from ninefold.errors import RunError
 from ninefold.harnesses.demonstrations import HABITS, Demonstrator
 from ninefold.harnesses.harness import ContextPolicy, Harness, Subagents
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
@@ -42,9 +43,14 @@ def test_what_the_verifier_passes_is_kept_in_the_students_tokens(endpoint, tmp_p
     words += ["harness.sampler.dialects=1", "harness.sampler.formats=[hermes]", "max_context=2048"]
     plan = prepare(compose(*words, "teacher.model=big", f"teacher.url={endpoint.url}"))
     endpoint.reply, config = teach, TeacherConfig(episodes=12)
+
+    def taught(bench, name):
+        (tmp_path / name).mkdir()
+        run_teacher(bench, config, plan.teacher, "agents", tmp_path / name)
+        return read_rollouts(tmp_path / name / "trajectories.jsonl")
+
     with plan.workbench() as bench:
-        run_teacher(bench, config, plan.teacher, "agents", tmp_path)
-        kept = read_rollouts(tmp_path / "trajectories.jsonl")
+        kept = taught(bench, "whole")
         asked = [r["messages"][1]["content"] for r in endpoint.requests[1:] if len(r["messages"]) == 2]
         assert 0 < len(kept) == sum("to paid" in task for task in asked) < 12
         (segment,) = kept[0].segments
@@ -54,8 +60,7 @@ def test_what_the_verifier_passes_is_kept_in_the_students_tokens(endpoint, tmp_p
 
         domain = bench.domains["agents"]
         capped = replace(bench, domains={"agents": replace(domain, config=replace(domain.config, max_tokens=9))})
-        run_teacher(capped, config, plan.teacher, "agents", tmp_path)
-        assert read_rollouts(tmp_path / "trajectories.jsonl") == []
+        assert taught(capped, "capped") == []
         endpoint.reply = lambda request: 400
-        with pytest.raises(RuntimeError, match="did not answer"):
-            run_teacher(bench, config, plan.teacher, "agents", tmp_path)
+        with pytest.raises(RunError, match="did not answer"):
+            taught(bench, "refused")

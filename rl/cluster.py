@@ -4,13 +4,16 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ninefold.errors import InputError, first_line
+from safetensors import SafetensorError
+
+from ninefold.errors import InputError, RunError, first_line
 
 
 @dataclass
@@ -18,67 +21,99 @@ class RayConfig:
     address: str | None = None
 
 
+class Claim(NamedTuple):
+    """What an actor takes, or what a node offers."""
+
+    cpus: float = 0
+    gpus: float = 0
+
+
+class Lost(Exception):
+    """An actor died, or gave no answer in time."""
+
+
 def local_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def check_cpus(wanted: int, available: float) -> None:
-    """Ray would leave the last actor waiting for ever."""
-    if wanted > available:
-        raise InputError(f"rollout.actors: the actors need {wanted} CPUs between them, and there are {available:g}")
+def node_address() -> str:
+    """Inside an actor, the address at which Ray knows its node."""
+    import ray
+
+    own = ray.get_runtime_context().get_node_id()
+    return next(str(node["NodeManagerAddress"]) for node in ray.nodes() if node["NodeID"] == own)
 
 
 class Cluster:
-    """A context manager. If this process already has a Ray connection, it is used and left open."""
+    """A context manager that connects when it is first needed. A connection that was open already is left open."""
 
-    def __init__(self, config: RayConfig) -> None:
-        self._address = config.address
+    def __init__(self, config: RayConfig, gpus: Sequence[str] | None = None) -> None:
+        """`gpus` are those that a private Ray may use, if not all."""
+        self._address, self._gpus = config.address, gpus
         self._stack = contextlib.ExitStack()
+        self._ray: Any = None
 
     def __enter__(self) -> "Cluster":
-        # Ray reads these when it is imported.
-        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
-        if self._address is None or self._address.startswith(("127.", "localhost:")):
-            # Despite its name, this is what keeps every listener on loopback.
-            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        import ray
-
-        self._ray: Any = ray
-        if not ray.is_initialized():
-            with contextlib.ExitStack() as stack:
-                if self._address is None:
-                    self._start(Path(stack.enter_context(_short_temporary_folder())))
-                else:
-                    self._join()
-                stack.callback(ray.shutdown)
-                self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
 
-    def spawn(self, kind: type, arguments: Sequence[Any], count: int, cpus: int, use_gpu: bool) -> list[Any]:
-        resources = self._ray.cluster_resources()
-        check_cpus(count * cpus, resources.get("CPU", 0))
-        gpus = int(resources.get("GPU", 0))
-        if use_gpu and not gpus:
-            raise InputError("device: the learner uses a GPU, but the Ray cluster has none for rollouts")
-        # Actors that share a GPU each take a slice that fits on one device.
-        share = 0.999 / -(-count // gpus) if use_gpu else 0
-        actor = self._ray.remote(kind).options(num_cpus=cpus, num_gpus=share)
-        actors = [actor.remote(*arguments) for _ in range(count)]
-        for handle in actors:
-            self._stack.callback(self._ray.kill, handle)
-        return actors
+    def connect(self) -> Any:
+        """From the main thread the first time, since Ray's processes end with the thread that starts them."""
+        if self._ray is not None:
+            return self._ray
+        # Ray reads these when it is imported. With auto-connect, a stray call would start it without our settings.
+        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0", RAY_ENABLE_AUTO_CONNECT="0")
+        if self._address is None or self._address.startswith(("127.", "localhost:")):
+            # Despite its name, this is what keeps every listener on loopback.
+            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        import ray
+
+        self._ray = ray
+        if not ray.is_initialized():
+            with contextlib.ExitStack() as stack:
+                # Ray would replace the handler that saves the run.
+                handler = signal.getsignal(signal.SIGTERM)
+                if self._address is None:
+                    self._start(Path(stack.enter_context(_short_temporary_folder())))
+                else:
+                    self._join()
+                signal.signal(signal.SIGTERM, handler)
+                stack.callback(ray.shutdown)
+                self._stack = stack.pop_all()
+        return ray
+
+    def nodes(self) -> list[Claim]:
+        offers = [node["Resources"] for node in self.connect().nodes() if node["Alive"]]
+        return [Claim(offer.get("CPU", 0), offer.get("GPU", 0)) for offer in offers]
+
+    def spawn(self, kind: type, arguments: Sequence[Any], claim: Claim) -> Any:
+        options = {"num_cpus": claim.cpus, "num_gpus": claim.gpus, "scheduling_strategy": "SPREAD"}
+        return self.connect().remote(kind).options(**options).remote(*arguments)
+
+    def kill(self, actor: Any) -> None:
+        self._ray.kill(actor)
 
     def share(self, value: Any) -> Any:
-        return self._ray.put(value)
+        return self.connect().put(value)
+
+    def ready(self, calls: list[Any], seconds: float) -> list[Any]:
+        """One of the calls that have ended, or none in that time."""
+        return list(self._ray.wait(calls, timeout=seconds)[0])
 
     def wait(self, calls: list[Any], seconds: float) -> list[Any]:
+        errors = self._ray.exceptions
         try:
             return list(self._ray.get(calls, timeout=seconds))
-        except self._ray.exceptions.GetTimeoutError:
-            raise TimeoutError(f"a rollout actor gave no answer within rollout.timeout={seconds:g} seconds") from None
+        except errors.GetTimeoutError:
+            raise Lost("it gave no answer within rollout.timeout") from None
+        except errors.RayTaskError as error:
+            if isinstance(error.cause, InputError | RunError | OSError | SafetensorError):
+                raise error.cause from None
+            raise
+        except (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError) as error:
+            raise Lost(first_line(error)) from error
 
     def _start(self, home: Path) -> None:
         # Without this file in its HOME, Ray asks cloud metadata addresses where it is, even with usage stats off.
@@ -91,6 +126,8 @@ class Cluster:
             "XDG_CACHE_HOME": cache,
             "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
         }
+        if self._gpus is not None:
+            inherited["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus)
         with _environment({"HOME": str(home), **inherited}):
             self._ray.init(
                 address="local",

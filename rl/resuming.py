@@ -1,0 +1,137 @@
+"""What an unfinished stage keeps, so that it can go on. It is all JSON and safetensors: nothing is unpickled."""
+
+import itertools
+import json
+import logging
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from ninefold import interrupts
+from ninefold.errors import InputError
+from ninefold.rl.disk import digest_files, flush, write_atomically
+from ninefold.rl.rollout.types import Rollout
+from ninefold.settings import setting
+
+T = TypeVar("T")
+FORMAT = 1
+FOLDER = "checkpoints"
+_STATE, _DIGEST = "state.json", "sha256"
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class CheckpointConfig:
+    minutes: float = setting(10.0, above=0)
+    steps: int | None = setting(None, least=1)
+    """Also after every this many steps."""
+    keep: int = setting(2, least=1)
+    rollouts: int = setting(2048, least=1)
+    """A stage that only samples saves after each batch of this many."""
+
+
+class Checkpoints:
+    """Of a stage that trains. Each is written aside and then renamed, so it is whole or absent."""
+
+    def __init__(self, config: CheckpointConfig, stage: Path) -> None:
+        self._config, self._folder, self._last = config, stage / FOLDER, time.monotonic()
+
+    def due(self, step: int) -> bool:
+        config = self._config
+        return time.monotonic() - self._last >= 60 * config.minutes or bool(config.steps and step % config.steps == 0)
+
+    def save(self, step: int, state: dict[str, Any], write: Callable[[Path], None]) -> None:
+        """`state` may hold rollouts. `write` adds the learner's files."""
+        final, partial = self._folder / f"step-{step:09}", self._folder / "partial"
+        if final.exists():
+            return
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            write(partial)
+            (partial / _STATE).write_text(json.dumps({"format": FORMAT, **state}, default=Rollout.to_dict))
+            (partial / _DIGEST).write_text(_digest(partial))
+            flush(partial.iterdir())
+            partial.rename(final)
+            flush([self._folder])
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        for old in self._newest_first()[self._config.keep :]:
+            shutil.rmtree(old)
+        self._last = time.monotonic()
+
+    def latest(self) -> tuple[Path, dict[str, Any]] | None:
+        for path in self._newest_first():
+            if (path / _DIGEST).is_file() and (path / _DIGEST).read_bytes() == _digest(path).encode():
+                _log.info("Going on from step %d.", int(path.name.removeprefix("step-")))
+                return path, _known(json.loads((path / _STATE).read_text()), path)
+            _log.warning("The checkpoint %s is damaged. It is removed, and the run goes back to before it.", path)
+            shutil.rmtree(path)
+        return None
+
+    def _newest_first(self) -> list[Path]:
+        return sorted(self._folder.glob("step-*"), reverse=True)
+
+
+class Batches:
+    """Of a stage that only samples. It asks for the same batches each time, and gets the finished ones from disk."""
+
+    def __init__(self, stage: Path, size: int) -> None:
+        self._folder, self._size, self._calls = stage / FOLDER, size, itertools.count()
+
+    def play(self, rollouts: Sequence[Rollout], play: Callable[[Sequence[Rollout]], list[Rollout]]) -> list[Rollout]:
+        call, played = next(self._calls), list[Rollout]()
+        for start in range(0, len(rollouts), self._size):
+            interrupts.check()
+            batch = rollouts[start : start + self._size]
+            path = self._folder / f"batch-{call}-{start}-{len(batch)}.json"
+            if (saved := self._read(path)) is None:
+                done = play(batch)
+                self._folder.mkdir(exist_ok=True)
+                # Tasks and harnesses are drawn again for nothing, so only outcomes are kept.
+                write_atomically(path, json.dumps({"format": FORMAT, "rollouts": [r.outcome() for r in done]}))
+                played += done
+            else:
+                played += map(Rollout.with_outcome, batch, saved)
+        return played
+
+    def _read(self, path: Path) -> list[dict[str, Any]] | None:
+        try:
+            return list(_known(json.loads(path.read_bytes()), path)["rollouts"])
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            _log.warning("The checkpoint %s is damaged, so its rollouts are sampled again.", path)
+            return None
+
+
+class Cursor(Generic[T]):
+    """A place in a seeded stream. Drawing again up to it restores the stream's random state too."""
+
+    def __init__(self, items: Iterator[T]) -> None:
+        self._items, self.position = items, 0
+
+    def __iter__(self) -> "Cursor[T]":
+        return self
+
+    def __next__(self) -> T:
+        item = next(self._items)
+        self.position += 1
+        return item
+
+    def seek(self, position: int) -> None:
+        while self.position < position:
+            next(self)
+
+
+def _digest(folder: Path) -> str:
+    return digest_files(path for path in folder.iterdir() if path.name != _DIGEST)
+
+
+def _known(saved: dict[str, Any], path: Path) -> dict[str, Any]:
+    if saved["format"] > FORMAT:
+        raise InputError(f"run_dir: {path} was written by a newer version of Ninefold")
+    return saved

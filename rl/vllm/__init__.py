@@ -1,0 +1,1 @@
+"""Sampling on vLLM servers, over HTTP. vLLM runs in an environment of its own, and is never imported."""

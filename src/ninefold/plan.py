@@ -1,0 +1,74 @@
+"""A run that has been checked and prepared, and the workbenches that it is carried out on."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ninefold.config import Config
+from ninefold.envs.catalog import families
+from ninefold.harnesses.conversations import Conversation
+from ninefold.harnesses.rotation import Rotation
+from ninefold.rl.chat.types import Chat
+from ninefold.rl.cluster import Cluster
+from ninefold.rl.domain import Domain
+from ninefold.rl.judging.judge import Judge
+from ninefold.rl.learner.sharded import Team
+from ninefold.rl.placement import Placement, gpus_for_ray
+from ninefold.rl.policy.base import Base
+from ninefold.rl.policy.hardware import keep_freed_memory
+from ninefold.rl.policy.lora import Lora
+from ninefold.rl.policy.model import Policy, PolicySpec
+from ninefold.rl.rollout.pool import Pool
+from ninefold.rl.rollout.worker import VllmWorker, Worker
+from ninefold.rl.stages.workbench import Workbench
+from ninefold.rl.tracking import Tracker
+from ninefold.rl.vllm.serving import Shelf
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    domains: dict[str, Domain]
+    conversations: list[Conversation]
+    rotation: Rotation
+    base: Base
+    spec: PolicySpec
+    judge: Judge | None
+    teacher: Chat | None
+    placement: Placement
+    lora: Lora | None
+
+    def cluster(self) -> Cluster:
+        on_gpu = self.spec.device == "cuda"
+        return Cluster(self.config.ray, gpus_for_ray(self.config.placement, "cuda") if on_gpu else None)
+
+    @contextlib.contextmanager
+    def workbench(self, cluster: Cluster | None = None) -> Iterator[Workbench]:
+        config, codec, placement = self.config, self.base.codec, self.placement
+        keep_freed_memory()
+        with contextlib.ExitStack() as stack:
+            cluster, shelf, team = cluster or stack.enter_context(self.cluster()), None, None
+            if config.rollout.vllm.urls:
+                stack.callback((shelf := Shelf(Path(config.run_dir, "stages", "served"), codec)).clear)
+            if config.learner.ranks > 1:
+                team = Team(config.learner, cluster, placement.rank, self.spec.device, config.rollout.timeout)
+            known, worker = families(config.sandbox), VllmWorker if shelf else Worker
+            bench = Workbench(
+                config.seed,
+                Policy(self.spec),
+                codec,
+                Pool(config.rollout, cluster, placement.actor, codec, known, shelf, worker),
+                self.rotation,
+                self.domains,
+                config.efforts,
+                config.max_context,
+                config.probe,
+                Tracker(config.wandb, Path(config.run_dir), codec, asdict(config)),
+                self.judge,
+                config.checkpoint,
+                self.lora,
+                team,
+            )
+            stack.callback(bench.dismiss)
+            yield bench

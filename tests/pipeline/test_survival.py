@@ -1,0 +1,172 @@
+"""Runs that are killed, interrupted or robbed of their actors end with the weights of one that was left alone."""
+
+import contextlib
+import os
+import random
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from support import ONE_CELL, ROOT, as_a_user, command
+
+
+class Run:
+    def __init__(self, home, *words, **variables):
+        self.folder, self._log, self._seen = home / "run", home / "log", set()
+        arguments = [sys.executable, "-m", "ninefold", "run", "experiment=smoke", "run_dir=run", *words]
+        with self._log.open("w") as log:
+            self.process = psutil.Popen(arguments, stdout=log, stderr=log, **as_a_user(home, **variables))
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def until(self, condition, seconds_between=0.02):
+        while not (found := condition()):
+            assert self.process.poll() is None, self.log
+            time.sleep(seconds_between)
+        return found
+
+    def reach(self, ticks):
+        self.until(lambda: progress(self.folder) >= ticks)
+
+    def family(self):
+        self._seen |= set(found := self.process.children(recursive=True))
+        return found
+
+    def end(self, number=None):
+        """Its exit status, once none of its processes is left."""
+        self.family()
+        if number:
+            self.process.send_signal(number)
+        status, deadline = self.process.wait(), time.monotonic() + 90
+        while left := [process for process in self._seen if is_alive(process)]:
+            assert time.monotonic() < deadline, left
+            time.sleep(0.1)
+        return status
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
+def progress(folder):
+    """Steps taken and stages finished."""
+    steps = sum(path.read_bytes().count(b"\n") for path in folder.glob("stages/*/metrics.jsonl"))
+    return steps + len(list(folder.glob("stages/*/stage.json")))
+
+
+def writing(folder):
+    return any(os.path.exists(stage / "checkpoints/partial") for stage in (folder / "stages").iterdir())
+
+
+def kill_actors(run):
+    for actor in run.until(lambda: [p for p in run.family() if is_alive(p) and p.name().startswith("ray::Worker")]):
+        actor.kill()
+
+
+def assert_ends_as(run, unbroken):
+    assert run.end() == 0, run.log
+    for name in ("export/model.safetensors", "stages/mopd-*/model/model.safetensors"):
+        ((own,), (other,)) = run.folder.glob(name), unbroken.glob(name)
+        assert own.read_bytes() == other.read_bytes()
+    assert progress(run.folder) == progress(unbroken)
+
+
+def test_a_signal_a_damaged_checkpoint_a_lost_actor_and_a_kill(smoke, tmp_path):
+    run = Run(tmp_path, "checkpoint.steps=10")
+    run.reach(22)
+    assert run.end(signal.SIGTERM) == 143, run.log
+    *_, before, newest = sorted(run.folder.glob("stages/sft-*/checkpoints/step-*"))
+    assert int(newest.name.removeprefix("step-")) >= 22
+    os.truncate(newest / "learner-00000.safetensors", 1000)
+
+    run = Run(tmp_path, "checkpoint.steps=1")
+    run.until(lambda: "expert-general-max" in run.log)
+    assert f"{newest.name} is damaged" in run.log
+    assert f"Going on from step {int(before.name.removeprefix('step-'))}." in run.log
+    assert "checkpoint.steps: 10 -> 1" in run.log
+    kill_actors(run)
+    run.until(lambda: "] mopd" in run.log)
+    run.until(lambda: list(run.folder.glob("stages/mopd-*/checkpoints/step-*")), 0.002)
+    run.end(signal.SIGKILL)
+    assert "A rollout actor is replaced" in run.log
+    assert_ends_as(Run(tmp_path), smoke[0])
+
+
+def test_twenty_kills(smoke, tmp_path, long_trial):
+    rng, mid_write, total = random.Random(0), 0, progress(smoke[0])
+    for ticks in sorted(rng.sample(range(1, total - 1), 20)):
+        run = Run(tmp_path)
+        run.until(lambda: "[1/41]" in run.log)  # noqa: B023
+        run.reach(ticks)
+        run.family()
+        if rng.random() < 0.5 and not list(run.folder.glob("stages/mopd-*")):
+            run.until(lambda: writing(run.folder), 0)  # noqa: B023
+        else:
+            time.sleep(rng.uniform(0, 0.05))
+        run.process.suspend()
+        mid_write += writing(run.folder)
+        assert run.end(signal.SIGKILL) == -signal.SIGKILL
+    print(f"{mid_write} of the kills came while a checkpoint was being written")
+    assert mid_write >= 3
+    assert_ends_as(Run(tmp_path), smoke[0])
+
+
+def test_actors_killed_in_each_stage_and_ctrl_c(smoke, tmp_path, long_trial):
+    run = Run(tmp_path)
+    for stage in (
+        "sft",
+        "budgets-agents",
+        "expert-coding-max",
+        "trajectories-general",
+        "warmup",
+        "mopd",
+        "eval-student",
+    ):
+        run.until(lambda: f"] {stage}" in run.log, 0.002)  # noqa: B023
+        replaced = run.log.count("is replaced")
+        kill_actors(run)
+        run.until(lambda: run.log.count("is replaced") > replaced)  # noqa: B023
+    run.process.suspend()
+    second = command("run", "experiment=smoke", "run_dir=run", cwd=tmp_path)
+    assert (second.returncode, "another process is running" in second.stderr) == (2, True)
+    run.process.resume()
+    assert run.end(signal.SIGINT) == 130, run.log
+    assert_ends_as(Run(tmp_path), smoke[0])
+
+
+def test_a_two_node_cluster_loses_its_worker_node(smoke, tmp_path, long_trial):
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        private = as_a_user(home, **token, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+        options = private | {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 1}
+        with subprocess.Popen([sys.executable, ROOT / "tests/two_nodes.py", home], **options) as cluster:
+            run = Run(tmp_path, f"ray.address={cluster.stdout.readline().strip()}", **token)
+            run.until(lambda: "expert-agents-max" in run.log)
+            print("lose", file=cluster.stdin)
+            assert cluster.stdout.readline().split() == ["1", "1"]
+            assert_ends_as(run, smoke[0])
+            assert "A rollout actor is replaced" in run.log
+
+
+def test_memory_is_flat_over_500_steps(tmp_path, long_trial):
+    run = Run(tmp_path, *ONE_CELL, "sft.steps=60", "domains.general.experts.max.steps=500", "checkpoint.steps=20")
+    run.until(lambda: list(run.folder.glob("stages/expert-*/metrics.jsonl")))
+    start, sizes = progress(run.folder), []
+    for step in range(50, 500, 10):
+        run.reach(start + step)
+        sizes.append(sum(p.memory_full_info().pss for p in (run.process, *filter(is_alive, run.family()))) / 1e6)
+    early, late = median(sizes[:10]), median(sizes[-10:])
+    print(f"{early:.0f} MB near step 100, and {late:.0f} MB near step 450")
+    assert late < 1.02 * early
+    assert run.end() == 0, run.log

@@ -1,0 +1,81 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from ninefold import run_folder
+from ninefold.errors import InputError, RunError
+from ninefold.rl import resuming, tracking
+from ninefold.rl.resuming import Batches, CheckpointConfig, Checkpoints
+from ninefold.rl.tracking import Tracker, WandbConfig
+from support import ended, make_rollout, read_jsonl
+
+
+def saved(stage, *steps, keep=2):
+    checkpoints = Checkpoints(CheckpointConfig(keep=keep), stage)
+    for step in steps:
+        checkpoints.save(step, {"step": step}, lambda folder: (folder / "weights").write_bytes(bytes(100)))
+    return checkpoints
+
+
+def test_old_checkpoints_are_pruned(tmp_path):
+    assert saved(tmp_path, 8, 9, 10, 11, keep=3).latest()[1]["step"] == 11
+    assert sorted(int(path.name[5:]) for path in (tmp_path / "checkpoints").iterdir()) == [9, 10, 11]
+
+
+@pytest.mark.parametrize("name", ["weights", "state.json", "sha256"])
+def test_a_truncated_checkpoint_is_named_and_the_one_before_is_used(tmp_path, name, monkeypatch):
+    warnings, checkpoints = [], saved(tmp_path, 1, 2)
+    monkeypatch.setattr(resuming._log, "warning", lambda message, *values: warnings.append(message % values))
+    os.truncate((newest := checkpoints.latest()[0]) / name, 5)
+    assert checkpoints.latest()[1]["step"] == 1
+    assert f"{newest} is damaged" in warnings[0]
+
+
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path):
+    checkpoints = saved(tmp_path / "stages/sft", 1, keep=1)
+    with pytest.raises(RunError, match="is full"), run_folder.claimed(tmp_path, {}):
+        checkpoints.save(2, {}, lambda _: Path("/dev/full").write_bytes(b"weights"))
+    assert checkpoints.latest()[1]["step"] == 1
+
+
+def test_a_checkpoint_from_a_later_version_is_refused_and_kept(tmp_path, monkeypatch):
+    checkpoints = saved(tmp_path, 1)
+    monkeypatch.setattr(resuming, "FORMAT", 0)
+    with pytest.raises(InputError, match="newer version"):
+        checkpoints.latest()
+    assert list(tmp_path.glob("checkpoints/step-*"))
+
+
+def test_a_run_folder_has_one_process_at_a_time(tmp_path):
+    with run_folder.claimed(tmp_path, {}), pytest.raises(InputError, match="another process"):
+        run_folder.claimed(tmp_path, {}).__enter__()
+    with run_folder.claimed(tmp_path, {}):
+        pass
+
+
+def test_a_sampling_stage_plays_again_only_what_it_lost(tmp_path):
+    played, done = [], [ended(group=group) for group in range(5)]
+    fresh = [make_rollout(rollout.task, group=rollout.group) for rollout in done]
+
+    def play(batch):
+        played.extend(rollout.group for rollout in batch)
+        return [done[rollout.group] for rollout in batch]
+
+    assert Batches(tmp_path, 2).play(fresh, play) == done
+    os.truncate(tmp_path / "checkpoints/batch-0-2-2.json", 9)
+    assert Batches(tmp_path, 2).play(fresh, play) == done
+    assert played == [0, 1, 2, 3, 4, 2, 3]
+
+
+@pytest.mark.parametrize("broken", ["init", "log", "finish"])
+def test_wandb_failing_stops_nothing(tmp_path, monkeypatch, broken):
+    class Wandb:
+        def __getattr__(self, name):
+            return lambda *_, **__: 1 / 0 if name == broken else self
+
+    monkeypatch.setattr(tracking, "_wandb", Wandb)
+    with Tracker(WandbConfig("offline"), tmp_path, None, {}).stage("sft") as log:
+        for step in (1, 2):
+            log.step(step, {"loss": 1.0})
+    assert [line["step"] for line in read_jsonl(tmp_path / "metrics.jsonl")] == [1, 2]

@@ -1,0 +1,119 @@
+"""Against a server that follows vLLM's protocol; with `--vllm URL DIR`, against a real one."""
+
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from fake_vllm import FakeVllm
+
+from ninefold.errors import InputError, RunError
+from ninefold.rl.policy.base import from_pretrained
+from ninefold.rl.policy.model import Policy, PolicySpec
+from ninefold.rl.policy.packing import Row
+from ninefold.rl.rollout.engine import Request
+from ninefold.rl.vllm.client import Server
+from ninefold.rl.vllm.engine import VllmEngine
+from ninefold.rl.vllm.serving import Shelf, write_served
+from support import ONE_CELL, codec, command, make_policy, read_jsonl
+
+CONTEXT = list(range(40, 80))
+
+
+@pytest.fixture
+def fake(tmp_path):
+    write_served(tmp_path / "base", make_policy("qwen3_moe", codec().vocabulary_size, precision="fp32"), codec())
+    with FakeVllm(tmp_path / "base") as server:
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def served(request, tmp_path):
+    real = request.config.getoption("--vllm")
+    url, folder = real or (request.getfixturevalue("fake").url, str(tmp_path / "base"))
+    base = from_pretrained(folder)
+    policy, shelf = (
+        Policy(PolicySpec(base.config, base.codec.vocabulary_size, False)),
+        Shelf(tmp_path / "shelf", base.codec),
+    )
+
+    def engine_on(weights, stop_ids=()):
+        policy.load(weights)
+        engine = VllmEngine(Server(url, 120), stop_ids, 4)
+        engine.adopt(shelf.put(policy), policy.version)
+        return engine
+
+    # A real server multiplies in bf16.
+    return SimpleNamespace(url=url, base=base, policy=policy, engine_on=engine_on, tolerance=0.5 if real else 1e-4)
+
+
+def complete(engine, request):
+    engine.submit(request)
+    while not (done := engine.step()):
+        pass
+    return done[0]
+
+
+def test_log_probabilities_are_the_learners_at_the_same_temperature(served):
+    Server(served.url, 120).check(256, served.base.codec.vocabulary_size)
+    done = complete(served.engine_on(served.base.weights()), Request(0, CONTEXT, 8, 0, 0.7))
+    (own,) = served.policy.logprobs([Row(CONTEXT + done.tokens, range(40, 48))], 0.7)
+    assert done.logprobs == pytest.approx(own.tolist(), abs=served.tolerance)
+    assert done.versions == [served.policy.version] * 8
+
+
+def test_new_weights_take_effect_on_a_prompt_that_was_cached(served):
+    weights, request = served.base.weights(), Request(0, CONTEXT, 4, 0, 1.0)
+    uniform = pytest.approx([-math.log(served.base.codec.vocabulary_size)] * 4, abs=1e-3)
+    assert complete(served.engine_on(weights), request).logprobs != uniform
+    silenced = weights | {"model.norm.weight": torch.zeros_like(weights["model.norm.weight"])}
+    assert complete(served.engine_on(silenced), request).logprobs == uniform
+
+
+def test_a_stop_token_ends_a_completion_and_is_part_of_it(served):
+    weights, request = served.base.weights(), Request(0, CONTEXT, 4, 0, 0.0)
+    first = complete(served.engine_on(weights), request).tokens[0]
+    assert complete(served.engine_on(weights, [first]), request).tokens == [first]
+
+
+def test_an_abort_returns_every_request_with_what_it_has(served):
+    engine = served.engine_on(served.base.weights())
+    for id in range(1, 7):
+        engine.submit(Request(id, CONTEXT, 8 if id == 1 else 400, id, 1.0))
+    while not engine.step():
+        pass
+    rest = engine.abort()
+    assert [completion.id for completion in rest] == [2, 3, 4, 5, 6]
+    assert all(len(completion.logprobs) == len(completion.tokens) < 400 for completion in rest)
+    assert any(completion.tokens for completion in rest)
+    assert len(complete(engine, Request(0, CONTEXT, 2, 0, 1.0)).tokens) == 2
+
+
+@pytest.mark.parametrize(
+    ("setting", "advice"), [("dev_mode", "VLLM_SERVER_DEV_MODE"), ("processed", "--logprobs-mode")]
+)
+def test_a_server_that_was_started_wrongly_is_refused(fake, setting, advice):
+    setattr(fake, setting, False)
+    with pytest.raises(InputError, match=advice):
+        Server(fake.url, 120).check(256, 32)
+
+
+def test_a_server_that_goes_away_stops_the_run_with_its_address(fake):
+    fake.shutdown()
+    fake.server_close()
+    with pytest.raises(RunError, match=fake.url):
+        complete(VllmEngine(Server(fake.url, 120), (), 1), Request(0, CONTEXT, 2, 0, 1.0))
+
+
+def test_every_stage_samples_on_a_server(ninefold):
+    words = ["experiment=smoke", *ONE_CELL, "rl.prompts=2", "rl.samples=2", "mopd.prompts=2", "budget.tasks=2"]
+    assert ninefold("check", *words, "save_base=base")[0] == 0
+    with FakeVllm("base") as server:
+        done = command("run", *words, "run_dir=run", f"rollout.vllm.urls=[{server.url}]", cwd=Path.cwd())
+        server.shutdown()
+    assert done.returncode == 0, done.stderr
+    gaps = [m["engine_gap"] for m in read_jsonl(Path("run/metrics.jsonl")) if "engine_gap" in m]
+    assert 0 < max(gaps) < 0.1
+    assert not Path("run/stages/served").exists()
