@@ -33,10 +33,13 @@ from ninefold.harnesses.tokens.segments import Kind, Segment
 from ninefold.harnesses.tools.desk import Desk
 from ninefold.preflight import prepare
 from ninefold.rl.policy.checkpoint import weights_of
+from ninefold.rl.policy.decoder import is_hybrid
 from ninefold.rl.policy.lora import Lora, LoraConfig
 from ninefold.rl.policy.model import Policy, PolicySpec
 from ninefold.rl.policy.packing import Row
+from ninefold.rl.rollout.cache import TreeCache
 from ninefold.rl.rollout.engine import Completion
+from ninefold.rl.rollout.hybrid_cache import HybridCache
 from ninefold.rl.rollout.stock_engine import StockEngine
 from ninefold.rl.rollout.tree_engine import TreeEngine
 from ninefold.rl.rollout.types import Limits, Rollout, Stop
@@ -49,12 +52,19 @@ EMBEDDED = [*TINY, "research", "analysis", "gym", "hr", "legal", "finance", "wri
 ONE_CELL = ["~domains.agents", "~domains.coding", "~efforts.high", "~efforts.low"]
 ONE_CELL += ["~domains.general.experts.high", "~domains.general.experts.low", "sft.steps=2", "rollout.actors=1"]
 HERMES = Harness("plain", "You get tasks done.")
+_HYBRID = {"kv_lora_rank": 32, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 MODEL_SIZES = {
     "llama": {},
     "qwen2": {},
     "qwen3": {"head_dim": 16},
     "qwen3_moe": {"head_dim": 16, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "logits_scaling": 2.0, "residual_multiplier": 0.5},
+    "k3_mini": {"num_hidden_layers": 3, "layers_per_block": 2, "head_dim": 16, "moe_latent_size": 32, **_HYBRID},
+    "kimi_linear": {
+        **{"layer_types": ["linear_attention", "full_attention"], "linear_head_dim": 16, "linear_num_heads": 2},
+        **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "num_key_value_heads": 4},
+        **{"pad_token_id": None, **_HYBRID},
+    },
 }
 PLAIN_SIZES = {
     "gemma2": {"head_dim": 16, "sliding_window": 4, "final_logit_softcapping": 2.0, "pad_token_id": None},
@@ -151,10 +161,12 @@ def fixed_policy(logits, vocabulary=None):
     return policy
 
 
-def make_engine(policy, stop_ids=(), cache_tokens=10_000, record_routes=False):
+def make_engine(policy, stop_ids=(), cache_tokens=10_000, record_routes=False, states=64):
     if not policy.spec.fast_path:
         return StockEngine(policy, stop_ids)
-    return TreeEngine(policy, stop_ids, cache_tokens, record_routes)
+    spec = policy.spec
+    cache = HybridCache(spec, cache_tokens, states) if is_hybrid(spec.config) else TreeCache(spec, cache_tokens)
+    return TreeEngine(policy, stop_ids, cache, record_routes)
 
 
 def after_steps(count):

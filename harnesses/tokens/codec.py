@@ -83,6 +83,10 @@ class Codec:
     def text(self, tokens: Sequence[int]) -> str:
         return str(self._whole.decode(tokens, skip_special_tokens=False))
 
+    def plain(self, text: str) -> list[int]:
+        """Whatever it spells, no token is a marker."""
+        return list(self._encode_text_uncached(text))
+
     def _encode(self, pieces: Pieces) -> list[int]:
         tokens: list[int] = []
         text = ""

@@ -25,7 +25,7 @@ _TEMPLATE = (
 )
 
 
-def train_tokenizer(segments: Iterable[Segment], words: Iterable[str], max_size: int) -> Any:
+def train_tokenizer(segments: Iterable[Segment], words: Iterable[str], max_size: int, texts: Iterable[str] = ()) -> Any:
     """`segments` are in the tokens of `byte_codec`. `words` are the names that vary between tasks."""
     names = "|".join(map(re.escape, sorted(words)))
     whole = rf'\d|\b(?:{"|".join(SPELLINGS)})(?=[(:">])' + (rf"|\b(?:{names})\b" if names else "")
@@ -41,7 +41,7 @@ def train_tokenizer(segments: Iterable[Segment], words: Iterable[str], max_size:
     trainer = trainers.BpeTrainer(
         vocab_size=max_size, min_frequency=2, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
-    tokenizer.train_from_iterator(list(_texts(segments)), trainer)
+    tokenizer.train_from_iterator([*_texts(segments), *texts], trainer)
     tokenizer.add_special_tokens(_SPECIAL)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=_TEMPLATE)
 

@@ -8,10 +8,12 @@ from ninefold import interrupts
 from ninefold.harnesses.messages import MARKERS, THINK, Opening, Pieces
 from ninefold.rl.chat.types import Ask, ChatConfig, parsed, spelt
 from ninefold.rl.policy.base import from_pretrained
-from ninefold.rl.policy.decoder import why_not_covered
+from ninefold.rl.policy.decoder import is_hybrid, why_not_covered
 from ninefold.rl.policy.hardware import choose_device, choose_precision
 from ninefold.rl.policy.model import Policy, PolicySpec, check_supported
+from ninefold.rl.rollout.cache import TreeCache
 from ninefold.rl.rollout.engine import Engine, Request
+from ninefold.rl.rollout.hybrid_cache import HybridCache
 from ninefold.rl.rollout.stock_engine import StockEngine
 from ninefold.rl.rollout.tree_engine import TreeEngine
 
@@ -66,6 +68,8 @@ class LocalChat:
         precision = choose_precision("auto", self._device)
         policy = Policy(PolicySpec(config, codec.vocabulary_size, False, precision, self._device, 1024, fast))
         policy.load(self._base.weights())
-        if fast:
-            return TreeEngine(policy, codec.stop_ids, _CACHED_CONTEXTS * self._window)
-        return StockEngine(policy, codec.stop_ids)
+        if not fast:
+            return StockEngine(policy, codec.stop_ids)
+        spec, nodes = policy.spec, _CACHED_CONTEXTS * self._window
+        cache = HybridCache(spec, nodes, 2 * _CACHED_CONTEXTS) if is_hybrid(config) else TreeCache(spec, nodes)
+        return TreeEngine(policy, codec.stop_ids, cache)

@@ -15,6 +15,7 @@ from ninefold.rl.kernels import native
 
 _NATIVE_WIDTHS = (16, 32, 64, 128)
 _MAX_GATHERED_KEYS = 1 << 16
+_QUERIES_AT_ONCE = 64
 # Not cuDNN's, which builds a kernel for each new shape, and here every step has one.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -71,6 +72,17 @@ def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) 
     for queries, keys, mask, real in runs.batches:
         out.index_copy_(0, queries.flatten()[real], run(query, key, value, queries, keys, mask, scale)[real])
     return out
+
+
+@torch.no_grad()
+def largest_logits(query: Tensor, key: Tensor, runs: Runs, scale: float) -> Tensor:
+    """For each head, over the pairs that `attend` compares."""
+    group, largest = query.shape[1] // key.shape[1], []
+    for queries, keys, mask, _ in runs.batches:
+        against = key[keys].float().repeat_interleave(group, 2).permute(0, 2, 3, 1)
+        for part, seen in zip(queries.split(_QUERIES_AT_ONCE, 1), mask.split(_QUERIES_AT_ONCE, 2), strict=True):
+            largest.append((query[part].float().transpose(1, 2) @ against).where(seen, -torch.inf).amax((0, 2, 3)))
+    return scale * torch.stack(largest).amax(0)
 
 
 def _gathered(

@@ -7,7 +7,7 @@ static float inverse_rms(const T* x, Index width, float epsilon) {
     return 1 / sqrtf(sum(squares) / width + epsilon);
 }
 
-static Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+static Floats tanh(Floats x) { return 2 * sigmoid(2 * x) - 1; }
 
 extern "C" {
 
@@ -54,6 +54,27 @@ void swiglu_backward(const T* gate_up, const T* d_out, T* d_gate_up, Index rows,
             Floats open = sigmoid(gate), d = load(d_out + row + i) * open;
             store(d_gate_up + 2 * row + i, d * up * (1 + gate * (1 - open)));
             store(d_gate_up + 2 * row + width + i, d * gate);
+        }
+}
+
+void situ_glu(const T* gate_up, T* out, Index rows, Index width, float gate_cap, float up_cap, Index threads) {
+#pragma omp parallel for num_threads(team(threads, rows * width))
+    for (Index row = 0; row < rows * width; row += width)
+        for (Index i = 0; i < width; i += LANES) {
+            Floats gate = load(gate_up + 2 * row + i), up = load(gate_up + 2 * row + width + i);
+            store(out + row + i, gate_cap * up_cap * tanh(gate * (1 / gate_cap)) * sigmoid(gate) * tanh(up * (1 / up_cap)));
+        }
+}
+
+void situ_glu_backward(const T* gate_up, const T* d_out, T* d_gate_up, Index rows, Index width, float gate_cap,
+                       float up_cap, Index threads) {
+#pragma omp parallel for num_threads(team(threads, rows * width))
+    for (Index row = 0; row < rows * width; row += width)
+        for (Index i = 0; i < width; i += LANES) {
+            Floats gate = load(gate_up + 2 * row + i), open = sigmoid(gate), d = load(d_out + row + i) * open;
+            Floats a = tanh(gate * (1 / gate_cap)), b = tanh(load(gate_up + 2 * row + width + i) * (1 / up_cap));
+            store(d_gate_up + 2 * row + i, d * up_cap * b * (1 - a * a + gate_cap * a * (1 - open)));
+            store(d_gate_up + 2 * row + width + i, d * gate_cap * a * (1 - b * b));
         }
 }
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ninefold.rl.k3 import situ
 from ninefold.rl.kernels import native
 
 
@@ -17,9 +18,15 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 def swiglu(gate_up: Tensor) -> Tensor:
     """[..., 2 * width] to [..., width]."""
     if native.covers(gate_up, multiple=32):
-        return _Swiglu.apply(gate_up.contiguous())
+        return _Glu.apply(gate_up.contiguous(), "swiglu", ())
     gate, up = gate_up.chunk(2, -1)
     return nn.functional.silu(gate) * up
+
+
+def situ_glu(gate_up: Tensor) -> Tensor:
+    if native.covers(gate_up, multiple=32):
+        return _Glu.apply(gate_up.contiguous(), "situ_glu", (situ.GATE_CAP, situ.UP_CAP))
+    return situ.situ_glu(gate_up)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -50,20 +57,21 @@ class _RmsNorm(torch.autograd.Function):
         return d_x, d_weights.sum(0), None
 
 
-class _Swiglu(torch.autograd.Function):
+class _Glu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate_up: Tensor, kernel: str, caps: tuple[float, ...]) -> Tensor:
         ctx.save_for_backward(gate_up)
+        ctx.kernel, ctx.caps = kernel, caps
         out = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
-        native.call("swiglu", gate_up, out, *_rows_and_width(out))
+        native.call(kernel, gate_up, out, *_rows_and_width(out), *caps)
         return out
 
     @staticmethod
-    def backward(ctx: Any, *d_out: Tensor) -> Tensor:
+    def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor, None, None]:
         (gate_up,) = ctx.saved_tensors
-        d_gate_up = torch.empty_like(gate_up)
-        native.call("swiglu_backward", gate_up, d_out[0].contiguous(), d_gate_up, *_rows_and_width(d_out[0]))
-        return d_gate_up
+        d_gate_up, sizes = torch.empty_like(gate_up), _rows_and_width(d_out[0])
+        native.call(f"{ctx.kernel}_backward", gate_up, d_out[0].contiguous(), d_gate_up, *sizes, *ctx.caps)
+        return d_gate_up, None, None
 
 
 class _Rotate(torch.autograd.Function):

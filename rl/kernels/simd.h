@@ -79,3 +79,7 @@ inline Floats exponential(Floats x) {
     Floats series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
     return x < -64 ? Floats{} : series * (Floats)(((Bits)shifted + 127) << 23);
 }
+
+inline Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+
+inline void add(float* to, Floats v) { store(to, load(to) + v); }

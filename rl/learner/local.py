@@ -11,6 +11,7 @@ from ninefold.rl.learner.losses import Loss
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.learner.updater import Updater
 from ninefold.rl.policy.flat import Layout
+from ninefold.rl.policy.gauges import Gauges
 from ninefold.rl.policy.lora import Adapted, trained_part, with_trained
 from ninefold.rl.policy.model import Policy, Weights
 from ninefold.rl.policy.packing import Pack, Row
@@ -30,26 +31,28 @@ class LocalLearner:
         for name, gradient in layout.named(self._gradient).items():
             self.masters[name].copy_(start[name]).grad = gradient
         self._totals, self.weights = layout.blocks(self._gradient), with_trained(weights, self.masters)
-        self._updater = Updater(config, self.masters, steps)
+        self._updater = Updater(config, policy.spec.config, self.masters, steps)
         policy.load(self.weights)
 
     def step(self, rows: Sequence[Row], loss: Loss) -> dict[str, float]:
-        def backward() -> tuple[dict[str, float], float]:
+        def backward(gauges: Gauges) -> tuple[dict[str, float], float]:
+            metrics = self.backward(rows, loss, gauges)
             # In pieces, since one fp32 sum over a whole model loses digits.
-            return self.backward(rows, loss), float(torch.nn.utils.get_total_norm(self._gradient.split(1 << 20)))
+            return metrics, float(torch.nn.utils.get_total_norm(self._gradient.split(1 << 20)))
 
         metrics = self._updater.step(backward if any(row.trained for row in rows) else None)
         if "grad_norm" in metrics:
             self.policy.load(self.weights)
         return metrics
 
-    def backward(self, rows: Sequence[Row], loss: Loss) -> dict[str, float]:
+    def backward(self, rows: Sequence[Row], loss: Loss, gauges: Gauges | None = None) -> dict[str, float]:
         """Leave the gradient in the masters' `grad`."""
         # Dividing by the whole batch's count makes the result the same under any split into micro-batches.
         count, sums = sum(len(row.trained) for row in rows), list[dict[str, float]]()
         self._gradient.zero_()
         with self.policy.draining(self._absorb):
             for batch in self.policy.packs(rows, replay=True):
+                batch.gauges = gauges
                 sums += self._backward(batch, loss, count)
         return means(sums, count)
 

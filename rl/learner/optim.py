@@ -1,18 +1,20 @@
 """Muon and AdamW over the master weights, and the learning-rate schedule."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ninefold.rl.learner.heads import head_rows
 from ninefold.rl.policy.hardware import has_fast_bf16
 from ninefold.rl.policy.model import Weights
 from ninefold.settings import setting
 
-# Lookup tables and routers are not maps between hidden states, which is what Muon is for.
-_NOT_FOR_MUON = ("embed_tokens", "lm_head", ".gate.", ".router.")
+# Lookup tables, routers and convolutions are not maps between hidden states, which is what Muon is for.
+_NOT_FOR_MUON = ("embed_tokens", "lm_head", ".gate.", ".router.", "conv1d", "A_log")
 
 
 @dataclass
@@ -26,7 +28,14 @@ class OptimConfig:
     """A step whose loss or gradient is not finite is skipped. This many in a row stop the run."""
     warmup_steps: int = setting(0, least=0)
     decay_share: float = setting(0.0, least=0, most=1)
-    """The rate falls in a straight line towards zero over this last share of the steps."""
+    """The rate falls towards zero over this last share of the steps."""
+    decay: str = setting("linear", among=("linear", "cosine"))
+    per_head: bool = False
+    """Muon takes each head's part of the query, key and value weights as a matrix of its own."""
+    qk_clip: float | None = setting(None, above=0)
+    """After a step, a head whose attention logits passed this is scaled back to it."""
+    balance: bool = False
+    """After a step, routers that have a bias set it by quantile balancing."""
 
 
 class Sharding:
@@ -51,14 +60,21 @@ WHOLE = Sharding()
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
     rising = (step + 1) / (config.warmup_steps + 1)
     falling = (steps - step) / (config.decay_share * steps) if config.decay_share else 1.0
+    if config.decay == "cosine" and falling < 1:
+        falling = (1 - math.cos(math.pi * falling)) / 2
     return config.lr * min(1.0, rising, falling)
 
 
-def build_optimizers(config: OptimConfig, masters: Weights, sharding: Sharding = WHOLE) -> list[torch.optim.Optimizer]:
-    matrices, tables, vectors = list[Tensor](), list[Tensor](), list[Tensor]()
+def build_optimizers(
+    config: OptimConfig, model: Any, masters: Weights, sharding: Sharding = WHOLE
+) -> list[torch.optim.Optimizer]:
+    """`model` is a transformers config."""
+    matrices, tables, vectors = dict[Tensor, int | None](), list[Tensor](), list[Tensor]()
     for name, weight in masters.items():
-        for_muon = config.kind == "muon" and not any(part in name for part in _NOT_FOR_MUON)
-        (vectors if weight.ndim < 2 else matrices if for_muon else tables).append(weight)
+        if weight.ndim > 1 and config.kind == "muon" and not any(part in name for part in _NOT_FOR_MUON):
+            matrices[weight] = head_rows(model, name) if config.per_head else None
+        else:
+            (vectors if weight.ndim < 2 else tables).append(weight)
     groups = [{"params": tables, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
     adamw = torch.optim.AdamW(groups, config.lr, (config.momentum, 0.99), fused=True)
     return [adamw, Muon(matrices, config.lr, config.momentum, config.weight_decay, sharding)] if matrices else [adamw]
@@ -71,9 +87,19 @@ class Muon(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, params: Iterable[Tensor], lr: float, momentum: float, weight_decay: float, sharding: Sharding = WHOLE
+        self,
+        weights: Mapping[Tensor, int | None],
+        lr: float,
+        momentum: float,
+        weight_decay: float,
+        sharding: Sharding = WHOLE,
     ) -> None:
-        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        """Each weight comes with the rows in a block of it, or None to take it whole."""
+        groups = [
+            {"params": [weight for weight, own in weights.items() if own == rows], "rows": rows}
+            for rows in dict.fromkeys(weights.values())
+        ]
+        super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
         self._sharding = sharding
 
     @torch.no_grad()
@@ -81,11 +107,13 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             for weights in _batches(group["params"], self._sharding):
                 shape = self._sharding.shape(weights[0])
-                updates = _orthogonalize(torch.stack([self._direction(w, group["momentum"]) for w in weights]))
+                block = (group["rows"] or shape[-2], shape[-1])
+                directions = torch.stack([self._direction(w, group["momentum"]) for w in weights])
+                updates = _orthogonalize(directions.view(-1, *block)).reshape(directions.shape)
                 for weight, update in zip(weights, updates, strict=True):
                     rows = self._sharding.rows(weight)
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.add_(update[rows.start : rows.stop], alpha=-group["lr"] * 0.2 * max(shape[-2:]) ** 0.5)
+                    weight.add_(update[rows.start : rows.stop], alpha=-group["lr"] * 0.2 * max(block) ** 0.5)
 
     def _direction(self, weight: Any, momentum: float) -> Tensor:
         if not self.state[weight]:

@@ -25,8 +25,9 @@ from ninefold.rl.learner.losses import Loss, imitation_loss
 from ninefold.rl.learner.optim import OptimConfig, Sharding
 from ninefold.rl.learner.updater import Updater
 from ninefold.rl.policy.decoder import Decoder, Layer, layer_weights
+from ninefold.rl.policy.gauges import Gauges
 from ninefold.rl.policy.lora import Adapted
-from ninefold.rl.policy.model import Policy, PolicySpec, skeleton
+from ninefold.rl.policy.model import Policy, PolicySpec
 from ninefold.rl.policy.packing import Pack, Row
 
 Arrays = dict[str, NDArray[Any]]
@@ -77,34 +78,44 @@ class Rank:
         self._root.layers = nn.ModuleList(units)
         for unit in (*units, self._root):
             fully_shard(unit, mesh=self._mesh)
-        self._policy.network = _ShardedDecoder(spec, units)
+
+        def through(index: int, layer: Layer, hidden: Tensor) -> Any:
+            return units[index](lambda weights, hidden: layer(layer_weights(weights)[index], hidden), hidden)
+
+        assert isinstance(self._policy.network, Decoder)
+        self._policy.network.through = through
         self._shards: dict[str, Any] = {
             name: shard for unit in (self._root, *units) for name, shard in unit.named().items() if shard.requires_grad
         }
         self._masters = {name: shard.detach().to_local() for name, shard in self._shards.items()}
         sharding = _Rows(self._rank, self._ranks, {self._masters[name]: s for name, s in self._shards.items()})
-        self._updater = Updater(config, self._masters, steps, sharding)
+        self._updater = Updater(config, spec.config, self._masters, steps, sharding)
 
     def step(self, batches: Sequence[Sequence[Row]], rounds: int, count: int, loss: Loss) -> dict[str, float]:
         """`count` is the trained tokens of all ranks. Each runs `rounds` micro-batches, as they gather together."""
 
-        def backward() -> tuple[dict[str, float], float]:
+        def backward(gauges: Gauges) -> tuple[dict[str, float], float]:
             self._root.zero_grad()
-            sums: list[dict[str, float]] = []
+            sums, measured = list[dict[str, float]](), Gauges(gauges.balance, gauges.threshold)
             for number in range(rounds):
                 real = number < len(batches)
                 (batch,) = self._policy.packs(batches[number] if real else _FILLER, replay=True, whole=True)
+                batch.gauges = measured if real else None
                 total = self._root(functools.partial(self._loss, batch, loss if real else imitation_loss, sums, real))
                 # FSDP takes the mean over ranks.
                 (total * (real * self._ranks / count)).backward()
             for name, master in self._masters.items():
-                master.grad = self._shards[name].grad.to_local()
+                gradient = self._shards[name].grad
+                master.grad = torch.zeros_like(master) if gradient is None else gradient.to_local()
             square = sum(
                 float(torch.linalg.vector_norm(m.grad, dtype=torch.float64)) ** 2 for m in self._masters.values()
             )
             every: list[Any] = [None] * self._ranks
-            distributed.all_gather_object(every, (sums, square))
-            return means([each for own, _ in every for each in own], count), sum(part for _, part in every) ** 0.5
+            distributed.all_gather_object(every, (sums, square, measured))
+            all_sums, squares, all_measured = zip(*every, strict=True)
+            for each in all_measured:
+                gauges.absorb(each)
+            return means([each for own in all_sums for each in own], count), sum(squares) ** 0.5
 
         return self._updater.step(backward if count else None)
 
@@ -152,15 +163,6 @@ class _Unit(nn.Module):
             return compute(self._policy.working(weights), *inputs)
 
         return checkpoint(run, *inputs, use_reentrant=False) if inputs and self._policy.spec.recompute else run(*inputs)
-
-
-class _ShardedDecoder(Decoder):
-    def __init__(self, spec: PolicySpec, units: Sequence[_Unit]) -> None:
-        super().__init__(skeleton(spec.config), spec.quantize, torch.device(spec.device))
-        self._units = units
-
-    def through(self, index: int, layer: Layer, hidden: Tensor) -> Any:
-        return self._units[index](lambda weights, hidden: layer(layer_weights(weights)[index], hidden), hidden)
 
 
 class _Rows(Sharding):

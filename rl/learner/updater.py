@@ -15,26 +15,33 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ninefold.errors import RunError
+from ninefold.rl.learner.balancing import busiest, next_bias
+from ninefold.rl.learner.heads import clip_factors
 from ninefold.rl.learner.optim import WHOLE, OptimConfig, Sharding, build_optimizers, learning_rate
+from ninefold.rl.policy.gauges import Gauges
 from ninefold.rl.policy.model import Weights
 
 _COUNTS = ("steps", "skipped", "skipped_in_a_row")
 
 
 class Updater:
-    def __init__(self, config: OptimConfig, masters: Weights, steps: int, sharding: Sharding = WHOLE) -> None:
+    def __init__(
+        self, config: OptimConfig, model: Any, masters: Weights, steps: int, sharding: Sharding = WHOLE
+    ) -> None:
+        """`model` is a transformers config."""
+        self._model = model
         self._config, self._masters, self._steps, self._sharding = config, masters, steps, sharding
-        self._optimizers, self._counts = build_optimizers(config, masters, sharding), dict.fromkeys(_COUNTS, 0)
+        self._optimizers, self._counts = build_optimizers(config, model, masters, sharding), dict.fromkeys(_COUNTS, 0)
         self._states = {p: o.state for o in self._optimizers for group in o.param_groups for p in group["params"]}
 
-    def step(self, backward: Callable[[], tuple[dict[str, float], float]] | None) -> dict[str, float]:
-        """`backward` fills the gradients, and returns metrics and their norm. Without it only the schedule moves."""
+    def step(self, backward: Callable[[Gauges], tuple[dict[str, float], float]] | None) -> dict[str, float]:
+        """`backward` fills gradients and gauges, and returns metrics and the norm. Without it only the rate moves."""
         config, counts = self._config, self._counts
         rate = learning_rate(config, counts["steps"], self._steps)
         counts["steps"] += 1
         if backward is None:
             return {"lr": rate}
-        metrics, norm = backward()
+        metrics, norm = backward(gauges := Gauges(config.balance, config.qk_clip))
         if not math.isfinite(norm + metrics["loss"]):
             counts["skipped"] += 1
             counts["skipped_in_a_row"] += 1
@@ -50,7 +57,22 @@ class Updater:
             for group in optimizer.param_groups:
                 group["lr"] = rate
             optimizer.step()
-        return metrics | {"lr": rate, "grad_norm": norm, "skipped_steps": counts["skipped"]}
+        return metrics | self._correct(gauges) | {"lr": rate, "grad_norm": norm, "skipped_steps": counts["skipped"]}
+
+    def _correct(self, gauges: Gauges) -> dict[str, float]:
+        metrics, model, sharding = dict[str, float](), self._model, self._sharding
+        for layer, histogram in sorted(gauges.histograms.items()):
+            bias = self._masters[f"model.layers.{layer}.mlp.gate.e_score_correction_bias"]
+            bias.copy_(next_bias(sharding.whole(bias, bias), histogram, model.num_experts_per_tok)[sharding.rows(bias)])
+            metrics["busiest_expert"] = max(metrics.get("busiest_expert", 0), busiest(histogram))
+        if threshold := gauges.threshold:
+            metrics["clipped_heads"] = sum(int((largest > threshold).sum()) for largest in gauges.logits.values())
+            for layer, largest in gauges.logits.items():
+                shrink = threshold / largest.clamp(min=threshold)
+                for name, factors in clip_factors(model, self._masters, layer, shrink).items():
+                    master = self._masters[name]
+                    master.movedim(0, -1).mul_(factors[sharding.rows(master)].to(master))
+        return metrics
 
     def save(self, folder: Path) -> None:
         """Not by torch.distributed.checkpoint, whose index is a pickle."""

@@ -1,4 +1,4 @@
-"""The model that a run starts from: a folder, a hub name, or a small one with random weights."""
+"""The model that a run starts from, and reading one from a folder or the hub."""
 
 import contextlib
 import functools
@@ -9,31 +9,15 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, Qwen3MoeConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ninefold.errors import InputError, first_line
 from ninefold.harnesses.messages import Marker
 from ninefold.harnesses.tokens.codec import Codec, add_markers
 from ninefold.rl.policy.checkpoint import load_model, weights_of
 from ninefold.rl.policy.model import Weights
-from ninefold.settings import setting
 
-SCRATCH = "tiny_moe"
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
-
-
-@dataclass
-class ScratchConfig:
-    """The sizes of `model=tiny_moe`, a Qwen3-MoE."""
-
-    width: int = setting(128, least=32)
-    layers: int = setting(3, least=1)
-    heads: int = setting(4, least=1)
-    head_width: int = setting(32, least=2)
-    experts: int = setting(4, least=1)
-    experts_per_token: int = setting(2, least=1)
-    expert_width: int = setting(64, least=1)
-    max_vocabulary: int = setting(2048, least=256)
 
 
 @dataclass(frozen=True)
@@ -44,38 +28,6 @@ class Base:
     folder: Path | None = None
     new_markers: frozenset[Marker | None] = frozenset()
     """Those that the model has never been trained on."""
-
-
-def from_scratch(sizes: ScratchConfig, tokenizer: Any, max_context: int, seed: int) -> Base:
-    if sizes.experts_per_token > sizes.experts:
-        raise InputError("scratch.experts_per_token: must not be more than scratch.experts")
-    if sizes.head_width % 2:
-        raise InputError("scratch.head_width: must be even")
-    codec = Codec(tokenizer)
-    settings: dict[str, Any] = {
-        "vocab_size": -(-codec.vocabulary_size // 64) * 64,
-        "hidden_size": sizes.width,
-        "num_hidden_layers": sizes.layers,
-        "num_attention_heads": sizes.heads,
-        "num_key_value_heads": sizes.heads,
-        "head_dim": sizes.head_width,
-        "num_experts": sizes.experts,
-        "num_experts_per_tok": sizes.experts_per_token,
-        "moe_intermediate_size": sizes.expert_width,
-        "norm_topk_prob": True,
-        "tie_word_embeddings": True,
-        "initializer_range": 0.5 * sizes.width**-0.5,
-        "max_position_embeddings": max_context,
-        "eos_token_id": codec.end_of_turn,
-    }
-    config = Qwen3MoeConfig(**settings)
-
-    def weights() -> Weights:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
-            return weights_of(AutoModelForCausalLM.from_config(config))
-
-    return Base(config, codec, weights)
 
 
 def from_pretrained(name: str) -> Base:

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConf
 
 from ninefold.errors import InputError
 from ninefold.harnesses.tokens.codec import Codec
-from ninefold.rl.policy.model import BUILDING, Weights
+from ninefold.rl.policy.model import BUILDING, Weights, carried
 
 
 def load_model(location: str | Path) -> Any:
@@ -29,7 +29,7 @@ def load_model(location: str | Path) -> Any:
 
 
 def weights_of(model: Any) -> dict[str, torch.Tensor]:
-    return {name: parameter.detach().float() for name, parameter in model.named_parameters()}
+    return {name: weight.detach().float() for name, weight in carried(model).items()}
 
 
 def load_weights(location: str | Path) -> dict[str, torch.Tensor]:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,23 +15,13 @@ from ninefold.rl.kernels.linear import linear
 from ninefold.rl.mx import fake_quantize
 from ninefold.rl.policy import experts
 from ninefold.rl.policy.packing import Pack
+from ninefold.rl.policy.trees import Tree
 
-FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
+_HYBRIDS = ("k3_mini", "kimi_linear")
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe", *_HYBRIDS)
 _MOE_BLOCKS = {"mlp": "gate", "block_sparse_moe": "router"}
 Layer = Callable[[dict[str, Tensor], Tensor], tuple[Tensor, list[Tensor]]]
 """Weights and hidden states, to new ones and the experts that were chosen, if it has any."""
-
-
-class Tree(Protocol):
-    """The nodes of one forward pass: a learner's pack, or a step of the engine's cache."""
-
-    tokens: Tensor
-    positions: Tensor
-    routes: Tensor | None
-    """Experts to use in place of the router's choice, [nodes, layers * experts per token]."""
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Each of query, key, value and the result is [nodes, heads, width]."""
 
 
 def why_not_covered(config: Any) -> str | None:
@@ -39,12 +29,20 @@ def why_not_covered(config: Any) -> str | None:
         return f"it covers only {', '.join(FAMILIES)}"
     if getattr(config, "sliding_window", None):
         return "it has no sliding window"
-    if config.hidden_act != "silu":
+    if getattr(config, "hidden_act", "silu") != "silu":
         return f"it has no {config.hidden_act} activation"
+    if config.model_type == "kimi_linear" and (config.q_lora_rank or config.n_group > 1 or not config.norm_topk_prob):
+        return "it has no low-rank queries, groups of experts or unnormalised routing"
+    if is_hybrid(config):
+        return None
     rope = config.rope_parameters
     if rope["rope_type"] not in ("default", "linear", "llama3", "yarn") or rope.get("partial_rotary_factor", 1) != 1:
         return "it lacks this kind of rotary positions"
     return None
+
+
+def is_hybrid(config: Any) -> bool:
+    return config.model_type in _HYBRIDS
 
 
 def has_experts(config: Any) -> bool:
@@ -67,10 +65,14 @@ class Decoder:
     def __init__(self, skeleton: Any, quantize: bool, device: torch.device, recompute: bool = False) -> None:
         """`skeleton` is the transformers model on the meta device."""
         self._config = config = skeleton.config
-        self._rotary = type(skeleton.model.rotary_emb)(config).to(device)
-        self._rounded: experts.Rounding = (lambda x: fake_quantize(x, "mxfp8")) if quantize else (lambda x: x)
-        self._width, self._recompute = head_width(config), recompute
-        self.logit_scale = 1 / getattr(config, "logits_scaling", 1.0)
+        self._rounded: experts.Elementwise = (lambda x: fake_quantize(x, "mxfp8")) if quantize else (lambda x: x)
+        self._recompute, self.logit_scale = recompute, 1 / getattr(config, "logits_scaling", 1.0)
+        self.through: Callable[[int, Layer, Tensor], Any] = self._through
+        """Gives a layer its weights. The sharded learner puts its own here, which gathers them."""
+        self._prepare(skeleton, device)
+
+    def _prepare(self, skeleton: Any, device: torch.device) -> None:
+        self._rotary, self._width = type(skeleton.model.rotary_emb)(self._config).to(device), head_width(self._config)
 
     @staticmethod
     def block_of(name: str) -> str:
@@ -80,7 +82,7 @@ class Decoder:
     def bind(self, weights: Mapping[str, Tensor]) -> None:
         self._embeddings, self._final_norm = weights["model.embed_tokens.weight"], weights["model.norm.weight"]
         self._head = weights.get("lm_head.weight", self._embeddings)
-        self._layers = layer_weights(weights)
+        self._outer, self._layers = weights, layer_weights(weights)
 
     def features(self, batch: Pack) -> Tensor:
         return self.run(batch, batch.predictors)[0]
@@ -90,17 +92,20 @@ class Decoder:
 
     def run(self, tree: Tree, at: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The last hidden states [len(at), width], and for each MoE layer the experts that every node used."""
+        embedded = nn.functional.embedding(tree.tokens, self._embeddings, sparse=self._embeddings.is_leaf)
+        hidden, routes = self._stack(tree, embedded, at)
+        return self._norm(hidden, self._final_norm), routes
+
+    def _stack(self, tree: Tree, hidden: Tensor, at: Tensor) -> tuple[Tensor, list[Tensor]]:
         config = self._config
-        hidden = nn.functional.embedding(tree.tokens, self._embeddings, sparse=self._embeddings.is_leaf)
         hidden = hidden * getattr(config, "embedding_multiplier", 1.0)
         angles, routes = self._angles(tree.positions), list[Tensor]()
         for index in range(config.num_hidden_layers):
             hidden, chosen = self.through(index, partial(self._layer, tree, index, angles, len(routes)), hidden)
             routes += chosen
-        return self._norm(hidden.index_select(0, at), self._final_norm), routes
+        return hidden.index_select(0, at), routes
 
-    def through(self, index: int, layer: Layer, hidden: Tensor) -> Any:
-        """Gives a layer its weights. The sharded learner gathers them here."""
+    def _through(self, index: int, layer: Layer, hidden: Tensor) -> Any:
         if self._recompute and torch.is_grad_enabled():
             return checkpoint(layer, self._layers[index], hidden, use_reentrant=False)
         return layer(self._layers[index], hidden)
@@ -120,24 +125,24 @@ class Decoder:
     ) -> Tensor:
         config = self._config
         heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
-        query, key, value = _linear(x, layer, "self_attn.qkv_proj").unflatten(1, (-1, self._width)).split(heads, 1)
+        query, key, value = project(x, layer, "self_attn.qkv_proj").unflatten(1, (-1, self._width)).split(heads, 1)
         if "self_attn.q_norm" in layer:
             query, key = self._norm(query, layer["self_attn.q_norm"]), self._norm(key, layer["self_attn.k_norm"])
         scale = getattr(config, "attention_multiplier", self._width**-0.5)
         mixed = tree.attend(index, rotate(query, *angles), rotate(key, *angles), value, scale)
-        return _linear(mixed.flatten(1), layer, "self_attn.o_proj")
+        return project(mixed.flatten(1), layer, "self_attn.o_proj")
 
     def _feed_forward(self, x: Tensor, layer: dict[str, Tensor], tree: Tree, moe: int) -> tuple[Tensor, list[Tensor]]:
         for block, router in _MOE_BLOCKS.items():
             if f"{block}.{router}" in layer:
                 count, normalize = self._config.num_experts_per_tok, getattr(self._config, "norm_topk_prob", True)
                 replayed = None if tree.routes is None else tree.routes.split(count, 1)[moe]
-                chosen, weights = experts.route(_linear(x, layer, f"{block}.{router}"), count, normalize, replayed)
+                chosen, weights = experts.route(project(x, layer, f"{block}.{router}"), count, normalize, replayed)
                 gate_up, down = layer[f"{block}.experts.gate_up_proj"], layer[f"{block}.experts.down_proj"]
                 return experts.mix(x, chosen, weights, gate_up, down, self._rounded), [chosen]
         # In a model that has experts, they alone are quantised.
         rounded = self._rounded if not has_experts(self._config) else (lambda x: x)
-        return _linear(rounded(swiglu(_linear(rounded(x), layer, "mlp.gate_up_proj"))), layer, "mlp.down_proj"), []
+        return project(rounded(swiglu(project(rounded(x), layer, "mlp.gate_up_proj"))), layer, "mlp.down_proj"), []
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return rms_norm(x, weight, self._config.rms_norm_eps)
@@ -148,5 +153,5 @@ class Decoder:
         return cos.contiguous(), torch.cat([-first, second], -1)
 
 
-def _linear(x: Tensor, layer: dict[str, Tensor], name: str) -> Tensor:
+def project(x: Tensor, layer: dict[str, Tensor], name: str) -> Tensor:
     return linear(x, layer[name], layer.get(f"{name}.bias"))

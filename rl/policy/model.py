@@ -11,15 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ninefold.errors import InputError
+from ninefold.rl.k3.configuration import K3MiniConfig
+from ninefold.rl.k3.modeling import K3MiniForCausalLM
 from ninefold.rl.kernels.softmax import log_softmax, target_logprobs
 from ninefold.rl.mx import fake_quantize
 from ninefold.rl.policy import qat
-from ninefold.rl.policy.decoder import Decoder
+from ninefold.rl.policy.decoder import Decoder, is_hybrid
 from ninefold.rl.policy.flat import Layout
 from ninefold.rl.policy.hardware import PRECISIONS, padded
+from ninefold.rl.policy.hybrid import HybridDecoder
 from ninefold.rl.policy.packing import Pack, Row, pack
 from ninefold.rl.policy.stock import Stock
 
@@ -27,6 +30,12 @@ Weights = Mapping[str, Tensor]
 BUILDING = threading.RLock()
 """transformers changes torch's global settings while it builds a model."""
 _LOGITS_AT_ONCE = 1 << 25
+
+# Ninefold reads `k3_mini` with its own copy of the code. Saved folders carry another, for everyone else.
+AutoConfig.register(K3MiniConfig.model_type, K3MiniConfig)
+AutoModelForCausalLM.register(K3MiniConfig, K3MiniForCausalLM)
+K3MiniConfig.register_for_auto_class()
+K3MiniForCausalLM.register_for_auto_class("AutoModelForCausalLM")
 
 
 @dataclass(frozen=True)
@@ -50,14 +59,20 @@ def skeleton(config: Any) -> Any:
         return AutoModelForCausalLM.from_config(copy.deepcopy(config))
 
 
+def carried(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters, and the buffers that are saved with them. Those, such as routers' biases, get no gradient."""
+    saved = model.state_dict().keys()
+    return dict(model.named_parameters()) | {name: buffer for name, buffer in model.named_buffers() if name in saved}
+
+
 def check_supported(config: Any, quantize: bool) -> None:
     if config.is_encoder_decoder or type(config) not in AutoModelForCausalLM._model_mapping:
         raise InputError(f"model: {config.model_type} is not a decoder-only language model")
     model = skeleton(config)
     if any(getattr(module, "is_causal", True) is False for module in model.modules()):
         raise InputError(f"model: {config.model_type} is not a decoder-only language model")
-    if saved := dict(model.named_buffers()).keys() & model.state_dict().keys():
-        raise InputError(f"model: {config.model_type} saves {min(saved)}, a buffer, and only parameters are carried")
+    if whole := [name for name, tensor in carried(model).items() if not tensor.is_floating_point()]:
+        raise InputError(f"model: {config.model_type} saves {min(whole)}, and only floating-point weights are carried")
     if quantize:
         qat.quantized_weights(model)
 
@@ -74,14 +89,14 @@ class Policy:
         self.master_dtype = torch.promote_types(self.dtype, torch.float32)
         self.stamp = object()
         """Replaced whenever weights are loaded. `version` can repeat, since a resumed stage sets it."""
-        model = skeleton(spec.config)
+        model, fast = skeleton(spec.config), HybridDecoder if is_hybrid(spec.config) else Decoder
         with BUILDING:
             self.network: Decoder | Stock = (
-                Decoder(model, spec.quantize, self.device, spec.recompute)
+                fast(model, spec.quantize, self.device, spec.recompute)
                 if spec.fast_path
                 else Stock(spec.config, spec.quantize, self.dtype, self.device)
             )
-        self.layout = Layout({name: weight.shape for name, weight in model.named_parameters()}, self.network.block_of)
+        self.layout = Layout({name: weight.shape for name, weight in carried(model).items()}, self.network.block_of)
         self._quantized = qat.quantized_weights(model) if spec.quantize else set()
         self._bind(torch.empty(self.layout.size, dtype=self.dtype, device="meta" if weightless else self.device))
         self.version = 0

@@ -1,13 +1,18 @@
 """Rows packed into a token tree, so that a forward pass computes once whatever they start with in common."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ninefold.rl.kernels.attention import Runs, attend
+from ninefold.rl.kernels.attention import Runs, attend, largest_logits
+from ninefold.rl.kernels.branches import Branches
+from ninefold.rl.kernels.convolution import convolve
+from ninefold.rl.kernels.recurrence import recur
+from ninefold.rl.policy.gauges import Gauges
 from ninefold.rl.policy.hardware import padded
 
 
@@ -31,6 +36,9 @@ class Row:
 
 class Pack:
     """One micro-batch. Each row adds the nodes that it does not share with the row before it."""
+
+    gauges: Gauges | None = None
+    _branches: Branches | None = None
 
     def __init__(
         self, rows: Sequence[Row], members: list[int], shared: list[int], replay: bool, device: torch.device
@@ -60,7 +68,49 @@ class Pack:
         self.predictors = torch.from_numpy(np.concatenate(predictors)).to(device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if self.gauges and (threshold := self.gauges.threshold):
+            # The lengths bound the logits, and nearly always show that there is no need to look.
+            lengths = [x.detach().float().norm(dim=-1).max() for x in (query, key)]
+            if scale * lengths[0] * lengths[1] > threshold:
+                self.gauges.absorb(Gauges(logits={layer: largest_logits(query, key, self._runs, scale).cpu()}))
         return attend(query, key, value, self._runs, scale)
+
+    def attend_latent(
+        self, layer: int, query: Tensor, latent: Tensor, shared: Tensor, expand: Tensor, scale: float
+    ) -> Tensor:
+        own, built = (
+            query.shape[-1] - shared.shape[-1],
+            (latent @ expand.flatten(0, 1).T).unflatten(1, expand.shape[:2]),
+        )
+        key, value = built.split([own, built.shape[-1] - own], -1)
+        if key.shape == query.shape == value.shape:
+            return self.attend(layer, query, key, value, scale)
+        key, width = torch.cat([key, shared[:, None].expand(-1, len(expand), -1)], -1), value.shape[-1]
+        widened = (nn.functional.pad(x, (0, max(width, key.shape[-1]) - x.shape[-1])) for x in (query, key, value))
+        return self.attend(layer, *widened, scale=scale)[..., :width]
+
+    def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
+        taps, runs = weight.shape[-1], self._runs
+        if self._branches is None:
+            parents, used = np.arange(runs.counts.sum()) - 1, runs.counts > 0
+            firsts = runs.first_positions[used]
+            parents[(runs.counts.cumsum() - runs.counts)[used]] = np.where(firsts, runs.paths[used, firsts - 1], -1)
+            self._branches = Branches(parents, taps, runs.device)
+        return convolve(x, weight, self._branches.taps, x.new_zeros(taps - 1, x.shape[1]))
+
+    def recur(self, layer: int, qkv: Tensor, g: Tensor, beta: Tensor, bounded: bool) -> Tensor:
+        assert self._branches
+        return recur(qkv, g, beta, self._branches, g.new_zeros(1, *g.shape[1:], g.shape[-1]), bounded)[0]
+
+    def note_scores(self, layer: int, biased: Tensor, count: int) -> None:
+        if self.gauges and self.gauges.balance and count < biased.shape[1]:
+            self.gauges.add_scores(layer, biased, count, self._visits)
+
+    @functools.cached_property
+    def _visits(self) -> Tensor:
+        """How many rows pass through each node, so that counts do not depend on how rows were packed."""
+        nodes = np.concatenate([path[: row.trained[-1]] for path, row in zip(self._runs.paths, self.rows, strict=True)])
+        return torch.from_numpy(np.bincount(nodes, minlength=len(self.tokens))).to(self._runs.device)
 
 
 def pack(rows: Sequence[Row], max_tokens: int, share: bool, replay: bool, device: torch.device) -> Iterator[Pack]:

@@ -4,6 +4,7 @@ A node is computed once however many sequences pass through it: a harness's prom
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,11 +30,18 @@ class TreeCache:
 
     def __init__(self, spec: PolicySpec, nodes: int) -> None:
         config, self._device, self._share = spec.config, torch.device(spec.device), spec.share_prefixes
-        shape = (config.num_hidden_layers, 2, nodes, config.num_key_value_heads, head_width(config))
-        self._store = torch.empty(shape, dtype=PRECISIONS[spec.precision], device=self._device)
+        self._store = {
+            layer: torch.empty(parts, nodes, *rest, dtype=PRECISIONS[spec.precision], device=self._device)
+            for layer, (parts, *rest) in self._shapes(config).items()
+        }
         self._capacity = nodes
         self._experts: Tensor | None = None
         self.clear()
+
+    @staticmethod
+    def _shapes(config: Any) -> dict[int, tuple[int, ...]]:
+        """What each layer keeps of a node."""
+        return dict.fromkeys(range(config.num_hidden_layers), (2, config.num_key_value_heads, head_width(config)))
 
     def clear(self) -> None:
         self._children: dict[tuple[int, int], int] = {}
@@ -57,6 +65,11 @@ class TreeCache:
         return self._capacity - self._held
 
     @property
+    def full(self) -> bool:
+        """Whether no other sequence can be opened, however short."""
+        return False
+
+    @property
     def pending(self) -> int:
         return len(self._pending)
 
@@ -64,14 +77,17 @@ class TreeCache:
         """Start a sequence on as much of `tokens`, bar the last, as is cached. Returns its number and that length."""
         sequence = self._spare_sequences.pop() if self._spare_sequences else len(self._tips)
         self._clock += 1
-        node, path = -1 if self._share else -1 - self._clock, []
+        root = node = -1 if self._share else -1 - self._clock
+        path = []
         for token in tokens[:-1]:
             if (child := self._children.get((node, token))) is None:
                 break
             path.append(node := child)
+        del path[self._usable(sequence, path) :]
+        for node in path:
             self._hold(node)
         self._write(sequence, 0, path)
-        self._tips[sequence] = node, len(path)
+        self._tips[sequence] = path[-1] if path else root, len(path)
         return sequence, len(path)
 
     def extend(self, sequence: int, tokens: Sequence[int]) -> int:
@@ -129,6 +145,10 @@ class TreeCache:
     def experts(self, sequence: int, start: int) -> list[list[int]]:
         assert self._experts is not None
         return self._experts[self._paths[sequence, start : self._tips[sequence][1]].tolist()].tolist()
+
+    def _usable(self, sequence: int, path: list[int]) -> int:
+        """How much of a matched prefix a sequence can start from."""
+        return len(path)
 
     def _hold(self, node: int) -> None:
         self._held += not self._holders[node]

@@ -15,10 +15,10 @@ _HEADROOM = 8
 
 
 class TreeEngine:
-    def __init__(self, policy: Policy, stop_ids: Collection[int], cache_tokens: int, record_routes: bool = False):
+    def __init__(self, policy: Policy, stop_ids: Collection[int], cache: TreeCache, record_routes: bool = False):
         assert isinstance(policy.network, Decoder)
         self._policy, self._decoder, self._stop_ids = policy, policy.network, stop_ids
-        self._cache, self._cached_version = TreeCache(policy.spec, cache_tokens), policy.version
+        self._cache, self._cached_version = cache, policy.version
         self._record_routes = record_routes
         self._waiting: list[Job] = []
         self._running: dict[Job, int] = {}
@@ -52,7 +52,7 @@ class TreeEngine:
         """Start waiting requests while the cache, and this step's forward pass, have room. Returns their last nodes."""
         cache, tips = self._cache, list[int]()
         for job in self._waiting:
-            if self._running and max(cache.pending, len(self._running)) >= self._policy.spec.micro_batch_tokens:
+            if cache.full or max(cache.pending, len(self._running)) >= self._policy.spec.micro_batch_tokens:
                 break
             sequence, cached = cache.open(job.tokens)
             if len(job.tokens) - cached + _HEADROOM * len(self._running) > cache.room:

@@ -13,11 +13,13 @@ import torch
 from ninefold.envs.types import Family
 from ninefold.harnesses.dialogue import Dialogue
 from ninefold.harnesses.tokens.codec import Codec
+from ninefold.rl.policy.decoder import is_hybrid
 from ninefold.rl.policy.hardware import keep_freed_memory
 from ninefold.rl.policy.model import Policy, PolicySpec
-from ninefold.rl.rollout.cache import capacity
+from ninefold.rl.rollout.cache import TreeCache, capacity
 from ninefold.rl.rollout.engine import Engine
 from ninefold.rl.rollout.episode import Episode
+from ninefold.rl.rollout.hybrid_cache import HybridCache, hybrid_capacity
 from ninefold.rl.rollout.partial import Quota
 from ninefold.rl.rollout.stock_engine import StockEngine
 from ninefold.rl.rollout.tree_engine import TreeEngine
@@ -100,7 +102,12 @@ class Worker:
         config = self._config
         if not policy.spec.fast_path:
             return StockEngine(policy, stop_ids)
-        return TreeEngine(policy, stop_ids, capacity(policy.spec, config.cache_megabytes), config.routing_replay)
+        spec, megabytes = policy.spec, config.cache_megabytes
+        if is_hybrid(spec.config):
+            cache: TreeCache = HybridCache(spec, *hybrid_capacity(spec, megabytes))
+        else:
+            cache = TreeCache(spec, capacity(spec, megabytes))
+        return TreeEngine(policy, stop_ids, cache, config.routing_replay)
 
     def run(self, weights: Any, version: int, rollouts: list[Rollout], quota: Quota) -> list[Rollout]:
         """On a CPU, the policy runs straight from Ray's shared memory."""

@@ -143,7 +143,7 @@ class Workbench:
             return self.assess(rollouts)
 
         with self.tracker.stage(stage, folder) as log:
-            train(learner, course, probe, self.probe.times, log, Checkpoints(self.checkpoint, folder))
+            train(learner, course, probe, self.probe.times if cells else 0, log, Checkpoints(self.checkpoint, folder))
         write_lines(folder / SAMPLES, log.samples)
         if self.lora:
             self.lora.save(folder / "model", learner.weights)

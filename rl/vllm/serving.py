@@ -7,14 +7,14 @@ from pathlib import Path
 
 from ninefold.harnesses.tokens.codec import Codec
 from ninefold.rl.policy.checkpoint import save_checkpoint
-from ninefold.rl.policy.model import Policy, skeleton
+from ninefold.rl.policy.model import Policy, carried, skeleton
 
 
 def write_served(folder: Path, policy: Policy, codec: Codec) -> None:
     """Rows beyond the tokenizer's are cut off, since vLLM would sample them."""
     config = copy.deepcopy(policy.spec.config)
     config.vocab_size = policy.spec.vocabulary_size
-    shapes = {name: weight.shape for name, weight in skeleton(config).named_parameters()}
+    shapes = {name: weight.shape for name, weight in carried(skeleton(config)).items()}
     save_checkpoint(folder, config, {n: w[: shapes[n][0]] for n, w in policy.parameters.items()}, codec)
 
 

@@ -16,8 +16,8 @@ from ninefold.errors import InputError
 from ninefold.evaluation import evaluate
 from ninefold.harnesses.conversations import conversation_from_row
 from ninefold.preflight import prepare
-from ninefold.rl.policy.base import SCRATCH
 from ninefold.rl.policy.model import Policy
+from ninefold.rl.policy.scratch import SCRATCH
 from ninefold.rl.vllm.client import VllmConfig
 from ninefold.rl.vllm.serving import write_served
 from ninefold.settings import check_bounds
@@ -32,7 +32,7 @@ def run(config: Config) -> None:
 
 
 def evaluate_model(config: Config) -> None:
-    if config.model == SCRATCH:
+    if config.model in SCRATCH:
         raise InputError("model: name a folder or a hub model to evaluate")
     plan = prepare(config)
     with plan.workbench() as bench:

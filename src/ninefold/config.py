@@ -13,13 +13,14 @@ from ninefold.rl.domain import DomainConfig
 from ninefold.rl.judging.judge import JudgeConfig
 from ninefold.rl.learner.learner import LearnerConfig
 from ninefold.rl.placement import PlacementConfig
-from ninefold.rl.policy.base import SCRATCH, ScratchConfig
 from ninefold.rl.policy.export import ExportConfig
 from ninefold.rl.policy.hardware import PRECISIONS
 from ninefold.rl.policy.lora import LoraConfig
+from ninefold.rl.policy.scratch import SCRATCH, ScratchConfig
 from ninefold.rl.resuming import CheckpointConfig
 from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.stages.expert import RlConfig
+from ninefold.rl.stages.pretraining import PretrainConfig
 from ninefold.rl.stages.sft import SftConfig
 from ninefold.rl.stages.teaching import TeacherConfig
 from ninefold.rl.stages.workbench import ProbeConfig
@@ -35,6 +36,8 @@ class DataConfig:
     general: str | None = None
     agents: str | None = None
     coding: str | None = None
+    text: str | None = None
+    """Plain text, which a model from scratch learns to continue before anything else."""
 
 
 @dataclass
@@ -49,7 +52,7 @@ class Config:
     name: str = "run"
     run_dir: str = "runs/${name}-${seed}"
     seed: int = 0
-    model: str = SCRATCH
+    model: str = SCRATCH[0]
     quant: str = setting("mxfp4", among=("mxfp4", "none"))
     device: str = setting("auto", among=("auto", "cpu", "cuda"))
     precision: str = setting("auto", among=("auto", *PRECISIONS))
@@ -67,6 +70,7 @@ class Config:
     gym: GymConfig = field(default_factory=GymConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    pretrain: PretrainConfig = field(default_factory=PretrainConfig)
     sft: SftConfig = field(default_factory=SftConfig)
     budget: BudgetConfig = field(default_factory=BudgetConfig)
     rl: RlConfig = field(default_factory=RlConfig)

@@ -10,7 +10,7 @@ from ninefold.envs.agents.writing import Writing, can_be_shown
 from ninefold.envs.catalog import families
 from ninefold.envs.general.corpus import documents
 from ninefold.envs.general.gym import Gym
-from ninefold.envs.jsonl import read_rows
+from ninefold.envs.jsonl import read_rows, read_text
 from ninefold.envs.sources import HELD_OUT_ONE_IN, Generated, Listed, Mixed, Source, split_of
 from ninefold.envs.task_files import Families, read_tasks
 from ninefold.envs.types import Family
@@ -19,6 +19,8 @@ from ninefold.harnesses.conversations import Conversation, conversation_from_row
 from ninefold.rl.chat.connect import identity
 from ninefold.rl.disk import digest_files
 from ninefold.rl.domain import Domain, PartConfig
+from ninefold.rl.policy.scratch import SCRATCH
+from ninefold.rl.stages import pretraining
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +37,23 @@ def read_conversations(config: Config) -> list[Conversation]:
     if config.data.sft is not None and not Path(config.data.sft).is_file():
         raise InputError(f"data.sft: there is no file {config.data.sft!r}")
     return [] if config.data.sft is None else read_rows(config.data.sft, conversation_from_row)
+
+
+def read_plain_text(config: Config) -> str:
+    """Empty if there is no `data.text`."""
+    if (name := config.data.text) is None:
+        return ""
+    if config.model not in SCRATCH or config.lora.rank:
+        raise InputError(f"data.text: is for {' or '.join(SCRATCH)}, without LoRA")
+    if not config.pretrain.contexts or max(config.pretrain.contexts) > config.max_context:
+        raise InputError(f"pretrain.contexts: needs one or more lengths, up to max_context={config.max_context}")
+    if not Path(name).is_file():
+        raise InputError(f"data.text: there is no file {name!r}")
+    if Path(name).stat().st_size > pretraining.MAX_BYTES:
+        raise InputError(f"data.text: {name} is over the limit of {pretraining.MAX_BYTES >> 20} MB")
+    if not (text := read_text(Path(name))).strip():
+        raise InputError(f"data.text: {name} is empty")
+    return text
 
 
 def read_domains(config: Config) -> dict[str, Domain]:

@@ -25,6 +25,7 @@ from ninefold.rl.policy.export import export
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.stages.budgeting import run_budgets
 from ninefold.rl.stages.expert import run_expert, schedule
+from ninefold.rl.stages.pretraining import run_pretraining
 from ninefold.rl.stages.sft import run_sft
 from ninefold.rl.stages.store import Artifact, Store
 from ninefold.rl.stages.teaching import read_episodes, run_teacher
@@ -88,29 +89,43 @@ class _Recipe:
         shared = [config.seed, config.quant, config.max_context, config.efforts, config.harness, plan.rotation.named]
         shared.append(plan.lora and config.lora)
         per_domain = 3 if plan.teacher else 2
-        self._store = Store(self._run_dir, shared, stages or 8 + per_domain * len(bench.domains) + 3 * len(bench.cells))
+        every = 8 + bool(plan.text) + per_domain * len(bench.domains) + 3 * len(bench.cells)
+        self._store = Store(self._run_dir, shared, stages or every)
 
     def teacher(self, domain: str, chat: Chat) -> Artifact:
         config = self._config.teacher
         settings = [identity(config), config.episodes, config.temperature, config.max_tokens, self._tasks([domain])]
         # The episodes are stored in the student's tokens.
-        settings.append(seeds.derive(self._bench.codec.tokenizer.backend_tokenizer.to_str(), self._config.model))
+        settings.append(self._tokens())
         build = partial(run_teacher, self._bench, config, chat, domain)
         return self._store.stage(f"teacher-{domain}", settings, [], build)
 
+    def pretrain(self) -> Artifact:
+        plan, config = self._plan, self._config
+
+        def build(folder: Path) -> None:
+            run_pretraining(self._bench, config.pretrain, plan.base.weights(), plan.text, folder)
+
+        settings = [config.scratch, self._tokens(), config.pretrain, digest_files([Path(str(config.data.text))])]
+        return self._store.stage("pretrain", settings, [], build)
+
     def sft(self) -> Artifact:
         plan, config = self._plan, self._config
-        model = digest_files(plan.base.folder.iterdir()) if plan.base.folder else config.scratch
+        model = digest_files(plan.base.folder.iterdir()) if plan.base.folder else [config.model, config.scratch]
         file = config.data.sft and digest_files([Path(config.data.sft)])
         settings = [model, config.sft, file, [domain.sft_settings() for domain in plan.domains.values()]]
+        pretrained = [self.pretrain()] if plan.text else []
         taught = [self.teacher(domain, plan.teacher) for domain in plan.domains] if plan.teacher else []
 
         def build(folder: Path) -> None:
             episodes = [(read_episodes(each.path), config.teacher.batch) for each in taught]
-            start = plan.lora.start() if plan.lora else plan.base.weights()
+            if pretrained:
+                start = self._bench.weights(_model(pretrained[0]))
+            else:
+                start = plan.lora.start() if plan.lora else plan.base.weights()
             run_sft(self._bench, config.sft, start, plan.conversations, episodes, folder)
 
-        return self._store.stage("sft", settings + [config.teacher.batch] * bool(taught), taught, build)
+        return self._store.stage("sft", settings + [config.teacher.batch] * bool(taught), taught + pretrained, build)
 
     def budgets(self, domain: str, sft: Artifact, like: Artifact | None = None) -> Artifact:
         """For the RL pool; or, given that pool's budgets, for the held-out tasks, to report overruns on them."""
@@ -230,6 +245,9 @@ class _Recipe:
             self._run_dir / "config.json", json.dumps({"format": results.FORMAT, **asdict(self._config)}, indent=1)
         )
         write_atomically(path, text)
+
+    def _tokens(self) -> int:
+        return seeds.derive(self._bench.codec.tokenizer.backend_tokenizer.to_str(), self._config.model)
 
     def _tasks(self, domains: list[str]) -> list[Any]:
         return [self._bench.domains[domain].task_settings() for domain in dict.fromkeys(domains)]

@@ -38,6 +38,7 @@ class Plan:
     teacher: Chat | None
     placement: Placement
     lora: Lora | None
+    text: str
 
     def cluster(self) -> Cluster:
         on_gpu = self.spec.device == "cuda"

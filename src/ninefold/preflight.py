@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ninefold import seeds
 from ninefold.config import Config
-from ninefold.data import read_conversations, read_domains
+from ninefold.data import read_conversations, read_domains, read_plain_text
 from ninefold.envs.agents.writing import Writing
 from ninefold.envs.sources import Generated, Listed
 from ninefold.envs.types import Family, Task, Tool, Unjudgeable
@@ -28,17 +28,21 @@ from ninefold.rl.cluster import Claim, Cluster, local_cpus
 from ninefold.rl.domain import Domain
 from ninefold.rl.judging.judge import Judge
 from ninefold.rl.placement import Placement, gpus_for_ray, place
-from ninefold.rl.policy.base import SCRATCH, Base, from_pretrained, from_scratch
-from ninefold.rl.policy.decoder import has_experts, why_not_covered
+from ninefold.rl.policy.base import Base, from_pretrained
+from ninefold.rl.policy.decoder import has_experts, is_hybrid, why_not_covered
 from ninefold.rl.policy.hardware import choose_device, choose_precision
 from ninefold.rl.policy.lora import Lora
 from ninefold.rl.policy.model import PolicySpec, check_supported
+from ninefold.rl.policy.scratch import SCRATCH, from_scratch
 from ninefold.rl.rollout.cache import capacity
+from ninefold.rl.rollout.hybrid_cache import hybrid_capacity
+from ninefold.rl.stages.pretraining import pieces
 from ninefold.rl.vllm.client import Server
 from ninefold.settings import check_bounds
 
 _log = logging.getLogger(__name__)
 _TOKENIZER_DEMONSTRATIONS = 600
+_TOKENIZER_CHARACTERS = 500_000
 _GENERATED_TASKS_TO_MEASURE = 32
 _SLOW_FACTOR = 100
 _UNLIMITED = 1 << 30
@@ -54,19 +58,19 @@ def prepare(config: Config) -> Plan:
     _check_settings(config)
     device = choose_device(config.device)
     placement = _placement(config, device)
-    domains, conversations = read_domains(config), read_conversations(config)
+    domains, conversations, text = read_domains(config), read_conversations(config), read_plain_text(config)
     examples = {name: _examples(domain) for name, domain in domains.items()}
     every = list(itertools.chain(*examples.values()))
     rotation = Rotation(config.harness, [_tools(family, tasks[-1][1]) for family, tasks in every])
     judged = any(family.name == Writing.name for family, _ in every)
     judge = Judge(connect(config.judge, "judge.", device), config.judge) if judged else None
     teacher = connect(config.teacher, "teacher.", device) if config.teacher.model or config.teacher.url else None
-    if config.model == SCRATCH:
-        words = {word for family, _ in every for word in family.words}
-        tokenizer = train_tokenizer(
-            _corpus(config, domains, conversations, rotation), words, config.scratch.max_vocabulary
-        )
-        base = from_scratch(config.scratch, tokenizer, config.max_context, seeds.derive(config.seed, "weights"))
+    if config.model in SCRATCH:
+        words, lines = {word for family, _ in every for word in family.words}, text[:_TOKENIZER_CHARACTERS]
+        corpus = _corpus(config, domains, conversations, rotation)
+        tokenizer = train_tokenizer(corpus, words, config.scratch.max_vocabulary, lines.splitlines(keepends=True))
+        seed = seeds.derive(config.seed, "weights")
+        base = from_scratch(config.model, config.scratch, tokenizer, config.max_context, seed)
     else:
         base = from_pretrained(config.model)
     for url in config.rollout.vllm.urls:
@@ -83,6 +87,7 @@ def prepare(config: Config) -> Plan:
         teacher,
         placement,
         lora,
+        text,
     )
     _check_lengths(plan, examples)
     return plan
@@ -106,13 +111,26 @@ def policy_spec(config: Config, base: Base, device: str) -> PolicySpec:
         config.share_prefixes,
         config.learner.recompute,
     )
-    for key, wanted in (("ranks", config.learner.ranks > 1), ("recompute", config.learner.recompute)):
+    needs = {"learner.ranks": config.learner.ranks > 1, "learner.recompute": config.learner.recompute}
+    for stage in ("sft", "rl", "warmup", "mopd", *["pretrain"] * bool(config.data.text)):
+        optim = getattr(config, stage).optim
+        # A model with no biases to balance loses nothing by the setting.
+        own = {"qk_clip": bool(optim.qk_clip), "balance": optim.balance and is_hybrid(base.config)}
+        if config.lora.rank and (key := next((key for key in own if own[key]), None)):
+            raise InputError(f"{stage}.optim.{key}: changes the base weights, which LoRA keeps fixed")
+        needs |= {f"{stage}.optim.{key}": wanted for key, wanted in own.items()}
+    for key, wanted in needs.items():
         if wanted and not spec.fast_path:
-            raise InputError(f"learner.{key}: needs a model on the fast path")
+            raise InputError(f"{key}: needs a model on the fast path")
     if config.rollout.routing_replay and not (spec.fast_path and has_experts(base.config)):
         raise InputError("rollout.routing_replay: needs a model with experts, on the fast path")
-    if spec.fast_path and (most := capacity(spec, config.rollout.cache_megabytes)) < config.max_context:
-        raise InputError(f"rollout.cache_megabytes: holds {most} tokens, and max_context is {config.max_context}")
+    if spec.fast_path:
+        megabytes = config.rollout.cache_megabytes
+        most, states = hybrid_capacity(spec, megabytes) if is_hybrid(base.config) else (capacity(spec, megabytes), 1)
+        if not states:
+            raise InputError("rollout.cache_megabytes: half of it must hold at least one KDA state")
+        if most < config.max_context:
+            raise InputError(f"rollout.cache_megabytes: holds {most} tokens, and max_context is {config.max_context}")
     return spec
 
 
@@ -128,7 +146,7 @@ def _check_settings(config: Config) -> None:
         if name not in config.domains or not 1 <= weight <= 1000:
             raise InputError(f"mopd.domain_weights.{name}: needs a domain in `domains`, and a weight from 1 to 1000")
     for name, path in asdict(config.data).items():
-        if path is not None and name not in ("sft", *config.domains):
+        if path is not None and name not in ("sft", "text", *config.domains):
             raise InputError(f"data.{name}: there is no such domain in `domains`")
     if not (config.data.sft or config.teacher.model or any(domain.sft_batch for domain in config.domains.values())):
         raise InputError("data.sft: every domain's sft_batch is 0, so the cold start needs a file or a teacher")
@@ -196,6 +214,10 @@ def _check_lengths(plan: Plan, examples: dict[str, list[_Examples]]) -> None:
     config = plan.config
     if config.max_context > (most := getattr(plan.base.config, "max_position_embeddings", config.max_context)):
         raise InputError(f"max_context: the model takes at most {most} tokens")
+    if plan.text:
+        longest, counts = max(config.pretrain.contexts), map(len, map(plan.base.codec.plain, pieces(plan.text)))
+        if not any(total >= longest for total in itertools.accumulate(counts)):
+            raise InputError(f"data.text: {config.data.text} is shorter than a context of {longest} tokens")
     harnesses, effort = plan.rotation.examples(), max(config.efforts.values(), key=len)
     for harness in harnesses:
         limit = characters(harness.truncation.limit, config.max_context)

@@ -23,11 +23,11 @@ def team(ray_instance):
     team.dismiss()
 
 
-def learners(team, family, kind, adapted=False, **spec):
+def learners(team, family, kind, adapted=False, optim=None, **spec):
     """One process, and two ranks. 33 rows do not divide evenly between them."""
     one, two = (make_policy(family, 33, micro_batch_tokens=100, **spec) for _ in range(2))
     weights = make_lora(one.spec.config).start() if adapted else random_weights(one.spec.config)
-    config = OptimConfig(kind, lr=1e-2, weight_decay=0.1, max_grad_norm=0.1)
+    config = OptimConfig(kind, lr=1e-2, weight_decay=0.1, max_grad_norm=0.1, **optim or {})
     return LocalLearner(one, weights, config, 5), ShardedLearner(team, two, weights, config, 5)
 
 
@@ -45,7 +45,13 @@ def assert_same_step(one, two, rows=ROWS):
 
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
 @pytest.mark.parametrize(
-    ("family", "options"), [("llama", {}), ("qwen3_moe", {"recompute": True}), ("granitemoe", {"adapted": True})]
+    ("family", "options"),
+    [
+        ("llama", {}),
+        ("qwen3_moe", {"recompute": True}),
+        ("granitemoe", {"adapted": True}),
+        ("k3_mini", {"optim": {"per_head": True, "qk_clip": 1.0, "balance": True}}),
+    ],
 )
 def test_two_ranks_with_uneven_batches_make_one_ranks_update_under_qat(team, family, kind, options):
     one, two = learners(team, family, kind, **options)

@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ninefold.errors import InputError
 from ninefold.rl.mx import fake_quantize
 from ninefold.rl.policy import qat
-from ninefold.rl.policy.decoder import why_not_covered
+from ninefold.rl.policy.decoder import has_experts, why_not_covered
 from ninefold.rl.policy.experts import mix
 from ninefold.rl.policy.model import Policy, PolicySpec, check_supported
 from ninefold.rl.policy.packing import Row
@@ -39,6 +39,9 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
         ("qwen2", {}),
         ("qwen3", {"head_dim": 32}),
         ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": True}),
+        ("k3_mini", {"num_hidden_layers": 6, "layers_per_block": 4, "tie_word_embeddings": True}),
+        ("k3_mini", {"head_dim": 8, "num_shared_experts": 1, "linear_conv_kernel_dim": 2}),
+        ("kimi_linear", {"qk_rope_head_dim": 0, "v_head_dim": 32}),
         ("granitemoe", {"embedding_multiplier": 3.0, "attention_multiplier": 0.1}),
     ],
 )
@@ -58,6 +61,7 @@ def test_the_fast_path_follows_every_option_that_it_accepts(family, changes, pre
     ("family", "changes"),
     [
         ("gemma2", {}),
+        ("kimi_linear", {"n_group": 2}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 4}),
         ("llama", {"hidden_act": "gelu"}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
@@ -71,7 +75,7 @@ def test_it_declines_the_others(family, changes):
 def test_only_experts_or_dense_mlps_are_stored_in_mxfp4(family):
     policy, masters = make_policy(family, precision="fp32"), random_weights(model_config(family))
     for name, parameter in policy.parameters.items():
-        target = (".experts." if "moe" in family else ".mlp.") in name
+        target = (".experts." if has_experts(policy.spec.config) else ".mlp.") in name
         assert torch.equal(parameter, fake_quantize(masters[name], "mxfp4") if target else masters[name]), name
 
 
@@ -107,8 +111,6 @@ def test_models_that_cannot_be_trained_are_refused():
     for family in ("t5", "bert", "vit"):
         with pytest.raises(InputError, match=rf"^model: {family} is not a decoder-only"):
             check_supported(AutoConfig.for_model(family), quantize=False)
-    with pytest.raises(InputError, match=r"^model: deepseek_v3 saves .*e_score_correction_bias"):
-        check_supported(AutoConfig.for_model("deepseek_v3", num_hidden_layers=4), quantize=False)
     for family in ("gpt2", "gpt_oss"):
         with pytest.raises(InputError, match=r"^quant: .* set quant=none"):
             check_supported(AutoConfig.for_model(family), quantize=True)

@@ -84,10 +84,11 @@ def test_engine_and_learner_agree_over_many_turns_with_qat_in_fp64(family, devic
 
 @pytest.mark.parametrize("precision", ["fp32", "fp64"])
 @pytest.mark.parametrize("share_prefixes", [True, False])
-def test_the_tree_engine_samples_what_the_plain_one_does(precision, share_prefixes, device):
+@pytest.mark.parametrize("family", ["qwen3_moe", "k3_mini"])
+def test_the_tree_engine_samples_what_the_plain_one_does(family, precision, share_prefixes, device):
     options = {"vocabulary": codec().vocabulary_size, "precision": precision, "quantize": False}
-    fast = conversations(make_policy("qwen3_moe", share_prefixes=share_prefixes, device=device, **options))
-    plain = conversations(make_policy("qwen3_moe", fast_path=False, **options))
+    fast = conversations(make_policy(family, share_prefixes=share_prefixes, device=device, **options))
+    plain = conversations(make_policy(family, fast_path=False, **options))
     assert tokens_of(fast) == tokens_of(plain)
     for one, other in zip(fast, plain, strict=True):
         assert one.segments[0].logprobs == pytest.approx(other.segments[0].logprobs, abs=1e-4)
@@ -108,6 +109,30 @@ def test_a_small_cache_takes_more_steps_and_changes_nothing(spare, device):
     assert tokens_of(tight) == tokens_of(roomy)
     assert [r.segments[0].routes for r in tight] == [r.segments[0].routes for r in roomy]
     assert len(sizes) - steps > steps
+
+
+@pytest.mark.parametrize(("states", "spare"), [(1, 1000), (5, 1000), (13, 1000), (64, 15)])
+def test_a_hybrid_short_of_states_or_of_nodes_samples_the_same(states, spare):
+    policy = make_policy("k3_mini", codec().vocabulary_size, precision="fp32", quantize=False)
+    roomy = conversations(policy, record_routes=True)
+    tight = conversations(
+        policy, record_routes=True, states=states, cache_tokens=max(map(len, tokens_of(roomy))) + spare
+    )
+    assert tokens_of(tight) == tokens_of(roomy)
+    assert [r.segments[0].routes for r in tight] == [r.segments[0].routes for r in roomy]
+
+
+@pytest.mark.parametrize("family", ["k3_mini", "kimi_linear"])
+def test_a_hybrid_hit_goes_back_to_the_last_saved_state_and_equals_the_plain_pass(family, device):
+    policy, prompt = make_policy(family, device=device), list(range(32)) * 4
+    engine, sizes, plain = make_engine(policy), passes(policy), make_policy(family, fast_path=False)
+    # A turn's end has a state. The place where the third context parts from the first has one only after that.
+    for context in (prompt, prompt + [7] * 8, prompt[:96] + [5] * 8, prompt[:96] + [6] * 8):
+        (done,) = complete(engine, Request(0, context, 1, 0, 1.0))
+        assert done.logprobs == pytest.approx(
+            plain.logprobs([Row(context + done.tokens, [len(context)])], 1.0)[0], abs=1e-5
+        )
+    assert sizes == [128, 8, 104, 8]
 
 
 def test_a_context_that_cannot_fit_is_an_error_and_not_a_hang():

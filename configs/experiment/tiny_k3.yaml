@@ -1,0 +1,11 @@
+# @package _global_
+# `tiny`'s tasks, for a K3-shaped model: three KDA layers and one MLA layer.
+defaults: [tiny, _self_]
+name: tiny_k3
+model: k3_mini
+scratch: {layers: 4, layers_per_block: 2, attention_latent: 32, expert_latent: 32, dense_width: 64}
+export: {format: dequantized}
+sft: {optim: {per_head: true, qk_clip: 100, balance: true}}
+rl: {optim: {per_head: true, qk_clip: 100}}
+warmup: {optim: {per_head: true, qk_clip: 100}}
+mopd: {optim: {per_head: true, qk_clip: 100}}

@@ -1,0 +1,44 @@
+"""The sizes. The defaults are Kimi K3's."""
+
+from typing import ClassVar
+
+from transformers import PreTrainedConfig
+
+KDA, MLA = "linear_attention", "full_attention"
+
+
+class K3MiniConfig(PreTrainedConfig):
+    model_type = "k3_mini"
+    # Every head has one width. These are `kimi_linear`'s names, so that one reader serves both.
+    attribute_map: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("linear_head_dim", "qk_nope_head_dim", "v_head_dim"), "head_dim"),
+        "linear_num_heads": "num_attention_heads",
+    }
+    qk_rope_head_dim = 0
+
+    vocab_size: int = 163_840
+    hidden_size: int = 7168
+    num_hidden_layers: int = 93
+    layers_per_block: int = 12
+    num_attention_heads: int = 96
+    head_dim: int = 128
+    num_experts: int = 896
+    num_experts_per_tok: int = 16
+    num_shared_experts: int = 2
+    moe_latent_size: int = 3584
+    moe_intermediate_size: int = 3072
+    # The report does not give the next three.
+    kv_lora_rank: int = 512
+    intermediate_size: int = 18_432
+    linear_conv_kernel_dim: int = 4
+    max_position_embeddings: int = 1 << 20
+    rms_norm_eps: float = 1e-6
+    initializer_range: float = 0.02
+    tie_word_embeddings: bool = False
+    use_cache: bool = True
+    eos_token_id: int | list[int] | None = None
+
+    @property
+    def layer_types(self) -> list[str]:
+        count = self.num_hidden_layers
+        return [MLA if number % 4 == 0 or number == count else KDA for number in range(1, count + 1)]

@@ -1,0 +1,102 @@
+"""The layers put together, as transformers expects a causal language model."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, GenerationMixin, PreTrainedModel
+from transformers import initialization as init
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from .configuration import KDA, K3MiniConfig
+from .kda import DeltaAttention, ForgetGate
+from .latent_moe import Experts, LatentMoe
+from .mla import LatentAttention
+from .residuals import mix, through_blocks
+from .routing import Router
+from .situ import FeedForward
+
+
+class Layer(nn.Module):
+    def __init__(self, config: K3MiniConfig, index: int) -> None:
+        super().__init__()
+        width, self.epsilon = config.hidden_size, config.rms_norm_eps
+        self.residual_query = nn.Parameter(torch.empty(width))
+        self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(width, self.epsilon) for _ in range(2))
+        self.self_attn = (DeltaAttention if config.layer_types[index] == KDA else LatentAttention)(config, index)
+        self.mlp = LatentMoe(config) if index else FeedForward(width, config.intermediate_size)
+
+    def forward(self, sources: Tensor, real: Tensor | None, cache: Any) -> Tensor:
+        x = mix(sources, self.residual_query, self.epsilon)
+        attended = self.self_attn(self.input_layernorm(x), real, cache)
+        written: Tensor = attended + self.mlp(self.post_attention_layernorm(x + attended))
+        return written
+
+
+class Stack(nn.Module):
+    def __init__(self, config: K3MiniConfig) -> None:
+        super().__init__()
+        self.per_block, self.epsilon = config.layers_per_block, config.rms_norm_eps
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Layer(config, index) for index in range(config.num_hidden_layers))
+        self.residual_query = nn.Parameter(torch.empty(config.hidden_size))
+        self.norm = nn.RMSNorm(config.hidden_size, self.epsilon)
+
+    def forward(self, tokens: Tensor, real: Tensor | None, cache: Any) -> Tensor:
+        sources = through_blocks(
+            self.embed_tokens(tokens), len(self.layers), self.per_block, lambda i, x: self.layers[i](x, real, cache)
+        )
+        hidden: Tensor = self.norm(mix(sources, self.residual_query, self.epsilon))
+        return hidden
+
+
+class K3MiniForCausalLM(PreTrainedModel, GenerationMixin):
+    config: K3MiniConfig
+    base_model_prefix = "model"
+    _is_stateful = True
+    _no_split_modules: ClassVar[list[str]] = ["Layer"]
+    _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: K3MiniConfig) -> None:
+        super().__init__(config)
+        self.model = Stack(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.model.embed_tokens
+
+    def set_input_embeddings(self, value: Any) -> None:
+        self.model.embed_tokens = value
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        cache: Any = None,
+        labels: Tensor | None = None,
+        use_cache: bool = False,
+        logits_to_keep: int = 0,
+        **_: Any,
+    ) -> CausalLMOutputWithPast:
+        """Padding may be on either side, but not between tokens."""
+        cache = DynamicCache(config=self.config) if use_cache and cache is None else cache
+        logits = self.lm_head(self.model(input_ids, attention_mask, cache)[:, -logits_to_keep:])
+        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size)
+        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, Router | Experts):
+            for weight in module.parameters():
+                init.normal_(weight, std=self.config.initializer_range)
+        if isinstance(module, Router):
+            init.zeros_(module.e_score_correction_bias)
+        elif isinstance(module, Layer | Stack):
+            init.zeros_(module.residual_query)
+        elif isinstance(module, ForgetGate):
+            init.zeros_(module.A_log)
+            init.copy_(module.dt_bias, module.first_bias())
+        elif isinstance(module, nn.Conv1d):
+            init.uniform_(module.weight, -0.5, 0.5)
