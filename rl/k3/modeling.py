@@ -1,6 +1,6 @@
 """The layers put together, as transformers expects a causal language model."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,8 +54,8 @@ class K3MiniForCausalLM(PreTrainedModel, GenerationMixin):
     config: K3MiniConfig
     base_model_prefix = "model"
     _is_stateful = True
-    _no_split_modules: ClassVar[list[str]] = ["Layer"]
-    _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}
+    _no_split_modules = ["Layer"]  # noqa: RUF012
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
 
     def __init__(self, config: K3MiniConfig) -> None:
         super().__init__(config)

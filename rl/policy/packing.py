@@ -86,8 +86,9 @@ class Pack:
         if key.shape == query.shape == value.shape:
             return self.attend(layer, query, key, value, scale)
         key, width = torch.cat([key, shared[:, None].expand(-1, len(expand), -1)], -1), value.shape[-1]
-        widened = (nn.functional.pad(x, (0, max(width, key.shape[-1]) - x.shape[-1])) for x in (query, key, value))
-        return self.attend(layer, *widened, scale=scale)[..., :width]
+        widest = max(width, key.shape[-1])
+        query, key, value = (nn.functional.pad(x, (0, widest - x.shape[-1])) for x in (query, key, value))
+        return self.attend(layer, query, key, value, scale)[..., :width]
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
         taps, runs = weight.shape[-1], self._runs

@@ -73,7 +73,11 @@ class HybridCache(TreeCache):
         parents, place = np.arange(len(places)) - 1, 0
         for sequence, first, count in self._new_runs:
             before = int(self._paths[sequence, first - 1]) if first else None
-            parents[place] = -1 if before is None else places[before] if before in places else ~self._slots[before]
+            if before is None:
+                parents[place] = -1
+            else:
+                # A later run may compute this node again, as its last token. Its kept state serves until then.
+                parents[place] = places[before] if places.get(before, place) < place else ~self._slots[before]
             place += count
         marked = [int(self._paths[sequence, length - 1]) for sequence, length in self._matches.items()]
         wanted = list(dict.fromkeys([*tips, *marked]))[: self._most_states]

@@ -25,8 +25,9 @@ import sys, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 messages = [{"role": "system", "content": sys.argv[1]}, {"role": "user", "content": sys.argv[2]}]
 for folder in sys.argv[3:]:
-    inputs = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, add_generation_prompt=True)
-    logits = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([inputs["input_ids"]])).logits
+    code = {"trust_remote_code": "k3_mini" in folder}
+    inputs = AutoTokenizer.from_pretrained(folder, **code).apply_chat_template(messages, add_generation_prompt=True)
+    logits = AutoModelForCausalLM.from_pretrained(folder, **code)(torch.tensor([inputs["input_ids"]])).logits
     torch.save((inputs["input_ids"], logits), folder + ".pt")
 assert "ninefold" not in sys.modules
 """

@@ -111,7 +111,7 @@ def test_a_small_cache_takes_more_steps_and_changes_nothing(spare, device):
     assert len(sizes) - steps > steps
 
 
-@pytest.mark.parametrize(("states", "spare"), [(1, 1000), (5, 1000), (13, 1000), (64, 15)])
+@pytest.mark.parametrize(("states", "spare"), [(1, 1000), (5, 1000), (9, 1000), (13, 1000), (64, 15)])
 def test_a_hybrid_short_of_states_or_of_nodes_samples_the_same(states, spare):
     policy = make_policy("k3_mini", codec().vocabulary_size, precision="fp32", quantize=False)
     roomy = conversations(policy, record_routes=True)
