@@ -34,7 +34,9 @@ class _TargetLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor, None, None, None]:
-        d_logits = torch.empty_like(ctx.saved_tensors[0])
+        # Under activation checkpointing they can be unpacked only once.
+        saved = ctx.saved_tensors
+        d_logits = torch.empty_like(saved[0])
         arguments = (d_out[0].contiguous(), d_logits, *d_logits.shape, *ctx.settings)
-        native.call("logprob_backward", *ctx.saved_tensors, *arguments)
+        native.call("logprob_backward", *saved, *arguments)
         return d_logits, None, None, None

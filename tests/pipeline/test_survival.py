@@ -148,7 +148,9 @@ def test_a_two_node_cluster_loses_its_worker_node(smoke, tmp_path, long_trial):
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        private = as_a_user(home, **token, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+        Path(home, "ray").mkdir()
+        quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        private = as_a_user(home, **token, **quiet, RAY_TMPDIR=home)
         options = private | {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 1}
         with subprocess.Popen([sys.executable, ROOT / "tests/two_nodes.py", home], **options) as cluster:
             run = Run(tmp_path, f"ray.address={cluster.stdout.readline().strip()}", **token)
@@ -160,7 +162,9 @@ def test_a_two_node_cluster_loses_its_worker_node(smoke, tmp_path, long_trial):
 
 
 def test_memory_is_flat_over_500_steps(tmp_path, long_trial):
-    run = Run(tmp_path, *ONE_CELL, "sft.steps=60", "domains.general.experts.max.steps=500", "checkpoint.steps=20")
+    words = ["sft.steps=60", "domains.general.experts.max.steps=500", "checkpoint.steps=20"]
+    # PyTorch keeps a compiled kernel for each shape of bf16 product. A cache of the usual size fills slowly.
+    run = Run(tmp_path, *ONE_CELL, *words, ONEDNN_PRIMITIVE_CACHE_CAPACITY="128", LRU_CACHE_CAPACITY="128")
     run.until(lambda: list(run.folder.glob("stages/expert-*/metrics.jsonl")))
     start, sizes = progress(run.folder), []
     for step in range(50, 500, 10):

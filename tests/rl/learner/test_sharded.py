@@ -61,6 +61,12 @@ def test_two_ranks_with_uneven_batches_make_one_ranks_update_under_qat(team, fam
     assert_same_step(one, two, ROWS[-1:])
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "k3_mini"])
+def test_the_compiled_kernels_work_under_checkpointing(team, family):
+    one, two = learners(team, family, "adamw", precision="fp32", quantize=False, recompute=True)
+    assert two.step(ROWS, LOSS) == pytest.approx(one.step(ROWS, LOSS), rel=1e-3)
+
+
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
 @pytest.mark.parametrize("saver", [0, 1], ids=["one to two", "two to one"])
 def test_a_checkpoint_loads_at_another_world_size(team, kind, saver, tmp_path):
