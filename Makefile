@@ -16,7 +16,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p ninefold
-	$(BIN)/mypy benchmarks
+	$(BIN)/mypy benchmarks examples
 	$(BIN)/lint-imports
 
 # make bench ARGS="A C"

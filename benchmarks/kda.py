@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import DynamicCache
 
 from ninefold.rl.k3.configuration import K3MiniConfig
+from ninefold.rl.k3.modeling import K3MiniForCausalLM
 from ninefold.rl.policy.hardware import keep_freed_memory
 
 WIDTH = 256
@@ -36,7 +37,7 @@ def seconds(layer: Callable[[Tensor], Tensor], x: Tensor) -> float:
 def main() -> None:
     keep_freed_memory()
     config = K3MiniConfig.from_dict(SIZES | SMALL)
-    kda, mla = (layer.self_attn for layer in AutoModelForCausalLM.from_config(config).model.layers)
+    kda, mla = (layer.self_attn for layer in K3MiniForCausalLM(config).model.layers)
     cache, read = DynamicCache(config=config), 0
     for length in (1024, 2048, 4096, 8192, 16384):
         with torch.no_grad():

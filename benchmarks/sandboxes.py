@@ -18,7 +18,7 @@ def milliseconds(action: Callable[[], object]) -> float:
         start = time.perf_counter()
         action()
         times.append(time.perf_counter() - start)
-    return round(1000 * median(times), 1)
+    return round(1000 * median(times), 2)
 
 
 def main() -> None:

@@ -1,4 +1,7 @@
-"""The built-in task families, by name."""
+"""The task families, by name."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from ninefold.envs.agents.relay import Relay
 from ninefold.envs.agents.scenarios.family import DEPARTMENTS, Scenarios
@@ -12,22 +15,36 @@ from ninefold.envs.coding.kernels.family import Kernels
 from ninefold.envs.coding.repair import Repair
 from ninefold.envs.coding.repository import Repository
 from ninefold.envs.coding.web.family import Web
+from ninefold.envs.custom.family import customized
 from ninefold.envs.general.analysis import Analysis
 from ninefold.envs.general.gym import Gym, GymConfig
 from ninefold.envs.general.reasoning import Reasoning
 from ninefold.envs.general.research import Research
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
-from ninefold.envs.types import Family
+from ninefold.envs.types import Family, Task
 
 
-def families(config: SandboxConfig, gym: GymConfig | None = None) -> dict[str, Family]:
+def families(
+    config: SandboxConfig, gym: GymConfig | None = None, custom: Mapping[str, Any] | None = None
+) -> dict[str, Family]:
+    """`custom` is the config's `envs`."""
     shells = Shells(config)
     every: list[Family] = [Reasoning(), Research(), Analysis(), Gym(gym or GymConfig(), shells)]
     every += [Relay(), *map(Scenarios, DEPARTMENTS), Writing()]
     every += [Repair(), Functions(shells), Repository(shells), Harbor(shells)]
     every += [BlackBox(shells), Ledger(shells), Factor(shells), Web()]
     every += [Kernels("kernel", "cpu"), Kernels("cuda_kernel", "cuda")]
-    return {family.name: family for family in every}
+    return customized({family.name: family for family in every}, custom or {})
+
+
+def can_solve(family: Family, task: Task | None = None) -> bool:
+    """A user's environment may have no solver, and a row for their reward function no answer."""
+    return bool(family.can_solve(task)) if hasattr(family, "can_solve") else True
+
+
+def can_be_shown(family: Family, task: Task) -> bool:
+    """Whether the solver's episode is fit for the cold start."""
+    return can_solve(family, task) and (task.env != Writing.name or bool(task.data["reference"]))
 
 
 FAMILIES = families(SandboxConfig())

@@ -45,10 +45,11 @@ class Generated:
 @dataclass(frozen=True)
 class Listed:
     families: Mapping[str, Family]
-    tasks: Sequence[Task]
+    train: Sequence[Task]
+    held_out: Sequence[Task] = ()
 
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
-        tasks = [task for task in self.tasks if split_of(task.key) == split]
+        tasks = self.train if split == "train" else self.held_out
         while tasks:
             yield from rng.sample(tasks, len(tasks))
 

@@ -1,6 +1,7 @@
 """The vocabulary of environments."""
 
 import random
+import unicodedata
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -9,7 +10,7 @@ Snapshot = dict[str, Any]
 """An environment's whole state as JSON-ready data."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Task:
     env: str
     key: str
@@ -18,6 +19,11 @@ class Task:
     data: Mapping[str, Any]
     """For the environment and the verifier. A harness never sees it."""
     level: int = 1
+
+
+def key_of(text: str) -> str:
+    """The key of a task that is all in its words."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +60,7 @@ class Answer:
 @dataclass(frozen=True)
 class Verdict:
     score: float
-    reason: str
+    reason: str = ""
     correct: bool = False
     """For work that is right and still scores below 1, such as a kernel that is not at the hardware's limit."""
     provisional: bool = False

@@ -1,11 +1,12 @@
-"""A user's cold-start conversations: OpenAI `messages`, with `tools` if they make calls."""
+"""A user's cold-start conversations, with `tools` if they make calls."""
 
 import itertools
 import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ninefold.envs.jsonl import check_json
+from ninefold.envs.reading.values import check_json, nested
+from ninefold.envs.shapes import messages_of
 from ninefold.envs.types import Call, Tool
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness, ToolStyle
@@ -24,6 +25,8 @@ class Message:
     text: str
     thinking: str | None = None
     calls: tuple[Call, ...] = ()
+    trained: bool = True
+    """False for OpenAI's `weight: 0`."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ class Conversation:
             if side[0].role == "assistant":
                 calls = [call for message in side for call in message.calls]
                 pieces = [piece for message in side for piece in said(message.text, message.thinking)]
-                segment.add(codec.turn((*pieces, *format.render(calls))), Kind.ANSWER)
+                kind = Kind.ANSWER if all(message.trained for message in side) else Kind.CONTEXT
+                segment.add(codec.turn((*pieces, *format.render(calls))), kind)
             else:
                 names = (call.name for call in calls)
                 results = [Result(next(names, ""), message.text) for message in side if message.role == "tool"]
@@ -54,32 +58,41 @@ class Conversation:
 
 
 def conversation_from_row(row: dict[str, Any]) -> Conversation:
-    if not isinstance(row.get("messages"), list) or not isinstance(row.get("tools") or [], list):
-        raise ValueError("`messages`, and `tools` if present, must be lists")
-    messages = [_message(index, raw) for index, raw in enumerate(row["messages"])]
-    system = messages.pop(0).text if messages and messages[0].role == "system" else ""
+    if not isinstance(tools := nested(row.get("tools") or row.get("functions")) or [], list):
+        raise ValueError("`tools` must be a list")
+    messages = [_message(index, raw) for index, raw in enumerate(messages_of(row))]
+    systems = [message.text for message in itertools.takewhile(lambda message: message.role == "system", messages)]
+    del messages[: len(systems)]
     # What follows the last assistant message holds nothing to train on.
-    while messages and messages[-1].role != "assistant":
+    while messages and not (messages[-1].role == "assistant" and messages[-1].trained):
         messages.pop()
     if not messages or messages[0].role != "user" or any(message.role == "system" for message in messages):
-        raise ValueError("`messages` needs at most one system message, then a user's, and later an assistant's")
-    return Conversation(system, tuple(messages), tuple(_tool(raw) for raw in row.get("tools") or []))
+        raise ValueError("`messages` needs any system messages first, then a user's, and later an assistant's")
+    return Conversation("\n\n".join(dict.fromkeys(systems)), tuple(messages), tuple(map(_tool, tools)))
 
 
 def _message(index: int, raw: Any) -> Message:
     if not isinstance(raw, dict) or raw.get("role") not in _ROLES:
         raise ValueError(f"message {index} needs a `role` among {', '.join(_ROLES)}")
-    text, thinking, calls = raw.get("content"), raw.get("reasoning_content"), raw.get("tool_calls") or []
+    text, calls = raw.get("content"), nested(raw.get("tool_calls")) or []
+    thinking = raw.get("reasoning_content") or raw.get("reasoning") or raw.get("thinking")
     if not isinstance(text, str | None) or not isinstance(thinking, str | None) or not isinstance(calls, list):
         raise ValueError(f"message {index}: `content` and `reasoning_content` must be text, and `tool_calls` a list")
     if text is None and not calls:
         raise ValueError(f"message {index} has no `content`")
-    return Message(raw["role"], text or "", thinking, tuple(_call(index, call) for call in calls))
+    made = tuple(_call(index, call) for call in calls)
+    return Message(raw["role"], text or "", thinking, made, raw.get("weight") != 0)
+
+
+def _function(raw: Any) -> Any:
+    """ShareGPT's calls and tools are not wrapped in `function`."""
+    return raw.get("function", raw) if isinstance(raw, dict) else None
 
 
 def _call(index: int, raw: Any) -> Call:
-    match raw:
-        case {"function": {"name": str(name), "arguments": arguments}}:
+    match _function(raw):
+        case {"name": str(name)} as function:
+            arguments = function.get("arguments") or {}
             try:
                 arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             except (json.JSONDecodeError, RecursionError):
@@ -91,10 +104,12 @@ def _call(index: int, raw: Any) -> Call:
 
 
 def _tool(raw: Any) -> Tool:
-    match raw:
-        case {"function": {"name": str(name)} as function} if isinstance(function.get("parameters", {}), dict):
-            schema = function.get("parameters", {})
-            parameters, required = schema.get("properties", {}), schema.get("required", [])
+    match _function(raw):
+        case {"name": str(name)} as function if isinstance(schema := nested(function.get("parameters")) or {}, dict):
+            parameters, required = schema.get("properties") or {}, schema.get("required") or []
+            if isinstance(parameters, dict):
+                # JSON that came out of Arrow has a null for each parameter of the other tools.
+                parameters = {key: part for key, part in parameters.items() if part is not None}
             shaped = isinstance(parameters, dict) and isinstance(required, list)
             if shaped and all(map(_is_schema, parameters.values())):
                 optional = tuple(key for key in parameters if key not in required)

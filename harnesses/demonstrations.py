@@ -33,6 +33,10 @@ class Unfit(Exception):
     """The solver could not pass the task under this harness."""
 
 
+class TooLong(Unfit):
+    """The episode does not fit in the context."""
+
+
 class Brief(NamedTuple):
     task: Task
     harness: Harness
@@ -67,11 +71,20 @@ class Demonstrator:
                     raise
                 passed = False
         if not passed:
-            cut = "a result that the solver needs is cut, so raise max_context"
-            raise Unfit(cut if dialogue.desk.state.cut_results else "the verifier does not accept its own answer")
+            if dialogue.desk.state.cut_results:
+                raise TooLong("a result that the solver needs is cut, so raise max_context")
+            raise Unfit("the verifier does not accept its own answer")
         if (length := max(len(segment.tokens) for segment in dialogue.segments)) > self.window:
-            raise Unfit(f"needs {length} tokens with its solution, and max_context is {self.window}")
+            raise TooLong(f"needs {length} tokens with its solution, and max_context is {self.window}")
         return dialogue.segments
+
+    def check_opening(self, family: Family, task: Task, harness: Harness, effort: str) -> None:
+        """For a task with no solver, only its prompt can be measured."""
+        with contextlib.closing(family.open(task)) as env:
+            dialogue = Dialogue(Desk(harness, env, HarnessState(), self.window), self.codec, effort, [])
+            dialogue.begin(task.prompt)
+        if (length := len(dialogue.segment.tokens)) >= self.window:
+            raise TooLong(f"needs {length} tokens for its prompt, and max_context is {self.window}")
 
     def stream(self, source: Source, briefs: Iterator[Brief]) -> Iterator[list[Segment]]:
         failures, families = 0, source.families

@@ -1,9 +1,11 @@
 """A harness at work: it reads each assistant turn, runs the calls, and decides what is read next, and by whom."""
 
+from ninefold.envs.custom.methods import run_tool
 from ninefold.envs.types import Call, Tool, ToolError
 from ninefold.harnesses.contexts import Contexts
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.messages import Result, Turn
+from ninefold.harnesses.modules import INSTALLED, at_work, module_tools
 from ninefold.harnesses.prompts import system_prompt
 from ninefold.harnesses.state import Agent
 from ninefold.harnesses.tokens.codec import Codec
@@ -84,6 +86,8 @@ class Dialogue:
                 text = f"Error: {error}."
             if text is None:
                 return []
+            for module, own in at_work(self.desk.harness, self.desk.state):
+                text = module.result(own, text)
             name = call.name if isinstance(call, Call) and call.name in self.toolbox.shown else ""
             results.append(Result(name, truncate(text, self.desk)))
         self._contexts().observe(self.agent)
@@ -100,6 +104,8 @@ class Dialogue:
         except ToolError:
             desk.state.malformed_calls += 1
             raise
+        if desk.harness.modules and (name := module_tools(desk.harness).get(tool)):
+            return run_tool(INSTALLED[name].value, tool.name, desk.state.modules.setdefault(name, {}), arguments)
         if tool is not DELEGATE:
             return HANDLERS[tool](desk, **arguments) if tool in HANDLERS else desk.env.call(Call(tool.name, arguments))
         if desk.state.subagents >= desk.harness.subagents.count:

@@ -107,6 +107,8 @@ class Harness(_Module):
     skills: Skills = Skills()
     instructions: Instructions = Instructions()
     subagents: Subagents = Subagents()
+    modules: tuple[Name, ...] = ()
+    """A user's own, by their names in `harness.modules`."""
 
     @property
     def style(self) -> str:

@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from ninefold.envs.jsonl import check_json, read_text
+from ninefold.envs.reading.text import read_text
+from ninefold.envs.reading.values import check_json
 from ninefold.errors import InputError
 from ninefold.harnesses.harness import Harness, Skill
 from ninefold.harnesses.tools.naming import paths_of

@@ -12,6 +12,7 @@ from ninefold.envs.types import Tool
 from ninefold.errors import InputError
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.loading import FORMS, load_harness
+from ninefold.harnesses.modules import load_modules
 from ninefold.harnesses.sampler import SAMPLED, Sampler, SamplerConfig
 from ninefold.harnesses.tools.toolbox import check_names
 from ninefold.settings import setting
@@ -28,6 +29,8 @@ class HarnessConfig:
     held_out: list[str] = field(default_factory=lambda: [SAMPLED])
     forms: list[str] = setting(["terse"], among=FORMS)
     sampler: SamplerConfig = field(default_factory=SamplerConfig)
+    modules: dict[str, Any] = field(default_factory=dict)
+    """A user's own, each with a `_target_`, its arguments, and the `share` of harnesses that get it."""
 
 
 class Rotation:
@@ -36,6 +39,7 @@ class Rotation:
             if not getattr(config, key):
                 raise InputError(f"harness.{key}: needs at least one entry")
         self._config = config
+        self.modules, self._shares = load_modules(config.modules)
         self.named: dict[str, list[Harness]] = {}
         """Each preset and file, in each form."""
         self._names = {False: self._load("train"), True: self._load("held_out")}
@@ -60,8 +64,10 @@ class Rotation:
         names = self._names[held_out]
         (name,) = rng.choices(names, None if held_out else [self._config.weights.get(name, 1) for name in names])
         if name == SAMPLED:
-            return self._sampler.draw(rng, rng.choice(self._config.forms), held_out=held_out)
-        return rng.choice(self.named[name])
+            harness = self._sampler.draw(rng, rng.choice(self._config.forms), held_out=held_out)
+        else:
+            harness = rng.choice(self.named[name])
+        return _with(harness, [name for name, share in self._shares.items() if rng.random() < share])
 
     def variants(self, harness: Harness, rng: random.Random, most: int) -> list[Harness]:
         """The harness in some of training's styles, so that their lengths can be compared on one task."""
@@ -74,7 +80,8 @@ class Rotation:
         drawn = [
             self._sampler.draw(rng, next(forms), held_out=side) for side in sides for _ in range(_SAMPLED_EXAMPLES)
         ]
-        return [*itertools.chain(*self.named.values()), *drawn]
+        added = [name for name, share in self._shares.items() if share]
+        return [_with(harness, added) for harness in itertools.chain(*self.named.values(), drawn)]
 
     def _load(self, key: str) -> list[str]:
         names = []
@@ -89,6 +96,10 @@ class Rotation:
                 self.named[name] = forms
             names.append(name)
         return names
+
+
+def _with(harness: Harness, modules: list[str]) -> Harness:
+    return replace(harness, modules=tuple(dict.fromkeys([*harness.modules, *modules]))) if modules else harness
 
 
 def _restyled(harness: Harness, format: Any, edit: Any) -> Harness:

@@ -1,6 +1,7 @@
 """All that a harness remembers during an episode, as data that survives JSON."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ninefold.harnesses.messages import Result
 
@@ -42,3 +43,4 @@ class HarnessState:
     todo: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     spills: dict[str, str] = field(default_factory=dict)
+    modules: dict[str, dict[str, Any]] = field(default_factory=dict)

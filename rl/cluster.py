@@ -115,6 +115,11 @@ class Cluster:
         except (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError) as error:
             raise Lost(first_line(error)) from error
 
+    def check_alive(self, actors: Sequence[Any]) -> None:
+        """Raises Lost for one that has died. One that is merely busy passes."""
+        calls = [actor.__ray_ready__.remote() for actor in actors]
+        self.wait(self._ray.wait(calls, num_returns=len(calls), timeout=10)[0], 10)
+
     def _start(self, home: Path) -> None:
         # Without this file in its HOME, Ray asks cloud metadata addresses where it is, even with usage stats off.
         (home / "ray_bootstrap_config.yaml").write_text("{}")

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.sources import Mixed
 from ninefold.settings import setting
 
@@ -16,6 +15,8 @@ class ExpertConfig:
     tau_start: float | None = setting(None, above=0)
     """By default, the previous expert's `tau`."""
     anneal_share: float = setting(0.5, above=0, most=1)
+    model: str | None = None
+    """A folder or hub model to take as this expert, in place of training one."""
 
 
 @dataclass
@@ -25,6 +26,8 @@ class PartConfig:
     weight: float = setting(1.0, above=0)
     file: str | None = None
     """Tasks in place of generated ones."""
+    held_out: str | None = None
+    """Tasks for evaluation, in place of one in five of `file`."""
     levels: list[int] | None = setting(None, least=1)
     sft_levels: list[int] | None = setting(None, least=1)
     max_tokens: int | None = setting(None, least=1)
@@ -33,9 +36,11 @@ class PartConfig:
 
 @dataclass
 class DomainConfig:
-    env: str = setting("reasoning", among=FAMILIES)
+    env: str = "reasoning"
     mix: dict[str, PartConfig] = field(default_factory=dict)
     """Several environments by name, in place of `env`."""
+    file: str | None = None
+    held_out: str | None = None
     levels: list[int] = setting([1], least=1)
     sft_levels: list[int] = setting([1], least=1)
     sft_batch: int = setting(8, least=0)
@@ -59,8 +64,6 @@ class Domain:
     config: DomainConfig
     source: Mixed
     sft_source: Mixed
-    origins: list[str]
-    """For each part of the mix, its file or the key of its levels."""
     identity: list[Any]
     """What decides the tasks of `source`, and their scores."""
     sft_identity: list[Any]

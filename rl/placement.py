@@ -43,8 +43,9 @@ def place(
     config: PlacementConfig, rollout: RolloutConfig, learner: LearnerConfig, nodes: Sequence[Claim], on_gpu: bool
 ) -> Placement:
     """`nodes` has what each of Ray's nodes offers."""
-    # Chains would overwrite each other's weights on a shared server.
-    for chains in range(1 if rollout.vllm.urls else config.chains, 1, -1):
+    # Chains would overwrite each other's weights on a shared server, or race for shares of the ranks' GPUs.
+    alone = rollout.vllm.urls or (on_gpu and learner.ranks > 1 and config.mode == "colocated")
+    for chains in range(1 if alone else config.chains, 1, -1):
         try:
             return _fit(chains, config.mode == "separate", rollout, learner, nodes, on_gpu)
         except InputError:

@@ -84,9 +84,11 @@ class Batches:
 
     def play(self, rollouts: Sequence[Rollout], play: Callable[[Sequence[Rollout]], list[Rollout]]) -> list[Rollout]:
         call, played = next(self._calls), list[Rollout]()
-        for start in range(0, len(rollouts), self._size):
+        # A short tail joins the batch before it. Alone, one broken task would look like a broken environment.
+        starts = range(0, max(len(rollouts) - self._size // 2, min(len(rollouts), 1)), self._size)
+        for start, end in itertools.pairwise([*starts, len(rollouts)]):
             interrupts.check()
-            batch = rollouts[start : start + self._size]
+            batch = rollouts[start:end]
             path = self._folder / f"batch-{call}-{start}-{len(batch)}.json"
             if (saved := self._read(path)) is None:
                 done = play(batch)

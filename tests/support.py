@@ -11,14 +11,11 @@ from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
-import hydra
 import pytest
 import torch
-from hydra.core.config_store import ConfigStore
-from omegaconf import OmegaConf
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ninefold import seeds
+from ninefold import composing, seeds
 from ninefold.config import Config
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Answer, Call, Task, Verdict
@@ -49,8 +46,7 @@ GENERATED = [name for name in FAMILIES if name not in ("harbor", "cuda_kernel")]
 TINY = ["reasoning", "relay", "repair"]
 EMBEDDED = [*TINY, "research", "analysis", "gym", "hr", "legal", "finance", "writing"]
 # For tests that need a run but not the whole grid.
-ONE_CELL = ["~domains.agents", "~domains.coding", "~efforts.high", "~efforts.low"]
-ONE_CELL += ["~domains.general.experts.high", "~domains.general.experts.low", "sft.steps=2", "rollout.actors=1"]
+ONE_CELL = ["grid.domains=[general]", "grid.efforts=[max]", "sft.steps=2", "rollout.actors=1"]
 HERMES = Harness("plain", "You get tasks done.")
 _HYBRID = {"kv_lora_rank": 32, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 MODEL_SIZES = {
@@ -68,6 +64,8 @@ MODEL_SIZES = {
 }
 PLAIN_SIZES = {
     "gemma2": {"head_dim": 16, "sliding_window": 4, "final_logit_softcapping": 2.0, "pad_token_id": None},
+    "gpt2": {"n_inner": 64},
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
     "mixtral": {"num_local_experts": 4},
     "phi3": {"pad_token_id": None},
 }
@@ -90,11 +88,7 @@ def read_jsonl(path):
 
 
 def compose(*overrides, experiment="smoke"):
-    ConfigStore.instance().store("schema", Config)
-    ConfigStore.instance().store("usage", {}, package="hydra")
-    ConfigStore.instance().store("additions", {})
-    with hydra.initialize_config_module("ninefold.configs", version_base="1.3"):
-        return OmegaConf.to_object(hydra.compose("recipe", [f"experiment={experiment}", *overrides]))
+    return composing.compose("recipe", Config, [f"experiment={experiment}", *overrides])
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ninefold.envs.agents.relay import PEOPLE, ROOMS, TOPICS
 from ninefold.envs.general.corpus import has_phrase
 from ninefold.envs.general.reasoning import AnswerSheet
-from ninefold.envs.types import Answer, Snapshot, Solution, Task, Verdict
+from ninefold.envs.types import Answer, Snapshot, Solution, Task, Verdict, key_of
 
 _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday")
 _NEWS = {
@@ -52,14 +52,10 @@ class Writing:
         return Verdict(1.0, "it is for the judge to score", provisional=True)
 
     def solve(self, task: Task, care: float) -> Solution:
-        """A brief with no reference is only for measuring: `can_be_shown` keeps it out of the cold start."""
+        """A brief with no reference is only for measuring: it is kept out of the cold start."""
         yield Answer(task.data["reference"] or " ".join([*task.data["mentions"], "..."]))
 
 
 def writing_task(brief: str, reference: str | None, mentions: Sequence[str]) -> Task:
     data = {"reference": reference, "mentions": list(mentions)}
-    return Task(Writing.name, " ".join(brief.casefold().split()), brief, data)
-
-
-def can_be_shown(task: Task) -> bool:
-    return task.env != Writing.name or bool(task.data["reference"])
+    return Task(Writing.name, key_of(brief), brief, data)

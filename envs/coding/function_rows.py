@@ -4,8 +4,8 @@ import ast
 from typing import Any
 
 from ninefold.envs.coding.functions import Functions, completion_task
-from ninefold.envs.jsonl import text_field
-from ninefold.envs.types import Task
+from ninefold.envs.reading.values import nested, text_field
+from ninefold.envs.types import Task, key_of
 
 
 def from_humaneval(row: dict[str, Any]) -> Task:
@@ -27,11 +27,11 @@ def from_mbpp(row: dict[str, Any]) -> Task:
     tests = "\n".join([*imports, *_lines(row, "test_setup_code"), *asserts, *harder])
     prompt = f"{text}\nReply with the code. It must pass tests such as this one:\n\n```python\n{asserts[0]}\n```"
     data = {"name": called[0], "preamble": "", "solution": code, "tests": tests}
-    return Task(Functions.name, " ".join(text.casefold().split()), prompt, data)
+    return Task(Functions.name, key_of(text), prompt, data)
 
 
 def _lines(row: dict[str, Any], key: str) -> list[str]:
-    value = row.get(key) or []
+    value = nested(row.get(key)) or []
     lines = [value] if isinstance(value, str) else value
     if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
         raise ValueError(f"`{key}` must be a list of texts")

@@ -10,7 +10,7 @@ from typing import Any
 
 from ninefold.envs.coding.harbor import Harbor
 from ninefold.envs.files import MAX_FILE_CHARACTERS
-from ninefold.envs.jsonl import read_text
+from ninefold.envs.reading.text import read_text
 from ninefold.envs.types import Task
 
 MAX_BYTES = 8 << 20

@@ -1,18 +1,20 @@
 """Finding the one answer in a reply and comparing it with the right one."""
 
 import re
-from fractions import Fraction
+from collections.abc import Iterator
 
 from ninefold.envs.general import symbolic
+from ninefold.envs.general.quantities import MATHS, plainer, quantity
 from ninefold.envs.types import Verdict
 
 MAX_ANSWER_CHARACTERS = 500
+_MOST_RIVALS = 16
 _MARKER = re.compile(r"####|^[ \t]*A:|\banswer(?: is\b:?|\**:)", re.IGNORECASE | re.MULTILINE)
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-_NUMBER = re.compile(rf"-?\$?(?:{_DIGITS})")
-_QUANTITY = re.compile(rf"({_NUMBER.pattern}) (?!thousand|[mb]illion|hundred|dozen)[a-z ]+")
+_AFTER_MARKER = re.compile(r"(?:[\s*]|\\\[|\$\$|(?i:(?:final )?answer)[ *]*(?=\n))*(.*)")
+_BOX = "\\boxed{"
 _ARTICLE = re.compile(r"^(?:the|an?) (?=\w\w)")
-_MATHS = re.compile(r"[\\^/+*()\[\]{}<>!]|\d[a-zA-Z]\b")
+_CHOICE = re.compile(r"(?:option )?\(?([a-z])(?:[.):]+ ?(.*))?")
+_OR_BOX, _OR_FIRST = re.compile(r"\bor[\s$\\(]*$"), re.compile(r"[\s$\\),(]*or\b")
 
 
 def grade(reply: str, expected: str) -> Verdict:
@@ -24,44 +26,76 @@ def grade(reply: str, expected: str) -> Verdict:
     same = _same(given, expected)
     if same is None:
         return Verdict(0.0, "comparing the answer timed out")
-    return Verdict(1.0, "correct") if same else Verdict(0.0, f"answered {given}, expected {expected}")
+    if not same:
+        return Verdict(0.0, f"answered {given}, expected {expected}")
+    return Verdict(0.0, "it gives several answers") if _is_hedged(reply, given, expected) else Verdict(1.0, "correct")
 
 
 def extract(reply: str, *, marked_only: bool = False) -> str | None:
     """The last box, else what follows the last marker, else the last sentence."""
-    if (boxed := _last_box(reply)) is not None:
+    if _BOX in reply and (boxed := _box(reply.rpartition(_BOX)[2])) is not None:
         return boxed.strip() or None
     if markers := list(_MARKER.finditer(reply)):
-        line = reply[markers[-1].end() :].lstrip(" *\t\r\n").partition("\n")[0]
-        return line.strip(" *\r") or None
+        return _after(markers[-1]) or None
     if marked_only:
         return None
     return re.split(r"\n|(?<=[.!?]) +", reply.strip())[-1] or None
 
 
-def _last_box(text: str) -> str | None:
-    _, box, rest = text.rpartition("\\boxed{")
+def _after(marker: re.Match[str]) -> str:
+    line = _AFTER_MARKER.match(marker.string, marker.end())
+    return line[1].strip(" *\r") if line else ""
+
+
+def _box(rest: str) -> str | None:
+    """What a box holds, given the text after its opening brace."""
     depth = 1
-    for index, character in enumerate(rest if box else ""):
+    for index, character in enumerate(rest):
         depth += (character == "{") - (character == "}")
         if depth == 0:
             return rest[:index]
     return None
 
 
-def _same(given: str, expected: str) -> bool | None:
-    given, expected = given.rstrip("."), expected.rstrip(".")
-    if _ARTICLE.sub("", given.casefold()) == _ARTICLE.sub("", expected.casefold()):
+def _is_hedged(reply: str, given: str, expected: str) -> bool:
+    before, box, rest = reply.rpartition(_BOX)
+    if box and (_OR_BOX.search(before[-20:]) or _OR_FIRST.match(rest[len(_box(rest) or "") + 1 :])):
         return True
-    if (quantity := _QUANTITY.fullmatch(expected)) and _NUMBER.fullmatch(given):
-        return _numbers(given) == _numbers(quantity[1])
-    if _MATHS.search(given) or _MATHS.search(expected):
-        return symbolic.equal(given, expected)
-    if _NUMBER.fullmatch(expected):
-        # Words around the number are fine. A second number is a hedge.
-        return _numbers(given) == _numbers(expected)
-    return False
+    rivals = set(_rivals(reply, numeric=bool(quantity(plainer(expected))))) - {given, ""}
+    return len(rivals) > _MOST_RIVALS or not all(_same(rival[:MAX_ANSWER_CHARACTERS], expected) for rival in rivals)
 
 
-def _numbers(text: str) -> set[Fraction]:
-    return {Fraction(number.replace(",", "").replace("$", "")) for number in _NUMBER.findall(text)}
+def _rivals(reply: str, *, numeric: bool) -> Iterator[str]:
+    """What else the reply marks as its answer. `####` also starts a heading, and `A:` a list of choices."""
+    yield from ((_box(rest) or "").strip() for rest in reply.split(_BOX)[1:])
+    markers = [(marker[0].strip(" \t*:").casefold(), marker) for marker in _MARKER.finditer(reply)]
+    if len(markers) + (_BOX in reply) < 2:
+        return
+    for kind, marker in markers[-4 * _MOST_RIVALS :]:
+        # After `####`, "1. Add them" is a heading, and not a number with a sentence after it.
+        ends = _MARKER.pattern if kind == "####" else rf"\. |{_MARKER.pattern}"
+        text = re.split(f"(?i){ends}", _after(marker)[:MAX_ANSWER_CHARACTERS])[0]
+        like_the_last, number = kind == markers[-1][0] and _BOX not in reply, quantity(plainer(text))
+        if number and number.bare and ". " not in text:
+            if kind != "a" or like_the_last:
+                yield text
+        elif like_the_last and not numeric and kind != "####" and len(text.split()) <= 3:
+            yield text
+
+
+def _same(given: str, expected: str) -> bool | None:
+    if given == expected:
+        return True
+    own, wanted = (_ARTICLE.sub("", plainer(text)) for text in (given, expected))
+    if own.replace(", ", ",") == wanted.replace(", ", ",") and not re.search(r"\d, \d{3}", own + wanted):
+        return bool(wanted)
+    if choice := re.fullmatch(r"\(([A-Z])\) (.+)|([A-Z])", expected):
+        letter, text, picked = (choice[1] or choice[3]).lower(), choice[2], _CHOICE.fullmatch(own)
+        if picked and picked[1] == letter and not re.search(r"\bor\b", picked[2] or ""):
+            return not (text and picked[2]) or _same(picked[2], text)
+        return bool(text) and _same(given, text)
+    if (right := quantity(wanted)) and right.bare and (number := quantity(own)):
+        return number.equals(right)
+    if re.search(r"\bor\b", own) and not re.search(r"\bor\b", wanted):
+        return False
+    return symbolic.equal(given.rstrip("."), expected.rstrip(".")) if MATHS.search(own + wanted) else False

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ninefold.envs.jsonl import read_text
+from ninefold.envs.reading.text import read_text
 from ninefold.errors import InputError
 
 SUFFIXES = (".txt", ".md", ".rst")

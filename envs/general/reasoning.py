@@ -7,10 +7,14 @@ import re
 import string
 
 from ninefold.envs.general.answers import extract, grade
-from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, ToolError, Verdict
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, ToolError, Verdict, key_of
 
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*=[^<>]*>>")
+
+
+class Unmarked(ValueError):
+    """A text that may be a good reply, but has no one answer to compare others with."""
 
 
 class AnswerSheet:
@@ -74,6 +78,8 @@ def question_task(question: str, solution: str) -> Task:
     answer = extract(solution, marked_only=True)
     lines = [line for line in _CALCULATOR_NOTE.sub("", solution).splitlines() if line.strip()]
     if answer is None and len(lines) != 1:
-        raise ValueError("the answer must be one line, or end in `#### x`, `A: x`, `Answer: x` or `\\boxed{x}`")
+        raise Unmarked("the answer must be one line, or end in `#### x`, `A: x`, `Answer: x` or `\\boxed{x}`")
     data = {"answer": answer or lines[0].strip(), "steps": lines[:-1]}
-    return Task(Reasoning.name, " ".join(question.casefold().split()), question, data)
+    if not (verdict := grade(f"Answer: {data['answer']}", str(data["answer"]))).passed:
+        raise ValueError(f"its answer cannot be graded: {verdict.reason[:100]}")
+    return Task(Reasoning.name, key_of(question), question, data)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ninefold.envs.jsonl import check_json
+from ninefold.envs.reading.values import check_json
 from ninefold.envs.types import Call, Tool, ToolError
 from ninefold.harnesses.messages import CALL, END_CALL, END_RESULT, RESULT, Pieces, Result, Turn, without_thinking
 

@@ -9,6 +9,7 @@ from ninefold.envs.files import EDIT, READ
 from ninefold.envs.types import Call, Tool, ToolError
 from ninefold.errors import InputError
 from ninefold.harnesses.harness import Harness, ToolStyle
+from ninefold.harnesses.modules import module_tools
 from ninefold.harnesses.tools import aids
 from ninefold.harnesses.tools.desk import HANDLERS
 from ninefold.harnesses.tools.files import file_tools
@@ -62,8 +63,9 @@ def toolbox(harness: Harness, tools: tuple[Tool, ...], depth: int = 0) -> Toolbo
         aids.DELEGATE: depth < harness.subagents.depth,
     }
     theirs = [tool for tool in tools if tool not in (READ, EDIT)]
-    every = [*own, *theirs, *(tool for tool, wanted in extras.items() if wanted)] if tools else []
-    taken = {tool.name: tool for tool in theirs}
+    added = list(module_tools(harness))
+    every = [*own, *theirs, *(tool for tool, wanted in extras.items() if wanted), *added] if tools else []
+    taken = {tool.name: tool for tool in (*added, *theirs)}
     return _cached(harness.tools, tuple(tool for tool in every if taken.get(tool.name, tool) is tool))
 
 

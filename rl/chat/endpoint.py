@@ -9,7 +9,7 @@ from typing import Any
 
 import openai
 
-from ninefold.envs.jsonl import check_json
+from ninefold.envs.reading.values import check_json
 from ninefold.errors import first_line
 from ninefold.harnesses.messages import END_THINK, THINK, Pieces
 from ninefold.rl.chat.types import Ask, ChatConfig, parsed, spelt

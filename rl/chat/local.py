@@ -33,7 +33,11 @@ class LocalChat:
     def answer(self, asks: Sequence[Ask]) -> list[Pieces | None]:
         # Chains that train at once share one judge.
         with self._lock:
-            return self._answer(asks)
+            try:
+                return self._answer(asks)
+            finally:
+                # A resumed run starts with an empty cache, and must get the same bits.
+                self._engine.abort()
 
     def _answer(self, asks: Sequence[Ask]) -> list[Pieces | None]:
         requests = [self._request(id, ask) for id, ask in enumerate(asks)]

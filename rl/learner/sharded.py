@@ -28,13 +28,22 @@ class Team:
         self._config, self._claim, self._device, self._seconds = config, claim, device, seconds
         self._ranks: list[Any] = []
 
+    @property
+    def started(self) -> bool:
+        return bool(self._ranks)
+
     def call(self, method: str, *arguments: Any, each: Sequence[Any] = ()) -> list[Any]:
         """On every rank. `each` has a first argument for each."""
         try:
             self._start()
             firsts = [(own,) for own in each] or [()] * self.size
             calls = [getattr(r, method).remote(*own, *arguments) for r, own in zip(self._ranks, firsts, strict=True)]
-            return self.cluster.wait(calls, self._seconds)
+            try:
+                return self.cluster.wait(calls, self._seconds)
+            except RuntimeError:
+                # When a rank dies, the others' collectives may fail first.
+                self.cluster.check_alive(self._ranks)
+                raise
         except Lost as error:
             raise RunError(f"a rank of the learner was lost: {first_line(error)}") from error
 

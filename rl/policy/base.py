@@ -15,9 +15,14 @@ from ninefold.errors import InputError, first_line
 from ninefold.harnesses.messages import Marker
 from ninefold.harnesses.tokens.codec import Codec, add_markers
 from ninefold.rl.policy.checkpoint import load_model, weights_of
-from ninefold.rl.policy.model import Weights
+from ninefold.rl.policy.model import Weights, check_supported
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+# For a model with none. A role is named only after the end token, which no text can spell.
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
+    "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,9 @@ def from_pretrained(name: str) -> Base:
         config, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     except (OSError, ValueError) as error:
         raise InputError(f"model: cannot read {name}: {first_line(error)}") from error
+    check_supported(config, quantize=False)
+    if tokenizer.chat_template is None and tokenizer.eos_token:
+        tokenizer.chat_template = _PLAIN_TEMPLATE
     packed = vars(config).pop("quantization_config", None)
     if packed and packed.get("quant_method") != "compressed-tensors":
         raise InputError(f"model: cannot train from weights quantised by {packed.get('quant_method')}")

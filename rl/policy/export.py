@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from ninefold.rl.mx import BLOCK, fake_quantize, pack_mxfp4
+from ninefold.rl.mx import BLOCK, pack_mxfp4
 from ninefold.rl.policy.checkpoint import load_model
-from ninefold.rl.policy.qat import quantized_weights
+from ninefold.rl.policy.qat import quantized_weights, rounded
 from ninefold.settings import setting
 
 FORMAT = 1
@@ -44,6 +45,13 @@ def export(checkpoint: Path, folder: Path, *, quantized: bool, packed: bool) -> 
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
+def describe_efforts(folder: Path, prompt: str, efforts: Mapping[str, str]) -> None:
+    """An effort's message ends the system prompt. `prompt` is one that the model was trained under."""
+    whole = {effort: f"{prompt}\n\n{message}" for effort, message in efforts.items()}
+    facts = {"format": FORMAT, "messages": dict(efforts), "system_prompts": whole}
+    (folder / "efforts.json").write_text(json.dumps(facts, indent=2))
+
+
 def _write_packed(checkpoint: Path, folder: Path, targets: str) -> None:
     shards = sorted(checkpoint.glob("*.safetensors"))
     index: dict[str, str] = {}
@@ -62,9 +70,9 @@ def _write_packed(checkpoint: Path, folder: Path, targets: str) -> None:
 
 def _write_dequantized(checkpoint: Path, folder: Path, quantized: bool) -> None:
     model = load_model(checkpoint)
-    for name in quantized_weights(model) if quantized else ():
+    for name, transposed in quantized_weights(model).items() if quantized else ():
         weight = model.get_parameter(name)
-        weight.data = fake_quantize(weight.data, "mxfp4")
+        weight.data = rounded(weight.data, transposed).contiguous()
     model.to(torch.bfloat16).save_pretrained(folder)
 
 

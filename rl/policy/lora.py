@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
+from ninefold.errors import InputError
 from ninefold.rl.policy.base import Base
 from ninefold.rl.policy.model import BUILDING, Weights, skeleton
 from ninefold.settings import setting
@@ -87,6 +89,10 @@ class Lora:
         import peft
 
         model, self._base = skeleton(base.config), base
+        if any(isinstance(each, Conv1D) or getattr(each, "is_transposed", False) for each in model.modules()):
+            raise InputError(
+                f"lora.rank: {base.config.model_type} stores its weights transposed, which is not supported"
+            )
         # The tables are adapted too, or the policy could never learn to write a new marker.
         kinds = {key: type(module) for key, module in model.named_modules()}
         matrices = [key for key, weight in model.named_parameters() if weight.ndim == 2]

@@ -17,7 +17,6 @@ from ninefold.errors import InputError
 from ninefold.rl.k3.configuration import K3MiniConfig
 from ninefold.rl.k3.modeling import K3MiniForCausalLM
 from ninefold.rl.kernels.softmax import log_softmax, target_logprobs
-from ninefold.rl.mx import fake_quantize
 from ninefold.rl.policy import qat
 from ninefold.rl.policy.decoder import Decoder, is_hybrid
 from ninefold.rl.policy.flat import Layout
@@ -97,7 +96,7 @@ class Policy:
                 else Stock(spec.config, spec.quantize, self.dtype, self.device)
             )
         self.layout = Layout({name: weight.shape for name, weight in carried(model).items()}, self.network.block_of)
-        self._quantized = qat.quantized_weights(model) if spec.quantize else set()
+        self._quantized = qat.quantized_weights(model) if spec.quantize else {}
         self._bind(torch.empty(self.layout.size, dtype=self.dtype, device="meta" if weightless else self.device))
         self.version = 0
 
@@ -126,7 +125,7 @@ class Policy:
         return self.layout.joined({name: self._rounded(name, masters[name]).to(self.dtype) for name in masters})
 
     def _rounded(self, name: str, master: Tensor) -> Tensor:
-        return fake_quantize(master.to(self.device), "mxfp4") if name in self._quantized else master
+        return qat.rounded(master.to(self.device), self._quantized[name]) if name in self._quantized else master
 
     @contextlib.contextmanager
     def draining(self, absorb: Callable[[str, Tensor], None]) -> Iterator[None]:

@@ -18,6 +18,7 @@ from ninefold.rl.rollout.partial import Quota, in_groups
 from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.rollout.worker import RolloutConfig, Worker
 from ninefold.rl.vllm.serving import Shelf
+from ninefold.targets import Target
 
 _log = logging.getLogger(__name__)
 
@@ -34,11 +35,12 @@ class Pool:
         families: Mapping[str, Family],
         shelf: Shelf | None = None,
         worker: type[Worker] = Worker,
+        modules: Mapping[str, Target] | None = None,
     ) -> None:
         """With a `shelf`, weights are published there, for servers."""
 
         def spawn(seat: int) -> Any:
-            return cluster.spawn(worker, (config, codec, families, seat), claim)
+            return cluster.spawn(worker, (config, codec, families, seat, modules), claim)
 
         self._config, self._cluster, self._shelf = config, cluster, shelf
         self._crew = Crew(cluster, spawn, config.actors, config.timeout, config.retries)

@@ -12,6 +12,7 @@ import torch
 
 from ninefold.envs.types import Family
 from ninefold.harnesses.dialogue import Dialogue
+from ninefold.harnesses.modules import INSTALLED
 from ninefold.harnesses.tokens.codec import Codec
 from ninefold.rl.policy.decoder import is_hybrid
 from ninefold.rl.policy.hardware import keep_freed_memory
@@ -27,6 +28,7 @@ from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.vllm.client import Server, VllmConfig
 from ninefold.rl.vllm.engine import VllmEngine
 from ninefold.settings import setting
+from ninefold.targets import Target
 
 
 @dataclass
@@ -89,7 +91,15 @@ def play(
 class Worker:
     dialogue = Dialogue
 
-    def __init__(self, config: RolloutConfig, codec: Codec, families: Mapping[str, Family], seat: int = 0) -> None:
+    def __init__(
+        self,
+        config: RolloutConfig,
+        codec: Codec,
+        families: Mapping[str, Family],
+        seat: int = 0,
+        modules: Mapping[str, Target] | None = None,
+    ) -> None:
+        INSTALLED.update(modules or {})
         torch.set_num_threads(config.cpus_per_actor)
         keep_freed_memory()
         self._config, self._codec, self._families, self._seat = config, codec, families, seat
@@ -121,7 +131,13 @@ class Worker:
 
     def _play(self, rollouts: list[Rollout], quota: Quota) -> None:
         enough, threads = quota.watch(rollouts), self._config.tool_threads
-        play(rollouts, self._engine, self._families, self._codec, enough, threads, self.dialogue)
+        live = [rollout for rollout in rollouts if rollout.stop is None]
+        limits = {getattr(self._families[env], "most_open", None) for env in {rollout.task.env for rollout in live}}
+        size = min(filter(None, limits), default=len(rollouts))
+        for start in range(0, len(live), size):
+            if not (start and enough()):
+                batch = live[start : start + size]
+                play(batch, self._engine, self._families, self._codec, enough, threads, self.dialogue)
 
 
 class VllmWorker(Worker):

@@ -102,6 +102,9 @@ class Workbench:
 
     def learner(self, start: Weights, config: OptimConfig, steps: int, temperature: float = 1.0) -> Learner:
         if self.team:
+            if not self.team.started:
+                # Actors that came first may have filled some GPUs, and left a rank with no room.
+                self.pool.dismiss()
             return ShardedLearner(self.team, self.policy, start, config, steps, temperature)
         return LocalLearner(self.policy, start, config, steps, temperature)
 

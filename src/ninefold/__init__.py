@@ -1,9 +1,40 @@
 """Post-training by the Kimi K3 recipe: nine RL experts merged into one quantised student."""
 
+import importlib
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 if not (Path(__file__).parent / "rl").is_dir():
     raise ImportError(
         "src/ninefold/rl is not a folder: this checkout has no symbolic links. "
         "Clone again with `git clone -c core.symlinks=true` (on Windows, use WSL)."
     )
+
+# Loaded when first used, so that importing one part of Ninefold does not import them all.
+_PUBLIC = {
+    "api": ("run", "evaluate", "check", "read"),
+    "envs.custom.env": ("Env",),
+    "envs.custom.mcp": ("McpEnv",),
+    "envs.custom.methods": ("tool",),
+    "envs.types": ("Answer", "Call", "ToolError", "Verdict"),
+    "errors": ("InputError", "RunError"),
+    "harnesses.modules": ("HarnessModule",),
+}
+__all__ = ["Answer", "Call", "Env", "HarnessModule", "InputError", "McpEnv", "RunError", "ToolError", "Verdict"]
+__all__ += ["check", "evaluate", "read", "run", "tool"]
+
+if TYPE_CHECKING:
+    from ninefold.api import check, evaluate, read, run
+    from ninefold.envs.custom.env import Env
+    from ninefold.envs.custom.mcp import McpEnv
+    from ninefold.envs.custom.methods import tool
+    from ninefold.envs.types import Answer, Call, ToolError, Verdict
+    from ninefold.errors import InputError, RunError
+    from ninefold.harnesses.modules import HarnessModule
+else:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _PUBLIC.items():
+            if name in names:
+                return getattr(importlib.import_module(f"ninefold.{module}"), name)
+        raise AttributeError(f"module 'ninefold' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The command line: the one door to Hydra."""
+"""The command line."""
 
 import contextlib
 import json
@@ -11,17 +11,15 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import hydra
-import yaml
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig
 
-from ninefold.errors import InputError, RunError, first_line
+from ninefold.composing import as_object, input_errors, register
+from ninefold.errors import InputError, RunError
 from ninefold.interrupts import Interrupted
+from ninefold.targets import search_in
 
 USAGE = {
     "run": "experiment=NAME run_dir=DIR seed=N\n      Run the recipe. The same command resumes it.",
@@ -31,6 +29,7 @@ USAGE = {
     "show": "run_dir=DIR | harness=NAME\n      Print a run's sample trajectories, or what a harness presents.",
     "synthesize": "corpus=DIR model=ID out=FILE\n      Write new tasks from documents. The same command resumes.",
 }
+_ABOUT_A_FILE = re.compile(r"file|sandbox\..*|data\.(columns.*|encoding|decimal_mark)")
 
 
 def main() -> None:
@@ -49,11 +48,10 @@ def main() -> None:
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
     try:
-        yield
+        with input_errors():
+            yield
     except InputError as error:
         _refuse(str(error))
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        _refuse(_explain(error))
     except BrokenPipeError:
         # The reader, such as `head`, has what it wanted.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -79,6 +77,11 @@ def _command(name: str) -> tuple[str, type, Callable[[Any], None]]:
         from ninefold.synthesis.command import SynthesizeConfig, synthesize
 
         return "plain", SynthesizeConfig, lambda config: print(json.dumps(synthesize(config)))
+    keys = [word.lstrip("+").partition("=")[0] for word in sys.argv[1:]]
+    if name == "check" and "file" in keys and all(_ABOUT_A_FILE.fullmatch(key) for key in keys):
+        from ninefold.listing import FileConfig, print_file
+
+        return "plain", FileConfig, print_file
     from ninefold import commands
     from ninefold.config import CheckConfig, Config
 
@@ -88,36 +91,22 @@ def _command(name: str) -> tuple[str, type, Callable[[Any], None]]:
 
 
 def _launch(name: str, root: str, schema: type, action: Callable[[Any], None]) -> None:
-    store = ConfigStore.instance()
-    store.store("schema", schema)
-    store.store("usage", {"help": {"header": f"usage: ninefold {name} {USAGE[name]}"}}, package="hydra")
-    store.store("additions", _additions())
+    sys.argv[1:] = register(schema, sys.argv[1:], f"usage: ninefold {name} {USAGE[name]}")
     # Otherwise Hydra prints the error its own way and exits with 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
 
     @hydra.main(config_path="pkg://ninefold.configs", config_name=root, version_base="1.3")
     @_plain_errors()  # Hydra would add a line of its own to an error that passed through it.
     def job(composed: DictConfig) -> None:
-        # Merging again catches keys that were forced in with `+`.
-        config: Any = OmegaConf.to_object(
-            OmegaConf.merge(OmegaConf.structured(schema), OmegaConf.to_container(composed))
-        )
+        config = as_object(schema, composed)
+        for source in HydraConfig.get().runtime.config_sources:
+            if source.schema == "file":
+                search_in(source.path)
         if name == "run" and HydraConfig.get().mode is RunMode.MULTIRUN:
             config.run_dir = str(Path(config.run_dir, _sweep_folder()))
         action(config)
 
     job()
-
-
-def _additions() -> DictConfig:
-    """Empty entries for what `+domains.…` adds to. Hydra cannot make a new domain, expert or part of a mix itself."""
-    entries = OmegaConf.create()
-    for index, word in enumerate(sys.argv):
-        if match := re.match(r"\+\+?(domains\.[^=]+)=(\{?)", word):
-            OmegaConf.update(entries, match[1] if match[2] else match[1].rpartition(".")[0], {})
-            # The entry now has defaults, which a single + would refuse to replace.
-            sys.argv[index] = f"++{word.lstrip('+')}"
-    return entries
 
 
 def _sweep_folder() -> str:
@@ -129,20 +118,6 @@ def _sweep_folder() -> str:
         swept -= {"seed", "name"}
     chosen = [word for word in HydraConfig.get().overrides.task if word.lstrip("+").partition("=")[0] in swept]
     return re.sub(r"[^\w.,-]", "-", "_".join(chosen))
-
-
-def _explain(error: BaseException) -> str:
-    """Hydra's errors run to several lines, and often keep the key and the reason in their cause."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, OmegaConfBaseException) and cause.full_key:
-            unknown = isinstance(cause, AttributeError | KeyError) and "nterpolation" not in type(cause).__name__
-            return f"{cause.full_key}: {'no such key' if unknown else first_line(cause)}"
-        cause = cause.__cause__ or cause.__context__
-    if override := getattr(error, "override", None):
-        return f"cannot read {override!r}; write key=value, and quote an odd value twice: \"key='a (b)'\""
-    options = getattr(error, "options", None)
-    return f"{first_line(error)}; choose from {', '.join(options)}" if options else str(error)
 
 
 def _refuse(message: str, status: int = 2) -> NoReturn:

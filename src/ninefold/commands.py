@@ -1,52 +1,52 @@
 """What the commands that need a model do, given their config. Results go to standard output."""
 
-import functools
-import json
 import logging
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ninefold import pipeline, results
 from ninefold.config import CheckConfig, Config
-from ninefold.envs.catalog import families
-from ninefold.envs.jsonl import read_rows
-from ninefold.envs.task_files import Families, read_tasks, task_from_row
 from ninefold.errors import InputError
 from ninefold.evaluation import evaluate
-from ninefold.harnesses.conversations import conversation_from_row
+from ninefold.listing import print_file
 from ninefold.preflight import prepare
+from ninefold.rl.cluster import RayConfig
+from ninefold.rl.learner.learner import LearnerConfig
+from ninefold.rl.placement import PlacementConfig
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.policy.scratch import SCRATCH
-from ninefold.rl.vllm.client import VllmConfig
+from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.vllm.serving import write_served
-from ninefold.settings import check_bounds
 
 _log = logging.getLogger(__name__)
 
 
 def run(config: Config) -> None:
     rows = pipeline.run(prepare(config))
-    _log.info("The student is in %s/export, and every figure in %s/results.json", config.run_dir, config.run_dir)
-    print(results.grid(rows, ["sft", "expert", "student"]))
+    where = "export" if Path(config.run_dir, "export").exists() else "experts"
+    _log.info("What was trained is in %s/%s, and every figure in results.json beside it", config.run_dir, where)
+    models = [row["model"] for row in rows]
+    shown = ["base", "sft", "expert", "student" if "student" in models else "warmup"]
+    print(results.grid(rows, [model for model in shown if model in models]))
 
 
-def evaluate_model(config: Config) -> None:
+def examine(config: Config) -> list[results.ResultRow]:
     if config.model in SCRATCH:
         raise InputError("model: name a folder or a hub model to evaluate")
-    plan = prepare(config)
+    plan = prepare(config, training=False)
     with plan.workbench() as bench:
         bench.policy.load(plan.base.weights())
         exams = evaluate(bench, config.eval, bench.cells, greedy=True, held_out_harnesses=True)
-    print(results.listing([results.summarize(config.model, exam) for exam in exams]))
+    return [results.summarize(config.model, exam) for exam in exams]
+
+
+def evaluate_model(config: Config) -> None:
+    print(results.listing(examine(config)))
 
 
 def check(config: CheckConfig) -> None:
     if config.file is not None:
-        check_bounds(config.sandbox, "sandbox.")
-        for item in _read(config.file, families(config.sandbox)):
-            print(json.dumps(asdict(item)))
-        return
+        return print_file(config)
     if config.save_base is not None:
         return _save_base(config, Path(config.save_base))
     spec = prepare(config).spec
@@ -57,15 +57,13 @@ def check(config: CheckConfig) -> None:
 def _save_base(config: Config, folder: Path) -> None:
     if folder.exists():
         raise InputError(f"save_base: {folder} exists already")
-    # The servers cannot be up yet: this is what they start on.
-    plan = prepare(replace(config, rollout=replace(config.rollout, vllm=VllmConfig())))
+    # The servers and the cluster need not be up yet: this is what they start on.
+    rollout = RolloutConfig(actors=1, cache_megabytes=config.rollout.cache_megabytes)
+    alone = replace(config, rollout=rollout, learner=LearnerConfig(), placement=PlacementConfig())
+    plan = prepare(replace(alone, ray=RayConfig()))
     (policy := Policy(plan.spec)).load(plan.base.weights())
-    write_served(folder, policy, plan.base.codec)
+    try:
+        write_served(folder, policy, plan.base.codec)
+    except OSError as error:
+        raise InputError(f"save_base: cannot write to {folder}: {error.strerror}") from error
     print(folder)
-
-
-def _read(path: str, known: Families) -> list[Any]:
-    if Path(path).is_dir():
-        return read_tasks(path, known)
-    task = functools.partial(task_from_row, families=known, folder=Path(path).parent)
-    return read_rows(path, lambda row: conversation_from_row(row) if "messages" in row else task(row))

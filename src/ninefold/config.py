@@ -1,10 +1,12 @@
 """The root of the configuration. Each section's dataclass lives beside the code that reads it."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ninefold.distill.mopd import MopdConfig
 from ninefold.distill.warmup import TrajectoriesConfig, WarmupConfig
 from ninefold.envs.general.gym import GymConfig
+from ninefold.envs.reading.rows import ReadConfig
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.harnesses.rotation import HarnessConfig
 from ninefold.rl.budgets import BudgetConfig
@@ -27,10 +29,20 @@ from ninefold.rl.stages.workbench import ProbeConfig
 from ninefold.rl.tracking import WandbConfig
 from ninefold.settings import setting
 
+STAGES = ("sft", "experts", "warmup", "mopd")
+
 
 @dataclass
-class DataConfig:
-    """JSON Lines files. A domain's file replaces its generated tasks; `sft` adds to the demonstrations."""
+class GridConfig:
+    """Which of `domains` and `efforts` a run has, and in what order. By default, all."""
+
+    domains: list[str] | None = None
+    efforts: list[str] | None = None
+
+
+@dataclass
+class DataConfig(ReadConfig):
+    """A domain's file replaces its generated tasks; `sft` adds to the demonstrations."""
 
     sft: str | None = None
     general: str | None = None
@@ -63,6 +75,10 @@ class Config:
     resident_teachers: int = setting(1, least=1)
     efforts: dict[str, str] = field(default_factory=dict)
     domains: dict[str, DomainConfig] = field(default_factory=dict)
+    grid: GridConfig = field(default_factory=GridConfig)
+    stages: list[str] = setting(list(STAGES), among=STAGES)
+    envs: dict[str, Any] = field(default_factory=dict)
+    """A user's environments, verifiers and reward functions, each with a `_target_`."""
     data: DataConfig = field(default_factory=DataConfig)
     scratch: ScratchConfig = field(default_factory=ScratchConfig)
     harness: HarnessConfig = field(default_factory=HarnessConfig)

@@ -1,45 +1,146 @@
 """From the config to each domain's tasks, and to the cold start's conversations."""
 
 import logging
+import operator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ninefold.config import Config
-from ninefold.envs.agents.writing import Writing, can_be_shown
-from ninefold.envs.catalog import families
-from ninefold.envs.general.corpus import documents
+from ninefold.envs.agents.writing import Writing
+from ninefold.envs.catalog import can_be_shown, can_solve, families
 from ninefold.envs.general.gym import Gym
-from ninefold.envs.jsonl import read_rows, read_text
-from ninefold.envs.sources import HELD_OUT_ONE_IN, Generated, Listed, Mixed, Source, split_of
-from ninefold.envs.task_files import Families, read_tasks
+from ninefold.envs.reading.rows import Reader, check_source
+from ninefold.envs.reading.text import read_text
+from ninefold.envs.sources import HELD_OUT_ONE_IN, Generated, Listed, Mixed, Source, Split
+from ninefold.envs.task_files import read_tasks
 from ninefold.envs.types import Family
 from ninefold.errors import InputError
 from ninefold.harnesses.conversations import Conversation, conversation_from_row
 from ninefold.rl.chat.connect import identity
-from ninefold.rl.disk import digest_files
 from ninefold.rl.domain import Domain, PartConfig
 from ninefold.rl.policy.scratch import SCRATCH
 from ninefold.rl.stages import pretraining
+from ninefold.tables import Table, TaskTable, count_repeats, leave_out_overlap
 
 _log = logging.getLogger(__name__)
 
 
-class _Part(NamedTuple):
-    source: Source
-    sft_source: Source
-    origin: str
-    identity: list[Any]
-    sft_identity: list[Any]
+class Part(NamedTuple):
+    """One environment of a domain, or its file."""
+
+    key: str
+    family: Family
+    config: PartConfig
+    tables: list[TaskTable]
+    """None for generated tasks; otherwise the file, and perhaps one for evaluation."""
 
 
-def read_conversations(config: Config) -> list[Conversation]:
-    if config.data.sft is not None and not Path(config.data.sft).is_file():
-        raise InputError(f"data.sft: there is no file {config.data.sft!r}")
-    return [] if config.data.sft is None else read_rows(config.data.sft, conversation_from_row)
+class Data:
+    """Reads every file once. Rows may be left out of the tables before `domains` is asked for the last time."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._reader = config, Reader(config.data)
+        self.families = families(config.sandbox, config.gym, config.envs)
+        self.parts = {name: list(self._parts(name)) for name in config.domains}
+        self.conversations: Table[Conversation] | None = None
+        if (source := config.data.sft) is not None:
+            check_source("data.sft", source)
+            self.conversations = Table("data.sft", source, list(self._reader.read(source, conversation_from_row)))
+            count_repeats(self.conversations, lambda talk: hash(repr(talk)))
+        self._reader.check_columns()
+        self.text = _plain_text(config)
+        leave_out_overlap(self.tables, self.conversations)
+
+    @property
+    def tables(self) -> list[TaskTable]:
+        return [table for parts in self.parts.values() for part in parts for table in part.tables]
+
+    def domains(self, *, final: bool = False) -> dict[str, Domain]:
+        """Only the `final` ones are reported, and have an identity for their files."""
+        return {name: self._domain(name, parts, final) for name, parts in self.parts.items()}
+
+    def _parts(self, name: str) -> Iterator[Part]:
+        own, key, known = self._config.domains[name], f"domains.{name}", self.families
+        for env, where in ({env: f"mix.{env}" for env in own.mix} or {own.env: "env"}).items():
+            if env not in known:
+                raise InputError(f"{key}.{where}: must be one of {', '.join(known)}, or be defined in `envs`")
+        given = getattr(self._config.data, name) if name in ("general", "agents", "coding") else None
+        if given is not None and own.file is not None:
+            raise InputError(f"{key}.file: is the same as data.{name}, so set only one")
+        whole = PartConfig(file=own.file if given is None else given, held_out=own.held_out)
+        if whole.file is not None or whole.held_out is not None:
+            first, kinds = next(iter(own.mix), own.env), {known[env].domain for env in own.mix or [own.env]}
+            allowed = [env for env, family in known.items() if family.domain in kinds]
+            yield self._listed(key, f"{key}.file" if given is None else f"data.{name}", first, whole, allowed)
+            return
+        for env, part in (own.mix or {own.env: whole}).items():
+            where = f"{key}.mix.{env}" if own.mix else key
+            if part.file is not None or part.held_out is not None:
+                yield self._listed(where, f"{where}.file", env, part, [env])
+            else:
+                levels = own.levels if part.levels is None else part.levels
+                shown = part.sft_levels if part.sft_levels is not None else part.levels or own.sft_levels
+                yield Part(where, known[env], replace(part, levels=levels, sft_levels=shown), [])
+
+    def _listed(self, where: str, file_key: str, env: str, part: PartConfig, allowed: list[str]) -> Part:
+        if part.file is None:
+            raise InputError(f"{where}.held_out: needs a file to train on too")
+        sources: list[tuple[str, str, Split | None]] = [(file_key, part.file, None)]
+        if part.held_out is not None:
+            sources = [(file_key, part.file, "train"), (f"{where}.held_out", part.held_out, "held_out")]
+        tables = []
+        for key, source, side in sources:
+            check_source(key, source)
+            tasks = read_tasks(source, self.families, self._reader, env)
+            for row, task in enumerate(tasks):
+                if task.env not in allowed:
+                    raise InputError(f"{source}, row {row}: a {task.env} task, but {key} takes {', '.join(allowed)}")
+            tables.append(TaskTable(key, source, tasks, side))
+            count_repeats(tables[-1], operator.attrgetter("key"))
+        return Part(file_key, self.families[env], part, tables)
+
+    def _domain(self, name: str, parts: list[Part], final: bool) -> Domain:
+        made = [self._from_tables(part, final) if part.tables else self._generated(part) for part in parts]
+        sources, sft_sources, identities, sft_identities = map(list, zip(*made, strict=True))
+        weights, judge = [part.config.weight for part in parts], self._config.judge
+        source, sft_source = Mixed(sources, weights), Mixed(sft_sources, weights)
+        if Writing.name in source.families:
+            identities.append([identity(judge), judge.max_tokens, judge.sigma, judge.opponents])
+        code = [family.identity for family in source.families.values() if hasattr(family, "identity")]
+        own = self._config.domains[name]
+        return Domain(name, own, source, sft_source, [identities, weights, *code], [sft_identities, weights, *code])
+
+    def _generated(self, part: Part) -> tuple[Source, Source, Any, Any]:
+        family, levels, sft_levels = part.family, part.config.levels or [], part.config.sft_levels or []
+        for name, chosen in (("levels", levels), ("sft_levels", sft_levels)):
+            if not chosen or max(chosen) > family.max_level:
+                raise InputError(f"{part.key}.{name}: needs one or more levels from 1 to {family.max_level}")
+        what: list[Any] = [family.name]
+        if family.name == Gym.name:
+            family.check()  # type: ignore[attr-defined]
+            what.append(self._config.gym)
+        shown = Generated(family, sft_levels) if can_solve(family) else Listed({}, [])
+        return Generated(family, levels), shown, [*what, levels], [*what, sft_levels]
+
+    def _from_tables(self, part: Part, final: bool) -> tuple[Source, Source, Any, Any]:
+        train, held_out = part.tables[0].side("train"), part.tables[-1].side("held_out")
+        if not (train and held_out):
+            wanted = f"both train and hold out one in {HELD_OUT_ONE_IN}" if len(part.tables) == 1 else "use"
+            table = part.tables[-1 if train else 0]
+            raise InputError(f"{table.key}: {table.source} has too few different rows left to {wanted}")
+        if final:
+            pool = self._config.budget.tasks
+            note = f". RL trains on budget.tasks={pool} of the former" * (pool < len(train))
+            _log.info("%s: %d rows to train on, %d held out%s", part.key, len(train), len(held_out), note)
+        present = {task.env: self.families[task.env] for side in (train, held_out) for task in side}
+        shown = [task for task in train if can_be_shown(present[task.env], task)]
+        digests = [table.digest() for table in part.tables if final]
+        return Listed(present, train, held_out), Listed(present, shown), digests, digests
 
 
-def read_plain_text(config: Config) -> str:
+def _plain_text(config: Config) -> str:
     """Empty if there is no `data.text`."""
     if (name := config.data.text) is None:
         return ""
@@ -54,65 +155,3 @@ def read_plain_text(config: Config) -> str:
     if not (text := read_text(Path(name))).strip():
         raise InputError(f"data.text: {name} is empty")
     return text
-
-
-def read_domains(config: Config) -> dict[str, Domain]:
-    known = families(config.sandbox, config.gym)
-    return {name: _domain(config, name, known) for name in config.domains}
-
-
-def _domain(config: Config, name: str, known: Families) -> Domain:
-    own, key = config.domains[name], f"domains.{name}"
-    if unknown := own.mix.keys() - known.keys():
-        raise InputError(f"{key}.mix.{min(unknown)}: must be one of {', '.join(known)}")
-    if (path := getattr(config.data, name, None)) is not None:
-        kinds = {known[env].domain for env in own.mix or [own.env]}
-        allowed = {env: family for env, family in known.items() if family.domain in kinds}
-        parts, weights = [_listed(f"data.{name}", path, allowed, known)], [1.0]
-    else:
-        parts, weights = [], [part.weight for part in own.mix.values()] or [1.0]
-        for env, part in (own.mix or {own.env: PartConfig()}).items():
-            where = f"{key}.mix.{env}" if own.mix else key
-            if part.file is not None:
-                parts.append(_listed(f"{where}.file", part.file, {env: known[env]}, known))
-            else:
-                levels = own.levels if part.levels is None else part.levels
-                shown = part.sft_levels if part.sft_levels is not None else part.levels or own.sft_levels
-                parts.append(_generated(config, where, known[env], replace(part, levels=levels, sft_levels=shown)))
-    sources, sft_sources, origins, identities, sft_identities = map(list, zip(*parts, strict=True))
-    source, judge = Mixed(sources, weights), config.judge
-    if Writing.name in source.families:
-        identities.append([identity(judge), judge.max_tokens, judge.sigma, judge.opponents])
-    sft_source = Mixed(sft_sources, weights)
-    return Domain(name, own, source, sft_source, origins, [identities, weights], [sft_identities, weights])
-
-
-def _generated(config: Config, key: str, family: Family, part: PartConfig) -> _Part:
-    levels, sft_levels = part.levels or [], part.sft_levels or []
-    for name, chosen in (("levels", levels), ("sft_levels", sft_levels)):
-        if not chosen or max(chosen) > family.max_level:
-            raise InputError(f"{key}.{name}: needs one or more levels from 1 to {family.max_level}")
-    what: list[Any] = [family.name]
-    if isinstance(family, Gym):
-        family.check()
-        what.append(config.gym)
-    sources = Generated(family, levels), Generated(family, sft_levels)
-    return _Part(*sources, f"{key}.levels", [*what, levels], [*what, sft_levels])
-
-
-def _listed(key: str, path: str, allowed: Families, known: Families) -> _Part:
-    if not Path(path).exists():
-        raise InputError(f"{key}: there is no file {path!r}")
-    tasks = read_tasks(path, known)
-    for row, task in enumerate(tasks):
-        if task.env not in allowed:
-            raise InputError(f"{path}, row {row}: a {task.env} task, but {key} takes {', '.join(allowed)}")
-    held_out = sum(split_of(task.key) == "held_out" for task in tasks)
-    if held_out in (0, len(tasks)):
-        raise InputError(f"{key}: {path} has too few rows to both train and hold out one in {HELD_OUT_ONE_IN}")
-    repeats = len(tasks) - len({task.key for task in tasks})
-    _log.info("%s: %d rows to train on, %d held out, %d repeats", key, len(tasks) - held_out, held_out, repeats)
-    corpora = {task.data["corpus"] for task in tasks if "corpus" in task.data}
-    files = [Path(path), *Path(path).rglob("*"), *(file for folder in corpora for file in documents(Path(folder)))]
-    present, digest = {task.env: known[task.env] for task in tasks}, [digest_files(files)]
-    return _Part(Listed(present, tasks), Listed(present, list(filter(can_be_shown, tasks))), path, digest, digest)

@@ -26,8 +26,9 @@ def request(number: int = signal.SIGTERM) -> None:
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
     def handle(number: int, _: object) -> None:
-        # A second signal does not wait.
-        check()
+        if _requests:
+            # A second signal does not wait.
+            raise KeyboardInterrupt
         request(number)
         _log.warning("Saving, and then stopping. The same command goes on from here.")
 

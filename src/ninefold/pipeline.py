@@ -1,6 +1,5 @@
 """The recipe: which stages there are, and what each depends on."""
 
-import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -8,20 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ninefold import interrupts, results, run_folder, seeds
+from ninefold import interrupts, run_folder, seeds
 from ninefold.distill.mopd import run_mopd
 from ninefold.distill.teachers import Teachers
 from ninefold.distill.warmup import run_trajectories, run_warmup
 from ninefold.evaluation import evaluate, load_exams, save_exams
 from ninefold.plan import Plan
+from ninefold.publishing import publish
 from ninefold.results import ResultRow, summarize
 from ninefold.rl.budgets import Budgets
 from ninefold.rl.chat.connect import identity
 from ninefold.rl.chat.types import Chat
 from ninefold.rl.cluster import Cluster
-from ninefold.rl.disk import digest_files, write_atomically
+from ninefold.rl.disk import digest_files
+from ninefold.rl.policy.base import Base
 from ninefold.rl.policy.checkpoint import save_checkpoint
-from ninefold.rl.policy.export import export
+from ninefold.rl.policy.export import describe_efforts, export
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.stages.budgeting import run_budgets
 from ninefold.rl.stages.expert import run_expert, schedule
@@ -36,30 +37,63 @@ def run(plan: Plan) -> list[ResultRow]:
     """Bring the run folder up to date with the plan, and return the rows of its `results.json`."""
     folder = run_folder.claimed(Path(plan.config.run_dir), asdict(plan.config))
     with folder, interrupts.deferred(), plan.cluster() as cluster, plan.workbench(cluster) as bench:
-        recipe = _Recipe(plan, bench)
-        sft = recipe.sft()
-        budgets = {domain: recipe.budgets(domain, sft) for domain in bench.domains}
+        recipe, stages = _Recipe(plan, bench), plan.config.stages
+        cold = "sft" in stages
+        start = recipe.sft() if cold else recipe.base()
+        trained = {
+            domain for domain, effort in bench.cells if "experts" in stages and (domain, effort) not in plan.given
+        }
+        budgets = {domain: recipe.budgets(domain, start) for domain in bench.domains if domain in trained}
         if plan.placement.chains > 1:
             bench.dismiss()
-            _train_chains_together(plan, cluster, sft, budgets)
+            _train_chains_together(plan, cluster, start, budgets)
         experts: dict[Cell, Artifact] = {}
         for domain in bench.domains:
-            experts |= recipe.chain(domain, sft, budgets[domain])
-        warmup = recipe.warmup(sft, [recipe.trajectories(cell, expert) for cell, expert in experts.items()])
-        student = recipe.mopd(warmup, experts)
-        exported = recipe.export(student)
+            experts |= recipe.chain(domain, start, budgets.get(domain))
+        warmup = student = exported = None
+        if "warmup" in stages:
+            warmup = recipe.warmup(start, [recipe.trajectories(cell, expert) for cell, expert in experts.items()])
+        if "mopd" in stages:
+            student = recipe.mopd(warmup or start, experts)
+        # Several experts with no student leave no one model to export.
+        if student or warmup or len(experts) < 2:
+            exported = recipe.export(student or warmup or next(iter(experts.values()), start))
 
-        exams = [("sft", recipe.exam("sft", sft, bench.cells, greedy=True))]
+        first = "sft" if cold else "base"
+        exams = [(first, recipe.exam(first, start, bench.cells, greedy=True))]
         for cell, expert in experts.items():
             exams.append(("expert", recipe.exam("-".join(("expert", *cell)), expert, [cell], greedy=True)))
-        exams += [
-            ("warmup", recipe.exam("warmup", warmup, bench.cells, experts)),
-            ("student", recipe.exam("student", student, bench.cells, experts, greedy=True, held_out_harnesses=True)),
-            ("export", recipe.exam("export", exported, bench.cells, served=True)),
-        ]
-        rows = recipe.rows(exams, {domain: recipe.budgets(domain, sft, like) for domain, like in budgets.items()})
-        recipe.publish(exported, rows)
+        if warmup:
+            exams.append(("warmup", recipe.exam("warmup", warmup, bench.cells, experts)))
+        if student:
+            exam = recipe.exam("student", student, bench.cells, experts, greedy=True, held_out_harnesses=True)
+            exams.append(("student", exam))
+        if exported:
+            exams.append(("export", recipe.exam("export", exported, bench.cells, served=True)))
+        limits = {domain: recipe.budgets(domain, start, like) for domain, like in budgets.items()}
+        rows = _rows(plan, exams, limits)
+        publish(plan.config, bench.tracker, recipe.used, rows, exported, experts)
     return rows
+
+
+def _rows(plan: Plan, exams: list[tuple[str, Artifact]], budgets: dict[str, Artifact]) -> list[ResultRow]:
+    loaded, rows = {domain: Budgets.load(artifact.path) for domain, artifact in budgets.items()}, []
+    for model, artifact in exams:
+        for exam in load_exams(artifact.path):
+            tau = plan.config.domains[exam.domain].experts[exam.effort].tau
+            limit = partial(loaded[exam.domain].limit, tau=tau) if exam.domain in loaded else None
+            rows.append(summarize(model, exam, limit))
+    return rows
+
+
+def _count_stages(plan: Plan) -> int:
+    stages, domains, efforts = plan.config.stages, plan.config.domains, plan.config.efforts
+    trained = [name for name in domains for e in efforts if "experts" in stages and (name, e) not in plan.given]
+    experts, students = len(trained) + len(plan.given), len({"warmup", "mopd"} & set(stages))
+    cold = bool(plan.data.text) + len(domains) * bool(plan.teacher)
+    # Each model is also examined, and each domain's budgets are measured on both sides of the split.
+    models = 1 + experts + students + bool(students or experts < 2)
+    return cold + 2 * models + 2 * len(set(trained)) + experts * ("warmup" in stages)
 
 
 def _train_chains_together(plan: Plan, cluster: Cluster, sft: Artifact, budgets: dict[str, Artifact]) -> None:
@@ -85,12 +119,12 @@ class _Recipe:
 
     def __init__(self, plan: Plan, bench: Workbench, stages: int | None = None) -> None:
         self._plan, self._config, self._bench = plan, plan.config, bench
-        config, self._run_dir = plan.config, Path(plan.config.run_dir)
+        config = plan.config
         shared = [config.seed, config.quant, config.max_context, config.efforts, config.harness, plan.rotation.named]
         shared.append(plan.lora and config.lora)
-        per_domain = 3 if plan.teacher else 2
-        every = 8 + bool(plan.text) + per_domain * len(bench.domains) + 3 * len(bench.cells)
-        self._store = Store(self._run_dir, shared, stages or every)
+        shared += [target.identity for target in plan.rotation.modules.values()]
+        self._store = Store(Path(config.run_dir), shared, stages or _count_stages(plan))
+        self.used = self._store.used
 
     def teacher(self, domain: str, chat: Chat) -> Artifact:
         config = self._config.teacher
@@ -104,17 +138,29 @@ class _Recipe:
         plan, config = self._plan, self._config
 
         def build(folder: Path) -> None:
-            run_pretraining(self._bench, config.pretrain, plan.base.weights(), plan.text, folder)
+            run_pretraining(self._bench, config.pretrain, plan.base.weights(), plan.data.text, folder)
 
         settings = [config.scratch, self._tokens(), config.pretrain, digest_files([Path(str(config.data.text))])]
         return self._store.stage("pretrain", settings, [], build)
 
+    def base(self) -> Artifact:
+        """The model as it came, with its markers."""
+        plan = self._plan
+
+        def build(folder: Path) -> None:
+            if plan.lora:
+                plan.lora.save(folder / "model", plan.lora.start())
+            else:
+                save_checkpoint(folder / "model", plan.spec.config, plan.base.weights(), plan.base.codec)
+
+        return self._store.stage("base", self._identity(plan.base), [], build)
+
     def sft(self) -> Artifact:
         plan, config = self._plan, self._config
-        model = digest_files(plan.base.folder.iterdir()) if plan.base.folder else [config.model, config.scratch]
-        file = config.data.sft and digest_files([Path(config.data.sft)])
+        model, table = self._identity(plan.base), plan.data.conversations
+        file = table and table.digest()
         settings = [model, config.sft, file, [domain.sft_settings() for domain in plan.domains.values()]]
-        pretrained = [self.pretrain()] if plan.text else []
+        pretrained = [self.pretrain()] if plan.data.text else []
         taught = [self.teacher(domain, plan.teacher) for domain in plan.domains] if plan.teacher else []
 
         def build(folder: Path) -> None:
@@ -123,7 +169,7 @@ class _Recipe:
                 start = self._bench.weights(_model(pretrained[0]))
             else:
                 start = plan.lora.start() if plan.lora else plan.base.weights()
-            run_sft(self._bench, config.sft, start, plan.conversations, episodes, folder)
+            run_sft(self._bench, config.sft, start, list(table or ()), episodes, folder)
 
         return self._store.stage("sft", settings + [config.teacher.batch] * bool(taught), taught + pretrained, build)
 
@@ -141,11 +187,23 @@ class _Recipe:
         name, inputs = (f"eval-budgets-{domain}", [sft, like]) if like else (f"budgets-{domain}", [sft])
         return self._store.stage(name, [own, count, self._tasks([domain])], inputs, build)
 
-    def chain(self, domain: str, start: Artifact, budgets: Artifact) -> dict[Cell, Artifact]:
+    def chain(self, domain: str, start: Artifact, budgets: Artifact | None) -> dict[Cell, Artifact]:
+        """With no budgets, it has only the experts that were given."""
         experts = {}
-        for effort in self._bench.efforts:
-            start = experts[domain, effort] = self.expert((domain, effort), start, budgets)
+        for cell in ((domain, effort) for effort in self._bench.efforts):
+            if cell in self._plan.given:
+                start = experts[cell] = self.given(cell)
+            elif budgets:
+                start = experts[cell] = self.expert(cell, start, budgets)
         return experts
+
+    def given(self, cell: Cell) -> Artifact:
+        own = self._plan.given[cell]
+
+        def build(folder: Path) -> None:
+            save_checkpoint(folder / "model", self._plan.spec.config, own.weights(), self._bench.codec)
+
+        return self._store.stage("-".join(("expert", *cell)), self._identity(own), [], build)
 
     def expert(self, cell: Cell, start: Artifact, budgets: Artifact) -> Artifact:
         bench, config = self._bench, self._config
@@ -180,6 +238,8 @@ class _Recipe:
                 save_checkpoint(source := folder / "merged", spec.config, bench.weights(_model(student)), bench.codec)
             export(source, folder / "model", quantized=spec.quantize, packed=packed)
             shutil.rmtree(folder / "merged", ignore_errors=True)
+            prompt = bench.rotation.draw(seeds.stream(bench.seed, "export")).prompt
+            describe_efforts(folder / "model", prompt, bench.efforts)
 
         return self._store.stage("export", self._config.export, [student], build)
 
@@ -207,44 +267,8 @@ class _Recipe:
         settings = [config.eval, options, cells, self._tasks([domain for domain, _ in cells])]
         return self._store.stage(f"eval-{name}", settings, [model, *(experts or {}).values()], build)
 
-    def rows(self, exams: list[tuple[str, Artifact]], budgets: dict[str, Artifact]) -> list[ResultRow]:
-        loaded, rows = {domain: Budgets.load(artifact.path) for domain, artifact in budgets.items()}, []
-        for model, artifact in exams:
-            for exam in load_exams(artifact.path):
-                tau = self._config.domains[exam.domain].experts[exam.effort].tau
-                rows.append(summarize(model, exam, partial(loaded[exam.domain].limit, tau=tau)))
-        return rows
-
-    def publish(self, exported: Artifact, rows: list[ResultRow]) -> None:
-        """Put the current student and results at the top of the run folder."""
-        used, path = self._store.used, self._run_dir / "results.json"
-        stages = {name: {"folder": each.path.name, "seconds": each.seconds} for name, each in used.items()}
-        summary = {
-            "format": results.FORMAT,
-            "seconds": sum(each.seconds for each in used.values()),
-            "rows": rows,
-            "stages": stages,
-        }
-        text = json.dumps(summary, indent=1)
-        fresh = not path.exists() or path.read_text() != text
-        if fresh:
-            self._bench.tracker.rebuild(each.path for each in used.values())
-            with self._bench.tracker.stage("results") as log:
-                names = ["{model}/{domain}/{effort}/{harness}".format(**row) for row in rows]
-                log.step(
-                    0,
-                    {
-                        f"{name}/{key}": row[key]
-                        for name, row in zip(names, rows, strict=True)
-                        for key in ("score", "tokens")
-                    },
-                )
-        if fresh or not (self._run_dir / "export").exists():
-            run_folder.replace_export(self._run_dir, _model(exported))
-        write_atomically(
-            self._run_dir / "config.json", json.dumps({"format": results.FORMAT, **asdict(self._config)}, indent=1)
-        )
-        write_atomically(path, text)
+    def _identity(self, base: Base) -> Any:
+        return digest_files(base.folder.iterdir()) if base.folder else [self._tokens(), self._config.scratch]
 
     def _tokens(self) -> int:
         return seeds.derive(self._bench.codec.tokenizer.backend_tokenizer.to_str(), self._config.model)

@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ninefold.config import Config
-from ninefold.envs.catalog import families
-from ninefold.harnesses.conversations import Conversation
+from ninefold.data import Data
 from ninefold.harnesses.rotation import Rotation
 from ninefold.rl.chat.types import Chat
 from ninefold.rl.cluster import Cluster
@@ -21,7 +20,7 @@ from ninefold.rl.policy.lora import Lora
 from ninefold.rl.policy.model import Policy, PolicySpec
 from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.rollout.worker import VllmWorker, Worker
-from ninefold.rl.stages.workbench import Workbench
+from ninefold.rl.stages.workbench import Cell, Workbench
 from ninefold.rl.tracking import Tracker
 from ninefold.rl.vllm.serving import Shelf
 
@@ -29,8 +28,8 @@ from ninefold.rl.vllm.serving import Shelf
 @dataclass(frozen=True)
 class Plan:
     config: Config
+    data: Data
     domains: dict[str, Domain]
-    conversations: list[Conversation]
     rotation: Rotation
     base: Base
     spec: PolicySpec
@@ -38,7 +37,8 @@ class Plan:
     teacher: Chat | None
     placement: Placement
     lora: Lora | None
-    text: str
+    given: dict[Cell, Base]
+    """Experts that exist already."""
 
     def cluster(self) -> Cluster:
         on_gpu = self.spec.device == "cuda"
@@ -54,12 +54,12 @@ class Plan:
                 stack.callback((shelf := Shelf(Path(config.run_dir, "stages", "served"), codec)).clear)
             if config.learner.ranks > 1:
                 team = Team(config.learner, cluster, placement.rank, self.spec.device, config.rollout.timeout)
-            known, worker = families(config.sandbox), VllmWorker if shelf else Worker
+            known, worker = self.data.families, VllmWorker if shelf else Worker
             bench = Workbench(
                 config.seed,
                 Policy(self.spec),
                 codec,
-                Pool(config.rollout, cluster, placement.actor, codec, known, shelf, worker),
+                Pool(config.rollout, cluster, placement.actor, codec, known, shelf, worker, self.rotation.modules),
                 self.rotation,
                 self.domains,
                 config.efforts,

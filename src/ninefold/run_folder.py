@@ -1,11 +1,10 @@
-"""A run folder as a whole: who may write to it, what changed since the last run, and replacing its results."""
+"""A run folder as a whole: who may write to it, and what changed since the last run."""
 
 import contextlib
 import errno
 import fcntl
 import json
 import logging
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from typing import Any
 from safetensors import SafetensorError
 
 from ninefold.errors import InputError, RunError
-from ninefold.rl.disk import digest_files, write_atomically
+from ninefold.rl.disk import write_atomically
 
-_REPLACED = ("export", "results.json", "config.json", "metrics.jsonl")
+_REPLACED = ("export", "experts", "results.json", "config.json", "metrics.jsonl")
 _log = logging.getLogger(__name__)
 
 
@@ -42,16 +41,6 @@ def claimed(run_dir: Path, config: dict[str, Any]) -> Iterator[None]:
             if full or any(words in str(error) for words in ("No space left", "quota exceeded")):
                 raise RunError(f"the disk that holds {run_dir} is full, so free some space") from error
             raise
-
-
-def replace_export(run_dir: Path, model: Path) -> None:
-    if (old := run_dir / "results.json").exists():
-        kept = run_dir / "stages" / f"results-{digest_files([old])[:12]}.json"
-        shutil.copy(old, kept)
-        _log.warning("The results and the export are replaced. The old ones are in %s, and the folders it names.", kept)
-    for folder in (partial := run_dir / "stages" / "export.partial", run_dir / "export"):
-        shutil.rmtree(folder, ignore_errors=True)
-    shutil.copytree(model, partial).rename(run_dir / "export")
 
 
 def _say_what_differs(path: Path, config: dict[str, Any]) -> None:

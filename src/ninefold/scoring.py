@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ninefold.envs.catalog import families
-from ninefold.envs.general.reasoning import AnswerSheet
-from ninefold.envs.jsonl import read_rows
+from ninefold.envs.custom.family import blaming
+from ninefold.envs.reading.rows import ReadConfig, Reader
+from ninefold.envs.reading.values import text_field
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.task_files import read_tasks
 from ninefold.envs.types import Family, Snapshot, Task, ToolError, Unjudgeable
@@ -19,27 +20,40 @@ from ninefold.settings import check_bounds
 class ScoreConfig:
     tasks: str | None = None
     responses: str | None = None
+    env: str | None = None
+    """One of `envs`, to read and grade the tasks."""
+    envs: dict[str, Any] = field(default_factory=dict)
+    data: ReadConfig = field(default_factory=ReadConfig)
     sandbox: SandboxConfig = field(default_factory=SandboxConfig)
 
 
 def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
     if config.tasks is None or config.responses is None:
-        raise InputError(f"{'responses' if config.tasks else 'tasks'}: name a JSON Lines file")
+        raise InputError(f"{'responses' if config.tasks else 'tasks'}: name a file")
     check_bounds(config)
-    known = families(config.sandbox)
-    tasks = read_tasks(config.tasks, known)
+    known, reader = families(config.sandbox, custom=config.envs), Reader(config.data)
+    if config.env is not None and config.env not in config.envs:
+        raise InputError("env: must be defined in `envs`")
+    tasks = read_tasks(config.tasks, known, reader, config.env)
+    reader.check_columns()
 
     def read(row: dict[str, Any]) -> tuple[int, Snapshot]:
         index, response = row.get("task"), row.get("response")
+        index = int(index) if isinstance(index, str) and index.strip().isdecimal() else index
+        if type(response) in (int, float):
+            response = text_field(row, "response")
         if type(index) is not int or not 0 <= index < len(tasks):
             raise ValueError(f"`task` must be a row number from 0 to {len(tasks) - 1}")
         if not isinstance(response, str):
             raise ValueError("`response` must be text")
-        return index, _final_state(known[tasks[index].env], tasks[index], response)
+        with blaming(family := known[tasks[index].env], f"{config.tasks}, row {index}"):
+            return index, _final_state(family, tasks[index], response)
 
-    for index, state in read_rows(config.responses, read):
+    for index, state in list(Reader(ReadConfig(encoding=config.data.encoding)).read(config.responses, read)):
         try:
-            verdict = known[tasks[index].env].verify(tasks[index], state)
+            family = known[tasks[index].env]
+            with blaming(family, f"{config.tasks}, row {index}"):
+                verdict = family.verify(tasks[index], state)
             yield {"task": index, "reward": None if verdict.provisional else verdict.score, "reason": verdict.reason}
         except Unjudgeable as error:
             yield {"task": index, "reward": None, "reason": str(error)}
@@ -49,7 +63,7 @@ def _final_state(family: Family, task: Task, response: str) -> Snapshot:
     """The response is the reply, or else the text of the one file that the task asks for."""
     path = task.data.get("deliverable") or task.data.get("reported")
     with contextlib.closing(family.open(task)) as env:
-        if not (path or isinstance(env, AnswerSheet)):
+        if not (path or not env.tools):
             raise ValueError(f"a {task.env} task is judged on what the agent did, which a response cannot show")
         env.submit(response)
         try:

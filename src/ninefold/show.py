@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ninefold import seeds
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.jsonl import read_rows
+from ninefold.envs.reading.rows import read_rows
 from ninefold.envs.task_files import read_tasks
 from ninefold.envs.types import Task
 from ninefold.errors import InputError

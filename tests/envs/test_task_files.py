@@ -23,7 +23,7 @@ def test_files_are_read_however_they_were_saved(tmp_path, encoding, newline):
     [
         ('{"question": "q", ', "not JSON"),
         ("[1, 2]", "one JSON object"),
-        ('{"question": "q"}', "needs a key named answer"),
+        ('{"question": "q"}', "needs a column named answer"),
         ('{"question": " ", "answer": "1"}', "`question` must be"),
         ('{"question": "q", "answer": NaN}', "`answer` must be"),
         ('{"question": "q", "answer": "one\\ntwo"}', "must be one line"),

@@ -1,6 +1,6 @@
 import pytest
 
-from ninefold.envs.jsonl import read_rows
+from ninefold.envs.reading.rows import read_rows
 from ninefold.harnesses.conversations import conversation_from_row
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness

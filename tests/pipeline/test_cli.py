@@ -28,7 +28,18 @@ QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(3
         ("data.general=absent.jsonl", "data.general"),
         ("data.general=broken.jsonl", "broken.jsonl, line 31 (row 30)"),
         ("data.coding=good.jsonl", "good.jsonl, row 0"),
-        ("data.sft=good.jsonl", "good.jsonl, line 1 (row 0)"),
+        ("data.sft=broken.jsonl", "broken.jsonl, line 31 (row 30)"),
+        ("data.general=good.jsonl data.columns.answer=result", "data.columns.answer: no file has"),
+        ("data.encoding=klingon", "data.encoding"),
+        ("domains.general.held_out=good.jsonl", "domains.general.held_out: needs a file"),
+        ("data.general=good.jsonl domains.general.held_out=good.jsonl", "too few different rows left"),
+        ("domains.general.env=mine", "domains.general.env: must be one of"),
+        ("grid.domains=[maths]", "grid.domains"),
+        ("grid.efforts=[]", "grid.efforts"),
+        ("+efforts.medium=Try.", "domains.general.experts.medium: needs"),
+        ("stages=[rl]", "stages: must be one of"),
+        ("stages=[mopd]", "domains.general.experts.max.model: is needed"),
+        ("domains.coding.experts.low.model=absent/model", "domains.coding.experts.low.model"),
         ("domains.agents.levels=[99]", "domains.agents.levels"),
         ("harness.sampler.formats=[yaml]", "harness.sampler.formats"),
         ("harness.train=[nobody]", "harness.train"),
@@ -116,8 +127,9 @@ def test_show_prints_what_a_harness_presents(ninefold):
     assert "What is 3 + 1?" in ninefold("show", "harness=sampled", "tasks=q.jsonl", "row=3")[1]
 
 
-def test_check_prints_what_it_read(ninefold):
-    status, output, _ = ninefold("check", f"file={write_jsonl(Path('q.jsonl'), QUESTIONS)}")
+@pytest.mark.parametrize("name", ["q.jsonl", "Tom's sums (2).jsonl", "问题.jsonl", "a,b.jsonl"])
+def test_check_prints_what_it_read(ninefold, name):
+    status, output, _ = ninefold("check", f"file={write_jsonl(Path(name), QUESTIONS)}")
     assert status == 0
     assert [json.loads(line)["data"]["answer"] for line in output.splitlines()] == [str(n + 1) for n in range(30)]
 

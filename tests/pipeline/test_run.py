@@ -108,8 +108,8 @@ def test_every_coding_family_goes_through_every_stage(tmp_path, long_trial):
     own = {"defaults": ["smoke", "_self_"], "domains": domains}
     (tmp_path / "experiment/own.yaml").write_text(f"# @package _global_\n{json.dumps(own)}")
     words = ["--config-dir", ".", "experiment=own", "run_dir=run", "rollout.actors=1", "wandb.mode=disabled"]
-    words += ["~domains.general", "~domains.agents", "data.coding=tasks", "~efforts.high", "~efforts.low"]
-    words += ["~domains.coding.experts.high", "~domains.coding.experts.low", "max_context=4096", "sft.steps=1"]
+    words += ["~domains.general", "~domains.agents", "data.coding=tasks", "grid.efforts=[max]"]
+    words += ["max_context=4096", "sft.steps=1"]
     words += ["budget.tasks=1", "budget.samples=2", "rl.prompts=1", "rl.samples=2", "trajectories.per_expert=1"]
     words += ["mopd.steps=1", "mopd.samples=1", "probe.times=0", "eval.tasks=1", "eval.greedy=false"]
     done = command("run", *words, cwd=tmp_path)

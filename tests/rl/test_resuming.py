@@ -63,9 +63,9 @@ def test_a_sampling_stage_plays_again_only_what_it_lost(tmp_path):
         return [done[rollout.group] for rollout in batch]
 
     assert Batches(tmp_path, 2).play(fresh, play) == done
-    os.truncate(tmp_path / "checkpoints/batch-0-2-2.json", 9)
+    os.truncate(tmp_path / "checkpoints/batch-0-2-3.json", 9)
     assert Batches(tmp_path, 2).play(fresh, play) == done
-    assert played == [0, 1, 2, 3, 4, 2, 3]
+    assert played == [0, 1, 2, 3, 4, 2, 3, 4]
 
 
 @pytest.mark.parametrize("broken", ["init", "log", "finish"])
@@ -79,3 +79,11 @@ def test_wandb_failing_stops_nothing(tmp_path, monkeypatch, broken):
         for step in (1, 2):
             log.step(step, {"loss": 1.0})
     assert [line["step"] for line in read_jsonl(tmp_path / "metrics.jsonl")] == [1, 2]
+
+
+def test_a_full_disk_says_so_and_keeps_the_last_checkpoint(tmp_path):
+    checkpoints = Checkpoints(CheckpointConfig(keep=1), tmp_path)
+    checkpoints.save(1, {"step": 1}, lambda folder: None)
+    with pytest.raises(RunError, match="is full"), run_folder.claimed(tmp_path, {}):
+        checkpoints.save(2, {"step": 2}, lambda folder: Path("/dev/full").write_text("weights"))
+    assert checkpoints.latest()[1]["step"] == 1

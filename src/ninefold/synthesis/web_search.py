@@ -6,7 +6,7 @@ import urllib.request
 from http.client import HTTPException
 
 from ninefold.envs.general.corpus import PASSAGE_CHARACTERS, Passage
-from ninefold.envs.jsonl import check_json
+from ninefold.envs.reading.values import check_json
 from ninefold.errors import InputError, first_line
 
 _MOST_BYTES = 10 << 20

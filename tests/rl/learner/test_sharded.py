@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -78,9 +80,11 @@ def test_a_checkpoint_loads_at_another_world_size(team, kind, saver, tmp_path):
     assert_same_step(*pair)
 
 
-def test_a_lost_rank_stops_the_run_with_a_message(team):
+def test_a_rank_lost_within_a_step_stops_the_run_with_a_message(team):
+    def fatal(*arguments):
+        return os._exit(1) if torch.distributed.get_rank() else LOSS(*arguments)
+
     _, sharded = learners(team, "llama", "adamw")
-    team.cluster.kill(team._ranks[1])
     with pytest.raises(RunError, match="a rank of the learner was lost"):
-        sharded.step(ROWS, LOSS)
+        sharded.step(ROWS, fatal)
     team.dismiss()

@@ -1,0 +1,1 @@
+"""Environments and verifiers that a user writes."""

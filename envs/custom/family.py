@@ -1,0 +1,149 @@
+"""The entries of `envs`, as families of tasks."""
+
+import contextlib
+import copy
+import json
+import numbers
+import random
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ninefold.envs.custom.env import Env
+from ninefold.envs.reading.columns import ANSWER, QUESTION
+from ninefold.envs.reading.values import Row, check_json, first_key, text_field
+from ninefold.envs.shapes import question_of, unpacked
+from ninefold.envs.trial import rehearse
+from ninefold.envs.types import Answer, Environment, Family, Snapshot, Solution, Task, Verdict, key_of
+from ninefold.errors import InputError
+from ninefold.targets import Target, blamed
+
+_GRADERS = ("verifier", "reward")
+
+
+class Custom:
+    """A user's `Env`; or, with none, prompts from a file that are answered in one reply."""
+
+    def __init__(self, name: str, target: Target | None) -> None:
+        self.name = self.domain = name
+        self._target, env = target, target.value if target else Env()
+        if not isinstance(env, Env):
+            raise InputError(f"envs.{name}._target_: must make a subclass of ninefold.Env")
+        self.slow, self.max_level, self.words = env.slow, env.max_level, tuple(env.words)
+        self.most_open = env.most_open
+        self.identity = target and target.identity
+
+    @property
+    def _env(self) -> Env:
+        return self._target.value if self._target else Env()
+
+    def generate(self, rng: random.Random, level: int) -> Task:
+        made = self._env.generate(rng, level)
+        if not isinstance(made, dict) or not isinstance(made.get("prompt"), str):
+            raise TypeError("generate() must return a dict with text in `prompt`")
+        text = json.dumps(made, sort_keys=True)
+        if json.loads(text) != made:
+            raise TypeError("generate() must return only what JSON can hold: no tuples, and keys that are text")
+        check_json(made)
+        return Task(self.name, str(made.get("task_key", text)), made["prompt"], made, level)
+
+    def read(self, row: Row) -> Task:
+        """The task is the row, with `prompt` and `answer` filled in from whatever the file calls them."""
+        row = unpacked(row)
+        # An Env's other columns may be secrets, so it shows only the prompt.
+        shown = {key: row[key] for key in row if not self._target or key in (first_key(row, *QUESTION), "system")}
+        data = json.loads(json.dumps(row, default=str)) | {"prompt": question_of(shown or row)}
+        if (key := first_key(row, *ANSWER)) and row[key] not in (None, ""):
+            data["answer"] = data[key] if isinstance(row[key], dict | list) else text_field(row, key).strip()
+        key = text_field(row, "task_key") if "task_key" in row else key_of(question_of(shown, system=False))
+        return Task(self.name, key, data["prompt"], data)
+
+    def open(self, task: Task) -> Environment:
+        return self._env.open(_as_dict(task))
+
+    def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
+        return _verdict(self._env.verify(_as_dict(task), snapshot))
+
+    def can_solve(self, task: Task | None) -> bool:
+        """For `None`, any task that it generates."""
+        if self._target:
+            return type(self._env).solve is not Env.solve
+        return task is not None and isinstance(task.data.get("answer"), str)
+
+    def solve(self, task: Task, care: float) -> Solution:
+        if not self._target:
+            yield Answer(task.data["answer"])
+            return
+        yield from self._env.solve(_as_dict(task), care)
+        raise TypeError("solve() must end by yielding an Answer")
+
+
+class Regraded:
+    """A family with a user's verifier, or reward function, in place of its own."""
+
+    def __init__(self, family: Family, kind: str, grader: Target) -> None:
+        self._family, self._kind, self._grader = family, kind, grader
+        self.identity = [getattr(family, "identity", None), kind, grader.identity]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._family, name)
+
+    def can_solve(self, task: Task | None) -> bool:
+        """The solver was not written for this grader, so it counts only where it passes."""
+        if hasattr(self._family, "can_solve") and not self._family.can_solve(task):
+            return False
+        with blamed(self._grader.key):
+            try:
+                rehearse(self, task or self._family.generate(random.Random(0), 1))
+            except ValueError:
+                return False
+        return True
+
+    def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
+        if self._kind == "reward" and "reply" not in snapshot:
+            raise InputError(f"{self._grader.key}: {task.env} is not judged on a reply, so give it a `verifier`")
+        return _verdict(self._grader.value(_as_dict(task), snapshot["reply"] if self._kind == "reward" else snapshot))
+
+
+def customized(built_in: Mapping[str, Family], entries: Mapping[str, Any]) -> dict[str, Family]:
+    families = dict(built_in)
+    for name, entry in entries.items():
+        key = f"envs.{name}"
+        if not re.fullmatch(r"[\w-]+", name) or not isinstance(entry, dict) or not entry:
+            raise InputError(f"{key}: needs a plain name, and a `_target_`, a `verifier` or a `reward`")
+        graders = [kind for kind in _GRADERS if kind in entry]
+        own = {part: value for part, value in entry.items() if part not in _GRADERS}
+        if len(graders) > 1:
+            raise InputError(f"{key}: takes a `verifier` or a `reward`, not both")
+        if own and name in built_in:
+            raise InputError(f"{key}: is built in, so it takes only a `verifier` or a `reward`; or choose a new name")
+        if name not in built_in:
+            families[name] = Custom(name, Target(key, own) if own else None)
+        for kind in graders:
+            families[name] = Regraded(families[name], kind, Target(f"{key}.{kind}", entry[kind], called=True))
+    return families
+
+
+def is_custom(family: Family) -> bool:
+    return isinstance(family, Custom | Regraded)
+
+
+def blaming(family: Family, where: str) -> contextlib.AbstractContextManager[None]:
+    """A fault in a user's code is bad input. One in ours keeps its traceback."""
+    return blamed(where) if is_custom(family) else contextlib.nullcontext()
+
+
+def _as_dict(task: Task) -> dict[str, Any]:
+    """A copy, since the rollouts of a group share their task."""
+    return {**copy.deepcopy(task.data), "prompt": task.prompt}
+
+
+def _verdict(given: Any) -> Verdict:
+    score: Any = given.score if isinstance(given, Verdict) else given
+    score = score.item() if getattr(score, "ndim", None) == 0 else score
+    if not (isinstance(score, numbers.Real) and 0 <= float(score) <= 1):
+        raise ValueError(f"a score must be a number from 0 to 1, not {score!r:.40}")
+    reason, correct = (str(given.reason), bool(given.correct)) if isinstance(given, Verdict) else ("", False)
+    return Verdict(float(score), reason or f"scored {float(score):g}", correct)

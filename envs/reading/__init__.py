@@ -1,0 +1,1 @@
+"""Rows from files, folders and the hub, however they were saved."""

@@ -1,0 +1,57 @@
+"""Harness modules that a user writes. A harness holds only their names, so a stored rollout never names any code."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ninefold.envs.custom.methods import tools_of
+from ninefold.envs.types import Tool
+from ninefold.errors import InputError
+from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.state import HarnessState
+from ninefold.targets import Target, blamed
+
+INSTALLED: dict[str, Target] = {}
+"""This process's, by name."""
+
+
+class HarnessModule:
+    """Methods marked with `tool` are offered beside the environment's. `state` is the module's own, for one episode."""
+
+    def prompt(self, state: dict[str, Any], text: str) -> str:
+        """The system prompt, which is written anew for each context."""
+        return text
+
+    def result(self, state: dict[str, Any], text: str) -> str:
+        """What the agent reads after a call, before it is cut to length."""
+        return text
+
+
+def load_modules(entries: Mapping[str, Any]) -> tuple[dict[str, Target], dict[str, float]]:
+    """Each module, and the share of harnesses that get it."""
+    targets, shares = {}, {}
+    for name, entry in entries.items():
+        key, spec = f"harness.modules.{name}", dict(entry) if isinstance(entry, dict) else {}
+        shares[name] = spec.pop("share", 1.0)
+        if not re.fullmatch(r"[A-Za-z_][\w-]{0,63}", name, re.ASCII):
+            raise InputError(f"{key}: needs a plain name")
+        if type(shares[name]) not in (int, float) or not 0 <= shares[name] <= 1:
+            raise InputError(f"{key}.share: must be from 0 to 1")
+        targets[name] = Target(key, spec)
+        if not isinstance(targets[name].value, HarnessModule):
+            raise InputError(f"{key}._target_: must make a subclass of ninefold.HarnessModule")
+        with blamed(key):
+            tools_of(targets[name].value)
+    INSTALLED.update(targets)
+    return targets, shares
+
+
+def module_tools(harness: Harness) -> dict[Tool, str]:
+    """Each with its module's name."""
+    if missing := [name for name in harness.modules if name not in INSTALLED]:
+        raise InputError(f"harness {harness.name}: modules: {missing[0]} is not in harness.modules")
+    return {tool: name for name in harness.modules for tool in tools_of(INSTALLED[name].value)}
+
+
+def at_work(harness: Harness, state: HarnessState) -> Iterator[tuple[HarnessModule, dict[str, Any]]]:
+    return ((INSTALLED[name].value, state.modules.setdefault(name, {})) for name in harness.modules)

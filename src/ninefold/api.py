@@ -1,0 +1,43 @@
+"""The commands, for Python. Overrides are written as on the command line, and bad input raises InputError."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ninefold.composing import compose
+from ninefold.listing import FileConfig, read_file
+from ninefold.results import ResultRow
+
+
+def run(*overrides: str, config_dir: str | Path | None = None) -> list[ResultRow]:
+    """Run the recipe, or go on with it. Returns the rows of `results.json`."""
+    from ninefold import pipeline
+
+    return pipeline.run(_plan(overrides, config_dir))
+
+
+def evaluate(*overrides: str, config_dir: str | Path | None = None) -> list[ResultRow]:
+    """Score `model=` on the held-out tasks."""
+    from ninefold import commands
+    from ninefold.config import Config
+
+    return commands.examine(compose("recipe", Config, overrides, config_dir))
+
+
+def check(*overrides: str, config_dir: str | Path | None = None) -> None:
+    """Validate the config, the data and your environments, and train nothing."""
+    _plan(overrides, config_dir)
+
+
+def read(source: str | Path, *overrides: str) -> list[dict[str, Any]]:
+    """The tasks or conversations in a file, as `ninefold check file=` prints them."""
+    config = compose("plain", FileConfig, overrides)
+    return [json.loads(json.dumps(asdict(item))) for item in read_file(str(source), config.data, config.sandbox)]
+
+
+def _plan(overrides: tuple[str, ...], config_dir: str | Path | None) -> Any:
+    from ninefold.config import Config
+    from ninefold.preflight import prepare
+
+    return prepare(compose("recipe", Config, overrides, config_dir))

@@ -1,0 +1,94 @@
+"""Hydra, for the command line and for the Python API: from overrides to a config, and its errors made plain."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ninefold.errors import InputError, first_line
+from ninefold.targets import search_in
+
+
+def compose(root: str, schema: type, overrides: Sequence[str], config_dir: str | Path | None = None) -> Any:
+    """Leaves alone the Hydra of a program that has its own."""
+    words, outer = register(schema, overrides), GlobalHydra.instance().hydra
+    if config_dir is not None:
+        if not Path(config_dir).is_dir():
+            raise InputError(f"config_dir: there is no folder {str(config_dir)!r}")
+        search_in(config_dir)
+        words.append(f"hydra.searchpath=[{('file://' + str(Path(config_dir).resolve()))!r}]")
+    GlobalHydra.instance().clear()
+    try:
+        with input_errors(), hydra.initialize_config_module("ninefold.configs", version_base="1.3"):
+            return as_object(schema, hydra.compose(root, words))
+    finally:
+        GlobalHydra.instance().hydra = outer
+
+
+def register(schema: type, words: Sequence[str], usage: str = "") -> list[str]:
+    """Stores what the root YAML files ask for, and returns the words to give Hydra.
+
+    Hydra cannot make a new domain, expert or part of a mix itself, so `+domains.…` gets an empty entry to add to.
+    """
+    entries, words = OmegaConf.create(), list(map(_quoted, words))
+    for index, word in enumerate(words):
+        if match := re.match(r"\+\+?(domains\.[^=]+)=(\{?)", word):
+            OmegaConf.update(entries, match[1] if match[2] else match[1].rpartition(".")[0], {})
+            # The entry now has defaults, which a single + would refuse to replace.
+            words[index] = f"++{word.lstrip('+')}"
+    store = ConfigStore.instance()
+    store.store("schema", schema)
+    store.store("usage", {"help": {"header": usage}}, package="hydra")
+    store.store("additions", entries)
+    return words
+
+
+def _quoted(word: str) -> str:
+    """Hydra's grammar would refuse a path with brackets or non-Latin letters, and sweep over one with a comma."""
+    if not (parts := re.fullmatch(r"([+\w.]+=)([^'\"\[{].*)", word)) or "${" in word:
+        return word
+    path = "," in word and os.path.exists(parts[2])
+    try:
+        OverridesParser.create().parse_override(word)
+    except HydraException:
+        path = True
+    return parts[1] + QuotedString(parts[2], Quote.single).with_quotes() if path else word
+
+
+def as_object(schema: type, composed: DictConfig) -> Any:
+    """Merging again catches keys that were forced in with `+`."""
+    return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), OmegaConf.to_container(composed)))
+
+
+@contextlib.contextmanager
+def input_errors() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise InputError(_explain(error)) from error
+
+
+def _explain(error: BaseException) -> str:
+    """Hydra's errors run to several lines, and often keep the key and the reason in their cause."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OmegaConfBaseException) and cause.full_key:
+            unknown = isinstance(cause, AttributeError | KeyError) and "nterpolation" not in type(cause).__name__
+            return f"{cause.full_key}: {'no such key' if unknown else first_line(cause)}"
+        cause = cause.__cause__ or cause.__context__
+    if override := getattr(error, "override", None):
+        return f"cannot read {override!r}; write key=value, and quote an odd value twice: \"key='a (b)'\""
+    options = getattr(error, "options", None)
+    return f"{first_line(error)}; choose from {', '.join(options)}" if options else str(error)

@@ -1,0 +1,85 @@
+"""The domains and efforts that a run has."""
+
+import logging
+import re
+from dataclasses import replace
+
+from ninefold.config import Config
+from ninefold.errors import InputError
+from ninefold.rl.domain import ExpertConfig
+from ninefold.rl.policy.base import Base, from_pretrained
+from ninefold.rl.policy.model import carried, skeleton
+
+_log = logging.getLogger(__name__)
+
+
+def narrowed(config: Config) -> Config:
+    """The config with only the cells that `grid` chooses, and an expert for each."""
+    domains, efforts = _chosen(config, "domains"), _chosen(config, "efforts")
+    for name, weight in config.mopd.domain_weights.items():
+        if name not in config.domains or not 1 <= weight <= 1000:
+            raise InputError(f"mopd.domain_weights.{name}: needs a domain in `domains`, and a weight from 1 to 1000")
+    for name in ("general", "agents", "coding"):
+        if getattr(config.data, name) is not None and name not in domains:
+            raise InputError(f"data.{name}: there is no such domain in this run")
+    for name in domains:
+        if unknown := config.domains[name].experts.keys() - config.efforts.keys():
+            raise InputError(f"domains.{name}.experts.{min(unknown)}: is not in `efforts`; grid.efforts leaves one out")
+    cells = {name: {effort: _expert(config, name, effort) for effort in efforts} for name in domains}
+    weights = {name: weight for name, weight in config.mopd.domain_weights.items() if name in domains}
+    return replace(
+        config,
+        domains={name: replace(config.domains[name], experts=experts) for name, experts in cells.items()},
+        efforts={effort: config.efforts[effort] for effort in efforts},
+        mopd=replace(config.mopd, domain_weights=weights),
+    )
+
+
+def given_experts(config: Config, student: Base) -> dict[tuple[str, str], Base]:
+    """Those that name a `model`. They run in the student's place, so they must have its shape and its tokens."""
+    given: dict[tuple[str, str], Base] = {}
+    for name, domain in config.domains.items():
+        for effort, expert in domain.experts.items():
+            key = f"domains.{name}.experts.{effort}.model"
+            if expert.model is None:
+                if config.lora.rank and "experts" in config.stages and any(cell[0] == name for cell in given):
+                    raise InputError(f"{key}: is needed, since LoRA cannot go on from a given expert")
+                continue
+            try:
+                given[name, effort] = own = from_pretrained(expert.model)
+            except InputError as error:
+                raise InputError(f"{key}: {str(error).removeprefix('model: ')}") from error
+            if own.codec.tokenizer.get_vocab() != student.codec.tokenizer.get_vocab():
+                raise InputError(f"{key}: its vocabulary differs from that of model={config.model}")
+            if _shape(own) != _shape(student):
+                raise InputError(f"{key}: its architecture differs from that of model={config.model}")
+    return given
+
+
+def _shape(base: Base) -> list[object]:
+    sizes = {name: weight.shape for name, weight in carried(skeleton(base.config)).items()}
+    return [
+        sizes,
+        *(getattr(base.config, key, None) for key in ("model_type", "num_attention_heads", "rope_parameters")),
+    ]
+
+
+def _chosen(config: Config, key: str) -> list[str]:
+    every, chosen = getattr(config, key), getattr(config.grid, key)
+    names = list(every if chosen is None else chosen)
+    if not names or len(set(names)) < len(names) or not set(names) <= set(every):
+        raise InputError(f"grid.{key}: needs one or more of {', '.join(every) or f'`{key}`'}, each once")
+    # Names go into the names of folders, with a hyphen between them.
+    if odd := [name for name in names if not re.fullmatch(r"\w{1,40}", name)]:
+        raise InputError(f"{key}.{odd[0]}: a name must be up to 40 letters, digits and underscores")
+    return names
+
+
+def _expert(config: Config, domain: str, effort: str) -> ExpertConfig:
+    if own := config.domains[domain].experts.get(effort):
+        return own
+    for name, other in config.domains.items():
+        if effort in other.experts:
+            _log.info("domains.%s.experts.%s is not set, so it has the schedule of %s's", domain, effort, name)
+            return replace(other.experts[effort], model=None)
+    raise InputError(f"domains.{domain}.experts.{effort}: needs `steps` and `tau`")

@@ -1,0 +1,90 @@
+"""The rows of a user's files, and an account of every one that is left out."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from ninefold.envs.general.corpus import documents
+from ninefold.envs.sources import Split, split_of
+from ninefold.envs.task_files import is_harbor
+from ninefold.envs.types import Task, key_of
+from ninefold.harnesses.conversations import Conversation
+from ninefold.rl.disk import digest_files
+
+T = TypeVar("T")
+_ROWS_NAMED = 5
+_log = logging.getLogger(__name__)
+
+
+class Table(Generic[T]):
+    def __init__(self, key: str, source: str, rows: Sequence[T]) -> None:
+        """`key` is the setting that names `source`."""
+        self.key, self.source, self._rows = key, source, rows
+        self._left_out: set[int] = set()
+
+    def __iter__(self) -> Iterator[T]:
+        return (row for _, row in self.numbered())
+
+    def numbered(self) -> Iterator[tuple[int, T]]:
+        return ((number, row) for number, row in enumerate(self._rows) if number not in self._left_out)
+
+    def leave_out(self, unwanted: Callable[[int, T], bool], reason: str) -> None:
+        if numbers := [number for number, row in self.numbered() if unwanted(number, row)]:
+            self._left_out.update(numbers)
+            self.warn(numbers, f"{reason}, so left out")
+
+    def warn(self, numbers: Sequence[int], fact: str) -> None:
+        named = ", ".join(map(str, numbers[:_ROWS_NAMED])) + ", ..." * (len(numbers) > _ROWS_NAMED)
+        _log.warning("%s: %d of %d rows %s (row %s)", self.source, len(numbers), len(self._rows), fact, named)
+
+    def digest(self) -> str:
+        """Of what was read, so that saving a file another way redoes nothing."""
+        total = hashlib.sha256()
+        for row in self:
+            total.update(repr(row).encode())
+        return total.hexdigest()
+
+
+class TaskTable(Table[Task]):
+    def __init__(self, key: str, source: str, rows: Sequence[Task], whole: Split | None) -> None:
+        """The `whole` table may be on one side. Otherwise each task's key decides."""
+        super().__init__(key, source, rows)
+        self._sides = [whole or split_of(task.key) for task in rows]
+
+    def side(self, split: Split) -> list[Task]:
+        return [task for number, task in self.numbered() if self._sides[number] == split]
+
+    def is_trained(self, number: int) -> bool:
+        return self._sides[number] == "train"
+
+    def digest(self) -> str:
+        corpora = {task.data["corpus"] for task in self if task.env == "research" and "corpus" in task.data}
+        files = [file for folder in corpora for file in documents(Path(folder))]
+        return super().digest() + digest_files(
+            [*files, *Path(self.source).rglob("*")] if is_harbor(self.source) else files
+        )
+
+
+def count_repeats(table: Table[T], key: Callable[[T], object]) -> None:
+    """They are kept: a repeated task falls on the same side of the split as its first."""
+    first: dict[object, T] = {}
+    repeats = [(number, row) for number, row in table.numbered() if first.setdefault(key(row), row) is not row]
+    if repeats:
+        table.warn([number for number, _ in repeats], "repeat an earlier one, and are kept")
+    if differing := [number for number, row in repeats if _answer(row) != _answer(first[key(row)])]:
+        table.warn(differing, "give a repeated question another answer")
+
+
+def leave_out_overlap(tables: Iterable[TaskTable], conversations: Table[Conversation] | None) -> None:
+    """Nothing trains on what any file holds out."""
+    reason, held = "are also in the evaluation set", {task.key for table in tables for task in table.side("held_out")}
+    for table in tables:
+        table.leave_out(lambda number, task: task.key in held and table.is_trained(number), reason)  # noqa: B023
+    if conversations:
+        conversations.leave_out(lambda _, talk: key_of(talk.messages[0].text) in held, reason)
+
+
+def _answer(row: object) -> object:
+    return row.data.get("answer") if isinstance(row, Task) else None

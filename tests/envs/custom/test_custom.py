@@ -1,0 +1,101 @@
+import contextlib
+import json
+import pickle
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from ninefold import Call, ToolError
+from ninefold.envs.catalog import families
+from ninefold.envs.sandboxes.shells import SandboxConfig
+from ninefold.envs.trial import rehearse
+from ninefold.harnesses.modules import load_modules
+from support import HERMES, ONE_CELL, Seat, write_jsonl
+
+OWN = ["experiment=smoke", *ONE_CELL, "domains.general.env=own", "domains.general.levels=[1]"]
+OWN += ["domains.general.sft_levels=[1]", "domains.general.max_reply_tokens=null"]
+
+
+def family(**entry):
+    return families(SandboxConfig(), custom={"own": entry})["own"]
+
+
+def test_a_methods_signature_declares_its_tool_and_the_family_travels():
+    own = pickle.loads(pickle.dumps(family(_target_="own_code.Tally")))
+    (add,) = own.open(task := own.generate(random.Random(0), 1)).tools
+    assert (add.description, add.optional) == ("Add to the total.", ("note",))
+    assert add.parameters == {"amount": {"type": "integer"}, "note": {"type": "string"}}
+    rehearse(own, task, pausing=True)
+
+
+@pytest.mark.parametrize(
+    ("override", "complaint"),
+    [
+        ("fault=unseeded", "all its randomness from `rng`"),
+        ("fault=constant", "too few different tasks"),
+        ("fault=set", "does not survive JSON"),
+        ("fault=typo", "KeyError: 'totl' (own_code.py, line"),
+        ("fault=lax", "doing nothing passes"),
+        ("fault=strict", "its own solution fails"),
+        ("fault=large", "from 0 to 1, not 7"),
+        ("fault=silent", "must end by yielding an Answer"),
+        ("colour=red", "unexpected keyword argument 'colour'"),
+        ("_target_=own_code.Taly", "own_code.py has no Taly"),
+        ("_target_=absent.Tally", "there is no module absent"),
+        ("_target_=broken.Tally", "No module named 'nothing' (broken.py, line 1)"),
+        ("_target_=own_code.Pedometer", "subclass of ninefold.Env"),
+    ],
+)
+def test_check_names_the_fault_in_a_users_environment(ninefold, override, complaint):
+    Path("broken.py").write_text("import nothing")
+    status, _, errors = ninefold("check", *OWN, "+envs.own._target_=own_code.Tally", f"++envs.own.{override}")
+    assert (status, errors.count("\n")) == (2, 1)
+    assert "envs.own" in errors
+    assert complaint in errors
+
+
+def test_a_reward_function_and_a_verifier_grade_responses(ninefold):
+    def rewards(responses, *words):
+        write_jsonl(Path("r.jsonl"), [{"task": 0, "response": response} for response in responses])
+        output = ninefold("score", "tasks=t.csv", "responses=r.jsonl", *words)[1]
+        return [json.loads(line)["reward"] for line in output.splitlines()]
+
+    Path("t.csv").write_text("Question,Answer\nhello,7\n")
+    reward = ["env=own", "+envs.own.reward._target_=own_code.shouting", "+envs.own.reward.weight=0.5"]
+    assert rewards(["HELLO", "7"], *reward) == [0.5, 0]
+    assert rewards(["Answer: 7", "7"], "+envs.reasoning.verifier._target_=own_code.exact") == [1, 0]
+
+
+@pytest.mark.parametrize("more", [{}, {"answer": "not shouted"}])
+def test_prompts_with_no_passing_answers_can_have_rl_and_no_cold_start(ninefold, more):
+    write_jsonl(Path("t.jsonl"), [{"prompt": f"say {n}"} | more for n in range(30)])
+    words = ["check", *OWN, "+envs.own.reward._target_=own_code.shouting", "data.general=t.jsonl"]
+    assert "leave sft out of `stages`" in ninefold(*words)[2]
+    assert ninefold(*words, "stages=[experts]")[0] == 0
+
+
+def test_a_harness_module_has_its_say_its_tools_and_its_state():
+    load_modules({"pedometer": {"_target_": "own_code.Pedometer"}})
+    seat = Seat(replace(HERMES, modules=("pedometer",)))
+    assert "steps() - How many calls you have made." in seat.context
+    assert "Your calls are counted.\n\nGo." in seat.context
+    assert [seat.call("steps"), seat.call("absent"), seat.call("steps")][::2] == ["0", "2"]
+    assert seat.state.modules == {"pedometer": {"calls": 3}}
+
+
+def test_an_mcp_server_backs_an_environment_and_a_pause_replays_its_calls():
+    own = family(_target_="own_code.Notes")
+    rehearse(own, task := own.generate(random.Random(0), 1), pausing=True)
+    with contextlib.closing(own.open(task)) as env:
+        assert [tool.name for tool in env.tools] == ["keep", "luck"]
+        with pytest.raises(ToolError, match="text"):
+            env.call(Call("keep"))
+        assert env.call(Call("keep", {"text": "a"})) == "2 kept"
+        env.restore(env.snapshot())
+        assert env.call(Call("keep", {"text": "b"})) == "3 kept"
+        env.call(Call("luck"))
+        env.restore(env.snapshot())
+        with pytest.raises(RuntimeError, match="luck gave another result"):
+            env.call(Call("luck"))

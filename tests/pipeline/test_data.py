@@ -1,0 +1,30 @@
+import logging
+
+from ninefold.preflight import prepare
+from support import ONE_CELL, compose, write_jsonl
+
+
+def questions(numbers):
+    return [{"question": f"What is {n} + 1?", "answer": n + 1} for n in numbers]
+
+
+def test_long_rows_repeats_and_overlap_are_counted(tmp_path, caplog):
+    long = {"question": " ".join(map(str, range(400))), "answer": 1}
+    rows = [*questions(range(40)), long, *questions([5]), {"question": "what is 6 + 1? ", "answer": 8}]
+    words = [f"data.general={write_jsonl(tmp_path / 'train.jsonl', rows)}"]
+    words += [f"domains.general.held_out={write_jsonl(tmp_path / 'test.jsonl', questions([0, 1, 90]))}"]
+    words += [f"data.sft={write_jsonl(tmp_path / 'sft.jsonl', [*questions([90, 91]), long])}"]
+    with caplog.at_level(logging.WARNING):
+        plan = prepare(compose(*ONE_CELL, *words))
+    assert [message.removeprefix(f"{tmp_path}/") for message in caplog.messages] == [
+        "train.jsonl: 2 of 43 rows repeat an earlier one, and are kept (row 41, 42)",
+        "train.jsonl: 1 of 43 rows give a repeated question another answer (row 42)",
+        "train.jsonl: 2 of 43 rows are also in the evaluation set, so left out (row 0, 1)",
+        "sft.jsonl: 1 of 3 rows are also in the evaluation set, so left out (row 0)",
+        "sft.jsonl: 1 of 3 rows need more than max_context=512 tokens, so left out (row 2)",
+        "train.jsonl: 1 of 43 rows need more than max_context=512 tokens, so left out (row 40)",
+    ]
+    (listed,) = plan.domains["general"].source.sources
+    assert [int(task.data["answer"]) for task in listed.train] == [*range(3, 41), 6, 8]
+    assert [task.data["answer"] for task in listed.held_out] == ["1", "2", "91"]
+    assert [talk.messages[1].text for talk in plan.data.conversations] == ["92"]

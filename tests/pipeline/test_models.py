@@ -1,0 +1,64 @@
+"""Models of other kinds, from a folder."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+import ninefold
+from ninefold.rl.mx import fake_quantize
+from ninefold.rl.policy.checkpoint import load_weights
+from support import ONE_CELL, codec, make_policy, model_config, random_weights, read_jsonl
+
+
+def saved(folder, model, template=True):
+    tokenizer = copy.deepcopy(codec().tokenizer)
+    tokenizer.chat_template = tokenizer.chat_template if template else None
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return f"model={folder}"
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gpt_oss", "gpt2"])
+def test_a_step_of_sft_and_one_of_rl(family, tmp_path, ray_instance):
+    model = AutoModelForCausalLM.from_config(model_config(family, codec().vocabulary_size))
+    words = ["experiment=smoke", saved(tmp_path / "model", model, template=family != "gpt2"), f"run_dir={tmp_path}/run"]
+    words += [*ONE_CELL, "stages=[sft,experts]", "domains.general.experts.max.steps=1", "wandb.mode=disabled"]
+    words += ["sft.steps=25", "probe.times=0", "eval.greedy=false"]
+    ninefold.run(*words, "budget.tasks=4", "rl.prompts=4", "rl.samples=16", "domains.general.sft_batch=4")
+    (step,) = (m for m in read_jsonl(tmp_path / "run/metrics.jsonl") if "tau" in m)
+    assert step["engine_gap"] < 0.05
+    before, after = (load_weights(*tmp_path.glob(f"run/stages/{name}-*/model")) for name in ("sft", "expert"))
+    assert any(not torch.equal(before[name], after[name]) for name in before)
+
+
+@pytest.mark.parametrize(("family", "name"), [("gpt2", "transformer.h.0.mlp.c_fc.weight"), ("gpt_oss", "down_proj")])
+def test_a_transposed_weight_is_quantised_along_its_inputs(family, name):
+    policy, masters = make_policy(family), random_weights(model_config(family))
+    name = next(key for key in masters if key.endswith(name))
+    assert torch.equal(policy.parameters[name].mT.float(), fake_quantize(masters[name].mT.contiguous(), "mxfp4"))
+    assert all(torch.equal(policy.parameters[key].float(), masters[key]) for key in masters if key.endswith("bias"))
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "bert"])
+def test_a_model_with_an_encoder_is_refused(family, tmp_path):
+    sizes = {
+        "hidden_size": 48,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 16,
+        "vocab_size": 64,
+        "decoder_layers": 1,
+    }
+    model = saved(tmp_path, AutoModel.from_config(AutoConfig.for_model(family, **sizes)), template=False)
+    with pytest.raises(ninefold.InputError, match=f"model: {family} is not a decoder-only"):
+        ninefold.check("experiment=smoke", *ONE_CELL, model)
+
+
+def test_a_teacher_of_another_shape_is_refused(tmp_path):
+    student, teacher = (
+        saved(tmp_path / str(n), AutoModelForCausalLM.from_config(model_config("llama", 4096, num_hidden_layers=n)))
+        for n in (1, 2)
+    )
+    with pytest.raises(ninefold.InputError, match=r"experts\.max\.model: its architecture differs"):
+        ninefold.check("experiment=smoke", *ONE_CELL, student, f"domains.general.experts.max.{teacher}")
