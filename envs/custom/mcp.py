@@ -77,7 +77,7 @@ class _Connection:
                     cause = cause.exceptions[0]
                 name = env._url or " ".join(map(str, env._command))
                 errors.seek(0)
-                *_, reason = str(cause), *errors.read().strip().splitlines()
+                reason = errors.read().strip().rpartition("\n")[2] or cause
                 raise ConnectionError(f"the MCP server `{name}` does not answer: {reason}") from error
             self.close = stack.pop_all().close
 
