@@ -37,6 +37,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 2**31 - 1)
 
 
+def return_freed_memory() -> None:
+    """Between stages, whose tensors are of other sizes and would not fit the holes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def padded(count: int, *, least: int = 8) -> int:
     """`count` rounded up by at most a sixteenth. On a CPU, each new shape of a bf16 product compiles a new kernel."""
     step = max(least, 1 << max(count.bit_length() - 5, 0))

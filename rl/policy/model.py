@@ -106,7 +106,7 @@ class Policy:
         self.version = version
 
     def release(self) -> None:
-        """Let go of the weights, until `adopt` brings others."""
+        """Let go of the weights, until `adopt` or `load` brings others."""
         self._bind(torch.empty_like(self.flat, device="meta"))
 
     def _bind(self, flat: Tensor) -> None:
@@ -115,6 +115,8 @@ class Policy:
         self.network.bind(self._leaves)
 
     def load(self, masters: Weights) -> None:
+        if self.flat.is_meta:
+            self._bind(torch.empty_like(self.flat, device=self.device))
         for name, parameter in self.parameters.items():
             parameter.copy_(self._rounded(name, masters[name]))
         self.version += 1

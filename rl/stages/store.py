@@ -15,6 +15,7 @@ from ninefold import interrupts
 from ninefold.errors import InputError
 from ninefold.rl import resuming
 from ninefold.rl.disk import digest_files, flush, write_atomically
+from ninefold.rl.policy.hardware import return_freed_memory
 from ninefold.rl.tracking import METRICS
 
 FORMAT = 1
@@ -50,6 +51,7 @@ class Store:
             path.mkdir(parents=True, exist_ok=True)
             for stale in _outputs(path):
                 shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+            return_freed_memory()
             start = time.perf_counter()
             build(path)
             files = [file for output in _outputs(path) for file in (output, *output.rglob("*"))]

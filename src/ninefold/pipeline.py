@@ -1,5 +1,6 @@
 """The recipe: which stages there are, and what each depends on."""
 
+import gc
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -23,6 +24,7 @@ from ninefold.rl.disk import digest_files
 from ninefold.rl.policy.base import Base
 from ninefold.rl.policy.checkpoint import save_checkpoint
 from ninefold.rl.policy.export import describe_efforts, export
+from ninefold.rl.policy.hardware import return_freed_memory
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.stages.budgeting import run_budgets
 from ninefold.rl.stages.expert import run_expert, schedule
@@ -234,8 +236,10 @@ class _Recipe:
         def build(folder: Path) -> None:
             spec, packed = self._plan.spec, self._config.export.format == "mxfp4"
             bench, source = self._bench, _model(student)
+            _make_room(bench)
             if bench.lora:
                 save_checkpoint(source := folder / "merged", spec.config, bench.weights(_model(student)), bench.codec)
+            _make_room(bench)
             export(source, folder / "model", quantized=spec.quantize, packed=packed)
             shutil.rmtree(folder / "merged", ignore_errors=True)
             prompt = bench.rotation.draw(seeds.stream(bench.seed, "export")).prompt
@@ -257,9 +261,10 @@ class _Recipe:
         config, folders = self._config, {cell: _model(expert) for cell, expert in (experts or {}).items()}
 
         def build(folder: Path) -> None:
-            bench = (
-                replace(self._bench, policy=Policy(replace(self._plan.spec, quantize=False))) if served else self._bench
-            )
+            bench = self._bench
+            if served:
+                _make_room(bench)
+                bench = replace(bench, policy=Policy(replace(self._plan.spec, quantize=False)))
             bench.policy.load(bench.weights(_model(model)))
             teachers = Teachers(folders, bench.policy.spec, bench.codec, 1, bench.weights) if folders else None
             save_exams(folder, evaluate(bench.saving(folder), config.eval, cells, teachers=teachers, **options))
@@ -275,6 +280,13 @@ class _Recipe:
 
     def _tasks(self, domains: list[str]) -> list[Any]:
         return [self._bench.domains[domain].task_settings() for domain in dict.fromkeys(domains)]
+
+
+def _make_room(bench: Workbench) -> None:
+    """For a whole model in fp32. Earlier stages' teachers and learners may linger in reference cycles."""
+    bench.policy.release()
+    gc.collect()
+    return_freed_memory()
 
 
 def _model(artifact: Artifact) -> Path:
