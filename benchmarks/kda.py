@@ -4,6 +4,7 @@ import functools
 import json
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +46,8 @@ def main() -> None:
                 for x in torch.randn(1, 512, WIDTH).split([511, 1], 1):
                     kda(x, cache=cache), mla(x, cache=cache)
                 read += 512
-        first, second = cache.layers
+        layers: Any = cache.layers
+        first, second = layers
         best = min(map(functools.partial(seconds, kda), torch.randn(3, 1, length, WIDTH)))
         sizes = {
             "kda_cache_kb": kilobytes(first.recurrent_states[0], first.conv_states[0]),
