@@ -57,13 +57,13 @@ def task_maker(source: str | Path, families: Families) -> Callable[[Row], Task]:
 def task_from_row(row: Row, families: Families = FAMILIES, folder: Path = Path()) -> Task:
     if "env" in row and "data" in row:
         return _rehearsed(_whole_task(row, families), families)
-    if row.get("entry_point") or row.get("test_list"):
+    if row.get("entry_point") is not None or row.get("test_list") is not None:
         # A row that only CPython can run is still a task. Its responses are reported when they cannot be judged.
-        task = from_humaneval(row) if row.get("entry_point") else from_mbpp(row)
+        task = from_mbpp(row) if row.get("entry_point") is None else from_humaneval(row)
         with contextlib.suppress(Unjudgeable):
             _rehearsed(task, families)
         return task
-    if row.get("brief"):
+    if row.get("brief") is not None:
         return _rehearsed(_writing_task(row), families)
     question, answer = question_of(row := unpacked(row)), answer_of(row)
     if row.get("corpus"):

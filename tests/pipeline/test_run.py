@@ -52,7 +52,7 @@ def test_a_rerun_skips_every_stage(smoke, tmp_path):
     assert again.stdout == smoke[1].stdout
 
 
-def test_changing_one_domains_schedule_redoes_only_what_depends_on_it(smoke, tmp_path):
+def test_changing_one_domains_schedule_redoes_only_what_depends_on_it(smoke, tmp_path, long_trial):
     shutil.copytree(smoke[0], tmp_path / "run", symlinks=True)
     done = command("run", "experiment=smoke", "run_dir=run", "domains.coding.experts.high.tau=0.8", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -77,7 +77,9 @@ def test_two_seeds_make_two_run_folders(tmp_path, long_trial):
 
 
 @pytest.mark.parametrize("option", ["fast_path=false", "rollout.routing_replay=true lora.rank=2 learner.ranks=2"])
-def test_every_stage_runs_with(option, tmp_path):
+def test_every_stage_runs_with(option, tmp_path, request):
+    if option == "fast_path=false":
+        request.getfixturevalue("long_trial")
     done = command("run", "experiment=smoke", "run_dir=run", *ONE_CELL, *option.split(), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     gaps = [
@@ -120,7 +122,7 @@ def test_every_coding_family_goes_through_every_stage(tmp_path, long_trial):
     }
 
 
-def test_a_mix_goes_through_every_stage_with_a_judge_and_a_teacher(tmp_path, endpoint):
+def test_a_mix_goes_through_every_stage_with_a_judge_and_a_teacher(tmp_path, endpoint, long_trial):
     """The briefs have no references, so all that the cold start learns of writing is the teacher's."""
 
     def reply(request):

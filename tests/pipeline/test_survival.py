@@ -97,7 +97,9 @@ def test_a_signal_a_damaged_checkpoint_a_lost_actor_and_a_kill(smoke, tmp_path):
     kill_actors(run)
     run.until(lambda: "] mopd" in run.log)
     run.until(lambda: list(run.folder.glob("stages/mopd-*/checkpoints/step-*")), 0.002)
-    run.end(signal.SIGKILL)
+    # The long trials wait for Ray's helpers to follow, which takes a minute.
+    run.process.kill()
+    run.process.wait()
     assert "A rollout actor is replaced" in run.log
     assert_ends_as(Run(tmp_path), smoke[0])
 

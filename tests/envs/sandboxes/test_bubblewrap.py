@@ -89,7 +89,10 @@ def test_the_disk_fills_up_wherever_it_is_written(sandbox):
 def test_folders_links_and_modes_outlast_a_command(sandbox):
     sandbox.exec("mkdir empty; echo 'echo ran' >run; chmod +x run; ln -s run link; echo lost >/tmp/file")
     sandbox.write({"other": "text"})
-    assert sandbox.exec("./link; ls -d empty; ls /tmp; echo error >/dev/stderr").output == "ran\nempty\nerror\n"
+    assert (
+        sandbox.exec("./link; ls -d empty; find /tmp -maxdepth 1 -type f; echo error >/dev/stderr").output
+        == "ran\nempty\nerror\n"
+    )
 
 
 def survivors(mark):

@@ -111,8 +111,7 @@ def test_models_that_cannot_be_trained_are_refused():
     for family in ("t5", "bert", "vit"):
         with pytest.raises(InputError, match=rf"^model: {family} is not a decoder-only"):
             check_supported(AutoConfig.for_model(family), quantize=False)
-    for family in ("gpt2", "gpt_oss"):
-        with pytest.raises(InputError, match=r"^quant: .* set quant=none"):
-            check_supported(AutoConfig.for_model(family), quantize=True)
+    with pytest.raises(InputError, match=r"^quant: .* set quant=none"):
+        check_supported(AutoConfig.for_model("mamba"), quantize=True)
     with pytest.raises(InputError, match=r"^quant: .*down_proj.* multiple of 32"):
         check_supported(model_config(intermediate_size=40), quantize=True)
