@@ -6,11 +6,11 @@ model: k3_mini
 # With four narrow heads, or fewer short chains to practise on, the cold start does not learn the arithmetic in time.
 scratch: {layers: 4, heads: 2, head_width: 32, layers_per_block: 2, attention_latent: 32, expert_latent: 32, dense_width: 64}
 domains:
-  general: {sft_levels: [1, 1, 2, 2, 3, 4, 5], sft_batch: 40, experts: {max: {steps: 35}, high: {steps: 45}}}
-  agents: {experts: {max: {steps: 70}}}
+  general: {sft_levels: [1, 1, 2, 2, 3, 4, 5], sft_batch: 40}
+  agents: {experts: {max: {steps: 80}}}
   coding: {experts: {max: {steps: 50}}}
 export: {format: dequantized}
-sft: {steps: 2100, optim: {per_head: true, qk_clip: 100, balance: true}}
+sft: {optim: {per_head: true, qk_clip: 100, balance: true}}
 rl: {optim: {lr: 1e-3, per_head: true, qk_clip: 100}}
-warmup: {steps: 300, optim: {per_head: true, qk_clip: 100}}
-mopd: {steps: 100, optim: {per_head: true, qk_clip: 100}}
+warmup: {optim: {per_head: true, qk_clip: 100}}
+mopd: {optim: {per_head: true, qk_clip: 100}}
