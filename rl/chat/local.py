@@ -10,7 +10,7 @@ from ninefold.rl.chat.types import Ask, ChatConfig, parsed, spelt
 from ninefold.rl.policy.base import from_pretrained
 from ninefold.rl.policy.decoder import is_hybrid, why_not_covered
 from ninefold.rl.policy.hardware import choose_device, choose_precision
-from ninefold.rl.policy.model import Policy, PolicySpec, check_supported
+from ninefold.rl.policy.model import Policy, PolicySpec
 from ninefold.rl.rollout.cache import TreeCache
 from ninefold.rl.rollout.engine import Engine, Request
 from ninefold.rl.rollout.hybrid_cache import HybridCache
@@ -25,7 +25,6 @@ class LocalChat:
         """Weights are loaded at the first question."""
         assert config.model
         self._base, self._device = from_pretrained(config.model), choose_device(device)
-        check_supported(self._base.config, quantize=False)
         self._codec, self._known = self._base.codec, set(MARKERS) - set(self._base.new_markers)
         self._lock = threading.Lock()
         self._window = min(config.max_context, getattr(self._base.config, "max_position_embeddings", 1 << 30))

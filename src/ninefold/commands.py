@@ -59,8 +59,8 @@ def _save_base(config: Config, folder: Path) -> None:
         raise InputError(f"save_base: {folder} exists already")
     # The servers and the cluster need not be up yet: this is what they start on.
     rollout = RolloutConfig(actors=1, cache_megabytes=config.rollout.cache_megabytes)
-    alone = replace(config, rollout=rollout, learner=LearnerConfig(), placement=PlacementConfig())
-    plan = prepare(replace(alone, ray=RayConfig()))
+    alone = replace(config, rollout=rollout, learner=LearnerConfig(), placement=PlacementConfig(), ray=RayConfig())
+    plan = prepare(alone)
     (policy := Policy(plan.spec)).load(plan.base.weights())
     try:
         write_served(folder, policy, plan.base.codec)

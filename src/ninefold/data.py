@@ -34,7 +34,7 @@ class Part(NamedTuple):
     family: Family
     config: PartConfig
     tables: list[TaskTable]
-    """None for generated tasks; otherwise the file, and perhaps one for evaluation."""
+    """Empty for generated tasks; otherwise the file, and perhaps one for evaluation."""
 
 
 class Data:

@@ -42,10 +42,7 @@ def run(plan: Plan) -> list[ResultRow]:
         recipe, stages = _Recipe(plan, bench), plan.config.stages
         cold = "sft" in stages
         start = recipe.sft() if cold else recipe.base()
-        trained = {
-            domain for domain, effort in bench.cells if "experts" in stages and (domain, effort) not in plan.given
-        }
-        budgets = {domain: recipe.budgets(domain, start) for domain in bench.domains if domain in trained}
+        budgets = {domain: recipe.budgets(domain, start) for domain in bench.domains if plan.trained(domain)}
         if plan.placement.chains > 1:
             bench.dismiss()
             _train_chains_together(plan, cluster, start, budgets)
@@ -89,13 +86,13 @@ def _rows(plan: Plan, exams: list[tuple[str, Artifact]], budgets: dict[str, Arti
 
 
 def _count_stages(plan: Plan) -> int:
-    stages, domains, efforts = plan.config.stages, plan.config.domains, plan.config.efforts
-    trained = [name for name in domains for e in efforts if "experts" in stages and (name, e) not in plan.given]
-    experts, students = len(trained) + len(plan.given), len({"warmup", "mopd"} & set(stages))
+    stages, domains = plan.config.stages, plan.config.domains
+    trained = list(map(plan.trained, domains))
+    experts, students = sum(trained) + len(plan.given), len({"warmup", "mopd"} & set(stages))
     cold = bool(plan.data.text) + len(domains) * bool(plan.teacher)
     # Each model is also examined, and each domain's budgets are measured on both sides of the split.
     models = 1 + experts + students + bool(students or experts < 2)
-    return cold + 2 * models + 2 * len(set(trained)) + experts * ("warmup" in stages)
+    return cold + 2 * models + 2 * sum(map(bool, trained)) + experts * ("warmup" in stages)
 
 
 def _train_chains_together(plan: Plan, cluster: Cluster, sft: Artifact, budgets: dict[str, Artifact]) -> None:

@@ -40,6 +40,11 @@ class Plan:
     given: dict[Cell, Base]
     """Experts that exist already."""
 
+    def trained(self, domain: str) -> int:
+        """How many of its experts this run trains."""
+        own = ((domain, effort) not in self.given for effort in self.config.efforts)
+        return sum(own) if "experts" in self.config.stages else 0
+
     def cluster(self) -> Cluster:
         on_gpu = self.spec.device == "cuda"
         return Cluster(self.config.ray, gpus_for_ray(self.config.placement, "cuda") if on_gpu else None)
