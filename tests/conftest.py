@@ -29,6 +29,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(shared.replace("source", "smoke")))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Random weights must not depend on which tests a worker ran before."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def thorough(request):
     return request.config.getoption("--thorough")

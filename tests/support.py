@@ -103,7 +103,8 @@ def codec():
 def as_a_user(home, **variables):
     """Options for a process whose user has no wandb login and no model hub."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "RAY_"))}
-    env |= {"HOME": str(home), "HF_HUB_OFFLINE": "1", **variables}
+    # Each new home would compile the kernels again.
+    env |= {"HOME": str(home), "XDG_CACHE_HOME": str(ROOT / ".test_cache"), "HF_HUB_OFFLINE": "1", **variables}
     return {"cwd": home, "env": env, "stdin": subprocess.DEVNULL, "text": True}
 
 

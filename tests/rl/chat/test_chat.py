@@ -56,6 +56,6 @@ def test_a_local_model_is_held_to_the_choices_and_to_its_context(tmp_path, famil
     AutoModelForCausalLM.from_config(model_config(family, byte_codec().vocabulary_size)).save_pretrained(tmp_path)
     byte_codec().tokenizer.save_pretrained(tmp_path)
     choices = ("A: 1", "A: 2", "none of these")
-    asks = [Ask("", (("Well?",),), 2, 1.0, seed, choices) for seed in range(30)]
+    asks = [Ask("", (("Well?",),), 2, 1.0, seed, choices) for seed in range(60)]
     *replies, long = connect(ChatConfig(str(tmp_path), max_context=64), "").answer([*asks, Ask("", (("x" * 64,),), 8)])
     assert (set(map(plain, replies)), long) == (set(choices), None)
