@@ -26,7 +26,7 @@ from ninefold.rl.rollout.partial import PartialConfig
 from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.rollout.types import Limits, Rollout
 from ninefold.rl.rollout.worker import RolloutConfig
-from ninefold.rl.stages.expert import Reinforcement, RlConfig
+from ninefold.rl.stages.expert import Problems, Reinforcement, RlConfig
 from ninefold.rl.stages.workbench import Workbench
 from ninefold.rl.tracking import Tracker, WandbConfig
 
@@ -76,7 +76,8 @@ def run(
         bench = Bench(
             0, policy, base.codec, pool, Rotation(config.harness, []), {}, {}, _CONTEXT, config.probe, tracker
         )
-        course = Counted(bench, rl, ("any", "any"), tasks, Budgets(dict.fromkeys(texts, _CONTEXT), {}), [1.0] * steps)
+        problems = Problems(tasks, Budgets(dict.fromkeys(texts, _CONTEXT), {}))
+        course = Counted(bench, rl, {"any": problems}, {("any", "any"): [1.0] * steps})
         with tracker.stage("ninefold") as log:
             train(learner, course, list, 0, log, Checkpoints(CheckpointConfig(minutes=math.inf), Path(folder)))
         logged = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())

@@ -55,7 +55,7 @@ def scores(arm: str, options: argparse.Namespace) -> dict[str, list[float]]:
     # Both arms meet the harnesses that the rotation holds out.
     plan, examiner = prepare(config), prepare(replace(config, harness=ARMS["rotation"])).rotation
     with plan.workbench() as bench:
-        store = Store(Path(config.run_dir), config, expected=1)
+        store = Store(Path(config.run_dir), config)
         sft = store.stage("sft", [], [], lambda folder: run_sft(bench, config.sft, plan.base.weights(), [], [], folder))
         bench.policy.load(load_weights(sft.path / "model"))
         tasks = bench.tasks(CELL[0], "held_out", options.tasks)

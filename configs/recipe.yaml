@@ -2,6 +2,7 @@ defaults:
   - plain
   - _self_
   - experiment: tiny
+  - variant: null
   # Registered by the command line.
   - additions
 

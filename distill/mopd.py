@@ -1,6 +1,6 @@
 """Multi-teacher on-policy distillation: the student samples, and its cell's teacher rewards each token."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -9,9 +9,7 @@ from typing import Any
 import torch
 
 from ninefold import seeds
-from ninefold.distill.teachers import Teachers
-from ninefold.envs.types import Task
-from ninefold.harnesses.harness import Harness
+from ninefold.distill.teachers import Teachers, log_ratios
 from ninefold.rl.learner.losses import LossConfig, policy_loss
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.loop import Lesson
@@ -48,9 +46,7 @@ def teach(rollouts: list[Rollout], student: Policy, teachers: Teachers, r_max: f
         own = [row for r in kept if (r.domain, r.effort) == cell for row in r.rows()]
         if not own:
             continue
-        # Both sides score the very same packing, or MXFP8 rounding would turn kernel noise into reward.
-        pairs = zip(teachers[cell].logprobs(own, temperature), student.logprobs(own, temperature), strict=True)
-        gaps = [taught - learnt for taught, learnt in pairs]
+        gaps = log_ratios(student, teachers[cell], own, temperature)
         rows += [replace(row, advantages=gap.clamp(-r_max, r_max).tolist()) for row, gap in zip(own, gaps, strict=True)]
         name, flat = "-".join(cell), torch.cat(gaps)
         metrics[f"teacher/{name}/kl"] = -float(flat.mean())
@@ -64,8 +60,9 @@ class Distillation:
         self.loss = policy_loss(config.loss)
         self._bench, self._config, self._teachers = bench, config, teachers
         self._rng = seeds.stream(bench.seed, "mopd")
-        self._prompts = self._draw_prompts()
-        self._tasks = {name: domain.source.draw(self._rng, "train") for name, domain in bench.domains.items()}
+        tasks = {name: domain.source.draw(self._rng, "train") for name, domain in bench.domains.items()}
+        domains = epochs([name for name in tasks for _ in range(config.domain_weights.get(name, 1))], self._rng)
+        self._prompts = bench.prompts(((name, next(tasks[name])) for name in domains), list(bench.efforts), self._rng)
         self._backlog = Backlog(config.partial, config.prompts, config.samples, config.steps, self._draw, bench.sample)
 
     def collect(self, step: int) -> list[Rollout]:
@@ -82,19 +79,8 @@ class Distillation:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._backlog.load_state_dict(state)
 
-    def _draw(self, group: int) -> list[Rollout]:
-        config, (cell, task, harness) = self._config, next(self._prompts)
-        return [
-            self._bench.rollout(cell, task, harness, group, self._rng.getrandbits(63), config.temperature)
-            for _ in range(config.samples)
-        ]
-
-    def _draw_prompts(self) -> Iterator[tuple[Cell, Task, Harness]]:
-        """Each task is set at every effort in turn, so the effort is all that explains the teachers' differences."""
-        domains = [name for name in self._tasks for _ in range(self._config.domain_weights.get(name, 1))]
-        for domain in epochs(domains, self._rng):
-            task, harness = next(self._tasks[domain]), self._bench.rotation.draw(self._rng)
-            yield from (((domain, effort), task, harness) for effort in self._bench.efforts)
+    def _draw(self, number: int) -> list[Rollout]:
+        return self._bench.group(next(self._prompts), number, self._rng, self._config.samples, self._config.temperature)
 
 
 def run_mopd(

@@ -44,6 +44,13 @@ class Teachers:
         return sorted(set(cells), key=lambda cell: (cell not in self._loaded, cell))
 
 
+def log_ratios(student: Policy, teacher: Policy, rows: Sequence[Row], temperature: float = 1.0) -> list[torch.Tensor]:
+    """log teacher - log student, for each row's trained tokens."""
+    # Both sides score the very same packing, or MXFP8 rounding would turn kernel noise into reward.
+    pairs = zip(teacher.logprobs(rows, temperature), student.logprobs(rows, temperature), strict=True)
+    return [taught - learnt for taught, learnt in pairs]
+
+
 @torch.no_grad()
 def divergence(student: Policy, teacher: Policy, rows: Sequence[Row]) -> float:
     """KL(student || teacher) over the whole vocabulary, averaged over the rows' trained positions."""

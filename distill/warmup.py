@@ -4,14 +4,18 @@ Without it, on-policy distillation stops exploring long answers before the stude
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ninefold import seeds
+from ninefold.errors import InputError
+from ninefold.harnesses.tokens.segments import Segment
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.rewards import judged, reward
 from ninefold.rl.rollout.records import read_rollouts, write_lines
+from ninefold.rl.rollout.types import Rollout
+from ninefold.rl.stages.cost import Cost
 from ninefold.rl.stages.sft import Imitation, Stream, epochs
 from ninefold.rl.stages.workbench import Cell, Workbench
 from ninefold.settings import setting
@@ -42,21 +46,28 @@ def run_trajectories(bench: Workbench, config: TrajectoriesConfig, cell: Cell, e
         bench.rollout(cell, next(tasks), bench.rotation.draw(rng), group, rng.getrandbits(63))
         for group in range(config.per_expert)
     ]
-    kept = [
-        rollout
-        for rollout in judged(bench.saving(folder).sample(rollouts))
-        if config.keep == "all" or reward(rollout) >= 1
-    ]
+    played = bench.saving(folder).sample(rollouts)
+    Cost(sampled=sum(rollout.sampled for rollout in played)).save(folder)
+    kept = [rollout for rollout in judged(played) if config.keep == "all" or reward(rollout) >= 1]
     if not kept:
         _log.warning("The %s %s expert passed no task, so the warm-up has nothing from it.", *cell)
     write_lines(folder / _FILE, (rollout.to_dict() for rollout in kept))
 
 
+def paired(experts: Sequence[Sequence[Rollout]], seed: int) -> list[Iterator[list[Segment]]]:
+    """Each expert's episodes, shuffled alike. A batch then shows one task at each effort, and only the effort differs.
+
+    A task that an expert did not keep is an empty episode, so that the others stay in step.
+    """
+    kept = [{rollout.group: rollout.segments for rollout in rollouts} for rollouts in experts]
+    tasks = sorted(set().union(*kept))
+    return [epochs([own.get(task, []) for task in tasks], seeds.stream(seed, "warmup")) for own in kept]
+
+
 def run_warmup(bench: Workbench, config: WarmupConfig, start: Path, trajectories: Sequence[Path], folder: Path) -> None:
-    streams = []
-    for source in trajectories:
-        episodes = [rollout.segments for rollout in read_rollouts(source / _FILE)]
-        # Shuffled alike, a batch shows one task at each effort, so the effort is all that explains the difference.
-        streams.append(Stream(epochs(episodes, seeds.stream(bench.seed, "warmup")), config.batch_per_expert))
+    experts = [read_rollouts(source / _FILE) for source in trajectories]
+    if not any(experts):
+        raise InputError("trajectories.keep: no expert passed any task, so the warm-up has nothing; set it to all")
+    streams = [Stream(episodes, config.batch_per_expert) for episodes in paired(experts, bench.seed)]
     learner = bench.learner(bench.weights(start), config.optim, config.steps)
     bench.train("warmup", learner, Imitation(streams), bench.cells, folder)

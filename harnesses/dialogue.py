@@ -1,5 +1,7 @@
 """A harness at work: it reads each assistant turn, runs the calls, and decides what is read next, and by whom."""
 
+import zlib
+
 from ninefold.envs.custom.methods import run_tool
 from ninefold.envs.types import Call, Tool, ToolError
 from ninefold.harnesses.contexts import Contexts
@@ -14,6 +16,8 @@ from ninefold.harnesses.tools.aids import DELEGATE
 from ninefold.harnesses.tools.desk import HANDLERS, Desk
 from ninefold.harnesses.tools.toolbox import Toolbox, toolbox
 from ninefold.harnesses.tools.truncation import truncate
+
+_RECENT_CALLS = 32
 
 
 class Dialogue:
@@ -84,6 +88,7 @@ class Dialogue:
                 text = self._call(call, first=not results)
             except ToolError as error:
                 text = f"Error: {error}."
+            self._count(call, text)
             if text is None:
                 return []
             for module, own in at_work(self.desk.harness, self.desk.state):
@@ -92,6 +97,14 @@ class Dialogue:
             results.append(Result(name, truncate(text, self.desk)))
         self._contexts().observe(self.agent)
         return results
+
+    def _count(self, call: Call | ToolError, result: str | None) -> None:
+        state = self.desk.state
+        state.calls += 1
+        if isinstance(call, Call):
+            checksum = zlib.crc32(ascii((call.name, sorted(call.arguments.items()), result)).encode())
+            state.repeated_calls += checksum in state.recent_calls
+            state.recent_calls = [*state.recent_calls, checksum][-_RECENT_CALLS:]
 
     def _call(self, call: Call | ToolError, *, first: bool) -> str | None:
         desk = self.desk

@@ -27,6 +27,8 @@ class HarnessConfig:
     weights: dict[str, float] = field(default_factory=dict)
     """By name. One that is not named has 1."""
     held_out: list[str] = field(default_factory=lambda: [SAMPLED])
+    rotate: bool = True
+    """Otherwise the seed draws one harness, and all training is under it."""
     forms: list[str] = setting(["terse"], among=FORMS)
     sampler: SamplerConfig = field(default_factory=SamplerConfig)
     modules: dict[str, Any] = field(default_factory=dict)
@@ -39,6 +41,7 @@ class Rotation:
             if not getattr(config, key):
                 raise InputError(f"harness.{key}: needs at least one entry")
         self._config = config
+        self._fixed: Harness | None = None
         self.modules, self._shares = load_modules(config.modules)
         self.named: dict[str, list[Harness]] = {}
         """Each preset and file, in each form."""
@@ -60,7 +63,13 @@ class Rotation:
         for harness in itertools.chain(*self.named.values(), variants):
             check_names(harness, toolsets)
 
+    def fix(self, harness: Harness) -> None:
+        """From now on, training draws only this."""
+        self._fixed, self._styles = harness, [(harness.format, harness.tools.edit)]
+
     def draw(self, rng: random.Random, *, held_out: bool = False) -> Harness:
+        if self._fixed and not held_out:
+            return self._fixed
         names = self._names[held_out]
         (name,) = rng.choices(names, None if held_out else [self._config.weights.get(name, 1) for name in names])
         if name == SAMPLED:

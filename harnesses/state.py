@@ -34,7 +34,12 @@ class Agent:
 @dataclass
 class HarnessState:
     turns: int = 0
+    calls: int = 0
     malformed_calls: int = 0
+    repeated_calls: int = 0
+    """The same as a recent one, and with the same result."""
+    recent_calls: list[int] = field(default_factory=list)
+    """A checksum of each, with its result."""
     cut_results: int = 0
     compactions: int = 0
     subagents: int = 0

@@ -83,9 +83,11 @@ def _resume(learner: Learner, course: Course[Any], log: StageLog, checkpoints: C
 
 
 def _throughput(lesson: Lesson, collecting: float, learning: float) -> dict[str, float]:
-    tokens = sum(rollout.sampled for rollout in lesson.rollouts) or sum(len(row.trained) for row in lesson.rows)
+    sampled, trained = sum(r.sampled for r in lesson.rollouts), sum(len(row.trained) for row in lesson.rows)
     return {
+        "sampled_tokens": sampled,
+        "trained_tokens": trained,
         "seconds/collect": collecting,
         "seconds/learn": learning,
-        "tokens_per_second": tokens / (collecting + learning),
+        "tokens_per_second": (sampled or trained) / (collecting + learning),
     }

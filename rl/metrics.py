@@ -20,6 +20,7 @@ def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
         "tokens": fmean(rollout.spent for rollout in kept),
         "reply_tokens": fmean(rollout.count(Kind.ANSWER) for rollout in kept),
         "malformed_calls": fmean(rollout.state.malformed_calls for rollout in kept),
+        "repeated_calls": fmean(rollout.state.repeated_calls for rollout in kept),
         "compactions": fmean(rollout.state.compactions for rollout in kept),
         "subagents": fmean(rollout.state.subagents for rollout in kept),
         "over_budget": fmean(overruns),

@@ -56,5 +56,5 @@ mopd:
   samples: 2
   r_max: 10
   optim: {lr: 6e-4, decay_share: 1.0}
-eval: {kl_tasks: 256}
+eval: {kl_tasks: 256, expert_harnesses: true}
 probe: {times: 2, tasks: 48}

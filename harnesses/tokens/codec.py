@@ -83,6 +83,20 @@ class Codec:
     def text(self, tokens: Sequence[int]) -> str:
         return str(self._whole.decode(tokens, skip_special_tokens=False))
 
+    def texts(self, tokens: Sequence[int]) -> list[str]:
+        """`text`, cut at the tokens. A character that several of them spell goes with the last."""
+        whole, pieces, start, used = self.text(tokens), [], 0, 0
+        for end in range(1, len(tokens) + 1):
+            # A token alone can lose its leading space, so it is read after the one before.
+            before = max(start - 1, 0)
+            piece = self.text(tokens[before:end])[len(self.text(tokens[before:start])) :]
+            if end == len(tokens):
+                piece = whole[used:]
+            if whole.startswith(piece, used):
+                start, used = end, used + len(piece)
+            pieces.append(piece if start == end else "")
+        return pieces
+
     def plain(self, text: str) -> list[int]:
         """Whatever it spells, no token is a marker."""
         return list(self._encode_text_uncached(text))

@@ -1,6 +1,5 @@
 """Master weights on disk, as ordinary transformers folders."""
 
-import copy
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConf
 
 from ninefold.errors import InputError
 from ninefold.harnesses.tokens.codec import Codec
-from ninefold.rl.policy.model import BUILDING, Weights, carried
+from ninefold.rl.policy.model import BUILDING, Weights, carried, skeleton
 
 
 def load_model(location: str | Path) -> Any:
@@ -37,8 +36,7 @@ def load_weights(location: str | Path) -> dict[str, torch.Tensor]:
 
 
 def save_checkpoint(folder: Path, config: Any, weights: Weights, codec: Codec) -> None:
-    with BUILDING, torch.device("meta"):
-        model: Any = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+    model = skeleton(config, dtype=torch.float32)
     model.load_state_dict({name: value.cpu() for name, value in weights.items()}, strict=False, assign=True)
     model.tie_weights()
     model.generation_config = GenerationConfig(eos_token_id=sorted(codec.stop_ids), pad_token_id=codec.end_of_turn)

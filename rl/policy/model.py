@@ -52,10 +52,10 @@ class PolicySpec:
     recompute: bool = False
 
 
-def skeleton(config: Any) -> Any:
+def skeleton(config: Any, **options: Any) -> Any:
     """The model without its weights."""
     with BUILDING, torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
 
 
 def carried(model: nn.Module) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """Rollouts in files: whole, for training on, or as text, for people."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from ninefold.rl.rollout.types import FORMAT, Rollout
 SAMPLES = "samples.jsonl"
 
 
-def record(rollout: Rollout, codec: Codec) -> dict[str, Any]:
+def record(rollout: Rollout, codec: Codec, values: Iterable[float] | None = None) -> dict[str, Any]:
+    """With a value for each sampled token, `spans` has the text in pieces, each with its value or None."""
     assert rollout.verdict is not None
     return {
         "format": FORMAT,
@@ -23,7 +24,21 @@ def record(rollout: Rollout, codec: Codec) -> dict[str, Any]:
         "tokens": rollout.spent,
         "stop": str(rollout.stop),
         "text": "\n\n".join(codec.text(segment.tokens) for segment in rollout.segments),
-    }
+    } | ({} if values is None else {"spans": _spans(rollout, codec, iter(values))})
+
+
+def _spans(rollout: Rollout, codec: Codec, values: Iterator[float]) -> list[list[Any]]:
+    spans: list[list[Any]] = []
+    for number, segment in enumerate(rollout.segments):
+        spans += [["\n\n", None]] * bool(number)
+        for kind, text in zip(segment.kinds, codec.texts(segment.tokens), strict=True):
+            if kind:
+                spans.append([text, round(next(values), 3)])
+            elif spans and spans[-1][1] is None:
+                spans[-1][0] += text
+            else:
+                spans.append([text, None])
+    return spans
 
 
 def write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:

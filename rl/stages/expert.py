@@ -1,12 +1,13 @@
-"""Reinforcement learning of one expert: one domain, at one effort, under a token budget."""
+"""Reinforcement learning under token budgets: of an expert on one cell, or of the joint baseline on them all."""
 
+import itertools
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from ninefold import seeds
 from ninefold.envs.types import Task
@@ -34,35 +35,48 @@ class RlConfig:
     prompts: int = setting(16, least=1)
     samples: int = setting(8, least=2)
     temperature: float = setting(1.0, above=0)
+    budgets: bool = True
+    """Without them, only the absolute caps give -1."""
     partial: PartialConfig = field(default_factory=PartialConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
 
 
+@dataclass
+class JointConfig:
+    steps: int | None = setting(None, least=1)
+    """By default, as many as all the experts take together."""
+
+
+class Problems(NamedTuple):
+    """A domain's pool."""
+
+    tasks: Sequence[Task]
+    budgets: Budgets
+
+
 class Reinforcement:
     def __init__(
-        self,
-        bench: Workbench,
-        config: RlConfig,
-        cell: Cell,
-        tasks: Sequence[Task],
-        budgets: Budgets,
-        taus: Sequence[float],
+        self, bench: Workbench, config: RlConfig, pools: Mapping[str, Problems], taus: Mapping[Cell, Sequence[float]]
     ) -> None:
+        """`taus` has the cells to train, each with its budget multiplier at every step."""
         self.loss = policy_loss(config.loss)
-        self._bench, self._config, self._cell, self._budgets, self._taus = bench, config, cell, budgets, taus
-        self._rng = seeds.stream(bench.seed, "expert", cell)
-        self._tasks = epochs(tasks, self._rng)
-        self._tau = taus[0]
-        self._backlog = Backlog(config.partial, config.prompts, config.samples, len(taus), self._draw, bench.sample)
+        self._bench, self._config, self._pools, self._taus = bench, config, pools, taus
+        self._rng, self._step = seeds.stream(bench.seed, "expert", *taus), 0
+        tasks = {domain: epochs(pool.tasks, self._rng) for domain, pool in pools.items()}
+        drawn = ((domain, next(tasks[domain])) for domain in itertools.cycle(pools))
+        self._prompts = bench.prompts(drawn, list(dict.fromkeys(effort for _, effort in taus)), self._rng)
+        self._lengths = {key: length for pool in pools.values() for key, length in pool.budgets.lengths.items()}
+        self.steps = len(next(iter(taus.values())))
+        self._backlog = Backlog(config.partial, config.prompts, config.samples, self.steps, self._draw, bench.sample)
         self._starved: deque[float] = deque(maxlen=_STARVED_STEPS)
 
     def collect(self, step: int) -> list[Rollout]:
-        self._tau = self._taus[step]
+        self._step = step
         return self._backlog.collect(step)
 
     def weigh(self, batch: list[Rollout]) -> Lesson:
-        metrics = rank(judge, batch, self._budgets.lengths) if (judge := self._bench.judge) else {}
+        metrics = rank(judge, batch, self._lengths) if (judge := self._bench.judge) else {}
         kept, metrics = judged(batch), metrics | describe(batch)
         normalize = self._config.loss.kind == "grpo"
         values = advantages([reward(r) for r in kept], [r.group for r in kept], normalize=normalize)
@@ -71,7 +85,7 @@ class Reinforcement:
         rows = [row for r, value in zip(kept, values, strict=True) if r.group in varied for row in r.rows(value)]
         self._warn_if_starved(metrics.get("groups_all_over_budget", 0.0))
         metrics |= self._backlog.describe(batch, self._bench.policy.version)
-        return Lesson(rows, metrics | {"tau": self._tau}, batch)
+        return Lesson(rows, metrics | {"tau": fmean(taus[self._step] for taus in self._taus.values())}, batch)
 
     def state_dict(self) -> dict[str, Any]:
         return self._backlog.state_dict()
@@ -79,15 +93,13 @@ class Reinforcement:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._backlog.load_state_dict(state)
 
-    def _draw(self, group: int) -> list[Rollout]:
+    def _draw(self, number: int) -> list[Rollout]:
         """A group keeps the budget that it began with, however long it is paused."""
-        bench, config, rng = self._bench, self._config, self._rng
-        task, harness = next(self._tasks), bench.rotation.draw(rng)
-        budget = self._budgets.limit(task.key, harness.style, self._tau)
-        return [
-            bench.rollout(self._cell, task, harness, group, rng.getrandbits(63), config.temperature, budget)
-            for _ in range(config.samples)
-        ]
+        config, budget = self._config, None
+        cell, task, harness = prompt = next(self._prompts)
+        if config.budgets:
+            budget = self._pools[cell[0]].budgets.limit(task.key, harness.style, self._taus[cell][self._step])
+        return self._bench.group(prompt, number, self._rng, config.samples, config.temperature, budget)
 
     def _warn_if_starved(self, share: float) -> None:
         self._starved.append(share)
@@ -97,7 +109,7 @@ class Reinforcement:
                 "Raise domains.%s.experts.%s.tau.",
                 _STARVED_STEPS,
                 100 * fmean(self._starved),
-                *self._cell,
+                *list(self._taus)[-1],
             )
             self._starved.clear()
 
@@ -110,11 +122,29 @@ def schedule(bench: Workbench, cell: Cell) -> list[float]:
     return [multiplier(experts[effort], previous, step) for step in range(experts[effort].steps)]
 
 
-def run_expert(
-    bench: Workbench, config: RlConfig, cell: Cell, tasks: Sequence[Task], budgets: Budgets, start: Path, folder: Path
+def joint_schedule(bench: Workbench, config: JointConfig) -> dict[Cell, list[float]]:
+    """The experts' curriculum for one model: each effort follows its domain's chain as far as its own expert."""
+    own = {cell: schedule(bench, cell) for cell in bench.cells}
+    steps, taus = config.steps or sum(map(len, own.values())), {}
+    for domain in bench.domains:
+        chain, end = [tau for effort in bench.efforts for tau in own[domain, effort]], 0
+        for effort in bench.efforts:
+            end += len(own[domain, effort])
+            taus[domain, effort] = [
+                chain[min(((step + 1) * len(chain) - 1) // steps, end - 1)] for step in range(steps)
+            ]
+    return taus
+
+
+def run_reinforcement(
+    bench: Workbench,
+    config: RlConfig,
+    stage: str,
+    pools: Mapping[str, Problems],
+    taus: Mapping[Cell, Sequence[float]],
+    start: Path,
+    folder: Path,
 ) -> None:
-    taus = schedule(bench, cell)
-    learner = bench.learner(bench.weights(start), config.optim, len(taus), config.temperature)
-    bench.train(
-        "-".join(("expert", *cell)), learner, Reinforcement(bench, config, cell, tasks, budgets, taus), [cell], folder
-    )
+    course = Reinforcement(bench, config, pools, taus)
+    learner = bench.learner(bench.weights(start), config.optim, course.steps, config.temperature)
+    bench.train(stage, learner, course, list(taus), folder)

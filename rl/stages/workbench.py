@@ -1,7 +1,8 @@
 """What every stage works with: the policy, the actors, the domains and the harnesses."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -29,11 +30,13 @@ from ninefold.rl.rollout.partial import Quota
 from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.rollout.records import SAMPLES, write_lines
 from ninefold.rl.rollout.types import Limits, Rollout
+from ninefold.rl.stages.cost import Cost
 from ninefold.rl.tracking import Tracker
 from ninefold.settings import setting
 
 Cell = tuple[str, str]
 """A domain and an effort."""
+Prompt = tuple[Cell, Task, Harness]
 
 
 @dataclass
@@ -88,6 +91,19 @@ class Workbench:
         limits = Limits(max_tokens, self.max_context, config.counts, max_reply_tokens, budget)
         return Rollout(task, harness, domain, effort, self.efforts[effort], limits, group, seed, temperature)
 
+    def prompts(
+        self, tasks: Iterable[tuple[str, Task]], efforts: Sequence[str], rng: random.Random
+    ) -> Iterator[Prompt]:
+        """Each task comes with its domain, and is set at every effort in turn, so that only the effort differs."""
+        for domain, task in tasks:
+            harness = self.rotation.draw(rng)
+            yield from (((domain, effort), task, harness) for effort in efforts)
+
+    def group(
+        self, prompt: Prompt, number: int, rng: random.Random, size: int, temperature: float, budget: int | None = None
+    ) -> list[Rollout]:
+        return [self.rollout(*prompt, number, rng.getrandbits(63), temperature, budget) for _ in range(size)]
+
     def sample(self, rollouts: Sequence[Rollout], quota: Quota | None = None) -> list[Rollout]:
         if self.batches:
             return self.batches.play(rollouts, lambda batch: self.pool.run(self.policy, batch))
@@ -122,14 +138,20 @@ class Workbench:
         return judged(played)
 
     def exam(
-        self, cell: Cell, tasks: Sequence[Task], *, held_out_harness: bool = False, temperature: float = 1.0
+        self,
+        cell: Cell,
+        tasks: Sequence[Task],
+        *,
+        held_out_harness: bool = False,
+        temperature: float = 1.0,
+        samples: int = 1,
     ) -> list[Rollout]:
-        """One rollout to play for each task. Every model and effort meets a task with the same harness and noise."""
+        """The rollouts to play. Every model and effort meets a task with the same harness and noise."""
         rollouts = []
-        for group, task in enumerate(tasks):
+        for number, task in enumerate(tasks):
             rng = seeds.stream(self.seed, "exam", task.key)
             harness = self.rotation.draw(rng, held_out=held_out_harness)
-            rollouts.append(self.rollout(cell, task, harness, group, rng.getrandbits(63), temperature))
+            rollouts += self.group((cell, task, harness), number, rng, samples, temperature)
         return rollouts
 
     def train(self, stage: str, learner: Learner, course: Course[Any], cells: Sequence[Cell], folder: Path) -> None:
@@ -148,6 +170,7 @@ class Workbench:
         with self.tracker.stage(stage, folder) as log:
             train(learner, course, probe, self.probe.times if cells else 0, log, Checkpoints(self.checkpoint, folder))
         write_lines(folder / SAMPLES, log.samples)
+        Cost.of_steps(folder).save(folder)
         if self.lora:
             self.lora.save(folder / "model", learner.weights)
         else:

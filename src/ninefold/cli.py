@@ -23,10 +23,11 @@ from ninefold.targets import search_in
 
 USAGE = {
     "run": "experiment=NAME run_dir=DIR seed=N\n      Run the recipe. The same command resumes it.",
-    "eval": "model=DIR_OR_HUB_ID\n      Score and tokens by domain, effort and harness.",
+    "eval": "model=DIR_OR_HUB_ID [eval.samples=K] [price.output=P]\n      Score a model on held-out tasks.",
     "score": "tasks=FILE responses=FILE\n      Grade ready-made responses with the training verifiers.",
     "check": "[file=FILE] [save_base=DIR]\n      Validate config, data and resources; or print what a file holds.",
     "show": "run_dir=DIR | harness=NAME\n      Print a run's sample trajectories, or what a harness presents.",
+    "report": "run_dir=DIR [compare=[DIR,...]]\n      Write a run's report.html, with other runs beside it.",
     "synthesize": "corpus=DIR model=ID out=FILE\n      Write new tasks from documents. The same command resumes.",
 }
 _ABOUT_A_FILE = re.compile(r"file|sandbox\..*|data\.(columns.*|encoding|decimal_mark)")
@@ -73,6 +74,10 @@ def _command(name: str) -> tuple[str, type, Callable[[Any], None]]:
         from ninefold.show import ShowConfig, show
 
         return "plain", ShowConfig, lambda config: print(*show(config), sep="\n")
+    if name == "report":
+        from ninefold.report.page import ReportConfig, write_report
+
+        return "plain", ReportConfig, lambda config: print(write_report(config))
     if name == "synthesize":
         from ninefold.synthesis.command import SynthesizeConfig, synthesize
 

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from ninefold import pipeline, results
+from ninefold import pipeline, printing, results
 from ninefold.config import CheckConfig, Config
 from ninefold.errors import InputError
 from ninefold.evaluation import evaluate
@@ -24,24 +24,22 @@ _log = logging.getLogger(__name__)
 def run(config: Config) -> None:
     rows = pipeline.run(prepare(config))
     where = "export" if Path(config.run_dir, "export").exists() else "experts"
-    _log.info("What was trained is in %s/%s, and every figure in results.json beside it", config.run_dir, where)
-    models = [row["model"] for row in rows]
-    shown = ["base", "sft", "expert", "student" if "student" in models else "warmup"]
-    print(results.grid(rows, [model for model in shown if model in models]))
+    _log.info("What was trained is in %s/%s, with results.json and report.html beside it", config.run_dir, where)
+    print(printing.grid(rows))
 
 
 def examine(config: Config) -> list[results.ResultRow]:
     if config.model in SCRATCH:
         raise InputError("model: name a folder or a hub model to evaluate")
     plan = prepare(config, training=False)
-    with plan.workbench() as bench:
+    with replace(plan, spec=plan.examined).workbench() as bench:
         bench.policy.load(plan.base.weights())
-        exams = evaluate(bench, config.eval, bench.cells, greedy=True, held_out_harnesses=True)
-    return [results.summarize(config.model, exam) for exam in exams]
+        exams = evaluate(bench, config.eval, bench.cells, greedy=True, loss=True, held_out_harnesses=True)
+    return [results.summarize(config.model, exam, config.price) for exam in exams]
 
 
 def evaluate_model(config: Config) -> None:
-    print(results.listing(examine(config)))
+    print(printing.listing(examine(config)))
 
 
 def check(config: CheckConfig) -> None:

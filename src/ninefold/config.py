@@ -9,6 +9,7 @@ from ninefold.envs.general.gym import GymConfig
 from ninefold.envs.reading.rows import ReadConfig
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.harnesses.rotation import HarnessConfig
+from ninefold.results import PriceConfig
 from ninefold.rl.budgets import BudgetConfig
 from ninefold.rl.cluster import RayConfig
 from ninefold.rl.domain import DomainConfig
@@ -21,7 +22,7 @@ from ninefold.rl.policy.lora import LoraConfig
 from ninefold.rl.policy.scratch import SCRATCH, ScratchConfig
 from ninefold.rl.resuming import CheckpointConfig
 from ninefold.rl.rollout.worker import RolloutConfig
-from ninefold.rl.stages.expert import RlConfig
+from ninefold.rl.stages.expert import JointConfig, RlConfig
 from ninefold.rl.stages.pretraining import PretrainConfig
 from ninefold.rl.stages.sft import SftConfig
 from ninefold.rl.stages.teaching import TeacherConfig
@@ -30,6 +31,7 @@ from ninefold.rl.tracking import WandbConfig
 from ninefold.settings import setting
 
 STAGES = ("sft", "experts", "warmup", "mopd")
+BASELINE_STAGES = ("joint", "average")
 
 
 @dataclass
@@ -55,8 +57,13 @@ class DataConfig(ReadConfig):
 @dataclass
 class EvalConfig:
     tasks: int = setting(256, least=1)
+    samples: int = setting(1, least=1)
+    """For each task. More than one adds pass@k."""
     greedy: bool = True
     kl_tasks: int = setting(128, least=1)
+    loss_tasks: int = setting(64, least=0)
+    expert_harnesses: bool = False
+    """Examine the experts under held-out harnesses too."""
 
 
 @dataclass
@@ -65,7 +72,8 @@ class Config:
     run_dir: str = "runs/${name}-${seed}"
     seed: int = 0
     model: str = SCRATCH[0]
-    quant: str = setting("mxfp4", among=("mxfp4", "none"))
+    quant: str = setting("mxfp4", among=("mxfp4", "after", "none"))
+    """`after` trains without quantisation, and evaluates and exports with it."""
     device: str = setting("auto", among=("auto", "cpu", "cuda"))
     precision: str = setting("auto", among=("auto", *PRECISIONS))
     max_context: int = setting(4096, least=16)
@@ -76,7 +84,11 @@ class Config:
     efforts: dict[str, str] = field(default_factory=dict)
     domains: dict[str, DomainConfig] = field(default_factory=dict)
     grid: GridConfig = field(default_factory=GridConfig)
-    stages: list[str] = setting(list(STAGES), among=STAGES)
+    stages: list[str] = setting(list(STAGES), among=STAGES + BASELINE_STAGES)
+    reuse: str | None = None
+    """Another run's folder. Its finished stages are copied where their settings and inputs are the same."""
+    match_cost: bool = False
+    """Lengthen the last stage that trains, until this run spends as many tokens as the one in `reuse`."""
     envs: dict[str, Any] = field(default_factory=dict)
     """A user's environments, verifiers and reward functions, each with a `_target_`."""
     data: DataConfig = field(default_factory=DataConfig)
@@ -90,11 +102,13 @@ class Config:
     sft: SftConfig = field(default_factory=SftConfig)
     budget: BudgetConfig = field(default_factory=BudgetConfig)
     rl: RlConfig = field(default_factory=RlConfig)
+    joint: JointConfig = field(default_factory=JointConfig)
     trajectories: TrajectoriesConfig = field(default_factory=TrajectoriesConfig)
     warmup: WarmupConfig = field(default_factory=WarmupConfig)
     mopd: MopdConfig = field(default_factory=MopdConfig)
     probe: ProbeConfig = field(default_factory=ProbeConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    price: PriceConfig = field(default_factory=PriceConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     learner: LearnerConfig = field(default_factory=LearnerConfig)

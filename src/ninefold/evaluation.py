@@ -1,14 +1,26 @@
 """Sampling a model on held-out tasks."""
 
+import contextlib
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
+
+from ninefold import seeds
 from ninefold.config import EvalConfig
-from ninefold.distill.teachers import Teachers, divergence
+from ninefold.distill.teachers import Teachers, divergence, log_ratios
+from ninefold.envs.catalog import can_be_shown
+from ninefold.envs.types import Task
 from ninefold.errors import InputError
+from ninefold.harnesses.demonstrations import Demonstrator, Unfit
+from ninefold.harnesses.tokens.segments import Segment
 from ninefold.results import Attempt, Exam
+from ninefold.rl.policy.model import Policy
+from ninefold.rl.policy.packing import Row
+from ninefold.rl.rollout.partial import in_groups
 from ninefold.rl.rollout.records import SAMPLES, record, write_lines
 from ninefold.rl.rollout.types import Rollout, Stop
 from ninefold.rl.stages.workbench import Cell, Workbench
@@ -23,6 +35,7 @@ def evaluate(
     cells: Sequence[Cell],
     *,
     greedy: bool = False,
+    loss: bool = False,
     held_out_harnesses: bool = False,
     teachers: Teachers | None = None,
 ) -> list[Exam]:
@@ -30,16 +43,20 @@ def evaluate(
     exams = []
     for cell in cells:
         tasks = bench.tasks(cell[0], "held_out", config.tasks)
-        rollouts = bench.assess(bench.exam(cell, tasks))
-        exam = _exam(bench, cell, "seen", rollouts)
+        rollouts = bench.assess(bench.exam(cell, tasks, samples=config.samples))
+        teacher = teachers[cell] if teachers else None
+        exam = _exam(bench, cell, "seen", rollouts, teacher)
         if greedy and config.greedy:
-            exam.greedy = _attempts(bench.assess(bench.exam(cell, tasks, temperature=0)))
-        if teachers:
-            rows = [row for rollout in rollouts[: config.kl_tasks] for row in rollout.rows()]
-            exam.kl = divergence(bench.policy, teachers[cell], rows)
+            exam.greedy = list(map(_attempt, bench.assess(bench.exam(cell, tasks, temperature=0))))
+        if loss:
+            exam.loss = _loss(bench, cell, tasks[: config.loss_tasks])
+        if teacher:
+            rows = [row for rollout in _one_for_each_task(rollouts)[: config.kl_tasks] for row in rollout.rows()]
+            exam.kl = divergence(bench.policy, teacher, rows)
         exams.append(exam)
         if held_out_harnesses:
-            exams.append(_exam(bench, cell, "held_out", bench.assess(bench.exam(cell, tasks, held_out_harness=True))))
+            rollouts = bench.assess(bench.exam(cell, tasks, held_out_harness=True, samples=config.samples))
+            exams.append(_exam(bench, cell, "held_out", rollouts, teacher))
     return exams
 
 
@@ -55,12 +72,52 @@ def load_exams(folder: Path) -> list[Exam]:
     ]
 
 
-def _exam(bench: Workbench, cell: Cell, harness: str, rollouts: list[Rollout]) -> Exam:
+def billed(segments: Sequence[Segment]) -> tuple[int, int, int]:
+    """Input, cached and output tokens, as a service would count them if each turn were a request."""
+    read = cached = written = 0
+    for segment in segments:
+        known = position = 0
+        for sampled, run in itertools.groupby(segment.kinds, bool):
+            length = len(list(run))
+            if sampled:
+                read, cached, written = read + position - known, cached + known, written + length
+                known = position + length
+            position += length
+    return read, cached, written
+
+
+def _exam(bench: Workbench, cell: Cell, harness: str, rollouts: list[Rollout], teacher: Policy | None = None) -> Exam:
     if not rollouts:
         raise InputError(f"judge: none of its ratings in {cell[0]} could be read; run the command again to go on")
-    samples = [record(rollout, bench.codec) for rollout in rollouts[:_SAMPLES_PER_CELL]]
-    return Exam(*cell, harness, _attempts(rollouts), samples=samples)
+    samples = []
+    for rollout in _one_for_each_task(rollouts)[:_SAMPLES_PER_CELL]:
+        rows = rollout.rows()
+        ratios = torch.cat(log_ratios(bench.policy, teacher, rows)).tolist() if teacher and rows else None
+        samples.append(record(rollout, bench.codec, ratios))
+    return Exam(*cell, harness, list(map(_attempt, rollouts)), samples=samples)
 
 
-def _attempts(rollouts: list[Rollout]) -> list[Attempt]:
-    return [Attempt(r.task.key, r.harness.style, r.score, r.spent, r.stop is Stop.FINISHED) for r in rollouts]
+def _one_for_each_task(rollouts: list[Rollout]) -> list[Rollout]:
+    return [group[0] for group in in_groups(rollouts)]
+
+
+def _attempt(rollout: Rollout) -> Attempt:
+    task, state, verdict = rollout.task, rollout.state, rollout.verdict
+    assert verdict is not None
+    outcome = verdict.score, verdict.passed, rollout.spent, rollout.stop is Stop.FINISHED
+    calls = state.calls, state.malformed_calls, state.repeated_calls
+    return Attempt(task.key, task.env, rollout.harness.style, *outcome, *billed(rollout.segments), *calls)
+
+
+def _loss(bench: Workbench, cell: Cell, tasks: Sequence[Task]) -> float | None:
+    """The mean negative log-probability of the solver's tokens, or None with no solver."""
+    demonstrator, families = Demonstrator(bench.codec, bench.max_context), bench.domains[cell[0]].source.families
+    rows: list[Row] = []
+    for task in tasks:
+        rng = seeds.stream(bench.seed, "loss", task.key)
+        if can_be_shown(family := families[task.env], task):
+            with contextlib.suppress(Unfit):
+                brief = task, bench.rotation.draw(rng), bench.efforts[cell[1]], rng.random()
+                rows += [Row(each.tokens, each.sampled) for each in demonstrator.demonstrate(family, *brief)]
+    rows = [row for row in rows if row.trained]
+    return -float(torch.cat(bench.policy.logprobs(rows, 1.0)).mean()) if rows else None

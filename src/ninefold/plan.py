@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ninefold.config import Config
@@ -40,10 +40,14 @@ class Plan:
     given: dict[Cell, Base]
     """Experts that exist already."""
 
-    def trained(self, domain: str) -> int:
-        """How many of its experts this run trains."""
-        own = ((domain, effort) not in self.given for effort in self.config.efforts)
-        return sum(own) if "experts" in self.config.stages else 0
+    def trains_experts(self, domain: str) -> bool:
+        cells = {(domain, effort) for effort in self.config.efforts}
+        return "experts" in self.config.stages and not cells <= self.given.keys()
+
+    @property
+    def examined(self) -> PolicySpec:
+        """How models are run in evaluation."""
+        return replace(self.spec, quantize=self.config.quant != "none")
 
     def cluster(self) -> Cluster:
         on_gpu = self.spec.device == "cuda"

@@ -21,6 +21,7 @@ from ninefold.harnesses.demonstrations import Demonstrator, draw_briefs
 from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec, train_tokenizer
 from ninefold.harnesses.tokens.segments import Segment
+from ninefold.matching import matched
 from ninefold.plan import Plan
 from ninefold.rl.chat.connect import connect
 from ninefold.rl.cluster import Claim, Cluster, local_cpus
@@ -49,6 +50,7 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     check_bounds(config)
     config = narrowed(config)
     _check_settings(config)
+    config = matched(config) if training else config
     device = choose_device(config.device)
     placement = _placement(config, device)
     data = Data(config)
@@ -67,6 +69,9 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
         base = from_scratch(config.model, config.scratch, tokenizer, config.max_context, seed)
     else:
         base = from_pretrained(config.model)
+    if not config.harness.rotate:
+        # Only now, so that a tokenizer from scratch knows the other harnesses' words, as a pretrained one would.
+        rotation.fix(rotation.draw(seeds.stream(config.seed, "one harness")))
     for url in config.rollout.vllm.urls:
         Server(url, config.rollout.timeout).check(config.max_context, base.codec.vocabulary_size)
     lora = Lora(config.lora, base, config.model, seeds.derive(config.seed, "lora")) if config.lora.rank else None
@@ -81,8 +86,7 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
 
 
 def policy_spec(config: Config, base: Base, device: str) -> PolicySpec:
-    quantize = config.quant != "none"
-    check_supported(base.config, quantize)
+    check_supported(base.config, config.quant != "none")
     if reason := why_not_covered(base.config):
         _log.warning(
             "%s trains on the plain path, which is several times slower. Of the fast one, %s.", config.model, reason
@@ -90,7 +94,7 @@ def policy_spec(config: Config, base: Base, device: str) -> PolicySpec:
     spec = PolicySpec(
         base.config,
         base.codec.vocabulary_size,
-        quantize,
+        config.quant == "mxfp4",
         choose_precision(config.precision, device),
         device,
         config.micro_batch_tokens,
@@ -136,7 +140,7 @@ def _check_stages(config: Config, domains: dict[str, Domain]) -> None:
             raise InputError("stages: needs sft, since data.sft, data.text and `teacher` are for the cold start")
         if any(Path(config.run_dir).glob("stages/sft-*/stage.json")):
             _log.warning("`stages` leaves out sft, so this starts from `model`. To go on from the cold start, list it.")
-    if "experts" not in config.stages and {"warmup", "mopd"} & set(config.stages):
+    if "experts" not in config.stages and {"average", "warmup", "mopd"} & set(config.stages):
         for name, domain in config.domains.items():
             if missing := [effort for effort, expert in domain.experts.items() if expert.model is None]:
                 raise InputError(f"domains.{name}.experts.{missing[0]}.model: is needed, unless `stages` has experts")

@@ -1,4 +1,4 @@
-"""Putting the current student, experts and results at the top of the run folder."""
+"""Putting the current student, experts, results and report at the top of the run folder."""
 
 import json
 import logging
@@ -8,8 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ninefold.config import Config
+from ninefold.report.page import REPORT, ReportConfig, write_report
 from ninefold.results import FORMAT, ResultRow
 from ninefold.rl.disk import digest_files, write_atomically
+from ninefold.rl.stages.cost import Cost
 from ninefold.rl.stages.store import Artifact
 from ninefold.rl.stages.workbench import Cell
 from ninefold.rl.tracking import Tracker
@@ -26,7 +28,7 @@ def publish(
     experts: Mapping[Cell, Artifact],
 ) -> None:
     run_dir, seconds = Path(config.run_dir), sum(each.seconds for each in used.values())
-    stages = {name: {"folder": each.path.name, "seconds": each.seconds} for name, each in used.items()}
+    stages = {name: _facts(each) for name, each in used.items()}
     path = run_dir / "results.json"
     text = json.dumps({"format": FORMAT, "seconds": seconds, "rows": rows, "stages": stages}, indent=1)
     if fresh := not path.exists() or path.read_text() != text:
@@ -46,7 +48,16 @@ def publish(
             shutil.copytree(exported.path / "model", partial).rename(run_dir / "export")
     _link_experts(run_dir / "experts", experts)
     write_atomically(run_dir / "config.json", json.dumps({"format": FORMAT, **asdict(config)}, indent=1))
+    if fresh:
+        (run_dir / REPORT).unlink(missing_ok=True)
     write_atomically(path, text)
+    if not (run_dir / REPORT).exists():
+        write_report(ReportConfig(config.run_dir))
+
+
+def _facts(stage: Artifact) -> dict[str, object]:
+    cost = {f"{kind}_tokens": count for kind, count in Cost.load(stage.path)._asdict().items()}
+    return {"folder": stage.path.name, "seconds": stage.seconds, **cost}
 
 
 def _link_experts(folder: Path, experts: Mapping[Cell, Artifact]) -> None:

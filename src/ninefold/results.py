@@ -1,21 +1,47 @@
-"""Evaluation outcomes, their summary rows, and the tables that a person reads."""
+"""Evaluation outcomes, their summary rows, and the file that holds those."""
 
+import json
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from ninefold.errors import InputError, first_line
+from ninefold.settings import setting
+
 FORMAT = 1
 ResultRow = dict[str, Any]
+_MERGED = ("student", "warmup", "average", "joint")
+
+
+@dataclass
+class PriceConfig:
+    """For a million tokens, in any currency."""
+
+    input: float = setting(0.0, least=0)
+    cached: float = setting(0.0, least=0)
+    """For context that an earlier turn of the episode has already read or written."""
+    output: float = setting(0.0, least=0)
 
 
 class Attempt(NamedTuple):
     key: str
+    env: str
     style: str
     score: float
+    passed: bool
     tokens: int
+    """Those that the budget counts."""
     finished: bool
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    calls: int
+    malformed_calls: int
+    repeated_calls: int
 
 
 @dataclass
@@ -28,23 +54,39 @@ class Exam:
     sampled: list[Attempt]
     greedy: list[Attempt] = field(default_factory=list)
     kl: float | None = None
+    loss: float | None = None
     samples: list[dict[str, Any]] = field(default_factory=list)
 
 
-def summarize(model: str, exam: Exam, limit: Callable[[str, str], float] | None = None) -> ResultRow:
+def summarize(
+    model: str, exam: Exam, price: PriceConfig, limit: Callable[[str, str], float] | None = None
+) -> ResultRow:
     """`limit` gives the budget for a task key and a harness style. Without it, only the cap can be overrun."""
-    attempts = exam.sampled
-    score = fmean(attempt.score for attempt in attempts)
-    overruns = (not a.finished or (limit is not None and a.tokens > limit(a.key, a.style)) for a in attempts)
+
+    def overran(attempt: Attempt) -> bool:
+        return not attempt.finished or (limit is not None and attempt.tokens > limit(attempt.key, attempt.style))
+
+    tasks = _by_task(exam.sampled)
     row: ResultRow = {"model": model, "domain": exam.domain, "effort": exam.effort, "harness": exam.harness}
-    row |= {"score": score, "ci": wilson_interval(score, len(attempts)), "tokens": fmean(a.tokens for a in attempts)}
-    row |= {"over_budget": fmean(overruns), "n": len(attempts)}
-    if exam.greedy:
-        row |= {
-            "greedy_score": fmean(a.score for a in exam.greedy),
-            "greedy_tokens": fmean(a.tokens for a in exam.greedy),
-        }
-    return row if exam.kl is None else row | {"kl": exam.kl}
+    row |= _scored(tasks) | {"over_budget": _mean(tasks, overran)}
+    row["score_in_budget"] = _mean(tasks, lambda attempt: 0 if overran(attempt) else attempt.score)
+    for key in ("tokens", *Attempt._fields[Attempt._fields.index("input_tokens") :]):
+        row[key] = _mean(tasks, lambda attempt: getattr(attempt, key))  # noqa: B023
+    if any(vars(price).values()):
+        row["cost"] = sum(row[f"{kind}_tokens"] * each for kind, each in vars(price).items()) / 1e6
+    most = max(map(len, tasks))
+    tries = sorted({most, *(2**power for power in range(most.bit_length()))})
+    row["pass_at"] = {str(k): fmean(pass_at([a.passed for a in task], k) for task in tasks) for k in tries}
+    row["envs"] = {env: _scored([t for t in tasks if t[0].env == env]) for env in sorted({t[0].env for t in tasks})}
+    if greedy := _by_task(exam.greedy):
+        row |= {"greedy_score": _mean(greedy, lambda a: a.score), "greedy_tokens": _mean(greedy, lambda a: a.tokens)}
+    return row | {key: value for key, value in (("kl", exam.kl), ("loss", exam.loss)) if value is not None}
+
+
+def pass_at(passes: Sequence[bool], k: int) -> float:
+    """The chance that k of these samples include a pass. Where crashes left fewer than k, all are taken."""
+    k = min(k, len(passes))
+    return 1 - math.comb(passes.count(False), k) / math.comb(len(passes), k)
 
 
 def wilson_interval(mean: float, count: int) -> list[float]:
@@ -54,27 +96,46 @@ def wilson_interval(mean: float, count: int) -> list[float]:
     return [min(1.0, max(0.0, (mean + pull / 2 + side * spread) / (1 + pull))) for side in (-1, 1)]
 
 
-def grid(rows: Sequence[ResultRow], models: Sequence[str]) -> str:
-    """Domains down and efforts across; each cell has the models' scores, with their tokens in brackets."""
-    cells = {(row["domain"], row["model"], row["effort"]): row for row in rows if row["harness"] == "seen"}
-    domains, efforts = (list(dict.fromkeys(row[key] for row in rows)) for key in ("domain", "effort"))
-    lines = [["score (tokens)", "", *efforts]]
-    for domain in domains:
-        for model in models:
-            shown = ["{score:.2f} ({tokens:.1f})".format(**cells[domain, model, effort]) for effort in efforts]
-            lines.append([domain if model == models[0] else "", model, *shown])
-    return _aligned(lines)
+def headline_models(rows: Iterable[ResultRow]) -> list[str]:
+    """Of those that a run has: the model that it started from, the experts, and the last that it merged."""
+    present = {row["model"] for row in rows}
+    merged = [model for model in _MERGED if model in present]
+    return [model for model in ("base", "sft", "expert") if model in present] + merged[:1]
 
 
-def listing(rows: Sequence[ResultRow]) -> str:
-    lines = [["domain", "effort", "harness", "score", "95% interval", "greedy", "tokens", "n"]]
-    for row in rows:
-        greedy = f"{row['greedy_score']:.3f}" if "greedy_score" in row else "-"
-        figures = [f"{row['score']:.3f}", "{:.3f} to {:.3f}".format(*row["ci"]), greedy, f"{row['tokens']:.1f}"]
-        lines.append([row["domain"], row["effort"], row["harness"], *figures, str(row["n"])])
-    return _aligned(lines)
+def read_results(run_dir: Path, key: str) -> dict[str, Any]:
+    """`key` is the setting that names the folder."""
+    if not (path := run_dir / "results.json").is_file():
+        raise InputError(f"{key}: {run_dir} is not a finished run, since it has no results.json")
+    try:
+        results = json.loads(path.read_bytes())
+        if results["format"] > FORMAT:
+            raise InputError(f"{key}: {path} was written by a newer version of Ninefold")
+        return {name: results[name] for name in ("format", "seconds", "rows", "stages")}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{key}: cannot read {path}: {first_line(error)}") from error
 
 
-def _aligned(lines: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+def tokens_by_kind(results: dict[str, Any]) -> dict[str, int]:
+    """Sampled and trained together, for `expert`, `mopd` and so on."""
+    spent: Counter[str] = Counter()
+    for name, stage in results["stages"].items():
+        spent[name.partition("-")[0]] += stage["sampled_tokens"] + stage["trained_tokens"]
+    return dict(+spent)
+
+
+def _by_task(attempts: Iterable[Attempt]) -> list[list[Attempt]]:
+    tasks = defaultdict(list)
+    for attempt in attempts:
+        tasks[attempt.key].append(attempt)
+    return list(tasks.values())
+
+
+def _mean(tasks: Sequence[Sequence[Attempt]], measure: Callable[[Attempt], float]) -> float:
+    return fmean(fmean(map(measure, task)) for task in tasks)
+
+
+def _scored(tasks: Sequence[Sequence[Attempt]]) -> dict[str, Any]:
+    """A task's samples are not independent, so the interval counts tasks."""
+    score = _mean(tasks, lambda attempt: attempt.score)
+    return {"score": score, "ci": wilson_interval(score, len(tasks)), "n": len(tasks)}

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from ninefold.errors import InputError, RunError
 from ninefold.rl.disk import write_atomically
 
-_REPLACED = ("export", "experts", "results.json", "config.json", "metrics.jsonl")
+_REPLACED = ("export", "experts", "results.json", "config.json", "metrics.jsonl", "report.html")
 _log = logging.getLogger(__name__)
 
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import shutil
@@ -7,6 +8,7 @@ import torch
 
 from ninefold.distill.mopd import teach
 from ninefold.distill.teachers import Teachers, divergence
+from ninefold.distill.warmup import paired
 from ninefold.errors import InputError
 from ninefold.rl.policy.checkpoint import save_checkpoint
 from ninefold.rl.policy.packing import Row
@@ -81,3 +83,9 @@ def test_divergence_is_the_students_kl_to_the_teacher_for_each_token():
     student, teacher = (fixed_policy(torch.tensor(p).log().tolist()) for p in ([0.5, 0.5], [0.9, 0.1]))
     rows = [Row([0, 1, 1], [1, 2]), Row([0, 0], [1])]
     assert divergence(student, teacher, rows) == pytest.approx(0.5 * math.log(0.5 / 0.9) + 0.5 * math.log(5))
+
+
+def test_the_warm_up_shows_one_task_at_every_effort_even_if_an_expert_lost_some():
+    experts = [[said([task], group=task) for task in kept] for kept in (range(6), (0, 2, 5))]
+    for whole, gappy in itertools.islice(zip(*paired(experts, 0), strict=True), 18):
+        assert gappy == (whole if whole[0].tokens[1] in (0, 2, 5) else [])

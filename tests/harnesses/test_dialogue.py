@@ -88,3 +88,14 @@ def test_sub_agents_are_limited_in_depth_and_number():
     assert [seat.call("delegate", brief="Help.") for _ in range(3)] == ["", "", "Error: no such tool."]
     seat.say("No.")
     assert seat.call("delegate", brief="Help.") == "Error: there are no helpers left."
+
+
+def test_a_call_is_a_repeat_only_if_its_result_is_the_same_too():
+    seat = Seat(files={"a.py": "x = 1"})
+    seat.call("read", path="a.py")
+    seat.call("edit", path="a.py", old="1", new="2")
+    seat.call("read", path="a.py")
+    assert seat.state.repeated_calls == 0
+    seat.call("read", path="a.py")
+    seat.call("nothing")
+    assert (seat.state.calls, seat.state.repeated_calls, seat.state.malformed_calls) == (5, 1, 1)

@@ -150,11 +150,15 @@ def test_a_mix_goes_through_every_stage_with_a_judge_and_a_teacher(tmp_path, end
 
 
 def test_eval_scores_the_export(smoke, tmp_path):
-    done = command("eval", "experiment=smoke", f"model={smoke[0] / 'export'}", cwd=tmp_path)
+    words = [f"model={smoke[0] / 'export'}", "eval.samples=2", "price.output=2", "rollout.actors=1"]
+    done = command("eval", "experiment=smoke", *words, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     printed = {tuple(words[:3]): float(words[-2]) for words in map(str.split, done.stdout.splitlines()[1:])}
     assert list(printed) == [(*cell, harness) for cell in CELLS for harness in ("seen", "held_out")]
     assert all(0 <= tokens <= 32 for tokens in printed.values())
+    heading, *_, last = (line.split() for line in done.stdout.splitlines())
+    assert {"pass@1", "pass@2", "loss", "malformed", "repeated"} <= set(heading)
+    assert (heading[-3], float(last[-3])) == ("cost", pytest.approx(2e-6 * float(last[-2]), rel=0.02))
 
 
 @pytest.mark.parametrize(("words", "count"), [((), 9), (("domain=coding", "effort=low", "count=2"), 2)])

@@ -1,13 +1,18 @@
+import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
+import pytest
+
 from ninefold.rl.budgets import Budgets
-from ninefold.rl.stages.expert import Reinforcement, RlConfig, _log
-from support import ended
+from ninefold.rl.domain import DomainConfig, ExpertConfig
+from ninefold.rl.stages.expert import JointConfig, Problems, Reinforcement, RlConfig, _log, joint_schedule
+from support import ended, smoke_plan
 
 
 def course():
-    bench = SimpleNamespace(seed=0, sample=None, judge=None, policy=SimpleNamespace(version=1))
-    return Reinforcement(bench, RlConfig(), ("coding", "low"), [], Budgets({}, {}), [1.0])
+    with smoke_plan().workbench() as bench:
+        return Reinforcement(bench, RlConfig(), {"coding": Problems([], Budgets({}, {}))}, {("coding", "low"): [1.0]})
 
 
 def test_advantages_use_the_override_and_leave_out_crashes_and_equal_groups():
@@ -28,3 +33,29 @@ def test_groups_that_stay_wholly_over_budget_bring_a_warning(monkeypatch):
         assert not warnings
         assert starving.weigh([ended(1, 9, budget=3)] * 2).rows == []
     assert "Raise domains.coding.experts.low.tau" in warnings[0]
+
+
+def test_the_joint_model_follows_each_chain_as_far_as_each_efforts_expert():
+    experts = {"max": ExpertConfig(1, 4.0), "high": ExpertConfig(2, 2.0, anneal_share=1), "low": ExpertConfig(1, 1.0)}
+    domains = {"d": SimpleNamespace(config=DomainConfig(experts=experts))}
+    bench = SimpleNamespace(domains=domains, efforts=experts, cells=[("d", effort) for effort in experts])
+    assert list(joint_schedule(bench, JointConfig()).values()) == [[4, 4, 4, 4], [4, 3, 2, 2], [4, 3, 2, 1]]
+    assert joint_schedule(bench, JointConfig(8))["d", "low"] == [4, 4, 3, 3, 2, 2, 1, 1]
+    assert joint_schedule(bench, JointConfig(1))["d", "low"] == [1]
+
+
+@pytest.mark.parametrize(("budgets", "limits"), [(True, [20, 10, 5] * 3), (False, [None] * 9)])
+def test_a_joint_step_sets_each_task_at_every_effort_with_that_efforts_budget(budgets, limits):
+    with smoke_plan().workbench() as bench:
+        bench = replace(bench, pool=SimpleNamespace(run=lambda _, rollouts, __: [finish(r) for r in rollouts]))
+        tasks = {domain: bench.tasks(domain, "train", 4) for domain in bench.domains}
+        pools = {domain: Problems(own, Budgets({task.key: 10 for task in own}, {})) for domain, own in tasks.items()}
+        taus = dict(zip(bench.cells, itertools.cycle([[2], [1], [0.5]])))
+        firsts = Reinforcement(bench, RlConfig(9, 2, budgets=budgets), pools, taus).collect(0)[::2]
+    assert [(rollout.domain, rollout.effort) for rollout in firsts] == bench.cells
+    assert len({(rollout.task.key, rollout.harness) for rollout in firsts}) == 3
+    assert [rollout.limits.budget for rollout in firsts] == limits
+
+
+def finish(rollout):
+    return replace(rollout, stop=ended().stop)

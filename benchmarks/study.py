@@ -1,0 +1,66 @@
+"""What is each part of the recipe worth? The recipe, its baselines and its ablations, on several seeds.
+
+Every run is an ordinary `ninefold run`, so the same command goes on from where it stopped.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+RECIPE = "recipe"
+BASELINES = ("joint", "average", "trajectories_only", "no_warmup")
+ABLATIONS = ("r_max_1", "no_budgets", "full_rollouts", "no_quant", "quant_after", "one_harness")
+# Each comes after the run whose stages it reuses.
+VARIANTS = (RECIPE, *BASELINES, *ABLATIONS)
+RESULTS = Path(__file__).parent.parent / "docs" / "results"
+
+
+def run_name(experiment: str, variant: str, seed: int) -> str:
+    return f"{experiment}-{seed}" if variant == RECIPE else f"{experiment}-{variant}-{seed}"
+
+
+def run_seed(options: argparse.Namespace, seed: int) -> bool:
+    # Runs that share the cores do best with a thread each.
+    threads = {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"} if options.jobs > 1 else {}
+    for variant in (variant for variant in VARIANTS if variant in options.variants):
+        folder = Path("runs", run_name(options.experiment, variant, seed))
+        words = [f"experiment={options.experiment}", *[f"variant={variant}"] * (variant != RECIPE), f"seed={seed}"]
+        folder.parent.mkdir(exist_ok=True)
+        print(f"{folder}: logging to {folder}.log", file=sys.stderr, flush=True)
+        with Path(f"{folder}.log").open("a") as log:
+            command = [sys.executable, "-m", "ninefold", "run", *words, *options.overrides]
+            if subprocess.run(command, stdout=log, stderr=log, env=os.environ | threads).returncode:
+                print(f"{folder} stopped, and its log says why", file=sys.stderr)
+                return False
+        keep(folder, options.results)
+    return True
+
+
+def keep(folder: Path, results: Path) -> None:
+    """A copy of results.json that is small enough to commit."""
+    found = json.loads((folder / "results.json").read_text(), parse_float=lambda text: round(float(text), 4))
+    results.mkdir(parents=True, exist_ok=True)
+    (results / f"{folder.name}.json").write_text(json.dumps(found, separators=(",", ":")) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="key=value, for every run; these come before the options")
+    parser.add_argument("--experiment", default="tiny")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--jobs", type=int, default=3, help="seeds that run at once")
+    parser.add_argument("--results", type=Path, default=RESULTS, help="where each run's results are kept")
+    options = parser.parse_args()
+    options.jobs = max(1, min(options.jobs, len(seeds := set(options.seeds))))
+    with ThreadPoolExecutor(options.jobs) as threads:
+        finished = list(threads.map(lambda seed: run_seed(options, seed), sorted(seeds)))
+    sys.exit(not all(finished))
+
+
+if __name__ == "__main__":
+    main()
