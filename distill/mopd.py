@@ -29,8 +29,6 @@ class MopdConfig:
     steps: int = setting(100, least=1)
     prompts: int = setting(36, least=1)
     samples: int = setting(4, least=1)
-    domain_weights: dict[str, int] = field(default_factory=dict)
-    """How often each domain is drawn. One that is not named has 1."""
     temperature: float = setting(1.0, above=0)
     r_max: float = setting(5.0, above=0)
     partial: PartialConfig = field(default_factory=PartialConfig)
@@ -61,7 +59,8 @@ class Distillation:
         self._bench, self._config, self._teachers = bench, config, teachers
         self._rng = seeds.stream(bench.seed, "mopd")
         tasks = {name: domain.source.draw(self._rng, "train") for name, domain in bench.domains.items()}
-        domains = epochs([name for name in tasks for _ in range(config.domain_weights.get(name, 1))], self._rng)
+        weighted = [name for name, domain in bench.domains.items() for _ in range(domain.config.distill_weight)]
+        domains = epochs(weighted, self._rng)
         self._prompts = bench.prompts(((name, next(tasks[name])) for name in domains), list(bench.efforts), self._rng)
         self._backlog = Backlog(config.partial, config.prompts, config.samples, config.steps, self._draw, bench.sample)
 

@@ -4,7 +4,7 @@ Without it, on-policy distillation stops exploring long answers before the stude
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,7 +44,7 @@ def run_trajectories(bench: Workbench, config: TrajectoriesConfig, cell: Cell, e
     tasks = bench.domains[cell[0]].source.draw(rng, "train")
     rollouts = [
         bench.rollout(cell, next(tasks), bench.rotation.draw(rng), group, rng.getrandbits(63))
-        for group in range(config.per_expert)
+        for group in range(config.per_expert * bench.domains[cell[0]].config.distill_weight)
     ]
     played = bench.saving(folder).sample(rollouts)
     Cost(sampled=sum(rollout.sampled for rollout in played)).save(folder)
@@ -64,10 +64,16 @@ def paired(experts: Sequence[Sequence[Rollout]], seed: int) -> list[Iterator[lis
     return [epochs([own.get(task, []) for task in tasks], seeds.stream(seed, "warmup")) for own in kept]
 
 
-def run_warmup(bench: Workbench, config: WarmupConfig, start: Path, trajectories: Sequence[Path], folder: Path) -> None:
-    experts = [read_rollouts(source / _FILE) for source in trajectories]
-    if not any(experts):
+def run_warmup(
+    bench: Workbench, config: WarmupConfig, start: Path, trajectories: Mapping[Cell, Path], folder: Path
+) -> None:
+    experts = {cell: read_rollouts(source / _FILE) for cell, source in trajectories.items()}
+    if not any(experts.values()):
         raise InputError("trajectories.keep: no expert passed any task, so the warm-up has nothing; set it to all")
-    streams = [Stream(episodes, config.batch_per_expert) for episodes in paired(experts, bench.seed)]
+    streams = []
+    for name, domain in bench.domains.items():
+        own = [rollouts for cell, rollouts in experts.items() if cell[0] == name]
+        count = config.batch_per_expert * domain.config.distill_weight
+        streams += [Stream(episodes, count) for episodes in paired(own, bench.seed) if any(own)]
     learner = bench.learner(bench.weights(start), config.optim, config.steps)
     bench.train("warmup", learner, Imitation(streams), bench.cells, folder)

@@ -45,6 +45,8 @@ class DomainConfig:
     sft_levels: list[int] = setting([1], least=1)
     sft_batch: int = setting(8, least=0)
     """Demonstrations in each SFT step."""
+    distill_weight: int = setting(1, least=1, most=1000)
+    """Multiplies its trajectories, its part of the warm-up's batch, and how often distillation draws it."""
     counts: str = setting("all", among=("all", "thinking"))
     max_tokens: int = setting(1024, least=1)
     max_reply_tokens: int | None = setting(None, least=1)

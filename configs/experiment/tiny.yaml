@@ -13,6 +13,8 @@ domains:
     levels: [2, 3, 4, 5]
     sft_levels: [1, 2, 3, 4, 5]
     sft_batch: 28
+    # Its episodes have a fifth as many tokens as the others.
+    distill_weight: 4
     max_tokens: 32
     max_reply_tokens: 8
     experts:
@@ -51,8 +53,6 @@ warmup:
 mopd:
   steps: 200
   prompts: 144
-  # Its episodes have a fifth as many tokens as the others.
-  domain_weights: {general: 4}
   samples: 2
   r_max: 10
   optim: {lr: 6e-4, decay_share: 1.0}

@@ -16,9 +16,6 @@ _log = logging.getLogger(__name__)
 def narrowed(config: Config) -> Config:
     """The config with only the cells that `grid` chooses, and an expert for each."""
     domains, efforts = _chosen(config, "domains"), _chosen(config, "efforts")
-    for name, weight in config.mopd.domain_weights.items():
-        if name not in config.domains or not 1 <= weight <= 1000:
-            raise InputError(f"mopd.domain_weights.{name}: needs a domain in `domains`, and a weight from 1 to 1000")
     for name in ("general", "agents", "coding"):
         if getattr(config.data, name) is not None and name not in domains:
             raise InputError(f"data.{name}: there is no such domain in this run")
@@ -26,12 +23,10 @@ def narrowed(config: Config) -> Config:
         if unknown := config.domains[name].experts.keys() - config.efforts.keys():
             raise InputError(f"domains.{name}.experts.{min(unknown)}: is not in `efforts`; grid.efforts leaves one out")
     cells = {name: {effort: _expert(config, name, effort) for effort in efforts} for name in domains}
-    weights = {name: weight for name, weight in config.mopd.domain_weights.items() if name in domains}
     return replace(
         config,
         domains={name: replace(config.domains[name], experts=experts) for name, experts in cells.items()},
         efforts={effort: config.efforts[effort] for effort in efforts},
-        mopd=replace(config.mopd, domain_weights=weights),
     )
 
 

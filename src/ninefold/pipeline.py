@@ -62,7 +62,7 @@ def _stages(
     if "average" in stages:
         merged["average"] = recipe.average(list(experts.values()))
     if "warmup" in stages:
-        merged["warmup"] = recipe.warmup(start, [recipe.trajectories(cell, own) for cell, own in experts.items()])
+        merged["warmup"] = recipe.warmup(start, experts)
     if "mopd" in stages:
         merged["student"] = recipe.mopd(merged.get("warmup", start), experts)
     # Several experts that were not merged leave no one model to export.

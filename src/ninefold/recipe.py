@@ -151,16 +151,18 @@ class Recipe:
     def trajectories(self, cell: Cell, expert: Artifact) -> Artifact:
         config = self._config.trajectories
         build = partial(run_trajectories, self._bench, config, cell, _model(expert))
-        return self.store.stage("-".join(("trajectories", *cell)), [config, self._tasks([cell[0]])], [expert], build)
+        settings = [config, self._tasks([cell[0]]), self._weights()[cell[0]]]
+        return self.store.stage("-".join(("trajectories", *cell)), settings, [expert], build)
 
-    def warmup(self, sft: Artifact, trajectories: list[Artifact]) -> Artifact:
-        build = partial(run_warmup, self._bench, self._config.warmup, _model(sft), [each.path for each in trajectories])
-        return self.store.stage("warmup", self._config.warmup, [sft, *trajectories], build)
+    def warmup(self, sft: Artifact, experts: dict[Cell, Artifact]) -> Artifact:
+        config, trajectories = self._config.warmup, {cell: self.trajectories(cell, e) for cell, e in experts.items()}
+        build = partial(run_warmup, self._bench, config, _model(sft), {c: t.path for c, t in trajectories.items()})
+        return self.store.stage("warmup", [config, self._weights()], [sft, *trajectories.values()], build)
 
     def mopd(self, warmup: Artifact, experts: dict[Cell, Artifact]) -> Artifact:
         config, folders = self._config, {cell: _model(expert) for cell, expert in experts.items()}
         build = partial(run_mopd, self._bench, config.mopd, _model(warmup), folders, config.resident_teachers)
-        settings = [config.mopd, config.rollout.routing_replay, self._tasks(list(config.domains))]
+        settings = [config.mopd, config.rollout.routing_replay, self._tasks(list(config.domains)), self._weights()]
         return self.store.stage("mopd", settings, [warmup, *experts.values()], build)
 
     def export(self, student: Artifact) -> Artifact:
@@ -208,6 +210,9 @@ class Recipe:
 
     def _tokens(self) -> int:
         return seeds.derive(self._bench.codec.tokenizer.backend_tokenizer.to_str(), self._config.model)
+
+    def _weights(self) -> dict[str, int]:
+        return {name: domain.distill_weight for name, domain in self._config.domains.items()}
 
     def _tasks(self, domains: list[str]) -> list[Any]:
         return [self._bench.domains[domain].task_settings() for domain in dict.fromkeys(domains)]

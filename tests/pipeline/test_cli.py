@@ -51,7 +51,7 @@ QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(3
         ("rollout.vllm.urls=[a,b]", "rollout.vllm.urls: a must start with http"),
         ("rollout.cache_megabytes=0.01", "rollout.cache_megabytes"),
         ("rl.partial.share=0", "rl.partial.share"),
-        ("+mopd.domain_weights.maths=2", "mopd.domain_weights.maths"),
+        ("domains.general.distill_weight=0", "domains.general.distill_weight"),
         ("run_dir=good.jsonl", "run_dir"),
         ("run_dir=taken", "run_dir: taken is not a run folder"),
         ("seed", "seed"),
