@@ -16,6 +16,7 @@ BASELINES = ("joint", "average", "trajectories_only", "no_warmup")
 ABLATIONS = ("r_max_1", "no_budgets", "full_rollouts", "no_quant", "quant_after", "one_harness")
 # Each comes after the run whose stages it reuses.
 VARIANTS = (RECIPE, *BASELINES, *ABLATIONS)
+SEEDS = (101, 102, 103)
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
 
 
@@ -51,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("overrides", nargs="*", help="key=value, for every run; these come before the options")
     parser.add_argument("--experiment", default="tiny")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--jobs", type=int, default=3, help="seeds that run at once")
     parser.add_argument("--results", type=Path, default=RESULTS, help="where each run's results are kept")
