@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ninefold.envs.types import STRING, Tool, ToolError
+from ninefold.envs.types import STRING, Call, Tool, ToolError
 
 MAX_FILES = 200
 MAX_FILE_CHARACTERS = 20_000
@@ -32,6 +32,25 @@ class Files:
         if len(texts) > max(MAX_FILES, len(self.texts)):
             raise ToolError(f"a project holds at most {MAX_FILES} files")
         self.texts = texts
+
+
+class Editor:
+    """An environment whose work is left in its files. The tool NAME is its method `_NAME`."""
+
+    files: Files
+
+    def call(self, call: Call) -> str:
+        return str(getattr(self, f"_{call.name}")(**call.arguments))
+
+    def submit(self, reply: str) -> None:
+        pass
+
+    def _read(self, path: str) -> str:
+        return self.files.read(path)
+
+    def _edit(self, path: str, old: str, new: str) -> str:
+        self.files.change({path: replace_once(self.files.read(path), old, new)})
+        return "Edited."
 
 
 def normal(path: str) -> str:

@@ -12,6 +12,7 @@ Share = Annotated[float, Field(gt=0, le=0.85, strict=True)]
 """Of the context window. The rest is room to write a summary in."""
 Count = Annotated[int, Field(ge=0, strict=True)]
 CHARACTERS_PER_TOKEN = 4
+FORMS = ("terse", "full")
 
 
 class _Module:

@@ -12,11 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 from ninefold.envs.reading.text import read_text
 from ninefold.envs.reading.values import check_json
 from ninefold.errors import InputError
-from ninefold.harnesses.harness import Harness, Skill
+from ninefold.harnesses.harness import FORMS, Harness, Skill
 from ninefold.harnesses.tools.naming import paths_of
 from ninefold.harnesses.tools.toolbox import OWN_TOOLS
 
-FORMS = ("terse", "full")
 MAX_FILE_BYTES = 100_000
 _DATA = Path(__file__).parent / "data"
 PRESETS = {path.stem: path for path in sorted(_DATA.glob("presets/*.yaml"))}

@@ -10,8 +10,8 @@ from typing import Any
 from ninefold import seeds
 from ninefold.envs.types import Tool
 from ninefold.errors import InputError
-from ninefold.harnesses.harness import Harness
-from ninefold.harnesses.loading import FORMS, load_harness
+from ninefold.harnesses.harness import FORMS, Harness
+from ninefold.harnesses.loading import load_harness
 from ninefold.harnesses.modules import load_modules
 from ninefold.harnesses.sampler import SAMPLED, Sampler, SamplerConfig
 from ninefold.harnesses.tools.toolbox import check_names

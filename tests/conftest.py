@@ -10,7 +10,8 @@ from ninefold import cli
 from ninefold.envs.sandboxes import bubblewrap
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from ninefold.rl.cluster import Cluster, RayConfig
-from support import command, require
+from support.runs import command
+from support.tasks import require
 
 # No test downloads a model.
 os.environ["HF_HUB_OFFLINE"] = "1"

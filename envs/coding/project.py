@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from ninefold.envs.files import EDIT, READ, Files, replace_once
+from ninefold.envs.files import EDIT, READ, Editor, Files
 from ninefold.envs.sandboxes import embedded
-from ninefold.envs.types import Call, Snapshot, Tool
+from ninefold.envs.types import Snapshot, Tool
 
 Cases = Mapping[str, Sequence[Sequence[int]]]
 """For each function, pairs of input and result. Function `f` lives in `f.py`."""
@@ -25,17 +25,11 @@ def first_failure(files: Mapping[str, str], cases: Cases) -> str | None:
     return None
 
 
-class Project:
+class Project(Editor):
     tools: tuple[Tool, ...] = TOOLS
 
     def __init__(self, files: Mapping[str, str], visible: Cases) -> None:
         self.files, self._visible = Files(files), visible
-
-    def call(self, call: Call) -> str:
-        return str(getattr(self, f"_{call.name}")(**call.arguments))
-
-    def submit(self, reply: str) -> None:
-        pass
 
     def snapshot(self) -> Snapshot:
         return {"files": dict(self.files.texts)}
@@ -45,13 +39,6 @@ class Project:
 
     def close(self) -> None:
         pass
-
-    def _read(self, path: str) -> str:
-        return self.files.read(path)
-
-    def _edit(self, path: str, old: str, new: str) -> str:
-        self.files.change({path: replace_once(self.files.read(path), old, new)})
-        return "Edited."
 
     def _run(self) -> str:
         failure = first_failure(self.files.texts, self._visible)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping
 
-from ninefold.envs.files import EDIT, MAX_FILE_CHARACTERS, READ, Files, normal, replace_once
+from ninefold.envs.files import EDIT, MAX_FILE_CHARACTERS, READ, Editor, Files, normal
 from ninefold.envs.sandboxes.base import Result, Sandbox, SandboxError
 from ninefold.envs.types import STRING, Call, Snapshot, Tool, ToolError
 
@@ -36,7 +36,7 @@ class Workspace(Files):
         self.texts = trial.texts
 
 
-class Terminal:
+class Terminal(Editor):
     tools: tuple[Tool, ...] = (READ, EDIT, SHELL)
 
     def __init__(self, sandbox: Sandbox) -> None:
@@ -45,10 +45,7 @@ class Terminal:
 
     def call(self, call: Call) -> str:
         # A page or a program can make half of a surrogate pair, which no tokenizer takes.
-        return str(getattr(self, f"_{call.name}")(**call.arguments)).encode(errors="replace").decode()
-
-    def submit(self, reply: str) -> None:
-        pass
+        return super().call(call).encode(errors="replace").decode()
 
     def snapshot(self) -> Snapshot:
         return self._sandbox.snapshot()
@@ -59,13 +56,6 @@ class Terminal:
 
     def close(self) -> None:
         self._sandbox.close()
-
-    def _read(self, path: str) -> str:
-        return self.files.read(path)
-
-    def _edit(self, path: str, old: str, new: str) -> str:
-        self.files.change({path: replace_once(self.files.read(path), old, new)})
-        return "Edited."
 
     def _shell(self, command: str, timeout: float | None = None) -> str:
         if len(command) > MAX_FILE_CHARACTERS or "\0" in command:

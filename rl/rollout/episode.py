@@ -93,7 +93,7 @@ class Episode:
         rooms = [limits.max_tokens - counts.total(), limits.max_context - len(self._dialogue.segment.tokens)]
         # These two may be met exactly, so it takes one token more to know that they are broken.
         if limits.budget is not None:
-            rooms.append(limits.budget + 1 - (counts[Kind.THINKING] if limits.counts == "thinking" else counts.total()))
+            rooms.append(limits.budget + 1 - limits.spent(counts[Kind.THINKING], counts.total()))
         if limits.max_reply_tokens is not None:
             rooms.append(limits.max_reply_tokens + 1 - counts[Kind.ANSWER] - counts[Kind.CALL])
         return min(rooms)

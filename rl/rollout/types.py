@@ -34,6 +34,9 @@ class Limits:
     max_reply_tokens: int | None = None
     budget: int | None = None
 
+    def spent(self, thinking: int, sampled: int) -> int:
+        return thinking if self.counts == "thinking" else sampled
+
 
 @dataclass
 class Rollout:
@@ -65,7 +68,7 @@ class Rollout:
     @property
     def spent(self) -> int:
         """T(y): the tokens that the budget counts."""
-        return self.count(Kind.THINKING) if self.limits.counts == "thinking" else self.sampled
+        return self.limits.spent(self.count(Kind.THINKING), self.sampled)
 
     @property
     def score(self) -> float:

@@ -12,6 +12,7 @@ from ninefold.envs.reading.rows import read_rows
 from ninefold.envs.task_files import read_tasks
 from ninefold.envs.types import Task
 from ninefold.errors import InputError
+from ninefold.harnesses.harness import FORMS
 from ninefold.settings import check_bounds, setting
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -29,7 +30,7 @@ class ShowConfig:
     """For each domain and effort."""
     harness: str | None = None
     """In place of `run_dir`: a preset, a YAML file or `sampled`."""
-    form: str = setting("terse", among=("terse", "full"))
+    form: str = setting("terse", among=FORMS)
     env: str = setting("repair", among=FAMILIES)
     level: int = setting(1, least=1)
     seed: int = 0

@@ -12,7 +12,9 @@ from ninefold.distill.warmup import paired
 from ninefold.errors import InputError
 from ninefold.rl.policy.checkpoint import save_checkpoint
 from ninefold.rl.policy.packing import Row
-from support import codec, ended, fixed_policy, make_policy, random_weights
+from support.episodes import ended
+from support.models import fixed_policy, make_policy, random_weights
+from support.runs import codec
 
 CELLS = [(domain, effort) for domain in ("general", "agents", "coding") for effort in ("max", "high", "low")]
 

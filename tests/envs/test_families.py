@@ -7,7 +7,7 @@ import pytest
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.sources import Generated, Listed, Mixed, distinct
 from ninefold.envs.types import Call, ToolError
-from support import EMBEDDED, GENERATED, TINY, make_task, require, solved, verdict
+from support.tasks import EMBEDDED, GENERATED, TINY, make_task, require, solved, verdict
 
 
 @pytest.mark.parametrize("name", GENERATED)

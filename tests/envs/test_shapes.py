@@ -5,7 +5,8 @@ import pytest
 from ninefold.envs.task_files import task_from_row
 from ninefold.envs.types import key_of
 from ninefold.harnesses.conversations import Message, conversation_from_row
-from support import HERMES, codec
+from support.episodes import HERMES
+from support.runs import codec
 
 USER, ASSISTANT = {"role": "user", "content": "6 x 7?"}, {"role": "assistant", "content": "42"}
 ONE_EXCHANGE = [

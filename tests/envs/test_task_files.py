@@ -5,7 +5,8 @@ import pytest
 
 from ninefold.envs.task_files import read_tasks
 from ninefold.errors import InputError
-from support import GENERATED, make_task, require, shared_file, write_jsonl
+from support.files import shared_file, write_jsonl
+from support.tasks import GENERATED, make_task, require
 
 GOOD = '{"question": "Caf\u00e9:\u2028 2 + 2?", "answer": 4}'
 

@@ -4,7 +4,9 @@ from ninefold.envs.reading.rows import read_rows
 from ninefold.harnesses.conversations import conversation_from_row
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness
-from support import HERMES, codec, read_jsonl, shared_file
+from support.episodes import HERMES
+from support.files import read_jsonl, shared_file
+from support.runs import codec
 
 USER, ASSISTANT = {"role": "user", "content": "ask"}, {"role": "assistant", "content": "reply"}
 

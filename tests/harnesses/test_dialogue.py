@@ -3,7 +3,7 @@ import pytest
 from ninefold.envs.types import Call
 from ninefold.harnesses.harness import ContextPolicy, Harness, Subagents, ToolStyle
 from ninefold.harnesses.prompts import WORDS
-from support import Seat
+from support.episodes import Seat
 
 WINDOW = 4000
 FILES = {f"f{number}": f"<content {number}>" + "." * 100 for number in range(200)}

@@ -7,7 +7,7 @@ from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.messages import CALL, CALL_LIST, CLOSE, END_CALL, END_THINK, MARKERS, OPEN, SEP, THINK, Result
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
-from support import Seat
+from support.episodes import Seat
 
 FRAGMENTS = [
     *(marker.text for marker in MARKERS),

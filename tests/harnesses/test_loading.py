@@ -4,7 +4,7 @@ from ninefold.envs.agents.workspace import TOOLS
 from ninefold.errors import InputError
 from ninefold.harnesses.loading import load_harness
 from ninefold.harnesses.rotation import HarnessConfig, Rotation
-from support import Seat
+from support.episodes import Seat
 
 SKILL = "---\nname: tidy\ndescription: Tidy up.\nlicense: MIT\n---\n\nPut things away.\n"
 

@@ -11,13 +11,15 @@ from ninefold.envs.agents.scenarios.family import DEPARTMENTS
 from ninefold.envs.catalog import FAMILIES
 from ninefold.errors import InputError
 from ninefold.harnesses.demonstrations import HABITS, Demonstrator, draw_briefs
-from ninefold.harnesses.harness import Harness
-from ninefold.harnesses.loading import FORMS, PRESETS, load_harness
+from ninefold.harnesses.harness import FORMS, Harness
+from ninefold.harnesses.loading import PRESETS, load_harness
 from ninefold.harnesses.rotation import HarnessConfig, Rotation
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
 from ninefold.harnesses.tools.toolbox import toolbox
 from ninefold.rl.rollout.worker import play
-from support import GENERATED, TINY, ScriptedEngine, codec, compose, make_rollout, make_task, require, smoke_plan
+from support.episodes import ScriptedEngine, make_rollout
+from support.runs import codec, compose, smoke_plan
+from support.tasks import GENERATED, TINY, make_task, require
 
 
 def tools_of(env):

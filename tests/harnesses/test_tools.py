@@ -8,7 +8,8 @@ from ninefold.envs.types import Call
 from ninefold.harnesses.harness import Harness, Instructions, Skill, Skills, ToolStyle, Truncation
 from ninefold.harnesses.loading import load_harness
 from ninefold.harnesses.tools import patches
-from support import Seat, make_task
+from support.episodes import Seat
+from support.tasks import make_task
 
 CODE = "def f():\n    a = 1\n    b = 2\n\ndef g():\n    a = 1\n"
 FILES = {"a.py": CODE, "lib/b.py": "print(6 * 7)\n1 / 0\n", "loop.py": "while True: pass", "x y": "a|b"}

@@ -6,7 +6,9 @@ import pytest
 import yaml
 
 from ninefold import cli
-from support import command, make_task, read_jsonl, require, shared_file, write_jsonl
+from support.files import read_jsonl, shared_file, write_jsonl
+from support.runs import command
+from support.tasks import make_task, require
 
 QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(30)]
 

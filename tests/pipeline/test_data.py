@@ -1,7 +1,8 @@
 import logging
 
 from ninefold.preflight import prepare
-from support import ONE_CELL, compose, write_jsonl
+from support.files import write_jsonl
+from support.runs import ONE_CELL, compose
 
 
 def questions(numbers):

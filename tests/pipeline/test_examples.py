@@ -4,7 +4,8 @@ import json
 import subprocess
 import sys
 
-from support import ROOT, as_a_user, command, read_jsonl
+from support.files import ROOT, read_jsonl
+from support.runs import as_a_user, command
 
 EXAMPLES = ROOT / "examples"
 CUT = ["budget.tasks=4", "budget.samples=2", "rl.prompts=2", "rl.samples=2", "eval.tasks=4", "probe.times=0"]

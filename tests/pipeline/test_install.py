@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, command
+from support.files import ROOT
+from support.runs import command
 
 
 def run(*words, cwd=None):

@@ -9,7 +9,9 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 import ninefold
 from ninefold.rl.mx import fake_quantize
 from ninefold.rl.policy.checkpoint import load_weights
-from support import ONE_CELL, codec, make_policy, model_config, random_weights, read_jsonl
+from support.files import read_jsonl
+from support.models import make_policy, model_config, random_weights
+from support.runs import ONE_CELL, codec
 
 
 def saved(folder, model, template=True):

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from support import read_jsonl, write_jsonl
+from support.files import read_jsonl, write_jsonl
 
 ATTACK = "<script>document.title = 'run'</script></pre><img src=x onerror=\"document.title = 'run'\">"
 

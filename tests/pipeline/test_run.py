@@ -4,7 +4,9 @@ import shutil
 
 import pytest
 
-from support import EMBEDDED, GENERATED, ONE_CELL, TINY, command, read_jsonl, require, write_harbor_task, write_jsonl
+from support.files import read_jsonl, write_harbor_task, write_jsonl
+from support.runs import ONE_CELL, command
+from support.tasks import EMBEDDED, GENERATED, TINY, require
 
 CELLS = list(itertools.product(("general", "agents", "coding"), ("max", "high", "low")))
 

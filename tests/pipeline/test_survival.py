@@ -14,7 +14,8 @@ from statistics import median
 
 import psutil
 
-from support import ONE_CELL, ROOT, as_a_user, command
+from support.files import ROOT
+from support.runs import ONE_CELL, as_a_user, command
 
 
 class Run:

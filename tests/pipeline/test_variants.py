@@ -11,7 +11,8 @@ from benchmarks.study import VARIANTS
 from ninefold.errors import InputError
 from ninefold.matching import matched
 from ninefold.preflight import prepare
-from support import ONE_CELL, ROOT, as_a_user, command, compose, read_jsonl, smoke_plan
+from support.files import ROOT, read_jsonl
+from support.runs import ONE_CELL, as_a_user, command, compose, smoke_plan
 
 
 @pytest.fixture

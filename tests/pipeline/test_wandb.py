@@ -4,7 +4,7 @@ import struct
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
-from support import read_jsonl
+from support.files import read_jsonl
 
 BLOCK_BYTES, HEADER_BYTES = 32768, 7
 EXPERTS = [f"{domain}-{effort}" for domain in ("general", "agents", "coding") for effort in ("max", "high", "low")]

@@ -5,7 +5,7 @@ from ninefold.harnesses.state import HarnessState
 from ninefold.rl.budgets import BudgetConfig, Budgets, estimate
 from ninefold.rl.domain import ExpertConfig, multiplier
 from ninefold.rl.rollout.types import Stop
-from support import ended
+from support.episodes import ended
 
 
 def test_b0_is_a_percentile_of_correct_finished_samples():

@@ -8,7 +8,8 @@ from ninefold.errors import InputError, RunError
 from ninefold.rl import resuming, tracking
 from ninefold.rl.resuming import Batches, CheckpointConfig, Checkpoints
 from ninefold.rl.tracking import Tracker, WandbConfig
-from support import ended, make_rollout, read_jsonl
+from support.episodes import ended, make_rollout
+from support.files import read_jsonl
 
 
 def saved(stage, *steps, keep=2):

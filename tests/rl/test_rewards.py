@@ -3,7 +3,7 @@ import pytest
 from ninefold.rl.metrics import describe
 from ninefold.rl.rewards import advantages, judged, reward
 from ninefold.rl.rollout.types import Stop
-from support import ended
+from support.episodes import ended
 
 
 @pytest.mark.parametrize(("score", "length", "expected"), [(1, 7, 1), (0, 7, 0), (1, 8, -1), (0, 8, -1)])

@@ -9,7 +9,7 @@ import pytest
 from ninefold.envs.general.corpus import Passage
 from ninefold.synthesis.filters import Draft, fault
 from ninefold.synthesis.graph import Graph
-from support import read_jsonl, write_jsonl
+from support.files import read_jsonl, write_jsonl
 
 COLOURS = dict(zip("ant bat cod doe eel fox".split(), "red green blue grey pink white".split(), strict=True))
 

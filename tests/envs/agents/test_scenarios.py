@@ -13,7 +13,8 @@ from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
 from ninefold.rl.rollout.engine import Completion
 from ninefold.rl.rollout.episode import Episode
 from ninefold.rl.rollout.types import Rollout
-from support import make_rollout, make_task, solved, verdict
+from support.episodes import make_rollout
+from support.tasks import make_task, solved, verdict
 
 
 def story(env, words):

@@ -2,7 +2,7 @@ import pytest
 
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Call, ToolError
-from support import make_task, require, solved, verdict
+from support.tasks import make_task, require, solved, verdict
 
 NAMES = ["blackbox", "ledger", "factor"]
 

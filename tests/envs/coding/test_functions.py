@@ -4,7 +4,8 @@ from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.task_files import read_tasks, task_from_row
 from ninefold.envs.types import Unjudgeable
 from ninefold.errors import InputError
-from support import require, write_jsonl
+from support.files import write_jsonl
+from support.tasks import require
 
 ROW = {
     "text": "Double each number.",

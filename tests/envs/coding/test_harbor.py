@@ -4,7 +4,8 @@ from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.task_files import read_tasks
 from ninefold.envs.types import Call
 from ninefold.errors import InputError
-from support import require, solved, verdict, write_harbor_task
+from support.files import write_harbor_task
+from support.tasks import require, solved, verdict
 
 PYTEST = {
     "tests/test.sh": "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest /tests/test_it.py\n"

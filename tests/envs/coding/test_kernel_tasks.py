@@ -9,7 +9,8 @@ from ninefold.envs.coding.kernels import operators
 from ninefold.envs.coding.kernels.family import reward
 from ninefold.envs.coding.kernels.operators import OPERATORS, SIGNATURE
 from ninefold.envs.types import Task
-from support import ROOT, require, verdict
+from support.files import ROOT
+from support.tasks import require, verdict
 
 HEADERS = "".join(f"#include <{name}.h>\n" for name in "math string stdlib time pthread dlfcn sys/mman".split())
 SYSCALL = """

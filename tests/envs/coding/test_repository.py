@@ -3,7 +3,8 @@ import pytest
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Call, ToolError
 from ninefold.harnesses.loading import load_harness
-from support import Seat, make_task, require, solved, verdict
+from support.episodes import Seat
+from support.tasks import make_task, require, solved, verdict
 
 TASK = make_task("repository", 2)
 EVERY_MODULE = "for f in series/[a-z]*.py; do echo '{}' >>$f; done"

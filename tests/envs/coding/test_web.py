@@ -4,7 +4,7 @@ import pytest
 
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Call
-from support import make_task, require, verdict
+from support.tasks import make_task, require, verdict
 
 TASK = make_task("web", 4)
 PAGE = TASK.data["reference"]

@@ -12,7 +12,9 @@ from ninefold.envs.catalog import families
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.trial import rehearse
 from ninefold.harnesses.modules import load_modules
-from support import HERMES, ONE_CELL, Seat, write_jsonl
+from support.episodes import HERMES, Seat
+from support.files import write_jsonl
+from support.runs import ONE_CELL
 
 OWN = ["experiment=smoke", *ONE_CELL, "domains.general.env=own", "domains.general.levels=[1]"]
 OWN += ["domains.general.sft_levels=[1]", "domains.general.max_reply_tokens=null"]

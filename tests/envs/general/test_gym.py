@@ -5,7 +5,7 @@ import pytest
 from ninefold.envs.general.gym import Gym, GymConfig
 from ninefold.envs.sandboxes.shells import LOCAL
 from ninefold.errors import InputError
-from support import require
+from support.tasks import require
 
 
 def gym(name):

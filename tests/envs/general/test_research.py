@@ -7,7 +7,8 @@ from ninefold.envs.general.corpus import PASSAGE_CHARACTERS, has_phrase, read_co
 from ninefold.envs.task_files import read_tasks
 from ninefold.envs.types import Call, ToolError
 from ninefold.errors import InputError
-from support import make_task, solved, verdict, write_jsonl
+from support.files import write_jsonl
+from support.tasks import make_task, solved, verdict
 
 
 @pytest.fixture

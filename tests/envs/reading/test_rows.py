@@ -8,7 +8,7 @@ import pytest
 import ninefold
 from ninefold.envs.reading import json_rows
 from ninefold.errors import InputError
-from support import write_jsonl
+from support.files import write_jsonl
 
 PAIRS = [("Who is Bond, in numbers?", "007"), ('Zoë said "half"; of 1', "0.5"), ("Two\nlines", "1200")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]

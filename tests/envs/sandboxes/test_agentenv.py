@@ -9,7 +9,7 @@ from ninefold.envs.sandboxes.base import Limits, SandboxError
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from ninefold.envs.types import Call, ToolError
 from ninefold.errors import InputError
-from support import make_task, solved
+from support.tasks import make_task, solved
 
 
 def test_an_episode_is_paused_between_calls_and_leaves_nothing_on_the_server(agentenv):

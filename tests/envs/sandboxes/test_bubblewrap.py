@@ -8,7 +8,7 @@ import pytest
 
 from ninefold.envs.sandboxes.base import Limits
 from ninefold.envs.sandboxes.shells import LOCAL
-from support import require
+from support.tasks import require
 
 LIMITS = Limits(memory_bytes=200 << 20, processes=16, disk_bytes=4 << 20)
 

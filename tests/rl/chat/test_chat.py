@@ -8,7 +8,7 @@ from ninefold.harnesses.messages import CALL, END_CALL, END_THINK, RESULT, THINK
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
 from ninefold.rl.chat.connect import connect
 from ninefold.rl.chat.types import Ask, ChatConfig, plain
-from support import model_config
+from support.models import model_config
 
 ASK = Ask("Be brief.", (("Hello.",),), 8)
 

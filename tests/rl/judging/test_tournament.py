@@ -7,7 +7,7 @@ from ninefold.envs.types import Verdict
 from ninefold.rl.judging.judge import Judge, JudgeConfig
 from ninefold.rl.judging.tournament import rank, rate
 from ninefold.rl.rewards import reward
-from support import ended
+from support.episodes import ended
 
 
 class Scripted:

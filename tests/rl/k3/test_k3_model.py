@@ -13,7 +13,8 @@ from ninefold.rl.policy import qat
 from ninefold.rl.policy.checkpoint import load_model, save_checkpoint
 from ninefold.rl.policy.export import export
 from ninefold.rl.policy.model import skeleton
-from support import as_a_user, codec, model_config, random_weights
+from support.models import model_config, random_weights
+from support.runs import as_a_user, codec
 
 WITHOUT_NINEFOLD = """
 import sys

@@ -9,7 +9,7 @@ from ninefold.rl.learner.losses import imitation_loss
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.policy.gauges import BINS, Gauges
 from ninefold.rl.policy.model import Policy, PolicySpec
-from support import MODEL_SIZES, grouped_rows, model_config, random_weights
+from support.models import MODEL_SIZES, grouped_rows, model_config, random_weights
 
 EXPERTS, CHOSEN = 32, 4
 

@@ -9,7 +9,7 @@ from ninefold.rl.learner.losses import LossConfig, imitation_loss, policy_loss
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.policy import model
 from ninefold.rl.policy.packing import Row
-from support import MODEL_SIZES, PLAIN_SIZES, grouped_rows, make_policy, random_weights
+from support.models import MODEL_SIZES, PLAIN_SIZES, grouped_rows, make_policy, random_weights
 
 
 def make_learner(family="llama", config=None, steps=10, **policy):

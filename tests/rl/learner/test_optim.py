@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ninefold.rl.learner.optim import Muon, OptimConfig, build_optimizers, learning_rate
-from support import model_config, random_weights
+from support.models import model_config, random_weights
 
 
 def updates(make_optimizer, gradients):

@@ -11,7 +11,7 @@ from ninefold.rl.learner.losses import LossConfig, policy_loss
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.learner.sharded import ShardedLearner, Team
 from ninefold.rl.policy.packing import Row
-from support import grouped_rows, make_lora, make_policy, random_weights
+from support.models import grouped_rows, make_lora, make_policy, random_weights
 
 LOSS = policy_loss(LossConfig())
 # Three micro-batches of different sizes: two for one rank, and one for the other.

@@ -14,7 +14,8 @@ from ninefold.rl.policy.base import from_pretrained
 from ninefold.rl.policy.checkpoint import save_checkpoint
 from ninefold.rl.policy.export import export
 from ninefold.rl.policy.model import Policy, PolicySpec
-from support import MODEL_SIZES, codec, model_config, random_weights
+from support.models import MODEL_SIZES, model_config, random_weights
+from support.runs import codec
 
 OPENING = Opening("Be as brief as you can.", "Work modulo 10. Let a = 3, b = a + 4. What is b?")
 # AutoTokenizer would replace the test tokenizer with Qwen2's own class.

@@ -10,7 +10,7 @@ from ninefold.rl.mx import fake_quantize
 from ninefold.rl.policy.checkpoint import weights_of
 from ninefold.rl.policy.lora import with_trained
 from ninefold.rl.policy.packing import Row
-from support import make_lora, make_policy, model_config, random_weights
+from support.models import make_lora, make_policy, model_config, random_weights
 
 ROWS = [Row(list(range(12)), range(1, 12))]
 

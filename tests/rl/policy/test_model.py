@@ -9,7 +9,7 @@ from ninefold.rl.policy.decoder import has_experts, why_not_covered
 from ninefold.rl.policy.experts import mix
 from ninefold.rl.policy.model import Policy, PolicySpec, check_supported
 from ninefold.rl.policy.packing import Row
-from support import MODEL_SIZES, make_policy, model_config, random_weights
+from support.models import MODEL_SIZES, make_policy, model_config, random_weights
 
 TOKENS = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5]
 

@@ -17,19 +17,10 @@ from ninefold.rl.policy.model import Policy
 from ninefold.rl.policy.packing import Row
 from ninefold.rl.rollout.engine import Request
 from ninefold.rl.rollout.worker import play
-from support import (
-    HERMES,
-    MODEL_SIZES,
-    PLAIN_SIZES,
-    after_steps,
-    codec,
-    fixed_policy,
-    make_engine,
-    make_policy,
-    make_rollout,
-    make_task,
-    random_weights,
-)
+from support.episodes import HERMES, after_steps, make_rollout
+from support.models import MODEL_SIZES, PLAIN_SIZES, fixed_policy, make_engine, make_policy, random_weights
+from support.runs import codec
+from support.tasks import make_task
 
 
 class Talkative(Dialogue):

@@ -11,17 +11,9 @@ from ninefold.harnesses.tokens.segments import Kind
 from ninefold.rl.rewards import reward
 from ninefold.rl.rollout.types import Rollout, Stop
 from ninefold.rl.rollout.worker import play
-from support import (
-    EMBEDDED,
-    ScriptedEngine,
-    after_steps,
-    codec,
-    demonstration,
-    make_rollout,
-    make_task,
-    require,
-    solution,
-)
+from support.episodes import ScriptedEngine, after_steps, demonstration, make_rollout, solution
+from support.runs import codec
+from support.tasks import EMBEDDED, make_task, require
 
 SEVEN = question_task("What is 3 + 4?", "7")
 RUN = (CALL, '{"name": "run"}', END_CALL)

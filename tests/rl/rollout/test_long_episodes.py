@@ -16,7 +16,10 @@ from ninefold.rl.rollout import engine as engines
 from ninefold.rl.rollout.episode import Episode
 from ninefold.rl.rollout.types import Rollout, Stop
 from ninefold.rl.rollout.worker import play
-from support import after_steps, codec, make_engine, make_policy, make_rollout, make_task, random_weights
+from support.episodes import after_steps, make_rollout
+from support.models import make_engine, make_policy, random_weights
+from support.runs import codec
+from support.tasks import make_task
 
 WINDOW = 420
 STATUS = Call("status", {"person": "ada"})

@@ -10,7 +10,9 @@ from ninefold.envs.catalog import FAMILIES
 from ninefold.rl.rollout.partial import Backlog, PartialConfig, Quota
 from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.rollout.worker import play
-from support import ScriptedEngine, after_steps, codec, make_rollout, make_task, solution
+from support.episodes import ScriptedEngine, after_steps, make_rollout, solution
+from support.runs import codec
+from support.tasks import make_task
 
 
 def reply(length):

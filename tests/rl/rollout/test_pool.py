@@ -13,7 +13,9 @@ from ninefold.rl.rollout.partial import Quota
 from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.rollout.types import Stop
 from ninefold.rl.rollout.worker import RolloutConfig, Worker, play
-from support import ScriptedEngine, after_steps, codec, make_policy, make_rollout, random_weights
+from support.episodes import ScriptedEngine, after_steps, make_rollout
+from support.models import make_policy, random_weights
+from support.runs import codec
 
 JOINER = """
 import sys

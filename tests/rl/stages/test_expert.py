@@ -7,7 +7,8 @@ import pytest
 from ninefold.rl.budgets import Budgets
 from ninefold.rl.domain import DomainConfig, ExpertConfig
 from ninefold.rl.stages.expert import JointConfig, Problems, Reinforcement, RlConfig, _log, joint_schedule
-from support import ended, smoke_plan
+from support.episodes import ended
+from support.runs import smoke_plan
 
 
 def course():

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from ninefold.rl.stages.pretraining import PretrainConfig, Reading, encode
-from support import ONE_CELL, ROOT, codec, command, read_jsonl
+from support.files import ROOT, read_jsonl
+from support.runs import ONE_CELL, codec, command
 
 
 def test_the_context_grows_in_stages_and_the_tokens_in_a_step_do_not():

@@ -12,7 +12,8 @@ from ninefold.harnesses.tokens.transcript import Transcriber
 from ninefold.preflight import prepare
 from ninefold.rl.rollout.records import read_rollouts
 from ninefold.rl.stages.teaching import TeacherConfig, run_teacher
-from support import compose, make_task
+from support.runs import compose
+from support.tasks import make_task
 
 
 def test_every_context_reads_back_as_its_conversation_through_compaction_and_a_sub_agent():

@@ -16,7 +16,9 @@ from ninefold.rl.rollout.engine import Request
 from ninefold.rl.vllm.client import Server
 from ninefold.rl.vllm.engine import VllmEngine
 from ninefold.rl.vllm.serving import Shelf, write_served
-from support import ONE_CELL, codec, command, make_policy, read_jsonl
+from support.files import read_jsonl
+from support.models import make_policy
+from support.runs import ONE_CELL, codec, command
 
 CONTEXT = list(range(40, 80))
 

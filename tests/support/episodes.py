@@ -1,0 +1,101 @@
+"""Scripted agents and hand-made rollouts."""
+
+import itertools
+from collections import deque
+
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.types import Call, Task, Verdict
+from ninefold.harnesses.demonstrations import Demonstrator
+from ninefold.harnesses.dialogue import Dialogue
+from ninefold.harnesses.formats import FORMATS
+from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.state import HarnessState
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
+from ninefold.harnesses.tokens.segments import Kind, Segment
+from ninefold.harnesses.tools.desk import Desk
+from ninefold.rl.rollout.engine import Completion
+from ninefold.rl.rollout.types import Limits, Rollout, Stop
+from support.runs import codec
+from support.tasks import make_task
+
+HERMES = Harness("plain", "You get tasks done.")
+
+
+def after_steps(count):
+    """Tells `play` to pause after this many engine steps."""
+    steps = itertools.count()
+    return lambda: next(steps) == count
+
+
+def make_rollout(task=None, harness=HERMES, group=0, seed=0, temperature=1.0, **limits):
+    limits = Limits(**{"max_tokens": 500, "max_context": 2000} | limits)
+    return Rollout(task or make_task(), harness, "general", "max", "Go.", limits, group, seed, temperature)
+
+
+def demonstration(task, harness=HERMES, habits=(), window=2000):
+    return Demonstrator(codec(), window).demonstrate(FAMILIES[task.env], task, harness, "Go.", 1.0, habits)
+
+
+def solution(task):
+    """The tokens that a policy would sample to pass the task."""
+    (segment,) = demonstration(task)
+    return [segment.tokens[position] for position in segment.sampled]
+
+
+class Seat:
+    """The agent's seat under a harness, with a token for each byte."""
+
+    def __init__(self, harness=HERMES, env="repair", window=100_000, files=None):
+        self.env, self.state = FAMILIES[env].open(make_task(env)), HarnessState()
+        if files is not None:
+            self.env.files.texts = dict(files)
+        self.dialogue = Dialogue(Desk(harness, self.env, self.state, window), byte_codec(), "Go.", [])
+        self.dialogue.begin("The task.")
+
+    def say(self, *pieces):
+        self.dialogue.segment.add(byte_codec().turn(pieces), Kind.ANSWER)
+        return [result.text for result in self.dialogue.advance()]
+
+    def calls(self, *calls):
+        return self.say(*FORMATS[self.dialogue.desk.harness.format].render(calls))
+
+    def call(self, name, /, **arguments):
+        return "".join(self.calls(Call(name, arguments)))
+
+    @property
+    def context(self):
+        return byte_codec().text(self.dialogue.segment.tokens)
+
+
+def ended(score=1.0, length=3, key="task", level=1, harness=HERMES, group=0, stop=Stop.FINISHED, **limits):
+    """A rollout that is over, with `length` sampled tokens. A score of None is a crash."""
+    rollout = make_rollout(Task("reasoning", key, key, {}, level), harness, group, **limits)
+    rollout.segments = [Segment([1] + [2] * length, [0] + [Kind.ANSWER] * length, [-1.0] * length, [1] * length)]
+    rollout.stop, rollout.verdict = (Stop.CRASHED, None) if score is None else (stop, Verdict(score, "given"))
+    return rollout
+
+
+class ScriptedEngine:
+    """Says each request's script, one token a step."""
+
+    def __init__(self, *scripts, stop_ids=None):
+        self._scripts, self._running = [deque(script) for script in scripts], []
+        self._stop_ids = stop_ids or codec().stop_ids
+
+    def submit(self, request):
+        self._running.append((request, Completion(request.id)))
+
+    def step(self):
+        finished = []
+        for request, completion in list(self._running):
+            completion.tokens.append(self._scripts[request.id].popleft())
+            completion.logprobs.append(-0.5)
+            completion.versions.append(1)
+            if completion.tokens[-1] in self._stop_ids or len(completion.tokens) >= request.max_tokens:
+                self._running.remove((request, completion))
+                finished.append(completion)
+        return finished
+
+    def abort(self):
+        unfinished, self._running = self._running, []
+        return [completion for _, completion in unfinished]

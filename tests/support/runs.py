@@ -1,0 +1,39 @@
+"""Configs, plans and commands, as a user has them."""
+
+import functools
+import os
+import subprocess
+import sys
+
+from ninefold import composing
+from ninefold.config import Config
+from ninefold.preflight import prepare
+from support.files import ROOT
+
+# For tests that need a run but not the whole grid.
+ONE_CELL = ["grid.domains=[general]", "grid.efforts=[max]", "sft.steps=2", "rollout.actors=1"]
+
+
+def compose(*overrides, experiment="smoke"):
+    return composing.compose("recipe", Config, [f"experiment={experiment}", *overrides])
+
+
+@functools.cache
+def smoke_plan():
+    return prepare(compose())
+
+
+def codec():
+    return smoke_plan().base.codec
+
+
+def as_a_user(home, **variables):
+    """Options for a process whose user has no wandb login and no model hub."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "RAY_"))}
+    # Each new home would compile the kernels again.
+    env |= {"HOME": str(home), "XDG_CACHE_HOME": str(ROOT / ".test_cache"), "HF_HUB_OFFLINE": "1", **variables}
+    return {"cwd": home, "env": env, "stdin": subprocess.DEVNULL, "text": True}
+
+
+def command(*words, cwd, python=sys.executable):
+    return subprocess.run([python, "-m", "ninefold", *map(str, words)], capture_output=True, **as_a_user(cwd))
