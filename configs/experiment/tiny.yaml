@@ -34,8 +34,8 @@ domains:
     experts:
       max: {steps: 40}
       high: {steps: 30}
-      # Under a slower anneal it grows so sure of reading the changelog that it never tries skipping it.
-      low: {steps: 70, anneal_share: 0.25}
+      # A faster anneal teaches it to cut its calls short. A much slower one makes it too sure of reading the changelog.
+      low: {steps: 90, anneal_share: 0.45}
 
 sft:
   steps: 2400

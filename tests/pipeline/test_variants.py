@@ -35,7 +35,7 @@ def sizes(config):
 @pytest.mark.parametrize(
     ("variant", "expected"),
     [
-        ("joint", (60, 626, 500, 350, 200)),
+        ("joint", (60, 656, 500, 350, 200)),
         ("average", (90, None, 500, 350, 200)),
         ("trajectories_only", (60, None, 1500, 1050, 200)),
         ("no_warmup", (60, None, 500, 350, 300)),
