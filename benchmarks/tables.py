@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from benchmarks.findings import Seeds, load
-from benchmarks.study import ABLATIONS, BASELINES, RECIPE, RESULTS
+from benchmarks.study import ABLATIONS, BASELINES, RECIPE, RESULTS, SEEDS
 from ninefold.report import charts
 from ninefold.report.runs import Run
 
@@ -35,6 +35,15 @@ def cells(recipe: Seeds) -> Table:
         shown = [f"{recipe.of('score', **at):.2f} ({recipe.of('tokens', **at).mean:.1f})" for at in places]
         greedy = [f"{recipe.of('greedy_score', **at).mean:.2f}" for at in places if model != "warmup"]
         lines.append([domain if model == "sft" else "", _MODELS[model], *shown, ", ".join(greedy)])
+    return lines
+
+
+def by_seed(recipe: Seeds) -> Table:
+    domains = recipe.runs[0].values("domain")
+    lines = [["Seed", f"Max expert: {', '.join(domains)}", *(f"All cells: {name}" for name in _MODELS.values())]]
+    for seed, run in zip(SEEDS, recipe.runs, strict=True):
+        best = ", ".join(f"{run.mean('score', 'expert', domain=domain, effort='max'):.2f}" for domain in domains)
+        lines.append([str(seed), best, *(f"{run.mean('score', model):.3f}" for model in _MODELS)])
     return lines
 
 
@@ -117,7 +126,7 @@ def rewritten(page: str, folder: Path = RESULTS) -> str:
     study = {variant: load(folder, "tiny", variant) for variant in (RECIPE, *BASELINES, *ABLATIONS)}
     if not (recipe := study[RECIPE]):
         raise SystemExit(f"{folder} lacks the recipe's results; python -m benchmarks.study makes them")
-    tables = {table.__name__: table(recipe) for table in (headline, cells, figures)}
+    tables = {table.__name__: table(recipe) for table in (headline, cells, by_seed, figures)}
     tables |= {table.__name__: table(study, recipe) for table in (merges, ablations)}
     return _BLOCK.sub(lambda block: f"{block[1]}\n{_markdown(tables[block[2]])}\n{block[3]}", page)
 

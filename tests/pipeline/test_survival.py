@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -89,6 +90,10 @@ def test_a_signal_a_damaged_checkpoint_a_lost_actor_and_a_kill(smoke, tmp_path):
     *_, before, newest = sorted(run.folder.glob("stages/sft-*/checkpoints/step-*"))
     assert int(newest.name.removeprefix("step-")) >= 22
     os.truncate(newest / "learner-00000.safetensors", 1000)
+    # Nothing befalls these stages, and their copies are used only if what comes before them is the same.
+    for stage in (smoke[0] / "stages").iterdir():
+        if stage.name.startswith("eval-") or "-agents-" in stage.name or "-coding-" in stage.name:
+            shutil.copytree(stage, run.folder / "stages" / stage.name, symlinks=True)
 
     run = Run(tmp_path, "checkpoint.steps=1")
     run.until(lambda: "expert-general-max" in run.log)

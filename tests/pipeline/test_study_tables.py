@@ -1,0 +1,28 @@
+import json
+
+import pytest
+
+from benchmarks.findings import estimate, load
+from benchmarks.study import SEEDS, run_name
+from benchmarks.tables import PAGES, rewritten
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_have_the_tables_that_the_results_files_give(page):
+    text = page.read_text()
+    assert "<!-- table: " in text
+    assert rewritten(text) == text
+
+
+def test_an_interval_is_students_t_over_the_seeds():
+    assert f"{estimate([0.8, 0.9, 1.0]):.3f}" == "0.900 ± 0.248"
+
+
+def test_a_difference_is_paired_by_seed_and_needs_every_seed(tmp_path):
+    for variant, model, scores in (("recipe", "student", (0.5, 0.7, 0.9)), ("joint", "joint", (0.4, 0.6, 0.8))):
+        for seed, score in zip(SEEDS, scores, strict=True):
+            assert load(tmp_path, "tiny", variant) is None
+            rows = [{"model": name, "harness": "seen", "score": own} for name, own in (("sft", 0), (model, score))]
+            (tmp_path / f"{run_name('tiny', variant, seed)}.json").write_text(json.dumps({"rows": rows}))
+    change = load(tmp_path, "tiny", "joint").less(load(tmp_path, "tiny", "recipe"), "score")
+    assert f"{change:+.3f}" == "-0.100 ± 0.000"
