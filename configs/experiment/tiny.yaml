@@ -11,8 +11,9 @@ harness:
 domains:
   general:
     levels: [2, 3, 4, 5]
-    sft_levels: [1, 2, 3, 4, 5]
-    sft_batch: 28
+    # With fewer short chains to practise on, some seeds' cold starts end before they have learnt the arithmetic.
+    sft_levels: [1, 1, 2, 2, 3, 4, 5]
+    sft_batch: 36
     # Its episodes have a fifth as many tokens as the others.
     distill_weight: 4
     max_tokens: 32

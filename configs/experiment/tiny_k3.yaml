@@ -3,10 +3,10 @@
 defaults: [tiny, _self_]
 name: tiny_k3
 model: k3_mini
-# With four narrow heads, or fewer short chains to practise on, the cold start does not learn the arithmetic in time.
+# With four narrow heads, the cold start does not learn the arithmetic in time.
 scratch: {layers: 4, heads: 2, head_width: 32, layers_per_block: 2, attention_latent: 32, expert_latent: 32, dense_width: 64}
 domains:
-  general: {sft_levels: [1, 1, 2, 2, 3, 4, 5], sft_batch: 40}
+  general: {sft_batch: 40}
   agents: {experts: {max: {steps: 80}}}
   coding: {experts: {max: {steps: 50}}}
 export: {format: dequantized}
