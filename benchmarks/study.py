@@ -5,6 +5,7 @@ Every run is an ordinary `ninefold run`, so the same command goes on from where 
 
 import argparse
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -18,6 +19,7 @@ ABLATIONS = ("r_max_1", "no_budgets", "full_rollouts", "no_quant", "quant_after"
 VARIANTS = (RECIPE, *BASELINES, *ABLATIONS)
 SEEDS = (101, 102, 103)
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
+_log = logging.getLogger(__name__)
 
 
 def run_name(experiment: str, variant: str, seed: int) -> str:
@@ -31,11 +33,11 @@ def run_seed(options: argparse.Namespace, seed: int) -> bool:
         folder = Path("runs", run_name(options.experiment, variant, seed))
         words = [f"experiment={options.experiment}", *[f"variant={variant}"] * (variant != RECIPE), f"seed={seed}"]
         folder.parent.mkdir(exist_ok=True)
-        print(f"{folder}: logging to {folder}.log", file=sys.stderr, flush=True)
+        _log.info("%s: logging to %s.log", folder, folder)
         with Path(f"{folder}.log").open("a") as log:
             command = [sys.executable, "-m", "ninefold", "run", *words, *options.overrides]
             if subprocess.run(command, stdout=log, stderr=log, env=os.environ | threads).returncode:
-                print(f"{folder} stopped, and its log says why", file=sys.stderr)
+                _log.error("%s stopped, and its log says why", folder)
                 return False
         keep(folder, options.results)
     return True
@@ -57,6 +59,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=3, help="seeds that run at once")
     parser.add_argument("--results", type=Path, default=RESULTS, help="where each run's results are kept")
     options = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
     options.jobs = max(1, min(options.jobs, len(seeds := set(options.seeds))))
     with ThreadPoolExecutor(options.jobs) as threads:
         finished = list(threads.map(lambda seed: run_seed(options, seed), sorted(seeds)))
