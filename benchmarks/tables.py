@@ -91,7 +91,7 @@ def figures(recipe: Seeds) -> Table:
     lines = [["Figure", "Aim", "Measured"]]
     for sign, word, aims in ((1, "at least", floors), (-1, "at most", ceilings)):
         for name, (aim, value) in aims.items():
-            lines.append([name, f"{word} {aim:.2g}", f"{value:.3f}" + " **missed**" * (sign * value < sign * aim)])
+            lines.append([name, f"{word} {aim:.2g}", f"{value:z.3f}" + " **missed**" * (sign * value < sign * aim)])
     return lines
 
 
