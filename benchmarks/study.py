@@ -19,6 +19,7 @@ ABLATIONS = ("r_max_1", "no_budgets", "full_rollouts", "no_quant", "quant_after"
 VARIANTS = (RECIPE, *BASELINES, *ABLATIONS)
 SEEDS = (101, 102, 103)
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
+QUANTISATION = "smollm2-quantisation.json"
 _log = logging.getLogger(__name__)
 
 
@@ -39,15 +40,15 @@ def run_seed(options: argparse.Namespace, seed: int) -> bool:
             if subprocess.run(command, stdout=log, stderr=log, env=os.environ | threads).returncode:
                 _log.error("%s stopped, and its log says why", folder)
                 return False
-        keep(folder, options.results)
+        keep((folder / "results.json").read_text(), options.results / f"{folder.name}.json")
     return True
 
 
-def keep(folder: Path, results: Path) -> None:
-    """A copy of results.json that is small enough to commit."""
-    found = json.loads((folder / "results.json").read_text(), parse_float=lambda text: round(float(text), 4))
-    results.mkdir(parents=True, exist_ok=True)
-    (results / f"{folder.name}.json").write_text(json.dumps(found, separators=(",", ":")) + "\n")
+def keep(results: str, path: Path) -> None:
+    """Write a copy of this JSON that is small enough to commit."""
+    found = json.loads(results, parse_float=lambda text: round(float(text), 4))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(found, separators=(",", ":")) + "\n")
 
 
 def main() -> None:

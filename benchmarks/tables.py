@@ -1,14 +1,16 @@
 """Writes the study's tables into the docs, and draws the README's picture, from the results files."""
 
 import itertools
+import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from benchmarks.findings import Seeds, load
-from benchmarks.study import ABLATIONS, BASELINES, RECIPE, RESULTS, SEEDS
+from benchmarks.study import ABLATIONS, BASELINES, QUANTISATION, RECIPE, RESULTS, SEEDS
 from ninefold.report import charts
 from ninefold.report.runs import Run
+from ninefold.results import ResultRow
 
 PAGES = (RESULTS.parent.parent / "README.md", RESULTS.parent / "results.md")
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -122,12 +124,26 @@ def ablations(study: dict[str, Seeds | None], recipe: Seeds) -> Table:
     return lines
 
 
+def quantisation(rows: Sequence[ResultRow]) -> Table:
+    """The last column is the share of what quantising afterwards loses, where it loses anything."""
+    lines = [["Tasks", "Measure", "Unquantised", "Quantised afterwards", "QAT", "Won back"]]
+    for domain in dict.fromkeys(row["domain"] for row in rows):
+        arms = {row["model"]: row for row in rows if row["domain"] == domain}
+        for key, digits in (("score", 3), ("loss", 4)):
+            plain, after, qat = values = [arms[quant][key] for quant in ("none", "after", "mxfp4")]
+            harmed = after > plain if key == "loss" else after < plain
+            share = f"{(qat - after) / (plain - after):z.0%}" if harmed else "nothing lost"
+            lines.append([domain, key, *(f"{value:.{digits}f}" for value in values), share])
+    return lines
+
+
 def rewritten(page: str, folder: Path = RESULTS) -> str:
     study = {variant: load(folder, "tiny", variant) for variant in (RECIPE, *BASELINES, *ABLATIONS)}
     if not (recipe := study[RECIPE]):
         raise SystemExit(f"{folder} lacks the recipe's results; python -m benchmarks.study makes them")
     tables = {table.__name__: table(recipe) for table in (headline, cells, by_seed, figures)}
     tables |= {table.__name__: table(study, recipe) for table in (merges, ablations)}
+    tables["quantisation"] = quantisation(json.loads((folder / QUANTISATION).read_text())["rows"])
     return _BLOCK.sub(lambda block: f"{block[1]}\n{_markdown(tables[block[2]])}\n{block[3]}", page)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.findings import estimate, load
 from benchmarks.study import SEEDS, run_name
-from benchmarks.tables import PAGES, rewritten
+from benchmarks.tables import PAGES, quantisation, rewritten
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -26,3 +26,9 @@ def test_a_difference_is_paired_by_seed_and_needs_every_seed(tmp_path):
             (tmp_path / f"{run_name('tiny', variant, seed)}.json").write_text(json.dumps({"rows": rows}))
     change = load(tmp_path, "tiny", "joint").less(load(tmp_path, "tiny", "recipe"), "score")
     assert f"{change:+.3f}" == "-0.100 ± 0.000"
+
+
+def test_qat_wins_back_a_share_of_what_quantising_afterwards_loses():
+    arms = {"none": (0.8, 1.0), "after": (0.8, 1.4), "mxfp4": (0.7, 1.1)}
+    rows = [{"model": quant, "domain": "d", "score": score, "loss": loss} for quant, (score, loss) in arms.items()]
+    assert [line[-1] for line in quantisation(rows)[1:]] == ["nothing lost", "75%"]
