@@ -10,19 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import workloads
+from benchmarks.cold_start import EFFORT, cold_start
 from benchmarks.study import QUANTISATION, RESULTS, keep
-from ninefold.config import Config, EvalConfig
+from ninefold.config import EvalConfig
 from ninefold.evaluation import load_exams
 from ninefold.preflight import prepare
 from ninefold.recipe import Recipe
 from ninefold.results import FORMAT, ResultRow, summarize
 from ninefold.rl.domain import DomainConfig, ExpertConfig
-from ninefold.rl.learner.optim import OptimConfig
-from ninefold.rl.rollout.worker import RolloutConfig
-from ninefold.rl.stages.sft import SftConfig
-from ninefold.rl.stages.workbench import ProbeConfig
-from ninefold.rl.tracking import WandbConfig
 
 # `after` examines the model that `none` trained.
 ARMS = ("none", "after", "mxfp4")
@@ -30,31 +25,27 @@ _EXAMS = {"functions": EvalConfig(192, loss_tasks=64), "questions": EvalConfig(1
 
 
 def rows(quant: str, options: argparse.Namespace) -> list[ResultRow]:
-    common: dict[str, Any] = {"max_tokens": 256, "experts": {"max": ExpertConfig()}}
-    config = Config(
-        run_dir=str(options.folder / ("qat" if quant == "mxfp4" else "plain")),
-        seed=options.seed,
-        model=workloads.MODEL,
+    common: dict[str, Any] = {"max_tokens": 256, "experts": {EFFORT: ExpertConfig()}}
+    config = cold_start(
+        options.folder / ("qat" if quant == "mxfp4" else "plain"),
+        options.seed,
+        options.steps,
+        lr=3e-4,
         quant=quant,
         max_context=512,
         micro_batch_tokens=1024,
-        efforts={"max": "Take all the care you need, and check your work."},
         domains={
             "functions": DomainConfig("function", levels=[3], sft_levels=[1, 2, 3], sft_batch=3, **common),
             "questions": DomainConfig(file=options.questions, sft_batch=2, **common),
         },
         stages=["sft"],
-        sft=SftConfig(options.steps, optim=OptimConfig("adamw", 3e-4, warmup_steps=5, decay_share=0.5)),
-        probe=ProbeConfig(times=0),
-        rollout=RolloutConfig(actors=1, cpus_per_actor=2, cache_megabytes=2048),
-        wandb=WandbConfig("disabled"),
     )
     plan, found = prepare(config), []
     with plan.workbench() as bench:
         sft = Recipe(plan, bench).sft()
         for domain, size in _EXAMS.items():
             recipe = Recipe(replace(plan, config=replace(plan.config, eval=size)), bench)
-            (exam,) = load_exams(recipe.exam(domain, sft, [(domain, "max")], loss=True).path)
+            (exam,) = load_exams(recipe.exam(domain, sft, [(domain, EFFORT)], loss=True).path)
             found.append(summarize(quant, exam, config.price))
     return found
 

@@ -10,47 +10,38 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks import workloads
-from ninefold.config import Config
+from benchmarks.cold_start import EFFORT, cold_start
 from ninefold.harnesses.loading import PRESETS
 from ninefold.harnesses.rotation import HarnessConfig
 from ninefold.harnesses.sampler import SAMPLED
 from ninefold.preflight import prepare
 from ninefold.results import wilson_interval
 from ninefold.rl.domain import DomainConfig, ExpertConfig
-from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.policy.checkpoint import load_weights
 from ninefold.rl.policy.hardware import choose_device
 from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.records import record, write_lines
-from ninefold.rl.rollout.worker import RolloutConfig
-from ninefold.rl.stages.sft import SftConfig, run_sft
+from ninefold.rl.stages.sft import run_sft
 from ninefold.rl.stages.store import Store
-from ninefold.rl.stages.workbench import ProbeConfig
-from ninefold.rl.tracking import WandbConfig
 
 ARMS = {
     "rotation": HarnessConfig([*PRESETS, SAMPLED], {SAMPLED: 5}),
     "fixed": HarnessConfig(["hermes"]),
 }
-CELL = ("agents", "max")
+CELL = ("agents", EFFORT)
 
 
 def scores(arm: str, options: argparse.Namespace) -> dict[str, list[float]]:
     domain = DomainConfig("relay", sft_batch=options.batch, max_tokens=320, experts={CELL[1]: ExpertConfig()})
-    config = Config(
-        run_dir=str(options.folder / arm),
-        seed=options.seed,
-        model=workloads.MODEL,
+    config = cold_start(
+        options.folder / arm,
+        options.seed,
+        options.steps,
+        lr=5e-4,
         max_context=2048,
         micro_batch_tokens=8192 if choose_device("auto") == "cuda" else 1024,
-        efforts={CELL[1]: "Take all the care you need, and check your work."},
         domains={CELL[0]: domain},
         harness=ARMS[arm],
-        sft=SftConfig(options.steps, optim=OptimConfig("adamw", 5e-4, warmup_steps=5, decay_share=0.5)),
-        probe=ProbeConfig(times=0),
-        rollout=RolloutConfig(actors=1, cpus_per_actor=2, cache_megabytes=2048),
-        wandb=WandbConfig("disabled"),
     )
     # Both arms meet the harnesses that the rotation holds out.
     plan, examiner = prepare(config), prepare(replace(config, harness=ARMS["rotation"])).rotation
