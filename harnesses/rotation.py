@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,6 +19,7 @@ from ninefold.harnesses.tools.toolbox import check_names
 from ninefold.settings import setting
 
 _SAMPLED_EXAMPLES = 4
+_MOST_TO_ONE = 1000
 
 
 @dataclass
@@ -57,15 +59,14 @@ class Rotation:
         self._sampler = Sampler(
             config.sampler, toolsets, *({h.tools.dialect for h in side} for side in (trained, reserved))
         )
-        sampled = itertools.product(config.sampler.formats, config.sampler.edits) if SAMPLED in config.train else ()
-        self._styles = list(dict.fromkeys([*((each.format, each.tools.edit) for each in trained), *sampled]))
+        self._styles = self._count_styles()
         variants = (_restyled(harness, *style) for harness in trained for style in self._styles)
         for harness in itertools.chain(*self.named.values(), variants):
             check_names(harness, toolsets)
 
     def fix(self, harness: Harness) -> None:
         """From now on, training draws only this."""
-        self._fixed, self._styles = harness, [(harness.format, harness.tools.edit)]
+        self._fixed, self._styles = harness, {(harness.format, harness.tools.edit): 1}
 
     def draw(self, rng: random.Random, *, held_out: bool = False) -> Harness:
         if self._fixed and not held_out:
@@ -79,8 +80,12 @@ class Rotation:
         return _with(harness, [name for name, share in self._shares.items() if rng.random() < share])
 
     def variants(self, harness: Harness, rng: random.Random, most: int) -> list[Harness]:
-        """The harness in some of training's styles, so that their lengths can be compared on one task."""
-        return [_restyled(harness, *style) for style in rng.sample(self._styles, min(most, len(self._styles)))]
+        """The harness in some of training's styles, so that their lengths can be compared on one task.
+
+        A style that training seldom draws is as rare here, since the model may not have learnt it.
+        """
+        styles = rng.sample(list(self._styles), min(most, len(self._styles)), counts=self._styles.values())
+        return [_restyled(harness, *style) for style in styles]
 
     def examples(self) -> list[Harness]:
         """Every named harness, and a few sampled ones."""
@@ -91,6 +96,17 @@ class Rotation:
         ]
         added = [name for name, share in self._shares.items() if share]
         return [_with(harness, added) for harness in itertools.chain(*self.named.values(), drawn)]
+
+    def _count_styles(self) -> dict[tuple[Any, Any], int]:
+        """How many times as often as the rarest, roughly, training draws each pair of call format and edit style."""
+        config, shares = self._config, defaultdict[tuple[Any, Any], float](float)
+        for name in sorted(self._names[False], key=SAMPLED.__eq__):
+            named = [(each.format, each.tools.edit) for each in self.named.get(name, ())]
+            styles = named or list(itertools.product(config.sampler.formats, config.sampler.edits))
+            for style in styles:
+                shares[style] += config.weights.get(name, 1) / len(styles)
+        least = max(min(shares.values()), max(shares.values()) / _MOST_TO_ONE)
+        return {style: max(1, round(share / least)) for style, share in shares.items()}
 
     def _load(self, key: str) -> list[str]:
         names = []

@@ -14,6 +14,7 @@ from ninefold.harnesses.demonstrations import HABITS, Demonstrator, draw_briefs
 from ninefold.harnesses.harness import FORMS, Harness
 from ninefold.harnesses.loading import PRESETS, load_harness
 from ninefold.harnesses.rotation import HarnessConfig, Rotation
+from ninefold.harnesses.sampler import SamplerConfig
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
 from ninefold.harnesses.tools.toolbox import toolbox
 from ninefold.rl.rollout.worker import play
@@ -89,6 +90,14 @@ def test_no_held_out_naming_occurs_in_training_in_any_file_style():
     seen, held_out = ([own.draw(rng, held_out=flag) for _ in range(3000)] for flag in (False, True))
     assert not {toolbox(h, tools).signatures for h in seen} & {toolbox(h, tools).signatures for h in held_out}
     assert not {h.tools.dialect for h in seen} & {h.tools.dialect for h in held_out}
+
+
+@pytest.mark.parametrize(("weight", "share"), [(1, 0.5), (9, 0.9), (1e300, 1)])
+def test_budgets_are_measured_in_a_style_as_often_as_training_draws_it(weight, share):
+    sampler = SamplerConfig(formats=["xtml"], edits=["exact"])
+    own, rng = rotation(train=["codex", "sampled"], weights={"sampled": weight}, sampler=sampler), random.Random(0)
+    formats = [variant.format for _ in range(500) for variant in own.variants(own.draw(rng), rng, 2)]
+    assert formats.count("xtml") / len(formats) == pytest.approx(share, abs=0.03)
 
 
 def test_small_rotates_over_the_terse_presets_and_sampled_harnesses():
