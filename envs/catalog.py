@@ -20,6 +20,7 @@ from ninefold.envs.general.analysis import Analysis
 from ninefold.envs.general.gym import Gym, GymConfig
 from ninefold.envs.general.reasoning import Reasoning
 from ninefold.envs.general.research import Research
+from ninefold.envs.general.word_problems import WordProblems
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from ninefold.envs.types import Family, Task
 
@@ -29,7 +30,7 @@ def families(
 ) -> dict[str, Family]:
     """`custom` is the config's `envs`."""
     shells = Shells(config)
-    every: list[Family] = [Reasoning(), Research(), Analysis(), Gym(gym or GymConfig(), shells)]
+    every: list[Family] = [Reasoning(), WordProblems(), Research(), Analysis(), Gym(gym or GymConfig(), shells)]
     every += [Relay(), *map(Scenarios, DEPARTMENTS), Writing()]
     every += [Repair(), Functions(shells), Repository(shells), Harbor(shells)]
     every += [BlackBox(shells), Ledger(shells), Factor(shells), Web()]

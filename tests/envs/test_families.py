@@ -1,5 +1,6 @@
 import itertools
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -46,6 +47,25 @@ def test_reasoning_answers_are_what_python_computes():
         task, names = make_task("reasoning", 5, seed), {}
         exec(task.prompt.split("Let ")[1].split(". ")[0].replace(", ", "\n"), names)
         assert task.data["answer"] == str(names["f"] % 10)
+
+
+def test_a_word_problems_answer_follows_from_its_story():
+    for seed in range(50):
+        task = make_task("word_problem", 3, seed)
+        start, *changes = re.split(r"\. |, then ", task.prompt)[:-1]
+        count = int(re.findall(r"\d", start)[0])
+        for change in changes:
+            count += int(re.findall(r"\d", change)[0]) * (1 if change.endswith("more") else -1)
+            assert count > 0
+        assert (len(changes), task.data["answer"]) == (3, str(count))
+
+
+def test_a_held_out_word_problem_is_no_training_one_retold():
+    def sums(split):
+        tasks = itertools.islice(Generated(FAMILIES["word_problem"], [2]).draw(random.Random(0), split), 1000)
+        return {tuple(task.data["steps"]) for task in tasks}
+
+    assert not sums("train") & sums("held_out")
 
 
 @pytest.mark.parametrize("extra", ["message", "archive"])

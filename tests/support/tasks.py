@@ -12,7 +12,7 @@ from ninefold.errors import InputError
 
 GENERATED = [name for name in FAMILIES if name not in ("harbor", "cuda_kernel")]
 TINY = ["reasoning", "relay", "repair"]
-EMBEDDED = [*TINY, "research", "analysis", "gym", "hr", "legal", "finance", "writing"]
+EMBEDDED = [*TINY, "word_problem", "research", "analysis", "gym", "hr", "legal", "finance", "writing"]
 
 
 def make_task(env="reasoning", level=1, seed=0):
