@@ -2,51 +2,69 @@
 # A pretrained dense model. Its MLPs are what QAT quantises.
 name: small
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-max_context: 2048
+max_context: 4096
 micro_batch_tokens: 1024
 
+# Two cores have time to teach only one call format well, so the presets get one draw in eight.
 harness:
   train: [kimi_code, claude_code, codex, openclaw, hermes, sampled]
-  weights: {sampled: 5}
+  weights: {sampled: 35}
+  sampler: {formats: [hermes], edits: [exact], modules: [], dialects: 4}
 
 domains:
   general:
-    levels: [2, 3, 4, 5]
-    sft_levels: [1, 2, 3, 4, 5]
+    env: word_problem
+    levels: [2, 3]
+    sft_levels: [1, 2, 2, 3]
     sft_batch: 8
-    max_tokens: 256
-    experts: {max: {steps: 20}, high: {steps: 10}, low: {steps: 10}}
+    max_tokens: 320
+    experts:
+      # Of so few samples, the only correct one may be a guess with no thinking, which makes b0 tiny.
+      max: {steps: 12, tau: 16}
+      high: {steps: 4}
+      low: {steps: 20, anneal_share: 0.1}
   agents:
-    levels: [1, 2]
-    sft_levels: [1, 2]
+    mix:
+      relay: {weight: 15, max_tokens: 160}
+      hr: {levels: [3], sft_levels: [1, 2, 3], max_tokens: 384}
     sft_batch: 2
-    max_tokens: 640
-    experts: {max: {steps: 20}, high: {steps: 10}, low: {steps: 10}}
+    # b0 is the shortest success, and every tau is above 1, so that no expert gains by quitting early.
+    budget_percentile: 0
+    experts:
+      max: {steps: 12, tau: 2.4}
+      high: {steps: 2, tau: 1.6, tau_start: 1.6}
+      low: {steps: 5, tau: 1.2, tau_start: 1.2}
   coding:
-    levels: [1, 2]
-    sft_levels: [1, 2]
+    mix:
+      repair: {weight: 7, max_tokens: 224}
+      repository: {max_tokens: 288}
     sft_batch: 2
-    max_tokens: 768
-    experts: {max: {steps: 20}, high: {steps: 10}, low: {steps: 10}}
+    budget_percentile: 0
+    experts:
+      max: {steps: 12, tau: 3}
+      high: {steps: 2, tau: 2.2, tau_start: 2.2}
+      low: {steps: 5, tau: 1.2, tau_start: 1.2}
 
+# Muon would take as long as the rest of a step.
 sft:
-  steps: 200
-  optim: {lr: 3e-4, warmup_steps: 5, decay_share: 0.5}
-budget: {tasks: 64, samples: 8}
+  steps: 130
+  optim: {kind: adamw, lr: 3e-4, warmup_steps: 5, decay_share: 0.5}
+budget: {tasks: 32, samples: 2}
 rl:
-  prompts: 8
-  samples: 8
-  optim: {lr: 2e-5}
-trajectories: {per_expert: 64}
+  prompts: 5
+  samples: 6
+  partial: {share: 0.75, max_staleness: 3}
+  optim: {kind: adamw, lr: 3e-5, momentum: 0.8, warmup_steps: 1, decay_share: 0.4}
+trajectories: {per_expert: 20}
 warmup:
-  steps: 30
-  batch_per_expert: 1
-  optim: {lr: 1e-4, decay_share: 0.5}
-mopd:
   steps: 20
+  batch_per_expert: 1
+  optim: {kind: adamw, lr: 1e-4, warmup_steps: 2, decay_share: 0.5}
+mopd:
+  steps: 6
   prompts: 9
-  samples: 4
-  optim: {lr: 2e-5, decay_share: 0.5}
-rollout: {actors: 1, cpus_per_actor: 2}
-probe: {times: 2, tasks: 16}
-eval: {tasks: 64, kl_tasks: 16}
+  samples: 2
+  optim: {kind: adamw, lr: 2e-5, warmup_steps: 1, decay_share: 0.5}
+rollout: {actors: 1, cpus_per_actor: 2, cache_megabytes: 2048}
+probe: {times: 0}
+eval: {tasks: 32, side_tasks: 4, kl_tasks: 4, loss_tasks: 0, greedy: false}

@@ -19,4 +19,4 @@ warmup: {steps: 2, batch_per_expert: 1, optim: {lr: 1e-4}}
 mopd: {steps: 2, prompts: 9, samples: 2, partial: {share: 0.2}, optim: {lr: 1e-4}}
 checkpoint: {steps: 1, rollouts: 16}
 probe: {times: 2, tasks: 6}
-eval: {tasks: 4}
+eval: {tasks: 4, side_tasks: 3}

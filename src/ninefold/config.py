@@ -57,6 +57,8 @@ class DataConfig(ReadConfig):
 @dataclass
 class EvalConfig:
     tasks: int = setting(256, least=1)
+    side_tasks: int | None = setting(None, least=1)
+    """The warm-up, the export and held-out harnesses get only the first so many."""
     samples: int = setting(1, least=1)
     """For each task. More than one adds pass@k."""
     greedy: bool = True

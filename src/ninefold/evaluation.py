@@ -37,12 +37,13 @@ def evaluate(
     greedy: bool = False,
     loss: bool = False,
     held_out_harnesses: bool = False,
+    side: bool = False,
     teachers: Teachers | None = None,
 ) -> list[Exam]:
     """Examine the bench's policy at temperature 1, with no budget. `teachers` adds the KL to each cell's."""
     exams = []
     for cell in cells:
-        tasks = bench.tasks(cell[0], "held_out", config.tasks)
+        tasks = bench.tasks(cell[0], "held_out", config.tasks)[: config.side_tasks if side else None]
         rollouts = bench.assess(bench.exam(cell, tasks, samples=config.samples))
         teacher = teachers[cell] if teachers else None
         exam = _exam(bench, cell, "seen", rollouts, teacher)
@@ -55,7 +56,8 @@ def evaluate(
             exam.kl = divergence(bench.policy, teacher, rows)
         exams.append(exam)
         if held_out_harnesses:
-            rollouts = bench.assess(bench.exam(cell, tasks, held_out_harness=True, samples=config.samples))
+            few = tasks[: config.side_tasks]
+            rollouts = bench.assess(bench.exam(cell, few, held_out_harness=True, samples=config.samples))
             exams.append(_exam(bench, cell, "held_out", rollouts, teacher))
     return exams
 

@@ -75,9 +75,10 @@ def _stages(
     teachers = experts if len(experts) == len(cells) else None
     for name, model in merged.items():
         final = name != "warmup" or "student" not in merged
-        exams.append((name, recipe.exam(name, model, cells, teachers, greedy=final, held_out_harnesses=final)))
+        exam = recipe.exam(name, model, cells, teachers, greedy=final, held_out_harnesses=final, side=not final)
+        exams.append((name, exam))
     if exported:
-        exams.append(("export", recipe.exam("export", exported, cells, served=True)))
+        exams.append(("export", recipe.exam("export", exported, cells, served=True, side=True)))
     return _Outcome(experts, exported, exams, {d: recipe.budgets(d, start, like) for d, like in budgets.items()})
 
 

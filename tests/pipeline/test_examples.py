@@ -58,13 +58,7 @@ def test_rl_on_a_csv(smoke, tmp_path):
 
 def test_merging_two_checkpoints(smoke, tmp_path):
     folders = [smoke[0] / name for name in ("export", "experts/general-low", "experts/coding-max")]
-    words = [
-        *CUT,
-        *ONE_STEP,
-        "domains.coding.max_tokens=16",
-        "domains.coding.levels=[1]",
-        "domains.coding.sft_levels=[1]",
-    ]
+    words = [*CUT, *ONE_STEP, "domains.coding.mix.repair.max_tokens=16", "~domains.coding.mix.repository"]
     assert len(example("merge_checkpoints.py", *folders, *words, cwd=tmp_path).splitlines()) == 4
     run = tmp_path / "runs/merge-0"
     assert {step["stage"] for step in read_jsonl(run / "metrics.jsonl")} == {"warmup", "mopd", "results"}

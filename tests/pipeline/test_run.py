@@ -23,7 +23,7 @@ def test_results_have_a_row_for_every_model_and_cell(smoke):
     assert summary["format"] == 1
     for row in summary["rows"]:
         assert row["ci"][0] <= row["score"] <= row["ci"][1]
-        assert row["n"] == 4
+        assert row["n"] == (3 if row["model"] in ("warmup", "export") or row["harness"] == "held_out" else 4)
         assert ("kl" in row) == (row["model"] in ("warmup", "student") and row["harness"] == "seen")
 
 
