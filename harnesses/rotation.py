@@ -101,7 +101,7 @@ class Rotation:
         """How many times as often as the rarest, roughly, training draws each pair of call format and edit style."""
         config, shares = self._config, defaultdict[tuple[Any, Any], float](float)
         for name in sorted(self._names[False], key=SAMPLED.__eq__):
-            named = [(each.format, each.tools.edit) for each in self.named.get(name, ())]
+            named: list[tuple[Any, Any]] = [(each.format, each.tools.edit) for each in self.named.get(name, ())]
             styles = named or list(itertools.product(config.sampler.formats, config.sampler.edits))
             for style in styles:
                 shares[style] += config.weights.get(name, 1) / len(styles)
