@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ninefold.envs.agents.relay import Relay
+from ninefold.envs.agents.relay import Relay, RelayConfig
 from ninefold.envs.agents.scenarios.family import DEPARTMENTS, Scenarios
 from ninefold.envs.agents.writing import Writing
 from ninefold.envs.coding.autonomous.blackbox import BlackBox
@@ -12,7 +12,7 @@ from ninefold.envs.coding.autonomous.ledger import Ledger
 from ninefold.envs.coding.functions import Functions
 from ninefold.envs.coding.harbor import Harbor
 from ninefold.envs.coding.kernels.family import Kernels
-from ninefold.envs.coding.repair import Repair
+from ninefold.envs.coding.repair import Repair, RepairConfig
 from ninefold.envs.coding.repository import Repository
 from ninefold.envs.coding.web.family import Web
 from ninefold.envs.custom.family import customized
@@ -26,13 +26,17 @@ from ninefold.envs.types import Family, Task
 
 
 def families(
-    config: SandboxConfig, gym: GymConfig | None = None, custom: Mapping[str, Any] | None = None
+    config: SandboxConfig,
+    gym: GymConfig | None = None,
+    relay: RelayConfig | None = None,
+    repair: RepairConfig | None = None,
+    custom: Mapping[str, Any] | None = None,
 ) -> dict[str, Family]:
     """`custom` is the config's `envs`."""
     shells = Shells(config)
     every: list[Family] = [Reasoning(), WordProblems(), Research(), Analysis(), Gym(gym or GymConfig(), shells)]
-    every += [Relay(), *map(Scenarios, DEPARTMENTS), Writing()]
-    every += [Repair(), Functions(shells), Repository(shells), Harbor(shells)]
+    every += [Relay(relay or RelayConfig()), *map(Scenarios, DEPARTMENTS), Writing()]
+    every += [Repair(repair or RepairConfig()), Functions(shells), Repository(shells), Harbor(shells)]
     every += [BlackBox(shells), Ledger(shells), Factor(shells), Web()]
     every += [Kernels("kernel", "cpu"), Kernels("cuda_kernel", "cuda")]
     return customized({family.name: family for family in every}, custom or {})

@@ -5,11 +5,15 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_context: 4096
 micro_batch_tokens: 1024
 
-# Two cores have time to teach only one call format well, so the presets get one draw in eight.
+# Two cores have time to teach only one call format well, so the presets get one draw in sixteen.
 harness:
   train: [kimi_code, claude_code, codex, openclaw, hermes, sampled]
-  weights: {sampled: 35}
+  weights: {sampled: 75}
   sampler: {formats: [hermes], edits: [exact], modules: [], dialects: 4}
+
+# A few hundred episodes can teach one check in each, if it often matters, but not the choice between mail and chat.
+relay: {corrected: 0.6, away: 0, via: chat}
+repair: {second_fault: 0.6, changed: 0}
 
 domains:
   general:
@@ -17,37 +21,36 @@ domains:
     levels: [2, 3]
     sft_levels: [1, 2, 2, 3]
     sft_batch: 8
+    # Its episodes are the shortest, so they are the cheapest way to teach the student to read the effort.
+    distill_weight: 3
     max_tokens: 320
     experts:
       # Of so few samples, the only correct one may be a guess with no thinking, which makes b0 tiny.
-      max: {steps: 12, tau: 16}
+      max: {steps: 16, tau: 16}
       high: {steps: 4}
-      low: {steps: 20, anneal_share: 0.1}
+      low: {steps: 16, anneal_share: 0.1}
   agents:
     mix:
       relay: {weight: 15, max_tokens: 160}
       hr: {levels: [3], sft_levels: [1, 2, 3], max_tokens: 384}
     sft_batch: 2
-    # b0 is the shortest success, and every tau is above 1, so that no expert gains by quitting early.
-    budget_percentile: 0
     experts:
-      max: {steps: 12, tau: 2.4}
-      high: {steps: 2, tau: 1.6, tau_start: 1.6}
-      low: {steps: 5, tau: 1.2, tau_start: 1.2}
+      max: {steps: 12}
+      high: {steps: 2, tau: 1.3, tau_start: 1.3}
+      low: {steps: 10, tau: 0.85, tau_start: 0.85}
   coding:
     mix:
-      repair: {weight: 7, max_tokens: 224}
+      repair: {weight: 11, max_tokens: 224}
       repository: {max_tokens: 288}
     sft_batch: 2
-    budget_percentile: 0
     experts:
-      max: {steps: 12, tau: 3}
-      high: {steps: 2, tau: 2.2, tau_start: 2.2}
-      low: {steps: 5, tau: 1.2, tau_start: 1.2}
+      max: {steps: 12}
+      high: {steps: 2, tau: 1.3, tau_start: 1.3}
+      low: {steps: 10, tau: 0.88, tau_start: 0.88}
 
 # Muon would take as long as the rest of a step.
 sft:
-  steps: 130
+  steps: 120
   optim: {kind: adamw, lr: 3e-4, warmup_steps: 5, decay_share: 0.5}
 budget: {tasks: 32, samples: 2}
 rl:
@@ -57,9 +60,9 @@ rl:
   optim: {kind: adamw, lr: 3e-5, momentum: 0.8, warmup_steps: 1, decay_share: 0.4}
 trajectories: {per_expert: 20}
 warmup:
-  steps: 20
+  steps: 40
   batch_per_expert: 1
-  optim: {kind: adamw, lr: 1e-4, warmup_steps: 2, decay_share: 0.5}
+  optim: {kind: adamw, lr: 2e-4, warmup_steps: 2, decay_share: 0.5}
 mopd:
   steps: 6
   prompts: 9

@@ -2,18 +2,27 @@
 
 import random
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from ninefold.envs.agents.workspace import Workspace
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Verdict
+from ninefold.settings import setting
 
 PEOPLE = tuple("ada ben cleo dev eli fay gus hana ivo jun kai lena milo nia omar pia".split())
 TOPICS = tuple("audit design hiring launch payroll roadmap safety sales".split())
 ROOMS = tuple("alder aspen birch cedar elm fir hazel larch maple oak olive pine rowan spruce willow yew".split())
-CORRECTED_SHARE = 0.3
-AWAY_SHARE = 0.15
 _RULES = "A chat message from the sender overrides their mail. If the recipient is away, tell their cover instead."
 _ARCHIVE_FROM_LEVEL = 3
+
+
+@dataclass
+class RelayConfig:
+    corrected: float = setting(0.3, least=0, most=1)
+    """The share of errands whose room has changed since the mail."""
+    away: float = setting(0.15, least=0, most=1)
+    via: str = setting("either", among=("either", "mail", "chat"))
+    """How the recipient is to be told."""
 
 
 class Relay:
@@ -23,11 +32,14 @@ class Relay:
     max_level = 7
     words = PEOPLE + TOPICS + ROOMS
 
+    def __init__(self, config: RelayConfig) -> None:
+        self.config = config
+
     def generate(self, rng: random.Random, level: int) -> Task:
         count = max(1, level - 2)
         cast, ids = rng.sample(PEOPLE, 3 * count), rng.sample(range(1, max(10, 4 * count)), 2 * count)
         world: Snapshot = {"people": dict.fromkeys(PEOPLE), "mail": [], "chat": []}
-        errands = [_add_errand(world, rng, level, cast[i::count], ids[i::count]) for i in range(count)]
+        errands = [_add_errand(self.config, world, rng, level, cast[i::count], ids[i::count]) for i in range(count)]
         world["mail"].sort(key=lambda mail: mail["id"])
         asks = [
             f"Find which room {errand['from']} mailed you for the {errand['topic']} meeting "
@@ -73,13 +85,15 @@ class Relay:
         yield Answer("Done.")
 
 
-def _add_errand(world: Snapshot, rng: random.Random, level: int, cast: list[str], ids: list[int]) -> dict[str, Any]:
+def _add_errand(
+    config: RelayConfig, world: Snapshot, rng: random.Random, level: int, cast: list[str], ids: list[int]
+) -> dict[str, Any]:
     sender, recipient, cover = cast
     topics, rooms = rng.sample(TOPICS, 2), rng.sample(ROOMS, 3)
     for index in range(min(level, 2)):
         text = f"The {topics[index]} meeting is in {rooms[index]}."
         world["mail"].append({"id": ids[index], "from": sender, "text": text})
-    corrected, away = rng.random() < CORRECTED_SHARE, rng.random() < AWAY_SHARE
+    corrected, away = rng.random() < config.corrected, rng.random() < config.away
     if corrected:
         world["chat"].append({"from": sender, "text": f"Sorry, {topics[0]} has moved to {rooms[2]}."})
     if away:
@@ -88,7 +102,7 @@ def _add_errand(world: Snapshot, rng: random.Random, level: int, cast: list[str]
         "from": sender,
         "for": recipient,
         "topic": topics[0],
-        "via": rng.choice(["mail", "chat"]),
+        "via": rng.choice(["mail", "chat"]) if config.via == "either" else config.via,
         "id": ids[0],
         "archive": level >= _ARCHIVE_FROM_LEVEL,
         "to": cover if away else recipient,

@@ -5,22 +5,30 @@ import operator
 import random
 import re
 from collections.abc import Generator
+from dataclasses import dataclass
 
 from ninefold.envs.coding.project import Project, first_failure
 from ninefold.envs.sources import split_of
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Verdict
+from ninefold.settings import setting
 
 Step = tuple[str, int]
 
 FUNCTIONS = tuple("bonus cost depth fare fee gain load margin price quota rate rent score tax toll wage".split())
-SECOND_FAULT_SHARE = 0.3
-CHANGED_SHARE = 0.15
 CHANGELOG = "CHANGES"
 _VERBS = {"+": "add", "-": "subtract", "*": "multiply by"}
 _SYMBOLS = {verb: symbol for symbol, verb in _VERBS.items()}
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _STEPS = list(itertools.product(_VERBS, range(2, 10)))
 _VISIBLE_INPUTS = (1, 2)
+
+
+@dataclass
+class RepairConfig:
+    second_fault: float = setting(0.3, least=0, most=1)
+    """The share of projects with a fault that only the tests show."""
+    changed: float = setting(0.15, least=0, most=1)
+    """The share whose changelog overrides the docstring."""
 
 
 class Repair:
@@ -30,16 +38,19 @@ class Repair:
     max_level = 8
     words = FUNCTIONS
 
+    def __init__(self, config: RepairConfig) -> None:
+        self.config = config
+
     def generate(self, rng: random.Random, level: int) -> Task:
         reported, other = rng.sample(FUNCTIONS, 2)
         wanted = {reported: rng.sample(_STEPS, level)}
         faulty, line = _with_fault(rng, wanted[reported])
         key = _source(reported, wanted[reported], faulty)
-        wanted[other], neighbour = _neighbour(rng, other, level, key)
+        wanted[other], neighbour = _neighbour(rng, other, level, key, rng.random() < self.config.second_fault)
         files = {f"{reported}.py": key, f"{other}.py": neighbour, CHANGELOG: "Nothing has changed."}
         files["AGENTS.md"] = "Each file holds one function of the same name. Change only the lines that are wrong."
         visible = {name: _cases(steps, _VISIBLE_INPUTS) for name, steps in wanted.items()}
-        if rng.random() < CHANGED_SHARE:
+        if rng.random() < self.config.changed:
             wanted[reported][line] = rng.choice([s for s in _STEPS if s not in wanted[reported] + faulty])
             files[CHANGELOG] = f"{reported}.py must now {_describe(wanted[reported])}. It has no tests yet."
             del visible[reported]
@@ -81,9 +92,8 @@ def _read_description(text: str) -> list[str]:
     return [f"x {_SYMBOLS[verb]} {operand}" for verb, operand in re.findall(rf"({'|'.join(_SYMBOLS)}) (\d)", text)]
 
 
-def _neighbour(rng: random.Random, name: str, level: int, key: str) -> tuple[list[Step], str]:
+def _neighbour(rng: random.Random, name: str, level: int, key: str, broken: bool) -> tuple[list[Step], str]:
     """The project's other file. Its fault, if it has one, comes from the same split as the reported fault."""
-    broken = rng.random() < SECOND_FAULT_SHARE
     while True:
         steps = rng.sample(_STEPS, level)
         source = _source(name, steps, _with_fault(rng, steps)[0] if broken else steps)

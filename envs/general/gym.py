@@ -44,20 +44,20 @@ class Gym:
     words: tuple[str, ...] = ()
 
     def __init__(self, config: GymConfig, shells: Shells) -> None:
-        self._config, self._shells = config, shells
+        self.config, self._shells = config, shells
 
     def check(self) -> None:
         """Raises InputError unless every dataset can be set and judged."""
-        if not self._config.datasets:
+        if not self.config.datasets:
             raise InputError("gym.datasets: needs at least one entry")
-        for name in self._config.datasets:
+        for name in self.config.datasets:
             if _has_own_scorer(dataset := _dataset(name, 0)) and (missing := self._shells.missing()):
                 raise InputError(f"gym.datasets: {name} has a scorer of its own, which runs in a shell. {missing}")
             if not isinstance(dataset[0]["answer"], str):
                 raise InputError(f"gym.datasets: {name} gives no answer for the cold start to learn from")
 
     def generate(self, rng: random.Random, level: int) -> Task:
-        name, seed = rng.choice(self._config.datasets), rng.getrandbits(31)
+        name, seed = rng.choice(self.config.datasets), rng.getrandbits(31)
         entry = (dataset := _dataset(name, seed))[0]
         prompt = f"{entry['question'].strip()}\nEnd with `Answer:` and the answer alone."
         data = {"dataset": name, "seed": seed, "answer": entry["answer"], "own_scorer": _has_own_scorer(dataset)}

@@ -5,6 +5,8 @@ from typing import Any
 
 from ninefold.distill.mopd import MopdConfig
 from ninefold.distill.warmup import TrajectoriesConfig, WarmupConfig
+from ninefold.envs.agents.relay import RelayConfig
+from ninefold.envs.coding.repair import RepairConfig
 from ninefold.envs.general.gym import GymConfig
 from ninefold.envs.reading.rows import ReadConfig
 from ninefold.envs.sandboxes.shells import SandboxConfig
@@ -98,6 +100,8 @@ class Config:
     harness: HarnessConfig = field(default_factory=HarnessConfig)
     sandbox: SandboxConfig = field(default_factory=SandboxConfig)
     gym: GymConfig = field(default_factory=GymConfig)
+    relay: RelayConfig = field(default_factory=RelayConfig)
+    repair: RepairConfig = field(default_factory=RepairConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)

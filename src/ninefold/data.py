@@ -42,7 +42,7 @@ class Data:
 
     def __init__(self, config: Config) -> None:
         self._config, self._reader = config, Reader(config.data)
-        self.families = families(config.sandbox, config.gym, config.envs)
+        self.families = families(config.sandbox, config.gym, config.relay, config.repair, config.envs)
         self.parts = {name: list(self._parts(name)) for name in config.domains}
         self.conversations: Table[Conversation] | None = None
         if (source := config.data.sft) is not None:
@@ -117,10 +117,9 @@ class Data:
         for name, chosen in (("levels", levels), ("sft_levels", sft_levels)):
             if not chosen or max(chosen) > family.max_level:
                 raise InputError(f"{part.key}.{name}: needs one or more levels from 1 to {family.max_level}")
-        what: list[Any] = [family.name]
+        what: list[Any] = [family.name, getattr(family, "config", None)]
         if family.name == Gym.name:
             family.check()  # type: ignore[attr-defined]
-            what.append(self._config.gym)
         shown = Generated(family, sft_levels) if can_solve(family) else Listed({}, [])
         return Generated(family, levels), shown, [*what, levels], [*what, sft_levels]
 

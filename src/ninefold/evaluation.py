@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import json
+import operator
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -42,23 +44,23 @@ def evaluate(
 ) -> list[Exam]:
     """Examine the bench's policy at temperature 1, with no budget. `teachers` adds the KL to each cell's."""
     exams = []
-    for cell in cells:
-        tasks = bench.tasks(cell[0], "held_out", config.tasks)[: config.side_tasks if side else None]
-        rollouts = bench.assess(bench.exam(cell, tasks, samples=config.samples))
-        teacher = teachers[cell] if teachers else None
-        exam = _exam(bench, cell, "seen", rollouts, teacher)
-        if greedy and config.greedy:
-            exam.greedy = list(map(_attempt, bench.assess(bench.exam(cell, tasks, temperature=0))))
-        if loss:
-            exam.loss = _loss(bench, cell, tasks[: config.loss_tasks])
-        if teacher:
-            rows = [row for rollout in _one_for_each_task(rollouts)[: config.kl_tasks] for row in rollout.rows()]
-            exam.kl = divergence(bench.policy, teacher, rows)
-        exams.append(exam)
-        if held_out_harnesses:
-            few = tasks[: config.side_tasks]
-            rollouts = bench.assess(bench.exam(cell, few, held_out_harness=True, samples=config.samples))
-            exams.append(_exam(bench, cell, "held_out", rollouts, teacher))
+    for domain, group in itertools.groupby(cells, operator.itemgetter(0)):
+        own, tasks = list(group), bench.tasks(domain, "held_out", config.tasks)[: config.side_tasks if side else None]
+        seen = _sit(bench, own, tasks, samples=config.samples)
+        best = _sit(bench, own, tasks if greedy and config.greedy else [], temperature=0)
+        few = tasks[: config.side_tasks] if held_out_harnesses else []
+        unseen = _sit(bench, own, few, held_out_harness=True, samples=config.samples)
+        for cell in own:
+            teacher = teachers[cell] if teachers else None
+            exams.append(exam := _exam(bench, cell, "seen", seen[cell], teacher))
+            exam.greedy = list(map(_attempt, best[cell]))
+            if loss:
+                exam.loss = _loss(bench, cell, tasks[: config.loss_tasks])
+            if teacher:
+                rows = [row for rollout in _one_for_each_task(seen[cell])[: config.kl_tasks] for row in rollout.rows()]
+                exam.kl = divergence(bench.policy, teacher, rows)
+            if held_out_harnesses:
+                exams.append(_exam(bench, cell, "held_out", unseen[cell], teacher))
     return exams
 
 
@@ -86,6 +88,13 @@ def billed(segments: Sequence[Segment]) -> tuple[int, int, int]:
                 known = position + length
             position += length
     return read, cached, written
+
+
+def _sit(bench: Workbench, cells: list[Cell], tasks: Sequence[Task], **options: Any) -> dict[Cell, list[Rollout]]:
+    """A task's efforts are sampled side by side, so they share a system prompt and wait once for the longest."""
+    rollouts = [rollout for cell in cells for rollout in bench.exam(cell, tasks, **options)]
+    played = bench.assess(sorted(rollouts, key=lambda rollout: rollout.group)) if rollouts else []
+    return {cell: [rollout for rollout in played if (rollout.domain, rollout.effort) == cell] for cell in cells}
 
 
 def _exam(bench: Workbench, cell: Cell, harness: str, rollouts: list[Rollout], teacher: Policy | None = None) -> Exam:
