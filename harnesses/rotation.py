@@ -100,6 +100,7 @@ class Rotation:
     def _count_styles(self) -> dict[tuple[Any, Any], int]:
         """How many times as often as the rarest, roughly, training draws each pair of call format and edit style."""
         config, shares = self._config, defaultdict[tuple[Any, Any], float](float)
+        # The order decides what a seed draws, so it must not depend on where `sampled` is listed.
         for name in sorted(self._names[False], key=SAMPLED.__eq__):
             named: list[tuple[Any, Any]] = [(each.format, each.tools.edit) for each in self.named.get(name, ())]
             styles = named or list(itertools.product(config.sampler.formats, config.sampler.edits))

@@ -5,7 +5,9 @@ from collections import Counter
 
 import pytest
 
+from ninefold.envs.agents.relay import Relay, RelayConfig
 from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.coding.repair import Repair, RepairConfig
 from ninefold.envs.sources import Generated, Listed, Mixed, distinct
 from ninefold.envs.types import Call, ToolError
 from support.tasks import EMBEDDED, GENERATED, TINY, make_task, require, solved, verdict
@@ -40,6 +42,29 @@ def test_each_optional_step_buys_score(name):
     tasks = [make_task(name, 1, seed) for seed in range(300)]
     hasty, middling, careful = (sum(verdict(t, solved(t, care)).score for t in tasks) / 300 for care in (0, 0.7, 1))
     assert 0.5 < hasty < middling - 0.1 < careful - 0.2
+
+
+@pytest.mark.parametrize(
+    ("family", "scores"),
+    [
+        (Relay(RelayConfig(corrected=0, away=0)), [1, 1, 1]),
+        (Relay(RelayConfig(corrected=1, away=0)), [0, 1, 1]),
+        (Relay(RelayConfig(corrected=0, away=1)), [0, 0, 1]),
+        (Repair(RepairConfig(second_fault=0, changed=0)), [1, 1, 1]),
+        (Repair(RepairConfig(second_fault=1, changed=0)), [0, 1, 1]),
+        (Repair(RepairConfig(second_fault=0, changed=1)), [0, 0, 1]),
+    ],
+)
+def test_a_share_says_how_often_its_optional_step_matters(family, scores):
+    for seed in range(10):
+        task = family.generate(random.Random(seed), 1)
+        assert [verdict(task, solved(task, care)).score for care in (0, 0.7, 1)] == scores
+
+
+@pytest.mark.parametrize(("via", "asked"), [("either", {"mail", "chat"}), ("chat", {"chat"}), ("mail", {"mail"})])
+def test_relay_asks_for_the_channels_that_are_set(via, asked):
+    tasks = [Relay(RelayConfig(via=via)).generate(random.Random(seed), 1) for seed in range(20)]
+    assert {re.findall(r"by (\w+)", task.prompt)[0] for task in tasks} == asked
 
 
 def test_reasoning_answers_are_what_python_computes():

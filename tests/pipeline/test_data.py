@@ -1,6 +1,7 @@
 import logging
 
 from ninefold.preflight import prepare
+from ninefold.rl.domain import Domain
 from support.files import write_jsonl
 from support.runs import ONE_CELL, compose
 
@@ -29,3 +30,10 @@ def test_long_rows_repeats_and_overlap_are_counted(tmp_path, caplog):
     assert [int(task.data["answer"]) for task in listed.train] == [*range(3, 41), 6, 8]
     assert [task.data["answer"] for task in listed.held_out] == ["1", "2", "91"]
     assert [talk.messages[1].text for talk in plan.data.conversations] == ["92"]
+
+
+def test_an_environments_settings_are_part_of_its_own_domains_stages():
+    plans = [prepare(compose(*words)) for words in ([], ["relay.away=0.5"], ["repair.changed=0"])]
+    for settings in (Domain.task_settings, Domain.sft_settings):
+        plain, *changed = ({name: settings(domain) for name, domain in plan.domains.items()} for plan in plans)
+        assert [[name for name in plain if plain[name] != own[name]] for own in changed] == [["agents"], ["coding"]]
