@@ -27,11 +27,11 @@ class HarnessModule:
         return text
 
 
-def load_modules(entries: Mapping[str, Any]) -> tuple[dict[str, Target], dict[str, float]]:
-    """Each module, and the share of harnesses that get it."""
+def load_modules(entries: Mapping[str, Any], where: str) -> tuple[dict[str, Target], dict[str, float]]:
+    """Each module, and the share of harnesses that get it. `where` is the key that holds them."""
     targets, shares = {}, {}
     for name, entry in entries.items():
-        key, spec = f"harness.modules.{name}", dict(entry) if isinstance(entry, dict) else {}
+        key, spec = f"{where}.{name}", dict(entry) if isinstance(entry, dict) else {}
         shares[name] = spec.pop("share", 1.0)
         if not re.fullmatch(r"[A-Za-z_][\w-]{0,63}", name, re.ASCII):
             raise InputError(f"{key}: needs a plain name")

@@ -44,7 +44,7 @@ class Rotation:
                 raise InputError(f"harness.{key}: needs at least one entry")
         self._config = config
         self._fixed: Harness | None = None
-        self.modules, self._shares = load_modules(config.modules)
+        self.modules, self._shares = load_modules(config.modules, "harness.modules")
         self.named: dict[str, list[Harness]] = {}
         """Each preset and file, in each form."""
         self._names = {False: self._load("train"), True: self._load("held_out")}

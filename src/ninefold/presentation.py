@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+from collections.abc import Collection
+from dataclasses import replace
 
 from ninefold import seeds
 from ninefold.envs.catalog import FAMILIES
@@ -20,7 +22,7 @@ _EFFORT = "(the effort message)"
 _WINDOW = 1 << 20
 
 
-def present(reference: str, form: str, seed: int, task: Task, *, solved: bool) -> str:
+def present(reference: str, form: str, seed: int, task: Task, modules: Collection[str], *, solved: bool) -> str:
     """`solved` adds the scripted solver's turns. The window is so large that nothing is cut or compacted."""
     family, codec = FAMILIES[task.env], byte_codec()
     with contextlib.closing(family.open(task)) as env:
@@ -28,6 +30,9 @@ def present(reference: str, form: str, seed: int, task: Task, *, solved: bool) -
             harness = Sampler(SamplerConfig(), [env.tools]).draw(seeds.stream(seed, "show"), form)
         else:
             harness = load_harness(reference, "harness")[form]
+        if missing := [name for name in harness.modules if name not in modules]:
+            raise InputError(f"modules: {reference} needs +modules.{missing[0]}._target_=MODULE.NAME")
+        harness = replace(harness, modules=tuple(dict.fromkeys([*harness.modules, *modules])))
         dialogue = Dialogue(Desk(harness, env, HarnessState(), _WINDOW), codec, _EFFORT, [])
         check_names(harness, [env.tools])
         dialogue.begin(task.prompt)

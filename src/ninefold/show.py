@@ -1,10 +1,12 @@
 """Printing for a person to read: a run's sample trajectories, or what a harness presents."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ninefold import seeds
 from ninefold.envs.catalog import FAMILIES
@@ -14,6 +16,7 @@ from ninefold.envs.types import Task
 from ninefold.errors import InputError
 from ninefold.harnesses.harness import FORMS
 from ninefold.settings import check_bounds, setting
+from ninefold.targets import blamed
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _HEADING = "=== {domain} / {effort} / {harness}: score {score:g}, {tokens} tokens, {stop} ({reason})"
@@ -31,6 +34,8 @@ class ShowConfig:
     harness: str | None = None
     """In place of `run_dir`: a preset, a YAML file or `sampled`."""
     form: str = setting("terse", among=FORMS)
+    modules: dict[str, Any] = field(default_factory=dict)
+    """As in a run's `harness.modules`. The harness gets them all."""
     env: str = setting("repair", among=FAMILIES)
     level: int = setting(1, least=1)
     seed: int = 0
@@ -43,15 +48,22 @@ class ShowConfig:
 def show(config: ShowConfig) -> list[str]:
     check_bounds(config)
     if config.harness is not None and config.run_dir is None:
-        from ninefold.presentation import present  # It takes seconds to load.
-
-        texts = [present(config.harness, config.form, config.seed, _task(config), solved=config.solved)]
+        texts = [_presented(config, config.harness)]
     elif config.run_dir is not None and config.harness is None:
         texts = list(_trajectories(config, Path(config.run_dir)))
     else:
         raise InputError("run_dir: name the folder of a run, or else a harness with harness=")
     # A model's text must not drive the terminal.
     return [_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text) for text in texts]
+
+
+def _presented(config: ShowConfig, harness: str) -> str:
+    from ninefold.harnesses.modules import load_modules
+    from ninefold.presentation import present  # It takes seconds to load.
+
+    modules, _ = load_modules(config.modules, "modules")
+    with blamed("modules") if modules else contextlib.nullcontext():
+        return present(harness, config.form, config.seed, _task(config), modules, solved=config.solved)
 
 
 def _task(config: ShowConfig) -> Task:

@@ -129,6 +129,16 @@ def test_show_prints_what_a_harness_presents(ninefold):
     assert "What is 3 + 1?" in ninefold("show", "harness=sampled", "tasks=q.jsonl", "row=3")[1]
 
 
+def test_show_takes_the_modules_that_a_harness_asks_for(ninefold):
+    Path("mine.yaml").write_text("{base: codex, modules: [counter]}")
+    status, _, errors = ninefold("show", "harness=mine.yaml")
+    assert status == 2
+    assert "+modules.counter._target_=" in errors
+    for harness in ("mine.yaml", "hermes"):
+        _, output, _ = ninefold("show", f"harness={harness}", "+modules.counter._target_=own_code.Pedometer")
+        assert all(part in output for part in ("Your calls are counted.", "How many calls you have made."))
+
+
 @pytest.mark.parametrize("name", ["q.jsonl", "Tom's sums (2).jsonl", "问题.jsonl", "a,b.jsonl"])
 def test_check_prints_what_it_read(ninefold, name):
     status, output, _ = ninefold("check", f"file={write_jsonl(Path(name), QUESTIONS)}")

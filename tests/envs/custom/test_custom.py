@@ -79,7 +79,7 @@ def test_prompts_with_no_passing_answers_can_have_rl_and_no_cold_start(ninefold,
 
 
 def test_a_harness_module_has_its_say_its_tools_and_its_state():
-    load_modules({"pedometer": {"_target_": "own_code.Pedometer"}})
+    load_modules({"pedometer": {"_target_": "own_code.Pedometer"}}, "modules")
     seat = Seat(replace(HERMES, modules=("pedometer",)))
     assert "steps() - How many calls you have made." in seat.context
     assert "Your calls are counted.\n\nGo." in seat.context
