@@ -7,10 +7,11 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from benchmarks.study import SEEDS, run_name
-from ninefold.results import headline_models, tokens_by_kind
+from ninefold.results import ResultRow, headline_models, tokens_by_kind
 
 # Student's t at 97.5%, by the number of seeds.
 _T = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}
+Table = list[list[str]]
 
 
 class Estimate(NamedTuple):
@@ -32,10 +33,13 @@ class Result:
     def __init__(self, results: dict[str, Any]) -> None:
         self.rows, self._results = results["rows"], results
 
-    def mean(self, key: str, model: str = "last", harness: str = "seen", **where: str) -> float:
-        """Over the cells that match. `last` is the merged model, or the experts where there is none."""
+    def matching(self, model: str = "last", harness: str = "seen", **where: str) -> list[ResultRow]:
+        """`last` is the merged model, or the experts where there is none."""
         wanted = where | {"model": headline_models(self.rows)[-1] if model == "last" else model, "harness": harness}
-        return fmean(row[key] for row in self.rows if wanted.items() <= row.items())
+        return [row for row in self.rows if wanted.items() <= row.items()]
+
+    def mean(self, key: str, model: str = "last", **where: str) -> float:
+        return fmean(row[key] for row in self.matching(model, **where))
 
     def values(self, key: str) -> list[str]:
         return list(dict.fromkeys(row[key] for row in self.rows))

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.findings import Seeds, load
+from benchmarks.findings import Result, Seeds, Table, load
+from benchmarks.small_tables import small_figures, small_scores
 from benchmarks.study import ABLATIONS, BASELINES, QUANTISATION, RECIPE, RESULTS, SEEDS
 from ninefold.report import charts
 from ninefold.report.runs import Run
@@ -15,7 +16,6 @@ from ninefold.results import ResultRow
 PAGES = (RESULTS.parent.parent / "README.md", RESULTS.parent / "results.md")
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _MODELS = {"sft": "cold start", "expert": "expert", "warmup": "warm-up", "student": "student"}
-Table = list[list[str]]
 
 
 def headline(recipe: Seeds) -> Table:
@@ -143,6 +143,8 @@ def rewritten(page: str, folder: Path = RESULTS) -> str:
         raise SystemExit(f"{folder} lacks the recipe's results; python -m benchmarks.study makes them")
     tables = {table.__name__: table(recipe) for table in (headline, cells, by_seed, figures)}
     tables |= {table.__name__: table(study, recipe) for table in (merges, ablations)}
+    small = Result(json.loads((folder / "small-0.json").read_text()))
+    tables |= {table.__name__: table(small) for table in (small_scores, small_figures)}
     tables["quantisation"] = quantisation(json.loads((folder / QUANTISATION).read_text())["rows"])
     return _BLOCK.sub(lambda block: f"{block[1]}\n{_markdown(tables[block[2]])}\n{block[3]}", page)
 

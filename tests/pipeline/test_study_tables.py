@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from benchmarks.findings import estimate, load
+from benchmarks.findings import Result, estimate, load
+from benchmarks.small_tables import small_figures
 from benchmarks.study import SEEDS, run_name
 from benchmarks.tables import PAGES, quantisation, rewritten
 
@@ -32,3 +33,20 @@ def test_qat_wins_back_a_share_of_what_quantising_afterwards_loses():
     arms = {"none": (0.8, 1.0), "after": (0.8, 1.4), "mxfp4": (0.7, 1.1)}
     rows = [{"model": quant, "domain": "d", "score": score, "loss": loss} for quant, (score, loss) in arms.items()]
     assert [line[-1] for line in quantisation(rows)[1:]] == ["nothing lost", "75%"]
+
+
+@pytest.mark.parametrize(
+    ("expert", "student", "low", "figures"),
+    [
+        (0.8, 0.78, 5, ["0.40", "0.95", "0.50"]),
+        (0.45, 0.4, 10, ["0.05 **missed**", "0.00 **missed**", "1.00 **missed**"]),
+        (0.4, 0.4, 5, ["0.00 **missed**", "no gain to keep", "0.50"]),
+    ],
+)
+def test_smalls_figures_say_what_was_missed(expert, student, low, figures):
+    cells = [("sft", "max", 0.4, 8), ("expert", "max", expert, 9), ("student", "max", student, 10)]
+    rows = [
+        {"model": model, "domain": "d", "effort": effort, "harness": "seen", "score": score, "tokens": tokens}
+        for model, effort, score, tokens in [*cells, ("student", "low", 0, low)]
+    ]
+    assert small_figures(Result({"rows": rows}))[1] == ["d", *figures]
