@@ -58,13 +58,15 @@ rl:
   samples: 6
   partial: {share: 0.75, max_staleness: 3}
   optim: {kind: adamw, lr: 3e-5, momentum: 0.8, warmup_steps: 1, decay_share: 0.4}
-trajectories: {per_expert: 20}
+# An expert that fails tends to ramble, and in so small a batch one such episode outweighs the rest.
+trajectories: {per_expert: 64, keep: passed}
+# After 40 steps the student still ignores the effort wherever it has tools.
 warmup:
-  steps: 40
+  steps: 150
   batch_per_expert: 1
   optim: {kind: adamw, lr: 2e-4, warmup_steps: 2, decay_share: 0.5}
 mopd:
-  steps: 6
+  steps: 8
   prompts: 9
   samples: 2
   optim: {kind: adamw, lr: 2e-5, warmup_steps: 1, decay_share: 0.5}
