@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from ninefold.envs.agents.relay import Relay
+from ninefold.envs.agents.relay import Relay, RelayConfig
 from ninefold.envs.catalog import FAMILIES
 from ninefold.rl.rollout.partial import Backlog, PartialConfig, Quota
 from ninefold.rl.rollout.types import Rollout
@@ -99,7 +99,8 @@ def test_others_go_on_while_a_tool_is_slow_and_a_pause_waits_for_it():
         return others_done.is_set()
 
     slow, other, script = make_rollout(task), make_rollout(), solution(task)
-    play([slow, other], ScriptedEngine(script, reply(200)), FAMILIES | {"relay": Slow()}, codec(), enough, 2)
+    slow_relay = Slow(RelayConfig())
+    play([slow, other], ScriptedEngine(script, reply(200)), FAMILIES | {"relay": slow_relay}, codec(), enough, 2)
     expected = make_rollout(task)
     play([expected], ScriptedEngine(script), FAMILIES, codec(), after_steps(slow.sampled))
     assert slow.state.turns == 1
