@@ -27,6 +27,10 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(fmean(values), _T[len(values)] * stdev(values) / len(values) ** 0.5)
 
 
+def marked(figure: str, met: bool) -> str:
+    return figure if met else f"{figure} **missed**"
+
+
 class Result:
     """One run."""
 

@@ -1,6 +1,6 @@
 """The tables of the one run of `small`."""
 
-from benchmarks.findings import Result, Table
+from benchmarks.findings import Result, Table, marked
 
 _COLUMNS = [("sft", "max"), *((model, effort) for model in ("expert", "student") for effort in ("max", "high", "low"))]
 
@@ -22,10 +22,6 @@ def small_figures(run: Result) -> Table:
         sft, expert, student = (run.mean("score", m, domain=domain, effort="max") for m in ("sft", "expert", "student"))
         low, most = (run.mean("tokens", "student", domain=domain, effort=effort) for effort in ("low", "max"))
         gain = expert - sft
-        kept = _marked(share := (student - sft) / gain, share >= 0.9) if gain > 0 else "no gain to keep"
-        lines.append([domain, _marked(gain, gain >= 0.1), kept, _marked(low / most, low < most)])
+        kept = marked(f"{(share := (student - sft) / gain):z.2f}", share >= 0.9) if gain > 0 else "no gain to keep"
+        lines.append([domain, marked(f"{gain:z.2f}", gain >= 0.1), kept, marked(f"{low / most:.2f}", low < most)])
     return lines
-
-
-def _marked(value: float, met: bool) -> str:
-    return f"{value:z.2f}" + " **missed**" * (not met)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.findings import Result, Seeds, Table, load
+from benchmarks.findings import Result, Seeds, Table, load, marked
 from benchmarks.small_tables import small_figures, small_scores
 from benchmarks.study import ABLATIONS, BASELINES, QUANTISATION, RECIPE, RESULTS, SEEDS
 from ninefold.report import charts
@@ -93,7 +93,7 @@ def figures(recipe: Seeds) -> Table:
     lines = [["Figure", "Aim", "Measured"]]
     for sign, word, aims in ((1, "at least", floors), (-1, "at most", ceilings)):
         for name, (aim, value) in aims.items():
-            lines.append([name, f"{word} {aim:.2g}", f"{value:z.3f}" + " **missed**" * (sign * value < sign * aim)])
+            lines.append([name, f"{word} {aim:.2g}", marked(f"{value:z.3f}", sign * value >= sign * aim)])
     return lines
 
 
