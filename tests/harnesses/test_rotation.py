@@ -50,7 +50,8 @@ def test_sampled_harnesses_are_valid_and_all_different(harnesses):
 @pytest.mark.parametrize("env", GENERATED)
 def test_the_solver_passes_under_every_harness_and_an_idle_agent_under_none(harnesses, env, thorough):
     require(env)
-    rng, family, window = random.Random(0), FAMILIES[env], 12_000
+    # A token is a byte here, and a department's opening takes up to 8,500 with its tools declared in JSON.
+    rng, family, window = random.Random(0), FAMILIES[env], 16_000 if env in DEPARTMENTS else 12_000
     for seed, harness in enumerate(harnesses[:14:2] if env not in TINY and not thorough else harnesses):
         # A browser and a compiler take seconds over each new task.
         level, seed = (1, 0) if env in ("web", "kernel") else (rng.randint(1, min(7, family.max_level)), seed)
