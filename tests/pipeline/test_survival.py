@@ -60,6 +60,12 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
+def megabytes(process):
+    """PSS without mapped files, since a process's share of a library grows when a stranger that had it open ends."""
+    lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon:", "Pss_Shmem:"))) * 1024 / 1e6
+
+
 def progress(folder):
     """Steps taken and stages finished."""
     steps = sum(path.read_bytes().count(b"\n") for path in folder.glob("stages/*/metrics.jsonl"))
@@ -177,7 +183,7 @@ def test_memory_is_flat_over_500_steps(tmp_path, long_trial):
     start, sizes = progress(run.folder), []
     for step in range(50, 500, 10):
         run.reach(start + step)
-        sizes.append(sum(p.memory_full_info().pss for p in (run.process, *filter(is_alive, run.family()))) / 1e6)
+        sizes.append(sum(map(megabytes, (run.process, *filter(is_alive, run.family())))))
     early, late = median(sizes[:10]), median(sizes[-10:])
     print(f"{early:.0f} MB near step 100, and {late:.0f} MB near step 450")
     assert late < 1.02 * early
