@@ -14,13 +14,13 @@ from ninefold.rl.tracking import WandbConfig
 EFFORT = "max"
 
 
-def cold_start(folder: Path, seed: int, steps: int, lr: float, optimiser: str = "adamw", **settings: Any) -> Config:
+def cold_start(folder: Path, seed: int, steps: int, lr: float, **settings: Any) -> Config:
     return Config(
         run_dir=str(folder),
         seed=seed,
         model=workloads.MODEL,
         efforts={EFFORT: "Take all the care you need, and check your work."},
-        sft=SftConfig(steps, optim=OptimConfig(optimiser, lr, warmup_steps=5, decay_share=0.5)),
+        sft=SftConfig(steps, optim=OptimConfig("adamw", lr, warmup_steps=5, decay_share=0.5)),
         probe=ProbeConfig(times=0),
         rollout=RolloutConfig(actors=1, cpus_per_actor=2, cache_megabytes=2048),
         wandb=WandbConfig("disabled"),

@@ -31,7 +31,6 @@ def rows(quant: str, options: argparse.Namespace) -> list[ResultRow]:
         options.seed,
         options.steps,
         options.lr,
-        options.optimiser,
         quant=quant,
         max_context=512,
         micro_batch_tokens=1024,
@@ -58,12 +57,11 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS / QUANTISATION)
     parser.add_argument("--steps", type=int, default=360)
     parser.add_argument("--lr", type=float, default=1e-4)
-    parser.add_argument("--optimiser", choices=("adamw", "muon"), default="adamw")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     found = [row for quant in ARMS for row in rows(quant, options)]
-    settings = {key: getattr(options, key) for key in ("steps", "lr", "optimiser", "seed")}
+    settings = {key: getattr(options, key) for key in ("steps", "lr", "seed")}
     keep(json.dumps({"format": FORMAT, **settings, "rows": found}), options.results)
     for row in found:
         print(f"{row['domain']:11}{row['model']:7}score {row['score']:.3f}  loss {row['loss']:.4f}")

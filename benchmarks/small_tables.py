@@ -22,6 +22,9 @@ def small_figures(run: Result) -> Table:
         sft, expert, student = (run.mean("score", m, domain=domain, effort="max") for m in ("sft", "expert", "student"))
         low, most = (run.mean("tokens", "student", domain=domain, effort=effort) for effort in ("low", "max"))
         gain = expert - sft
-        kept = marked(f"{(share := (student - sft) / gain):z.2f}", share >= 0.9) if gain > 0 else "no gain to keep"
+        kept = "no gain to keep"
+        if gain > 0:
+            share = (student - sft) / gain
+            kept = marked(f"{share:z.2f}", share >= 0.9)
         lines.append([domain, marked(f"{gain:z.2f}", gain >= 0.1), kept, marked(f"{low / most:.2f}", low < most)])
     return lines
