@@ -39,6 +39,14 @@ def shouting(task, reply, weight=1.0):
     return weight * (reply == task["prompt"].upper())
 
 
+ASKED = []
+
+
+def noting(task, reply):
+    ASKED.append(reply)
+    return shouting(task, reply)
+
+
 def exact(task, state):
     return state["reply"] == f"Answer: {task['answer']}"
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ninefold import seeds
 from ninefold.envs.custom.env import Env
 from ninefold.envs.reading.columns import ANSWER, QUESTION
 from ninefold.envs.reading.values import Row, check_json, first_key, text_field
@@ -84,6 +85,11 @@ class Regraded:
     def __init__(self, family: Family, kind: str, grader: Target) -> None:
         self._family, self._kind, self._grader = family, kind, grader
         self.identity = [getattr(family, "identity", None), kind, grader.identity]
+        # The checks ask of each row under every harness, and a user's grader may be slow or paid for.
+        self._solvable: dict[int, bool] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_solvable": {}}
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -94,6 +100,11 @@ class Regraded:
         """The solver was not written for this grader, so it counts only where it passes."""
         if hasattr(self._family, "can_solve") and not self._family.can_solve(task):
             return False
+        if (digest := seeds.derive(task)) not in self._solvable:
+            self._solvable[digest] = self._passes(task)
+        return self._solvable[digest]
+
+    def _passes(self, task: Task | None) -> bool:
         with blamed(self._grader.key):
             try:
                 rehearse(self, task or self._family.generate(random.Random(0), 1))

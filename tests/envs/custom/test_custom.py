@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
+import own_code
 import pytest
 
 from ninefold import Call, ToolError
@@ -76,6 +77,15 @@ def test_prompts_with_no_passing_answers_can_have_rl_and_no_cold_start(ninefold,
     words = ["check", *OWN, "+envs.own.reward._target_=own_code.shouting", "data.general=t.jsonl"]
     assert "leave sft out of `stages`" in ninefold(*words)[2]
     assert ninefold(*words, "stages=[experts]")[0] == 0
+
+
+def test_a_reward_is_asked_about_a_row_once_and_rows_with_one_question_are_told_apart():
+    (asked := own_code.ASKED).clear()
+    own = family(reward={"_target_": "own_code.noting"})
+    tasks = [own.read({"prompt": "hi", "answer": answer}) for answer in ("HI", "ho")]
+    assert [own.can_solve(task) for task in tasks * 3] == [True, False] * 3
+    assert (asked.count("HI"), asked.count("ho")) == (1, 1)
+    assert pickle.loads(pickle.dumps(own)).can_solve(tasks[0])
 
 
 def test_a_harness_module_has_its_say_its_tools_and_its_state():
