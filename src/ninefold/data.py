@@ -37,8 +37,14 @@ class Part(NamedTuple):
     """Empty for generated tasks; otherwise the file, and perhaps one for evaluation."""
 
 
+class Sources(NamedTuple):
+    tasks: Mixed
+    shown: Mixed
+    """The tasks that the cold start can be shown."""
+
+
 class Data:
-    """Reads every file once. Rows may be left out of the tables before `domains` is asked for the last time."""
+    """Reads every file once. Rows may be left out of the tables until `domains` is called."""
 
     def __init__(self, config: Config) -> None:
         self._config, self._reader = config, Reader(config.data)
@@ -57,9 +63,12 @@ class Data:
     def tables(self) -> list[TaskTable]:
         return [table for parts in self.parts.values() for part in parts for table in part.tables]
 
-    def domains(self, *, final: bool = False) -> dict[str, Domain]:
-        """Only the `final` ones are reported, and have an identity for their files."""
-        return {name: self._domain(name, parts, final) for name, parts in self.parts.items()}
+    def sources(self) -> dict[str, Sources]:
+        """Each domain's, from the rows that are left so far."""
+        return {name: self._sources(parts) for name, parts in self.parts.items()}
+
+    def domains(self) -> dict[str, Domain]:
+        return {name: self._domain(name, sources) for name, sources in self.sources().items()}
 
     def _parts(self, name: str) -> Iterator[Part]:
         own, key, known = self._config.domains[name], f"domains.{name}", self.families
@@ -101,42 +110,54 @@ class Data:
             count_repeats(tables[-1], operator.attrgetter("key"))
         return Part(file_key, self.families[env], part, tables)
 
-    def _domain(self, name: str, parts: list[Part], final: bool) -> Domain:
-        made = [self._from_tables(part, final) if part.tables else self._generated(part) for part in parts]
-        sources, sft_sources, identities, sft_identities = map(list, zip(*made, strict=True))
-        weights, judge = [part.config.weight for part in parts], self._config.judge
-        source, sft_source = Mixed(sources, weights), Mixed(sft_sources, weights)
-        if Writing.name in source.families:
-            identities.append([identity(judge), judge.max_tokens, judge.sigma, judge.opponents])
-        code = [family.identity for family in source.families.values() if hasattr(family, "identity")]
-        own = self._config.domains[name]
-        return Domain(name, own, source, sft_source, [identities, weights, *code], [sft_identities, weights, *code])
+    def _sources(self, parts: list[Part]) -> Sources:
+        made = [self._from_tables(part) if part.tables else _generated(part) for part in parts]
+        tasks, shown = zip(*made, strict=True)
+        weights = [part.config.weight for part in parts]
+        return Sources(Mixed(tasks, weights), Mixed(shown, weights))
 
-    def _generated(self, part: Part) -> tuple[Source, Source, Any, Any]:
-        family, levels, sft_levels = part.family, part.config.levels or [], part.config.sft_levels or []
-        for name, chosen in (("levels", levels), ("sft_levels", sft_levels)):
-            if not chosen or max(chosen) > family.max_level:
-                raise InputError(f"{part.key}.{name}: needs one or more levels from 1 to {family.max_level}")
-        what: list[Any] = [family.name, getattr(family, "config", None)]
-        if family.name == Gym.name:
-            family.check()  # type: ignore[attr-defined]
-        shown = Generated(family, sft_levels) if can_solve(family) else Listed({}, [])
-        return Generated(family, levels), shown, [*what, levels], [*what, sft_levels]
-
-    def _from_tables(self, part: Part, final: bool) -> tuple[Source, Source, Any, Any]:
+    def _from_tables(self, part: Part) -> tuple[Source, Source]:
         train, held_out = part.tables[0].side("train"), part.tables[-1].side("held_out")
         if not (train and held_out):
             wanted = f"both train and hold out one in {HELD_OUT_ONE_IN}" if len(part.tables) == 1 else "use"
             table = part.tables[-1 if train else 0]
             raise InputError(f"{table.key}: {table.source} has too few different rows left to {wanted}")
-        if final:
-            pool = self._config.budget.tasks
-            note = f". RL trains on budget.tasks={pool} of the former" * (pool < len(train))
-            _log.info("%s: %d rows to train on, %d held out%s", part.key, len(train), len(held_out), note)
         present = {task.env: self.families[task.env] for side in (train, held_out) for task in side}
         shown = [task for task in train if can_be_shown(present[task.env], task)]
-        digests = [table.digest() for table in part.tables if final]
-        return Listed(present, train, held_out), Listed(present, shown), digests, digests
+        return Listed(present, train, held_out), Listed(present, shown)
+
+    def _domain(self, name: str, sources: Sources) -> Domain:
+        parts, judge, pool = self.parts[name], self._config.judge, self._config.budget.tasks
+        for part, source in zip(parts, sources.tasks.sources, strict=True):
+            if isinstance(source, Listed):
+                train, held_out = len(source.train), len(source.held_out)
+                note = f". RL trains on budget.tasks={pool} of the former" * (pool < train)
+                _log.info("%s: %d rows to train on, %d held out%s", part.key, train, held_out, note)
+        identities, sft_identities = map(list, zip(*map(_identities, parts), strict=True))
+        if Writing.name in sources.tasks.families:
+            identities.append([identity(judge), judge.max_tokens, judge.sigma, judge.opponents])
+        code = [family.identity for family in sources.tasks.families.values() if hasattr(family, "identity")]
+        shared = [sources.tasks.weights, *code]
+        return Domain(name, self._config.domains[name], *sources, [identities, *shared], [sft_identities, *shared])
+
+
+def _generated(part: Part) -> tuple[Source, Source]:
+    family, levels, sft_levels = part.family, part.config.levels or [], part.config.sft_levels or []
+    for name, chosen in (("levels", levels), ("sft_levels", sft_levels)):
+        if not chosen or max(chosen) > family.max_level:
+            raise InputError(f"{part.key}.{name}: needs one or more levels from 1 to {family.max_level}")
+    if family.name == Gym.name:
+        family.check()  # type: ignore[attr-defined]
+    return Generated(family, levels), Generated(family, sft_levels) if can_solve(family) else Listed({}, [])
+
+
+def _identities(part: Part) -> tuple[list[Any], list[Any]]:
+    """What decides its tasks, and those that the cold start is shown."""
+    if part.tables:
+        digests = [table.digest() for table in part.tables]
+        return digests, digests
+    what = [part.family.name, getattr(part.family, "config", None)]
+    return [*what, part.config.levels], [*what, part.config.sft_levels]
 
 
 def _plain_text(config: Config) -> str:

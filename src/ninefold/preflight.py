@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ninefold import seeds
 from ninefold.config import Config
-from ninefold.data import Data
+from ninefold.data import Data, Sources
 from ninefold.envs.agents.writing import Writing
 from ninefold.envs.custom.family import is_custom
 from ninefold.errors import InputError
@@ -54,7 +54,7 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     device = choose_device(config.device)
     placement = _placement(config, device)
     data = Data(config)
-    domains, examples = data.domains(), examples_of(data)
+    sources, examples = data.sources(), examples_of(data)
     every = list(itertools.chain(*examples.values()))
     rotation = Rotation(config.harness, [each.tools for each in every])
     judged = any(each.family.name == Writing.name and not is_custom(each.family) for each in every)
@@ -63,7 +63,7 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     if config.model in SCRATCH:
         words, lines = {word for each in every for word in each.family.words}, data.text[:_TOKENIZER_CHARACTERS]
         with blamed("envs") if config.envs or config.harness.modules else contextlib.nullcontext():
-            corpus = list(_corpus(config, domains, data.conversations or (), rotation))
+            corpus = list(_corpus(config, sources.values(), data.conversations or (), rotation))
         tokenizer = train_tokenizer(corpus, words, config.scratch.max_vocabulary, lines.splitlines(keepends=True))
         seed = seeds.derive(config.seed, "weights")
         base = from_scratch(config.model, config.scratch, tokenizer, config.max_context, seed)
@@ -79,7 +79,7 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     if config.max_context > (most := getattr(base.config, "max_position_embeddings", config.max_context)):
         raise InputError(f"max_context: the model takes at most {most} tokens")
     Fitting(config, base.codec, rotation).check(data, examples)
-    domains, given = data.domains(final=True), given_experts(config, base) if training else {}
+    domains, given = data.domains(), given_experts(config, base) if training else {}
     if training:
         _check_stages(config, domains)
     return Plan(config, data, domains, rotation, base, spec, judge, teacher, placement, lora, given)
@@ -174,13 +174,13 @@ def _placement(config: Config, device: str) -> Placement:
 
 
 def _corpus(
-    config: Config, domains: dict[str, Domain], conversations: Iterable[Conversation], rotation: Rotation
+    config: Config, sources: Iterable[Sources], conversations: Iterable[Conversation], rotation: Rotation
 ) -> Iterator[Segment]:
     efforts, rng = list(config.efforts.values()), seeds.stream(config.seed, "tokenizer")
     demonstrator = Demonstrator(byte_codec(), _UNLIMITED)
-    for domain in domains.values():
-        shown = demonstrator.stream(domain.sft_source, draw_briefs(domain.sft_source, rotation, efforts, rng))
-        slow = any(family.slow for family in domain.source.families.values())
-        yield from itertools.chain(*itertools.islice(shown, affordable(_TOKENIZER_DEMONSTRATIONS, slow)))
+    for tasks, shown in sources:
+        episodes = demonstrator.stream(shown, draw_briefs(shown, rotation, efforts, rng))
+        slow = any(family.slow for family in tasks.families.values())
+        yield from itertools.chain(*itertools.islice(episodes, affordable(_TOKENIZER_DEMONSTRATIONS, slow)))
     talks = itertools.islice(conversations, _TOKENIZER_DEMONSTRATIONS)
     yield from (talk.segment(rotation.draw(rng), byte_codec(), rng.choice(efforts)) for talk in talks)
