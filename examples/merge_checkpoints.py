@@ -17,6 +17,8 @@ rows = ninefold.run(
     f"domains.general.experts.max.model={general!r}",
     f"domains.coding.experts.max.model={coding!r}",
     "stages=[warmup,mopd]",
+    # `small` warms up on passed tasks alone, and these teachers may pass none.
+    "trajectories.keep=all",
     *overrides,
 )
 for row in rows:
