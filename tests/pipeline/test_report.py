@@ -1,9 +1,13 @@
 import json
 import os
 import shutil
+from itertools import combinations
 
 import pytest
+from matplotlib.figure import Figure
 
+from ninefold.report import charts
+from ninefold.report.runs import Run
 from support.files import read_jsonl, write_jsonl
 
 ATTACK = "<script>document.title = 'run'</script></pre><img src=x onerror=\"document.title = 'run'\">"
@@ -65,6 +69,23 @@ def test_runs_are_compared_and_a_models_text_stays_text(smoke, tmp_path, ninefol
     colours = [span.evaluate("span => getComputedStyle(span).backgroundColor") for span in (liked, disliked)]
     assert colours == ["rgba(0, 114, 178, 0.65)", "rgba(213, 94, 0, 0.5)"]
     assert page.locator("#scores td", has_text=f"{other.name}: student").count() == 3
+
+
+@pytest.mark.parametrize("tokens", [(45, 32, 26), (45, 44.5, 26), (30, 30, 30)])
+def test_the_names_of_efforts_do_not_cover_each_other(tokens):
+    cell = {"domain": "agents", "harness": "seen", "score": 0.8, "ci": [0.7, 0.9]}
+    lengths = dict(zip(("max", "high", "low"), tokens, strict=True))
+    rows = [
+        cell | {"model": model, "effort": effort, "tokens": length}
+        for model in ("sft", "expert", "student")
+        for effort, length in lengths.items()
+    ]
+    run = Run("run", [row | {"domain": domain} for domain in "abc" for row in rows], {}, {}, {}, {})
+    charts.score_against_tokens.__wrapped__(figure := Figure(layout="constrained"), [run])
+    figure.draw_without_rendering()
+    labels = figure.axes[0].texts
+    assert sorted(name for label in labels for name in label.get_text().split()) == sorted(lengths)
+    assert not any(a.get_window_extent().overlaps(b.get_window_extent()) for a, b in combinations(labels, 2))
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ninefold.report.runs import Run
+from ninefold.results import ResultRow
 
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -27,6 +28,7 @@ _STYLE: Any = {
     "figure.constrained_layout.use": True,
 }
 _COLUMNS, _WIDTH, _POINTS = 3, 10.5, 80
+_LABEL_WIDTH = 0.11  # of a panel's width
 _STAGE_CURVES = {"pretrain": ["loss"], "sft": ["loss"], "warmup": ["loss"], "mopd": ["kl"]}
 _STAGE_CURVES["joint"] = ["reward", "score", "tokens"]
 
@@ -57,13 +59,12 @@ def score_against_tokens(figure: Figure, runs: Sequence[Run]) -> None:
             rows = [row for effort in run.values("effort") if (row := run.row(model, domain, effort))]
             tokens, scores = [row["tokens"] for row in rows], [row["score"] for row in rows]
             axes.plot(tokens, scores, color=colour, marker=marker, markersize=5, linewidth=1.2, label=label)
-            if run is first and model == first.models[-1]:
-                for row in rows:
-                    axes.vlines(row["tokens"], *row["ci"], color=colour, linewidth=1)
-                    place = row["tokens"], row["ci"][0]
-                    axes.annotate(row["effort"], place, (0, -10), textcoords="offset points", color=colour, ha="center")
+        rows = [row for effort in first.values("effort") if (row := first.row(first.models[-1], domain, effort))]
+        for row in rows:
+            axes.vlines(row["tokens"], *row["ci"], color="C0", linewidth=1)
         axes.set(title=domain, xlabel="tokens", ylabel="held-out score")
         axes.margins(0.1, 0.14)
+        _name_efforts(axes, rows)
     _legend(figure)
 
 
@@ -109,6 +110,20 @@ def seconds(figure: Figure, runs: Sequence[Run]) -> None:
     axes.set_yticks(range(0, -len(runs), -1), [run.name for run in runs])
     axes.set_xlabel("seconds")
     _legend(figure, columns=9)
+
+
+def _name_efforts(axes: Axes, rows: Sequence[ResultRow]) -> None:
+    """Efforts of about the same length share a label, since two labels would overlap."""
+    left, right = axes.get_xlim()
+    groups: list[list[ResultRow]] = []
+    for row in sorted(rows, key=lambda row: row["tokens"]):
+        if not groups or row["tokens"] - groups[-1][-1]["tokens"] > _LABEL_WIDTH * (right - left):
+            groups.append([])
+        groups[-1].append(row)
+    for group in groups:
+        names = "\n".join(row["effort"] for row in sorted(group, key=lambda row: -row["score"]))
+        place = fmean(row["tokens"] for row in group), min(row["ci"][0] for row in group)
+        axes.annotate(names, place, (0, -3), textcoords="offset points", color="C0", ha="center", va="top")
 
 
 def _panels(figure: Figure, count: int, height: float) -> list[Axes]:
