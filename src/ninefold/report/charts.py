@@ -56,10 +56,10 @@ def score_against_tokens(figure: Figure, runs: Sequence[Run]) -> None:
         lines.append((run, run.models[-1], label, f"C{number}", "o"))
     for axes, domain in zip(_panels(figure, len(domains), 3.0), domains, strict=True):
         for run, model, label, colour, marker in lines:
-            rows = [row for effort in run.values("effort") if (row := run.row(model, domain, effort))]
+            rows = run.by_effort(model, domain)
             tokens, scores = [row["tokens"] for row in rows], [row["score"] for row in rows]
             axes.plot(tokens, scores, color=colour, marker=marker, markersize=5, linewidth=1.2, label=label)
-        rows = [row for effort in first.values("effort") if (row := first.row(first.models[-1], domain, effort))]
+        rows = first.by_effort(first.models[-1], domain)
         for row in rows:
             axes.vlines(row["tokens"], *row["ci"], color="C0", linewidth=1)
         axes.set(title=domain, xlabel="tokens", ylabel="held-out score")

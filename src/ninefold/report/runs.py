@@ -32,6 +32,9 @@ class Run:
         wanted = {"model": model, "domain": domain, "effort": effort, "harness": harness}
         return next((row for row in self.rows if wanted.items() <= row.items()), None)
 
+    def by_effort(self, model: str, domain: str) -> list[ResultRow]:
+        return [row for effort in self.values("effort") if (row := self.row(model, domain, effort))]
+
 
 def read_run(folder: Path, name: str, key: str) -> Run:
     """`key` is the setting that names the folder. Stage folders may have been deleted, which loses only samples."""
