@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ninefold.envs.agents.writing import writing_task
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.coding.function_rows import from_humaneval, from_mbpp
+from ninefold.envs.coding.function_rows import coding_task
 from ninefold.envs.coding.harbor_folders import read_folder, task_folders
-from ninefold.envs.general.reasoning import question_task
+from ninefold.envs.general.questions import question_task
 from ninefold.envs.general.research import research_task
 from ninefold.envs.reading.arrow import is_saved_dataset
 from ninefold.envs.reading.rows import Reader, locate
@@ -27,10 +27,20 @@ Families = Mapping[str, Family]
 def read_tasks(
     source: str | Path, families: Families = FAMILIES, reader: Reader | None = None, env: str | None = None
 ) -> list[Task]:
-    """If `env` is a user's, it reads the rows itself. Otherwise each row's columns tell what kind of task it is."""
+    """A source's tasks, in order."""
+    return list(read_numbered_tasks(source, families, reader, env).values())
+
+
+def read_numbered_tasks(
+    source: str | Path, families: Families = FAMILIES, reader: Reader | None = None, env: str | None = None
+) -> dict[int, Task]:
+    """A source's tasks, by their row numbers.
+
+    If `env` is a user's, it reads the rows itself. Otherwise each row's columns tell what kind of task it is.
+    """
     if not is_harbor(source):
         own = getattr(families.get(env or ""), "read", None)
-        return list((reader or Reader()).read(source, own or task_maker(source, families), quiet=bool(own)))
+        return dict((reader or Reader()).numbered(source, own or task_maker(source, families), quiet=bool(own)))
     tasks = []
     for folder in task_folders(Path(source)):
         try:
@@ -41,7 +51,7 @@ def read_tasks(
         raise InputError(
             f"{source}: a folder must be a Harbor task, with a task.toml, hold some, or be a saved dataset"
         )
-    return tasks
+    return dict(enumerate(tasks))
 
 
 def is_harbor(source: str | Path) -> bool:
@@ -57,9 +67,8 @@ def task_maker(source: str | Path, families: Families) -> Callable[[Row], Task]:
 def task_from_row(row: Row, families: Families = FAMILIES, folder: Path = Path()) -> Task:
     if "env" in row and "data" in row:
         return _rehearsed(_whole_task(row, families), families)
-    if row.get("entry_point") is not None or row.get("test_list") is not None:
+    if task := coding_task(row):
         # A row that only CPython can run is still a task. Its responses are reported when they cannot be judged.
-        task = from_mbpp(row) if row.get("entry_point") is None else from_humaneval(row)
         with contextlib.suppress(Unjudgeable):
             _rehearsed(task, families)
         return task
@@ -67,9 +76,9 @@ def task_from_row(row: Row, families: Families = FAMILIES, folder: Path = Path()
         return _rehearsed(_writing_task(row), families)
     question, answer = question_of(row := unpacked(row)), answer_of(row)
     if row.get("corpus"):
-        task = _rehearsed(research_task(question, answer, folder / text_field(row, "corpus")), families)
+        task = _rehearsed(research_task(question_task(question, answer), folder / text_field(row, "corpus")), families)
     else:
-        task = question_task(question + "\nEnd with `Answer:` and the answer alone." * bool(row.get("context")), answer)
+        task = question_task(question, answer)
     if row.get("system") or row.get("context"):
         return replace(task, key=key_of(question_of(row, system=False)))
     return task

@@ -65,6 +65,8 @@ class Verdict:
     """For work that is right and still scores below 1, such as a kernel that is not at the hardware's limit."""
     provisional: bool = False
     """The work is admitted, and a judge will replace this score."""
+    unreadable: bool = False
+    """The reply holds no answer that the verifier could find."""
 
     @property
     def passed(self) -> bool:

@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ninefold.envs.conversation_rows import messages_of
 from ninefold.envs.reading.values import check_json, nested
-from ninefold.envs.shapes import messages_of
 from ninefold.envs.types import Call, Tool
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness, ToolStyle

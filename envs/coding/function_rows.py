@@ -8,6 +8,15 @@ from ninefold.envs.reading.values import nested, text_field
 from ninefold.envs.types import Task, key_of
 
 
+def coding_task(row: dict[str, Any]) -> Task | None:
+    """The row's coding task, or None if it is in no coding layout."""
+    if row.get("entry_point") is not None:
+        return from_humaneval(row)
+    if row.get("test_list") is not None:
+        return from_mbpp(row)
+    return None
+
+
 def from_humaneval(row: dict[str, Any]) -> Task:
     name, stub, body, tests = (text_field(row, key) for key in ("entry_point", "prompt", "canonical_solution", "test"))
     if not name.isidentifier():

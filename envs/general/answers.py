@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ninefold.envs.general import symbolic
 from ninefold.envs.general.quantities import MATHS, plainer, quantity
-from ninefold.envs.types import Verdict
+from ninefold.envs.types import Task, Verdict
 
 MAX_ANSWER_CHARACTERS = 500
 _MOST_RIVALS = 16
@@ -17,10 +17,16 @@ _CHOICE = re.compile(r"(?:option )?\(?([a-z])(?:[.):]+ ?(.*))?")
 _OR_BOX, _OR_FIRST = re.compile(r"\bor[\s$\\(]*$"), re.compile(r"[\s$\\),(]*or\b")
 
 
+def grade_task(task: Task, reply: str) -> Verdict:
+    """Grade a reply to a question task. `answers`, if the task has it, lists every accepted answer."""
+    verdicts = [grade(reply, expected) for expected in task.data.get("answers", [task.data["answer"]])]
+    return max(verdicts, key=lambda verdict: verdict.score)
+
+
 def grade(reply: str, expected: str) -> Verdict:
     given = extract(reply)
     if given is None:
-        return Verdict(0.0, "no answer found")
+        return Verdict(0.0, "no answer found", unreadable=True)
     if len(given) > MAX_ANSWER_CHARACTERS:
         return Verdict(0.0, f"the answer is over {MAX_ANSWER_CHARACTERS} characters")
     same = _same(given, expected)

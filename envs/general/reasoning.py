@@ -3,18 +3,12 @@
 import itertools
 import operator
 import random
-import re
 import string
 
-from ninefold.envs.general.answers import extract, grade
-from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, ToolError, Verdict, key_of
+from ninefold.envs.general.answers import grade_task
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, ToolError, Verdict
 
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-_CALCULATOR_NOTE = re.compile(r"<<[^<>]*=[^<>]*>>")
-
-
-class Unmarked(ValueError):
-    """A text that may be a good reply, but has no one answer to compare others with."""
 
 
 class AnswerSheet:
@@ -64,22 +58,10 @@ class Reasoning:
         return AnswerSheet()
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        return grade(snapshot["reply"], task.data["answer"])
+        return grade_task(task, snapshot["reply"])
 
     def solve(self, task: Task, care: float) -> Solution:
         """Writes down the first steps, from none to all, and does the rest unwritten."""
         steps = task.data["steps"]
         written = steps[: int(care * (len(steps) + 1))]
         yield Answer(f"Answer: {task.data['answer']}", thinking="\n".join(written))
-
-
-def question_task(question: str, solution: str) -> Task:
-    """`solution` is a bare answer, or worked steps that end in a marked one."""
-    answer = extract(solution, marked_only=True)
-    lines = [line for line in _CALCULATOR_NOTE.sub("", solution).splitlines() if line.strip()]
-    if answer is None and len(lines) != 1:
-        raise Unmarked("the answer must be one line, or end in `#### x`, `A: x`, `Answer: x` or `\\boxed{x}`")
-    data = {"answer": answer or lines[0].strip(), "steps": lines[:-1]}
-    if not (verdict := grade(f"Answer: {data['answer']}", str(data["answer"]))).passed:
-        raise ValueError(f"its answer cannot be graded: {verdict.reason[:100]}")
-    return Task(Reasoning.name, key_of(question), question, data)

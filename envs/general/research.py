@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Generator
 from pathlib import Path
 
-from ninefold.envs.general.answers import grade
+from ninefold.envs.general.answers import grade_task
 from ninefold.envs.general.corpus import Corpus, Passage, has_phrase, read_corpus
-from ninefold.envs.general.reasoning import AnswerSheet, question_task
+from ninefold.envs.general.reasoning import AnswerSheet
 from ninefold.envs.types import STRING, Answer, Call, Snapshot, Solution, Task, Tool, ToolError, Verdict
 
 RESULTS = 5
@@ -89,19 +89,19 @@ class Research:
         return Library(lambda: Corpus([Passage(*passage) for passage in task.data["passages"]]))
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        return grade(snapshot["reply"], task.data["answer"])
+        return grade_task(task, snapshot["reply"])
 
     def solve(self, task: Task, care: float) -> Solution:
         answer = yield from _look_up(task) if "corpus" in task.data else _follow(task.prompt, care)
         yield Answer(f"Answer: {answer}")
 
 
-def research_task(question: str, answer: str, corpus: Path) -> Task:
+def research_task(plain: Task, corpus: Path) -> Task:
+    """A question task, to be answered by searching a folder."""
     if not corpus.is_dir():
         raise ValueError(f"`corpus` must name a folder, and there is none at {corpus}")
-    plain = question_task(question, answer)
-    data = {"corpus": str(corpus.resolve()), "answer": plain.data["answer"]}
-    return Task(Research.name, plain.key, f"{question}\n{_HOW}", data)
+    data = {"corpus": str(corpus.resolve())} | {key: value for key, value in plain.data.items() if key != "steps"}
+    return Task(Research.name, plain.key, f"{plain.prompt}\n{_HOW}", data)
 
 
 def _follow(prompt: str, care: float) -> Generator[Call, str, str]:

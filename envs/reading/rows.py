@@ -68,6 +68,12 @@ class Reader:
         if others and not quiet:
             _log.info("%s: no use is made of %s", source, ", ".join(ascii(name[:40]) for name in others))
 
+    def numbered(
+        self, source: str | Path, convert: Callable[[Row], T], *, quiet: bool = True
+    ) -> Iterator[tuple[int, T]]:
+        """What `read` yields, each with its row number."""
+        return enumerate(self.read(source, convert, quiet=quiet))
+
     def check_columns(self) -> None:
         """After the last file. A slip in a mapping would otherwise let another column stand in for it."""
         for name, column in self._unused.items():

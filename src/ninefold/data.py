@@ -14,7 +14,7 @@ from ninefold.envs.general.gym import Gym
 from ninefold.envs.reading.rows import Reader, check_source
 from ninefold.envs.reading.text import read_text
 from ninefold.envs.sources import HELD_OUT_ONE_IN, Generated, Listed, Mixed, Source, Split
-from ninefold.envs.task_files import read_tasks
+from ninefold.envs.task_files import read_numbered_tasks
 from ninefold.envs.types import Family
 from ninefold.errors import InputError
 from ninefold.harnesses.conversations import Conversation, conversation_from_row
@@ -53,7 +53,7 @@ class Data:
         self.conversations: Table[Conversation] | None = None
         if (source := config.data.sft) is not None:
             check_source("data.sft", source)
-            self.conversations = Table("data.sft", source, list(self._reader.read(source, conversation_from_row)))
+            self.conversations = Table("data.sft", source, dict(self._reader.numbered(source, conversation_from_row)))
             count_repeats(self.conversations, lambda talk: hash(repr(talk)))
         self._reader.check_columns()
         self.text = _plain_text(config)
@@ -102,8 +102,8 @@ class Data:
         tables = []
         for key, source, side in sources:
             check_source(key, source)
-            tasks = read_tasks(source, self.families, self._reader, env)
-            for row, task in enumerate(tasks):
+            tasks = read_numbered_tasks(source, self.families, self._reader, env)
+            for row, task in tasks.items():
                 if task.env not in allowed:
                     raise InputError(f"{source}, row {row}: a {task.env} task, but {key} takes {', '.join(allowed)}")
             tables.append(TaskTable(key, source, tasks, side))

@@ -11,7 +11,7 @@ from ninefold.config import Config
 from ninefold.data import Data, Part
 from ninefold.envs.catalog import can_solve
 from ninefold.envs.custom.family import blaming, is_custom
-from ninefold.envs.general.reasoning import question_task
+from ninefold.envs.general.questions import question_task
 from ninefold.envs.sources import split_of
 from ninefold.envs.trial import rehearse
 from ninefold.envs.types import Family, Task, Tool, Unjudgeable

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ninefold.envs.catalog import families
-from ninefold.envs.general.reasoning import Unmarked
+from ninefold.envs.conversation_rows import is_conversation
+from ninefold.envs.general.questions import Unmarked
 from ninefold.envs.reading.rows import ReadConfig, Reader
 from ninefold.envs.sandboxes.shells import SandboxConfig
-from ninefold.envs.shapes import is_conversation
 from ninefold.envs.task_files import is_harbor, read_tasks, task_maker
 from ninefold.envs.types import Task
 from ninefold.errors import InputError
@@ -41,7 +41,8 @@ def read_file(source: str, config: ReadConfig, sandbox: SandboxConfig) -> list[A
         items[:] = reader.read(source, conversation_from_row)
         _log.warning("%s. So these are shown as conversations, for data.sft.", error)
     reader.check_columns()
-    count_repeats(Table("file", source, items), lambda item: item.key if isinstance(item, Task) else hash(repr(item)))
+    table = Table("file", source, dict(enumerate(items)))
+    count_repeats(table, lambda item: item.key if isinstance(item, Task) else hash(repr(item)))
     return items
 
 

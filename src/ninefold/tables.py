@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -19,8 +19,8 @@ _log = logging.getLogger(__name__)
 
 
 class Table(Generic[T]):
-    def __init__(self, key: str, source: str, rows: Sequence[T]) -> None:
-        """`key` is the setting that names `source`."""
+    def __init__(self, key: str, source: str, rows: Mapping[int, T]) -> None:
+        """`key` is the setting that names `source`, and `rows` are by their numbers in it."""
         self.key, self.source, self._rows = key, source, rows
         self._left_out: set[int] = set()
 
@@ -28,7 +28,7 @@ class Table(Generic[T]):
         return (row for _, row in self.numbered())
 
     def numbered(self) -> Iterator[tuple[int, T]]:
-        return ((number, row) for number, row in enumerate(self._rows) if number not in self._left_out)
+        return ((number, row) for number, row in self._rows.items() if number not in self._left_out)
 
     def leave_out(self, unwanted: Callable[[int, T], bool], reason: str) -> None:
         if numbers := [number for number, row in self.numbered() if unwanted(number, row)]:
@@ -48,10 +48,10 @@ class Table(Generic[T]):
 
 
 class TaskTable(Table[Task]):
-    def __init__(self, key: str, source: str, rows: Sequence[Task], whole: Split | None) -> None:
+    def __init__(self, key: str, source: str, rows: Mapping[int, Task], whole: Split | None) -> None:
         """The `whole` table may be on one side. Otherwise each task's key decides."""
         super().__init__(key, source, rows)
-        self._sides = [whole or split_of(task.key) for task in rows]
+        self._sides = {number: whole or split_of(task.key) for number, task in rows.items()}
 
     def side(self, split: Split) -> list[Task]:
         return [task for number, task in self.numbered() if self._sides[number] == split]

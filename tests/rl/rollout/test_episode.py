@@ -4,7 +4,8 @@ import json
 import pytest
 
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.general.reasoning import Reasoning, question_task
+from ninefold.envs.general.questions import question_task
+from ninefold.envs.general.reasoning import Reasoning
 from ninefold.harnesses.messages import CALL, END_CALL, END_THINK, THINK
 from ninefold.harnesses.tokens.codec import Codec
 from ninefold.harnesses.tokens.segments import Kind

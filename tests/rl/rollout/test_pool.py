@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.general.reasoning import question_task
+from ninefold.envs.general.questions import question_task
 from ninefold.envs.types import Task
 from ninefold.rl.cluster import Claim
 from ninefold.rl.rollout.partial import Quota
