@@ -29,6 +29,7 @@ from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.stages.expert import Problems, Reinforcement, RlConfig
 from ninefold.rl.stages.workbench import Workbench
 from ninefold.rl.tracking import Tracker, WandbConfig
+from ninefold.settings import known
 
 _CONTEXT = 4096
 
@@ -69,7 +70,7 @@ def run(
             return replace(lesson, metrics=lesson.metrics | {"tokens": trained})
 
     with tempfile.TemporaryDirectory() as folder, Cluster(config.ray) as cluster:
-        claim = Claim(config.rollout.cpus_per_actor, policy.spec.device == "cuda")
+        claim = Claim(known(config.rollout.cpus_per_actor), policy.spec.device == "cuda")
         families, worker = {"chatter": fixtures.Chatter()}, fixtures.worker_for(workload)
         pool = Pool(config.rollout, cluster, claim, base.codec, families, worker=worker)
         tracker = Tracker(WandbConfig("disabled"), Path(folder), base.codec, {})

@@ -1,6 +1,7 @@
 defaults:
   - plain
   - _self_
+  # With a pretrained `model`, the command line takes `full` in its place.
   - experiment: tiny
   - variant: null
   # Registered by the command line.
@@ -20,8 +21,6 @@ mopd:
 domains:
   general:
     env: reasoning
-    counts: thinking
-    max_reply_tokens: 32
     experts:
       max: {tau: 2.0}
       high: {tau: 1.0, tau_start: 1.0}

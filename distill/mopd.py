@@ -21,12 +21,12 @@ from ninefold.rl.rollout.partial import Backlog, PartialConfig
 from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.stages.sft import epochs
 from ninefold.rl.stages.workbench import Cell, Workbench
-from ninefold.settings import setting
+from ninefold.settings import known, setting
 
 
 @dataclass
 class MopdConfig:
-    steps: int = setting(100, least=1)
+    steps: int | None = setting(100, least=1)
     prompts: int = setting(36, least=1)
     samples: int = setting(4, least=1)
     temperature: float = setting(1.0, above=0)
@@ -62,7 +62,8 @@ class Distillation:
         weighted = [name for name, domain in bench.domains.items() for _ in range(domain.config.distill_weight)]
         domains = epochs(weighted, self._rng)
         self._prompts = bench.prompts(((name, next(tasks[name])) for name in domains), list(bench.efforts), self._rng)
-        self._backlog = Backlog(config.partial, config.prompts, config.samples, config.steps, self._draw, bench.sample)
+        steps = known(config.steps)
+        self._backlog = Backlog(config.partial, config.prompts, config.samples, steps, self._draw, bench.sample)
 
     def collect(self, step: int) -> list[Rollout]:
         return self._backlog.collect(step)
@@ -86,5 +87,5 @@ def run_mopd(
     bench: Workbench, config: MopdConfig, start: Path, experts: Mapping[Cell, Path], resident: int, folder: Path
 ) -> None:
     teachers = Teachers(experts, bench.policy.spec, bench.codec, resident, bench.weights)
-    learner = bench.learner(bench.weights(start), config.optim, config.steps, config.temperature)
+    learner = bench.learner(bench.weights(start), config.optim, known(config.steps), config.temperature)
     bench.train("mopd", learner, Distillation(bench, config, teachers), bench.cells, folder)

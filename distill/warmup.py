@@ -18,7 +18,7 @@ from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.stages.cost import Cost
 from ninefold.rl.stages.sft import Imitation, Stream, epochs
 from ninefold.rl.stages.workbench import Cell, Workbench
-from ninefold.settings import setting
+from ninefold.settings import known, setting
 
 _FILE = "trajectories.jsonl"
 _log = logging.getLogger(__name__)
@@ -26,13 +26,13 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class TrajectoriesConfig:
-    per_expert: int = setting(1024, least=1)
+    per_expert: int | None = setting(1024, least=1)
     keep: str = setting("all", among=("passed", "all"))
 
 
 @dataclass
 class WarmupConfig:
-    steps: int = setting(100, least=1)
+    steps: int | None = setting(100, least=1)
     batch_per_expert: int = setting(4, least=1)
     optim: OptimConfig = field(default_factory=OptimConfig)
 
@@ -44,7 +44,7 @@ def run_trajectories(bench: Workbench, config: TrajectoriesConfig, cell: Cell, e
     tasks = bench.domains[cell[0]].source.draw(rng, "train")
     rollouts = [
         bench.rollout(cell, next(tasks), bench.rotation.draw(rng), group, rng.getrandbits(63))
-        for group in range(config.per_expert * bench.domains[cell[0]].config.distill_weight)
+        for group in range(known(config.per_expert) * bench.domains[cell[0]].config.distill_weight)
     ]
     played = bench.saving(folder).sample(rollouts)
     Cost(sampled=sum(rollout.sampled for rollout in played)).save(folder)
@@ -75,5 +75,5 @@ def run_warmup(
         own = [rollouts for cell, rollouts in experts.items() if cell[0] == name]
         count = config.batch_per_expert * domain.config.distill_weight
         streams += [Stream(episodes, count) for episodes in paired(own, bench.seed) if any(own)]
-    learner = bench.learner(bench.weights(start), config.optim, config.steps)
+    learner = bench.learner(bench.weights(start), config.optim, known(config.steps))
     bench.train("warmup", learner, Imitation(streams), bench.cells, folder)

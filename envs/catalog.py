@@ -52,4 +52,11 @@ def can_be_shown(family: Family, task: Task) -> bool:
     return can_solve(family, task) and (task.env != Writing.name or bool(task.data["reference"]))
 
 
+def has_bare_answer(family: Family, task: Task | None = None) -> bool:
+    """Whether the solver only states an answer, with no working. For `None`, in any task that the family generates."""
+    if family.name == Reasoning.name:
+        return task is not None and not task.data["steps"]
+    return family.name == Gym.name or getattr(family, "answers_from_rows", False)
+
+
 FAMILIES = families(SandboxConfig())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from ninefold import seeds
+from ninefold.envs.general.answer_format import with_answer_format
 from ninefold.envs.types import Family, Task
 
 Split = Literal["train", "held_out"]
@@ -30,6 +31,7 @@ class Source(Protocol):
 class Generated:
     family: Family
     levels: Sequence[int]
+    answer_format: str = ""
 
     @property
     def families(self) -> Mapping[str, Family]:
@@ -39,7 +41,7 @@ class Generated:
         while True:
             task = self.family.generate(rng, rng.choice(self.levels))
             if split_of(task.key) == split:
-                yield task
+                yield with_answer_format(task, self.answer_format)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 folder, effort, question = sys.argv[1:]
 system_prompts = json.loads(Path(folder, "efforts.json").read_text())["system_prompts"]
-messages = [{"role": "system", "content": system_prompts[effort]}, {"role": "user", "content": question}]
+messages = [{"role": "user", "content": question}]
+if system_prompts[effort]:
+    messages.insert(0, {"role": "system", "content": system_prompts[effort]})
 
 tokenizer: Any = AutoTokenizer.from_pretrained(folder)
 model: Any = AutoModelForCausalLM.from_pretrained(folder)

@@ -48,7 +48,9 @@ class Conversation:
                 calls = [call for message in side for call in message.calls]
                 pieces = [piece for message in side for piece in said(message.text, message.thinking)]
                 kind = Kind.ANSWER if all(message.trained for message in side) else Kind.CONTEXT
-                segment.add(codec.turn((*pieces, *format.render(calls))), kind)
+                given, trained = codec.shown_turn((*pieces, *format.render(calls)))
+                segment.add(given)
+                segment.add(trained, kind)
             else:
                 names = (call.name for call in calls)
                 results = [Result(next(names, ""), message.text) for message in side if message.role == "tool"]

@@ -78,13 +78,14 @@ class Demonstrator:
             raise TooLong(f"needs {length} tokens with its solution, and max_context is {self.window}")
         return dialogue.segments
 
-    def check_opening(self, family: Family, task: Task, harness: Harness, effort: str) -> None:
-        """For a task with no solver, only its prompt can be measured."""
+    def opening(self, family: Family, task: Task, harness: Harness, effort: str) -> list[Segment]:
+        """The episode before its first turn. For a task with no solver, that is all that can be measured."""
         with contextlib.closing(family.open(task)) as env:
             dialogue = Dialogue(Desk(harness, env, HarnessState(), self.window), self.codec, effort, [])
             dialogue.begin(task.prompt)
         if (length := len(dialogue.segment.tokens)) >= self.window:
             raise TooLong(f"needs {length} tokens for its prompt, and max_context is {self.window}")
+        return dialogue.segments
 
     def stream(self, source: Source, briefs: Iterator[Brief]) -> Iterator[list[Segment]]:
         failures, families = 0, source.families
@@ -152,7 +153,9 @@ class _Actor:
         return self._say(pieces)
 
     def _say(self, pieces: Pieces) -> str:
-        self._dialogue.segment.add(self._codec.turn(pieces), Kind.ANSWER)
+        given, trained = self._codec.shown_turn(pieces)
+        self._dialogue.segment.add(given)
+        self._dialogue.segment.add(trained, Kind.ANSWER)
         return "".join(result.text for result in self._dialogue.advance())
 
 

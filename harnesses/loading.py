@@ -19,13 +19,16 @@ from ninefold.harnesses.tools.toolbox import OWN_TOOLS
 MAX_FILE_BYTES = 100_000
 _DATA = Path(__file__).parent / "data"
 PRESETS = {path.stem: path for path in sorted(_DATA.glob("presets/*.yaml"))}
+"""Harnesses in the style of known agents."""
+PLAIN = "plain"
+_BUILT_IN = PRESETS | {PLAIN: _DATA / "plain.yaml"}
 
 
 def load_harness(reference: str, key: str) -> dict[str, Harness]:
     """In each form. `reference` is a preset's name or a file's path, and `key` the setting that gave it."""
-    path = PRESETS.get(reference, Path(reference))
+    path = _BUILT_IN.get(reference, Path(reference))
     if not os.path.isfile(path):
-        raise InputError(f"{key}: {reference!r} is not a file, `sampled` or one of {', '.join(PRESETS)}")
+        raise InputError(f"{key}: {reference!r} is not a file, `sampled` or one of {', '.join(_BUILT_IN)}")
     forms: dict[str, Harness] = {}
     for form in FORMS:
         settings = {"name": path.stem} | _settings(path, form)
@@ -58,8 +61,8 @@ def _settings(path: Path, form: str) -> dict[str, Any]:
     base, full = settings.pop("base", None), settings.pop("full", {})
     if not isinstance(full, dict):
         raise InputError(f"{path}: full: must be a mapping")
-    if base is not None and str(base) not in PRESETS:
-        raise InputError(f"{path}: base: must be one of {', '.join(PRESETS)}")
+    if base is not None and str(base) not in _BUILT_IN:
+        raise InputError(f"{path}: base: must be one of {', '.join(_BUILT_IN)}")
     settings = _merged(settings, full) if form == "full" else settings
     if isinstance(skills := settings.get("skills"), dict) and "folders" in skills:
         skills["library"] = [skill for folder in _paths(skills, "folders", path) for skill in _skills(folder)]
@@ -67,7 +70,7 @@ def _settings(path: Path, form: str) -> dict[str, Any]:
         texts = [instructions.get("text", ""), *map(_text, _paths(instructions, "include", path))]
         if isinstance(texts[0], str):
             instructions["text"] = "\n\n".join(text.strip() for text in texts if text)
-    return _merged(_settings(PRESETS[base], form), settings) if base else settings
+    return _merged(_settings(_BUILT_IN[base], form), settings) if base else settings
 
 
 def _paths(settings: dict[str, Any], key: str, file: Path) -> list[Path]:

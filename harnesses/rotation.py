@@ -29,6 +29,7 @@ class HarnessConfig:
     weights: dict[str, float] = field(default_factory=dict)
     """By name. One that is not named has 1."""
     held_out: list[str] = field(default_factory=lambda: [SAMPLED])
+    """With none, nothing is evaluated under held-out harnesses."""
     rotate: bool = True
     """Otherwise the seed draws one harness, and all training is under it."""
     forms: list[str] = setting(["terse"], among=FORMS)
@@ -39,7 +40,7 @@ class HarnessConfig:
 
 class Rotation:
     def __init__(self, config: HarnessConfig, toolsets: Sequence[tuple[Tool, ...]]) -> None:
-        for key in ("train", "held_out", "forms"):
+        for key in ("train", "forms"):
             if not getattr(config, key):
                 raise InputError(f"harness.{key}: needs at least one entry")
         self._config = config
@@ -63,6 +64,10 @@ class Rotation:
         variants = (_restyled(harness, *style) for harness in trained for style in self._styles)
         for harness in itertools.chain(*self.named.values(), variants):
             check_names(harness, toolsets)
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self._config.held_out)
 
     def fix(self, harness: Harness) -> None:
         """From now on, training draws only this."""

@@ -19,8 +19,8 @@ FORMAT = 1
 
 @dataclass
 class BudgetConfig:
-    tasks: int = setting(1024, least=1)
-    """The size of each domain's pool of RL problems."""
+    tasks: int | None = setting(None, least=1)
+    """Limits a domain with no file to a pool of this many problems. With null, each group gets a new one."""
     samples: int = setting(8, least=1)
     percentile: float = setting(100.0, least=0, most=100)
     floor: int = setting(2, least=1)
@@ -40,6 +40,11 @@ class Budgets:
         """The most tokens that are within tau * b0."""
         # 0.7 * 10 must come to 7, however the product rounds.
         return math.floor(tau * self.base[key] * self.style_factors.get(style, 1.0) + 1e-9)
+
+    def extended(self, more: "Budgets") -> "Budgets":
+        """These budgets, with those of further problems."""
+        fallbacks = self.fallbacks + more.fallbacks
+        return Budgets(self.base | more.base, self.style_factors, fallbacks, self.lengths | more.lengths)
 
     def save(self, folder: Path) -> None:
         (folder / "budgets.json").write_text(json.dumps({"format": FORMAT, **asdict(self)}))

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ninefold.envs.sources import Mixed
-from ninefold.settings import setting
+from ninefold.settings import known, setting
 
 
 @dataclass
 class ExpertConfig:
-    steps: int = setting(100, least=1)
+    steps: int | None = setting(100, least=1)
     tau: float = setting(1.0, above=0)
     """The budget multiplier that the expert ends on."""
     tau_start: float | None = setting(None, above=0)
@@ -36,7 +36,8 @@ class PartConfig:
 
 @dataclass
 class DomainConfig:
-    env: str = "reasoning"
+    env: str | None = "reasoning"
+    """With null, a domain that has no file or mix is left out of the run."""
     mix: dict[str, PartConfig] = field(default_factory=dict)
     """Several environments by name, in place of `env`."""
     file: str | None = None
@@ -48,16 +49,23 @@ class DomainConfig:
     distill_weight: int = setting(1, least=1, most=1000)
     """Multiplies its trajectories, its part of the warm-up's batch, and how often distillation draws it."""
     counts: str = setting("all", among=("all", "thinking"))
-    max_tokens: int = setting(1024, least=1)
+    """What the budget counts. In a task with tools it counts every sampled token, since calls can hold reasoning."""
+    max_tokens: int | None = setting(None, least=1)
+    """The cap on an episode's sampled tokens. With null, it follows the model and the data."""
     max_reply_tokens: int | None = setting(None, least=1)
     budget_percentile: float | None = setting(None, least=0, most=100)
     """In place of `budget.percentile`."""
     experts: dict[str, ExpertConfig] = field(default_factory=dict)
 
-    def caps(self, env: str) -> tuple[int, int | None]:
-        """On all sampled tokens, and on those outside thinking."""
+    def caps(self, env: str) -> tuple[int | None, int | None]:
+        """The caps on all sampled tokens, and on those outside thinking."""
         part = self.mix.get(env, PartConfig())
         return part.max_tokens or self.max_tokens, part.max_reply_tokens or self.max_reply_tokens
+
+    def cap_key(self, domain: str, env: str, cap: str) -> str:
+        """The key that sets an environment's `max_tokens` or `max_reply_tokens`."""
+        in_mix = getattr(self.mix.get(env), cap, None) is not None
+        return f"domains.{domain}.mix.{env}.{cap}" if in_mix else f"domains.{domain}.{cap}"
 
 
 @dataclass(frozen=True)
@@ -69,10 +77,20 @@ class Domain:
     identity: list[Any]
     """What decides the tasks of `source`, and their scores."""
     sft_identity: list[Any]
+    with_tools: frozenset[str] = frozenset()
+    """The environments whose tasks have tools."""
+    file_key: str | None = None
+    """The setting that names its first file, if it has one."""
+
+    def counts(self, env: str) -> str:
+        """What the budget counts in an environment's tasks."""
+        return "all" if env in self.with_tools else self.config.counts
 
     def task_settings(self) -> list[Any]:
         """What rollouts in this domain depend on. The experts' schedule is not part of it."""
-        return [self.name, self.identity, self.config.counts, list(map(self.config.caps, self.source.families))]
+        envs = self.source.families
+        counts = "+".join(sorted(set(map(self.counts, envs))))
+        return [self.name, self.identity, counts, list(map(self.config.caps, envs))]
 
     def sft_settings(self) -> list[Any]:
         return [self.name, self.sft_identity, self.config.sft_batch]
@@ -81,5 +99,5 @@ class Domain:
 def multiplier(config: ExpertConfig, previous: float, step: int) -> float:
     """A straight line to `tau`, which is reached after `anneal_share` of the steps and then held."""
     start = previous if config.tau_start is None else config.tau_start
-    progress = (step + 1) / (config.anneal_share * config.steps)
+    progress = (step + 1) / (config.anneal_share * known(config.steps))
     return config.tau if progress >= 1 else start + (config.tau - start) * progress

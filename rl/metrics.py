@@ -24,6 +24,8 @@ def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
         "compactions": fmean(rollout.state.compactions for rollout in kept),
         "subagents": fmean(rollout.state.subagents for rollout in kept),
         "over_budget": fmean(overruns),
+        "cut_off": fmean(rollout.cut_off for rollout in kept),
+        "unreadable": fmean(rollout.unreadable for rollout in kept),
         "groups_all_equal": fmean(len(set(group)) == 1 for group in by_group(rewards, ids).values()),
         "groups_all_over_budget": fmean(all(group) for group in by_group(overruns, ids).values()),
         "crashed": crashed,

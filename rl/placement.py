@@ -10,7 +10,7 @@ from ninefold.errors import InputError
 from ninefold.rl.cluster import Claim
 from ninefold.rl.learner.learner import LearnerConfig
 from ninefold.rl.rollout.worker import RolloutConfig
-from ninefold.settings import setting
+from ninefold.settings import known, setting
 
 # Over a half, so that no two ranks land on one GPU.
 _RANKS_SHARE = 0.51
@@ -71,11 +71,11 @@ def _fit(
         node[:] = node[0] - rank.cpus, node[1] - on_gpu
     # An actor that needs a GPU can use only the cores beside one.
     hosts = [cpus for (cpus, _), node in zip(left, nodes, strict=True) if not share or node.gpus]
-    if sum(cpus // rollout.cpus_per_actor for cpus in hosts) < actors:
+    if sum(cpus // known(rollout.cpus_per_actor) for cpus in hosts) < actors:
         raise InputError(
             f"rollout.actors: {actors} of {rollout.cpus_per_actor} CPUs each do not fit; {_offered(nodes)}"
         )
-    return Placement(chains, Claim(rollout.cpus_per_actor, share), rank)
+    return Placement(chains, Claim(known(rollout.cpus_per_actor), share), rank)
 
 
 def _offered(nodes: Sequence[Claim]) -> str:

@@ -96,6 +96,8 @@ class Batches:
                 # Tasks and harnesses are drawn again for nothing, so only outcomes are kept.
                 write_atomically(path, json.dumps({"format": FORMAT, "rollouts": [r.outcome() for r in done]}))
                 played += done
+                if end < len(rollouts):
+                    _log.info("Sampled %d of %d episodes.", end, len(rollouts))
             else:
                 played += map(Rollout.with_outcome, batch, saved)
         return played

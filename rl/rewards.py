@@ -13,7 +13,7 @@ def over_budget(rollout: Rollout) -> bool:
 
 
 def reward(rollout: Rollout) -> float:
-    return -1.0 if over_budget(rollout) else rollout.score
+    return rollout.limits.overrun_reward if over_budget(rollout) else rollout.score
 
 
 def judged(rollouts: Sequence[Rollout]) -> list[Rollout]:

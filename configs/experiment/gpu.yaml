@@ -15,8 +15,8 @@ domains:
   general:
     mix:
       reasoning: {weight: 2, levels: [8, 12, 16, 20]}
-      research: {levels: [2, 3, 4], max_reply_tokens: 2048}
-      analysis: {levels: [3, 4, 5], max_reply_tokens: 2048}
+      research: {levels: [2, 3, 4]}
+      analysis: {levels: [3, 4, 5]}
     sft_batch: 32
     max_tokens: 4096
     experts: {max: {steps: 200}, high: {steps: 100}, low: {steps: 100}}

@@ -23,7 +23,6 @@ domains:
     sft_batch: 8
     # Its episodes are the shortest, so they are the cheapest way to teach the student to read the effort.
     distill_weight: 3
-    max_tokens: 320
     experts:
       # Of so few samples, the only correct one may be a guess with no thinking, which makes b0 tiny.
       max: {steps: 16, tau: 16}

@@ -3,12 +3,21 @@
 name: smoke
 model: tiny_moe
 max_context: 512
+# The cold start teaches it the format.
+answer_format: ""
 resident_teachers: 2
 scratch: {width: 64, layers: 2, heads: 2, head_width: 16, expert_width: 32}
 harness:
   sampler: {formats: [hermes, qwen_xml], edits: [exact], modules: []}
 domains:
-  general: {levels: [1, 2], sft_levels: [1, 2], sft_batch: 12, max_tokens: 16, experts: {max: {steps: 2}, high: {steps: 2}, low: {steps: 2}}}
+  general:
+    levels: [1, 2]
+    sft_levels: [1, 2]
+    sft_batch: 12
+    counts: thinking
+    max_tokens: 16
+    max_reply_tokens: 32
+    experts: {max: {steps: 2}, high: {steps: 2}, low: {steps: 2}}
   agents: {sft_batch: 2, max_tokens: 32, experts: {max: {steps: 1}, high: {steps: 1}, low: {steps: 1}}}
   coding: {sft_batch: 2, max_tokens: 32, experts: {max: {steps: 1}, high: {steps: 1}, low: {steps: 1}}}
 sft: {steps: 60, optim: {lr: 1e-2}}

@@ -3,6 +3,8 @@
 name: tiny
 model: tiny_moe
 max_context: 512
+# The cold start teaches it the format.
+answer_format: ""
 resident_teachers: 9
 scratch: {width: 64, layers: 3, heads: 4, head_width: 16, experts: 4, experts_per_token: 2, expert_width: 32}
 harness:
@@ -16,6 +18,7 @@ domains:
     sft_batch: 36
     # Its episodes have a fifth as many tokens as the others.
     distill_weight: 4
+    counts: thinking
     max_tokens: 32
     max_reply_tokens: 8
     experts:

@@ -3,4 +3,4 @@
 run_dir: runs/${name}-no_budgets-${seed}
 reuse: runs/${name}-${seed}
 stages: [sft, experts]
-rl: {budgets: false}
+rl: {budgets: caps}

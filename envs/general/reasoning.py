@@ -4,7 +4,9 @@ import itertools
 import operator
 import random
 import string
+from typing import Any
 
+from ninefold.envs.general.answer_format import final_reply
 from ninefold.envs.general.answers import grade_task
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, ToolError, Verdict
 
@@ -52,7 +54,7 @@ class Reasoning:
             lines.append(f"{name} = {before} {symbol} {operand}")
             steps.append(f"{name} = {value}")
         prompt = f"Work modulo 10. Let {', '.join(lines)}. What is {names[level]}?"
-        return Task(self.name, prompt, prompt, {"answer": str(value), "steps": steps}, level)
+        return Task(self.name, prompt, prompt, chain_data(value, steps), level)
 
     def open(self, task: Task) -> AnswerSheet:
         return AnswerSheet()
@@ -61,7 +63,15 @@ class Reasoning:
         return grade_task(task, snapshot["reply"])
 
     def solve(self, task: Task, care: float) -> Solution:
-        """Writes down the first steps, from none to all, and does the rest unwritten."""
+        """Thinks through the task's steps. Of a generated chain it writes only the first, from none to all."""
         steps = task.data["steps"]
-        written = steps[: int(care * (len(steps) + 1))]
-        yield Answer(f"Answer: {task.data['answer']}", thinking="\n".join(written))
+        if task.data.get("optional_steps"):
+            thinking: str | None = "\n".join(steps[: int(care * (len(steps) + 1))])
+        else:
+            thinking = "\n".join(steps) or None
+        yield Answer(final_reply(task, task.data["answer"]), thinking)
+
+
+def chain_data(answer: int, steps: list[str]) -> dict[str, Any]:
+    """A generated task's data. Its steps are small enough to be done unwritten."""
+    return {"answer": str(answer), "steps": steps, "optional_steps": True}

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Generator
 from pathlib import Path
 
+from ninefold.envs.general.answer_format import final_reply
 from ninefold.envs.general.answers import grade_task
 from ninefold.envs.general.corpus import Corpus, Passage, has_phrase, read_corpus
 from ninefold.envs.general.reasoning import AnswerSheet
@@ -18,7 +19,7 @@ TOOLS = (
     Tool("open", "Show a passage.", {"id": {"type": "integer"}}),
 )
 _SNIPPET_CHARACTERS = 40
-_HOW = "Search the library, and end with `Answer:` and the answer alone."
+_HOW = "Search the library."
 _LINKS = {
     "person": {"employer": "firm", "birthplace": "town", "mentor": "person"},
     "firm": {"founder": "person", "seat": "town", "owner": "firm"},
@@ -93,7 +94,7 @@ class Research:
 
     def solve(self, task: Task, care: float) -> Solution:
         answer = yield from _look_up(task) if "corpus" in task.data else _follow(task.prompt, care)
-        yield Answer(f"Answer: {answer}")
+        yield Answer(final_reply(task, answer))
 
 
 def research_task(plain: Task, corpus: Path) -> Task:
@@ -119,7 +120,7 @@ def _follow(prompt: str, care: float) -> Generator[Call, str, str]:
 
 def _look_up(task: Task) -> Generator[Call, str, str]:
     """A file gives no route to its answer, so this reads what the question finds until the answer turns up."""
-    listing = yield Call("search", {"query": task.prompt.removesuffix(_HOW).strip()})
+    listing = yield Call("search", {"query": task.prompt.rsplit(_HOW, 1)[0].strip()})
     for number in re.findall(r"^#(\d+) ", listing, re.MULTILINE):
         if has_phrase((yield Call("open", {"id": int(number)})), task.data["answer"]):
             break

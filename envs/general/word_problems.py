@@ -2,7 +2,7 @@
 
 import random
 
-from ninefold.envs.general.reasoning import Reasoning
+from ninefold.envs.general.reasoning import Reasoning, chain_data
 from ninefold.envs.types import Task
 
 _COUNTS = range(1, 10)
@@ -32,4 +32,4 @@ class WordProblems(Reasoning):
             count = after
         prompt = f"{person} has {start} {things}. {person} {', then '.join(changes)}. How many does {person} have now?"
         # The key leaves the wording out, so that a held-out problem is no training one retold.
-        return Task(self.name, "; ".join(steps), prompt, {"answer": str(count), "steps": steps}, level)
+        return Task(self.name, "; ".join(steps), prompt, chain_data(count, steps), level)

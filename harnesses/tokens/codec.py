@@ -13,7 +13,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from ninefold.errors import InputError, first_line
-from ninefold.harnesses.messages import END_THINK, MARKERS, THINK, Marker, Opening, Pieces
+from ninefold.harnesses.messages import END_THINK, MARKERS, THINK, Marker, Opening, Pieces, without_thinking
 
 _SLOT = "NinefoldSlot"
 
@@ -28,21 +28,22 @@ def add_markers(tokenizer: Any) -> dict[int, list[int]]:
 
 class Codec:
     def __init__(self, tokenizer: Any, stop_ids: Iterable[int] = ()) -> None:
-        """`tokenizer` is a transformers tokenizer that has the markers. `stop_ids` also end a turn."""
+        """`tokenizer` is transformers'. A marker that it lacks is spelt as text. `stop_ids` also end a turn."""
         self.tokenizer = tokenizer
         self._whole = tokenizer.backend_tokenizer
         self._ids = {Marker(text): id for text, id in tokenizer.get_added_vocab().items()}
-        self._markers = {self._ids[marker]: marker for marker in MARKERS}
+        self._markers = {self._ids[marker]: marker for marker in MARKERS if marker in self._ids}
         # Without its added tokens, the tokenizer has no way to turn text into a boundary.
         bare: dict[str, Any] = {"added_tokens": [], "truncation": None, "padding": None}
         self._plain = Tokenizer.from_str(json.dumps(json.loads(self._whole.to_str()) | bare))
         self._encode_text = functools.lru_cache(maxsize=1 << 14)(self._encode_text_uncached)
 
+        self._user_only = self._frames("user")
         try:
             self._head, self._before_task, self._first_cue = self._frames("system", "user")
         except InputError:
             # With no system turn, the system prompt leads the user's.
-            (self._head, self._first_cue), self._before_task = self._frames("user"), ("\n\n",)
+            (self._head, self._first_cue), self._before_task = self._user_only, ("\n\n",)
         *_, after_reply, self._cue = self._frames("user", "assistant", "user")
         end = next((index for index, piece in enumerate(after_reply) if isinstance(piece, Marker)), -1)
         self._before_observation = after_reply[end + 1 :]
@@ -51,6 +52,9 @@ class Codec:
             raise InputError("model: neither its chat template nor its tokenizer has a token that ends a turn")
         self.stop_ids = frozenset({self.end_of_turn, tokenizer.eos_token_id, *stop_ids} - {None})
         self.opens_thinking = THINK in self._cue and END_THINK not in self._cue
+        knows_thinking = self.opens_thinking or END_THINK.text in str(tokenizer.chat_template)
+        self.thinks = knows_thinking and END_THINK not in self._cue
+        """Whether this is a reasoning model, to judge by its chat template."""
         self.vocabulary_size = max(tokenizer.get_vocab().values()) + 1
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,6 +64,10 @@ class Codec:
         return self._markers.get(token)
 
     def opening(self, opening: Opening) -> list[int]:
+        """Everything before the first sampled token. With no system prompt, the template may write its own."""
+        if not opening.system:
+            head, cue = self._user_only
+            return self._encode((*head, opening.user, *cue))
         return self._encode((*self._head, opening.system, *self._before_task, opening.user, *self._first_cue))
 
     def observation(self, pieces: Pieces) -> list[int]:
@@ -71,6 +79,20 @@ class Codec:
         if self.opens_thinking:
             pieces = pieces[1:] if pieces[:1] == (THINK,) else (END_THINK, *pieces)
         return [*self._encode(pieces), self.end_of_turn]
+
+    def shown_turn(self, pieces: Pieces) -> tuple[list[int], list[int]]:
+        """A turn to imitate: the tokens that are only given, and then those that are trained.
+
+        Where a reasoning model's turn has no thinking, the empty block is given. Training it would teach the model
+        to stop thinking.
+        """
+        reply = without_thinking(pieces)
+        thought = _characters(pieces) > _characters(reply)
+        if thought or not self.thinks or END_THINK not in self._ids:
+            return [], self.turn(pieces)
+        tokens = self.turn((THINK, END_THINK, *reply))
+        end = tokens.index(self._ids[END_THINK]) + 1
+        return tokens[:end], tokens[end:]
 
     def read_turn(self, tokens: Sequence[int]) -> Pieces:
         pieces: list[str | Marker] = [THINK] if self.opens_thinking else []
@@ -107,6 +129,8 @@ class Codec:
         for piece in pieces:
             if isinstance(piece, str):
                 text += piece
+            elif piece not in self._ids:
+                text += piece.text
             else:
                 tokens += (*self._encode_text(text), self._ids[piece])
                 text = ""
@@ -129,3 +153,7 @@ class Codec:
             tuple(Marker(part) if odd % 2 else part for odd, part in enumerate(re.split(f"({added})", frame)) if part)
             for frame in re.split(rf"{_SLOT}\d", text)
         ]
+
+
+def _characters(pieces: Pieces) -> int:
+    return sum(len(piece.strip()) for piece in pieces if isinstance(piece, str))

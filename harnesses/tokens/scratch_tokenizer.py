@@ -19,7 +19,7 @@ from ninefold.harnesses.tools.naming import SPELLINGS
 
 _END = "<|end|>"
 _SPECIAL = [_END, "<|system|>", "<|user|>", "<|assistant|>", *(marker.text for marker in MARKERS)]
-_TEMPLATE = (
+TEMPLATE = (
     "{% for message in messages %}<|{{ message['role'] }}|>{{ message['content'] }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
@@ -43,7 +43,7 @@ def train_tokenizer(segments: Iterable[Segment], words: Iterable[str], max_size:
     )
     tokenizer.train_from_iterator([*_texts(segments), *texts], trainer)
     tokenizer.add_special_tokens(_SPECIAL)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=_TEMPLATE)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=TEMPLATE)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from torch import Tensor
 from ninefold.rl.learner.heads import head_rows
 from ninefold.rl.policy.hardware import has_fast_bf16
 from ninefold.rl.policy.model import Weights
-from ninefold.settings import setting
+from ninefold.settings import known, setting
 
 # Lookup tables, routers and convolutions are not maps between hidden states, which is what Muon is for.
 _NOT_FOR_MUON = ("embed_tokens", "lm_head", ".gate.", ".router.", "conv1d", "A_log")
@@ -20,7 +20,8 @@ _NOT_FOR_MUON = ("embed_tokens", "lm_head", ".gate.", ".router.", "conv1d", "A_l
 @dataclass
 class OptimConfig:
     kind: str = setting("muon", among=("muon", "adamw"))
-    lr: float = setting(1e-5, above=0)
+    lr: float | None = setting(1e-5, above=0)
+    """With null, it follows the size of the model."""
     momentum: float = setting(0.9, least=0, most=0.999)
     weight_decay: float = setting(0.0, least=0)
     max_grad_norm: float = setting(1.0, above=0)
@@ -62,7 +63,7 @@ def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
     falling = (steps - step) / (config.decay_share * steps) if config.decay_share else 1.0
     if config.decay == "cosine" and falling < 1:
         falling = (1 - math.cos(math.pi * falling)) / 2
-    return config.lr * min(1.0, rising, falling)
+    return known(config.lr) * min(1.0, rising, falling)
 
 
 def build_optimizers(
@@ -76,8 +77,12 @@ def build_optimizers(
         else:
             (vectors if weight.ndim < 2 else tables).append(weight)
     groups = [{"params": tables, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
-    adamw = torch.optim.AdamW(groups, config.lr, (config.momentum, 0.99), fused=True)
-    return [adamw, Muon(matrices, config.lr, config.momentum, config.weight_decay, sharding)] if matrices else [adamw]
+    adamw = torch.optim.AdamW(groups, known(config.lr), (config.momentum, 0.99), fused=True)
+    return (
+        [adamw, Muon(matrices, known(config.lr), config.momentum, config.weight_decay, sharding)]
+        if matrices
+        else [adamw]
+    )
 
 
 class Muon(torch.optim.Optimizer):

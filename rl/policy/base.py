@@ -35,7 +35,8 @@ class Base:
     """Those that the model has never been trained on."""
 
 
-def from_pretrained(name: str) -> Base:
+def from_pretrained(name: str, *, markers: bool = True) -> Base:
+    """A model from a folder or the hub. Without `markers`, its vocabulary stays as it is."""
     try:
         folder = Path(name) if Path(name).is_dir() else Path(snapshot_download(name, allow_patterns=_MODEL_FILES))
     except (OSError, ValueError) as error:
@@ -52,7 +53,7 @@ def from_pretrained(name: str) -> Base:
     packed = vars(config).pop("quantization_config", None)
     if packed and packed.get("quant_method") != "compressed-tensors":
         raise InputError(f"model: cannot train from weights quantised by {packed.get('quant_method')}")
-    new_rows = add_markers(tokenizer)
+    new_rows = add_markers(tokenizer) if markers else {}
     codec = Codec(tokenizer, _stop_ids(folder, config))
     config.vocab_size = max(config.vocab_size, codec.vocabulary_size)
     weights = functools.partial(_load_with_markers, folder, config.vocab_size, new_rows)

@@ -47,7 +47,7 @@ def export(checkpoint: Path, folder: Path, *, quantized: bool, packed: bool) -> 
 
 def describe_efforts(folder: Path, prompt: str, efforts: Mapping[str, str]) -> None:
     """An effort's message ends the system prompt. `prompt` is one that the model was trained under."""
-    whole = {effort: f"{prompt}\n\n{message}" for effort, message in efforts.items()}
+    whole = {effort: "\n\n".join(filter(None, [prompt, message])) for effort, message in efforts.items()}
     facts = {"format": FORMAT, "messages": dict(efforts), "system_prompts": whole}
     (folder / "efforts.json").write_text(json.dumps(facts, indent=2))
 

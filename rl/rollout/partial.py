@@ -49,8 +49,13 @@ class Backlog:
         steps: int,
         draw: Callable[[int], list[Rollout]],
         sample: Callable[[Sequence[Rollout], Quota], list[Rollout]],
+        steady: bool = False,
     ) -> None:
-        """`draw` makes a new group, given its number."""
+        """`draw` makes a new group, given its number.
+
+        A `steady` step begins `prompts` groups however many are paused, so its problems are known beforehand.
+        """
+        self._steady = steady
         self._config, self._prompts, self._samples, self._steps = config, prompts, samples, steps
         self._groups, self._sample = Cursor((number, draw(number)) for number in itertools.count()), sample
         self._deadlines: dict[int, int] = {}
@@ -60,7 +65,8 @@ class Backlog:
         """Whole groups. The paused go first, and new groups bring the work back up to prompts x samples."""
         rollouts = list(self.paused)
         room = self._prompts * self._samples - sum(rollout.stop is None for rollout in rollouts)
-        for number, group in itertools.islice(self._groups, room // self._samples):
+        new = self._prompts if self._steady else room // self._samples
+        for number, group in itertools.islice(self._groups, new):
             rollouts += group
             # Nothing may be left over when the stage ends.
             self._deadlines[number] = min(step + self._config.max_staleness, self._steps - 1)

@@ -13,14 +13,15 @@ SAMPLES = "samples.jsonl"
 
 def record(rollout: Rollout, codec: Codec, values: Iterable[float] | None = None) -> dict[str, Any]:
     """With a value for each sampled token, `spans` has the text in pieces, each with its value or None."""
-    assert rollout.verdict is not None
+    verdict = rollout.verdict
+    reason = verdict.reason if verdict else "it could not be judged"
     return {
         "format": FORMAT,
         "domain": rollout.domain,
         "effort": rollout.effort,
         "harness": rollout.harness.name,
-        "score": rollout.score,
-        "reason": rollout.verdict.reason,
+        "score": verdict and verdict.score,
+        "reason": "cut off" if rollout.cut_off and verdict and verdict.unreadable else reason,
         "tokens": rollout.spent,
         "stop": str(rollout.stop),
         "text": "\n\n".join(codec.text(segment.tokens) for segment in rollout.segments),

@@ -33,6 +33,8 @@ class Limits:
     """What the budget counts: `all` sampled tokens, or `thinking`."""
     max_reply_tokens: int | None = None
     budget: int | None = None
+    overrun_reward: float = -1.0
+    """For an episode that breaks its budget, or is cut off."""
 
     def spent(self, thinking: int, sampled: int) -> int:
         return thinking if self.counts == "thinking" else sampled
@@ -74,6 +76,15 @@ class Rollout:
     def score(self) -> float:
         assert self.verdict is not None
         return self.verdict.score
+
+    @property
+    def cut_off(self) -> bool:
+        return self.stop is Stop.CAP
+
+    @property
+    def unreadable(self) -> bool:
+        """Whether it ended by itself, in a reply with no answer that the verifier could find."""
+        return self.stop is Stop.FINISHED and self.verdict is not None and self.verdict.unreadable
 
     def rows(self, advantage: float = 0.0) -> list[Row]:
         """One for each segment in which anything was sampled. They share the episode's advantage."""

@@ -27,16 +27,17 @@ from ninefold.rl.rollout.tree_engine import TreeEngine
 from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.vllm.client import Server, VllmConfig
 from ninefold.rl.vllm.engine import VllmEngine
-from ninefold.settings import setting
+from ninefold.settings import known, setting
 from ninefold.targets import Target
 
 
 @dataclass
 class RolloutConfig:
     actors: int = setting(2, least=1)
-    cpus_per_actor: int = setting(1, least=1)
-    cache_megabytes: float = setting(1024.0, above=0)
-    """Each actor's key-value cache. As many rollouts are sampled at once as fit in it."""
+    cpus_per_actor: int | None = setting(1, least=1)
+    """With null, the actors share out this machine's cores."""
+    cache_megabytes: float | None = setting(1024.0, above=0)
+    """Each actor's key-value cache, which limits how many rollouts run at once. With null, it follows the model."""
     tool_threads: int = setting(0, least=0, most=1024)
     """Tool calls that an actor runs while it goes on sampling. With 0 it waits for each, and a run repeats exactly."""
     routing_replay: bool = False
@@ -100,7 +101,7 @@ class Worker:
         modules: Mapping[str, Target] | None = None,
     ) -> None:
         INSTALLED.update(modules or {})
-        torch.set_num_threads(config.cpus_per_actor)
+        torch.set_num_threads(known(config.cpus_per_actor))
         keep_freed_memory()
         self._config, self._codec, self._families, self._seat = config, codec, families, seat
 
@@ -112,7 +113,8 @@ class Worker:
         config = self._config
         if not policy.spec.fast_path:
             return StockEngine(policy, stop_ids)
-        spec, megabytes = policy.spec, config.cache_megabytes
+        spec = policy.spec
+        megabytes = known(config.cache_megabytes)
         if is_hybrid(spec.config):
             cache: TreeCache = HybridCache(spec, *hybrid_capacity(spec, megabytes))
         else:

@@ -21,6 +21,8 @@ def run_budgets(
     like: Budgets | None,
     folder: Path,
 ) -> None:
+    """Measure each of the tasks once. `like` has budgets that are measured already, which are kept."""
+    tasks = list({task.key: task for task in tasks if not (like and task.key in like.base)}.values())
     bench.policy.load(bench.weights(model))
     cell, rollouts = (domain, next(iter(bench.efforts))), []
     for group, task in enumerate(tasks):
@@ -32,10 +34,10 @@ def run_budgets(
     budgets = estimate(bench.saving(folder).sample(rollouts), config, like)
     if like is None and 2 * budgets.fallbacks > len(tasks):
         _log.warning(
-            "The SFT model solved only %d of %d %s problems, so RL has little to build on. "
-            "Train it longer, or on easier levels.",
+            "The model solved only %d of %d %s problems, so RL has little to build on. "
+            "Give it a longer cold start (sft.steps), or easier tasks.",
             len(tasks) - budgets.fallbacks,
             len(tasks),
             domain,
         )
-    budgets.save(folder)
+    (like.extended(budgets) if like else budgets).save(folder)

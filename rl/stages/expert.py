@@ -2,9 +2,10 @@
 
 import itertools
 import logging
+import math
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from ninefold import seeds
 from ninefold.envs.types import Task
 from ninefold.rl.budgets import Budgets
-from ninefold.rl.domain import multiplier
+from ninefold.rl.domain import DomainConfig, multiplier
 from ninefold.rl.judging.tournament import rank
 from ninefold.rl.learner.losses import LossConfig, policy_loss
 from ninefold.rl.learner.optim import OptimConfig
@@ -22,12 +23,11 @@ from ninefold.rl.rewards import advantages, judged, reward
 from ninefold.rl.rollout.partial import Backlog, PartialConfig
 from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.stages.sft import epochs
+from ninefold.rl.stages.stalls import WINDOW, Stall, advice, stall_of
 from ninefold.rl.stages.workbench import Cell, Workbench
-from ninefold.settings import setting
+from ninefold.settings import known, setting
 
 _log = logging.getLogger(__name__)
-_STARVED_STEPS = 5
-_STARVED_SHARE = 0.8
 
 
 @dataclass
@@ -35,11 +35,14 @@ class RlConfig:
     prompts: int = setting(16, least=1)
     samples: int = setting(8, least=2)
     temperature: float = setting(1.0, above=0)
-    budgets: bool = True
-    """Without them, only the absolute caps give -1."""
+    budgets: bool | str = setting(True, among=(True, False, "caps"))
+    """With false, the verifier alone gives rewards, and a cut-off reply scores 0. With `caps`, such a reply gets -1,
+    and budgets are measured only to be reported."""
     partial: PartialConfig = field(default_factory=PartialConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
+    steps: int | None = setting(None, least=1)
+    """For every expert, in place of its own."""
 
 
 @dataclass
@@ -49,10 +52,12 @@ class JointConfig:
 
 
 class Problems(NamedTuple):
-    """A domain's pool."""
+    """What one stage trains on in one domain."""
 
     tasks: Sequence[Task]
-    budgets: Budgets
+    budgets: Budgets | None
+    in_order: bool = False
+    """Whether the stage takes each of the tasks in turn. Otherwise they are a pool, which it shuffles and repeats."""
 
 
 class Reinforcement:
@@ -61,15 +66,26 @@ class Reinforcement:
     ) -> None:
         """`taus` has the cells to train, each with its budget multiplier at every step."""
         self.loss = policy_loss(config.loss)
-        self._bench, self._config, self._pools, self._taus = bench, config, pools, taus
+        self._bench = bench
+        self._config = config
+        self._taus = taus
         self._rng, self._step = seeds.stream(bench.seed, "expert", *taus), 0
-        tasks = {domain: epochs(pool.tasks, self._rng) for domain, pool in pools.items()}
+        tasks = {
+            domain: itertools.cycle(pool.tasks) if pool.in_order else epochs(pool.tasks, self._rng)
+            for domain, pool in pools.items()
+        }
         drawn = ((domain, next(tasks[domain])) for domain in itertools.cycle(pools))
         self._prompts = bench.prompts(drawn, list(dict.fromkeys(effort for _, effort in taus)), self._rng)
-        self._lengths = {key: length for pool in pools.values() for key, length in pool.budgets.lengths.items()}
+        self._budgets = {domain: pool.budgets for domain, pool in pools.items() if pool.budgets}
+        self._lengths = {key: length for own in self._budgets.values() for key, length in own.lengths.items()}
         self.steps = len(next(iter(taus.values())))
-        self._backlog = Backlog(config.partial, config.prompts, config.samples, self.steps, self._draw, bench.sample)
-        self._starved: deque[float] = deque(maxlen=_STARVED_STEPS)
+        steady = any(pool.in_order for pool in pools.values())
+        self._backlog = Backlog(
+            config.partial, config.prompts, config.samples, self.steps, self._draw, bench.sample, steady
+        )
+        self._recent: deque[dict[str, float]] = deque(maxlen=WINDOW)
+        # A model that has learnt its tasks is no cause for alarm half-way through.
+        self._told = {Stall.ALL_RIGHT}
 
     def collect(self, step: int) -> list[Rollout]:
         self._step = step
@@ -83,7 +99,7 @@ class Reinforcement:
         # A group of equal rewards has no policy gradient, so it is not worth a backward pass.
         varied = {rollout.group for rollout, value in zip(kept, values, strict=True) if value}
         rows = [row for r, value in zip(kept, values, strict=True) if r.group in varied for row in r.rows(value)]
-        self._warn_if_starved(metrics.get("groups_all_over_budget", 0.0))
+        self._warn_if_stalled(metrics)
         metrics |= self._backlog.describe(batch, self._bench.policy.version)
         return Lesson(rows, metrics | {"tau": fmean(taus[self._step] for taus in self._taus.values())}, batch)
 
@@ -97,21 +113,23 @@ class Reinforcement:
         """A group keeps the budget that it began with, however long it is paused."""
         config, budget = self._config, None
         cell, task, harness = prompt = next(self._prompts)
-        if config.budgets:
-            budget = self._pools[cell[0]].budgets.limit(task.key, harness.style, self._taus[cell][self._step])
-        return self._bench.group(prompt, number, self._rng, config.samples, config.temperature, budget)
+        if config.budgets is True:
+            budget = self._budgets[cell[0]].limit(task.key, harness.style, self._taus[cell][self._step])
+        group = self._bench.group(prompt, number, self._rng, config.samples, config.temperature, budget)
+        if config.budgets is False:
+            for rollout in group:
+                rollout.limits = replace(rollout.limits, overrun_reward=0.0)
+        return group
 
-    def _warn_if_starved(self, share: float) -> None:
-        self._starved.append(share)
-        if len(self._starved) == _STARVED_STEPS and fmean(self._starved) > _STARVED_SHARE:
+    def _warn_if_stalled(self, metrics: dict[str, float]) -> None:
+        self._recent.append(metrics)
+        stall = stall_of(self._recent) if len(self._recent) == WINDOW else None
+        if stall and stall not in self._told:
+            self._told.add(stall)
+            domain, effort = list(self._taus)[-1]
             _log.warning(
-                "For %d steps, %.0f%% of groups were wholly over budget and taught nothing. "
-                "Raise domains.%s.experts.%s.tau.",
-                _STARVED_STEPS,
-                100 * fmean(self._starved),
-                *list(self._taus)[-1],
+                "The last %d steps taught little: %s", WINDOW, advice(stall, self._bench.domains[domain], effort)
             )
-            self._starved.clear()
 
 
 def schedule(bench: Workbench, cell: Cell) -> list[float]:
@@ -119,13 +137,24 @@ def schedule(bench: Workbench, cell: Cell) -> list[float]:
     domain, effort = cell
     experts, order = bench.domains[domain].config.experts, list(bench.efforts)
     previous = experts[order[max(order.index(effort) - 1, 0)]].tau
-    return [multiplier(experts[effort], previous, step) for step in range(experts[effort].steps)]
+    return [multiplier(experts[effort], previous, step) for step in range(known(experts[effort].steps))]
+
+
+def joint_steps(config: JointConfig, domains: Mapping[str, DomainConfig]) -> int:
+    return config.steps or sum(known(expert.steps) for own in domains.values() for expert in own.experts.values())
+
+
+def joint_problems(config: JointConfig, rl: RlConfig, domains: Mapping[str, DomainConfig]) -> int:
+    """How many problems the joint stage draws from each domain. It sets each one at every effort."""
+    cells = sum(len(domain.experts) for domain in domains.values())
+    return math.ceil(joint_steps(config, domains) * rl.prompts / cells)
 
 
 def joint_schedule(bench: Workbench, config: JointConfig) -> dict[Cell, list[float]]:
     """The experts' curriculum for one model: each effort follows its domain's chain as far as its own expert."""
     own = {cell: schedule(bench, cell) for cell in bench.cells}
-    steps, taus = config.steps or sum(map(len, own.values())), {}
+    steps = joint_steps(config, {name: domain.config for name, domain in bench.domains.items()})
+    taus = {}
     for domain in bench.domains:
         chain, end = [tau for effort in bench.efforts for tau in own[domain, effort]], 0
         for effort in bench.efforts:

@@ -20,14 +20,14 @@ from ninefold.rl.policy.model import Weights
 from ninefold.rl.policy.packing import Row
 from ninefold.rl.resuming import Cursor
 from ninefold.rl.stages.workbench import Workbench
-from ninefold.settings import setting
+from ninefold.settings import known, setting
 
 T = TypeVar("T")
 
 
 @dataclass
 class SftConfig:
-    steps: int = setting(500, least=1)
+    steps: int | None = setting(500, least=1)
     file_batch: int = setting(8, least=1)
     """Conversations from `data.sft` in each step."""
     optim: OptimConfig = field(default_factory=OptimConfig)
@@ -88,4 +88,5 @@ def run_sft(
         streams.append(Stream(briefs, domain.config.sft_batch, write))
     for number, (episodes, count) in enumerate(taught):
         streams.append(Stream(epochs(episodes, seeds.stream(bench.seed, "taught", number)), count))
-    bench.train("sft", bench.learner(start, config.optim, config.steps), Imitation(streams), bench.cells, folder)
+    learner = bench.learner(start, config.optim, known(config.steps))
+    bench.train("sft", learner, Imitation(streams), bench.cells, folder)

@@ -25,14 +25,13 @@ from ninefold.rl.policy.checkpoint import load_weights, save_checkpoint
 from ninefold.rl.policy.lora import ADAPTER, Lora
 from ninefold.rl.policy.model import Policy, Weights
 from ninefold.rl.resuming import Batches, CheckpointConfig, Checkpoints
-from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.partial import Quota
 from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.rollout.records import SAMPLES, write_lines
 from ninefold.rl.rollout.types import Limits, Rollout
 from ninefold.rl.stages.cost import Cost
 from ninefold.rl.tracking import Tracker
-from ninefold.settings import setting
+from ninefold.settings import known, setting
 
 Cell = tuple[str, str]
 """A domain and an effort."""
@@ -75,6 +74,11 @@ class Workbench:
         """The same on every call; a larger count only adds to the list."""
         return distinct(self.domains[domain].source, seeds.stream(self.seed, "tasks", domain, split), split, count)
 
+    def problems(self, domain: str, span: range) -> list[Task]:
+        """A stretch of the order in which RL meets a domain's tasks. No row comes twice before all have come once."""
+        order = self.domains[domain].source.draw(seeds.stream(self.seed, "problems", domain), "train")
+        return list(itertools.islice(order, span.start, span.stop))
+
     def rollout(
         self,
         cell: Cell,
@@ -86,9 +90,9 @@ class Workbench:
         budget: int | None = None,
     ) -> Rollout:
         domain, effort = cell
-        config = self.domains[domain].config
-        max_tokens, max_reply_tokens = config.caps(task.env)
-        limits = Limits(max_tokens, self.max_context, config.counts, max_reply_tokens, budget)
+        max_tokens, max_reply_tokens = self.domains[domain].config.caps(task.env)
+        counts = self.domains[domain].counts(task.env)
+        limits = Limits(known(max_tokens), self.max_context, counts, max_reply_tokens, budget)
         return Rollout(task, harness, domain, effort, self.efforts[effort], limits, group, seed, temperature)
 
     def prompts(
@@ -131,11 +135,11 @@ class Workbench:
             self.team.dismiss()
 
     def assess(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
-        """Sample to the end, and return those that got a score, from their verifier or else from the judge."""
+        """Sample to the end, and have the judge score those that their verifier leaves to it."""
         played = self.sample(rollouts)
         if self.judge:
             rate(self.judge, played)
-        return judged(played)
+        return played
 
     def exam(
         self,

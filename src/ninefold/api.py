@@ -18,11 +18,11 @@ def run(*overrides: str, config_dir: str | Path | None = None) -> list[ResultRow
 
 
 def evaluate(*overrides: str, config_dir: str | Path | None = None) -> list[ResultRow]:
-    """Score `model=` on the held-out tasks."""
-    from ninefold import commands
-    from ninefold.config import Config
+    """Score `model=` on every row of `tasks=`, or on an experiment's held-out tasks."""
+    from ninefold.config import EvaluateConfig
+    from ninefold.eval_command import evaluate_model
 
-    return commands.examine(compose("recipe", Config, overrides, config_dir))
+    return evaluate_model(compose("recipe", EvaluateConfig, overrides, config_dir))
 
 
 def check(*overrides: str, config_dir: str | Path | None = None) -> None:

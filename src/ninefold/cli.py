@@ -23,7 +23,7 @@ from ninefold.targets import search_in
 
 USAGE = {
     "run": "experiment=NAME run_dir=DIR seed=N\n      Run the recipe. The same command resumes it.",
-    "eval": "model=DIR_OR_HUB_ID [eval.samples=K] [price.output=P]\n      Score a model on held-out tasks.",
+    "eval": "model=DIR_OR_HUB_ID tasks=FILE out=DIR [temperature=T]\n      Score a model on every row of a file.",
     "score": "tasks=FILE responses=FILE\n      Grade ready-made responses with the training verifiers.",
     "check": "[file=FILE] [save_base=DIR]\n      Validate config, data and resources; or print what a file holds.",
     "show": "run_dir=DIR | harness=NAME\n      Print a run's sample trajectories, or what a harness presents.",
@@ -88,15 +88,17 @@ def _command(name: str) -> tuple[str, type, Callable[[Any], None]]:
 
         return "plain", FileConfig, print_file
     from ninefold import commands
-    from ninefold.config import CheckConfig, Config
+    from ninefold.config import CheckConfig, Config, EvaluateConfig
 
     if name == "check":
         return "recipe", CheckConfig, commands.check
-    return "recipe", Config, commands.run if name == "run" else commands.evaluate_model
+    if name == "eval":
+        return "recipe", EvaluateConfig, commands.evaluate_model
+    return "recipe", Config, commands.run
 
 
 def _launch(name: str, root: str, schema: type, action: Callable[[Any], None]) -> None:
-    sys.argv[1:] = register(schema, sys.argv[1:], f"usage: ninefold {name} {USAGE[name]}")
+    sys.argv[1:] = register(root, schema, sys.argv[1:], f"usage: ninefold {name} {USAGE[name]}")
     # Otherwise Hydra prints the error its own way and exits with 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
 

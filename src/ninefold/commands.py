@@ -4,17 +4,15 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from ninefold import pipeline, printing, results
-from ninefold.config import CheckConfig, Config
+from ninefold import eval_command, pipeline, printing
+from ninefold.config import CheckConfig, Config, EvaluateConfig
 from ninefold.errors import InputError
-from ninefold.evaluation import evaluate
 from ninefold.listing import print_file
 from ninefold.preflight import prepare
 from ninefold.rl.cluster import RayConfig
 from ninefold.rl.learner.learner import LearnerConfig
 from ninefold.rl.placement import PlacementConfig
 from ninefold.rl.policy.model import Policy
-from ninefold.rl.policy.scratch import SCRATCH
 from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.vllm.serving import write_served
 
@@ -28,18 +26,8 @@ def run(config: Config) -> None:
     print(printing.grid(rows))
 
 
-def examine(config: Config) -> list[results.ResultRow]:
-    if config.model in SCRATCH:
-        raise InputError("model: name a folder or a hub model to evaluate")
-    plan = prepare(config, training=False)
-    with replace(plan, spec=plan.examined).workbench() as bench:
-        bench.policy.load(plan.base.weights())
-        exams = evaluate(bench, config.eval, bench.cells, greedy=True, loss=True, held_out_harnesses=True)
-    return [results.summarize(config.model, exam, config.price) for exam in exams]
-
-
-def evaluate_model(config: Config) -> None:
-    print(printing.listing(examine(config)))
+def evaluate_model(config: EvaluateConfig) -> None:
+    print(printing.listing(eval_command.evaluate_model(config)))
 
 
 def check(config: CheckConfig) -> None:

@@ -23,7 +23,7 @@ from ninefold.targets import search_in
 
 def compose(root: str, schema: type, overrides: Sequence[str], config_dir: str | Path | None = None) -> Any:
     """Leaves alone the Hydra of a program that has its own."""
-    words, outer = register(schema, overrides), GlobalHydra.instance().hydra
+    words, outer = register(root, schema, overrides), GlobalHydra.instance().hydra
     if config_dir is not None:
         if not Path(config_dir).is_dir():
             raise InputError(f"config_dir: there is no folder {str(config_dir)!r}")
@@ -37,7 +37,7 @@ def compose(root: str, schema: type, overrides: Sequence[str], config_dir: str |
         GlobalHydra.instance().hydra = outer
 
 
-def register(schema: type, words: Sequence[str], usage: str = "") -> list[str]:
+def register(root: str, schema: type, words: Sequence[str], usage: str = "") -> list[str]:
     """Stores what the root YAML files ask for, and returns the words to give Hydra.
 
     Hydra cannot make a new domain, expert or part of a mix itself, so `+domains.…` gets an empty entry to add to.
@@ -48,6 +48,13 @@ def register(schema: type, words: Sequence[str], usage: str = "") -> list[str]:
             OmegaConf.update(entries, match[1] if match[2] else match[1].rpartition(".")[0], {})
             # The entry now has defaults, which a single + would refuse to replace.
             words[index] = f"++{word.lstrip('+')}"
+    if root == "recipe":
+        # Only the commands that run a model can afford to load this.
+        from ninefold.config import EvaluateConfig
+        from ninefold.experiments import implied_overrides
+
+        place = next((index for index, word in enumerate(words) if re.match(r"[+~\w.]+=", word)), len(words))
+        words[place:place] = implied_overrides(words, evaluating=schema is EvaluateConfig)
     store = ConfigStore.instance()
     store.store("schema", schema)
     store.store("usage", {"help": {"header": usage}}, package="hydra")

@@ -7,6 +7,7 @@ from ninefold.distill.mopd import MopdConfig
 from ninefold.distill.warmup import TrajectoriesConfig, WarmupConfig
 from ninefold.envs.agents.relay import RelayConfig
 from ninefold.envs.coding.repair import RepairConfig
+from ninefold.envs.general import answer_format
 from ninefold.envs.general.gym import GymConfig
 from ninefold.envs.reading.rows import ReadConfig
 from ninefold.envs.sandboxes.shells import SandboxConfig
@@ -34,6 +35,8 @@ from ninefold.settings import setting
 
 STAGES = ("sft", "experts", "warmup", "mopd")
 BASELINE_STAGES = ("joint", "average")
+FILE_KEYS = ("general", "agents", "coding")
+"""The domains whose files `data` can name."""
 
 
 @dataclass
@@ -54,6 +57,8 @@ class DataConfig(ReadConfig):
     coding: str | None = None
     text: str | None = None
     """Plain text, which a model from scratch learns to continue before anything else."""
+    bare_answers: bool | None = None
+    """Whether the cold start imitates answers that have no working. By default, only a model from scratch does."""
 
 
 @dataclass
@@ -80,11 +85,14 @@ class Config:
     """`after` trains without quantisation, and evaluates and exports with it."""
     device: str = setting("auto", among=("auto", "cpu", "cuda"))
     precision: str = setting("auto", among=("auto", *PRECISIONS))
-    max_context: int = setting(4096, least=16)
+    max_context: int | None = setting(None, least=16)
+    """With null, it follows the model and the data."""
     micro_batch_tokens: int = setting(4096, least=16)
     fast_path: bool = True
     share_prefixes: bool = True
     resident_teachers: int = setting(1, least=1)
+    answer_format: str = answer_format.DEFAULT
+    """The line that ends a question's prompt, unless the question asks for a format itself."""
     efforts: dict[str, str] = field(default_factory=dict)
     domains: dict[str, DomainConfig] = field(default_factory=dict)
     grid: GridConfig = field(default_factory=GridConfig)
@@ -130,3 +138,19 @@ class CheckConfig(Config):
     file: str | None = None
     save_base: str | None = None
     """A new folder for the starting model, with its markers, to start vLLM on."""
+
+
+@dataclass
+class EvaluateConfig(Config):
+    """The keys of `ninefold eval`."""
+
+    tasks: str | None = None
+    """A file, of which every row is scored. Without it, the experiment's held-out tasks are."""
+    env: str | None = None
+    """One of `envs`, to read and grade the file."""
+    out: str | None = None
+    """The folder for results.json and replies.jsonl. With `tasks`, runs/eval-MODEL-FILE by default."""
+    temperature: float | None = setting(None, least=0)
+    """By default 0 for a file with one sample of each row, and otherwise 1."""
+    max_tokens: int | None = setting(None, least=1)
+    """The cap on a reply to one of `tasks`."""

@@ -2,26 +2,29 @@
 
 import logging
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ninefold.config import Config
+from ninefold.config import FILE_KEYS, Config
 from ninefold.envs.agents.writing import Writing
-from ninefold.envs.catalog import can_be_shown, can_solve, families
+from ninefold.envs.catalog import can_be_shown, can_solve, families, has_bare_answer
+from ninefold.envs.general.answer_format import with_answer_format
 from ninefold.envs.general.gym import Gym
+from ninefold.envs.general.reasoning import Reasoning
 from ninefold.envs.reading.rows import Reader, check_source
 from ninefold.envs.reading.text import read_text
 from ninefold.envs.sources import HELD_OUT_ONE_IN, Generated, Listed, Mixed, Source, Split
 from ninefold.envs.task_files import read_numbered_tasks
-from ninefold.envs.types import Family
+from ninefold.envs.types import Family, Task
 from ninefold.errors import InputError
 from ninefold.harnesses.conversations import Conversation, conversation_from_row
 from ninefold.rl.chat.connect import identity
-from ninefold.rl.domain import Domain, PartConfig
+from ninefold.rl.domain import Domain, DomainConfig, PartConfig
 from ninefold.rl.policy.scratch import SCRATCH
 from ninefold.rl.stages import pretraining
+from ninefold.settings import known
 from ninefold.tables import Table, TaskTable, count_repeats, leave_out_overlap
 
 _log = logging.getLogger(__name__)
@@ -32,6 +35,7 @@ class Part(NamedTuple):
 
     key: str
     family: Family
+    """For a file, each row may have its own."""
     config: PartConfig
     tables: list[TaskTable]
     """Empty for generated tasks; otherwise the file, and perhaps one for evaluation."""
@@ -46,7 +50,10 @@ class Sources(NamedTuple):
 class Data:
     """Reads every file once. Rows may be left out of the tables until `domains` is called."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, training: bool = True) -> None:
+        """Without `training`, a domain may have only a file to evaluate on. Each of its rows is then a task apart."""
+        self._training = training
+        self._bare_answers = config.model in SCRATCH if config.data.bare_answers is None else config.data.bare_answers
         self._config, self._reader = config, Reader(config.data)
         self.families = families(config.sandbox, config.gym, config.relay, config.repair, config.envs)
         self.parts = {name: list(self._parts(name)) for name in config.domains}
@@ -67,38 +74,48 @@ class Data:
         """Each domain's, from the rows that are left so far."""
         return {name: self._sources(parts) for name, parts in self.parts.items()}
 
-    def domains(self) -> dict[str, Domain]:
-        return {name: self._domain(name, sources) for name, sources in self.sources().items()}
+    def domains(self, configs: Mapping[str, DomainConfig], with_tools: frozenset[str]) -> dict[str, Domain]:
+        """`configs` have their limits worked out. `with_tools` names the environments that have tools."""
+        return {name: self._domain(name, configs[name], own, with_tools) for name, own in self.sources().items()}
+
+    def withholds(self, family: Family, task: Task | None = None) -> bool:
+        """Whether a solution is kept from the cold start, because it would teach the model to answer unthinkingly."""
+        return not self._bare_answers and has_bare_answer(family, task)
 
     def _parts(self, name: str) -> Iterator[Part]:
-        own, key, known = self._config.domains[name], f"domains.{name}", self.families
-        for env, where in ({env: f"mix.{env}" for env in own.mix} or {own.env: "env"}).items():
-            if env not in known:
-                raise InputError(f"{key}.{where}: must be one of {', '.join(known)}, or be defined in `envs`")
-        given = getattr(self._config.data, name) if name in ("general", "agents", "coding") else None
+        own, key, by_name = self._config.domains[name], f"domains.{name}", self.families
+        envs = [env for env in own.mix or [own.env] if env is not None]
+        for env in envs:
+            if env not in by_name:
+                where = f"mix.{env}" if own.mix else "env"
+                raise InputError(f"{key}.{where}: must be one of {', '.join(by_name)}, or be defined in `envs`")
+        given = getattr(self._config.data, name) if name in FILE_KEYS else None
         if given is not None and own.file is not None:
             raise InputError(f"{key}.file: is the same as data.{name}, so set only one")
         whole = PartConfig(file=own.file if given is None else given, held_out=own.held_out)
         if whole.file is not None or whole.held_out is not None:
-            first, kinds = next(iter(own.mix), own.env), {known[env].domain for env in own.mix or [own.env]}
-            allowed = [env for env, family in known.items() if family.domain in kinds]
+            kinds = {by_name[env].domain for env in envs or by_name}
+            allowed = [env for env, family in by_name.items() if family.domain in kinds]
+            first = envs[0] if envs else Reasoning.name
             yield self._listed(key, f"{key}.file" if given is None else f"data.{name}", first, whole, allowed)
             return
-        for env, part in (own.mix or {own.env: whole}).items():
+        for env, part in (own.mix or {str(own.env): whole}).items():
             where = f"{key}.mix.{env}" if own.mix else key
             if part.file is not None or part.held_out is not None:
                 yield self._listed(where, f"{where}.file", env, part, [env])
             else:
                 levels = own.levels if part.levels is None else part.levels
                 shown = part.sft_levels if part.sft_levels is not None else part.levels or own.sft_levels
-                yield Part(where, known[env], replace(part, levels=levels, sft_levels=shown), [])
+                yield Part(where, by_name[env], replace(part, levels=levels, sft_levels=shown), [])
 
     def _listed(self, where: str, file_key: str, env: str, part: PartConfig, allowed: list[str]) -> Part:
-        if part.file is None:
+        sources: list[tuple[str, str, Split | None]] = []
+        if part.file is not None:
+            sources.append((file_key, part.file, None if part.held_out is None else "train"))
+        elif self._training:
             raise InputError(f"{where}.held_out: needs a file to train on too")
-        sources: list[tuple[str, str, Split | None]] = [(file_key, part.file, None)]
         if part.held_out is not None:
-            sources = [(file_key, part.file, "train"), (f"{where}.held_out", part.held_out, "held_out")]
+            sources.append((f"{where}.held_out", part.held_out, "held_out"))
         tables = []
         for key, source, side in sources:
             check_source(key, source)
@@ -106,49 +123,55 @@ class Data:
             for row, task in tasks.items():
                 if task.env not in allowed:
                     raise InputError(f"{source}, row {row}: a {task.env} task, but {key} takes {', '.join(allowed)}")
+                task = with_answer_format(task, self._config.answer_format)
+                tasks[row] = task if part.file is not None else replace(task, key=f"{task.key} (row {row})")
             tables.append(TaskTable(key, source, tasks, side))
             count_repeats(tables[-1], operator.attrgetter("key"))
         return Part(file_key, self.families[env], part, tables)
 
     def _sources(self, parts: list[Part]) -> Sources:
-        made = [self._from_tables(part) if part.tables else _generated(part) for part in parts]
+        made = [self._from_tables(part) if part.tables else self._generated(part) for part in parts]
         tasks, shown = zip(*made, strict=True)
         weights = [part.config.weight for part in parts]
         return Sources(Mixed(tasks, weights), Mixed(shown, weights))
 
     def _from_tables(self, part: Part) -> tuple[Source, Source]:
         train, held_out = part.tables[0].side("train"), part.tables[-1].side("held_out")
-        if not (train and held_out):
+        if not held_out or (self._training and not train):
             wanted = f"both train and hold out one in {HELD_OUT_ONE_IN}" if len(part.tables) == 1 else "use"
-            table = part.tables[-1 if train else 0]
+            table = part.tables[0 if held_out else -1]
             raise InputError(f"{table.key}: {table.source} has too few different rows left to {wanted}")
         present = {task.env: self.families[task.env] for side in (train, held_out) for task in side}
         shown = [task for task in train if can_be_shown(present[task.env], task)]
+        shown = [task for task in shown if not self.withholds(present[task.env], task)]
         return Listed(present, train, held_out), Listed(present, shown)
 
-    def _domain(self, name: str, sources: Sources) -> Domain:
-        parts, judge, pool = self.parts[name], self._config.judge, self._config.budget.tasks
-        for part, source in zip(parts, sources.tasks.sources, strict=True):
-            if isinstance(source, Listed):
-                train, held_out = len(source.train), len(source.held_out)
-                note = f". RL trains on budget.tasks={pool} of the former" * (pool < train)
-                _log.info("%s: %d rows to train on, %d held out%s", part.key, train, held_out, note)
+    def _generated(self, part: Part) -> tuple[Source, Source]:
+        family, levels, sft_levels = part.family, part.config.levels or [], part.config.sft_levels or []
+        for name, chosen in (("levels", levels), ("sft_levels", sft_levels)):
+            if not chosen or max(chosen) > family.max_level:
+                raise InputError(f"{part.key}.{name}: needs one or more levels from 1 to {family.max_level}")
+        if family.name == Gym.name:
+            family.check()  # type: ignore[attr-defined]
+        tasks = Generated(family, levels, self._config.answer_format)
+        if not can_solve(family) or self.withholds(family):
+            return tasks, Listed({}, [])
+        return tasks, replace(tasks, levels=sft_levels)
+
+    def _domain(self, name: str, config: DomainConfig, sources: Sources, with_tools: frozenset[str]) -> Domain:
+        parts = self.parts[name]
+        judge = self._config.judge
         identities, sft_identities = map(list, zip(*map(_identities, parts), strict=True))
         if Writing.name in sources.tasks.families:
             identities.append([identity(judge), judge.max_tokens, judge.sigma, judge.opponents])
         code = [family.identity for family in sources.tasks.families.values() if hasattr(family, "identity")]
         shared = [sources.tasks.weights, *code]
-        return Domain(name, self._config.domains[name], *sources, [identities, *shared], [sft_identities, *shared])
-
-
-def _generated(part: Part) -> tuple[Source, Source]:
-    family, levels, sft_levels = part.family, part.config.levels or [], part.config.sft_levels or []
-    for name, chosen in (("levels", levels), ("sft_levels", sft_levels)):
-        if not chosen or max(chosen) > family.max_level:
-            raise InputError(f"{part.key}.{name}: needs one or more levels from 1 to {family.max_level}")
-    if family.name == Gym.name:
-        family.check()  # type: ignore[attr-defined]
-    return Generated(family, levels), Generated(family, sft_levels) if can_solve(family) else Listed({}, [])
+        if self._config.answer_format:
+            shared.append(self._config.answer_format)
+        if not self._bare_answers:
+            sft_identities.append("no bare answers")
+        file_key = next((part.key for part in parts if part.tables), None)
+        return Domain(name, config, *sources, [identities, *shared], [sft_identities, *shared], with_tools, file_key)
 
 
 def _identities(part: Part) -> tuple[list[Any], list[Any]]:
@@ -166,7 +189,7 @@ def _plain_text(config: Config) -> str:
         return ""
     if config.model not in SCRATCH or config.lora.rank:
         raise InputError(f"data.text: is for {' or '.join(SCRATCH)}, without LoRA")
-    if not config.pretrain.contexts or max(config.pretrain.contexts) > config.max_context:
+    if not config.pretrain.contexts or max(config.pretrain.contexts) > known(config.max_context):
         raise InputError(f"pretrain.contexts: needs one or more lengths, up to max_context={config.max_context}")
     if not Path(name).is_file():
         raise InputError(f"data.text: there is no file {name!r}")

@@ -22,6 +22,7 @@ from ninefold.harnesses.tokens.segments import Segment
 from ninefold.results import Attempt, Exam
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.policy.packing import Row
+from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.partial import in_groups
 from ninefold.rl.rollout.records import SAMPLES, record, write_lines
 from ninefold.rl.rollout.types import Rollout, Stop
@@ -36,20 +37,26 @@ def evaluate(
     config: EvalConfig,
     cells: Sequence[Cell],
     *,
+    temperature: float = 1.0,
     greedy: bool = False,
     loss: bool = False,
     held_out_harnesses: bool = False,
     side: bool = False,
     teachers: Teachers | None = None,
+    played: list[Rollout] | None = None,
 ) -> list[Exam]:
-    """Examine the bench's policy at temperature 1, with no budget. `teachers` adds the KL to each cell's."""
+    """Examine the bench's policy, with no budget.
+
+    `teachers` adds the KL to each cell's. `played` receives the rollouts behind the scores.
+    """
+    held_out_harnesses = held_out_harnesses and bench.rotation.holds_out
     exams = []
     for domain, group in itertools.groupby(cells, operator.itemgetter(0)):
         own, tasks = list(group), bench.tasks(domain, "held_out", config.tasks)[: config.side_tasks if side else None]
-        seen = _sit(bench, own, tasks, samples=config.samples)
+        seen = _sit(bench, own, tasks, played, temperature=temperature, samples=config.samples)
         best = _sit(bench, own, tasks if greedy and config.greedy else [], temperature=0)
         few = tasks[: config.side_tasks] if held_out_harnesses else []
-        unseen = _sit(bench, own, few, held_out_harness=True, samples=config.samples)
+        unseen = _sit(bench, own, few, played, held_out_harness=True, temperature=temperature, samples=config.samples)
         for cell in own:
             teacher = teachers[cell] if teachers else None
             exams.append(exam := _exam(bench, cell, "seen", seen[cell], teacher))
@@ -90,11 +97,15 @@ def billed(segments: Sequence[Segment]) -> tuple[int, int, int]:
     return read, cached, written
 
 
-def _sit(bench: Workbench, cells: list[Cell], tasks: Sequence[Task], **options: Any) -> dict[Cell, list[Rollout]]:
+def _sit(
+    bench: Workbench, cells: list[Cell], tasks: Sequence[Task], sink: list[Rollout] | None = None, **options: Any
+) -> dict[Cell, list[Rollout]]:
     """A task's efforts are sampled side by side, so they share a system prompt and wait once for the longest."""
     rollouts = [rollout for cell in cells for rollout in bench.exam(cell, tasks, **options)]
     played = bench.assess(sorted(rollouts, key=lambda rollout: rollout.group)) if rollouts else []
-    return {cell: [rollout for rollout in played if (rollout.domain, rollout.effort) == cell] for cell in cells}
+    if sink is not None:
+        sink += played
+    return {cell: [rollout for rollout in judged(played) if (rollout.domain, rollout.effort) == cell] for cell in cells}
 
 
 def _exam(bench: Workbench, cell: Cell, harness: str, rollouts: list[Rollout], teacher: Policy | None = None) -> Exam:
@@ -117,7 +128,9 @@ def _attempt(rollout: Rollout) -> Attempt:
     assert verdict is not None
     outcome = verdict.score, verdict.passed, rollout.spent, rollout.stop is Stop.FINISHED
     calls = state.calls, state.malformed_calls, state.repeated_calls
-    return Attempt(task.key, task.env, rollout.harness.style, *outcome, *billed(rollout.segments), *calls)
+    return Attempt(
+        task.key, task.env, rollout.harness.style, *outcome, *billed(rollout.segments), *calls, rollout.unreadable
+    )
 
 
 def _loss(bench: Workbench, cell: Cell, tasks: Sequence[Task]) -> float | None:

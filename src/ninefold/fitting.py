@@ -1,201 +1,217 @@
-"""Trying the tasks and conversations before training: that they work, and that they fit. Nothing is cut to fit."""
+"""Measuring the tasks and conversations before training, and checking that they fit. Nothing is cut to fit."""
 
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ninefold import seeds
 from ninefold.config import Config
-from ninefold.data import Data, Part
+from ninefold.data import Data
 from ninefold.envs.catalog import can_solve
-from ninefold.envs.custom.family import blaming, is_custom
-from ninefold.envs.general.questions import question_task
-from ninefold.envs.sources import split_of
-from ninefold.envs.trial import rehearse
-from ninefold.envs.types import Family, Task, Tool, Unjudgeable
+from ninefold.envs.custom.family import is_custom
+from ninefold.envs.general.answer_format import with_answer_format
+from ninefold.envs.general.reasoning import Reasoning
+from ninefold.envs.types import Family, Task, Unjudgeable
 from ninefold.errors import InputError
+from ninefold.examples import TASKS_TO_TRY, Examples
+from ninefold.harnesses.conversations import Conversation
 from ninefold.harnesses.demonstrations import Demonstrator, TooLong, Unfit
 from ninefold.harnesses.harness import Harness, characters
-from ninefold.harnesses.messages import Opening
+from ninefold.harnesses.messages import END_THINK, THINK, Opening
 from ninefold.harnesses.rotation import Rotation
-from ninefold.harnesses.tokens.codec import Codec
-from ninefold.rl.domain import DomainConfig
+from ninefold.harnesses.tokens.segments import Segment
+from ninefold.rl.policy.base import Base
 from ninefold.rl.stages.pretraining import pieces
-from ninefold.tables import TaskTable
+from ninefold.tables import Table, TaskTable, name_rows
 from ninefold.targets import blamed
 
-_TASKS_TO_TRY = 32
-_DRAWS_FOR_BOTH_SIDES = 200
-_SLOW_FACTOR = 100
+SHORT = 1024
+"""A question's prompt and solution need not be measured if each has fewer bytes than this, and than its limits."""
+_FRAMING = 32
+"""More than the tokens that an answer's marker and a turn's boundaries take."""
 _log = logging.getLogger(__name__)
 
 
-class Examples(NamedTuple):
-    """Some tasks of one family in one part of a domain."""
+class Size(NamedTuple):
+    """An episode's lengths, in tokens."""
 
-    family: Family
-    tools: tuple[Tool, ...]
-    tasks: list[Task]
-    part: Part
-
-
-def affordable(count: int, slow: bool) -> int:
-    return max(1, count // _SLOW_FACTOR) if slow else count
+    read: int = 0
+    """What its longest context holds, but for what the policy writes."""
+    written: int = 0
+    reply: int = 0
+    """The part of `written` that is outside thinking."""
 
 
-def examples_of(data: Data) -> dict[str, list[Examples]]:
-    """By domain: a file's first rows, or some of the hardest generated tasks. A user's code is tried on them."""
-    return {name: [each for part in parts for each in _examples(data, part)] for name, parts in data.parts.items()}
+@dataclass
+class Measurements:
+    """The largest sizes in a run's data."""
 
-
-def _examples(data: Data, part: Part) -> Iterator[Examples]:
-    found: dict[str, list[tuple[str, Task]]] = {}
-    for table in part.tables:
-        for row, task in table.numbered():
-            if len(own := found.setdefault(task.env, [])) < affordable(_TASKS_TO_TRY, data.families[task.env].slow):
-                own.append((f"{table.source}, row {row}", task))
-    if not part.tables:
-        with blaming(part.family, f"envs.{part.family.name}"):
-            found[part.family.name] = [(f"envs.{part.family.name}", task) for task in _generated(part)]
-    for name, tried in found.items():
-        family, tasks = data.families[name], [task for _, task in tried]
-        if is_custom(family):
-            _rehearse(family, tried)
-        with blaming(family, tried[-1][0]), contextlib.closing(family.open(tasks[-1])) as env:
-            tools = env.tools
-        yield Examples(family, tools, tasks, part)
-
-
-def _generated(part: Part) -> list[Task]:
-    family, levels = part.family, [*(part.config.levels or ()), *(part.config.sft_levels or ())]
-
-    def draw(count: int, levels: Sequence[int]) -> Iterator[Task]:
-        rng = seeds.stream("examples")
-        return (family.generate(rng, level) for level in itertools.islice(itertools.cycle(levels), count))
-
-    tasks = list(draw(affordable(_TASKS_TO_TRY, family.slow), [max(levels)]))
-    if is_custom(family):
-        if tasks != list(draw(len(tasks), [max(levels)])):
-            raise InputError(f"envs.{family.name}: generate() must take all its randomness from `rng`")
-        for chosen in (part.config.levels or (), part.config.sft_levels or ()):
-            sides = (split_of(task.key) for task in draw(_DRAWS_FOR_BOTH_SIDES, chosen))
-            first = next(sides)
-            if all(side == first for side in sides):
-                raise InputError(f"envs.{family.name}: makes too few different tasks to both train and hold out")
-        tasks[:0] = draw(len(set(levels)) - 1, sorted(set(levels)))
-    return tasks
-
-
-def _rehearse(family: Family, tried: list[tuple[str, Task]]) -> None:
-    for where, task in tried:
-        with blamed(where):
-            rehearse(family, task, solved=can_solve(family, task), pausing=True)
-    solved = sum(can_solve(family, task) for _, task in tried)
-    solver = "its solver passes" if solved == len(tried) else f"{solved} have a solution for the cold start"
-    _log.info("envs.%s, on %d tasks: %s, doing nothing fails, and snapshots restore", family.name, len(tried), solver)
+    tasks: dict[tuple[str, str], Size] = field(default_factory=dict)
+    """By domain and environment."""
+    conversation: int = 0
 
 
 class Fitting:
-    def __init__(self, config: Config, codec: Codec, rotation: Rotation) -> None:
-        self._config, self._codec, self._demonstrator = config, codec, Demonstrator(codec, config.max_context)
-        self._harnesses, self._effort = rotation.examples(), max(config.efforts.values(), key=len)
-        self._too_long = f"need more than max_context={config.max_context} tokens"
+    """Acts each task out with its solver, in a context of `window` tokens."""
 
-    def check(self, data: Data, examples: dict[str, list[Examples]]) -> None:
+    def __init__(self, config: Config, base: Base, rotation: Rotation, window: int, *, training: bool) -> None:
+        self._config = config
+        self._codec = base.codec
+        self._window = window
+        self._training = training
+        self._demonstrator = Demonstrator(base.codec, window)
+        self._harnesses = rotation.examples()
+        self._effort = max(config.efforts.values(), key=len)
+        # A model that nothing has taught to think does its working in the reply.
+        self._can_think = "sft" in config.stages or THINK not in base.new_markers
+        limit = f"max_context={window}" if config.max_context else f"the model's context of {window}"
+        self._too_long = f"need more than {limit} tokens"
+
+    def check(self, data: Data, examples: Mapping[str, list[Examples]]) -> Measurements:
         """A file's rows that are too long are left out, and counted. Anything else that does not fit is refused."""
-        config = self._config
-        if data.text:
-            longest, counts = max(config.pretrain.contexts), map(len, map(self._codec.plain, pieces(data.text)))
-            if not any(total >= longest for total in itertools.accumulate(counts)):
-                raise InputError(f"data.text: {config.data.text} is shorter than a context of {longest} tokens")
+        self._check_text(data.text)
+        self._check_skills()
+        found = Measurements()
+        if data.conversations:
+            found.conversation = self._longest_conversation(data.conversations)
+        for domain, own in examples.items():
+            for each in own:
+                key = domain, each.family.name
+                found.tasks[key] = _largest([found.tasks.get(key, Size()), self._measure_tasks(domain, each)])
+        return found
+
+    def _check_text(self, text: str) -> None:
+        if not text:
+            return
+        longest = max(self._config.pretrain.contexts)
+        counts = (len(self._codec.plain(piece)) for piece in pieces(text))
+        if not any(total >= longest for total in itertools.accumulate(counts)):
+            raise InputError(f"data.text: {self._config.data.text} is shorter than a context of {longest} tokens")
+
+    def _check_skills(self) -> None:
         for harness in self._harnesses:
-            limit = characters(harness.truncation.limit, config.max_context)
+            limit = characters(harness.truncation.limit, self._window)
             if long := [skill.name for skill in harness.skills.library if len(skill.body) > limit]:
                 words = "Harness %s cuts results at %d characters, and the skill %s is longer."
                 _log.warning(words, harness.name, limit, long[0])
-        if table := data.conversations:
-            table.leave_out(
-                lambda _, talk: any(
-                    len(talk.segment(harness, self._codec, self._effort).tokens) > config.max_context
-                    for harness in self._harnesses
-                ),
-                self._too_long,
-            )
-            if not any(True for _ in table):
-                raise InputError(f"data.sft: all rows of {table.source} {self._too_long}")
-        for name, own in examples.items():
-            for each in own:
-                self._check_tasks(name, config.domains[name], each)
 
-    def _check_tasks(self, name: str, domain: DomainConfig, examples: Examples) -> None:
-        family, harnesses = examples.family, self._harnesses
+    def _longest_conversation(self, table: Table[Conversation]) -> int:
+        lengths = {
+            row: max(len(talk.segment(harness, self._codec, self._effort).tokens) for harness in self._harnesses)
+            for row, talk in table.numbered()
+        }
+        table.leave_out(lambda row, _: lengths[row] > self._window, self._too_long)
+        kept = [lengths[row] for row, _ in table.numbered()]
+        if not kept:
+            raise InputError(f"data.sft: all rows of {table.source} {self._too_long}")
+        return max(kept)
+
+    def _measure_tasks(self, domain: str, examples: Examples) -> Size:
+        harnesses = self._harnesses
         if not examples.tools:
             # With no tools, harnesses differ only in the length of their prompts.
             harnesses = [max(harnesses, key=self._prompt_length)]
-        turns, (cap, reply_cap), over_cap = itertools.cycle(harnesses), domain.caps(family.name), list[int]()
+        if examples.part.tables:
+            return _largest([self._measure_table(domain, examples, table, harnesses) for table in examples.part.tables])
+        family = examples.family
+        where = f"{examples.part.key}.levels"
+        tasks = [with_answer_format(task, self._config.answer_format) for task in examples.tasks]
+        try:
+            largest = _largest([self._size(where, family, task, harnesses) for task in tasks])
+        except TooLong as error:
+            raise InputError(f"{where}: {error}") from error
+        for key, cap, part in self._caps(domain, family):
+            # A built-in environment may be capped below its most careful solution, but not below its calls.
+            binding = is_custom(family) or (examples.tools and part == "reply")
+            if binding and getattr(largest, part) > cap:
+                raise InputError(
+                    f"{key}: is {cap}, and solving a {family.name} task takes {getattr(largest, part)} tokens. "
+                    "Raise it, or set it to null"
+                )
+        return largest
 
-        def try_task(where: str, task: Task, chosen: Sequence[Harness]) -> None:
-            for harness in chosen:
-                if (spent := self._spent(where, family, task, harness)) > cap:
-                    over_cap.append(spent)
-                if examples.tools and reply_cap and spent > reply_cap:
-                    raise InputError(
-                        f"domains.{name}.max_reply_tokens: is {reply_cap}, and calls count towards it. "
-                        f"Solving a {family.name} task takes {spent}"
-                    )
-
-        def is_too_long(table: TaskTable, row: int, task: Task) -> bool:
-            if task.env != family.name or (room > 0 and row >= _TASKS_TO_TRY and _size(task) <= room):
-                return False
+    def _measure_table(self, domain: str, examples: Examples, table: TaskTable, harnesses: list[Harness]) -> Size:
+        family = examples.family
+        caps = self._caps(domain, family)
+        frame = self._prompt_length(harnesses[0]) + len(self._effort.encode()) + _FRAMING
+        can_skip = family.name == Reasoning.name and not is_custom(family) and not harnesses[0].modules
+        turns = itertools.cycle(harnesses)
+        sizes: dict[int, Size] = {}
+        too_long = set()
+        for row, task in table.numbered():
+            if task.env != family.name:
+                continue
+            if can_skip and row >= TASKS_TO_TRY and self._surely_fits(task, frame, caps):
+                continue
             try:
-                try_task(f"{table.source}, row {row}", task, [next(turns)] if family.slow else harnesses)
+                chosen = [next(turns)] if family.slow else harnesses
+                sizes[row] = self._size(f"{table.source}, row {row}", family, task, chosen)
             except TooLong:
-                return True
-            return False
+                too_long.add(row)
+        largest = _largest([Size(frame + SHORT if can_skip else 0), *sizes.values()])
+        if too_long and examples.part.config.file is None:
+            # A file that is only scored loses no row. What does not fit is cut off, and scores 0.
+            return largest._replace(read=self._window)
+        table.leave_out(lambda row, _: row in too_long, self._too_long)
+        for key, cap, part in caps:
+            if cut := [row for row, size in sizes.items() if getattr(size, part) > cap]:
+                raise InputError(
+                    f"{key}: is {cap}, which would cut the answers that {len(cut)} of the {table.size} rows of "
+                    f"{table.source} give ({name_rows(cut)}). The longest takes {getattr(largest, part)} tokens. "
+                    "Raise it, or set it to null"
+                )
+        return largest
 
-        room = self._sure_room(family, harnesses[0])
-        for table in examples.part.tables:
-            table.leave_out(lambda row, task: is_too_long(table, row, task), self._too_long)  # noqa: B023
-        if not examples.part.tables:
-            where = f"{examples.part.key}.levels"
-            try:
-                for task in examples.tasks:
-                    try_task(where, task, harnesses)
-            except TooLong as error:
-                raise InputError(f"{where}: {error}") from error
-        if over_cap and (examples.part.tables or is_custom(family)):
-            words = "domains.%s.max_tokens is %d, and solving a task can take %d. A longer episode gets -1."
-            _log.warning(words, name, cap, max(over_cap))
+    def _caps(self, domain: str, family: Family) -> list[tuple[str, int, str]]:
+        """The caps that training would apply, each with its key and the part of a `Size` that it limits."""
+        config = self._config.domains[domain]
+        caps = zip(("max_tokens", "max_reply_tokens"), config.caps(family.name), ("written", "reply"), strict=True)
+        return [
+            (config.cap_key(domain, family.name, name), cap, part) for name, cap, part in caps if cap and self._training
+        ]
 
-    def _spent(self, where: str, family: Family, task: Task, harness: Harness) -> int:
-        """The tokens that the solver writes."""
+    def _surely_fits(self, task: Task, frame: int, caps: list[tuple[str, int, str]]) -> bool:
+        """No token is less than a byte, so most questions need never be encoded."""
+        prompt = len(task.prompt.encode())
+        solution = len("\n".join([task.data["answer"], *task.data["steps"]]).encode()) + _FRAMING
+        room = min(SHORT, *(cap for _, cap, _ in caps), self._window - frame - prompt)
+        return prompt <= SHORT and solution <= room
+
+    def _size(self, where: str, family: Family, task: Task, harnesses: Sequence[Harness]) -> Size:
+        return _largest([self._count(self._episode(where, family, task, harness)) for harness in harnesses])
+
+    def _episode(self, where: str, family: Family, task: Task, harness: Harness) -> list[Segment]:
         with blamed(where, TooLong) if is_custom(family) or harness.modules else contextlib.nullcontext():
             try:
                 if not can_solve(family, task):
-                    self._demonstrator.check_opening(family, task, harness, self._effort)
-                    return 0
-                segments = self._demonstrator.demonstrate(family, task, harness, self._effort, 1.0)
+                    return self._demonstrator.opening(family, task, harness, self._effort)
+                return self._demonstrator.demonstrate(family, task, harness, self._effort, 1.0)
             except TooLong:
                 raise
             except (Unfit, Unjudgeable) as error:
                 raise InputError(f"{where}: {error} (harness {harness.name})") from error
-        return sum(len(segment.sampled) for segment in segments)
+
+    def _count(self, segments: Sequence[Segment]) -> Size:
+        read = max(len(segment.tokens) - len(segment.sampled) for segment in segments)
+        written = sum(len(segment.sampled) for segment in segments)
+        return Size(read, written, sum(map(self._reply_length, segments)))
+
+    def _reply_length(self, segment: Segment) -> int:
+        length = 0
+        thinking = False
+        for token, written in zip(segment.tokens, segment.kinds, strict=True):
+            marker = self._codec.marker(token)
+            if marker in (THINK, END_THINK):
+                thinking = marker == THINK and self._can_think
+            elif written and not thinking and token not in self._codec.stop_ids:
+                length += 1
+        return length
 
     def _prompt_length(self, harness: Harness) -> int:
-        return len(self._codec.opening(Opening(f"{harness.prompt}\n\n{harness.instructions.text}", "")))
-
-    def _sure_room(self, family: Family, harness: Harness) -> int:
-        """A plain question of this many bytes fits, since no token is less than a byte. So most are never encoded."""
-        if family.name != "reasoning" or is_custom(family) or harness.modules:
-            return -1
-        try:
-            (frame,) = self._demonstrator.demonstrate(family, question_task("?", "0"), harness, self._effort, 1.0)
-        except TooLong:
-            return -1
-        return self._config.max_context - len(frame.tokens) - 16
+        return len(self._codec.opening(Opening(f"{harness.prompt}\n\n{harness.instructions.text}".strip(), "")))
 
 
-def _size(task: Task) -> int:
-    return len("\n".join(map(str, [task.prompt, task.data["answer"], *task.data["steps"]])).encode())
+def _largest(sizes: Sequence[Size]) -> Size:
+    return Size(*map(max, zip(*sizes, strict=True)))

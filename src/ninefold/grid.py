@@ -4,7 +4,7 @@ import logging
 import re
 from dataclasses import replace
 
-from ninefold.config import Config
+from ninefold.config import FILE_KEYS, Config
 from ninefold.errors import InputError
 from ninefold.rl.domain import ExpertConfig
 from ninefold.rl.policy.base import Base, from_pretrained
@@ -15,8 +15,13 @@ _log = logging.getLogger(__name__)
 
 def narrowed(config: Config) -> Config:
     """The config with only the cells that `grid` chooses, and an expert for each."""
-    domains, efforts = _chosen(config, "domains"), _chosen(config, "efforts")
-    for name in ("general", "agents", "coding"):
+    efforts = _chosen(config, "efforts")
+    domains = [name for name in _chosen(config, "domains") if _has_tasks(config, name)]
+    if not domains:
+        name = _chosen(config, "domains")[0]
+        key = f"data.{name}" if name in FILE_KEYS else f"domains.{name}.file"
+        raise InputError(f"{key}: name a file of tasks, or an environment with domains.{name}.env")
+    for name in FILE_KEYS:
         if getattr(config.data, name) is not None and name not in domains:
             raise InputError(f"data.{name}: there is no such domain in this run")
     for name in domains:
@@ -68,6 +73,12 @@ def _chosen(config: Config, key: str) -> list[str]:
     if odd := [name for name in names if not re.fullmatch(r"\w{1,40}", name)]:
         raise InputError(f"{key}.{odd[0]}: a name must be up to 40 letters, digits and underscores")
     return names
+
+
+def _has_tasks(config: Config, name: str) -> bool:
+    domain = config.domains[name]
+    given = getattr(config.data, name) if name in FILE_KEYS else None
+    return bool(domain.mix) or any(source is not None for source in (given, domain.env, domain.file, domain.held_out))
 
 
 def _expert(config: Config, domain: str, effort: str) -> ExpertConfig:

@@ -8,6 +8,8 @@ from pathlib import Path
 from ninefold.config import Config
 from ninefold.errors import InputError
 from ninefold.results import read_results, tokens_by_kind
+from ninefold.rl.stages.expert import JointConfig, joint_steps
+from ninefold.settings import known
 
 _log = logging.getLogger(__name__)
 
@@ -33,8 +35,8 @@ def matched(config: Config) -> Config:
 
 
 def _lengthened(config: Config, stage: str, factor: float) -> Config:
-    def more(count: int) -> int:
-        return max(1, round(count * factor))
+    def more(count: int | None) -> int:
+        return max(1, round(known(count) * factor))
 
     if stage == "mopd":
         return replace(config, mopd=replace(config.mopd, steps=more(config.mopd.steps)))
@@ -44,7 +46,7 @@ def _lengthened(config: Config, stage: str, factor: float) -> Config:
             config, trajectories=trajectories, warmup=replace(config.warmup, steps=more(config.warmup.steps))
         )
     if stage == "joint":
-        steps = sum(expert.steps for domain in config.domains.values() for expert in domain.experts.values())
+        steps = joint_steps(JointConfig(), config.domains)
         return replace(config, joint=replace(config.joint, steps=more(steps)))
     domains = {
         name: replace(domain, experts={e: replace(own, steps=more(own.steps)) for e, own in domain.experts.items()})

@@ -36,7 +36,7 @@ def run(plan: Plan) -> list[ResultRow]:
             _stages(plan, bench, recipe)
         together = partial(_train_chains_together, plan, cluster) if plan.placement.chains > 1 else None
         outcome = _stages(plan, bench, recipe, together)
-        rows = _rows(plan, outcome)
+        rows = _rows(plan, outcome, recipe.stalls)
         publish(plan.config, bench.tracker, recipe.store.used, rows, outcome.exported, outcome.experts)
     return rows
 
@@ -49,7 +49,7 @@ def _stages(
 ) -> _Outcome:
     stages, cells = plan.config.stages, bench.cells
     first, start = ("sft", recipe.sft()) if "sft" in stages else ("base", recipe.base())
-    budgets = {d: recipe.budgets(d, start) for d in bench.domains if "joint" in stages or plan.trains_experts(d)}
+    budgets = {d: recipe.budgets(d, start) for d in bench.domains if plan.measures_budgets(d)}
     if together:
         bench.dismiss()
         together(start, budgets)
@@ -79,16 +79,18 @@ def _stages(
         exams.append((name, exam))
     if exported:
         exams.append(("export", recipe.exam("export", exported, cells, served=True, side=True)))
-    return _Outcome(experts, exported, exams, {d: recipe.budgets(d, start, like) for d, like in budgets.items()})
+    return _Outcome(experts, exported, exams, {d: recipe.eval_budgets(d, start, like) for d, like in budgets.items()})
 
 
-def _rows(plan: Plan, outcome: _Outcome) -> list[ResultRow]:
+def _rows(plan: Plan, outcome: _Outcome, stalls: dict[str, str]) -> list[ResultRow]:
     budgets, rows = {domain: Budgets.load(artifact.path) for domain, artifact in outcome.budgets.items()}, []
     for model, artifact in outcome.exams:
         for exam in load_exams(artifact.path):
             tau = plan.config.domains[exam.domain].experts[exam.effort].tau
             limit = partial(budgets[exam.domain].limit, tau=tau) if exam.domain in budgets else None
-            rows.append(summarize(model, exam, plan.config.price, limit))
+            row = summarize(model, exam, plan.config.price, limit)
+            stall = stalls.get(f"expert-{exam.domain}-{exam.effort}" if model == "expert" else model)
+            rows.append(row | {"stalled": stall} if stall else row)
     return rows
 
 
@@ -98,13 +100,13 @@ def _train_chains_together(plan: Plan, cluster: Cluster, sft: Artifact, budgets:
     def train(domain: str) -> None:
         try:
             with plan.workbench(cluster) as bench:
-                Recipe(plan, bench).chain(domain, sft, budgets[domain])
+                Recipe(plan, bench).chain(domain, sft, budgets.get(domain))
         except Exception:
             interrupts.request()
             raise
 
     cluster.connect()
     with ThreadPoolExecutor(plan.placement.chains) as threads:
-        chains = [threads.submit(train, domain) for domain in budgets]
+        chains = [threads.submit(train, domain) for domain in plan.domains if plan.trains_experts(domain)]
     if errors := [error for chain in chains if (error := chain.exception())]:
         raise min(errors, key=lambda error: isinstance(error, interrupts.Interrupted))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ninefold.config import Config
 from ninefold.data import Data
+from ninefold.envs.agents.writing import Writing
 from ninefold.harnesses.rotation import Rotation
 from ninefold.rl.chat.types import Chat
 from ninefold.rl.cluster import Cluster
@@ -23,6 +24,7 @@ from ninefold.rl.rollout.worker import VllmWorker, Worker
 from ninefold.rl.stages.workbench import Cell, Workbench
 from ninefold.rl.tracking import Tracker
 from ninefold.rl.vllm.serving import Shelf
+from ninefold.settings import known
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ class Plan:
         cells = {(domain, effort) for effort in self.config.efforts}
         return "experts" in self.config.stages and not cells <= self.given.keys()
 
+    def measures_budgets(self, domain: str) -> bool:
+        """Whether b0 is needed. The judge limits a text's length by the same samples."""
+        trains = "joint" in self.config.stages or self.trains_experts(domain)
+        judged = self.judge is not None and Writing.name in self.domains[domain].source.families
+        return trains and (self.config.rl.budgets is not False or judged)
+
     @property
     def examined(self) -> PolicySpec:
         """How models are run in evaluation."""
@@ -63,16 +71,17 @@ class Plan:
                 stack.callback((shelf := Shelf(Path(config.run_dir, "stages", "served"), codec)).clear)
             if config.learner.ranks > 1:
                 team = Team(config.learner, cluster, placement.rank, self.spec.device, config.rollout.timeout)
-            known, worker = self.data.families, VllmWorker if shelf else Worker
+            families = self.data.families
+            worker = VllmWorker if shelf else Worker
             bench = Workbench(
                 config.seed,
                 Policy(self.spec),
                 codec,
-                Pool(config.rollout, cluster, placement.actor, codec, known, shelf, worker, self.rotation.modules),
+                Pool(config.rollout, cluster, placement.actor, codec, families, shelf, worker, self.rotation.modules),
                 self.rotation,
                 self.domains,
                 config.efforts,
-                config.max_context,
+                known(config.max_context),
                 config.probe,
                 Tracker(config.wandb, Path(config.run_dir), codec, asdict(config)),
                 self.judge,

@@ -8,16 +8,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ninefold import seeds
+from ninefold import seeds, sizing
 from ninefold.config import Config
+from ninefold.coverage import log_coverage
 from ninefold.data import Data, Sources
 from ninefold.envs.agents.writing import Writing
 from ninefold.envs.custom.family import is_custom
 from ninefold.errors import InputError
-from ninefold.fitting import Fitting, affordable, examples_of
+from ninefold.examples import Examples, affordable, examples_of
+from ninefold.fitting import Fitting
 from ninefold.grid import given_experts, narrowed
 from ninefold.harnesses.conversations import Conversation
 from ninefold.harnesses.demonstrations import Demonstrator, draw_briefs
+from ninefold.harnesses.loading import PLAIN
 from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec, train_tokenizer
 from ninefold.harnesses.tokens.segments import Segment
@@ -29,15 +32,13 @@ from ninefold.rl.domain import Domain
 from ninefold.rl.judging.judge import Judge
 from ninefold.rl.placement import Placement, gpus_for_ray, place
 from ninefold.rl.policy.base import Base, from_pretrained
-from ninefold.rl.policy.decoder import has_experts, is_hybrid, why_not_covered
+from ninefold.rl.policy.decoder import has_experts, why_not_covered
 from ninefold.rl.policy.hardware import choose_device, choose_precision
 from ninefold.rl.policy.lora import Lora
 from ninefold.rl.policy.model import PolicySpec, carried, check_supported, skeleton
 from ninefold.rl.policy.scratch import SCRATCH, from_scratch
-from ninefold.rl.rollout.cache import capacity
-from ninefold.rl.rollout.hybrid_cache import hybrid_capacity
 from ninefold.rl.vllm.client import Server
-from ninefold.settings import check_bounds
+from ninefold.settings import check_bounds, known
 from ninefold.targets import blamed
 
 _log = logging.getLogger(__name__)
@@ -47,42 +48,71 @@ _UNLIMITED = 1 << 30
 
 
 def prepare(config: Config, *, training: bool = True) -> Plan:
+    """Check a config, read its data, and work out the settings that it leaves unset."""
     check_bounds(config)
-    config = narrowed(config)
+    config = sizing.with_first_sizes(narrowed(config))
     _check_settings(config)
-    config = matched(config) if training else config
     device = choose_device(config.device)
     placement = _placement(config, device)
-    data = Data(config)
-    sources, examples = data.sources(), examples_of(data)
+    data = Data(config, training=training)
+    examples = examples_of(data)
     every = list(itertools.chain(*examples.values()))
+    with_tools = frozenset(each.family.name for each in every if each.tools)
     rotation = Rotation(config.harness, [each.tools for each in every])
     judged = any(each.family.name == Writing.name and not is_custom(each.family) for each in every)
     judge = Judge(connect(config.judge, "judge.", device), config.judge) if judged else None
     teacher = connect(config.teacher, "teacher.", device) if config.teacher.model or config.teacher.url else None
     if config.model in SCRATCH:
-        words, lines = {word for each in every for word in each.family.words}, data.text[:_TOKENIZER_CHARACTERS]
-        with blamed("envs") if config.envs or config.harness.modules else contextlib.nullcontext():
-            corpus = list(_corpus(config, sources.values(), data.conversations or (), rotation))
-        tokenizer = train_tokenizer(corpus, words, config.scratch.max_vocabulary, lines.splitlines(keepends=True))
-        seed = seeds.derive(config.seed, "weights")
-        base = from_scratch(config.model, config.scratch, tokenizer, config.max_context, seed)
+        base = _new_model(config, data, every, rotation)
     else:
-        base = from_pretrained(config.model)
+        base = from_pretrained(config.model, markers=bool(with_tools) or _needs_markers(config))
     if not config.harness.rotate:
         # Only now, so that a tokenizer from scratch knows the other harnesses' words, as a pretrained one would.
         rotation.fix(rotation.draw(seeds.stream(config.seed, "one harness")))
-    for url in config.rollout.vllm.urls:
-        Server(url, config.rollout.timeout).check(config.max_context, base.codec.vocabulary_size)
     lora = Lora(config.lora, base, config.model, seeds.derive(config.seed, "lora")) if config.lora.rank else None
     spec = policy_spec(config, base, device)
-    if config.max_context > (most := getattr(base.config, "max_position_embeddings", config.max_context)):
+    given = given_experts(config, base) if training else {}
+
+    window = sizing.widest_context(config, base)
+    most = sizing.model_context(base)
+    if most and window > most:
         raise InputError(f"max_context: the model takes at most {most} tokens")
-    Fitting(config, base.codec, rotation).check(data, examples)
-    domains, given = data.domains(), given_experts(config, base) if training else {}
+    measured = Fitting(config, base, rotation, window, training=training).check(data, examples)
+    config = sizing.with_lengths(config, base, measured, with_tools)
+    config = sizing.with_cache(config, spec)
+    _check_cache(config, spec)
+    for url in config.rollout.vllm.urls:
+        Server(url, config.rollout.timeout).check(known(config.max_context), base.codec.vocabulary_size)
     if training:
+        config = sizing.with_steps(config, data.sources(), sum(1 for _ in data.conversations or ()))
+        config = matched(sizing.with_rates(config, base))
+    domains = data.domains(config.domains, with_tools)
+    if training:
+        config = _without_idle_cold_start(config, data, domains)
         _check_stages(config, domains)
+        log_coverage(config, data, domains)
+    if config.model not in SCRATCH:
+        caps = ", ".join(f"{domain.max_tokens} in {name}" for name, domain in config.domains.items())
+        _log.info("max_context is %d, and max_tokens %s.", config.max_context, caps)
     return Plan(config, data, domains, rotation, base, spec, judge, teacher, placement, lora, given)
+
+
+def _new_model(config: Config, data: Data, examples: list[Examples], rotation: Rotation) -> Base:
+    """Random weights, with a tokenizer trained on the run's own text."""
+    words = {word for each in examples for word in each.family.words}
+    lines = data.text[:_TOKENIZER_CHARACTERS].splitlines(keepends=True)
+    sources = data.sources().values()
+    with blamed("envs") if config.envs or config.harness.modules else contextlib.nullcontext():
+        corpus = list(_corpus(config, sources, data.conversations or (), rotation))
+    tokenizer = train_tokenizer(corpus, words, config.scratch.max_vocabulary, lines)
+    seed = seeds.derive(config.seed, "weights")
+    return from_scratch(config.model, config.scratch, tokenizer, known(config.max_context), seed)
+
+
+def _needs_markers(config: Config) -> bool:
+    """Whether a run with no tools still adds tokens to the model. Plain RL leaves its vocabulary alone."""
+    has_given = any(expert.model for domain in config.domains.values() for expert in domain.experts.values())
+    return config.harness.train != [PLAIN] or "sft" in config.stages or has_given
 
 
 def policy_spec(config: Config, base: Base, device: str) -> PolicySpec:
@@ -118,22 +148,44 @@ def policy_spec(config: Config, base: Base, device: str) -> PolicySpec:
             raise InputError(f"{key}: needs a model on the fast path")
     if config.rollout.routing_replay and not (spec.fast_path and has_experts(base.config)):
         raise InputError("rollout.routing_replay: needs a model with experts, on the fast path")
-    if spec.fast_path:
-        megabytes = config.rollout.cache_megabytes
-        most, states = hybrid_capacity(spec, megabytes) if is_hybrid(base.config) else (capacity(spec, megabytes), 1)
-        if not states:
-            raise InputError("rollout.cache_megabytes: half of it must hold at least one KDA state")
-        if most < config.max_context:
-            raise InputError(f"rollout.cache_megabytes: holds {most} tokens, and max_context is {config.max_context}")
     return spec
 
 
+def _check_cache(config: Config, spec: PolicySpec) -> None:
+    if not spec.fast_path:
+        return
+    tokens, states = sizing.cache_size(spec, known(config.rollout.cache_megabytes))
+    if not states:
+        raise InputError("rollout.cache_megabytes: half of it must hold at least one KDA state")
+    if tokens < known(config.max_context):
+        raise InputError(f"rollout.cache_megabytes: holds {tokens} tokens, and max_context is {config.max_context}")
+
+
+def _has_cold_start(config: Config, domains: dict[str, Domain]) -> bool:
+    """Whether there is anything to imitate."""
+    sources = [domain.sft_source for domain in domains.values() if domain.config.sft_batch]
+    shown = any(next(source.draw(seeds.stream(), "train"), None) for source in sources)
+    return bool(shown or config.data.sft or config.teacher.model)
+
+
+def _without_idle_cold_start(config: Config, data: Data, domains: dict[str, Domain]) -> Config:
+    """A pretrained model whose data has only bare answers goes straight to RL."""
+    later = [stage for stage in config.stages if stage != "sft"]
+    if later == config.stages or not later or config.model in SCRATCH or _has_cold_start(config, domains):
+        return config
+    for domain in domains.values():
+        task = next(domain.source.draw(seeds.stream(), "train"))
+        if not data.withholds(data.families[task.env], task):
+            return config
+    _log.info("There is no cold start, since no task has a worked solution. data.bare_answers=true would make one.")
+    return replace(config, stages=later)
+
+
 def _check_stages(config: Config, domains: dict[str, Domain]) -> None:
-    shown = [d for d in domains.values() if d.config.sft_batch and next(d.sft_source.draw(seeds.stream(), "train"), 0)]
-    if "sft" in config.stages and not (config.data.sft or config.teacher.model or shown):
+    if "sft" in config.stages and not _has_cold_start(config, domains):
         raise InputError(
-            "data.sft: no domain has a solver and an sft_batch, so the cold start needs a file or a teacher; "
-            "or leave sft out of `stages`"
+            "data.sft: no domain has a solver and an sft_batch, so the cold start needs a file, a teacher or "
+            "data.bare_answers=true; or leave sft out of `stages`"
         )
     if "sft" not in config.stages:
         if config.data.sft or config.data.text or config.teacher.model:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from ninefold.results import ResultRow, headline_models
 
 _MEASURES = {
+    "cut_off": ("cut_off", ".3f"),
+    "unreadable": ("unreadable", ".3f"),
     "greedy_score": ("greedy", ".3f"),
     "loss": ("loss", ".3f"),
     "calls": ("calls", ".2f"),
@@ -17,16 +19,26 @@ _MEASURES = {
 
 
 def grid(rows: Sequence[ResultRow]) -> str:
-    """Domains down and efforts across; each cell has the models' scores, with their tokens in brackets."""
+    """Domains down and efforts across; each cell has the models' scores, with their tokens in brackets.
+
+    A model whose RL stage stalled has a star, and a line under the table says why.
+    """
     cells = {(row["domain"], row["model"], row["effort"]): row for row in rows if row["harness"] == "seen"}
     domains, efforts = (list(dict.fromkeys(row[key] for row in rows)) for key in ("domain", "effort"))
     lines, models = [["score (tokens)", "", *efforts]], headline_models(rows)
     for domain in domains:
         for model in models:
             own = [cells.get((domain, model, effort)) for effort in efforts]
-            shown = ["{score:.2f} ({tokens:.1f})".format(**row) if row else "-" for row in own]
-            lines.append([domain if model == models[0] else "", model, *shown])
-    return _aligned(lines)
+            lines.append([domain if model == models[0] else "", model, *map(_cell, own)])
+    notes = dict.fromkeys(f"* {row['stalled']}" for row in rows if "stalled" in row)
+    return "\n".join([_aligned(lines), *notes])
+
+
+def _cell(row: ResultRow | None) -> str:
+    if row is None:
+        return "-"
+    mark = "*" if "stalled" in row else ""
+    return f"{row['score']:.2f}{mark} ({row['tokens']:.1f})"
 
 
 def listing(rows: Sequence[ResultRow]) -> str:

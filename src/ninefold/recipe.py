@@ -1,9 +1,10 @@
 """Each stage, with exactly the settings and inputs whose change must redo it."""
 
 import gc
+import logging
 import shutil
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from ninefold.distill.average import run_average
 from ninefold.distill.mopd import run_mopd
 from ninefold.distill.teachers import Teachers
 from ninefold.distill.warmup import run_trajectories, run_warmup
+from ninefold.envs.types import Task
 from ninefold.evaluation import evaluate, save_exams
+from ninefold.harnesses.loading import PLAIN
 from ninefold.plan import Plan
 from ninefold.rl.budgets import Budgets
 from ninefold.rl.chat.connect import identity
@@ -25,22 +28,31 @@ from ninefold.rl.policy.export import describe_efforts, export
 from ninefold.rl.policy.hardware import return_freed_memory
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.stages.budgeting import run_budgets
-from ninefold.rl.stages.expert import Problems, joint_schedule, run_reinforcement, schedule
+from ninefold.rl.stages.expert import Problems, joint_problems, joint_schedule, run_reinforcement, schedule
 from ninefold.rl.stages.pretraining import run_pretraining
 from ninefold.rl.stages.sft import run_sft
+from ninefold.rl.stages.stalls import diagnose
 from ninefold.rl.stages.store import Artifact, Store
 from ninefold.rl.stages.teaching import read_episodes, run_teacher
 from ninefold.rl.stages.workbench import Cell, Workbench
+from ninefold.settings import known
+
+_log = logging.getLogger(__name__)
 
 
 class Recipe:
     def __init__(self, plan: Plan, bench: Workbench) -> None:
         self._plan, self._config, self._bench = plan, plan.config, bench
         config = plan.config
-        shared = [config.seed, plan.spec.quantize, config.max_context, config.efforts, config.harness]
+        shared: list[Any] = [config.seed, plan.spec.quantize, config.max_context, config.efforts, config.harness]
         shared += [plan.rotation.named, plan.lora and config.lora]
         shared += [target.identity for target in plan.rotation.modules.values()]
+        if config.harness.train == [PLAIN]:
+            # Only there may the model go without markers.
+            shared.append(plan.base.codec.vocabulary_size)
         self.store = Store(Path(config.run_dir), shared, Path(config.reuse) if config.reuse else None)
+        self.stalls: dict[str, str] = {}
+        """Why each RL stage that learnt nothing did so."""
         # Stages are asked for twice, first to count them, and a model's files are large.
         self._digest = cache(lambda path: digest_files(path.iterdir() if path.is_dir() else [path]))
 
@@ -91,28 +103,78 @@ class Recipe:
 
         return self.store.stage("sft", settings + [config.teacher.batch] * bool(taught), taught + pretrained, build)
 
-    def budgets(self, domain: str, sft: Artifact, like: Artifact | None = None) -> Artifact:
-        """For the RL pool; or, given that pool's budgets, for the held-out tasks, to report overruns on them."""
-        bench, config = self._bench, self._config
-        percentile = config.domains[domain].budget_percentile
-        own = config.budget if percentile is None else replace(config.budget, percentile=percentile)
+    def budgets(self, domain: str, sft: Artifact) -> Artifact:
+        """b0 for a domain's pool, or else for the problems of its first RL stage."""
+        config = self._config
+        if pool := self._pool_size(domain):
+            tasks = partial(self._bench.tasks, domain, "train", pool)
+            return self._measured(f"budgets-{domain}", domain, pool, tasks, sft)
+        spans = self._spans(domain)
+        first = next(iter(spans.values())) if spans else range(joint_problems(config.joint, config.rl, config.domains))
+        tasks = partial(self._bench.problems, domain, first)
+        return self._measured(f"budgets-{domain}", domain, [first.start, first.stop], tasks, sft)
+
+    def eval_budgets(self, domain: str, sft: Artifact, like: Artifact) -> Artifact:
+        """b0 for the held-out tasks, to report overruns on them."""
+        count = self._config.eval.tasks
+        tasks = partial(self._bench.tasks, domain, "held_out", count)
+        return self._measured(f"eval-budgets-{domain}", domain, count, tasks, sft, like)
+
+    def _more_budgets(self, stage: str, domain: str, span: range, sft: Artifact, like: Artifact) -> Artifact:
+        """`like`, with b0 for a later stage's problems. So a change to that stage's steps redoes no earlier one."""
+        if self._pool_size(domain):
+            return like
+        tasks = partial(self._bench.problems, domain, span)
+        return self._measured(f"budgets-{domain}-{stage}", domain, [span.start, span.stop], tasks, sft, like)
+
+    def _measured(
+        self,
+        name: str,
+        domain: str,
+        which: object,
+        tasks: Callable[[], list[Task]],
+        sft: Artifact,
+        like: Artifact | None = None,
+    ) -> Artifact:
+        """A stage that measures b0. `which` stands for `tasks` among its settings."""
+        percentile = self._config.domains[domain].budget_percentile
+        own = self._config.budget if percentile is None else replace(self._config.budget, percentile=percentile)
 
         def build(folder: Path) -> None:
-            tasks = bench.tasks(domain, "held_out" if like else "train", count)
-            run_budgets(bench, own, domain, tasks, _model(sft), Budgets.load(like.path) if like else None, folder)
+            known_already = Budgets.load(like.path) if like else None
+            run_budgets(self._bench, own, domain, tasks(), _model(sft), known_already, folder)
 
-        count = config.eval.tasks if like else config.budget.tasks
-        name, inputs = (f"eval-budgets-{domain}", [sft, like]) if like else (f"budgets-{domain}", [sft])
-        return self.store.stage(name, [own, count, self._tasks([domain])], inputs, build)
+        return self.store.stage(name, [own, which, self._tasks([domain])], [sft, like] if like else [sft], build)
 
-    def chain(self, domain: str, start: Artifact, budgets: Artifact | None) -> dict[Cell, Artifact]:
-        """Without `experts` in `stages`, it has only those that were given."""
+    def _pool_size(self, domain: str) -> int | None:
+        """Only generated tasks are limited to a pool. RL draws on every row of a file."""
+        return None if self._bench.domains[domain].file_key else self._config.budget.tasks
+
+    def _spans(self, domain: str) -> dict[Cell, range]:
+        """Each trained expert's stretch of the domain's problems. It begins where the one before ended."""
+        spans = {}
+        start = 0
+        for effort, expert in self._config.domains[domain].experts.items():
+            if self._plan.trains_experts(domain) and (domain, effort) not in self._plan.given:
+                spans[domain, effort] = range(start, start + known(expert.steps) * self._config.rl.prompts)
+                start = spans[domain, effort].stop
+        return spans
+
+    def chain(self, domain: str, sft: Artifact, budgets: Artifact | None) -> dict[Cell, Artifact]:
+        """A domain's experts, each starting from the one before. Without `experts` in `stages`, only the given ones."""
         experts = {}
-        for cell in ((domain, effort) for effort in self._bench.efforts):
+        spans = self._spans(domain)
+        start = sft
+        for effort in self._bench.efforts:
+            cell = domain, effort
             if cell in self._plan.given:
                 start = experts[cell] = self.given(cell)
-            elif budgets and self._plan.trains_experts(domain):
-                start = experts[cell] = self.expert(cell, start, budgets)
+            elif cell in spans:
+                if budgets and spans[cell].start:
+                    budgets = self._more_budgets(effort, domain, spans[cell], sft, budgets)
+                taus = {cell: schedule(self._bench, cell)}
+                own = {domain: budgets} if budgets else {}
+                start = experts[cell] = self._reinforced(f"expert-{domain}-{effort}", taus, spans[cell], start, own)
         return experts
 
     def given(self, cell: Cell) -> Artifact:
@@ -123,27 +185,40 @@ class Recipe:
 
         return self.store.stage("-".join(("expert", *cell)), self._identity(own), [], build)
 
-    def expert(self, cell: Cell, start: Artifact, budgets: Artifact) -> Artifact:
-        taus = {cell: schedule(self._bench, cell)}
-        return self._reinforced("-".join(("expert", *cell)), taus, start, {cell[0]: budgets})
-
-    def joint(self, start: Artifact, budgets: Mapping[str, Artifact]) -> Artifact:
-        return self._reinforced("joint", joint_schedule(self._bench, self._config.joint), start, budgets)
+    def joint(self, sft: Artifact, budgets: Mapping[str, Artifact]) -> Artifact:
+        config = self._config
+        span = range(joint_problems(config.joint, config.rl, config.domains))
+        budgets = {domain: self._more_budgets("joint", domain, span, sft, like) for domain, like in budgets.items()}
+        return self._reinforced("joint", joint_schedule(self._bench, config.joint), span, sft, budgets)
 
     def _reinforced(
-        self, name: str, taus: Mapping[Cell, list[float]], start: Artifact, budgets: Mapping[str, Artifact]
+        self, name: str, taus: Mapping[Cell, list[float]], span: range, start: Artifact, budgets: Mapping[str, Artifact]
     ) -> Artifact:
+        """An RL stage. In each domain it draws from the pool, or else takes this `span` of the problems."""
         bench, config = self._bench, self._config
+        domains = list(dict.fromkeys(domain for domain, _ in taus))
+
+        def problems(domain: str) -> Problems:
+            own = Budgets.load(budgets[domain].path) if domain in budgets else None
+            if pool := self._pool_size(domain):
+                return Problems(bench.tasks(domain, "train", pool), own)
+            return Problems(bench.problems(domain, span), own, in_order=True)
 
         def build(folder: Path) -> None:
-            pools = {
-                domain: Problems(bench.tasks(domain, "train", config.budget.tasks), Budgets.load(own.path))
-                for domain, own in budgets.items()
-            }
+            pools = {domain: problems(domain) for domain in domains}
             run_reinforcement(bench, config.rl, name, pools, taus, _model(start), folder)
 
-        settings = [config.rl, config.rollout.routing_replay, list(taus.values()), self._tasks(list(budgets))]
-        return self.store.stage(name, settings, [start, *budgets.values()], build)
+        # `taus` has the stage's length.
+        rl = {key: value for key, value in asdict(config.rl).items() if key != "steps"}
+        settings = [rl, config.rollout.routing_replay, list(taus.values()), self._tasks(domains)]
+        if not (budgets and all(map(self._pool_size, domains))):
+            settings.append([self._pool_size(domain) or span.start for domain in domains])
+        stage = self.store.stage(name, settings, [start, *budgets.values()], build)
+        domain, effort = list(taus)[-1]
+        if stall := diagnose(stage.path, bench.domains[domain], effort):
+            self.stalls[name] = f"{name} {stall}"
+            _log.warning("%s", self.stalls[name])
+        return stage
 
     def average(self, experts: list[Artifact]) -> Artifact:
         return self.store.stage("average", [], experts, partial(run_average, self._bench, list(map(_model, experts))))
@@ -188,7 +263,7 @@ class Recipe:
         experts: dict[Cell, Artifact] | None = None,
         *,
         served: bool = False,
-        **options: bool,
+        **options: Any,
     ) -> Artifact:
         """`served` runs the weights as transformers will: as they are stored, with no activation rounding."""
         config, folders = self._config, {cell: _model(expert) for cell, expert in (experts or {}).items()}

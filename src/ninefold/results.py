@@ -15,6 +15,16 @@ from ninefold.settings import setting
 FORMAT = 1
 ResultRow = dict[str, Any]
 _MERGED = ("student", "warmup", "average", "joint")
+_AVERAGED = (
+    "tokens",
+    "unreadable",
+    "input_tokens",
+    "cached_tokens",
+    "output_tokens",
+    "calls",
+    "malformed_calls",
+    "repeated_calls",
+)
 
 
 @dataclass
@@ -42,6 +52,8 @@ class Attempt(NamedTuple):
     calls: int
     malformed_calls: int
     repeated_calls: int
+    unreadable: bool | None = None
+    """None where it was not recorded."""
 
 
 @dataclass
@@ -70,7 +82,8 @@ def summarize(
     row: ResultRow = {"model": model, "domain": exam.domain, "effort": exam.effort, "harness": exam.harness}
     row |= _scored(tasks) | {"over_budget": _mean(tasks, overran)}
     row["score_in_budget"] = _mean(tasks, lambda attempt: 0 if overran(attempt) else attempt.score)
-    for key in ("tokens", *Attempt._fields[Attempt._fields.index("input_tokens") :]):
+    row["cut_off"] = _mean(tasks, lambda attempt: not attempt.finished)
+    for key in (key for key in _AVERAGED if getattr(exam.sampled[0], key) is not None):
         row[key] = _mean(tasks, lambda attempt: getattr(attempt, key))  # noqa: B023
     if any(vars(price).values()):
         row["cost"] = sum(row[f"{kind}_tokens"] * each for kind, each in vars(price).items()) / 1e6

@@ -3,9 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from ninefold.errors import InputError
+
+T = TypeVar("T")
 
 
 def setting(
@@ -14,13 +16,19 @@ def setting(
     least: float | None = None,
     above: float | None = None,
     most: float | None = None,
-    among: Collection[str] | None = None,
+    among: Collection[object] | None = None,
 ) -> Any:
     """A dataclass field. On a list, the bounds apply to each item."""
     bounds = {"least": least, "above": above, "most": most, "among": among}
     if isinstance(default, list):
         return dataclasses.field(default_factory=default.copy, metadata=bounds)
     return dataclasses.field(default=default, metadata=bounds)
+
+
+def known(value: T | None) -> T:
+    """A setting that may be left unset, after the checks before a run have worked it out."""
+    assert value is not None
+    return value
 
 
 def check_bounds(config: Any, prefix: str = "") -> None:
@@ -40,7 +48,8 @@ def check_bounds(config: Any, prefix: str = "") -> None:
 
 def _broken_bound(value: Any, bounds: Mapping[str, Any]) -> str | None:
     if bounds["among"] is not None:
-        return None if isinstance(value, str) and value in bounds["among"] else f"one of {', '.join(bounds['among'])}"
+        choices = ", ".join(str(choice).lower() for choice in bounds["among"])
+        return None if isinstance(value, str | bool) and value in bounds["among"] else f"one of {choices}"
     if not isinstance(value, int | float) or not math.isfinite(value):
         return "a finite number"
     if bounds["least"] is not None and value < bounds["least"]:

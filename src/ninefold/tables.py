@@ -36,8 +36,12 @@ class Table(Generic[T]):
             self.warn(numbers, f"{reason}, so left out")
 
     def warn(self, numbers: Sequence[int], fact: str) -> None:
-        named = ", ".join(map(str, numbers[:_ROWS_NAMED])) + ", ..." * (len(numbers) > _ROWS_NAMED)
-        _log.warning("%s: %d of %d rows %s (row %s)", self.source, len(numbers), len(self._rows), fact, named)
+        _log.warning("%s: %d of %d rows %s (%s)", self.source, len(numbers), self.size, fact, name_rows(numbers))
+
+    @property
+    def size(self) -> int:
+        """How many rows were read, including those left out since."""
+        return len(self._rows)
 
     def digest(self) -> str:
         """Of what was read, so that saving a file another way redoes nothing."""
@@ -65,6 +69,12 @@ class TaskTable(Table[Task]):
         return super().digest() + digest_files(
             [*files, *Path(self.source).rglob("*")] if is_harbor(self.source) else files
         )
+
+
+def name_rows(numbers: Sequence[int]) -> str:
+    """The first few row numbers, for a message."""
+    more = ", ..." if len(numbers) > _ROWS_NAMED else ""
+    return f"row {', '.join(map(str, numbers[:_ROWS_NAMED]))}{more}"
 
 
 def count_repeats(table: Table[T], key: Callable[[T], object]) -> None:
