@@ -25,7 +25,7 @@ _EXAMS = {"functions": EvalConfig(192, loss_tasks=64), "questions": EvalConfig(1
 
 
 def rows(quant: str, options: argparse.Namespace) -> list[ResultRow]:
-    common: dict[str, Any] = {"max_tokens": 256, "experts": {EFFORT: ExpertConfig()}}
+    common: dict[str, Any] = {"experts": {EFFORT: ExpertConfig()}}
     config = cold_start(
         options.folder / ("qat" if quant == "mxfp4" else "plain"),
         options.seed,
@@ -35,7 +35,9 @@ def rows(quant: str, options: argparse.Namespace) -> list[ResultRow]:
         max_context=512,
         micro_batch_tokens=1024,
         domains={
-            "functions": DomainConfig("function", levels=[3], sft_levels=[1, 2, 3], sft_batch=3, **common),
+            "functions": DomainConfig(
+                "function", levels=[3], sft_levels=[1, 2, 3], sft_batch=3, max_tokens=256, **common
+            ),
             "questions": DomainConfig(file=options.questions, sft_batch=2, **common),
         },
         stages=["sft"],

@@ -17,7 +17,8 @@ def measure(path: Path, rows: int) -> dict[str, float]:
     with path.open("w") as file:
         for n in range(rows):
             print(json.dumps({"question": QUESTION.format(n=n), "answer": f"{STEPS}#### {n}"}), file=file)
-    words = ["check", "experiment=smoke", "grid.domains=[general]", "max_context=1024", f"data.general={path}"]
+    words = ["check", "experiment=smoke", "grid.domains=[general]", "max_context=2048", f"data.general={path}"]
+    words += ["domains.general.max_tokens=null", "domains.general.max_reply_tokens=null"]
     process = subprocess.Popen([sys.executable, "-m", "ninefold", *words], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:

@@ -8,16 +8,10 @@ import sys
 import ninefold
 
 rows = ninefold.run(
-    "experiment=small",
+    "experiment=rl",
     "name=csv",
+    "model=HuggingFaceTB/SmolLM2-135M-Instruct",
     f"data.general={sys.argv[1]!r}",
-    "grid.domains=[general]",
-    "grid.efforts=[max]",
-    "stages=[experts]",
-    # With no cold start the model works in its reply, so the budget counts that, and nothing else limits it.
-    "domains.general.counts=all",
-    "domains.general.max_reply_tokens=null",
-    "quant=none",
     *sys.argv[2:],
 )
 for row in rows:

@@ -24,7 +24,7 @@ QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(3
         ("rl.samples=1", "rl.samples: must be at least 2"),
         ("rl.optim.lr=nan", "rl.optim.lr"),
         ("quant=int4", "quant: must be one of mxfp4, after, none"),
-        ("experiment=huge", "choose from gpu, gpu_cluster, small, smoke, tiny"),
+        ("experiment=huge", "choose from full, gpu, gpu_cluster, rl, small, smoke, tiny"),
         ("model=no/such-model", "model: 'no/such-model'"),
         ("model=.", "model: . has no .safetensors"),
         ("data.general=absent.jsonl", "data.general"),
@@ -107,7 +107,7 @@ def test_a_domain_or_a_part_of_its_mix_can_be_added_on_the_command_line(ninefold
     assert domains["maths"]["experts"]["max"]["tau"] == 3
 
 
-@pytest.mark.parametrize("experiment", ["smoke", "tiny", "small"])
+@pytest.mark.parametrize("experiment", ["smoke", "tiny", "small", "full"])
 def test_every_experiment_is_valid(ninefold, experiment):
     assert ninefold("check", f"experiment={experiment}", "model=tiny_moe")[0] == 0
 

@@ -50,10 +50,11 @@ def test_an_environment_and_a_harness_module_reach_the_actors(tmp_path):
 
 
 def test_rl_on_a_csv(smoke, tmp_path):
-    words = [EXAMPLES / "questions.csv", f"model={smoke[0] / 'export'}", *CUT, *ONE_STEP]
+    words = [EXAMPLES / "questions.csv", f"model={smoke[0] / 'export'}", "rl.steps=1", "eval.tasks=4"]
+    words += ["domains.general.max_tokens=16", "wandb.mode=disabled"]
     lines = example("rl_on_a_csv.py", *words, cwd=tmp_path).splitlines()
     assert [line.partition(":")[0] for line in lines] == ["base", "expert", "export"]
-    assert stages(tmp_path / "runs/csv-0")[:4] == ["base", "budgets-general", "expert-general-max", "export"]
+    assert stages(tmp_path / "runs/csv-0")[:3] == ["base", "expert-general-max", "export"]
 
 
 def test_merging_two_checkpoints(smoke, tmp_path):

@@ -28,7 +28,7 @@ def test_results_have_a_row_for_every_model_and_cell(smoke):
 
 
 def test_standard_output_is_the_table_and_progress_goes_to_standard_error(smoke):
-    lines = smoke[1].stdout.splitlines()
+    lines = [line for line in smoke[1].stdout.splitlines() if not line.startswith("* ")]
     assert lines[0].split()[-3:] == ["max", "high", "low"]
     assert [line.split()[-7] for line in lines[1:]] == ["sft", "expert", "student"] * 3
     assert "[41/41]" in smoke[1].stderr
@@ -152,7 +152,7 @@ def test_a_mix_goes_through_every_stage_with_a_judge_and_a_teacher(tmp_path, end
 
 
 def test_eval_scores_the_export(smoke, tmp_path):
-    words = [f"model={smoke[0] / 'export'}", "eval.samples=2", "price.output=2", "rollout.actors=1"]
+    words = [f"model={smoke[0] / 'export'}", "eval.samples=2", "price.output=2", "quant=mxfp4", "rollout.actors=1"]
     done = command("eval", "experiment=smoke", *words, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     printed = {tuple(words[:3]): float(words[-2]) for words in map(str.split, done.stdout.splitlines()[1:])}
