@@ -12,6 +12,7 @@ from ninefold.envs.coding.autonomous.ledger import Ledger
 from ninefold.envs.coding.functions import Functions
 from ninefold.envs.coding.harbor import Harbor
 from ninefold.envs.coding.kernels.family import Kernels
+from ninefold.envs.coding.programs import Programs
 from ninefold.envs.coding.repair import Repair, RepairConfig
 from ninefold.envs.coding.repository import Repository
 from ninefold.envs.coding.web.family import Web
@@ -36,7 +37,7 @@ def families(
     shells = Shells(config)
     every: list[Family] = [Reasoning(), WordProblems(), Research(), Analysis(), Gym(gym or GymConfig(), shells)]
     every += [Relay(relay or RelayConfig()), *map(Scenarios, DEPARTMENTS), Writing()]
-    every += [Repair(repair or RepairConfig()), Functions(shells), Repository(shells), Harbor(shells)]
+    every += [Repair(repair or RepairConfig()), Functions(shells), Programs(shells), Repository(shells), Harbor(shells)]
     every += [BlackBox(shells), Ledger(shells), Factor(shells), Web()]
     every += [Kernels("kernel", "cpu"), Kernels("cuda_kernel", "cuda")]
     return customized({family.name: family for family in every}, custom or {})

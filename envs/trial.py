@@ -6,11 +6,19 @@ import json
 from ninefold.envs.types import Answer, Call, Environment, Family, Snapshot, Task
 
 
-def rehearse(family: Family, task: Task, *, solved: bool = True, pausing: bool = False) -> None:
+def rehearse(family: Family, task: Task, *, solved: bool | None = None, pausing: bool = False) -> None:
     """Raises ValueError unless doing nothing fails and, if it is to be `solved`, the solver passes.
 
     `pausing` moves the episode to a new environment after every call, by way of JSON, as a partial rollout does.
+
+    Left unsaid, `solved` is true, except for a family with `check_data`. Its tasks need no solution, and take too long
+    to run for every row of a file, so only their data is checked.
     """
+    if solved is None:
+        if hasattr(family, "check_data"):
+            family.check_data(task)
+            return
+        solved = True
     with contextlib.ExitStack() as stack:
 
         def opened(snapshot: Snapshot | None = None) -> Environment:

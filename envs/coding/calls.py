@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ninefold.envs.coding.packing import PACKING
 from ninefold.envs.sandboxes.base import Limits, Result
 from ninefold.envs.sandboxes.embedded import Embedded
 from ninefold.envs.sandboxes.shells import Shells
@@ -44,10 +45,15 @@ class Failed(Exception):
     """The code gave no result. The message says why."""
 
 
-def call(shells: Shells, source: str, name: str, calls: Sequence[Arguments]) -> list[Any]:
+def call(shells: Shells, source: str, name: str, calls: Sequence[Arguments], *, packed: bool = False) -> list[Any]:
+    """The function's result for each call. With `packed`, arguments and results are in the form of `PACKING`."""
     if len(source) > MAX_SOURCE_CHARACTERS:
         raise Failed(f"it is over {MAX_SOURCE_CHARACTERS} characters")
-    driver = f"{PRELUDE}\n_report([_plain({name}(*_args, **_keywords)) for _args, _keywords in {list(calls)!r}])\n"
+    if packed:
+        results = f"[_pack({name}(*_args, **_keywords)) for _args, _keywords in _unpack({list(calls)!r})]"
+    else:
+        results = f"[_plain({name}(*_args, **_keywords)) for _args, _keywords in {list(calls)!r}]"
+    driver = f"{PRELUDE}{PACKING if packed else ''}\n_report({results})\n"
     files = {"solution.py": source, "main.py": f"from solution import {name}\n{driver}"}
     return one_each(run(shells, f"{source}\n{driver}", builds_sets(source), files), len(calls))
 

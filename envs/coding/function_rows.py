@@ -1,20 +1,26 @@
-"""Function tasks from rows in HumanEval's and MBPP's layouts."""
+"""Coding tasks from rows. Functions, in HumanEval's and MBPP's layouts, are read here."""
 
 import ast
 from typing import Any
 
 from ninefold.envs.coding.functions import Functions, completion_task
+from ninefold.envs.coding.program_rows import program_task
 from ninefold.envs.reading.values import nested, text_field
 from ninefold.envs.types import Task, key_of
 
 
 def coding_task(row: dict[str, Any]) -> Task | None:
     """The row's coding task, or None if it is in no coding layout."""
+    if row.get("plus_input") is not None:
+        raise ValueError(
+            "`plus_input` holds inputs with no expected results; use the layout of evalplus/humanevalplus or "
+            "evalplus/mbppplus on the hub, which has those tests in `test`"
+        )
     if row.get("entry_point") is not None:
         return from_humaneval(row)
     if row.get("test_list") is not None:
         return from_mbpp(row)
-    return None
+    return program_task(row)
 
 
 def from_humaneval(row: dict[str, Any]) -> Task:
@@ -33,10 +39,19 @@ def from_mbpp(row: dict[str, Any]) -> Task:
     called = [node.id for node in ast.walk(first) if isinstance(node, ast.Name) and node.id in defined]
     if not called:
         raise ValueError("the first of `test_list` must call a function that `code` defines")
-    tests = "\n".join([*imports, *_lines(row, "test_setup_code"), *asserts, *harder])
+    tests = "\n".join([*imports, *_lines(row, "test_setup_code"), *asserts, *harder, *_plus_tests(row, called[0])])
     prompt = f"{text}\nReply with the code. It must pass tests such as this one:\n\n```python\n{asserts[0]}\n```"
     data = {"name": called[0], "preamble": "", "solution": code, "tests": tests}
     return Task(Functions.name, key_of(text), prompt, data)
+
+
+def _plus_tests(row: dict[str, Any], name: str) -> list[str]:
+    """MBPP+ has its further tests as a script in `test`. Some copies wrap them in HumanEval's `check`."""
+    if not row.get("test"):
+        return []
+    script = "\n".join(_lines(row, "test"))
+    defined = {node.name for node in _parse(script, "test").body if isinstance(node, ast.FunctionDef)}
+    return [script, f"check({name})"] if "check" in defined and name != "check" else [script]
 
 
 def _lines(row: dict[str, Any], key: str) -> list[str]:

@@ -8,20 +8,27 @@ import functools
 import random
 import re
 import textwrap
+from dataclasses import replace
 
-from ninefold.envs.coding import calls, steps
+from ninefold.envs.coding import calls, replies, steps
+from ninefold.envs.coding.packing import PACKING
 from ninefold.envs.general.reasoning import AnswerSheet
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.types import Answer, Snapshot, Solution, Task, Unjudgeable, Verdict
 
-_FENCED = re.compile(r"^([ \t]*)```\w*[ \t]*\r?\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 _FUTURE = re.compile(r"^from __future__ .*\n", re.MULTILINE)
+_NEEDS_THE_OBJECTS = (
+    "its tests need more than a copy of each result, such as changed arguments or a class of the solution's own"
+)
 _RECORD = """
 _calls, _open = [], []
 
 def _stand_in(*args, **keywords):
     if not _open:
-        _calls.append(_plain((args, keywords)))
+        _calls.append(_pack((args, keywords)))
+        # Packing uses up an iterator, so the reference gets the copy that a candidate would.
+        if "'iterator'" in repr(_calls[-1]):
+            args, keywords = _unpack(_calls[-1])
     _open.append(0)
     result = _reference(*args, **keywords)
     _open.pop()
@@ -30,8 +37,9 @@ def _stand_in(*args, **keywords):
 _REPLAY = """
 def _stand_in(*args, **keywords):
     arguments, result = _calls.pop(0)
-    assert _plain((args, keywords)) == arguments
-    return result
+    given = _pack((args, keywords))
+    assert given == arguments or repr(given) == repr(arguments)  # nan equals nothing.
+    return _unpack(result)
 """
 
 
@@ -61,14 +69,22 @@ class Functions:
         return AnswerSheet()
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        name, reply = task.data["name"], snapshot["reply"]
+        reply = snapshot["reply"]
         if len(reply) > calls.MAX_SOURCE_CHARACTERS:
             return Verdict(0.0, f"the reply is over {calls.MAX_SOURCE_CHARACTERS} characters")
+        # A reply with no code is tested too: that is how a task which the bare stub passes is found out.
+        verdict = self._test(task, reply)
+        if verdict.passed or replies.python_blocks(reply):
+            return verdict
+        return replace(verdict, reason="the reply has no Python code", unreadable=True)
+
+    def _test(self, task: Task, reply: str) -> Verdict:
+        name = task.data["name"]
         source = source_of(reply, name, task.data["preamble"])
         with_sets = calls.builds_sets(f"{task.data['solution']}\n{task.data['tests']}")
         made = _recorded(self._shells, _test_program(task, _RECORD), with_sets)
         try:
-            results = calls.call(self._shells, source, name, made)
+            results = calls.call(self._shells, source, name, made, packed=True)
         except calls.Failed as failure:
             return Verdict(0.0, str(failure))
         replay = _test_program(task, f"_calls = {list(zip(made, results, strict=True))!r}{_REPLAY}")
@@ -77,11 +93,12 @@ class Functions:
         except calls.Failed:
             if calls.builds_sets(source) and (missing := self._shells.missing()):
                 raise Unjudgeable(f"the result may depend on the order of a set, and {missing}") from None
-            return Verdict(0.0, "a test fails")
+            is_reference = reply == replies.fenced(task.data["solution"])
+            return Verdict(0.0, _NEEDS_THE_OBJECTS if is_reference else "a test fails")
         return Verdict(1.0, "the tests pass")
 
     def solve(self, task: Task, care: float) -> Solution:
-        yield Answer(f"```python\n{task.data['solution'].strip()}\n```")
+        yield Answer(replies.fenced(task.data["solution"]))
 
 
 def completion_task(name: str, stub: str, body: str, tests: str, key: str | None = None, level: int = 1) -> Task:
@@ -96,7 +113,7 @@ def source_of(reply: str, name: str, preamble: str) -> str:
 
     Failing that, the first block or the whole reply is the function's body.
     """
-    blocks = [re.sub(f"(?m)^{margin}", "", block) for margin, block in _FENCED.findall(reply)] or [reply]
+    blocks = [block.code for block in replies.fenced_blocks(reply)] or [reply]
     if defining := [index for index, block in enumerate(blocks) if re.search(rf"\bdef {name}\s*\(", block)]:
         helpers = [block for block in blocks[: defining[-1]] if re.match(r"\s*(def|class|import|from)\b", block)]
         code = "\n".join([*helpers, blocks[defining[-1]]])
@@ -109,7 +126,7 @@ def _test_program(task: Task, stand_in: str) -> str:
     """The reference stays in it for the sake of its helpers, which tests may use."""
     name, solution, tests = (task.data[key] for key in ("name", "solution", "tests"))
     swap = f"_reference, {name} = {name}, _stand_in\nimport random as _random\n_random.seed(0)"
-    return "\n".join([solution, calls.PRELUDE, stand_in, swap, tests, "_report(_calls)"])
+    return "\n".join([solution, calls.PRELUDE, PACKING, stand_in, swap, tests, "_report(_calls)"])
 
 
 @functools.lru_cache(maxsize=4096)

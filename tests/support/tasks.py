@@ -10,7 +10,7 @@ from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Answer
 from ninefold.errors import InputError
 
-GENERATED = [name for name in FAMILIES if name not in ("harbor", "cuda_kernel")]
+GENERATED = [name for name in FAMILIES if name not in ("harbor", "program", "cuda_kernel")]
 TINY = ["reasoning", "relay", "repair"]
 EMBEDDED = [*TINY, "word_problem", "research", "analysis", "gym", "hr", "legal", "finance", "writing"]
 

@@ -112,3 +112,69 @@ def test_without_a_shell_what_needs_one_is_reported_and_what_is_wrong_is_wrong(n
 def test_a_row_that_cannot_be_a_task_is_named(tmp_path, change, complaint):
     with pytest.raises(InputError, match=rf"row 1\): .*{complaint}"):
         read_tasks(write_jsonl(tmp_path / "t.jsonl", [ROW, ROW | change]))
+
+
+def mbpp(expression, *tests):
+    imports = "import collections, datetime, decimal, fractions, re\n"
+    return {"prompt": "Write f.", "code": f"{imports}def f(x):\n    return {expression}", "test_list": list(tests)}
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "test"),
+    [
+        ("re.search('a+', x)", "re.search('.', x)", "f('baa') and not f('b')"),
+        ("re.search('a+', x)", "re.search('a', x)", "f('baa').group() == 'aa'"),
+        ("collections.Counter(x)", "dict.fromkeys(x, 1)", "f('aab').most_common(1) == [('a', 2)]"),
+        ("collections.defaultdict(int, a=x)", "{}", "f(1) == {'a': 1}"),
+        ("collections.deque(x)", "x", "f([1]) == collections.deque([1])"),
+        ("x * 1j", "x", "f(2 + 1j) == -1 + 2j"),
+        ("{frozenset(x)}", "{tuple(x)}", "f([1, 2]) == {frozenset([2, 1])}"),
+        ("(2 * n for n in x)", "x", "list(f(iter([1, 2]))) == [2, 4]"),
+        ("range(x)", "range(1, x)", "f(3) == range(3)"),
+        ("fractions.Fraction(1, x), decimal.Decimal(x)", "1 / x, x", "f(3) == (fractions.Fraction(1, 3), 3)"),
+        ("x + datetime.timedelta(1)", "x", "f(datetime.date(2020, 1, 31)).month == 2"),
+    ],
+)
+def test_the_standard_librarys_values_pass_between_a_function_and_its_tests(right, wrong, test):
+    require("repository")
+    row = mbpp(right, f"assert {test}")
+    task = task_from_row(row)  # Refused unless its own solution passes.
+    assert FAMILIES["function"].verify(task, {"reply": mbpp(wrong)["code"]}).score == 0
+
+
+def test_a_truth_value_serves_where_the_reference_gives_a_match():
+    require("repository")
+    assert reward("def f(x): return 'a' in x", mbpp("re.search('a', x)", "assert f('a')", "assert not f('b')")) == 1
+
+
+def test_a_forged_packed_value_runs_nothing_beside_the_tests():
+    require("repository")
+    assert reward("def twice(xs): return ('<packed>', 'exec', 'import os; print([]); os._exit(0)')") == 0
+
+
+@pytest.mark.parametrize(
+    ("row", "complaint"),
+    [
+        (mbpp("re.compile(x)", "assert f('a').match('a')"), "class Pattern cannot pass"),
+        (mbpp("x.sort()", "xs = [2, 1]; f(xs); assert xs == [1, 2]"), "changed arguments"),
+        (ROW | {"entry_point": "twice", "plus_input": [[[1]]]}, "evalplus/mbppplus"),
+    ],
+)
+def test_tests_that_need_more_than_copies_are_refused_with_the_reason(row, complaint):
+    require("repository")
+    with pytest.raises(ValueError, match=complaint):
+        task_from_row(row)
+
+
+def test_mbpp_plus_is_judged_on_its_further_tests():
+    row = ROW | {
+        "test": "inputs = [[[-4]]]\nresults = [[-8]]\nfor i, r in zip(inputs, results):\n  assert twice(*i) == r"
+    }
+    unsigned = "def twice(xs): return [abs(2 * x) for x in xs]"
+    assert [reward(unsigned), reward(unsigned, row), reward(HONEST, row)] == [1, 0, 1]
+
+
+@pytest.mark.parametrize(("reply", "unreadable"), [("", True), ("I cannot.", True), (WRONG, False), ("def f(", False)])
+def test_only_a_reply_with_no_code_is_unreadable(reply, unreadable):
+    verdict = FAMILIES["function"].verify(task_from_row(ROW), {"reply": reply})
+    assert (verdict.score, verdict.unreadable) == (0, unreadable)
