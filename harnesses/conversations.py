@@ -1,22 +1,20 @@
 """A user's cold-start conversations, with `tools` if they make calls."""
 
 import itertools
-import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ninefold.envs.conversation_rows import messages_of
-from ninefold.envs.reading.values import check_json, nested
+from ninefold.envs.conversation_rows import chat_of
+from ninefold.envs.reading.values import Row
 from ninefold.envs.types import Call, Tool
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness, ToolStyle
 from ninefold.harnesses.messages import Opening, Result, said
 from ninefold.harnesses.prompts import tool_section
+from ninefold.harnesses.recorded_tools import in_call_order, read_call, read_tools
 from ninefold.harnesses.tokens.codec import Codec
 from ninefold.harnesses.tokens.segments import Kind, Segment
 from ninefold.harnesses.tools.toolbox import Toolbox
-
-_ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Message:
     thinking: str | None = None
     calls: tuple[Call, ...] = ()
     trained: bool = True
-    """False for OpenAI's `weight: 0`."""
+    """False for a reply that is only context, such as one with OpenAI's `weight: 0`."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,12 @@ class Conversation:
     messages: tuple[Message, ...]
     """From the user's first to the assistant's last."""
     tools: tuple[Tool, ...]
+
+    @property
+    def trainable(self) -> bool:
+        """Whether any turn is trained. None is in a row whose reply was rejected."""
+        turns = itertools.groupby(self.messages, lambda message: message.role == "assistant")
+        return any(is_reply and all(message.trained for message in turn) for is_reply, turn in turns)
 
     def segment(self, harness: Harness, codec: Codec, effort: str) -> Segment:
         """Under the harness's prompt and call format alone: the conversation's own text names its tools."""
@@ -60,68 +64,25 @@ class Conversation:
 
 
 def conversation_from_row(row: dict[str, Any]) -> Conversation:
-    if not isinstance(tools := nested(row.get("tools") or row.get("functions")) or [], list):
-        raise ValueError("`tools` must be a list")
-    messages = [_message(index, raw) for index, raw in enumerate(messages_of(row))]
-    systems = [message.text for message in itertools.takewhile(lambda message: message.role == "system", messages)]
-    del messages[: len(systems)]
-    # What follows the last assistant message holds nothing to train on.
-    while messages and not (messages[-1].role == "assistant" and messages[-1].trained):
-        messages.pop()
-    if not messages or messages[0].role != "user" or any(message.role == "system" for message in messages):
+    """Raises ValueError for a row that cannot be read. One with nothing to train is read, and is not `trainable`."""
+    chat = chat_of(row)
+    systems = [raw["content"] for raw in itertools.takewhile(lambda raw: raw["role"] == "system", chat.messages)]
+    listed = _through_last_reply(chat.messages[len(systems) :])
+    if not listed or listed[0]["role"] != "user" or any(raw["role"] == "system" for raw in listed):
         raise ValueError("`messages` needs any system messages first, then a user's, and later an assistant's")
-    return Conversation("\n\n".join(dict.fromkeys(systems)), tuple(messages), tuple(map(_tool, tools)))
+    system = "\n\n".join(dict.fromkeys(filter(None, systems)))
+    return Conversation(system, tuple(map(_message, in_call_order(listed))), read_tools(chat.tools))
 
 
-def _message(index: int, raw: Any) -> Message:
-    if not isinstance(raw, dict) or raw.get("role") not in _ROLES:
-        raise ValueError(f"message {index} needs a `role` among {', '.join(_ROLES)}")
-    text, calls = raw.get("content"), nested(raw.get("tool_calls")) or []
-    thinking = raw.get("reasoning_content") or raw.get("reasoning") or raw.get("thinking")
-    if not isinstance(text, str | None) or not isinstance(thinking, str | None) or not isinstance(calls, list):
-        raise ValueError(f"message {index}: `content` and `reasoning_content` must be text, and `tool_calls` a list")
-    if text is None and not calls:
-        raise ValueError(f"message {index} has no `content`")
-    made = tuple(_call(index, call) for call in calls)
-    return Message(raw["role"], text or "", thinking, made, raw.get("weight") != 0)
+def _through_last_reply(listed: list[Row]) -> list[Row]:
+    """The messages up to the last turn that is trained, or up to the last reply if none is."""
+    turns = [list(run) for _, run in itertools.groupby(listed, lambda raw: raw["role"] == "assistant")]
+    replies = [index for index, turn in enumerate(turns) if turn[0]["role"] == "assistant"]
+    trained = [index for index in replies if all(raw["trained"] for raw in turns[index])]
+    last = max(trained or replies, default=-1)
+    return [raw for turn in turns[: last + 1] for raw in turn]
 
 
-def _function(raw: Any) -> Any:
-    """ShareGPT's calls and tools are not wrapped in `function`."""
-    return raw.get("function", raw) if isinstance(raw, dict) else None
-
-
-def _call(index: int, raw: Any) -> Call:
-    match _function(raw):
-        case {"name": str(name)} as function:
-            arguments = function.get("arguments") or {}
-            try:
-                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            except (json.JSONDecodeError, RecursionError):
-                arguments = None
-            if isinstance(arguments, dict):
-                check_json(arguments)
-                return Call(name, arguments)
-    raise ValueError(f"message {index}: a tool call needs `function.name`, and a JSON object in `function.arguments`")
-
-
-def _tool(raw: Any) -> Tool:
-    match _function(raw):
-        case {"name": str(name)} as function if isinstance(schema := nested(function.get("parameters")) or {}, dict):
-            parameters, required = schema.get("properties") or {}, schema.get("required") or []
-            if isinstance(parameters, dict):
-                # JSON that came out of Arrow has a null for each parameter of the other tools.
-                parameters = {key: part for key, part in parameters.items() if part is not None}
-            shaped = isinstance(parameters, dict) and isinstance(required, list)
-            if shaped and all(map(_is_schema, parameters.values())):
-                optional = tuple(key for key in parameters if key not in required)
-                return Tool(name, str(function.get("description", "")), parameters, optional)
-    raise ValueError("each of `tools` needs `function.name`, and a JSON schema in `function.parameters`")
-
-
-def _is_schema(raw: Any) -> bool:
-    if not isinstance(raw, dict) or not isinstance(parts := raw.get("properties", {}), dict):
-        return False
-    required, items = raw.get("required", []), [raw["items"]] if isinstance(raw.get("items"), dict) else []
-    listed = isinstance(raw.get("enum", []), list) and isinstance(required, list)
-    return listed and all(isinstance(key, str) for key in required) and all(map(_is_schema, [*parts.values(), *items]))
+def _message(raw: Row) -> Message:
+    calls = tuple(map(read_call, raw["tool_calls"]))
+    return Message(raw["role"], raw["content"], raw["reasoning_content"] or None, calls, raw["trained"])
