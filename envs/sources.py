@@ -1,7 +1,7 @@
 """Where a domain's tasks come from, and the split between training and held-out tasks."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -49,11 +49,18 @@ class Listed:
     families: Mapping[str, Family]
     train: Sequence[Task]
     held_out: Sequence[Task] = ()
+    usable: Callable[[Family, Task], bool] = lambda family, task: True
+    """Asked of a task as it is drawn."""
 
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
         tasks = self.train if split == "train" else self.held_out
-        while tasks:
-            yield from rng.sample(tasks, len(tasks))
+        drawn = True
+        while drawn:
+            drawn = False
+            for task in rng.sample(tasks, len(tasks)):
+                if self.usable(self.families[task.env], task):
+                    drawn = True
+                    yield task
 
 
 @dataclass(frozen=True)

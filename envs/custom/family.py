@@ -108,7 +108,7 @@ class Regraded:
     def _passes(self, task: Task | None) -> bool:
         with blamed(self._grader.key):
             try:
-                rehearse(self, task or self._family.generate(random.Random(0), 1))
+                rehearse(self, task or self._family.generate(random.Random(0), 1), solved=True)
             except ValueError:
                 return False
         return True

@@ -85,7 +85,7 @@ class Reinforcement:
         )
         self._recent: deque[dict[str, float]] = deque(maxlen=WINDOW)
         # A model that has learnt its tasks is no cause for alarm half-way through.
-        self._told = {Stall.ALL_RIGHT}
+        self._told = {Stall.SOLVED}
 
     def collect(self, step: int) -> list[Rollout]:
         self._step = step

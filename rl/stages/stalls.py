@@ -22,7 +22,7 @@ class Stall(enum.Enum):
     CUT_OFF = enum.auto()
     OVER_BUDGET = enum.auto()
     UNREADABLE = enum.auto()
-    ALL_RIGHT = enum.auto()
+    SOLVED = enum.auto()
     ALL_ALIKE = enum.auto()
 
 
@@ -43,7 +43,7 @@ def stall_of(steps: Sequence[dict[str, float]]) -> Stall | None:
     if failed >= _NEARLY_ALL or (equal and failed > 0.5):
         return max(failures, key=failures.__getitem__)
     if equal:
-        return Stall.ALL_RIGHT if mean("score") >= _NEARLY_ALL else Stall.ALL_ALIKE
+        return Stall.SOLVED if mean("score") > 0.5 else Stall.ALL_ALIKE
     return None
 
 
@@ -56,7 +56,7 @@ def diagnose(stage: Path, domain: Domain, effort: str) -> str | None:
     if stall := stall_of(steps):
         return f"learnt next to nothing: {advice(stall, domain, effort)}"
     stall = stall_of(steps[-WINDOW:])
-    if stall and stall is not Stall.ALL_RIGHT:
+    if stall and stall is not Stall.SOLVED:
         return f"had stopped learning by its last steps: {advice(stall, domain, effort)}"
     return None
 
@@ -71,8 +71,8 @@ def advice(stall: Stall, domain: Domain, effort: str) -> str:
             return f"most rollouts were over budget. Raise domains.{domain.name}.experts.{effort}.tau."
         case Stall.UNREADABLE:
             return "most replies had no readable answer. Reword answer_format, or teach the format with more sft.steps."
-        case Stall.ALL_RIGHT:
-            return f"the model passes nearly every task already. Set harder ones, with {tasks}."
+        case Stall.SOLVED:
+            return f"the model passes most tasks every time. Set harder ones, with {tasks}, or raise rl.temperature."
         case Stall.ALL_ALIKE:
             return f"nearly every group's rewards were equal. Set easier tasks, with {tasks}, or raise rl.samples."
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ninefold.config import FILE_KEYS, Config
 from ninefold.envs.agents.writing import Writing
 from ninefold.envs.catalog import can_be_shown, can_solve, families, has_bare_answer
+from ninefold.envs.coding.programs import Programs
 from ninefold.envs.general.answer_format import with_answer_format
 from ninefold.envs.general.gym import Gym
 from ninefold.envs.general.reasoning import Reasoning
@@ -60,8 +61,7 @@ class Data:
         self.conversations: Table[Conversation] | None = None
         if (source := config.data.sft) is not None:
             check_source("data.sft", source)
-            self.conversations = Table("data.sft", source, dict(self._reader.numbered(source, conversation_from_row)))
-            count_repeats(self.conversations, lambda talk: hash(repr(talk)))
+            self.conversations = self._read_conversations(source)
         self._reader.check_columns()
         self.text = _plain_text(config)
         leave_out_overlap(self.tables, self.conversations)
@@ -81,6 +81,14 @@ class Data:
     def withholds(self, family: Family, task: Task | None = None) -> bool:
         """Whether a solution is kept from the cold start, because it would teach the model to answer unthinkingly."""
         return not self._bare_answers and has_bare_answer(family, task)
+
+    def _read_conversations(self, source: str) -> Table[Conversation]:
+        table = Table("data.sft", source, dict(self._reader.numbered(source, conversation_from_row)))
+        table.leave_out(lambda _, talk: not talk.trainable, "have no reply to train")
+        if not any(table):
+            raise InputError(f"data.sft: no row of {source} has a reply to train")
+        count_repeats(table, lambda talk: hash(repr(talk)))
+        return table
 
     def _parts(self, name: str) -> Iterator[Part]:
         own, key, by_name = self._config.domains[name], f"domains.{name}", self.families
@@ -142,9 +150,9 @@ class Data:
             table = part.tables[0 if held_out else -1]
             raise InputError(f"{table.key}: {table.source} has too few different rows left to {wanted}")
         present = {task.env: self.families[task.env] for side in (train, held_out) for task in side}
-        shown = [task for task in train if can_be_shown(present[task.env], task)]
-        shown = [task for task in shown if not self.withholds(present[task.env], task)]
-        return Listed(present, train, held_out), Listed(present, shown)
+        shown = [task for task in train if not self.withholds(present[task.env], task)]
+        shown = [task for task in shown if _may_be_shown(present[task.env], task)]
+        return Listed(present, train, held_out), Listed(present, shown, usable=can_be_shown)
 
     def _generated(self, part: Part) -> tuple[Source, Source]:
         family, levels, sft_levels = part.family, part.config.levels or [], part.config.sft_levels or []
@@ -172,6 +180,11 @@ class Data:
             sft_identities.append("no bare answers")
         file_key = next((part.key for part in parts if part.tables), None)
         return Domain(name, config, *sources, [identities, *shared], [sft_identities, *shared], with_tools, file_key)
+
+
+def _may_be_shown(family: Family, task: Task) -> bool:
+    """A program's solutions take seconds to try, so that waits until the cold start draws its row."""
+    return bool(task.data["solutions"]) if task.env == Programs.name else can_be_shown(family, task)
 
 
 def _identities(part: Part) -> tuple[list[Any], list[Any]]:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from ninefold.config import Config
 from ninefold.data import Data
 from ninefold.envs.catalog import can_solve
+from ninefold.envs.coding.programs import Programs
+from ninefold.envs.coding.replies import fenced
 from ninefold.envs.custom.family import is_custom
 from ninefold.envs.general.answer_format import with_answer_format
 from ninefold.envs.general.reasoning import Reasoning
@@ -180,7 +182,17 @@ class Fitting:
         return prompt <= SHORT and solution <= room
 
     def _size(self, where: str, family: Family, task: Task, harnesses: Sequence[Harness]) -> Size:
+        if task.env == Programs.name:
+            return self._program_size(family, task, harnesses[0])
         return _largest([self._count(self._episode(where, family, task, harness)) for harness in harnesses])
+
+    def _program_size(self, family: Family, task: Task, harness: Harness) -> Size:
+        """By its shortest solution, untried, since running every row's tests would take hours."""
+        (opening,) = self._demonstrator.opening(family, task, harness, self._effort)
+        written = min((len(self._codec.plain(fenced(source))) + 1 for source in task.data["solutions"]), default=0)
+        if len(opening.tokens) + written > self._window:
+            raise TooLong
+        return Size(len(opening.tokens), written, written)
 
     def _episode(self, where: str, family: Family, task: Task, harness: Harness) -> list[Segment]:
         with blamed(where, TooLong) if is_custom(family) or harness.modules else contextlib.nullcontext():

@@ -1,9 +1,14 @@
+import itertools
 import logging
 
+from ninefold import seeds
+from ninefold.envs.sandboxes.shells import Shells
 from ninefold.preflight import prepare
 from ninefold.rl.domain import Domain
 from support.files import write_jsonl
+from support.pretrained import pretrained
 from support.runs import ONE_CELL, compose
+from support.tasks import require
 
 
 def questions(numbers):
@@ -37,3 +42,28 @@ def test_an_environments_settings_are_part_of_its_own_domains_stages():
     for settings in (Domain.task_settings, Domain.sft_settings):
         plain, *changed = ({name: settings(domain) for name, domain in plan.domains.items()} for plan in plans)
         assert [[name for name in plain if plain[name] != own[name]] for own in changed] == [["agents"], ["coding"]]
+
+
+def test_a_conversation_with_no_reply_to_train_is_left_out(tmp_path):
+    rows = [{"prompt": "Hello.", "completion": reply, "label": reply == "Hi."} for reply in ("Go away.", "Hi.")]
+    plan = prepare(compose(*ONE_CELL, f"data.sft={write_jsonl(tmp_path / 'sft.jsonl', rows)}"))
+    assert [talk.messages[1].text for talk in plan.data.conversations] == ["Hi."]
+
+
+def test_programs_are_run_only_when_the_cold_start_draws_them_and_only_passing_ones_are_shown(tmp_path, monkeypatch):
+    require("repository")
+    rows = [
+        {
+            "question": f"Add {n} to the input.",
+            "input_output": {"inputs": ["100", "200"], "outputs": [str(100 + n), str(200 + n)]},
+            "solutions": [f"print(int(input()) + {n + n % 2})"],
+        }
+        for n in range(30)
+    ]
+    runs, run = [], Shells.run
+    monkeypatch.setattr(Shells, "run", lambda *given: runs.append(given) or run(*given))
+    words = [pretrained(tmp_path / "model"), f"data.coding={write_jsonl(tmp_path / 'p.jsonl', rows)}"]
+    plan = prepare(compose(*words, experiment="rl"))
+    assert not runs
+    shown = itertools.islice(plan.domains["coding"].sft_source.draw(seeds.stream(), "train"), 8)
+    assert {int(task.prompt.split()[1]) % 2 for task in shown} == {0}
