@@ -1,107 +1,188 @@
-"""Finding the one answer in a reply and comparing it with the right one."""
+"""The answer grader: it finds the one answer in a reply and compares it with the reference.
+
+`docs/grading.md` has the rules, with examples.
+"""
 
 import re
-from collections.abc import Iterator
 
-from ninefold.envs.general import symbolic
-from ninefold.envs.general.quantities import MATHS, plainer, quantity
+from ninefold.envs.general.grading import extraction, prose, symbolic
+from ninefold.envs.general.grading.choices import read_choice
+from ninefold.envs.general.grading.extraction import extract, without_thinking
+from ninefold.envs.general.grading.kinds import read_reference
+from ninefold.envs.general.grading.lists import Collection
+from ninefold.envs.general.grading.literals import Text
+from ninefold.envs.general.grading.notation import TEXT_COMMAND, squashed, tidy, unquoted
+from ninefold.envs.general.grading.numeric import Number
+from ninefold.envs.general.grading.question import Question
+from ninefold.envs.general.grading.reference import Reference
 from ninefold.envs.types import Task, Verdict
 
+__all__ = [
+    "SEVERAL_ANSWERS",
+    "extract",
+    "extract_verbatim",
+    "grade",
+    "grade_task",
+    "grade_verbatim",
+    "without_thinking",
+]
+
 MAX_ANSWER_CHARACTERS = 500
-_MOST_RIVALS = 16
-_MARKER = re.compile(r"####|^[ \t]*A:|\banswer(?: is\b:?|\**:)", re.IGNORECASE | re.MULTILINE)
-_AFTER_MARKER = re.compile(r"(?:[\s*]|\\\[|\$\$|(?i:(?:final )?answer)[ *]*(?=\n))*(.*)")
-_BOX = "\\boxed{"
-_ARTICLE = re.compile(r"^(?:the|an?) (?=\w\w)")
-_CHOICE = re.compile(r"(?:option )?\(?([a-z])(?:[.):]+ ?(.*))?")
-_OR_BOX, _OR_FIRST = re.compile(r"\bor[\s$\\(]*$"), re.compile(r"[\s$\\),(]*or\b")
+_MAX_RIVALS = 16
+_MAX_NEIGHBOURS = 4
+_MIN_RESTATED_WORDS = 4
+_CORRECT = Verdict(1.0, "correct")
+_NO_ANSWER = Verdict(0.0, "no answer found", unreadable=True)
+SEVERAL_ANSWERS = Verdict(0.0, "it gives several answers")
 
 
 def grade_task(task: Task, reply: str) -> Verdict:
     """Grade a reply to a question task. `answers`, if the task has it, lists every accepted answer."""
-    verdicts = [grade(reply, expected) for expected in task.data.get("answers", [task.data["answer"]])]
-    return max(verdicts, key=lambda verdict: verdict.score)
+    accepted = task.data.get("answers") or [task.data["answer"]]
+    verdicts = [grade(reply, expected, task.prompt) for expected in accepted]
+    return max(verdicts, key=lambda verdict: (verdict.score, not verdict.unreadable))
 
 
-def grade(reply: str, expected: str) -> Verdict:
-    given = extract(reply)
+def grade(reply: str, expected: str, question: str = "") -> Verdict:
+    """Score a reply 1 or 0. The question supplies the options, any order or form, and what counts as a copy."""
+    reply = without_thinking(reply)
+    marked = extract(reply, marked_only=True)
+    given = marked or extract(reply)
     if given is None:
-        return Verdict(0.0, "no answer found", unreadable=True)
+        return _NO_ANSWER
     if len(given) > MAX_ANSWER_CHARACTERS:
-        return Verdict(0.0, f"the answer is over {MAX_ANSWER_CHARACTERS} characters")
-    same = _same(given, expected)
-    if same is None:
+        return Verdict(0.0, f"the answer is over {MAX_ANSWER_CHARACTERS} characters", unreadable=not marked)
+    context = Question.read(question, given, expected)
+    reference = read_choice(tidy(expected), context) or read_reference(tidy(expected), context)
+    try:
+        if given == expected or _is_right(reply, tidy(given), reference, is_marked=bool(marked)):
+            return SEVERAL_ANSWERS if _is_hedged(reply, given, reference, is_marked=bool(marked)) else _CORRECT
+        if not marked and (_restates_question(tidy(given), reference) or not reference.is_stated_in(tidy(given))):
+            return _NO_ANSWER
+    except symbolic.TimedOut:
         return Verdict(0.0, "comparing the answer timed out")
-    if not same:
-        return Verdict(0.0, f"answered {given}, expected {expected}")
-    return Verdict(0.0, "it gives several answers") if _is_hedged(reply, given, expected) else Verdict(1.0, "correct")
+    return Verdict(0.0, f"answered {given}, expected {expected}")
 
 
-def extract(reply: str, *, marked_only: bool = False) -> str | None:
-    """The last box, else what follows the last marker, else the last sentence."""
-    if _BOX in reply and (boxed := _box(reply.rpartition(_BOX)[2])) is not None:
-        return boxed.strip() or None
-    if markers := list(_MARKER.finditer(reply)):
-        return _after(markers[-1]) or None
-    if marked_only:
-        return None
-    return re.split(r"\n|(?<=[.!?]) +", reply.strip())[-1] or None
+def grade_verbatim(reply: str, expected: str) -> Verdict:
+    """Score a reply to a puzzle in which order, case and layout are the answer. It may take several lines."""
+    reply = without_thinking(reply)
+    right = _undressed(expected)
+    given = extract_verbatim(reply)
+    if not given:
+        return _CORRECT if _undressed(reply) == right else _NO_ANSWER
+    earlier = [_undressed(block) for block in extraction.extract_blocks(reply)[:-1]]
+    if any(block != given and _has_layout_of(block, given) for block in earlier):
+        return SEVERAL_ANSWERS
+    return _CORRECT if given == right else Verdict(0.0, "wrong")
 
 
-def _after(marker: re.Match[str]) -> str:
-    line = _AFTER_MARKER.match(marker.string, marker.end())
-    return line[1].strip(" *\r") if line else ""
+def extract_verbatim(reply: str) -> str | None:
+    """Return the last marked answer with all its lines, less any bold, quotes or code fence round it."""
+    blocks = extraction.extract_blocks(without_thinking(reply))
+    return _undressed("".join(blocks[-1:])) or None
 
 
-def _box(rest: str) -> str | None:
-    """What a box holds, given the text after its opening brace."""
-    depth = 1
-    for index, character in enumerate(rest):
-        depth += (character == "{") - (character == "}")
-        if depth == 0:
-            return rest[:index]
-    return None
-
-
-def _is_hedged(reply: str, given: str, expected: str) -> bool:
-    before, box, rest = reply.rpartition(_BOX)
-    if box and (_OR_BOX.search(before[-20:]) or _OR_FIRST.match(rest[len(_box(rest) or "") + 1 :])):
-        return True
-    rivals = set(_rivals(reply, numeric=bool(quantity(plainer(expected))))) - {given, ""}
-    return len(rivals) > _MOST_RIVALS or not all(_same(rival[:MAX_ANSWER_CHARACTERS], expected) for rival in rivals)
-
-
-def _rivals(reply: str, *, numeric: bool) -> Iterator[str]:
-    """What else the reply marks as its answer. `####` also starts a heading, and `A:` a list of choices."""
-    yield from ((_box(rest) or "").strip() for rest in reply.split(_BOX)[1:])
-    markers = [(marker[0].strip(" \t*:").casefold(), marker) for marker in _MARKER.finditer(reply)]
-    if len(markers) + (_BOX in reply) < 2:
-        return
-    for kind, marker in markers[-4 * _MOST_RIVALS :]:
-        # After `####`, "1. Add them" is a heading, and not a number with a sentence after it.
-        ends = _MARKER.pattern if kind == "####" else rf"\. |{_MARKER.pattern}"
-        text = re.split(f"(?i){ends}", _after(marker)[:MAX_ANSWER_CHARACTERS])[0]
-        like_the_last, number = kind == markers[-1][0] and _BOX not in reply, quantity(plainer(text))
-        if number and number.bare and ". " not in text:
-            if kind != "a" or like_the_last:
-                yield text
-        elif like_the_last and not numeric and kind != "####" and len(text.split()) <= 3:
-            yield text
-
-
-def _same(given: str, expected: str) -> bool | None:
-    if given == expected:
-        return True
-    own, wanted = (_ARTICLE.sub("", plainer(text)) for text in (given, expected))
-    if own.replace(", ", ",") == wanted.replace(", ", ",") and not re.search(r"\d, \d{3}", own + wanted):
-        return bool(wanted)
-    if choice := re.fullmatch(r"\(([A-Z])\) (.+)|([A-Z])", expected):
-        letter, text, picked = (choice[1] or choice[3]).lower(), choice[2], _CHOICE.fullmatch(own)
-        if picked and picked[1] == letter and not re.search(r"\bor\b", picked[2] or ""):
-            return not (text and picked[2]) or _same(picked[2], text)
-        return bool(text) and _same(given, text)
-    if (right := quantity(wanted)) and right.bare and (number := quantity(own)):
-        return number.equals(right)
-    if re.search(r"\bor\b", own) and not re.search(r"\bor\b", wanted):
+def _is_right(reply: str, given: str, reference: Reference, *, is_marked: bool) -> bool:
+    if not given or _restates_question(given, reference):
         return False
-    return symbolic.equal(given.rstrip("."), expected.rstrip(".")) if MATHS.search(own + wanted) else False
+    if reference.accepts(given):
+        return True
+    if _is_spread_over_boxes(reply, reference):
+        return True
+    explained = prose.split_reason(given) if is_marked else None
+    if explained is None:
+        return False
+    answer, reason = explained
+    return reference.accepts(unquoted(answer)) and not reference.is_contradicted_by(reason)
+
+
+def _restates_question(given: str, reference: Reference) -> bool:
+    """Whether the answer is a sentence of the question, whose number could be right by chance."""
+    is_sentence = len(re.findall(r"[A-Za-z]{2,}", given)) >= _MIN_RESTATED_WORDS and not reference.is_bare(given)
+    return is_sentence and squashed(given) != squashed(reference.text) and reference.question.contains(given)
+
+
+def _is_spread_over_boxes(reply: str, reference: Reference) -> bool:
+    """Whether there is a box for each part of a list, or one for an exact value and then one for its rounding."""
+    parts = [box.text for box in extraction.boxes(reply)]
+    if len(parts) < 2 or max(map(len, parts)) > MAX_ANSWER_CHARACTERS:
+        return False
+    if not isinstance(reference, Collection):
+        return reference.accepts(tidy(parts[-2])) and reference.allows(tidy(parts[-1]))
+    if len(parts) > len(reference.items):
+        parts = list(dict.fromkeys(parts))
+    return len(parts) <= len(reference.items) and reference.accepts(", ".join(map(tidy, parts)))
+
+
+def _is_hedged(reply: str, given: str, reference: Reference, *, is_marked: bool) -> bool:
+    """Whether the reply offers another answer besides the right one, even as a mistake that it then corrects."""
+    neighbours = _neighbours(reply, is_marked=is_marked)
+    if reference.is_listed_among(neighbours):
+        return True
+    if is_marked and any(prose.is_second_thought(text) and reference.is_contradicted_by(text) for text in neighbours):
+        return True
+    rivals = _rivals(reply, reference) - {given, ""}
+    if len(rivals) > _MAX_RIVALS:
+        return True
+    return not all(reference.allows(tidy(rival[:MAX_ANSWER_CHARACTERS])) for rival in sorted(rivals))
+
+
+def _neighbours(reply: str, *, is_marked: bool) -> list[str]:
+    """Return the sentences that could continue a list of candidates, nearest to the answer first."""
+    if not is_marked:
+        nearby = extraction.sentences(reply)[-2::-1]
+    elif extraction.boxes(reply) or extraction.tagged(reply):
+        nearby = []
+    else:
+        nearby = extraction.markers(reply)[-1].later_lines
+    lines = (re.sub(r"^[-*] ", "", line[:MAX_ANSWER_CHARACTERS]) for line in nearby[:_MAX_NEIGHBOURS])
+    return [tidy(line) for line in lines]
+
+
+def _rivals(reply: str, reference: Reference) -> set[str]:
+    """Return everything that the reply marks as an answer."""
+    boxes = extraction.boxes(reply)
+    rivals = {box.text for box in boxes}
+    rivals |= {text for text in extraction.tagged(reply) if not extraction.boxes(text)}
+    if boxes:
+        rivals.add(boxes[-1].with_alternatives())
+    markers = extraction.markers(reply)
+    final_marker = None if rivals or not markers else markers.pop().name
+    for marker in markers:
+        statement = marker.statement[:MAX_ANSWER_CHARACTERS]
+        # After `####`, "1. Add them" is a heading, and not a number with a sentence after it.
+        if marker.name != "####":
+            statement = statement.partition(". ")[0]
+        is_answer = _can_mark(marker.name, final_marker, reference) and reference.is_bare(tidy(statement))
+        if is_answer and not extraction.boxes(statement):
+            rivals.add(statement)
+    return rivals
+
+
+def _can_mark(marker: str, final_marker: str | None, reference: Reference) -> bool:
+    """Whether an earlier marker gives an answer. `A:` can list options, and "the answer is clear" gives none."""
+    if marker == "a":
+        return final_marker == "a"
+    if marker == "####":
+        return isinstance(reference, Number)
+    return not isinstance(reference, Text) or marker in ("answer", final_marker)
+
+
+def _undressed(answer: str) -> str:
+    """Return an answer without bold, a code fence, `\\text`, quotes, a closing full stop or spaces at line ends."""
+    answer = answer.strip().removeprefix("**").strip().removeprefix("**")
+    answer = re.sub(r"(?<=\w)\.?(?:\*\*)?\.?$|^```\w*\n|\n```$", "", answer).removesuffix("**").strip()
+    command = TEXT_COMMAND.fullmatch(answer)
+    enclosed = re.fullmatch(r"""(["`$])([^"`$]+)\1\.?""", answer)
+    if command:
+        answer = command[1]
+    elif enclosed:
+        answer = enclosed[2]
+    return "\n".join(line.rstrip() for line in answer.strip().splitlines())
+
+
+def _has_layout_of(block: str, answer: str) -> bool:
+    """Whether a block starts with something shaped like the answer, and not with a remark."""
+    start = _undressed("\n".join(block.splitlines()[: answer.count("\n") + 1]))
+    return start != answer and len(start.split()) == len(answer.split())

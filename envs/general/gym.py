@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from ninefold.envs.general.answers import SEVERAL_ANSWERS, extract_verbatim, grade, grade_verbatim
 from ninefold.envs.general.reasoning import AnswerSheet
 from ninefold.envs.sandboxes.base import Limits
 from ninefold.envs.sandboxes.shells import Shells
@@ -14,6 +15,10 @@ from ninefold.envs.types import Answer, Snapshot, Solution, Task, Unjudgeable, V
 from ninefold.errors import InputError
 
 _MAX_ANSWER_CHARACTERS = 10_000
+_PLAIN_VALUE = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d{1,6})?|Yes|No|True|False")
+"""Answers that may be written in any way. In all others, order, case or the exact digits are the puzzle."""
+_DIGIT_STRINGS = ("base_conversion", "spell_backward")
+"""Datasets whose answers can look like numbers, and are not."""
 _FORGERY = re.compile(r"__|\b(?:open|exec|eval|compile|getattr|globals|locals|vars|entry|self|chr|lambda)\b")
 """An evaluated answer shares the scorer's process. This keeps out the plain ways to reach the verdict from there."""
 _LIMITS = Limits(seconds=60, memory_bytes=2 << 30)
@@ -67,12 +72,18 @@ class Gym:
         return AnswerSheet()
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        *before, given = (part.strip() for part in re.split(r"(?i)\banswer:", snapshot["reply"]))
-        if not before or not 0 < len(given) <= _MAX_ANSWER_CHARACTERS:
-            return Verdict(0.0, "no answer found")
-        scorable = task.data["own_scorer"] and not _FORGERY.search(given)
-        right = _bare(given) == _bare(task.data["answer"]) or (scorable and self._accepted(task, given))
-        return Verdict(1.0, "correct") if right else Verdict(0.0, "wrong")
+        reply = snapshot["reply"]
+        answer = task.data["answer"]
+        if task.data["dataset"] not in _DIGIT_STRINGS and _PLAIN_VALUE.fullmatch(answer):
+            verdict = grade(reply, answer, task.prompt)
+        else:
+            verdict = grade_verbatim(reply, answer)
+        if verdict.passed or verdict == SEVERAL_ANSWERS or not task.data["own_scorer"]:
+            return verdict
+        given = extract_verbatim(reply)
+        if not given or len(given) > _MAX_ANSWER_CHARACTERS or _FORGERY.search(given):
+            return verdict
+        return Verdict(1.0, "correct") if self._accepted(task, given) else verdict
 
     def solve(self, task: Task, care: float) -> Solution:
         yield Answer(f"Answer: {task.data['answer']}")
@@ -86,11 +97,6 @@ class Gym:
         if not result.limit and "began" not in left:
             raise Unjudgeable(f"reasoning-gym does not start in the sandbox: {result.output[-200:]}")
         return left.get("right.json") == b"true"
-
-
-def _bare(answer: str) -> str:
-    """Without bold marks, or the full stop after a word."""
-    return re.sub(r"^\*\* *|(?<=\w)\.?(?:\*\*)?\.?$", "", answer.strip())
 
 
 def _dataset(name: str, seed: int) -> Any:

@@ -1,9 +1,15 @@
+import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ninefold.envs.general import symbolic
-from ninefold.envs.general.answers import grade
+from ninefold.envs.general.answers import extract, grade, grade_task, grade_verbatim, without_thinking
+from ninefold.envs.general.grading import symbolic
+from ninefold.envs.types import Task
+from support.files import ROOT, read_jsonl
+
+FISH = "Which is a fish?\n(A) owl\n(B) ant\n(C) cod\n(D) elk"
 
 
 @pytest.mark.parametrize(
@@ -97,11 +103,140 @@ def test_grading(reply, expected, score):
     assert grade(reply, expected).score == score
 
 
+@pytest.mark.parametrize(
+    ("reply", "expected", "score"),
+    [
+        ("So $x = \\boxed{8}$ or $x = \\boxed{3}$.", "3, 8", 1),
+        ("First \\boxed{3}, then \\boxed{8}. In all, \\boxed{3, 8}.", "3, 8", 1),
+        ("\\boxed{3} and \\boxed{8}\nAnswer: 8, 3", "3, 8", 1),
+        ("\\boxed{3}, \\boxed{8} and \\boxed{9}", "3, 8", 0),
+        ("\\boxed{3, 9} \\boxed{3, 8}", "3, 8", 0),
+        ("x is \\boxed{3} and y is \\boxed{4}.", "(3, 4)", 1),
+        ("x is \\boxed{4} and y is \\boxed{3}.", "(3, 4)", 0),
+        ("It is $\\boxed{0.75}$, or 75%.", "3/4", 1),
+        ("It is $\\boxed{\\frac{1}{3}}$, or about 0.33.", "1/3", 1),
+        ("It is $\\boxed{\\frac{1}{3}}$, or about \\boxed{0.33}.", "1/3", 1),
+        ("It is $\\boxed{2\\sqrt{3}} \\approx \\boxed{3.46}$.", "2\\sqrt{3}", 1),
+        ("It is $\\boxed{18}$ (or maybe 19).", "18", 0),
+        ("It is not \\boxed{18}.", "18", 0),
+        ("\\boxed{18}\nAnswer: 19", "18", 0),
+        ("\\boxed{Paris}\nAnswer: Lyon", "Paris", 0),
+        ("The answer is clear.\n\\boxed{Paris}", "Paris", 1),
+        ("<answer>17</answer><answer>18</answer>", "18", 0),
+        ("In <answer> tags: <answer>\\boxed{18}</answer>", "18", 1),
+        ("Answer: <answer>18</answer>", "18", 1),
+        ("Answer: 18\nor 19", "18", 0),
+        ("Answer: 18\nEnd your reply with `Answer:` and the answer alone.", "18", 1),
+        ("Final Answer: The final answer is $18$. I hope it is correct.", "18", 1),
+        ("So she has 6 * 3 = 18 eggs.", "18", 1),
+        ("So we get\n\\[\nx^2 + 1\n\\]", "1+x^2", 1),
+        ("16\n17\n18", "18", 0),
+        ("Answer: 18\n17\n16", "18", 0),
+        ("Negative\nPositive", "positive", 0),
+        ("Sure!\nPositive.", "positive", 1),
+        ("\\boxed{18} \\text{ or } 19", "18", 0),
+        ("\\boxed{18}, but it could be 19", "18", 0),
+        ("Answer: 18\nActually, it is 19.", "18", 0),
+        ("Answer: b = 7\nAnswer: 3", "3", 0),
+        ("Answer: A*", "A*", 1),
+    ],
+)
+def test_a_reply_must_commit_to_one_answer(reply, expected, score):
+    assert grade(reply, expected).score == score
+
+
+@pytest.mark.parametrize(
+    ("reply", "score"),
+    [
+        ("(D) elk", 1),
+        ("D. elk", 1),
+        ("(A) owl\n(B) ant\n(C) cod\n(D) elk\nAnswer: D", 1),
+        ("So the correct option is (D).", 1),
+        ("(A) owl\n(B) ant\n(C) cod\n(D) elk", 0),
+        ("Answer: D\nC\nB\nA", 0),
+        ("Answer: A\n\\boxed{D}", 0),
+    ],
+)
+def test_a_reply_must_pick_one_option(reply, score):
+    assert grade(reply, "(D) elk", FISH).score == score
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected", "unreadable"),
+    [
+        (" \n", "3", True),
+        ("It is 3.\nAnswer: ", "3", True),
+        ("<think>Answer: 3", "3", True),
+        ("I do not know.", "3", True),
+        ("It is 3 or 4.", "3", True),
+        ("So she has 4 pens.", "3", False),
+        ("So 2 + 2 = 4.", "3", False),
+        ("Answer: no idea", "3", False),
+        ("Negative.", "positive", False),
+        ("The review is positive.", "positive", True),
+        ("It is positive", "positive", True),
+        ("So the side is $3\\sqrt{2}$.", "2\\sqrt{3}", False),
+        ("That is hard to say.", "2\\sqrt{3}", True),
+        ("The roots are 3 and 9.", "3, 8", False),
+        ("B", "(C) cod", False),
+        ("Fish live in the sea.", "(C) cod", True),
+    ],
+)
+def test_a_wrong_format_is_told_from_a_wrong_answer(reply, expected, unreadable):
+    verdict = grade(reply, expected)
+    assert (verdict.score, verdict.unreadable) == (0, unreadable)
+
+
+@pytest.mark.parametrize(
+    ("text", "visible"),
+    [("<think>1</think>2", "2"), ("1</think>2", "2"), ("<think>1", ""), ("<think>1</think>2<think>3", "2"), ("2", "2")],
+)
+def test_thinking_is_never_read(text, visible):
+    assert without_thinking(text) == visible
+    assert extract(text) == (visible or None)
+
+
+def test_any_accepted_answer_earns_the_reward():
+    task = Task("reasoning", "key", "Which city?", {"answer": "New York", "answers": ["New York", "NYC"]})
+    assert [grade_task(task, f"Answer: {city}").score for city in ("nyc", "New York", "York")] == [1, 1, 0]
+
+
+def test_every_shared_case_gets_its_right_reward(ninefold):
+    folder = ROOT.parent / "shared" / "cases" / "grading"
+    if not folder.exists():
+        pytest.skip("the cases in ../shared/cases/grading are absent")
+    _, output, _ = ninefold("score", f"tasks={folder / 'tasks.jsonl'}", f"responses={folder / 'responses.jsonl'}")
+    cases = read_jsonl(folder / "responses.jsonl")
+    rewards = [json.loads(line)["reward"] for line in output.splitlines()]
+    assert [case for case, reward in zip(cases, rewards, strict=True) if reward != case["right_reward"]] == []
+
+
+def test_numbers_and_words_need_no_child_process(monkeypatch):
+    monkeypatch.setattr(symbolic, "_reply", lambda request: pytest.fail(f"the child was asked {request}"))
+    for expected in ("42", "2.5e8", "9.8 m/s^2", "positive", "(C) cod", "3, 8", "x = 4", "H2O", "1/3/2020"):
+        for answer in ("6*7", "41", "\\sqrt{16}", "2x", "negative", "(B)", "9, 3", "1/2 or 7"):
+            assert grade(f"Answer: {answer}", expected, FISH).score == 0
+
+
+@pytest.mark.parametrize(
+    "piece",
+    ["\\boxed{", "\\boxed{7} ", "<answer>", "Answer: ", "answer**", "A:\n", " ", "\n", "7. ", "{", "*", "\\text{"],
+)
+def test_a_long_hostile_reply_is_graded_quickly(piece):
+    reply = piece * (200_000 // len(piece)) + "\nAnswer: 7"
+    start = time.process_time()
+    grade(reply, "7")
+    grade_verbatim(reply, "7")
+    assert time.process_time() - start < 3
+
+
 def test_grading_works_off_the_main_thread():
     with ThreadPoolExecutor(1) as threads:
-        assert threads.submit(grade, "\\boxed{\\sqrt{16}}", "4").result().score == 1
+        assert threads.submit(grade, "\\boxed{\\sqrt{8}}", "2\\sqrt{2}").result().score == 1
 
 
-def test_a_tower_of_powers_is_stopped_and_the_next_answer_is_graded():
-    assert grade("\\boxed{9^{9^{9^{9^{9}}}}}", "4").reason == "comparing the answer timed out"
+def test_a_tower_of_powers_is_stopped_and_the_next_answer_is_graded(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(symbolic, "TIMEOUT_SECONDS", 1.0)
+        assert grade("\\boxed{9^{9^{9^{9^{9}}}}}", "\\sqrt{2}").reason == "comparing the answer timed out"
     assert symbolic.equal("2^{2}", "4")

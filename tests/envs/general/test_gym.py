@@ -1,3 +1,4 @@
+import dataclasses
 import random
 
 import pytest
@@ -22,6 +23,32 @@ def test_containing_the_answer_earns_nothing():
 def test_bold_marks_and_a_full_stop_are_no_part_of_the_answer():
     answer, score = gym("leg_counting")
     assert [score(r) for r in (f"**Answer:** {answer}.", f"Answer: **{answer}**", f"Answer: {answer}.5")] == [1, 1, 0]
+
+
+def test_a_number_may_be_written_in_any_way_but_must_be_worked_out():
+    answer, score = gym("lcm")
+    right = [f"\\boxed{{{answer}}}", f"Answer: {int(answer):,}", f"<answer>{answer}</answer>"]
+    wrong = [f"Answer: {answer}*1", f"<think>Answer: {answer}", f"Answer: 1\nAnswer: {answer}"]
+    assert [score(reply) for reply in right + wrong] == [1, 1, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "name",
+    "base_conversion caesar_cipher countdown cryptarithm fraction_simplification list_functions mini_sudoku n_queens "
+    "number_sorting rotate_matrix spell_backward spiral_matrix string_manipulation time_intervals "
+    "tower_of_hanoi word_ladder word_sequence_reversal word_sorting".split(),
+)
+def test_order_case_and_digits_count_where_they_are_the_puzzle(name):
+    family = Gym(GymConfig([name]), LOCAL)
+    for seed in range(3):
+        task = family.generate(random.Random(seed), 1)
+        task = dataclasses.replace(task, data=task.data | {"own_scorer": False})
+        answer = task.data["answer"]
+        altered = {answer.swapcase(), answer[::-1], f"0{answer}", f"{answer}.0", f"{answer}\n{answer}"}
+        altered |= {mark.join(reversed(answer.split(mark))) for mark in (" ", ", ", ",", "\n")}
+        for reply in ("So.\nAnswer: {}", "**Answer:**\n```\n{}\n```", "\\boxed{{{}}}", "<answer>\n{}\n</answer>"):
+            paid = {text for text in altered | {answer} if family.verify(task, {"reply": reply.format(text)}).passed}
+            assert paid == {answer}
 
 
 @pytest.mark.parametrize(("name", "junk"), [("complex_arithmetic", "nan"), ("gsm_symbolic", "{} or 7")])

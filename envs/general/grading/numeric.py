@@ -1,0 +1,120 @@
+"""References that are plain values."""
+
+import re
+from fractions import Fraction
+
+from ninefold.envs.general.grading import prose, symbolic
+from ninefold.envs.general.grading.quantities import DOUBT, Quantity, read_quantity, with_power_of_ten
+from ninefold.envs.general.grading.question import Question
+from ninefold.envs.general.grading.reference import Reference
+
+
+class Number(Reference):
+    """A plain value, perhaps with a unit. The answer must be a plain value too."""
+
+    def __init__(self, text: str, question: Question, quantity: Quantity) -> None:
+        super().__init__(text, question)
+        self.quantity = quantity
+
+    def matches(self, text: str) -> bool:
+        number = self._read(text)
+        return number is not None and number.equals(self.quantity) and not self._is_unworked(number)
+
+    def is_stated_in(self, text: str) -> bool:
+        numbers = [self._read(statement) for statement in self._statements(text)]
+        values = {number.value if number else None for number in numbers}
+        return self._read(text) is not None or (len(values) == 1 and None not in values)
+
+    def is_bare(self, text: str) -> bool:
+        number = self._read(re.sub(r"^[A-Za-z] ?= ?", "", text))
+        return number is not None and number.is_bare and ". " not in text
+
+    def allows(self, text: str) -> bool:
+        number = self._read(text)
+        return self.accepts(text) or (number is not None and self.restates(text, roughly=False))
+
+    def is_contradicted_by(self, reason: str) -> bool:
+        number = read_quantity(reason, self.question)
+        return number is not None and not number.equals(self.quantity) and not self.question.contains(number.written)
+
+    def restates(self, text: str, *, roughly: bool) -> bool:
+        expected = self.quantity
+        number = self._read(text)
+        if number is None:
+            value = symbolic.evaluate(text) if prose.is_maths(text) and re.search(r"\d|\\pi", text) else None
+            if value is None:
+                return False
+            is_rounded = (roughly or expected.decimals > 0) and expected.is_rounding_of(value)
+            return is_rounded or is_close(value, expected.value)
+        if number.equals(expected) or self._is_converted(number):
+            return True
+        # A decimal beside a fraction is a rounding. Beside another decimal it is a hedge, unless it says so.
+        return any(
+            (roughly or (exact.fraction and rounded.decimals)) and rounded.is_rounding_of(exact.value)
+            for exact, rounded in ((expected, number), (number, expected))
+        )
+
+    def _statements(self, text: str) -> list[str]:
+        """In "2 hours (120 minutes)", a second unit for the same amount is not a second answer."""
+        statements = super()._statements(text)
+        numbers = [self._read(statement) for statement in statements]
+        if len(numbers) == 2 and numbers[0] and numbers[1]:
+            size = numbers[0].unit.size_in(numbers[1].unit)
+            if size and numbers[0].value * size == numbers[1].value:
+                return [statement for statement in statements if self.matches(statement)] or statements[-1:]
+        return statements
+
+    def _read(self, text: str) -> Quantity | None:
+        if "e" in self.quantity.written.lower() or not 1 <= abs(self.quantity.value) < 10**6:
+            text = with_power_of_ten(text)
+        return read_quantity(ratio_as_fraction(text, self.question), self.question) or self._read_conclusion(text)
+
+    def _read_conclusion(self, text: str) -> Quantity | None:
+        """Read the 42 of "The product of 6 and 7 is 42", if the other numbers are the question's."""
+        conclusion = prose.without_lead_in(text)
+        subject = text.removesuffix(conclusion)
+        if not subject.endswith((" is ", " are ", " equals ")) or DOUBT.search(text):
+            return None
+        number = read_quantity(conclusion, self.question)
+        is_from_question = all(map(self.question.contains, re.findall(r"\d+", subject)))
+        return number if number and number.is_bare and is_from_question and subject.count(" is ") <= 1 else None
+
+    def _is_converted(self, number: Quantity) -> bool:
+        size = number.unit.size_in(self.quantity.unit)
+        return size is not None and number.value * size == self.quantity.value
+
+    def _is_unworked(self, number: Quantity) -> bool:
+        """Whether the number is a division left undone, or the very one that the question wants rewritten."""
+        expected = self.quantity
+        if number.written.replace(",", "") == expected.written.replace(",", ""):
+            return False
+        if number.fraction and number.value.denominator == 1:
+            return True
+        if number.fraction and number.is_reducible:
+            is_division = not expected.fraction and all(self.question.contains(str(term)) for term in number.fraction)
+            if is_division or self.question.form == "simplified":
+                return True
+        changes_notation = self._notation(number) != self._notation(expected)
+        is_product = "e" in number.written
+        wants_rewriting = number.is_reducible or (
+            changes_notation and (is_product or self.question.asks_for_conversion)
+        )
+        return wants_rewriting and self._is_in_question(number)
+
+    def _is_in_question(self, number: Quantity) -> bool:
+        asked = (read_quantity(text, self.question) for text in prose.expressions(self.question.tidied))
+        return any(other is not None and other.written == number.written for other in asked)
+
+    @staticmethod
+    def _notation(number: Quantity) -> tuple[object, ...]:
+        return number.fraction, "e" in number.written.lower(), number.unit.symbol == "percent"
+
+
+def ratio_as_fraction(text: str, question: Question) -> str:
+    if re.fullmatch(r"\d+ ?: ?\d+", text) and question.says(r"\bratio\b"):
+        return text.replace(":", "/")
+    return text
+
+
+def is_close(value: Fraction, expected: Fraction, tolerance: float = 1e-12) -> bool:
+    return abs(value - expected) <= abs(expected) * Fraction(tolerance)
