@@ -94,6 +94,8 @@ def _is_right(reply: str, given: str, reference: Reference, *, is_marked: bool) 
     if explained is None:
         return False
     answer, reason = explained
+    if not reference.is_bare(answer) and reference.question.contains(answer):
+        return False  # It is the question's first sentence, and the "reason" is the rest of it.
     return reference.accepts(unquoted(answer)) and not reference.is_contradicted_by(reason)
 
 

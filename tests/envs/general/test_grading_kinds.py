@@ -47,6 +47,7 @@ ANSWERS = [
     ("", "18", "", "18. Or maybe 19 | 18. It is 19 | 17. 18 | 18 (or 19) | 18, 19 | 18/19 | cannot be 18 | up to 18"),
     ("What is b?", "3", "[3] | 3-year-old", "3 - 3 | 3 + 3 | 3/3 | 3b = 3"),
     ("What is 3 * 10^2?", "300", "300", "3 * 10^2"),
+    ("Ada has 5 eggs. She sells 2, then finds 2.", "5", "Ada has 5 eggs", "Ada has 5 eggs. She sells 2, and so on"),
     # Very large and very small values
     ("", "2.5e8", r"2.5 \times 10^{8} | 2.5×10⁸ m | 2.5*10^8 | 2.5 x 10^8 | 2.5E+08 | 250 million", "2.5 | 2.5e7"),
     ("", "1e-8", r"10^{-8} | 0.00000001", r"0 | 10^{-9} | 2e-8"),
