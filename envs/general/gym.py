@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from ninefold.envs.general.answer_format import final_reply
 from ninefold.envs.general.answers import SEVERAL_ANSWERS, extract_verbatim, grade, grade_verbatim
 from ninefold.envs.general.reasoning import AnswerSheet
 from ninefold.envs.sandboxes.base import Limits
@@ -64,9 +65,8 @@ class Gym:
     def generate(self, rng: random.Random, level: int) -> Task:
         name, seed = rng.choice(self.config.datasets), rng.getrandbits(31)
         entry = (dataset := _dataset(name, seed))[0]
-        prompt = f"{entry['question'].strip()}\nEnd with `Answer:` and the answer alone."
         data = {"dataset": name, "seed": seed, "answer": entry["answer"], "own_scorer": _has_own_scorer(dataset)}
-        return Task(self.name, entry["question"], prompt, data)
+        return Task(self.name, entry["question"], entry["question"].strip(), data)
 
     def open(self, task: Task) -> AnswerSheet:
         return AnswerSheet()
@@ -86,7 +86,7 @@ class Gym:
         return Verdict(1.0, "correct") if self._accepted(task, given) else verdict
 
     def solve(self, task: Task, care: float) -> Solution:
-        yield Answer(f"Answer: {task.data['answer']}")
+        yield Answer(final_reply(task, task.data["answer"]))
 
     def _accepted(self, task: Task, given: str) -> bool:
         """Some of the library's scorers pass the answer to `eval`, so none runs outside a sandbox."""

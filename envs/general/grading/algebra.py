@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import sympy  # type: ignore[import-untyped]
-from latex2sympy2_extended import latex2sympy2 as latex  # type: ignore[import-untyped]
+import sympy
+from latex2sympy2_extended import latex2sympy2 as latex
 from math_verify import verify
 
 _DIGITS = 400
