@@ -1,16 +1,41 @@
-"""The usual layouts of a question's row, brought to one: the question, and its answer."""
+"""The usual layouts of a question's row, brought to one prompt."""
 
 import re
-import string
+from typing import NamedTuple
 
+from ninefold.envs.layouts.choices import Choices, choices_of
+from ninefold.envs.layouts.notation import Notation, readings_of
+from ninefold.envs.layouts.stories import stories_of
 from ninefold.envs.messages import listed_messages, plain_message
-from ninefold.envs.reading.columns import ANSWER, MESSAGES, QUESTION
-from ninefold.envs.reading.values import Row, first_key, nested, text_field
+from ninefold.envs.reading.columns import ANSWER, MESSAGES, QUESTION, STEM
+from ninefold.envs.reading.values import Row, filled_key, first_key, nested, text_field
+
+_COLUMN_OF_ROLE = {"system": "system", "user": "question", "assistant": "completion"}
+
+
+class Prompt(NamedTuple):
+    """What a row shows."""
+
+    parts: dict[str, str]
+    """Each paragraph, by the column that it comes from."""
+    column: str
+    """The question's own."""
+    choices: Choices | None
+
+    @property
+    def question(self) -> str:
+        return self.parts[self.column]
+
+    def text(self, *without: str) -> str:
+        return "\n\n".join(part.strip() for column, part in self.parts.items() if column not in without)
 
 
 def unpacked(row: Row) -> Row:
-    """With plain text in place of verl's layout, or of a conversation of one exchange."""
-    row, key = with_ground_truth(row), first_key(row, *MESSAGES, "prompt")
+    """The row with plain text in place of verl's layout, a conversation of one exchange, or ARC's nested question."""
+    row = with_ground_truth(row)
+    if isinstance(row.get("question"), dict) and row["question"].keys() == {"stem", "choices"}:
+        return row | {"question": row["question"]["stem"], "choices": row["question"]["choices"]}
+    key = first_key(row, *MESSAGES, "prompt")
     if key is None or not (listed := listed_messages(row[key]) + listed_messages(row.get("completion"))):
         return row
     messages = list(map(plain_message, listed))
@@ -18,44 +43,59 @@ def unpacked(row: Row) -> Row:
     texts = {message["role"]: message.get("content") for message in messages}
     if not re.fullmatch("(system )?user( assistant)?", roles) or not all(isinstance(t, str) for t in texts.values()):
         raise ValueError("a task is one user message, and perhaps its answer; longer conversations are for data.sft")
-    names = {"system": "system", "user": "question", "assistant": "completion"}
-    return {name: row[name] for name in row if name != key} | {names[role]: text for role, text in texts.items()}
+    columns = {_COLUMN_OF_ROLE[role]: text for role, text in texts.items()}
+    if thinking := messages[-1].get("reasoning_content"):
+        columns["reasoning_content"] = thinking
+    return {name: row[name] for name in row if name != key} | columns
+
+
+def prompt_of(row: Row) -> Prompt:
+    """The question, with all that the row gives to go with it."""
+    choices = choices_of(row)
+    column = first_key(row, *QUESTION) or (choices and first_key(row, *STEM)) or "question"
+    question = text_field(row, column)
+    parts = {}
+    if row.get("system"):
+        parts["system"] = text_field(row, "system")
+    if column != "instruction" and _adds_to(question, row.get("instruction")):
+        parts["instruction"] = row["instruction"]
+    parts |= stories_of(row, question)
+    parts[column] = question
+    if column != "input" and row.get("input"):
+        parts["input"] = text_field(row, "input")
+    if choices:
+        parts[choices.columns[0]] = choices.shown()
+    if (unit := filled_key(row, "unit", "units")) and isinstance(row[unit], str):
+        parts[unit] = f"Unit: {row[unit].strip()}"
+    return Prompt(parts, column, choices)
 
 
 def question_of(row: Row, *, system: bool = True) -> str:
-    """With all that the row gives to go with it. Without `system`, it is what a conversation's user would say."""
-    parts = [text_field(row, *QUESTION)]
-    if first_key(row, *QUESTION) != "input" and row.get("input"):
-        parts.append(text_field(row, "input"))
-    if choices := _choices(row):
-        parts.append("\n".join(f"({letter}) {choice}" for letter, choice in choices.items()))
-    before = [text_field(row, key) for key in ["system"] * system + ["context"] if row.get(key)]
-    return "\n\n".join(part.strip() for part in [*before, *parts])
+    """The prompt's text. Without `system`, it is what a conversation's user would say."""
+    prompt = prompt_of(row)
+    return prompt.text() if system else prompt.text("system")
 
 
 def answer_of(row: Row) -> str:
-    """Where there are choices, the right one as it is shown."""
+    """The answer of a row that is read by itself. Where there are choices, the right one as it is shown."""
     answer = text_field(row, *ANSWER).strip()
-    if not (choices := _choices(row)):
+    choices = choices_of(row)
+    if choices is None:
         return answer
-    readings = {
-        letter for letter, choice in choices.items() if answer.casefold() in (letter.lower(), choice.casefold())
-    }
-    if len(readings) != 1 or type(row[str(first_key(row, *ANSWER))]) is int:
-        raise ValueError(f"the answer {answer[:40]!r} must be the letter of one choice, or its text, and not its place")
-    (letter,) = readings
-    return " ".join([f"({letter})", *choices[letter].split()])
+    readings = readings_of(answer, choices)
+    notation = Notation(None, lambda: [readings])
+    try:
+        return choices.as_answer(notation.index("answer", answer, choices, readings))
+    except ValueError:
+        raise ValueError(f"the answer {answer[:40]!r} must be the letter of one choice, or its text") from None
 
 
-def _choices(row: Row) -> dict[str, str]:
-    if not (key := first_key(row, "choices", "options")) or not row[key]:
-        return {}
-    if not isinstance(choices := nested(row[key]), list) or len(choices) > len(string.ascii_uppercase):
-        raise ValueError(f"`{key}` must be a list of up to 26 texts")
-    return {letter: text_field({key: text}, key) for letter, text in zip(string.ascii_uppercase, choices, strict=False)}
+def _adds_to(question: str, text: object) -> bool:
+    return isinstance(text, str) and text.strip() not in question and question.strip() not in text
 
 
 def with_ground_truth(row: Row) -> Row:
+    """The row with verl's `reward_model.ground_truth` as a column."""
     if isinstance(verl := nested(row.get("reward_model")), dict) and "ground_truth" in verl:
         return {"ground_truth": verl["ground_truth"]} | row
     return row

@@ -1,24 +1,24 @@
 """Task files: questions, briefs, functions, whole tasks as `ninefold check file=` prints them, or Harbor folders."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 
 from ninefold.envs.agents.writing import writing_task
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.coding.function_rows import coding_task
 from ninefold.envs.coding.harbor_folders import read_folder, task_folders
-from ninefold.envs.general.questions import question_task
+from ninefold.envs.general.questions import Unmarked
 from ninefold.envs.general.research import research_task
+from ninefold.envs.layouts.question_rows import QuestionRows
 from ninefold.envs.reading.arrow import is_saved_dataset
+from ninefold.envs.reading.columns import READ_BY_NAME
+from ninefold.envs.reading.faults import BadRow
 from ninefold.envs.reading.rows import Reader, locate
 from ninefold.envs.reading.values import Row, nested, text_field
 from ninefold.envs.sandboxes.base import SandboxError
-from ninefold.envs.shapes import answer_of, question_of, unpacked
 from ninefold.envs.trial import rehearse
-from ninefold.envs.types import Family, Task, ToolError, Unjudgeable, key_of
+from ninefold.envs.types import Family, Task, ToolError, Unjudgeable
 from ninefold.errors import InputError, first_line
 
 Families = Mapping[str, Family]
@@ -34,24 +34,17 @@ def read_tasks(
 def read_numbered_tasks(
     source: str | Path, families: Families = FAMILIES, reader: Reader | None = None, env: str | None = None
 ) -> dict[int, Task]:
-    """A source's tasks, by their row numbers.
+    """A source's tasks, by their row numbers, which have gaps where bad rows are left out.
 
     If `env` is a user's, it reads the rows itself. Otherwise each row's columns tell what kind of task it is.
     """
-    if not is_harbor(source):
-        own = getattr(families.get(env or ""), "read", None)
-        return dict((reader or Reader()).numbered(source, own or task_maker(source, families), quiet=bool(own)))
-    tasks = []
-    for folder in task_folders(Path(source)):
-        try:
-            tasks.append(_rehearsed(read_folder(folder), families))
-        except ValueError as error:
-            raise InputError(f"{folder}: {error}") from error
-    if not tasks:
-        raise InputError(
-            f"{source}: a folder must be a Harbor task, with a task.toml, hold some, or be a saved dataset"
-        )
-    return dict(enumerate(tasks))
+    reader = reader or Reader()
+    if is_harbor(source):
+        return _harbor_tasks(source, families, reader)
+    if own := getattr(families.get(env or ""), "read", None):
+        return dict(reader.numbered(source, own, every_column=True))
+    make_task = TaskMaker(source, families, reader)
+    return dict(reader.numbered(source, make_task, quiet=False, unused=make_task.unused))
 
 
 def is_harbor(source: str | Path) -> bool:
@@ -59,29 +52,68 @@ def is_harbor(source: str | Path) -> bool:
     return path is not None and split is None and path.is_dir() and not is_saved_dataset(path)
 
 
-def task_maker(source: str | Path, families: Families) -> Callable[[Row], Task]:
-    """A relative path in a row starts from its file's folder."""
-    return functools.partial(task_from_row, families=families, folder=(locate(str(source))[0] or Path()).parent)
+class TaskMaker:
+    """Makes the task of each row of one source, of the kind that the row's columns tell."""
 
+    def __init__(self, source: str | Path, families: Families, reader: Reader) -> None:
+        self._families = families
+        # A relative path in a row starts from its file's folder.
+        self._folder = (locate(str(source))[0] or Path()).parent
+        self._questions = QuestionRows(reader.config, lambda: reader.scan(source))
+        self.unused = self._questions.unused
+        """The columns that no use was made of, so far."""
 
-def task_from_row(row: Row, families: Families = FAMILIES, folder: Path = Path()) -> Task:
-    if "env" in row and "data" in row:
-        return _rehearsed(_whole_task(row, families), families)
-    if task := coding_task(row):
-        # A row that only CPython can run is still a task. Its responses are reported when they cannot be judged.
-        with contextlib.suppress(Unjudgeable):
-            _rehearsed(task, families)
+    def __call__(self, row: Row) -> Task:
+        if task := self._other_than_question(row):
+            self.unused.update(row.keys() - READ_BY_NAME)
+            return task
+        task = self._questions.task(row)
+        if row.get("corpus"):
+            return _rehearsed(research_task(task, self._folder / text_field(row, "corpus")), self._families)
         return task
-    if row.get("brief") is not None:
-        return _rehearsed(_writing_task(row), families)
-    question, answer = question_of(row := unpacked(row)), answer_of(row)
-    if row.get("corpus"):
-        task = _rehearsed(research_task(question_task(question, answer), folder / text_field(row, "corpus")), families)
-    else:
-        task = question_task(question, answer)
-    if row.get("system") or row.get("context"):
-        return replace(task, key=key_of(question_of(row, system=False)))
-    return task
+
+    def is_unmarked(self, row: Row) -> bool:
+        """Whether the row is a question whose reply has no one answer."""
+        try:
+            self._questions.task(row)
+        except ValueError as error:
+            return isinstance(error, Unmarked)
+        return False
+
+    def _other_than_question(self, row: Row) -> Task | None:
+        if "env" in row and "data" in row:
+            return _rehearsed(_whole_task(row, self._families), self._families)
+        if task := coding_task(row):
+            # A row that only CPython can run is still a task. Its responses are reported when they cannot be judged.
+            with contextlib.suppress(Unjudgeable):
+                _rehearsed(task, self._families)
+            return task
+        if row.get("brief") is not None:
+            return _rehearsed(_writing_task(row), self._families)
+        return None
+
+
+def task_from_row(row: Row, families: Families = FAMILIES) -> Task:
+    """The task of a row that comes from no file."""
+    return TaskMaker("", families, Reader())(row)
+
+
+def _harbor_tasks(source: str | Path, families: Families, reader: Reader) -> dict[int, Task]:
+    folders = task_folders(Path(source))
+    if not folders:
+        raise InputError(
+            f"{source}: a folder must be a Harbor task, with a task.toml, hold some, or be a saved dataset"
+        )
+    tasks = {}
+    bad_rows = []
+    for number, folder in enumerate(folders):
+        try:
+            tasks[number] = _rehearsed(read_folder(folder), families)
+        except (ValueError, InputError) as error:
+            bad_rows.append(BadRow(number, folder.name, str(error)))
+    if bad_rows:
+        reader.report(source, bad_rows, len(folders), str(folders[bad_rows[0].row]))
+    return tasks
 
 
 def _writing_task(row: Row) -> Task:

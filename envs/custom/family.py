@@ -11,7 +11,7 @@ from typing import Any
 
 from ninefold import seeds
 from ninefold.envs.custom.env import Env
-from ninefold.envs.reading.columns import ANSWER, QUESTION
+from ninefold.envs.reading.columns import ACCEPTED, ANSWER, CHOICE_ANSWER, EXACT_ANSWER, QUESTION
 from ninefold.envs.reading.values import Row, check_json, first_key, text_field
 from ninefold.envs.shapes import question_of, unpacked
 from ninefold.envs.trial import rehearse
@@ -55,7 +55,8 @@ class Custom:
         # An Env's other columns may be secrets, so it shows only the prompt.
         shown = {key: row[key] for key in row if not self._target or key in (first_key(row, *QUESTION), "system")}
         data = json.loads(json.dumps(row, default=str)) | {"prompt": question_of(shown or row)}
-        if (key := first_key(row, *ANSWER)) and row[key] not in (None, ""):
+        key = first_key(row, *ANSWER, *EXACT_ANSWER, *ACCEPTED, *CHOICE_ANSWER)
+        if key and row[key] not in (None, ""):
             data["answer"] = data[key] if isinstance(row[key], dict | list) else text_field(row, key).strip()
         key = text_field(row, "task_key") if "task_key" in row else key_of(question_of(shown, system=False))
         return Task(self.name, key, data["prompt"], data)

@@ -1,25 +1,91 @@
-"""A question task, from a file's question and its answer."""
+"""A question task, from a question, its answer and the working that leads to it."""
 
 import re
+from collections.abc import Sequence
 
 from ninefold.envs.general.answers import extract, grade
 from ninefold.envs.general.reasoning import Reasoning
 from ninefold.envs.types import Task, key_of
 
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*=[^<>]*>>")
+_THINK_TAG = re.compile(r"</?think>")
+_WORD = re.compile(r"[^\W_]+")
+_MARKER_WORDS = frozenset(("a", "the", "final", "correct", "answer", "is", "boxed", "option"))
 
 
 class Unmarked(ValueError):
     """A text that may be a good reply, but has no one answer to compare others with."""
 
+    def __init__(self) -> None:
+        super().__init__("the answer must be one line, or end in `#### x`, `A: x`, `Answer: x` or `\\boxed{x}`")
+
 
 def question_task(question: str, solution: str) -> Task:
-    """`solution` is a bare answer, or worked steps that end in a marked one."""
-    answer = extract(solution, marked_only=True)
-    lines = [line for line in _CALCULATOR_NOTE.sub("", solution).splitlines() if line.strip()]
-    if answer is None and len(lines) != 1:
-        raise Unmarked("the answer must be one line, or end in `#### x`, `A: x`, `Answer: x` or `\\boxed{x}`")
-    data = {"answer": answer or lines[0].strip(), "steps": lines[:-1]}
-    if not (verdict := grade(f"Answer: {data['answer']}", str(data["answer"]))).passed:
-        raise ValueError(f"its answer cannot be graded: {verdict.reason[:100]}")
-    return Task(Reasoning.name, key_of(question), question, data)
+    """The task of a question whose `solution` is a bare answer, or worked steps that end in a marked one."""
+    answer, steps = answer_and_steps(solution)
+    return answered_task(key_of(question), question, [answer], steps)
+
+
+def answered_task(key: str, prompt: str, answers: Sequence[str], steps: list[str]) -> Task:
+    """The task that accepts any of `answers`. The first is the one that demonstrations give."""
+    verdict = grade(f"Answer: {answers[0]}", answers[0])
+    if not verdict.passed:
+        raise ValueError(f"its answer cannot be graded: {verdict.reason[:100]!r}")
+    data = {"answer": answers[0], "steps": steps}
+    if len(answers) > 1:
+        data["answers"] = list(answers)
+    return Task(Reasoning.name, key, prompt, data)
+
+
+def answer_and_steps(solution: str) -> tuple[str, list[str]]:
+    """The answer that a solution gives, and its working."""
+    reply = _reply(solution)
+    answer = extract(reply, marked_only=True)
+    if answer is None:
+        lines = _lines(reply)
+        if len(lines) != 1:
+            raise Unmarked
+        answer = lines[0].strip()
+    return answer, _working(solution, answer)
+
+
+def steps_towards(answers: Sequence[str], solution: str, *, trusted: bool) -> list[str]:
+    """The working of a solution that stands beside a row's answers, or none if it arrives at another.
+
+    A `trusted` solution need not state its answer.
+    """
+    reply = _reply(solution).strip()
+    stated = extract(reply, marked_only=True)
+    if stated is None and len(reply.split()) == 1 and "=" not in reply:
+        stated = reply
+    if stated is None:
+        agrees = trusted or any(grade(reply, answer).passed for answer in answers)
+    else:
+        agrees = stated in answers or any(grade(f"Answer: {stated}", answer).passed for answer in answers)
+    return _working(solution, stated or answers[0]) if agrees else []
+
+
+def _reply(solution: str) -> str:
+    """What follows the thinking, or the thinking if nothing does."""
+    thinking, _, reply = solution.rpartition("</think>")
+    return reply if reply.strip() else thinking
+
+
+def _lines(text: str) -> list[str]:
+    plain = _THINK_TAG.sub("\n", _CALCULATOR_NOTE.sub("", text))
+    return [line for line in plain.splitlines() if line.strip()]
+
+
+def _working(solution: str, answer: str) -> list[str]:
+    """The solution's lines, without a last one that only gives the answer."""
+    lines = _lines(solution)
+    # A bare answer may be set out over a few lines, as in display maths.
+    if len(lines) <= 4 and _only_gives(" ".join(lines), answer):
+        return []
+    return lines[:-1] if lines and _only_gives(lines[-1], answer) else lines
+
+
+def _only_gives(text: str, answer: str) -> bool:
+    before, found, after = text.rpartition(answer)
+    words = _WORD.finditer(f"{before} {after}")
+    return bool(found) and all(word[0].casefold() in _MARKER_WORDS for word in words)

@@ -1,7 +1,7 @@
 """Rows from Parquet, a saved `datasets` folder or the hub. Their libraries are slow to load, so imports wait."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,9 @@ def parquet_rows(path: Path) -> Iterator[Row]:
     import pyarrow.parquet
 
     with _plain_errors("not readable as Parquet"), pyarrow.parquet.ParquetFile(path) as file:
+        features = _embedded_features(file.schema_arrow)
         for batch in file.iter_batches(_BATCH):
-            yield from _rows(batch.to_pylist())
+            yield from _rows(batch, features)
 
 
 def saved_rows(folder: Path, split: str | None) -> Iterator[Row]:
@@ -48,19 +49,36 @@ def hub_rows(name: str, subset: str | None, split: str) -> Iterator[Row]:
 
 def _dataset_rows(dataset: Any) -> Iterator[Row]:
     with _plain_errors("not readable as a dataset"):
-        for batch in dataset.iter(_BATCH):
-            yield from _rows([dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)])
+        # As Arrow, pictures and sounds stay bytes, and need no library to decode them.
+        for batch in dataset.with_format("arrow").iter(_BATCH):
+            yield from _rows(batch, dataset.features)
 
 
-def _rows(batch: list[Row]) -> Iterator[Row]:
-    return ({key: _own_fields(value) for key, value in row.items()} for row in batch)
+def _embedded_features(schema: Any) -> Mapping[str, Any]:
+    """What `datasets` wrote into a Parquet file about its columns, if that names any classes."""
+    if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
+        return {}
+    import datasets
+
+    return datasets.Features.from_arrow_schema(schema)
 
 
-def _own_fields(value: Any) -> Any:
-    """Arrow gives every struct of a column the fields of all the others, as nulls."""
+def _rows(batch: Any, features: Mapping[str, Any]) -> Iterator[Row]:
+    for row in batch.to_pylist():
+        yield {key: _plain(value, features.get(key)) for key, value in row.items()}
+
+
+def _plain(value: Any, feature: Any) -> Any:
+    """A cell with names for its `ClassLabel` numbers, and without the nulls that Arrow pads structs with."""
     if isinstance(value, dict):
-        return {key: _own_fields(part) for key, part in value.items() if part is not None}
-    return list(map(_own_fields, value)) if isinstance(value, list) else value
+        fields = feature if isinstance(feature, dict) else {}
+        return {key: _plain(part, fields.get(key)) for key, part in value.items() if part is not None}
+    if isinstance(value, list):
+        return [_plain(part, getattr(feature, "feature", None)) for part in value]
+    if isinstance(value, int) and hasattr(feature, "names"):
+        # A split whose labels are withheld has -1.
+        return feature.names[value] if 0 <= value < len(feature.names) else None
+    return value
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The names that columns go by."""
+"""The names that columns go by. Of each list, the first that a row has is used."""
 
 import functools
 import re
@@ -7,11 +7,36 @@ QUESTION = ("question", "problem", "prompt", "query", "instruction", "input")
 ANSWER = ("answer", "final_answer", "ground_truth", "solution", "completion", "response", "output", "target", "answers")
 MESSAGES = ("messages", "conversations", "conversation")
 MAPPABLE = (
-    *("question", "answer", "context", "choices", "corpus", "system", "messages", "tools", "prompt", "completion"),
+    *("question", "answer", "answers", "solution", "context", "choices", "corpus", "system"),
+    *("messages", "tools", "prompt", "completion"),
     *("brief", "mentions", "reference", "entry_point", "canonical_solution", "test", "text", "code", "test_list"),
 )
 _OTHERS = ("reward_model", "options", "test_imports", "test_setup_code", "challenge_test_list")
 KNOWN = frozenset((*QUESTION, *ANSWER, *MESSAGES, *MAPPABLE, *_OTHERS, "env", "key", "data", "level", "task"))
+READ_BY_NAME = KNOWN | {
+    *("input_output", "solutions", "starter_code", "fn_name", "tests", "test_cases", "verification_info"),
+    *("public_tests", "private_tests", "generated_tests", "description", "input_format", "output_format"),
+    *("functions", "history", "system_prompt", "chosen", "reasoning", "reasoning_content", "weight"),
+}
+"""What the layouts other than questions make use of. Any other column of theirs is logged as unused."""
+
+# The rest are for question rows alone.
+STEM = ("question_stem", "stem", "ctx", "goal", "sentence")
+"""What stands for the question in a row that has choices."""
+STORY = ("context", "body", "passage", "story", "article", "paragraph", "premise", "table_title", "table")
+"""Every one of these is shown."""
+CHOICES = ("choices", "options", "answer_choices", "answer_options", "endings")
+EXACT_ANSWER = ("answer", "final_answer", "ground_truth", "correct_answer", "expected_answer", "gold_answer")
+CHOICE_LABEL = ("answerkey", "answer_key", "answer_letter")
+CHOICE_ANSWER = (
+    *CHOICE_LABEL,
+    *("correct", "correct_option", "correct_choice", "correct_index", "answer_idx", "answer_index", "cop"),
+)
+ACCEPTED = ("answers", "golden_answers", "gold_answers", "accepted_answers", "possible_answers")
+ALIASES = ("aliases", "answer_aliases", "alternative_answers")
+SOLUTION = ("solution", "generated_solution", "rationale", "explanation", "steps", "cot", "cot_content")
+REPLY = ("completion", "response", "output")
+THINKING = ("reasoning_content", "reasoning", "thinking")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
-from ninefold.envs.reading.columns import ANSWER, normal
+from ninefold.envs.reading.columns import ANSWER, EXACT_ANSWER, normal
 from ninefold.envs.reading.values import MAX_ROW_CHARACTERS, TOO_LONG, Row
 
 _DELIMITERS = ",;\t|"
@@ -20,16 +20,21 @@ _COMMAED = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:[. \xa0\u202f]\d{3})+|\d+)(?:,\d+
 
 
 class DelimitedRows:
+    """The rows of a file, with a ValueError in place of each one that cannot be read."""
+
     def __init__(
         self, file: TextIO, names: Collection[str], answers: Collection[str], decimal_mark: str | None
     ) -> None:
         """`names` tell the header from a title above it. `answers` are more columns that may hold numbers."""
-        self._file, self._names, self._answers, self._mark = file, names, {*ANSWER, *answers}, decimal_mark
+        self._file = file
+        self._names = names
+        self._answers = {*ANSWER, *EXACT_ANSWER, *answers}
+        self._mark = decimal_mark
         self.line = 1
         # The limit is the whole process's, and `_lines` keeps ours.
         csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[Row | ValueError]:
         self._delimiter, self._skipped = self._find_header()
         self._quoting: Any = csv.QUOTE_MINIMAL
         if self._delimiter == "\t" and not self._is_well_quoted():
@@ -37,9 +42,13 @@ class DelimitedRows:
             self._quoting = csv.QUOTE_NONE
         mark = self._mark or self._evident_mark()
         for row in self._rows():
-            if mark != "point":
-                row |= {key: _pointed(row[key], mark) for key in row.keys() & self._answers}
-            yield row
+            yield row if mark == "point" or isinstance(row, ValueError) else self._with_points(row, mark)
+
+    def _with_points(self, row: Row, mark: str | None) -> Row | ValueError:
+        try:
+            return row | {key: _pointed(row[key], mark) for key in row.keys() & self._answers}
+        except ValueError as error:
+            return error
 
     def _find_header(self) -> tuple[str, int]:
         """The first line with the most names of columns, or else the most cells. Also how many lines are above it."""
@@ -71,7 +80,7 @@ class DelimitedRows:
         except csv.Error as error:
             raise ValueError(f'a quote must close at the end of its cell ({error}); write one inside as ""') from None
 
-    def _rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[Row | ValueError]:
         records = self._records()
         header = list(map(normal, written := next(records, [])))
         if twice := [name for name, count in Counter(header).items() if name and count > 1]:
@@ -79,9 +88,10 @@ class DelimitedRows:
         width = max((index + 1 for index, name in enumerate(header) if name), default=0)
         for cells in records:
             if any(map(str.strip, cells[width:])):
-                raise ValueError(
+                yield ValueError(
                     f"has more cells than the header's {width}; put quotes around one that holds {self._delimiter!r}"
                 )
+                continue
             # Files that were joined repeat their header.
             if [cells[0].lstrip("\ufeff"), *cells[1:]] != written:
                 yield {name: _cell(cell) for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
@@ -97,7 +107,7 @@ class DelimitedRows:
     def _evident_mark(self) -> str | None:
         """The one that some answer can only be read by. None leaves it open."""
         marks = set()
-        cells = (row[key] for row in self._rows() for key in row.keys() & self._answers)
+        cells = (row[key] for row in self._rows() if isinstance(row, dict) for key in row.keys() & self._answers)
         # The pass that counts rows will report a fault.
         with contextlib.suppress(ValueError):
             for amount in filter(None, map(_AMOUNT.fullmatch, cells)):

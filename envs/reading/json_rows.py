@@ -1,96 +1,84 @@
 """Rows from JSON Lines, or from JSON: a list of objects, or a table as pandas and `datasets` write one."""
 
+import itertools
 import json
-import re
+import os
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
 from ninefold.envs.reading.columns import normal
-from ninefold.envs.reading.values import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Row
+from ninefold.envs.reading.values import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, RepeatedKey, Row
 
-MAX_DOCUMENT_CHARACTERS = 100_000_000
-_SPACE = re.compile(r"[\s\ufeff]*")
-
-
-def _no_repeats(pairs: list[tuple[str, Any]]) -> Row:
-    if len(row := dict(pairs)) < len(pairs):
-        key = next(key for key, value in pairs if row.pop(key, row) is row)
-        raise ValueError(f"the key `{key[:40]}` is there twice")
-    return row
+MAX_DOCUMENT_BYTES = 1_000_000_000
+_AROUND_A_LINE = " \t\n\ufeff,"
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_no_repeats, strict=False)
+def _object(pairs: list[tuple[str, Any]]) -> Row:
+    row = dict(pairs)
+    return row if len(row) == len(pairs) else RepeatedKey(pairs)
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 
 class JsonRows:
-    """Reads a row at a time. Only a file that is one object around its rows is held whole."""
+    """The rows of a file, with a ValueError in place of each line that is not JSON.
 
-    def __init__(self, file: TextIO, names: Collection[str], split: str | None, whole: bool) -> None:
-        """`names` are those of columns. `whole` allows that one object, whose `split` may be chosen."""
-        self._file, self._names, self._split, self._whole = file, names, split, whole
-        self._text, self._at = "", 0
-        self.line = 1
+    JSON Lines are read a line at a time, and any other file whole.
+    """
+
+    def __init__(self, file: TextIO, names: Collection[str], split: str | None, *, named_as_lines: bool) -> None:
+        """`names` are those of columns. `split` chooses one list of a file that is an object of lists."""
+        self._file = file
+        self._names = names
+        self._split = split
+        self._named_as_lines = named_as_lines
+        self.line = 0
 
     def __iter__(self) -> Iterator[Any]:
-        if self._whole and self._peek() == "{":
-            first = self._value(MAX_DOCUMENT_CHARACTERS)
-            if not self._peek():
-                self.line = 0
-                yield from self._inside(first)
-                return
-            self._file.seek(0)
-            self._text, self._at, self.line = "", 0, 1
-        if self._split:
+        document = None if self._is_json_lines() else self._document()
+        if isinstance(document, dict):
+            yield from self._inside(document)
+        elif self._split:
             raise ValueError(f"the file has no splits, so leave out :{self._split}")
-        listed = self._peek() == "["
-        self._at += listed
-        while (mark := self._peek()) not in ("", "]"):
-            if mark == ",":
-                self._at += 1
-            else:
-                line, row = self.line, self._value(MAX_ROW_CHARACTERS)
-                line, self.line = self.line, line
-                yield row
-                self.line = line
-        self._at += len(mark)
-        if listed != bool(mark) or self._peek():
-            raise ValueError("not JSON: the rows must be objects, one to a line or all in one closed list")
+        elif isinstance(document, list):
+            yield from document
+        else:
+            for number, text in self._lines():
+                self.line = number
+                yield _parse_line(text)
 
-    def _peek(self) -> str:
-        """The next character that is not a space."""
-        while True:
-            self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._fill(MAX_ROW_CHARACTERS):
-                return self._text[self._at : self._at + 1]
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        self._file.seek(0)
+        for number, line in enumerate(self._file, 1):
+            if line.strip(_AROUND_A_LINE).strip():
+                yield number, line.strip(_AROUND_A_LINE)
 
-    def _value(self, limit: int) -> Any:
-        if len(self._text) - self._at <= limit:
-            self._fill(2 * limit)
+    def _is_json_lines(self) -> bool:
+        """Whatever the file's name, since lists get saved as .jsonl and lines as .json."""
+        lines = [text for _, text in itertools.islice(self._lines(), 2)]
+        if not lines or (len(lines) == 2 and not isinstance(_parse_line(lines[0]), ValueError)):
+            return True
+        return self._named_as_lines and lines[0] != "{" and not lines[0].startswith("[")
+
+    def _document(self) -> Any:
+        if os.fstat(self._file.fileno()).st_size > MAX_DOCUMENT_BYTES:
+            raise ValueError(f"a JSON file is limited to {MAX_DOCUMENT_BYTES:,} bytes; save it as JSON Lines")
+        self._file.seek(0)
         try:
-            value, end = _DECODER.raw_decode(self._text, self._at)
+            return _DECODER.decode(self._file.read().lstrip("\ufeff"))
         except json.JSONDecodeError as error:
-            cut_short = error.pos >= len(self._text) - 6 or error.msg.startswith("Unterminated")
-            if cut_short and self._file.read(1):
-                raise ValueError(_too_long(limit)) from None
-            line = self.line + self._text.count("\n", self._at, error.pos)
-            raise ValueError(f"not JSON: {error.msg.removesuffix(' at')} at line {line}") from None
+            self.line = error.lineno
+            raise ValueError(
+                f"{_not_json(error)}; the rows must be objects, one to a line or all in one closed list"
+            ) from None
         except RecursionError:
             raise ValueError(TOO_DEEP) from None
-        if end - self._at > limit:
-            raise ValueError(_too_long(limit))
-        self._move(end)
-        return value
-
-    def _move(self, to: int) -> None:
-        self.line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _fill(self, count: int) -> bool:
-        if more := self._file.read(count):
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
 
     def _inside(self, document: Row) -> list[Any]:
+        """The rows of a file that is one object."""
+        if isinstance(document, RepeatedKey):
+            raise ValueError(document.complaint)
         own = [key for key in document if normal(key) in self._names and key not in ("data", "test")]
         if isinstance(document.get("columns"), list) and isinstance(cells := document.get("data"), list):
             if not all(isinstance(row, list) and len(row) == len(document["columns"]) for row in cells):
@@ -108,6 +96,24 @@ class JsonRows:
         return next(iter(lists.values()), list(document.values()) if _are_objects(document.values()) else [document])
 
 
+def _parse_line(text: str) -> Any:
+    """The line's value, or a ValueError that says why it has none."""
+    if len(text) > MAX_ROW_CHARACTERS:
+        return ValueError(TOO_LONG)
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        return ValueError(_not_json(error))
+    except RecursionError:
+        return ValueError(TOO_DEEP)
+    except ValueError as error:  # Python limits the digits of a whole number.
+        return error
+
+
+def _not_json(error: json.JSONDecodeError) -> str:
+    return f"not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+
+
 def _from_columns(document: Row) -> list[Row]:
     """Columns as lists, or as mappings from the row's number. Empty for anything else, such as one row of messages."""
     columns = list(document.values())
@@ -122,9 +128,3 @@ def _from_columns(document: Row) -> list[Row]:
 
 def _are_objects(values: Collection[Any]) -> bool:
     return all(isinstance(value, dict) for value in values)
-
-
-def _too_long(limit: int) -> str:
-    return (
-        TOO_LONG if limit == MAX_ROW_CHARACTERS else f"one object of over {limit:,} characters; save it as JSON Lines"
-    )

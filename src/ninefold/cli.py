@@ -30,7 +30,9 @@ USAGE = {
     "report": "run_dir=DIR [compare=[DIR,...]]\n      Write a run's report.html, with other runs beside it.",
     "synthesize": "corpus=DIR model=ID out=FILE\n      Write new tasks from documents. The same command resumes.",
 }
-_ABOUT_A_FILE = re.compile(r"file|sandbox\..*|data\.(columns.*|encoding|decimal_mark)")
+_ABOUT_A_FILE = re.compile(
+    r"file|sandbox\..*|data\.(columns.*|encoding|decimal_mark|skip_bad_rows|ignore_columns|first_choice|answer_lists)"
+)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from ninefold.envs.custom.family import blaming
 from ninefold.envs.reading.rows import ReadConfig, Reader
 from ninefold.envs.reading.values import text_field
 from ninefold.envs.sandboxes.shells import SandboxConfig
-from ninefold.envs.task_files import read_tasks
+from ninefold.envs.task_files import read_numbered_tasks
 from ninefold.envs.types import Family, Snapshot, Task, ToolError, Unjudgeable
 from ninefold.errors import InputError
 from ninefold.settings import check_bounds
@@ -31,25 +31,38 @@ def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
     if config.tasks is None or config.responses is None:
         raise InputError(f"{'responses' if config.tasks else 'tasks'}: name a file")
     check_bounds(config)
-    known, reader = families(config.sandbox, custom=config.envs), Reader(config.data)
+    known = families(config.sandbox, custom=config.envs)
+    reader = Reader(config.data)
     if config.env is not None and config.env not in config.envs:
         raise InputError("env: must be defined in `envs`")
-    tasks = read_tasks(config.tasks, known, reader, config.env)
+    tasks = read_numbered_tasks(config.tasks, known, reader, config.env)
     reader.check_columns()
+    left_out = reader.left_out.get(config.tasks, {})
+    count = len(tasks) + len(left_out)
 
-    def read(row: dict[str, Any]) -> tuple[int, Snapshot]:
-        index, response = row.get("task"), row.get("response")
-        index = int(index) if isinstance(index, str) and index.strip().isdecimal() else index
+    def read(row: dict[str, Any]) -> tuple[int, Snapshot | None]:
+        index = row.get("task")
+        if isinstance(index, str) and index.strip().isdecimal():
+            index = int(index)
+        response = row.get("response")
         if type(response) in (int, float):
             response = text_field(row, "response")
-        if type(index) is not int or not 0 <= index < len(tasks):
-            raise ValueError(f"`task` must be a row number from 0 to {len(tasks) - 1}")
+        if type(index) is not int or not 0 <= index < count:
+            raise ValueError(f"`task` must be a row number from 0 to {count - 1}")
         if not isinstance(response, str):
             raise ValueError("`response` must be text")
-        with blaming(family := known[tasks[index].env], f"{config.tasks}, row {index}"):
+        if index in left_out:
+            return index, None
+        family = known[tasks[index].env]
+        with blaming(family, f"{config.tasks}, row {index}"):
             return index, _final_state(family, tasks[index], response)
 
-    for index, state in list(Reader(ReadConfig(encoding=config.data.encoding)).read(config.responses, read)):
+    # The other settings describe the task file's columns.
+    responses = Reader(ReadConfig(encoding=config.data.encoding, skip_bad_rows=config.data.skip_bad_rows))
+    for index, state in list(responses.read(config.responses, read)):
+        if state is None:
+            yield {"task": index, "reward": None, "reason": f"its row is left out: {left_out[index]}"}
+            continue
         try:
             family = known[tasks[index].env]
             with blaming(family, f"{config.tasks}, row {index}"):

@@ -10,8 +10,8 @@ from typing import Any
 
 from ninefold import seeds
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.reading.rows import read_rows
-from ninefold.envs.task_files import read_tasks
+from ninefold.envs.reading.rows import ReadConfig, Reader, read_rows
+from ninefold.envs.task_files import read_numbered_tasks
 from ninefold.envs.types import Task
 from ninefold.errors import InputError
 from ninefold.harnesses.harness import FORMS
@@ -42,6 +42,7 @@ class ShowConfig:
     tasks: str | None = None
     """A task file, in place of a generated task."""
     row: int = setting(0, least=0)
+    data: ReadConfig = field(default_factory=ReadConfig)
     solved: bool = False
 
 
@@ -68,8 +69,14 @@ def _presented(config: ShowConfig, harness: str) -> str:
 
 def _task(config: ShowConfig) -> Task:
     if config.tasks is not None:
-        if config.row >= len(tasks := read_tasks(config.tasks)):
-            raise InputError(f"row: {config.tasks} has rows 0 to {len(tasks) - 1}")
+        reader = Reader(config.data)
+        tasks = read_numbered_tasks(config.tasks, reader=reader)
+        reader.check_columns()
+        left_out = reader.left_out.get(config.tasks, {})
+        if config.row in left_out:
+            raise InputError(f"row: row {config.row} of {config.tasks} is left out: {left_out[config.row]}")
+        if config.row not in tasks:
+            raise InputError(f"row: {config.tasks} has rows 0 to {len(tasks) + len(left_out) - 1}")
         return tasks[config.row]
     if config.level > (most := FAMILIES[config.env].max_level):
         raise InputError(f"level: must be at most {most}")

@@ -66,7 +66,7 @@ def test_a_file_as_it_was_saved_reads_as_a_clean_one(tmp_path, name, encoding, n
         ("a.json", '[{"question": "q", "answer": 1, "answer": 2}]', "`answer` is there twice"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), ":SPLIT.*train, test"),
         ("a.jsonl", '{"question": "' + "q" * 5_000_000, "over the limit"),
-        ("a.jsonl", '{"question": "q", "choices": ["1", "2"], "answer": 1}', "not its place"),
+        ("a.jsonl", '{"question": "q", "choices": ["1", "2"], "answer": 1}', "data.first_choice=0"),
         ("a.parquet", "text", "not readable as Parquet"),
         ("a.xlsx", "text", "must be CSV"),
     ],
@@ -87,10 +87,30 @@ def test_settings_settle_what_a_file_leaves_open(tmp_path):
     assert pairs(tmp_path / "a.csv", *words) == [("Café", "1")]
 
 
-def test_rows_that_straddle_the_readers_window_are_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 100)
-    (tmp_path / "a.json").write_text(json.dumps(ROWS * 50, indent=1))
-    assert pairs(tmp_path / "a.json") == PAIRS * 50
+def test_only_a_file_that_is_read_whole_has_a_size_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_DOCUMENT_BYTES", 1000)
+    assert pairs(write_jsonl(tmp_path / "lines.json", ROWS * 50)) == PAIRS * 50
+    (tmp_path / "a.json").write_text(json.dumps(ROWS * 50))
+    with pytest.raises(InputError, match="limited to 1,000 bytes; save it as JSON Lines"):
+        pairs(tmp_path / "a.json")
+
+
+def test_class_labels_get_their_names(tmp_path, monkeypatch):
+    features = datasets.Features(question=datasets.Value("string"), label=datasets.ClassLabel(names=["sad", "glad"]))
+    dataset = datasets.Dataset.from_dict({"question": ["Hooray?", "Alas?", "Hm?"], "label": [1, 0, -1]}, features)
+    dataset.to_parquet(tmp_path / "a.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    monkeypatch.setattr(datasets, "load_dataset", lambda *names, split: dataset)
+    for source in (tmp_path / "a.parquet", tmp_path / "saved", "owner/set:test"):
+        assert pairs(source, "data.skip_bad_rows=true") == [("Hooray?", "glad"), ("Alas?", "sad")]
+
+
+def test_a_picture_in_a_saved_dataset_is_refused(tmp_path):
+    features = datasets.Features(question=datasets.Value("string"), answer=datasets.Value("string"), x=datasets.Image())
+    columns = {"question": ["What is it?"], "answer": ["an owl"], "x": [{"bytes": b"GIF89a", "path": None}]}
+    datasets.Dataset.from_dict(columns, features).save_to_disk(tmp_path / "saved")
+    with pytest.raises(InputError, match="`x` holds a picture"):
+        pairs(tmp_path / "saved")
 
 
 def test_parquet_a_saved_dataset_and_the_hub(tmp_path, monkeypatch):
