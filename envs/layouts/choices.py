@@ -69,7 +69,7 @@ def _answers_as_choices(row: Row) -> str | None:
 def _choices(row: Row, columns: tuple[str, ...], labels: list[Any], values: list[Any]) -> Choices:
     if not 2 <= len(values) <= len(LETTERS):
         raise ValueError(_unreadable(columns[0]))
-    texts = [text_field({columns[0]: value}, columns[0]) for value in values]
+    texts = [text_field({columns[0]: value}, columns[0]).strip() for value in values]
     found = [LABELLED.fullmatch(text) for text in texts]
     written = [match[1].upper() for match in found if match]
     if written in (list(LETTERS[: len(texts)]), [str(number + 1) for number in range(len(texts))]):

@@ -33,13 +33,13 @@ _WRONG_ANSWERS = _words("distractor incorrect wrong")
 _FORMULA_LAST = _words("equation formula expression")
 _METADATA_LAST = _words(
     "id idx index uid uuid source src url link title name type kind category subject topic subtopic domain subdomain "
-    "field subfield level difficulty grade split tag keyword concept skill language license licence author date "
+    "field subfield level grade split tag keyword concept skill language license licence author date "
     "dataset label ability contest competition exam reason phrase decomposition"
 )
 _METADATA_NAMES = _words(
     "extra_info reward_model source_prompt supporting_facts original_question original_problem seed_question"
 )
-_BOOKKEEPING = _words("meta metadata revision validator feedback correct num")
+_BOOKKEEPING = _words("meta metadata revision validator feedback difficulty correct num")
 _SOLUTIONS = _words(
     "solution answer response generation completion output prediction rationale explanation reasoning thinking cot "
     "trajectory attempt chain step"
@@ -95,6 +95,7 @@ def check_leftovers(row: Row, columns: Iterable[str], prompt: Prompt, answers: l
         raise (FileFault if unknown else ValueError)(
             f"{', '.join(f'`{column}`' for column in columns)} may be part of the question; "
             f"show it with {_mapping(columns, row)}, or set {_ignoring(columns)}"
+            + (" (a worked solution goes in data.columns.solution)" if unknown else "")
         )
 
 
@@ -212,4 +213,6 @@ def _mapping(columns: list[str], row: Row) -> str:
 
 
 def _ignoring(columns: list[str]) -> str:
-    return f"data.ignore_columns=[{','.join(columns)}]"
+    # Hydra takes other characters in a list only inside quotes.
+    names = (column if re.fullmatch(r"[\w.]+", column, re.ASCII) else f'"{column}"' for column in columns)
+    return f"data.ignore_columns=[{','.join(names)}]"

@@ -19,7 +19,7 @@ _WHOLE_NUMBER = re.compile(r"(\d{1,2})(?:\.0+)?")
 def readings_of(answer: str, choices: Choices) -> Readings:
     """Every way to read the answer."""
     readings = {}
-    same = [index for index, text in enumerate(choices.texts) if text.strip() == answer]
+    same = [index for index, text in enumerate(choices.texts) if text == answer]
     same = same or [index for index, text in enumerate(choices.texts) if key_of(text) == key_of(answer)]
     if len(same) == 1:
         readings["text"] = same[0]

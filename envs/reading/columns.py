@@ -34,7 +34,7 @@ CHOICE_ANSWER = (
 )
 ACCEPTED = ("answers", "golden_answers", "gold_answers", "accepted_answers", "possible_answers")
 ALIASES = ("aliases", "answer_aliases", "alternative_answers")
-SOLUTION = ("solution", "generated_solution", "rationale", "explanation", "steps", "cot", "cot_content")
+SOLUTION = ("solution", "generated_solution", "rationale", "explanation", "exp", "steps", "cot", "cot_content")
 REPLY = ("completion", "response", "output")
 THINKING = ("reasoning_content", "reasoning", "thinking")
 

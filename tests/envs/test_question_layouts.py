@@ -248,6 +248,16 @@ def test_the_mapping_in_a_refusal_keeps_the_context(read):
     assert read(row, columns={"context": "context+hint"})[0].prompt == f"{STORY}\n\nSubtract.\n\nHow many are left?"
 
 
+def test_the_keys_in_a_refusal_work_as_they_are_printed(tmp_path):
+    path = write_jsonl(tmp_path / "t.jsonl", [LEFT | {"Writer's Note (1)": STORY}])
+    with pytest.raises(InputError) as refusal:
+        ninefold.read(path)
+    showing, ignoring = re.findall(r"(?:with|set) (data\.\S+?),? ", str(refusal.value))
+    assert ninefold.read(path, showing)[0]["prompt"] == f"{STORY}\n\nHow many are left?"
+    assert ninefold.read(path, ignoring)[0]["prompt"] == "How many are left?"
+    assert ninefold.read(path, "data.columns.solution=Writer's Note (1)")[0]["data"]["steps"] == [STORY]
+
+
 def test_skipping_drops_rows_with_a_picture_but_never_hides_an_unknown_column(read):
     assert len(read(LEFT | {"image": "a.png"}, LEFT | {"image": None}, skip_bad_rows=True)) == 1
     with pytest.raises(InputError, match="`review` may be part"):
