@@ -1,5 +1,6 @@
 """A question task, from a question, its answer and the working that leads to it."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from ninefold.envs.general.reasoning import Reasoning
 from ninefold.envs.types import Task, key_of
 
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*=[^<>]*>>")
+_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,20}(?:\.[0-9]{1,20})?")
 _THINK_TAG = re.compile(r"</?think>")
 _WORD = re.compile(r"[^\W_]+")
 _MARKER_WORDS = frozenset(("a", "the", "final", "correct", "answer", "is", "boxed", "option"))
@@ -28,9 +30,7 @@ def question_task(question: str, solution: str) -> Task:
 
 def answered_task(key: str, prompt: str, answers: Sequence[str], steps: list[str]) -> Task:
     """The task that accepts any of `answers`. The first is the one that demonstrations give."""
-    verdict = grade(f"Answer: {answers[0]}", answers[0])
-    if not verdict.passed:
-        raise ValueError(f"its answer cannot be graded: {verdict.reason[:100]!r}")
+    _check_gradable(answers[0])
     data = {"answer": answers[0], "steps": steps}
     if len(answers) > 1:
         data["answers"] = list(answers)
@@ -63,6 +63,17 @@ def steps_towards(answers: Sequence[str], solution: str, *, trusted: bool) -> li
     else:
         agrees = stated in answers or any(grade(f"Answer: {stated}", answer).passed for answer in answers)
     return _working(solution, stated or answers[0]) if agrees else []
+
+
+@functools.lru_cache(maxsize=4096)
+def _check_gradable(answer: str) -> None:
+    """Refuse an answer that would not earn the reward itself."""
+    # Grading is most of the time that a large file takes, and a plain number always passes.
+    if _PLAIN_NUMBER.fullmatch(answer):
+        return
+    verdict = grade(f"Answer: {answer}", answer)
+    if not verdict.passed:
+        raise ValueError(f"its answer cannot be graded: {verdict.reason[:100]!r}")
 
 
 def _reply(solution: str) -> str:
