@@ -83,7 +83,7 @@ class Data:
         return not self._bare_answers and has_bare_answer(family, task)
 
     def _read_conversations(self, source: str) -> Table[Conversation]:
-        table = Table("data.sft", source, dict(self._reader.numbered(source, conversation_from_row)))
+        table = Table("data.sft", source, dict(self._reader.numbered(source, conversation_from_row, quiet=False)))
         table.leave_out(lambda _, talk: not talk.trainable, "have no reply to train")
         if not any(table):
             raise InputError(f"data.sft: no row of {source} has a reply to train")

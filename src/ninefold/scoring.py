@@ -7,6 +7,7 @@ from typing import Any
 
 from ninefold.envs.catalog import families
 from ninefold.envs.custom.family import blaming
+from ninefold.envs.general.answers import without_thinking
 from ninefold.envs.reading.rows import ReadConfig, Reader
 from ninefold.envs.reading.values import text_field
 from ninefold.envs.sandboxes.shells import SandboxConfig
@@ -78,7 +79,8 @@ def _final_state(family: Family, task: Task, response: str) -> Snapshot:
     with contextlib.closing(family.open(task)) as env:
         if not (path or not env.tools):
             raise ValueError(f"a {task.env} task is judged on what the agent did, which a response cannot show")
-        env.submit(response)
+        # In training, no verifier is given the thinking.
+        env.submit(without_thinking(response))
         try:
             if path:
                 env.files.change({path: response})  # type: ignore[attr-defined]

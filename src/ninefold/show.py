@@ -10,6 +10,7 @@ from typing import Any
 
 from ninefold import seeds
 from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.general import answer_format
 from ninefold.envs.reading.rows import ReadConfig, Reader, read_rows
 from ninefold.envs.task_files import read_numbered_tasks
 from ninefold.envs.types import Task
@@ -64,7 +65,8 @@ def _presented(config: ShowConfig, harness: str) -> str:
 
     modules, _ = load_modules(config.modules, "modules")
     with blamed("modules") if modules else contextlib.nullcontext():
-        return present(harness, config.form, config.seed, _task(config), modules, solved=config.solved)
+        task = answer_format.with_answer_format(_task(config), answer_format.DEFAULT)
+        return present(harness, config.form, config.seed, task, modules, solved=config.solved)
 
 
 def _task(config: ShowConfig) -> Task:

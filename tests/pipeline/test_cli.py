@@ -204,3 +204,13 @@ def test_score_names_a_broken_response_and_prints_nothing_else(ninefold, row):
     status, output, errors = ninefold("score", "tasks=t.jsonl", "responses=r.jsonl")
     assert (status, output) == (2, "")
     assert "r.jsonl, line 2" in errors
+
+
+def test_score_reads_no_code_in_the_thinking(ninefold):
+    task = make_task("function")
+    code = f"```python\n{task.data['solution']}\n```"
+    write_jsonl(Path("t.jsonl"), [asdict(task)])
+    texts = (f"<think>{code}</think>I give up.", f"<think>Easy.</think>{code}")
+    write_jsonl(Path("r.jsonl"), [{"task": 0, "response": text} for text in texts])
+    _, output, _ = ninefold("score", "tasks=t.jsonl", "responses=r.jsonl")
+    assert [json.loads(line)["reward"] for line in output.splitlines()] == [0, 1]

@@ -13,6 +13,7 @@ from typing import Any
 from ninefold import seeds
 from ninefold.envs.general.corpus import Passage, read_corpus
 from ninefold.envs.general.research import RESULTS
+from ninefold.envs.reading.rows import ReadConfig, Reader
 from ninefold.envs.task_files import read_tasks
 from ninefold.errors import InputError
 from ninefold.rl.chat.connect import connect, identity
@@ -47,6 +48,8 @@ class SynthesizeConfig(ChatConfig):
     max_concepts: int = setting(100, least=1)
     exclude: list[str] = field(default_factory=list)
     """Task files, such as an evaluation set, that no new task may resemble."""
+    data: ReadConfig = field(default_factory=ReadConfig)
+    """How to read those."""
     max_tokens: int = setting(64, least=8)
     seed: int = 0
     device: str = setting("auto", among=("auto", "cpu", "cuda"))
@@ -55,7 +58,8 @@ class SynthesizeConfig(ChatConfig):
 def synthesize(config: SynthesizeConfig) -> dict[str, Any]:
     """Returns the counts of what was kept and dropped."""
     out = _check(config)
-    reserved = Lookalikes(task.prompt for path in config.exclude for task in read_tasks(path))
+    reader = Reader(config.data)
+    reserved = Lookalikes(task.prompt for path in config.exclude for task in read_tasks(path, reader=reader))
     chat, model = connect(config, "", config.device), identity(config)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
