@@ -68,7 +68,7 @@ class Dialogue:
             return self._run(turn)
         self._agents.pop()
         if self.finished:
-            self.desk.env.submit(turn.reply)
+            self.desk.env.submit(self._codec.visible(turn.reply))
             return []
         self.agent.results.append(Result(self.toolbox.spelt[DELEGATE.name], truncate(turn.reply, self.desk)))
         return self._run(self.read_turn())

@@ -6,7 +6,7 @@ import json
 import numbers
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ninefold import seeds
@@ -137,6 +137,16 @@ def customized(built_in: Mapping[str, Family], entries: Mapping[str, Any]) -> di
         for kind in graders:
             families[name] = Regraded(families[name], kind, Target(f"{key}.{kind}", entry[kind], called=True))
     return families
+
+
+def check_used(entries: Collection[str], used: Collection[str | None], key: str) -> None:
+    """Refuse `envs` of which none is used, since a built-in grader would stand in for the user's unnoticed.
+
+    An entry with a built-in name needs no choosing, so it is not among `entries`. `key` is the setting that chooses.
+    """
+    if entries and not any(name in used for name in entries):
+        name = next(iter(entries))
+        raise InputError(f"envs.{name}: nothing uses it; set {key}={name}")
 
 
 def is_custom(family: Family) -> bool:

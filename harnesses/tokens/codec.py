@@ -12,6 +12,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from ninefold.envs.general import answers
 from ninefold.errors import InputError, first_line
 from ninefold.harnesses.messages import END_THINK, MARKERS, THINK, Marker, Opening, Pieces, without_thinking
 
@@ -52,8 +53,11 @@ class Codec:
             raise InputError("model: neither its chat template nor its tokenizer has a token that ends a turn")
         self.stop_ids = frozenset({self.end_of_turn, tokenizer.eos_token_id, *stop_ids} - {None})
         self.opens_thinking = THINK in self._cue and END_THINK not in self._cue
-        knows_thinking = self.opens_thinking or END_THINK.text in str(tokenizer.chat_template)
-        self.thinks = knows_thinking and END_THINK not in self._cue
+        cue = "".join(piece if isinstance(piece, str) else piece.text for piece in self._cue)
+        self.thinking_cue = THINK.text if THINK.text in cue and END_THINK.text not in cue else ""
+        """The tag that the template has written when a turn begins, whether or not it is a token of its own."""
+        knows_thinking = bool(self.thinking_cue) or END_THINK.text in str(tokenizer.chat_template)
+        self.thinks = knows_thinking and END_THINK.text not in cue
         """Whether this is a reasoning model, to judge by its chat template."""
         self.vocabulary_size = max(tokenizer.get_vocab().values()) + 1
 
@@ -76,7 +80,7 @@ class Codec:
 
     def turn(self, pieces: Pieces) -> list[int]:
         """A written assistant turn, as the policy would have sampled it."""
-        if self.opens_thinking:
+        if self.thinking_cue:
             pieces = pieces[1:] if pieces[:1] == (THINK,) else (END_THINK, *pieces)
         return [*self._encode(pieces), self.end_of_turn]
 
@@ -101,6 +105,10 @@ class Codec:
             ids = list(run)
             pieces += [self._markers[token] for token in ids] if is_marker else [self.text(ids)]
         return tuple(pieces)
+
+    def visible(self, reply: str) -> str:
+        """A reply as verifiers get it. A model with no token for `<think>` writes its thinking as text."""
+        return reply if THINK in self._ids else answers.without_thinking(self.thinking_cue + reply).strip()
 
     def text(self, tokens: Sequence[int]) -> str:
         return str(self._whole.decode(tokens, skip_special_tokens=False))

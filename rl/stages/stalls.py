@@ -14,6 +14,8 @@ WINDOW = 5
 _NEARLY_ALL = 0.9
 # Groups are often equal in a stage that learns well, once it has learnt.
 _NEARLY_ALL_EQUAL = 0.95
+_SOLVED_SCORE = 0.8
+_CLEAR_GAIN = 0.2
 
 
 class Stall(enum.Enum):
@@ -43,7 +45,7 @@ def stall_of(steps: Sequence[dict[str, float]]) -> Stall | None:
     if failed >= _NEARLY_ALL or (equal and failed > 0.5):
         return max(failures, key=failures.__getitem__)
     if equal:
-        return Stall.SOLVED if mean("score") > 0.5 else Stall.ALL_ALIKE
+        return Stall.SOLVED if mean("score") >= _SOLVED_SCORE else Stall.ALL_ALIKE
     return None
 
 
@@ -53,7 +55,10 @@ def diagnose(stage: Path, domain: Domain, effort: str) -> str | None:
         return None
     logged = map(json.loads, (stage / METRICS).read_text().splitlines())
     steps = [step for step in logged if "cut_off" in step]
-    if stall := stall_of(steps):
+    scores = [step["score"] for step in steps]
+    gained = len(steps) > WINDOW and fmean(scores[-WINDOW:]) - fmean(scores[:WINDOW]) >= _CLEAR_GAIN
+    stall = stall_of(steps)
+    if stall and not gained:
         return f"learnt next to nothing: {advice(stall, domain, effort)}"
     stall = stall_of(steps[-WINDOW:])
     if stall and stall is not Stall.SOLVED:
@@ -70,11 +75,14 @@ def advice(stall: Stall, domain: Domain, effort: str) -> str:
         case Stall.OVER_BUDGET:
             return f"most rollouts were over budget. Raise domains.{domain.name}.experts.{effort}.tau."
         case Stall.UNREADABLE:
-            return "most replies had no readable answer. Reword answer_format, or teach the format with more sft.steps."
+            return "most replies had no readable answer. Reword answer_format, or teach the format in a cold start."
         case Stall.SOLVED:
             return f"the model passes most tasks every time. Set harder ones, with {tasks}, or raise rl.temperature."
         case Stall.ALL_ALIKE:
-            return f"nearly every group's rewards were equal. Set easier tasks, with {tasks}, or raise rl.samples."
+            return (
+                "nearly every group's rewards were equal. If the model always gives one reply, lower rl.optim.lr. "
+                f"Otherwise set easier tasks, with {tasks}, or raise rl.samples."
+            )
 
 
 def _caps(domain: Domain) -> list[str]:

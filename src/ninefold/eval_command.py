@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ninefold.config import EvaluateConfig, GridConfig
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.custom.family import check_used
 from ninefold.envs.reading.rows import check_source
 from ninefold.errors import InputError
 from ninefold.evaluation import evaluate
@@ -87,8 +89,10 @@ def _on_every_row(config: EvaluateConfig) -> EvaluateConfig:
     if config.env is not None and config.env not in config.envs:
         raise InputError("env: must be defined in `envs`")
     general = config.domains.get("general", DomainConfig())
+    env = config.env or (general.env if general.env in config.envs else None)
+    check_used(config.envs.keys() - FAMILIES.keys(), [env], "env")
     domain = DomainConfig(
-        env=config.env,
+        env=env,
         held_out=config.tasks,
         counts=general.counts,
         max_tokens=config.max_tokens or general.max_tokens,
@@ -148,7 +152,7 @@ def _reply(rollout: Rollout, codec: Codec) -> dict[str, Any]:
     sampled = [segment.tokens[place] for segment in rollout.segments for place in segment.sampled]
     return {
         "prompt": rollout.task.prompt,
-        "response": codec.text([token for token in sampled if token not in codec.stop_ids]),
+        "response": codec.thinking_cue + codec.text([token for token in sampled if token not in codec.stop_ids]),
         "answer": rollout.task.data.get("answer"),
         "cut_off": rollout.cut_off,
         "unreadable": rollout.unreadable,

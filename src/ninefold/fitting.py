@@ -156,6 +156,10 @@ class Fitting:
         if too_long and examples.part.config.file is None:
             # A file that is only scored loses no row. What does not fit is cut off, and scores 0.
             return largest._replace(read=self._window)
+        if too_long and "sft" not in self._config.stages and not examples.tools:
+            # With no cold start a solution is never trained, and leaving its row out would make the file easier.
+            largest = largest._replace(written=self._window)
+            too_long = {row for row in too_long if not self._prompt_fits(family, table[row], harnesses[0])}
         table.leave_out(lambda row, _: row in too_long, self._too_long)
         for key, cap, part in caps:
             if cut := [row for row, size in sizes.items() if getattr(size, part) > cap]:
@@ -165,6 +169,13 @@ class Fitting:
                     "Raise it, or set it to null"
                 )
         return largest
+
+    def _prompt_fits(self, family: Family, task: Task, harness: Harness) -> bool:
+        try:
+            self._demonstrator.opening(family, task, harness, self._effort)
+        except TooLong:
+            return False
+        return True
 
     def _caps(self, domain: str, family: Family) -> list[tuple[str, int, str]]:
         """The caps that training would apply, each with its key and the part of a `Size` that it limits."""

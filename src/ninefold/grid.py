@@ -5,6 +5,8 @@ import re
 from dataclasses import replace
 
 from ninefold.config import FILE_KEYS, Config
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.custom.family import check_used
 from ninefold.errors import InputError
 from ninefold.rl.domain import ExpertConfig
 from ninefold.rl.policy.base import Base, from_pretrained
@@ -15,6 +17,8 @@ _log = logging.getLogger(__name__)
 
 def narrowed(config: Config) -> Config:
     """The config with only the cells that `grid` chooses, and an expert for each."""
+    used = {env for domain in config.domains.values() for env in domain.mix or [domain.env]}
+    check_used(config.envs.keys() - FAMILIES.keys(), used, f"domains.{next(iter(config.domains), 'NAME')}.env")
     efforts = _chosen(config, "efforts")
     domains = [name for name in _chosen(config, "domains") if _has_tasks(config, name)]
     if not domains:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ninefold.envs.catalog import families
-from ninefold.envs.custom.family import blaming
+from ninefold.envs.catalog import FAMILIES, families
+from ninefold.envs.custom.family import blaming, check_used
 from ninefold.envs.general.answers import without_thinking
 from ninefold.envs.reading.rows import ReadConfig, Reader
 from ninefold.envs.reading.values import text_field
@@ -38,6 +38,7 @@ def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
         raise InputError("env: must be defined in `envs`")
     tasks = read_numbered_tasks(config.tasks, known, reader, config.env)
     reader.check_columns()
+    check_used(config.envs.keys() - FAMILIES.keys(), {task.env for task in tasks.values()}, "env")
     left_out = reader.left_out.get(config.tasks, {})
     count = len(tasks) + len(left_out)
 

@@ -132,9 +132,10 @@ def _file_rows(source: Mixed) -> int:
 
 
 def _rows(source: Mixed, generated: int) -> int:
-    """The training rows of a domain's files, and `generated` more if it also generates tasks."""
-    generates = not all(isinstance(part, Listed) for part in source.sources)
-    return _file_rows(source) + (generated if generates else 0)
+    """How many draws go through each part of a mix, at its weight. A generator counts for `generated` rows."""
+    rows = [len(part.train) if isinstance(part, Listed) else generated for part in source.sources]
+    total = sum(source.weights)
+    return max(math.ceil(count * total / weight) for count, weight in zip(rows, source.weights, strict=True))
 
 
 def with_rates(config: Config, base: Base) -> Config:

@@ -27,6 +27,9 @@ class Table(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return (row for _, row in self.numbered())
 
+    def __getitem__(self, number: int) -> T:
+        return self._rows[number]
+
     def numbered(self) -> Iterator[tuple[int, T]]:
         return ((number, row) for number, row in self._rows.items() if number not in self._left_out)
 

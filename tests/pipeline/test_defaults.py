@@ -13,6 +13,7 @@ from ninefold.envs.types import Task
 from ninefold.errors import InputError
 from ninefold.harnesses.conversations import conversation_from_row
 from ninefold.harnesses.demonstrations import Demonstrator, draw_briefs
+from ninefold.harnesses.tokens.codec import Codec
 from ninefold.preflight import prepare
 from support.episodes import HERMES
 from support.files import write_jsonl
@@ -181,3 +182,20 @@ def test_the_budget_counts_the_calls_of_a_general_task_that_has_tools():
         envs = [replace(task, env=env) for env in ("reasoning", "research")]
         limits = [bench.rollout(("general", "max"), task, HERMES, 0, 0).limits for task in envs]
     assert [own.spent(thinking=2, sampled=30) for own in limits] == [2, 30]
+
+
+def test_plain_rl_keeps_a_row_whose_solution_alone_is_too_long(tmp_path):
+    plan = planned("experiment=rl", pretrained(tmp_path / "model", context=512), questions(tmp_path, 40, steps=60))
+    (listed,) = plan.domains["general"].source.sources
+    assert len(listed.train) + len(listed.held_out) == 40
+
+
+@pytest.mark.parametrize(
+    ("cue", "reply", "visible"),
+    [("", "<think>Hm.</think> 1", "1"), ("<think>", "Hm.</think>1", "1"), ("<think>", "It may be 1.", "")],
+)
+def test_thinking_that_is_written_as_text_reaches_no_verifier(tmp_path, cue, reply, visible):
+    tokenizer = planned("experiment=rl", pretrained(tmp_path / "model"), questions(tmp_path)).base.codec.tokenizer
+    tokenizer.chat_template += cue
+    own = Codec(tokenizer)
+    assert (own.visible(reply), own.thinks) == (visible, bool(cue))

@@ -89,6 +89,8 @@ def test_eval_scores_every_row_with_the_replies_that_transformers_writes(tmp_pat
         ("tasks=q.jsonl temperature=-1", "temperature"),
         ("tasks=q.jsonl temperature=0 eval.samples=2", "eval.samples"),
         ("tasks=q.jsonl env=mine", "env: must be defined"),
+        ("tasks=q.jsonl +envs.m.reward._target_=own_code.shouting", "envs.m: nothing uses it; set env=m"),
+        ("data.general=q.jsonl +envs.m.reward._target_=own_code.shouting", "set domains.general.env=m"),
         ("max_tokens=5", "max_tokens: is for `tasks`"),
     ],
 )

@@ -17,6 +17,8 @@ SOUND = {"cut_off": 0.1, "over_budget": 0.2, "unreadable": 0.1, "groups_all_equa
         ([{"groups_all_equal": 1, "score": 1}] * 9, "harder ones, with domains.general.levels"),
         ([{}] * 20 + [{"over_budget": 1, "unreadable": 0}] * 5, "by its last steps: most rollouts were over budget"),
         ([{}] * 20 + [{"groups_all_equal": 1, "score": 1}] * 5, None),
+        ([{}] * 3 + [{"groups_all_equal": 1, "score": 0.55}] * 9, "always gives one reply, lower rl.optim.lr"),
+        ([{}] * 30 + [{"groups_all_equal": 1, "score": 0.99}] * 970, None),
         ([{"unreadable": 0.8}] * 5 + [{}] * 20, None),
     ],
 )
