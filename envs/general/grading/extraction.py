@@ -12,8 +12,16 @@ _MAX_MARKERS = 64
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BLANK = re.compile(r"\\[hv]?phantom.*|(?:\\q?quad|\\square|\\[,; ]|[\s?_~])*")
 _TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.IGNORECASE | re.DOTALL)
-_ANSWER_MARKER = re.compile(r"(?!(?<=`)answer:`)\banswer(?: is\b:?|\**:)|\banswers(?: are\b:?|:)", re.IGNORECASE)
-_MARKER = re.compile(rf"####|^[ \t]*A:|{_ANSWER_MARKER.pattern}", re.IGNORECASE | re.MULTILINE)
+_ECHO = r"(?<=[a-z] `)(?<!\bso `)(?<!final `)answer:`|answer:\W{0,3} and the answer\b"
+"""A marker that a sentence only speaks of, as the prompt's instruction does."""
+_WRAPPED_MARKER = re.compile(
+    rf"""(?<!\w)([`*_"'])(?<!\*\*)(?!{_ECHO})((?:final )?answer:(?:(?=\1)|.{{1,{_WINDOW}}}?(?=\1(?![\w*]))))\1""",
+    re.IGNORECASE,
+)
+_ANSWER_MARKER = re.compile(rf"(?!{_ECHO})\banswer(?: is\b:?|\**:)|\banswers(?: are\b:?|:)", re.IGNORECASE)
+_HEADING = r"^#+ \**(?!(?:final )?answer)(?:(?:step|part) \d|(?-i:\d+\. [A-Z]|[A-Z][a-z][^\d\n]*$)).*\n\s*\S"
+"""A Markdown title with text below it."""
+_MARKER = re.compile(rf"(?<!#)(?!{_HEADING})####|^[ \t]*A:|{_ANSWER_MARKER.pattern}", re.IGNORECASE | re.MULTILINE)
 _BEFORE_ANSWER = re.compile(
     r"(?:\s|\*{2,}|\*(?=\s*\S)(?![^\n*]*\w\*(?!\*))|\\\[|\$\$|```\w*\n|(?i:(?:final )?answer)[ *]*(?=\n))*"
 )
@@ -86,7 +94,7 @@ def extract(reply: str, *, marked_only: bool = False) -> str | None:
 
 def extract_blocks(reply: str) -> list[str]:
     """Return every marked answer in full, for answers that may take several lines. The last is the one that counts."""
-    return [box.text for box in boxes(reply)] or tagged(reply) or _ANSWER_MARKER.split(reply)[1:]
+    return [box.text for box in boxes(reply)] or tagged(reply) or _ANSWER_MARKER.split(_unwrapped(reply))[1:]
 
 
 def boxes(reply: str) -> list[Box]:
@@ -108,11 +116,12 @@ def boxes(reply: str) -> list[Box]:
 
 def tagged(reply: str) -> list[str]:
     """Return the text of each `<answer>` element, less any marker inside it."""
-    return [_ANSWER_MARKER.split(text)[-1].strip() for text in _TAGS.findall(reply)]
+    return [_ANSWER_MARKER.split(_unwrapped(text))[-1].strip() for text in _TAGS.findall(reply)]
 
 
 def markers(reply: str) -> list[Marker]:
     """Return the last few markers in order."""
+    reply = _unwrapped(reply)
     found = []
     for match in list(_MARKER.finditer(reply))[-_MAX_MARKERS:]:
         rest = _BEFORE_ANSWER.sub("", reply[match.end() : match.end() + _WINDOW], count=1)
@@ -126,6 +135,11 @@ def sentences(text: str) -> list[str]:
     """Split text at line breaks and full stops, and drop lines that only open or close a display."""
     pieces = (piece.strip() for piece in _SENTENCE_BREAK.split(text))
     return [piece for piece in pieces if piece and not _DELIMITER_LINE.fullmatch(piece)]
+
+
+def _unwrapped(reply: str) -> str:
+    """Return a reply without the backticks, emphasis or quotes round `Answer:`, or round it and its answer."""
+    return _WRAPPED_MARKER.sub(r"\2", reply)
 
 
 def _closing_brace(text: str) -> int | None:

@@ -18,7 +18,9 @@ class Number(Reference):
 
     def matches(self, text: str) -> bool:
         number = self._read(text)
-        return number is not None and number.equals(self.quantity) and not self._is_unworked(number)
+        if number is None or not number.equals(self.quantity):
+            return False
+        return self._is_spelled_as_asked(text, number) and not self._is_unworked(number)
 
     def is_stated_in(self, text: str) -> bool:
         numbers = [self._read(statement) for statement in self._statements(text)]
@@ -41,6 +43,7 @@ class Number(Reference):
         expected = self.quantity
         number = self._read(text)
         if number is None:
+            text = re.sub(r"(?<=\d) ?x ?(?=\d)", "*", text)
             value = symbolic.evaluate(text) if prose.is_maths(text) and re.search(r"\d|\\pi", text) else None
             if value is None:
                 return False
@@ -56,7 +59,7 @@ class Number(Reference):
 
     def _statements(self, text: str) -> list[str]:
         """In "2 hours (120 minutes)", a second unit for the same amount is not a second answer."""
-        statements = super()._statements(text)
+        statements = super()._statements(prose.without_working(text))
         numbers = [self._read(statement) for statement in statements]
         if len(numbers) == 2 and numbers[0] and numbers[1]:
             size = numbers[0].unit.size_in(numbers[1].unit)
@@ -83,6 +86,13 @@ class Number(Reference):
         size = number.unit.size_in(self.quantity.unit)
         return size is not None and number.value * size == self.quantity.value
 
+    def _is_spelled_as_asked(self, text: str, number: Quantity) -> bool:
+        """Whether the number keeps the zeros of a code such as 007, and is in digits or words where that is asked."""
+        if re.fullmatch(r"0\d+", self.quantity.written):
+            return number.written == self.quantity.written
+        changes_spelling = any(map(str.isdecimal, text)) != any(map(str.isdecimal, self.text))
+        return not (changes_spelling and self.question.asks_for_spelling)
+
     def _is_unworked(self, number: Quantity) -> bool:
         """Whether the number is a division left undone, or the very one that the question wants rewritten."""
         expected = self.quantity
@@ -90,9 +100,11 @@ class Number(Reference):
             return False
         if number.fraction and number.value.denominator == 1:
             return True
-        if number.fraction and number.is_reducible:
-            is_division = not expected.fraction and all(self.question.contains(str(term)) for term in number.fraction)
-            if is_division or self.question.form == "simplified":
+        if number.is_reducible and self.question.form == "simplified":
+            return True
+        if number.fraction and not expected.fraction and all(map(self.question.contains, map(str, number.fraction))):
+            is_mixed = abs(number.value) != Fraction(*number.fraction)
+            if number.is_reducible or not (is_mixed or self.question.asks_for_fraction):
                 return True
         changes_notation = self._notation(number) != self._notation(expected)
         is_product = "e" in number.written

@@ -24,6 +24,7 @@ _SECOND_THOUGHTS = re.compile(
     r"|wrong|incorrect|sorry|however|but|yes|no(?=\W*(?:,|$))|true|false)\b",
     re.IGNORECASE,
 )
+_CONDITION = re.compile(r"\b(?:if|otherwise|depending|between)\b", re.IGNORECASE)
 
 
 def is_maths(text: str) -> bool:
@@ -83,6 +84,15 @@ def split_reason(text: str) -> tuple[str, str] | None:
     if _SECOND_THOUGHTS.search(reason) or not (is_sentence or _CLAUSE.search(opening)):
         return None
     return answer, reason.strip()
+
+
+def without_working(text: str) -> str:
+    """Return the 18 of "18 (9 eggs at $2 each)": an aside that relates numbers in words, and does not waver."""
+    match = re.fullmatch(r"(.+) \(([^()]+)\)", text)
+    if not match or is_maths(match[2]) or _SECOND_THOUGHTS.search(match[2]) or _CONDITION.search(match[2]):
+        return text
+    links = re.split(r"\d+", match[2])[1:-1]
+    return match[1] if any(re.search(r"\b(?!and\b|to\b)[a-z]{2}", link) for link in links) else text
 
 
 def is_second_thought(sentence: str) -> bool:

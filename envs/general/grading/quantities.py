@@ -34,6 +34,7 @@ _SPELLINGS = {
 }
 _NUMBER = re.compile(
     r"(?P<sign>-?)(?:(?:(?P<whole>\d+) )?(?P<over>\d+) ?/ ?(?P<under>0*[1-9]\d*)(?![.,]?\d)"
+    r"|(?P<lead>\d{0,20}\.(?P<fixed>\d*))\\(?:overline|bar) ?\{?(?P<repeating>\d+)\}?"
     r"|(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.(?P<decimals>\d+))?|(?<!\w)\.(?P<only_decimals>\d+))"
     r"(?:e(?P<exponent>[-+]?\d{1,3})(?!\d))?)"
     rf"(?P<scales>(?: (?:{'|'.join(_SCALES)})\b)*)",
@@ -169,6 +170,9 @@ def _changes_number(after: str, value: Fraction) -> bool:
 def _value(number: re.Match[str]) -> Fraction:
     if number["digits"]:
         size = Fraction(number["digits"].replace(",", "")) * Fraction(10) ** int(number["exponent"] or 0)
+    elif number["repeating"]:
+        period = Fraction(int(number["repeating"]), 10 ** len(number["repeating"]) - 1)
+        size = Fraction(number["lead"] + "0") + period / 10 ** len(number["fixed"])
     else:
         size = int(number["whole"] or 0) + Fraction(int(number["over"]), int(number["under"]))
     size *= math.prod(_SCALES.get(scale, 1) for scale in number["scales"].casefold().split())

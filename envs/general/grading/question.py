@@ -9,7 +9,8 @@ from ninefold.envs.general.grading.notation import TEXT_COMMAND, squashed, tidy
 _MAX_CHARACTERS = 4000
 _ORDER = re.compile(
     r"(?<!any )\border(?:ed)?\b(?! to\b| does(?: not|n't) matter| is not| of\b)|\border of the\b"
-    r"|\b(?:sort(?:ed|ing)?(?! of)|rank|(?:re)?arrange|reversed?|ascending|descending|respectively|sequence)\b"
+    r"|\b(?:sort(?:ed|ing)?(?! of)|rank|(?:re)?arrange|ascending|descending|respectively|sequence)\b"
+    r"|\brevers(?:ed?|ing|al)\b|\bbackwards?\b|\bback to front\b"
     r"|\b(?:alphabeti[csz]|chronolog|coordinates)|\b\w+est to (?:the )?(?:\w+est|least|most|last)\b"
     r"|\b(?:least|first|most) to |\b(?:next|first|last) \w+ (?:terms|numbers|letters|digits)\b",
     re.IGNORECASE,
@@ -21,6 +22,15 @@ _FORMS = {
 }
 _CONVERSION = re.compile(
     r"\b(?:convert|express|(?:re)?write)\b|\b(?:as|to) an? (?:decimal|percent|fraction|mixed|improper)|\bnotation\b",
+    re.IGNORECASE,
+)
+_FRACTION = re.compile(
+    r"\b(?:fractions?|ratios?|proportion|probabilit\w+|chances?|odds|(?:what|which|the|a) (?:share|part|portion))\b"
+    r"|\bsolve\b[^=\n]{0,80}=",
+    re.IGNORECASE,
+)
+_SPELLING = re.compile(
+    r"\b(?:in|into|as|to|using|with) (?:an? )?(?:digits|figures|numerals?|numbers?|words|standard form)\b",
     re.IGNORECASE,
 )
 _LETTER = r"(?<![A-Za-z\\/'])(?<!\d )([A-Za-z])(?![A-Za-z/])"
@@ -70,6 +80,16 @@ class Question:
     @property
     def asks_for_conversion(self) -> bool:
         return bool(_CONVERSION.search(self.text))
+
+    @property
+    def asks_for_fraction(self) -> bool:
+        """Whether a fraction is a finished answer, as it is for a share, a chance or an equation's root."""
+        return bool(_FRACTION.search(self.text)) or self.form == "simplified"
+
+    @property
+    def asks_for_spelling(self) -> bool:
+        """Whether it matters if a number is in digits or in words."""
+        return bool(_SPELLING.search(self.text))
 
     @property
     def form(self) -> str:

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ninefold.envs.general.answer_format import DEFAULT
 from ninefold.envs.general.answers import extract, grade, grade_task, grade_verbatim, without_thinking
 from ninefold.envs.general.grading import symbolic
 from ninefold.envs.types import Task
@@ -139,6 +140,12 @@ def test_grading(reply, expected, score):
         ("Answer: 18\nActually, it is 19.", "18", 0),
         ("Answer: b = 7\nAnswer: 3", "3", 0),
         ("Answer: A*", "A*", 1),
+        ("#### Step 1: Add\n9*2 = 18\n#### Conclusion\nShe makes $18.", "18", 1),
+        ("#### Step 1: Add\n9*2 = 18\n#### Conclusion\nShe makes $19.", "18", 0),
+        ("Answer: 18\n##### Explanation\nAdd them.", "18", 1),
+        ("#### 18\nI hope that helps.", "18", 1),
+        ("It is the capital.\n#### Paris\n", "Paris", 1),
+        ("Answer: 18\nI have used `Answer:` as asked.", "18", 1),
     ],
 )
 def test_a_reply_must_commit_to_one_answer(reply, expected, score):
@@ -196,6 +203,25 @@ def test_thinking_is_never_read(text, visible):
     assert extract(text) == (visible or None)
 
 
+@pytest.mark.parametrize(
+    "form",
+    ["`Answer:` {}", "`Answer: {}`", "*Answer: {}*", "_Answer:_ {}", "'Answer: {}'", "So **`Answer:`** `{}`"],
+)
+@pytest.mark.parametrize("answer", ["positive", "B", "3", "\\frac{\\pi}{2}"])
+def test_a_marker_may_be_in_backticks_or_emphasis(form, answer):
+    reply = form.format(answer)
+    for text in (reply, f"{DEFAULT}\n{reply}", f"{reply}\n{DEFAULT}"):
+        assert grade(text, answer, DEFAULT).passed, text
+    assert grade_verbatim(reply, answer).passed
+    assert not grade(f"{form.format('4')}\n{reply}", "3", DEFAULT).passed
+
+
+@pytest.mark.parametrize("echo", [DEFAULT, DEFAULT.replace("`", ""), "`Answer:` and the answer alone."])
+def test_an_echo_of_the_instruction_marks_nothing(echo):
+    assert extract(echo, marked_only=True) is None
+    assert grade(f"Answer: positive\n{echo}", "positive", DEFAULT).passed
+
+
 def test_any_accepted_answer_earns_the_reward():
     task = Task("reasoning", "key", "Which city?", {"answer": "New York", "answers": ["New York", "NYC"]})
     assert [grade_task(task, f"Answer: {city}").score for city in ("nyc", "New York", "York")] == [1, 1, 0]
@@ -220,7 +246,24 @@ def test_numbers_and_words_need_no_child_process(monkeypatch):
 
 @pytest.mark.parametrize(
     "piece",
-    ["\\boxed{", "\\boxed{7} ", "<answer>", "Answer: ", "answer**", "A:\n", " ", "\n", "7. ", "{", "*", "\\text{"],
+    [
+        "\\boxed{",
+        "\\boxed{7} ",
+        "<answer>",
+        "Answer: ",
+        "answer**",
+        "A:\n",
+        " ",
+        "\n",
+        "7. ",
+        "{",
+        "*",
+        "\\text{",
+        "#",
+        "#### Ab\n",
+        "#### Ab ",
+        " 'answer:x",
+    ],
 )
 def test_a_long_hostile_reply_is_graded_quickly(piece):
     reply = piece * (200_000 // len(piece)) + "\nAnswer: 7"
