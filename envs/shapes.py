@@ -87,7 +87,10 @@ def answer_of(row: Row) -> str:
     try:
         return choices.as_answer(notation.index("answer", answer, choices, readings))
     except ValueError:
-        raise ValueError(f"the answer {answer[:40]!r} must be the letter of one choice, or its text") from None
+        raise ValueError(
+            f"the answer {answer[:40]!r} must be the letter of one choice, or its text; write the letter in the file, "
+            "with A for the first choice (data.first_choice reads numbers in task files, and not in data.sft)"
+        ) from None
 
 
 def _adds_to(question: str, text: object) -> bool:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 
 from ninefold.envs.general.answers import extract, grade
+from ninefold.envs.general.grading import extraction, prose
+from ninefold.envs.general.grading.notation import tidy
 from ninefold.envs.general.reasoning import Reasoning
 from ninefold.envs.types import Task, key_of
 
@@ -12,6 +14,8 @@ _CALCULATOR_NOTE = re.compile(r"<<[^<>]*=[^<>]*>>")
 _PLAIN_NUMBER = re.compile(r"-?[0-9]{1,20}(?:\.[0-9]{1,20})?")
 _THINK_TAG = re.compile(r"</?think>")
 _WORD = re.compile(r"[^\W_]+")
+_LIST_LINK = re.compile(r"[\s,;]*(?:and|or|&)? ?(?:[\w{}]+ ?=)?")
+_STATEMENT_END = re.compile(r"[.!?][\s$]|\n")
 _MARKER_WORDS = frozenset(("a", "the", "final", "correct", "answer", "is", "boxed", "option"))
 
 
@@ -46,20 +50,28 @@ def answer_and_steps(solution: str) -> tuple[str, list[str]]:
         if len(lines) != 1:
             raise Unmarked
         answer = lines[0].strip()
+    elif boxes := extraction.boxes(reply):
+        answer = _closing_answer(boxes)
+    else:
+        answer = _without_reason(answer)
     return answer, _working(solution, answer)
 
 
 def steps_towards(answers: Sequence[str], solution: str, *, trusted: bool) -> list[str]:
     """The working of a solution that stands beside a row's answers, or none if it arrives at another.
 
-    A `trusted` solution need not state its answer.
+    A `trusted` solution need not state its answer, but its last sentence must not give another.
     """
     reply = _reply(solution).strip()
     stated = extract(reply, marked_only=True)
     if stated is None and len(reply.split()) == 1 and "=" not in reply:
         stated = reply
-    if stated is None:
-        agrees = trusted or any(grade(reply, answer).passed for answer in answers)
+    if stated is None and trusted:
+        ending = extract("\n".join(_lines(reply))) or ""
+        verdicts = [grade(ending, answer) for answer in answers]
+        agrees = any(verdict.passed for verdict in verdicts) or all(verdict.unreadable for verdict in verdicts)
+    elif stated is None:
+        agrees = any(grade(reply, answer).passed for answer in answers)
     else:
         agrees = stated in answers or any(grade(f"Answer: {stated}", answer).passed for answer in answers)
     return _working(solution, stated or answers[0]) if agrees else []
@@ -74,6 +86,33 @@ def _check_gradable(answer: str) -> None:
     verdict = grade(f"Answer: {answer}", answer)
     if not verdict.passed:
         raise ValueError(f"its answer cannot be graded: {verdict.reason[:100]!r}")
+
+
+def _closing_answer(boxes: list[extraction.Box]) -> str:
+    """The answer in the boxes of a solution's closing statement. Several different ones make a list."""
+    start = len(boxes) - 1
+    while start and (_continues_list(boxes[start]) or not _STATEMENT_END.search(boxes[start].before)):
+        start -= 1
+    texts = list(dict.fromkeys(box.text for box in boxes[start:]))
+    last = boxes[-1].text
+    if len(texts) == 1 or grade(" ".join(f"\\boxed{{{text}}}" for text in texts), last).passed:
+        return last
+    if not all(map(_continues_list, boxes[start + 1 :])):
+        raise ValueError("its solution ends in several boxes that are no plain list; give the answer in `answer`")
+    return ", ".join(texts)
+
+
+def _continues_list(box: extraction.Box) -> bool:
+    """Whether no more than a comma, an "and" or a name parts a box from the one before it."""
+    return "." not in box.before and bool(_LIST_LINK.fullmatch(tidy(box.before)))
+
+
+def _without_reason(answer: str) -> str:
+    """The `5 apples` of "5 apples because 2+3=5"."""
+    value, reason = prose.split_reason(answer) or (answer, "")
+    # After words, a dash or a full stop may be part of a title.
+    is_reason = re.match(r"[, (]*because|, since", reason) or re.fullmatch(r"\W*\d[\d.,/]*\W*(?: [a-z]+)?", value)
+    return value if is_reason else answer
 
 
 def _reply(solution: str) -> str:

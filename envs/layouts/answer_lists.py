@@ -27,9 +27,7 @@ def refuse_other_graders(row: Row) -> None:
     if _holds_tests(truth) or (is_code and (isinstance(truth, dict | list) or len(str(truth)) > _SHORT_ANSWER)):
         raise ValueError(_tests_complaint("reward_model.ground_truth"))
     if isinstance(truth, dict) and truth.keys() != {"target"}:
-        raise ValueError(
-            f"`reward_model.ground_truth` holds the inputs of a grader, and no one answer; {_WRITE_A_REWARD}"
-        )
+        raise ValueError(_grader_complaint("reward_model.ground_truth"))
 
 
 def accepted_answers(row: Row, column: str, meaning: str | None) -> list[str]:
@@ -44,6 +42,8 @@ def accepted_answers(row: Row, column: str, meaning: str | None) -> list[str]:
         raise ValueError(f"`{column}` holds NumPy's printed arrays; save the file as JSON Lines or Parquet")
     if alternatives := _published_alternatives(value):
         return _texts(column, alternatives)
+    if column == "ground_truth" and isinstance(cell, str) and _holds_mapping(value):
+        raise ValueError(_grader_complaint(column))
     if isinstance(value, dict) and column == "answers_spans":
         return _from_list(row, column, value.get("spans") or [], meaning)
     if isinstance(cell, dict) or (isinstance(value, dict) and column in ACCEPTED):
@@ -138,6 +138,14 @@ def _holds_tests(value: Any) -> bool:
     if isinstance(value, dict):
         return not _TEST_FIELDS.isdisjoint(value)
     return isinstance(value, str) and bool(_TEST_CODE.search(value))
+
+
+def _holds_mapping(value: Any) -> bool:
+    return any(isinstance(item, dict) and item for item in (value if isinstance(value, list) else [value]))
+
+
+def _grader_complaint(column: str) -> str:
+    return f"`{column}` holds the inputs of a grader, and no one answer; {_WRITE_A_REWARD}"
 
 
 def _tests_complaint(column: str) -> str:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ninefold.envs.reading.columns import QUESTION
+from ninefold.envs.reading.columns import QUESTION, REWARD, VERDICT
 from ninefold.envs.reading.faults import FileFault
 from ninefold.envs.reading.values import Row, is_blank, nested
 from ninefold.envs.shapes import Prompt
@@ -44,6 +44,7 @@ _SOLUTIONS = _words(
     "solution answer response generation completion output prediction rationale explanation reasoning thinking cot "
     "trajectory attempt chain step"
 )
+_PROVENANCE_LAST = _words("id idx index uid uuid qid guid hash source src origin url link dataset split")
 _SHORT_PROMPT_WORDS = 8
 _NOTHING = _words("none null nan n/a na false 0 0.0")
 _MEDIA_FILE = re.compile(r"(?i)data:(?:image|audio|video)/.*|\S+\.(?:png|jpe?g|gif|webp|bmp|svg|wav|mp3|flac|ogg|mp4)")
@@ -93,10 +94,25 @@ def check_leftovers(row: Row, columns: Iterable[str], prompt: Prompt, answers: l
         columns = content + unknown
         # Other rows may need an unknown column too, though their cells are too short to tell.
         raise (FileFault if unknown else ValueError)(
-            f"{', '.join(f'`{column}`' for column in columns)} may be part of the question; "
-            f"show it with {_mapping(columns, row)}, or set {_ignoring(columns)}"
-            + (" (a worked solution goes in data.columns.solution)" if unknown else "")
+            complaint(columns, row) + (" (a worked solution goes in data.columns.solution)" if unknown else "")
         )
+
+
+def complaint(columns: list[str], row: Row) -> str:
+    """The refusal of columns that may be part of the question, with both remedies."""
+    return (
+        f"{', '.join(f'`{column}`' for column in columns)} may be part of the question; "
+        f"show it with {_mapping(columns, row)}, or set {_ignoring(columns)}"
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def may_set_answer(column: str) -> bool:
+    """Whether a column could be why an answer is what it is, unlike an id, a source, a solution or a verdict."""
+    if column in _METADATA_NAMES or column in (*VERDICT, *REWARD) or _kind(column) is _Kind.FORMULA:
+        return False
+    written = re.findall(r"[^\W\d_]+", column) or [""]
+    return _singulars(written[-1]).isdisjoint(_PROVENANCE_LAST | _SOLUTIONS) and _BOOKKEEPING.isdisjoint(written)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,11 +10,23 @@ from ninefold.envs.layouts.answer_lists import accepted_answers, other_spellings
 from ninefold.envs.layouts.choices import Choices, choices_of
 from ninefold.envs.layouts.leftovers import check_leftovers
 from ninefold.envs.layouts.notation import Notation, Readings, readings_of
-from ninefold.envs.reading.columns import ACCEPTED, CHOICE_ANSWER, CHOICE_LABEL, EXACT_ANSWER, REPLY, SOLUTION, THINKING
+from ninefold.envs.layouts.repeats import Repeats
+from ninefold.envs.reading.columns import (
+    ACCEPTED,
+    CHOICE_ANSWER,
+    CHOICE_LABEL,
+    EXACT_ANSWER,
+    REPLY,
+    REWARD,
+    SOLUTION,
+    THINKING,
+    VERDICT,
+)
 from ninefold.envs.reading.faults import FileFault
 from ninefold.envs.reading.rows import ReadConfig
 from ninefold.envs.reading.values import Row, filled_key, first_key, text_field
 from ninefold.envs.shapes import prompt_of, unpacked
+from ninefold.envs.training_flags import yes_or_no
 from ninefold.envs.types import Task, key_of
 
 _OPEN_ANSWER = (*EXACT_ANSWER, *ACCEPTED, "answers_spans", "solution", *REPLY, "target", *CHOICE_LABEL, "gold", "label")
@@ -40,6 +52,7 @@ class QuestionRows:
         """`every_row` reads the file again, for what one row cannot show."""
         self._config = config
         self._notation = Notation(config.first_choice, lambda: self._readings(every_row()))
+        self._repeats = Repeats(every_row)
         self.unused: set[str] = set()
         """The columns that no use was made of, so far."""
 
@@ -53,6 +66,7 @@ class QuestionRows:
         used = {*prompt.parts, *(prompt.choices.columns if prompt.choices else ()), *answer.columns, *_READ_ELSEWHERE}
         leftovers = [column for column in row if column not in used]
         check_leftovers(row, leftovers, prompt, answer.accepted)
+        self._repeats.check(row, leftovers, prompt.text(), answer.accepted)
         self.unused.update(leftovers)
         # Neither a system message nor an instruction beside the question makes it another problem.
         framing = {"system", "instruction"} - {prompt.column}
@@ -90,6 +104,7 @@ class QuestionRows:
             index = readings["A"]
         else:
             index = self._notation.index(column, answer, choices, readings)
+        _refuse_conflict(row, column, choices, index)
         return _Answer([choices.as_answer(index)], steps, [column])
 
     def _written_choice(self, row: Row, choices: Choices) -> tuple[str, str, list[str]]:
@@ -115,10 +130,47 @@ class QuestionRows:
 
 
 def _answer_column(row: Row, names: tuple[str, ...]) -> str:
+    """The first of these columns that the row has, passing over a reply that it marks as wrong."""
     column = first_key(row, *names)
     if column is None:
         text_field(row, "answer")  # This raises the message for a missing column.
+    if column in _WORKING and column == _judged_column(row) and (marks := _marks_of_wrong(row)):
+        other = filled_key(row, *(name for name in names if name != column and name not in marks))
+        if other is None:
+            raise ValueError(
+                f"`{marks[0]}` marks `{column}` as wrong, and the row has no other answer; "
+                f"if it means something else, set data.ignore_columns=[{marks[0]}]"
+            )
+        return other
     return str(column)
+
+
+def _judged_column(row: Row) -> str | None:
+    """The column that a verdict in the row is about: a model's reply before a solution."""
+    return filled_key(row, *REPLY, "generated_solution", *SOLUTION, *THINKING)
+
+
+def _marks_of_wrong(row: Row) -> list[str]:
+    """The columns that say that the row's reply is wrong."""
+    return [
+        column
+        for column in (*VERDICT, *REWARD)
+        if column in row and (yes_or_no(row[column]) is False or re.fullmatch(r"-[\d.]+|0\.0+", str(row[column])))
+    ]
+
+
+def _refuse_conflict(row: Row, column: str, choices: Choices, index: int) -> None:
+    """Refuse a row in which another column can only name another choice."""
+    for other in (*EXACT_ANSWER, *CHOICE_ANSWER):
+        cell = row.get(other)
+        is_verdict = other in VERDICT and yes_or_no(cell) is not None
+        if other == column or other in choices.columns or is_verdict or not isinstance(cell, str | int):
+            continue
+        named = readings_of(str(cell).strip(), choices).values()
+        if named and index not in named:
+            raise ValueError(
+                f"`{column}` and `{other}` name different choices; mend the row, or set data.ignore_columns=[{other}]"
+            )
 
 
 def _refuse_stand_ins(row: Row, column: str, answer: str) -> None:
@@ -152,6 +204,8 @@ def _with_solution(row: Row, answer: _Answer) -> _Answer:
     """The answer with the steps of a solution in another column."""
     column = filled_key(row, *(name for name in _WORKING if name in row and name not in answer.columns))
     if column is None:
+        return answer
+    if column == _judged_column(row) and not set(_marks_of_wrong(row)) <= set(answer.columns):
         return answer
     lines = row[column] if isinstance(row[column], list) else [row[column]]
     if not all(isinstance(line, str) for line in lines):

@@ -37,6 +37,10 @@ ALIASES = ("aliases", "answer_aliases", "alternative_answers")
 SOLUTION = ("solution", "generated_solution", "rationale", "explanation", "exp", "steps", "cot", "cot_content")
 REPLY = ("completion", "response", "output")
 THINKING = ("reasoning_content", "reasoning", "thinking")
+VERDICT = ("label", "is_correct", "correct", "correctness", "is_right", "verdict", "passed", "kto_tag", "desirable")
+"""What may say that a row's reply is wrong, with a no."""
+REWARD = ("reward", "score", "acc", "accuracy")
+"""What may say so with a number that is not above 0."""
 
 
 @functools.lru_cache(maxsize=1024)

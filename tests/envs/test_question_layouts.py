@@ -9,6 +9,7 @@ import ninefold
 from ninefold.envs.custom.family import Custom
 from ninefold.envs.general.answers import grade_task
 from ninefold.envs.reading.rows import ReadConfig, Reader
+from ninefold.envs.shapes import answer_of
 from ninefold.envs.task_files import read_tasks, task_from_row
 from ninefold.envs.types import key_of
 from ninefold.errors import InputError
@@ -302,6 +303,12 @@ def test_a_users_reward_gets_every_column(tmp_path):
         ({"answer": 7, "rationale": "Take 2.\n**Final answer:** 7"}, ["Take 2."]),
         ({"answer": 7, "explanation": "Take 2 from 9."}, ["Take 2 from 9."]),
         ({"answer": 7, "solution": "Add them.\n\\boxed{11}"}, []),
+        ({"answer": 7, "solution": "Add them up.\nSo we get 11."}, []),
+        ({"answer": 7, "solution": "Take 2.\nSo we get 7."}, ["Take 2.", "So we get 7."]),
+        ({"answer": 7, "response": "Guess.\nAnswer: 7", "is_correct": False}, []),
+        ({"target": 7, "response": "Guess.\nAnswer: 11", "reward": 0}, []),
+        ({"solution": "Take 2.\n#### 7", "response": "11", "correct": False}, ["Take 2."]),
+        ({"response": "Take 2.\nAnswer: 7", "label": True, "reward": 1}, ["Take 2."]),
         ({"answer": 7, "reasoning": "Add them.", "response": "I make it 11."}, []),
         ({"response": "<think>Is the answer: 11?\nNo.</think>\n7"}, ["Is the answer: 11?", "No."]),
         ({"messages": [*ASKED, {"role": "assistant", "content": "<think>Take 2.</think>Answer: 7"}]}, ["Take 2."]),
@@ -326,6 +333,14 @@ def test_a_rationale_may_end_in_a_choices_letter(read):
         ({"answers": {"text": [], "answer_start": []}}, "`answers` must be"),
         ({"answer": {"number": "7", "spans": []}}, r"data\.columns\.answer=answer\.NAME"),
         ({"answer": "['grey', 'gray']"}, r"data\.answer_lists"),
+        ({"completion": "0", "label": False}, "`label` marks `completion` as wrong"),
+        ({"response": "So \\boxed{3}", "is_correct": False}, "marks `response` as wrong"),
+        ({"solution": "So \\boxed{3}", "correct": "False"}, "marks `solution` as wrong"),
+        ({"output": "3", "reward": -1.0}, "marks `output` as wrong"),
+        ({"choices": ANIMALS, "response": "B", "reward": 0}, "marks `response` as wrong"),
+        ({"solution": "It has \\boxed{2} rows, so \\boxed{6} in all."}, "several boxes"),
+        ({"messages": ASKED, "ground_truth": '{"func_name": "no_commas"}'}, "write a reward function"),
+        ({"options": {"A": "owl", "B": "cod"}, "answer": "owl", "answer_idx": "B"}, "name different choices"),
         ({"label": 1}, r"data\.columns\.answer=label"),
         ({"choices": ANIMALS, "answer": "eel"}, "one choice in `choices`"),
         ({"choices": ANIMALS, "answer": ["A", "C"]}, "several choices"),
@@ -335,6 +350,44 @@ def test_a_rationale_may_end_in_a_choices_letter(read):
 def test_a_row_with_no_clear_answer_is_refused(read, columns, complaint):
     with pytest.raises(InputError, match=complaint):
         read({"question": "q"} | columns)
+
+
+@pytest.mark.parametrize(
+    ("solution", "answer"),
+    [
+        ("Factor it.\nThe roots are $\\boxed{2}$ and $\\boxed{3}$.", "2, 3"),
+        ("So $x = \\boxed{1}$, $x = \\boxed{2}$, or\n$x = \\boxed{3}$.", "1, 2, 3"),
+        ("First $\\boxed{2}$. Then $\\boxed{3}$.", "3"),
+        ("It is \\boxed{\\frac{3}{4}}, or \\boxed{0.75}.", "0.75"),
+        ("The answer is 5 apples because 2+3=5.", "5 apples"),
+        ("Answer: Paris, since it is the capital", "Paris"),
+        ("Answer: Star Wars - The Last Jedi", "Star Wars - The Last Jedi"),
+    ],
+)
+def test_the_answer_is_all_that_a_solution_concludes_and_no_more(read, solution, answer):
+    assert answers(read({"question": "q", "answer": solution})) == [answer]
+
+
+@pytest.mark.parametrize(
+    ("column", "values"), [("target_language", ["French", "German"]), ("title", ["Dune", "Emma"]), ("base", [2, 8])]
+)
+def test_a_column_that_alone_tells_two_answers_apart_is_refused(read, column, values):
+    rows = [{"question": "Which?", column: value, "answer": f"word{n}"} for n, value in enumerate(values)]
+    with pytest.raises(InputError, match=rf"`{column}` may be part of the question.*ignore_columns=\[{column}\]"):
+        read(*rows, skip_bad_rows=True)
+    assert len(read(*rows, ignore_columns=[column])) == 2
+    assert len({task.key for task in read(*rows, columns={"context": column})}) == 2
+    assert len(read(*(row | {"answer": "same"} for row in rows))) == 2
+
+
+def test_ids_and_sources_do_not_explain_a_contradiction(read):
+    rows = [{"question": f"Q{n % 9}?", "answer": n, "id": n, "source": "x" * n, "serial": f"r{n}"} for n in range(11)]
+    assert len(read(*rows)) == 11
+
+
+def test_a_conversation_with_a_choice_by_number_is_told_the_remedy():
+    with pytest.raises(ValueError, match="write the letter in the file"):
+        answer_of({"question": FISH, "choices": ANIMALS, "answer": 2})
 
 
 def test_the_case_of_a_choice_by_number():
