@@ -88,7 +88,7 @@ class Number(Reference):
 
     def _is_spelled_as_asked(self, text: str, number: Quantity) -> bool:
         """Whether the number keeps the zeros of a code such as 007, and is in digits or words where that is asked."""
-        if re.fullmatch(r"0\d+", self.quantity.written):
+        if re.fullmatch(r"0\d+", self.quantity.written) and not self.question.asks_for_amount:
             return number.written == self.quantity.written
         changes_spelling = any(map(str.isdecimal, text)) != any(map(str.isdecimal, self.text))
         return not (changes_spelling and self.question.asks_for_spelling)

@@ -87,6 +87,12 @@ class Question:
         return bool(_FRACTION.search(self.text)) or self.form == "simplified"
 
     @property
+    def asks_for_amount(self) -> bool:
+        """Whether the answer is a quantity, so that zeros before it are padding, as in AIME's keys, and no code."""
+        is_sum = self.says(r"\$|\b(?:find|compute|calculate|how (?:many|much))\b")
+        return is_sum and not self.says(r"\b(?:code|pin|zip|binary|string|leading zero|last \w+ digits)")
+
+    @property
     def asks_for_spelling(self) -> bool:
         """Whether it matters if a number is in digits or in words."""
         return bool(_SPELLING.search(self.text))

@@ -60,6 +60,8 @@ ANSWERS = [
     ("Solve 4x = 9.", "2.25", "x = 9/4", ""),
     ("Write forty-two in digits.", "42", "42", "forty-two | Forty two"),
     ("Write 42 in words.", "forty-two", "Forty two", "42"),
+    ("Find $m + n$.", "025", "25 | 025", "250"),
+    ("Find the door's code.", "025", "025", "25"),
     ("", "007", "007 | The code is 007", "7 | 07"),
     ("", "42", "42 (6 x 7)", "42 (6 x 8) | 41 (6 x 7)"),
     ("", "18", "18 (9 eggs at $2 each) | $18 (9 eggs at $2 each)", "18 (19 eggs) | 18 (19 and 20) | 18 (17 to 19)"),
