@@ -114,7 +114,9 @@ class Data:
             else:
                 levels = own.levels if part.levels is None else part.levels
                 shown = part.sft_levels if part.sft_levels is not None else part.levels or own.sft_levels
-                yield Part(where, by_name[env], replace(part, levels=levels, sft_levels=shown), [])
+                generated = Part(where, by_name[env], replace(part, levels=levels, sft_levels=shown), [])
+                _check_generator(generated)
+                yield generated
 
     def _listed(self, where: str, file_key: str, env: str, part: PartConfig, allowed: list[str]) -> Part:
         sources: list[tuple[str, str, Split | None]] = []
@@ -156,11 +158,6 @@ class Data:
 
     def _generated(self, part: Part) -> tuple[Source, Source]:
         family, levels, sft_levels = part.family, part.config.levels or [], part.config.sft_levels or []
-        for name, chosen in (("levels", levels), ("sft_levels", sft_levels)):
-            if not chosen or max(chosen) > family.max_level:
-                raise InputError(f"{part.key}.{name}: needs one or more levels from 1 to {family.max_level}")
-        if family.name == Gym.name:
-            family.check()  # type: ignore[attr-defined]
         tasks = Generated(family, levels, self._config.answer_format)
         if not can_solve(family) or self.withholds(family):
             return tasks, Listed({}, [])
@@ -180,6 +177,16 @@ class Data:
             sft_identities.append("no bare answers")
         file_key = next((part.key for part in parts if part.tables), None)
         return Domain(name, config, *sources, [identities, *shared], [sft_identities, *shared], with_tools, file_key)
+
+
+def _check_generator(part: Part) -> None:
+    """Refuse settings under which a part with no file cannot make its tasks."""
+    family = part.family
+    for name, chosen in (("levels", part.config.levels), ("sft_levels", part.config.sft_levels)):
+        if not chosen or max(chosen) > family.max_level:
+            raise InputError(f"{part.key}.{name}: needs one or more levels from 1 to {family.max_level}")
+    if family.name == Gym.name:
+        family.check()  # type: ignore[attr-defined]
 
 
 def _may_be_shown(family: Family, task: Task) -> bool:

@@ -35,11 +35,16 @@ def copy(smoke, folder):
     return shutil.copytree(smoke[0], folder, symlinks=True, ignore=shutil.ignore_patterns("model", "wandb"))
 
 
+def cell(row):
+    star = "*" if "stalled" in row else ""
+    return f"{row['score']:.2f}{star} ({row['tokens']:.1f})"
+
+
 def test_a_run_ends_with_a_report_of_its_results(smoke, visit):
     page, results = visit(smoke[0] / "report.html"), json.loads((smoke[0] / "results.json").read_text())
     shown = {(row["domain"], row["model"], row["effort"]): row for row in results["rows"] if row["harness"] == "seen"}
     assert page.locator("#scores td[title]").all_inner_texts() == [
-        "{score:.2f} ({tokens:.1f})".format(**shown[domain, model, effort])
+        cell(shown[domain, model, effort])
         for domain in ("general", "agents", "coding")
         for model in ("sft", "expert", "student")
         for effort in ("max", "high", "low")
