@@ -1,4 +1,4 @@
-"""A checkpoint rewritten for serving: bf16, with the weights that QAT quantised stored as it saw them."""
+"""A checkpoint rewritten for serving, with the weights that QAT quantised stored as it saw them."""
 
 import json
 import logging
@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from ninefold.rl.mx import BLOCK, pack_mxfp4
 from ninefold.rl.policy.checkpoint import load_model
+from ninefold.rl.policy.model import PolicySpec
 from ninefold.rl.policy.qat import quantized_weights, rounded
 from ninefold.settings import setting
 
@@ -30,10 +31,22 @@ class ExportConfig:
     format: str = setting("mxfp4", among=("mxfp4", "dequantized"))
 
 
-def export(checkpoint: Path, folder: Path, *, quantized: bool, packed: bool) -> None:
-    """Codes and scales come from the fp32 masters through the training quantiser; nothing recomputes them."""
+def export_dtype(spec: PolicySpec) -> torch.dtype:
+    """The type that a model's export is stored in.
+
+    RL's updates are mostly smaller than a step of bf16, so a model that ran in fp32 stays in it.
+    MXFP4 is served beside bf16, which is what compressed-tensors unpacks it to.
+    """
+    return torch.bfloat16 if spec.quantize or spec.precision == "bf16" else torch.float32
+
+
+def export(
+    checkpoint: Path, folder: Path, *, quantized: bool, packed: bool, dtype: torch.dtype = torch.bfloat16
+) -> None:
+    """Write a checkpoint's export. Codes and scales come from the fp32 masters through the training quantiser."""
     shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.index.json"))
-    config = json.loads((folder / "config.json").read_text()) | {"dtype": "bfloat16", "ninefold_format": FORMAT}
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"dtype": str(dtype).removeprefix("torch."), "ninefold_format": FORMAT}
     targets = _PACKED.get(config["model_type"])
     if quantized and packed and targets:
         _write_packed(checkpoint, folder, targets)
@@ -41,7 +54,7 @@ def export(checkpoint: Path, folder: Path, *, quantized: bool, packed: bool) -> 
     else:
         if quantized and packed:
             _log.warning("Only %s can be packed, so this export is dequantised.", ", ".join(_PACKED))
-        _write_dequantized(checkpoint, folder, quantized)
+        _write_dequantized(checkpoint, folder, quantized, dtype)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
@@ -68,12 +81,12 @@ def _write_packed(checkpoint: Path, folder: Path, targets: str) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
 
-def _write_dequantized(checkpoint: Path, folder: Path, quantized: bool) -> None:
+def _write_dequantized(checkpoint: Path, folder: Path, quantized: bool, dtype: torch.dtype) -> None:
     model = load_model(checkpoint)
     for name, transposed in quantized_weights(model).items() if quantized else ():
         weight = model.get_parameter(name)
         weight.data = rounded(weight.data, transposed).contiguous()
-    model.to(torch.bfloat16).save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder)
 
 
 def _compressed_tensors_config(targets: str) -> dict[str, Any]:

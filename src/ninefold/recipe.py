@@ -24,7 +24,7 @@ from ninefold.rl.chat.types import Chat
 from ninefold.rl.disk import digest_files
 from ninefold.rl.policy.base import Base
 from ninefold.rl.policy.checkpoint import save_checkpoint
-from ninefold.rl.policy.export import describe_efforts, export
+from ninefold.rl.policy.export import describe_efforts, export, export_dtype
 from ninefold.rl.policy.hardware import return_freed_memory
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.stages.budgeting import run_budgets
@@ -241,6 +241,8 @@ class Recipe:
         return self.store.stage("mopd", settings, [warmup, *experts.values()], build)
 
     def export(self, student: Artifact) -> Artifact:
+        dtype = export_dtype(self._plan.examined)
+
         def build(folder: Path) -> None:
             spec, packed = self._plan.examined, self._config.export.format == "mxfp4"
             bench, source = self._bench, _model(student)
@@ -248,12 +250,15 @@ class Recipe:
             if bench.lora:
                 save_checkpoint(source := folder / "merged", spec.config, bench.weights(_model(student)), bench.codec)
             _make_room(bench)
-            export(source, folder / "model", quantized=spec.quantize, packed=packed)
+            export(source, folder / "model", quantized=spec.quantize, packed=packed, dtype=dtype)
             shutil.rmtree(folder / "merged", ignore_errors=True)
             prompt = bench.rotation.draw(seeds.stream(bench.seed, "export")).prompt
             describe_efforts(folder / "model", prompt, bench.efforts)
 
-        return self.store.stage("export", [self._config.export, self._config.quant], [student], build)
+        settings: list[Any] = [self._config.export, self._config.quant]
+        if not self._plan.examined.quantize:
+            settings.append(str(dtype))
+        return self.store.stage("export", settings, [student], build)
 
     def exam(
         self,

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ninefold
 from ninefold import printing
+from ninefold.rl.policy.checkpoint import load_weights
 from ninefold.rl.rollout.pool import Pool
 from support.files import read_jsonl, write_jsonl
 from support.pretrained import pretrained
@@ -27,7 +28,7 @@ def sampled(monkeypatch):
 def test_plain_rl_uses_the_models_own_format_and_gives_a_cut_reply_0(tmp_path, ray_instance, sampled):
     words = [pretrained(tmp_path / "model"), f"data.general={write_jsonl(tmp_path / 'q.jsonl', ROWS)}", "rl.steps=2"]
     words += [f"run_dir={tmp_path / 'run'}", "domains.general.max_tokens=12", "wandb.mode=disabled"]
-    rows = ninefold.run("experiment=rl", *words)
+    rows = ninefold.run("experiment=rl", "precision=fp32", *words)
     stages = json.loads((tmp_path / "run/results.json").read_text())["stages"]
     assert [name for name in stages if not name.startswith("eval")] == ["base", "expert-general-max", "export"]
 
@@ -35,6 +36,10 @@ def test_plain_rl_uses_the_models_own_format_and_gives_a_cut_reply_0(tmp_path, r
     assert tokenizer.get_vocab() == AutoTokenizer.from_pretrained(tmp_path / "model").get_vocab()
     opening = tokenizer.apply_chat_template([{"role": "user", "content": first.task.prompt}])["input_ids"]
     assert first.segments[0].tokens[: first.segments[0].sampled[0]] == opening
+
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "run/export").state_dict()
+    for name, master in load_weights(tmp_path / "run/experts/general-max").items():
+        assert torch.equal(exported[name], master), name
 
     steps = [step for step in read_jsonl(tmp_path / "run/metrics.jsonl") if "reward" in step]
     assert [(step["reward"], step["cut_off"] > 0.8) for step in steps] == [(0, True)] * 2
