@@ -32,7 +32,9 @@ def log_coverage(config: Config, data: Data, domains: Mapping[str, Domain]) -> N
             if draws := weight * _rl_draws(config, domain):
                 uses.append(f"RL draws {_share(draws, len(tasks.train))}.")
             held_out = len(tasks.held_out)
-            uses.append(f"Evaluation scores {_share(min(weight * config.eval.tasks, held_out), held_out)}.")
+            # A repeated row is scored once.
+            scored = min(weight * config.eval.tasks, len({task.key for task in tasks.held_out}))
+            uses.append(f"Evaluation scores {_share(scored, held_out)}.")
             counts = f"{len(tasks.train)} rows to train on, {held_out} held out."
             _log.info("%s: %s %s", part.key, counts, " ".join(uses))
     if data.conversations:

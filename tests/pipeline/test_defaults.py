@@ -119,6 +119,15 @@ def test_sizes_follow_the_file_and_the_run_says_what_it_will_use(tmp_path, caplo
     assert f"RL draws 40 of {rows} ({40 / rows:.0%})" in caplog.text
 
 
+def test_a_repeated_held_out_row_is_said_to_be_scored_once(tmp_path, caplog):
+    rows = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(30)]
+    file = write_jsonl(tmp_path / "q.jsonl", rows * 2)
+    with caplog.at_level(logging.INFO):
+        plan = planned("experiment=rl", pretrained(tmp_path / "model"), f"data.general={file}")
+    held_out = len(plan.domains["general"].source.sources[0].held_out)
+    assert f"Evaluation scores {held_out // 2} of {held_out} (50%)" in caplog.text
+
+
 def test_plain_rl_needs_a_file_and_takes_its_domain_from_it(tmp_path):
     model = pretrained(tmp_path / "model")
     with pytest.raises(InputError, match=r"data\.general: name a file"):
