@@ -26,7 +26,8 @@ def main() -> None:
 
     tokenizer: Any = AutoTokenizer.from_pretrained(options.model, padding_side="left")
     model: Any = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    messages = [[{"role": "user", "content": reply["prompt"]}] for reply in replies]
+    turns = [{"system": reply["system"], "user": reply["prompt"]} for reply in replies]
+    messages = [[{"role": role, "content": text} for role, text in turn.items() if text] for turn in turns]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, padding=True, return_tensors="pt")
     tokens = model.generate(**inputs, max_new_tokens=options.max_tokens, do_sample=False)
     theirs = tokenizer.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 from ninefold.envs.coding.program_rows import has_tests
 from ninefold.envs.hermes_tags import without_tags
 from ninefold.envs.messages import as_list, is_empty, listed_messages, plain_message, refuse_media
-from ninefold.envs.reading.columns import ANSWER, MESSAGES, QUESTION
+from ninefold.envs.reading.columns import ANSWER, MESSAGES, QUESTION, SYSTEM
 from ninefold.envs.reading.values import Row, first_key, nested, text_field
 from ninefold.envs.shapes import answer_of, question_of, with_ground_truth
 from ninefold.envs.training_flags import is_trained, yes_or_no
 
 _ROLES = ("system", "user", "assistant", "tool")
-_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 _WORKED = ("completion", "solution", "response", "output")
 _CHOSEN = ("chosen", "chosen_response", "response_chosen")
 _REASONING = (
@@ -52,7 +51,7 @@ def chat_of(row: Row) -> Chat:
         raise ValueError("`tools` must be a list")
 
     listed = _listed(row)
-    systems = [{"role": "system", "content": row[key]} for key in _SYSTEM if row.get(key)]
+    systems = [{"role": "system", "content": row[key]} for key in SYSTEM if row.get(key)]
     messages = [each for index, raw in enumerate([*systems, *listed]) for each in _checked(index - len(systems), raw)]
     history = [each for index, raw in enumerate(_history(row)) for each in _checked(index, raw)]
     opening = len(list(itertools.takewhile(lambda message: message["role"] == "system", messages)))
@@ -85,7 +84,7 @@ def _listed(row: Row) -> list[Any]:
         return listed + reply
     if not first_key(row, *QUESTION):
         text_field(row, "messages")
-    prompt = listed_messages(row.get("prompt")) or [{"role": "user", "content": question_of(row, system=False)}]
+    prompt = listed_messages(row.get("prompt")) or [{"role": "user", "content": question_of(row)}]
     return prompt + (reply or _answer_in(row))
 
 

@@ -7,7 +7,7 @@ from ninefold.envs.layouts.choices import Choices, choices_of
 from ninefold.envs.layouts.notation import Notation, readings_of
 from ninefold.envs.layouts.stories import stories_of
 from ninefold.envs.messages import listed_messages, plain_message
-from ninefold.envs.reading.columns import ANSWER, MESSAGES, QUESTION, STEM
+from ninefold.envs.reading.columns import ANSWER, MESSAGES, QUESTION, STEM, SYSTEM
 from ninefold.envs.reading.values import Row, filled_key, first_key, nested, text_field
 
 _COLUMN_OF_ROLE = {"system": "system", "user": "question", "assistant": "completion"}
@@ -44,6 +44,8 @@ def unpacked(row: Row) -> Row:
     if not re.fullmatch("(system )?user( assistant)?", roles) or not all(isinstance(t, str) for t in texts.values()):
         raise ValueError("a task is one user message, and perhaps its answer; longer conversations are for data.sft")
     columns = {_COLUMN_OF_ROLE[role]: text for role, text in texts.items()}
+    if "system" in columns and row.get("system") and row["system"] != columns["system"]:
+        columns["system"] = f"{text_field(row, 'system')}\n\n{columns['system']}"
     if thinking := messages[-1].get("reasoning_content"):
         columns["reasoning_content"] = thinking
     return {name: row[name] for name in row if name != key} | columns
@@ -55,8 +57,8 @@ def prompt_of(row: Row) -> Prompt:
     column = first_key(row, *QUESTION) or (choices and first_key(row, *STEM)) or "question"
     question = text_field(row, column)
     parts = {}
-    if row.get("system"):
-        parts["system"] = text_field(row, "system")
+    if system := system_of(row):
+        parts["system"] = system
     if column != "instruction" and _adds_to(question, row.get("instruction")):
         parts["instruction"] = row["instruction"]
     parts |= stories_of(row, question)
@@ -70,10 +72,15 @@ def prompt_of(row: Row) -> Prompt:
     return Prompt(parts, column, choices)
 
 
-def question_of(row: Row, *, system: bool = True) -> str:
-    """The prompt's text. Without `system`, it is what a conversation's user would say."""
-    prompt = prompt_of(row)
-    return prompt.text() if system else prompt.text("system")
+def question_of(row: Row) -> str:
+    """The row's user message."""
+    return prompt_of(row).text("system")
+
+
+def system_of(row: Row) -> str:
+    """The row's system message, or no text."""
+    texts = [text_field(row, column).strip() for column in SYSTEM if filled_key(row, column)]
+    return "\n\n".join(dict.fromkeys(texts))
 
 
 def answer_of(row: Row) -> str:

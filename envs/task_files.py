@@ -17,6 +17,7 @@ from ninefold.envs.reading.faults import BadRow
 from ninefold.envs.reading.rows import Reader, locate
 from ninefold.envs.reading.values import Row, nested, text_field
 from ninefold.envs.sandboxes.base import SandboxError
+from ninefold.envs.shapes import system_of
 from ninefold.envs.trial import rehearse
 from ninefold.envs.types import Family, Task, ToolError, Unjudgeable
 from ninefold.errors import InputError, first_line
@@ -66,7 +67,7 @@ class TaskMaker:
     def __call__(self, row: Row) -> Task:
         if task := self._other_than_question(row):
             self.unused.update(row.keys() - READ_BY_NAME)
-            return task
+            return task.with_system(task.system or system_of(row))
         task = self._questions.task(row)
         if row.get("corpus"):
             return _rehearsed(research_task(task, self._folder / text_field(row, "corpus")), self._families)

@@ -3,7 +3,7 @@
 import random
 import unicodedata
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 Snapshot = dict[str, Any]
@@ -17,8 +17,22 @@ class Task:
     """What makes this problem the same as another. It decides the split and indexes the budget."""
     prompt: str
     data: Mapping[str, Any]
-    """For the environment and the verifier. A harness never sees it."""
+    """For the environment and the verifier. A harness sees only its `system`."""
     level: int = 1
+
+    @property
+    def system(self) -> str:
+        """The task's own system message, which opens the harness's system prompt."""
+        text = self.data.get("system")
+        return text.strip() if isinstance(text, str) else ""
+
+    @property
+    def full_prompt(self) -> str:
+        """All that the task tells the policy: its system message, then its prompt."""
+        return f"{self.system}\n\n{self.prompt}" if self.system else self.prompt
+
+    def with_system(self, text: str) -> "Task":
+        return replace(self, data={**self.data, "system": text}) if text else self
 
 
 def key_of(text: str) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ninefold.envs.files import READ
 from ninefold.envs.sources import Source
-from ninefold.envs.types import Call, Family, Solution, Task
+from ninefold.envs.types import Call, Environment, Family, Solution, Task
 from ninefold.errors import InputError
 from ninefold.harnesses.dialogue import Dialogue
 from ninefold.harnesses.formats import FORMATS
@@ -61,8 +61,7 @@ class Demonstrator:
         self, family: Family, task: Task, harness: Harness, effort: str, care: float, habits: Sequence[str] = ()
     ) -> list[Segment]:
         with contextlib.closing(family.open(task)) as env:
-            dialogue = Dialogue(Desk(harness, env, HarnessState(), self.window), self.codec, effort, [])
-            dialogue.begin(task.prompt)
+            dialogue = self._begin(env, task, harness, effort)
             try:
                 _Actor(dialogue, self.codec, habits).perform(task.prompt, family.solve(task, care))
                 passed = family.verify(task, env.snapshot()).passed
@@ -81,8 +80,7 @@ class Demonstrator:
     def opening(self, family: Family, task: Task, harness: Harness, effort: str) -> list[Segment]:
         """The episode before its first turn. For a task with no solver, that is all that can be measured."""
         with contextlib.closing(family.open(task)) as env:
-            dialogue = Dialogue(Desk(harness, env, HarnessState(), self.window), self.codec, effort, [])
-            dialogue.begin(task.prompt)
+            dialogue = self._begin(env, task, harness, effort)
         if (length := len(dialogue.segment.tokens)) >= self.window:
             raise TooLong(f"needs {length} tokens for its prompt, and max_context is {self.window}")
         return dialogue.segments
@@ -96,6 +94,12 @@ class Demonstrator:
             except Unfit as error:
                 if (failures := failures + 1) == _FAILURES_BEFORE_GIVING_UP:
                     raise InputError(f"{failures} {brief.task.env} demonstrations in a row failed: {error}") from None
+
+    def _begin(self, env: Environment, task: Task, harness: Harness, effort: str) -> Dialogue:
+        desk = Desk(harness, env, HarnessState(), self.window, task.system)
+        dialogue = Dialogue(desk, self.codec, effort, [])
+        dialogue.begin(task.prompt)
+        return dialogue
 
 
 class _Actor:

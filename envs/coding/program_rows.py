@@ -11,6 +11,7 @@ from ninefold.envs.coding.outputs import DEFAULT_TOLERANCE, tolerance_of
 from ninefold.envs.coding.programs import Programs
 from ninefold.envs.messages import listed_messages, plain_message, refuse_media
 from ninefold.envs.reading.values import Row, first_key, nested, text_field
+from ninefold.envs.shapes import system_of
 from ninefold.envs.types import Task, key_of
 
 _STATEMENT = ("question", "problem", "prompt", "description", "problem_statement", "question_content", "instruction")
@@ -64,8 +65,8 @@ def program_task(row: Row) -> Task | None:
         "tolerance": tolerance,
         "solutions": _solutions(row),
     }
-    parts = [system, statement, *_request(row, statement, tests.function, is_whole_prompt)]
-    return Task(Programs.name, key_of(statement), "\n\n".join(filter(None, parts)), data)
+    parts = [statement, *_request(row, statement, tests.function, is_whole_prompt)]
+    return Task(Programs.name, key_of(statement), "\n\n".join(filter(None, parts)), data).with_system(system)
 
 
 def has_tests(row: Row) -> bool:
@@ -182,7 +183,7 @@ def _as_calls(tests: _Tests) -> tuple[list[Any], list[Any]]:
 
 def _statement(row: Row) -> tuple[str, str, bool]:
     """The system text, the problem, and whether the row has them as messages, which are a finished prompt."""
-    system = text_field(row, "system").strip() if row.get("system") else ""
+    system = system_of(row)
     key = first_key(row, *_STATEMENT, "messages")
     messages = [plain_message(raw) for raw in listed_messages(row[key])] if key else []
     if not messages:

@@ -13,7 +13,7 @@ from ninefold import seeds
 from ninefold.envs.custom.env import Env
 from ninefold.envs.reading.columns import ACCEPTED, ANSWER, CHOICE_ANSWER, EXACT_ANSWER, QUESTION
 from ninefold.envs.reading.values import Row, check_json, first_key, text_field
-from ninefold.envs.shapes import question_of, unpacked
+from ninefold.envs.shapes import question_of, system_of, unpacked
 from ninefold.envs.trial import rehearse
 from ninefold.envs.types import Answer, Environment, Family, Snapshot, Solution, Task, Verdict, key_of
 from ninefold.errors import InputError
@@ -58,8 +58,8 @@ class Custom:
         key = first_key(row, *ANSWER, *EXACT_ANSWER, *ACCEPTED, *CHOICE_ANSWER)
         if key and row[key] not in (None, ""):
             data["answer"] = data[key] if isinstance(row[key], dict | list) else text_field(row, key).strip()
-        key = text_field(row, "task_key") if "task_key" in row else key_of(question_of(shown, system=False))
-        return Task(self.name, key, data["prompt"], data)
+        key = text_field(row, "task_key") if "task_key" in row else key_of(data["prompt"])
+        return Task(self.name, key, data["prompt"], data).with_system(system_of(shown))
 
     def open(self, task: Task) -> Environment:
         return self._env.open(_as_dict(task))

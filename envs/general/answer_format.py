@@ -18,14 +18,14 @@ _FORMATS = (
 
 def with_answer_format(task: Task, instruction: str) -> Task:
     """A question with the instruction after it. Other tasks, and questions that ask for a format, stay as they are."""
-    if task.env not in _QUESTION_ENVS or instruction in task.prompt or _asked_format(task.prompt):
+    if task.env not in _QUESTION_ENVS or instruction in task.full_prompt or _asked_format(task.full_prompt):
         return task
     return replace(task, prompt=f"{task.prompt}\n{instruction}")
 
 
 def final_reply(task: Task, answer: str) -> str:
     """The answer, in the format that the task's prompt asks for."""
-    return (_asked_format(task.prompt) or "Answer: {}").format(answer)
+    return (_asked_format(task.full_prompt) or "Answer: {}").format(answer)
 
 
 def _asked_format(prompt: str) -> str | None:

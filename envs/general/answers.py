@@ -39,7 +39,7 @@ SEVERAL_ANSWERS = Verdict(0.0, "it gives several answers")
 def grade_task(task: Task, reply: str) -> Verdict:
     """Grade a reply to a question task. `answers`, if the task has it, lists every accepted answer."""
     accepted = task.data.get("answers") or [task.data["answer"]]
-    verdicts = [grade(reply, expected, task.prompt) for expected in accepted]
+    verdicts = [grade(reply, expected, task.full_prompt) for expected in accepted]
     return max(verdicts, key=lambda verdict: (verdict.score, not verdict.unreadable))
 
 

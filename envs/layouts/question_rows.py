@@ -19,20 +19,21 @@ from ninefold.envs.reading.columns import (
     REPLY,
     REWARD,
     SOLUTION,
+    SYSTEM,
     THINKING,
     VERDICT,
 )
 from ninefold.envs.reading.faults import FileFault
 from ninefold.envs.reading.rows import ReadConfig
 from ninefold.envs.reading.values import Row, filled_key, first_key, text_field
-from ninefold.envs.shapes import prompt_of, unpacked
+from ninefold.envs.shapes import prompt_of, system_of, unpacked
 from ninefold.envs.training_flags import yes_or_no
 from ninefold.envs.types import Task, key_of
 
 _OPEN_ANSWER = (*EXACT_ANSWER, *ACCEPTED, "answers_spans", "solution", *REPLY, "target", *CHOICE_LABEL, "gold", "label")
 _CHOSEN_ANSWER = (*EXACT_ANSWER, *CHOICE_ANSWER, "target", *REPLY, "gold", "label", "solution", *ACCEPTED)
 _WORKING = (*SOLUTION, *REPLY, *THINKING)
-_READ_ELSEWHERE = ("corpus", "reward_model", "is_multiple_answer")
+_READ_ELSEWHERE = ("corpus", "reward_model", "is_multiple_answer", *SYSTEM)
 _YES_OR_NO = {"true": "yes", "false": "no"}
 _LONGEST_BARE_REPLY = 20
 """In words."""
@@ -70,7 +71,8 @@ class QuestionRows:
         self.unused.update(leftovers)
         # Neither a system message nor an instruction beside the question makes it another problem.
         framing = {"system", "instruction"} - {prompt.column}
-        return answered_task(key_of(prompt.text(*framing)), prompt.text(), answer.accepted, answer.steps)
+        task = answered_task(key_of(prompt.text(*framing)), prompt.text("system"), answer.accepted, answer.steps)
+        return task.with_system(system_of(row))
 
     def _open(self, row: Row) -> _Answer:
         """The answer of a row with no choices."""

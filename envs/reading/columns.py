@@ -6,6 +6,8 @@ import re
 QUESTION = ("question", "problem", "prompt", "query", "instruction", "input")
 ANSWER = ("answer", "final_answer", "ground_truth", "solution", "completion", "response", "output", "target", "answers")
 MESSAGES = ("messages", "conversations", "conversation")
+SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
+"""Every one of these is shown."""
 MAPPABLE = (
     *("question", "answer", "answers", "solution", "context", "choices", "corpus", "system"),
     *("messages", "tools", "prompt", "completion"),
@@ -16,7 +18,7 @@ KNOWN = frozenset((*QUESTION, *ANSWER, *MESSAGES, *MAPPABLE, *_OTHERS, "env", "k
 READ_BY_NAME = KNOWN | {
     *("input_output", "solutions", "starter_code", "fn_name", "tests", "test_cases", "verification_info"),
     *("public_tests", "private_tests", "generated_tests", "description", "input_format", "output_format"),
-    *("functions", "history", "system_prompt", "chosen", "reasoning", "reasoning_content", "weight"),
+    *("functions", "history", *SYSTEM, "chosen", "reasoning", "reasoning_content", "weight"),
 }
 """What the layouts other than questions make use of. Any other column of theirs is logged as unused."""
 

@@ -16,6 +16,8 @@ class Desk:
     env: Environment
     state: HarnessState
     window: int
+    task_system: str = ""
+    """The task's own system message."""
 
     @property
     def files(self) -> Files:

@@ -33,7 +33,7 @@ def rank(judge: Judge, rollouts: Sequence[Rollout], lengths: Mapping[str, float]
         if not {id(one), id(other)} <= fit:
             points[id(one)].append(id(one) in fit)
             points[id(other)].append(id(other) in fit)
-    cases = [(a.task.prompt, (_text(a), _text(b))) for one, other in read for a, b in ((one, other), (other, one))]
+    cases = [(a.task.full_prompt, (_text(a), _text(b))) for one, other in read for a, b in ((one, other), (other, one))]
     scores = judge.score(cases)
     for (one, other), forward, backward in zip(read, scores[::2], scores[1::2], strict=True):
         # One order alone would bring the position bias back.
@@ -51,7 +51,7 @@ def rank(judge: Judge, rollouts: Sequence[Rollout], lengths: Mapping[str, float]
 def rate(judge: Judge, rollouts: Sequence[Rollout]) -> None:
     """Score each text alone, from 0 to 1. Shares of a tournament average a half, and could show no progress."""
     waiting = list(filter(_is_waiting, rollouts))
-    records = judge.score([(rollout.task.prompt, (_text(rollout),)) for rollout in waiting])
+    records = judge.score([(rollout.task.full_prompt, (_text(rollout),)) for rollout in waiting])
     if None in records:
         _log.warning("%d of the judge's %d ratings were unreadable.", records.count(None), len(records))
     for rollout, scores in zip(waiting, records, strict=True):

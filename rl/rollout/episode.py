@@ -36,7 +36,7 @@ class Episode:
             self._env = family.open(rollout.task)
             if rollout.snapshot is not None:
                 self._env.restore(rollout.snapshot)
-            desk = Desk(rollout.harness, self._env, rollout.state, rollout.limits.max_context)
+            desk = Desk(rollout.harness, self._env, rollout.state, rollout.limits.max_context, rollout.task.system)
             self._dialogue = dialogue(desk, codec, rollout.effort_message, rollout.segments)
             if not rollout.segments:
                 self._dialogue.begin(rollout.task.prompt)

@@ -151,6 +151,7 @@ def _replies(plan: Plan, played: list[Rollout]) -> list[dict[str, Any]]:
 def _reply(rollout: Rollout, codec: Codec) -> dict[str, Any]:
     sampled = [segment.tokens[place] for segment in rollout.segments for place in segment.sampled]
     return {
+        "system": rollout.task.system,
         "prompt": rollout.task.prompt,
         "response": codec.thinking_cue + codec.text([token for token in sampled if token not in codec.stop_ids]),
         "answer": rollout.task.data.get("answer"),

@@ -187,7 +187,7 @@ class Fitting:
 
     def _surely_fits(self, task: Task, frame: int, caps: list[tuple[str, int, str]]) -> bool:
         """No token is less than a byte, so most questions need never be encoded."""
-        prompt = len(task.prompt.encode())
+        prompt = len(task.full_prompt.encode())
         solution = len("\n".join([task.data["answer"], *task.data["steps"]]).encode()) + _FRAMING
         room = min(SHORT, *(cap for _, cap, _ in caps), self._window - frame - prompt)
         return prompt <= SHORT and solution <= room

@@ -33,7 +33,7 @@ def present(reference: str, form: str, seed: int, task: Task, modules: Collectio
         if missing := [name for name in harness.modules if name not in modules]:
             raise InputError(f"modules: {reference} needs +modules.{missing[0]}._target_=MODULE.NAME")
         harness = replace(harness, modules=tuple(dict.fromkeys([*harness.modules, *modules])))
-        dialogue = Dialogue(Desk(harness, env, HarnessState(), _WINDOW), codec, _EFFORT, [])
+        dialogue = Dialogue(Desk(harness, env, HarnessState(), _WINDOW, task.system), codec, _EFFORT, [])
         check_names(harness, [env.tools])
         dialogue.begin(task.prompt)
     try:

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from ninefold.envs.general.answer_format import DEFAULT, final_reply, with_answer_format
 from ninefold.envs.task_files import task_from_row
 from ninefold.envs.types import key_of
 from ninefold.harnesses.conversations import Message, conversation_from_row
@@ -33,7 +34,34 @@ def test_a_task_keeps_its_system_message_and_its_choices():
     task = task_from_row(
         {"prompt": [{"role": "system", "content": "Pick."}, USER], "options": [40, 42], "answer": "42"}
     )
-    assert (task.prompt, task.data["answer"]) == ("Pick.\n\n6 x 7?\n\n(A) 40\n(B) 42", "(B) 42")
+    assert (task.system, task.prompt, task.data["answer"]) == ("Pick.", "6 x 7?\n\n(A) 40\n(B) 42", "(B) 42")
+
+
+@pytest.mark.parametrize("column", ["system", "system_prompt"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "6 x 7?", "answer": 42},
+        {"brief": "Write a note.", "reference": "Dear all, the meeting is on Monday."},
+        {"text": "Add one.", "code": "def f(x):\n    return x + 1", "test_list": ["assert f(1) == 2"]},
+        {"question": "Double the input.", "tests": [{"input": "2", "output": "4"}]},
+    ],
+)
+def test_every_kind_of_row_keeps_its_system_message_out_of_the_user_message(row, column):
+    plain = task_from_row(row)
+    task = task_from_row(row | {column: "Be good."})
+    assert (task.system, task.prompt, task.key) == ("Be good.", plain.prompt, plain.key)
+
+
+def test_a_system_column_and_a_system_message_are_both_kept():
+    row = {"system": "Be good.", "prompt": [{"role": "system", "content": "Be brief."}, USER], "answer": 42}
+    assert task_from_row(row).system == "Be good.\n\nBe brief."
+
+
+def test_a_system_message_can_ask_for_the_answer_format():
+    task = task_from_row({"system": "Put the answer in \\boxed{}.", "question": "6 x 7?", "answer": 42})
+    assert with_answer_format(task, DEFAULT).prompt == "6 x 7?"
+    assert final_reply(task, "42") == "\\boxed{42}"
 
 
 @pytest.mark.parametrize("more", [{"system": "Be good."}, {"context": "Sums."}])

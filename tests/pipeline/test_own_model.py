@@ -64,7 +64,7 @@ def test_a_chain_meets_every_row_before_any_twice_and_measures_only_those_it_mee
 
 
 def test_eval_scores_every_row_with_the_replies_that_transformers_writes(tmp_path, ray_instance):
-    rows = [*ROWS[:10], ROWS[0], {"question": "A long one. " * 50, "answer": 1}]
+    rows = [*ROWS[:9], ROWS[9] | {"system": "Be brief."}, ROWS[0], {"question": "A long one. " * 50, "answer": 1}]
     words = [pretrained(tmp_path / "model", context=512), f"tasks={write_jsonl(tmp_path / 'q.jsonl', rows)}"]
     (row,) = ninefold.evaluate(*words, f"out={tmp_path / 'out'}", "max_tokens=12", "precision=fp32")
     replies = read_jsonl(tmp_path / "out/replies.jsonl")
@@ -77,7 +77,10 @@ def test_eval_scores_every_row_with_the_replies_that_transformers_writes(tmp_pat
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
     for reply in replies[:-1]:
-        inputs = tokenizer.apply_chat_template([{"role": "user", "content": reply["prompt"]}], return_tensors="pt")
+        system = [{"role": "system", "content": "Be brief."}] if reply["task"] == 9 else []
+        messages = [*system, {"role": "user", "content": reply["prompt"]}]
+        assert reply["text"].startswith(tokenizer.apply_chat_template(messages, tokenize=False))
+        inputs = tokenizer.apply_chat_template(messages, return_tensors="pt")
         tokens = model.generate(**inputs, max_new_tokens=12, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         assert reply["response"] == tokenizer.decode(tokens).removesuffix("</s>")
 
