@@ -157,7 +157,7 @@ def _rivals(reply: str, reference: Reference) -> set[str]:
         if marker.name != "####":
             statement = statement.partition(". ")[0]
         is_answer = _can_mark(marker.name, final_marker, reference) and reference.is_bare(tidy(statement))
-        if is_answer and not extraction.boxes(statement):
+        if is_answer and not marker.is_of_a_step and not extraction.boxes(statement):
             rivals.add(statement)
     return rivals
 

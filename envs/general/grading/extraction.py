@@ -25,6 +25,7 @@ _MARKER = re.compile(rf"(?<!#)(?!{_HEADING})####|^[ \t]*A:|{_ANSWER_MARKER.patte
 _BEFORE_ANSWER = re.compile(
     r"(?:\s|\*{2,}|\*(?=\s*\S)(?![^\n*]*\w\*(?!\*))|\\\[|\$\$|```\w*\n|(?i:(?:final )?answer)[ *]*(?=\n))*"
 )
+_OF_A_STEP = re.compile(r"\b(?:step \d+(?:'s)?|sub|intermediate|interim|partial)\W{0,3}$", re.IGNORECASE)
 _LINE = re.compile(r".*(?:\n\W{0,4}(?i:or)\b.*)?")
 _NOT_AFTER_ABBREVIATION = r"(?<!\b[A-Z]\.)(?<!\b(?:St|Dr|Mr|Ms|Mt)\.)(?<!\bMrs\.)(?<!\bi\.e\.)"
 _SENTENCE_BREAK = re.compile(rf"\n|(?<=[.!?]){_NOT_AFTER_ABBREVIATION} +")
@@ -69,6 +70,8 @@ class Marker:
     name: str
     line: str
     later_lines: list[str]
+    is_of_a_step: bool
+    """Whether it marks a result on the way, as "Step 1 answer:" does."""
 
     @property
     def statement(self) -> str:
@@ -127,7 +130,8 @@ def markers(reply: str) -> list[Marker]:
         rest = _BEFORE_ANSWER.sub("", reply[match.end() : match.end() + _WINDOW], count=1)
         line = _LINE.findall(rest)[0]
         name = match[0].strip(" \t*:").casefold()
-        found.append(Marker(name, line.strip().removesuffix("**").strip(), sentences(rest[len(line) :])))
+        is_of_a_step = bool(_OF_A_STEP.search(reply[max(0, match.start() - 20) : match.start()]))
+        found.append(Marker(name, line.strip().removesuffix("**").strip(), sentences(rest[len(line) :]), is_of_a_step))
     return found
 
 

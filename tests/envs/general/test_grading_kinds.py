@@ -213,3 +213,12 @@ def test_an_answer_scores_the_same_however_it_is_marked(question, expected, answ
 def test_every_reference_is_its_own_answer():
     for question, expected, _, _ in ANSWERS:
         assert grade(f"Answer: {expected}", expected, question).passed, expected
+
+
+@pytest.mark.parametrize(
+    ("earlier", "score"),
+    [("Step 1 answer", 1), ("Sub-answer", 1), ("Intermediate answer", 1), ("Answer", 0)],
+)
+def test_a_result_marked_as_a_step_is_no_second_answer(earlier, score):
+    assert grade(f"{earlier}: 9\nFinal answer: 18", "18").score == score
+    assert grade(f"{earlier}: 9\nFinal answer: 18", "9").score == 0
