@@ -74,7 +74,9 @@ def _play(bench: Workbench, config: TeacherConfig, chat: Chat, rollouts: Sequenc
             if reply is None:
                 episode.rollout.stop = Stop.CRASHED
             else:
-                _say(episode, codec.turn(reply))
+                given, trained = codec.shown_turn(reply)
+                episode.segment.add(given)
+                _say(episode, trained)
     for episode in episodes:
         episode.close()
     if not judged(rollouts):

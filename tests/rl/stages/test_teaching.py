@@ -12,6 +12,8 @@ from ninefold.harnesses.tokens.transcript import Transcriber
 from ninefold.preflight import prepare
 from ninefold.rl.rollout.records import read_rollouts
 from ninefold.rl.stages.teaching import TeacherConfig, run_teacher
+from support.files import write_jsonl
+from support.pretrained import pretrained
 from support.runs import compose
 from support.tasks import make_task
 
@@ -65,3 +67,17 @@ def test_what_the_verifier_passes_is_kept_in_the_students_tokens(endpoint, tmp_p
         endpoint.reply = lambda request: 400
         with pytest.raises(RunError, match="did not answer"):
             taught(bench, "refused")
+
+
+def test_a_teacher_that_does_not_think_never_teaches_a_reasoning_model_to_stop(endpoint, tmp_path):
+    rows = [{"question": f"What is {n} - {n}?", "answer": 0} for n in range(20)]
+    words = [pretrained(tmp_path / "model", thinks=True), "grid.domains=[general]"]
+    words += [f"data.general={write_jsonl(tmp_path / 'q.jsonl', rows)}"]
+    plan = prepare(compose(*words, "teacher.model=big", f"teacher.url={endpoint.url}", experiment="full"))
+    endpoint.reply = lambda request: "Answer: 0"
+    with plan.workbench() as bench:
+        run_teacher(bench, TeacherConfig(episodes=1), plan.teacher, "general", tmp_path)
+    (rollout,) = read_rollouts(tmp_path / "trajectories.jsonl")
+    (segment,) = rollout.segments
+    assert plan.base.codec.text(segment.tokens).endswith("<think></think>Answer: 0</s>")
+    assert plan.base.codec.text([segment.tokens[place] for place in segment.sampled]) == "Answer: 0</s>"
