@@ -86,7 +86,7 @@ def extract_verbatim(reply: str) -> str | None:
 def _is_right(reply: str, given: str, reference: Reference, *, is_marked: bool) -> bool:
     if not given or _restates_question(given, reference):
         return False
-    if reference.accepts(given):
+    if reference.accepts(given) or reference.is_concluded_by(given):
         return True
     if _is_spread_over_boxes(reply, reference):
         return True

@@ -3,8 +3,9 @@
 import re
 
 from ninefold.envs.general.grading import prose
+from ninefold.envs.general.grading.conclusions import conclusion_of
 from ninefold.envs.general.grading.dates import Moment, read_moment
-from ninefold.envs.general.grading.notation import squashed
+from ninefold.envs.general.grading.notation import squashed, unquoted
 from ninefold.envs.general.grading.quantities import DOUBT
 from ninefold.envs.general.grading.question import Question
 from ninefold.envs.general.grading.reference import Reference
@@ -30,10 +31,31 @@ class Text(Reference):
             return True
         return prose.folded(text) == prose.folded(self.text) != ""
 
+    def is_concluded_by(self, text: str) -> bool:
+        conclusion = conclusion_of(text, self.question)
+        return conclusion is not None and self.matches(unquoted(conclusion))
+
+    def is_stated_in(self, text: str) -> bool:
+        return super().is_stated_in(text) or self._concludes_another(text)
+
     def is_listed_among(self, neighbours: list[str]) -> bool:
+        if any(map(self._concludes_another, neighbours)):
+            return True
         nearest = "".join(neighbours[:1])
         is_label = prose.folded(nearest) in _COMMON_LABELS or self._is_offered(nearest)
         return (is_label and self.is_bare(nearest) and not self.accepts(nearest)) or super().is_listed_among(neighbours)
+
+    def _concludes_another(self, text: str) -> bool:
+        """Whether a sentence gives another label, or another name where the reference is one."""
+        other = unquoted(conclusion_of(text, self.question) or "")
+        if not self.is_bare(other) or self.matches(other):
+            return False
+        if prose.folded(other) in _COMMON_LABELS:
+            return prose.folded(self.text) in _COMMON_LABELS
+        labels = [rf"\b{re.escape(label)}\b" for label in (other, self.text)]
+        if any(self.question.says("[^.?!\n]{0,200}".join(pair)) for pair in (labels, labels[::-1])):
+            return True
+        return other[0].isupper() and self.text[0].isupper() and not self.question.contains(other)
 
     def _is_offered(self, text: str) -> bool:
         """Whether the question names both this text and the reference, as it does a choice of labels."""

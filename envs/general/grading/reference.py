@@ -24,6 +24,10 @@ class Reference:
         """Whether one statement of an answer is right."""
         raise NotImplementedError
 
+    def is_concluded_by(self, text: str) -> bool:
+        """Whether a sentence gives the right answer, where `matches` reads only the answer alone."""
+        return False
+
     def is_stated_in(self, text: str) -> bool:
         """Whether a sentence commits to one answer of this kind, right or wrong."""
         return prose.is_short_answer(text, self.text)

@@ -222,3 +222,36 @@ def test_every_reference_is_its_own_answer():
 def test_a_result_marked_as_a_step_is_no_second_answer(earlier, score):
     assert grade(f"{earlier}: 9\nFinal answer: 18", "18").score == score
     assert grade(f"{earlier}: 9\nFinal answer: 18", "9").score == 0
+
+
+TICKET = "Message: The box was empty. It is urgent.\nIs this message about billing or delivery?"
+CAPITAL = "What is the capital of France?"
+
+
+@pytest.mark.parametrize(
+    ("question", "expected", "reply", "score", "unreadable"),
+    [
+        (TICKET, "delivery", "This message is about delivery.", 1, False),
+        (TICKET, "delivery", 'It is urgent. So the category is "Delivery".', 1, False),
+        (TICKET, "delivery", "Answer: The message is about delivery.", 1, False),
+        (TICKET, "delivery", "Answer: delivery\nThe box was empty.", 1, False),
+        (TICKET, "delivery", "This message is about billing.", 0, False),
+        (TICKET, "delivery", "It is about billing. It is about delivery.", 0, False),
+        (TICKET, "delivery", "Answer: delivery\nThis message is about billing.", 0, False),
+        (TICKET, "delivery", "It is about billing, it is about delivery.", 0, True),
+        (TICKET, "delivery", "This message is not about delivery.", 0, True),
+        (TICKET, "delivery", "This message is about billing or about delivery.", 0, True),
+        (TICKET, "delivery", "This message is about delivery?", 0, True),
+        (TICKET, "delivery", "I wonder if this message is about delivery.", 0, True),
+        (TICKET, "delivery", "This message is urgent.", 0, True),
+        (CAPITAL, "Paris", "The capital of France is **Paris**.", 1, False),
+        (CAPITAL, "Paris", "The capital of France is Lyon.", 0, False),
+        (CAPITAL, "Paris", "The capital is Lyon. The capital is Paris.", 0, False),
+        (CAPITAL, "Paris", "The capital is Lyon. Its rival is Paris.", 0, True),
+        (CAPITAL, "Paris", "The capital of France is near Paris.", 0, True),
+        ("The old capital is Paris. Which city is on the Seine?", "Paris", "The old capital is Paris.", 0, True),
+    ],
+)
+def test_words_may_be_given_in_one_clause_about_the_questions_subject(question, expected, reply, score, unreadable):
+    verdict = grade(reply, expected, question)
+    assert (verdict.score, verdict.unreadable) == (score, unreadable)
