@@ -77,7 +77,7 @@ def test_one_harness_keeps_the_tokenizer_and_the_held_out_harnesses():
     assert one.rotation.variants(drawn(one)[0], random.Random(0), 4) == drawn(one)[:1]
 
 
-def test_baselines_reuse_the_recipes_stages(smoke, tmp_path):
+def test_baselines_reuse_the_recipes_stages(smoke, tmp_path, long_trial):
     words = [f"reuse={smoke[0]}", "stages=[sft,experts,joint,average]", "joint.steps=2", "wandb.mode=disabled"]
     done = command("run", "experiment=smoke", "run_dir=run", *words, cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -37,7 +37,7 @@ def test_bad_text_is_refused(ninefold, words, named):
     assert (status, named in errors) == (2, True)
 
 
-def test_k3_mini_reads_a_text_and_goes_through_every_stage(tmp_path):
+def test_k3_mini_reads_a_text_and_goes_through_every_stage(tmp_path, long_trial):
     words = ["model=k3_mini", f"data.text={ROOT / 'LICENSE'}", "pretrain.steps=12", "pretrain.contexts=[32,64]"]
     words += [
         "pretrain.batch_tokens=512",
