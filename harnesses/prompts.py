@@ -20,7 +20,7 @@ def system_prompt(desk: Desk, box: Toolbox, depth: int, effort: str) -> str:
     harness, state = desk.harness, desk.state
     by_file = harness.skills.access == "file"
     skills = [f"{skill.path if by_file else skill.name}: {skill.description}" for skill in harness.skills.library]
-    parts = [desk.task_system, harness.prompt, WORDS["subagent"] * bool(depth)]
+    parts = [desk.task_system, harness.prompt, WORDS["subagent"] if depth else ""]
     parts += [harness.instructions.text, _instruction_file(desk)]
     parts += [*tool_section(harness, box), _listed("skill_files" if by_file else "skills", skills if box.shown else [])]
     parts += [_listed("notes", state.notes), _listed("todo", [] if depth else state.todo)]

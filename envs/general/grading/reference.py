@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from abc import ABC, abstractmethod
 
 from ninefold.envs.general.grading import notation, prose
 from ninefold.envs.general.grading.quantities import DOUBT, read_quantity
@@ -10,7 +11,7 @@ from ninefold.envs.general.grading.question import Question
 _ROUGHLY = re.compile(r"≈|\b(?:about|approx|roughly|round)")
 
 
-class Reference:
+class Reference(ABC):
     """A right answer. A subclass says which single statements match it."""
 
     is_algebra = False
@@ -20,9 +21,9 @@ class Reference:
         self.text = text
         self.question = question
 
+    @abstractmethod
     def matches(self, text: str) -> bool:
         """Whether one statement of an answer is right."""
-        raise NotImplementedError
 
     def is_concluded_by(self, text: str) -> bool:
         """Whether a sentence gives the right answer, where `matches` reads only the answer alone."""
