@@ -15,6 +15,8 @@ from safetensors import SafetensorError
 
 from ninefold.errors import InputError, RunError, first_line
 
+_NOTES = "ninefold"
+
 
 @dataclass
 class RayConfig:
@@ -42,6 +44,13 @@ def node_address() -> str:
 
     own = ray.get_runtime_context().get_node_id()
     return next(str(node["NodeManagerAddress"]) for node in ray.nodes() if node["NodeID"] == own)
+
+
+def post_note(key: str, text: str) -> None:
+    """From an actor, leave a note that the driver can read while the actor is busy, or after it has died."""
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_put(key, text, namespace=_NOTES)
 
 
 class Cluster:
@@ -97,6 +106,18 @@ class Cluster:
 
     def share(self, value: Any) -> Any:
         return self.connect().put(value)
+
+    def read_note(self, key: str) -> str | None:
+        """The note that was last posted under `key`."""
+        from ray.experimental import internal_kv
+
+        note = internal_kv._internal_kv_get(key, namespace=_NOTES)
+        return None if note is None else str(note.decode())
+
+    def drop_note(self, key: str) -> None:
+        from ray.experimental import internal_kv
+
+        internal_kv._internal_kv_del(key, namespace=_NOTES)
 
     def ready(self, calls: list[Any], seconds: float) -> list[Any]:
         """One of the calls that have ended, or none in that time."""

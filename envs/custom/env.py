@@ -19,6 +19,8 @@ class Env:
     """Set it if an episode takes a second or more, so that start-up tries only a few."""
     most_open: int | None = None
     """How many episodes an actor may have going at once, if each holds something costly."""
+    can_pause = True
+    """Whether a partial rollout may pause an episode. Clear it if `state` does not hold all that the episode needs."""
     words: tuple[str, ...] = ()
     """Names that vary between tasks. A tokenizer trained from scratch keeps each one whole."""
 

@@ -32,6 +32,7 @@ class Custom:
             raise InputError(f"envs.{name}._target_: must make a subclass of ninefold.Env")
         self.slow, self.max_level, self.words = env.slow, env.max_level, tuple(env.words)
         self.most_open = env.most_open
+        self.can_pause = env.can_pause
         self.answers_from_rows = target is None
         self.identity = target and target.identity
 

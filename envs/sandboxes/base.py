@@ -9,6 +9,7 @@ from typing import Literal, Self
 
 from ninefold.envs.sandboxes import archive
 from ninefold.envs.types import Snapshot
+from ninefold.errors import ServiceLost
 
 Limit = Literal["time", "memory", "disk", "output"]
 
@@ -34,7 +35,7 @@ class Result:
     """The limit that ended the command."""
 
 
-class SandboxError(Exception):
+class SandboxError(ServiceLost):
     """The sandbox failed, through no fault of the code inside it."""
 
 

@@ -17,11 +17,11 @@ _PUBLIC = {
     "envs.custom.mcp": ("McpEnv",),
     "envs.custom.methods": ("tool",),
     "envs.types": ("Answer", "Call", "ToolError", "Verdict"),
-    "errors": ("InputError", "RunError"),
+    "errors": ("InputError", "RunError", "ServiceLost"),
     "harnesses.modules": ("HarnessModule",),
 }
 __all__ = ["Answer", "Call", "Env", "HarnessModule", "InputError", "McpEnv", "RunError", "ToolError", "Verdict"]
-__all__ += ["check", "evaluate", "read", "run", "tool"]
+__all__ += ["ServiceLost", "check", "evaluate", "read", "run", "tool"]
 
 if TYPE_CHECKING:
     from ninefold.api import check, evaluate, read, run
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ninefold.envs.custom.mcp import McpEnv
     from ninefold.envs.custom.methods import tool
     from ninefold.envs.types import Answer, Call, ToolError, Verdict
-    from ninefold.errors import InputError, RunError
+    from ninefold.errors import InputError, RunError, ServiceLost
     from ninefold.harnesses.modules import HarnessModule
 else:
 

@@ -28,6 +28,7 @@ USAGE = {
     "check": "[file=FILE] [save_base=DIR]\n      Validate config, data and resources; or print what a file holds.",
     "show": "run_dir=DIR | harness=NAME\n      Print a run's sample trajectories, or what a harness presents.",
     "report": "run_dir=DIR [compare=[DIR,...]]\n      Write a run's report.html, with other runs beside it.",
+    "prune": "run_dir=DIR\n      Free the disk space that a run can safely lose.",
     "synthesize": "corpus=DIR model=ID out=FILE\n      Write new tasks from documents. The same command resumes.",
 }
 _ABOUT_A_FILE = re.compile(
@@ -80,6 +81,10 @@ def _command(name: str) -> tuple[str, type, Callable[[Any], None]]:
         from ninefold.report.page import ReportConfig, write_report
 
         return "plain", ReportConfig, lambda config: print(write_report(config))
+    if name == "prune":
+        from ninefold.pruning import PruneConfig, prune
+
+        return "plain", PruneConfig, lambda config: print(*prune(config), sep="\n")
     if name == "synthesize":
         from ninefold.synthesis.command import SynthesizeConfig, synthesize
 
