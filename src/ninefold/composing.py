@@ -16,8 +16,11 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
 
+from ninefold import redaction
 from ninefold.errors import InputError, first_line
+from ninefold.redaction import Leaf
 from ninefold.targets import search_in
 
 
@@ -76,7 +79,41 @@ def _quoted(word: str) -> str:
 
 def as_object(schema: type, composed: DictConfig) -> Any:
     """Merging again catches keys that were forced in with `+`."""
+    redaction.remember(list(_traced_leaves(composed)))
     return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), OmegaConf.to_container(composed)))
+
+
+def _traced_leaves(composed: DictConfig) -> Iterator[Leaf]:
+    """Each value, with the environment variables that it reads, directly or through other keys."""
+    read: dict[str, str] = {}
+
+    def traced(name: str, *default: Any) -> Any:
+        if name in os.environ:
+            read[name] = os.environ[name]
+        return oc.env(name, *default)
+
+    def visit(node: Any, key: str) -> Iterator[Leaf]:
+        for name in range(len(node)) if OmegaConf.is_list(node) else list(node):
+            path = key if OmegaConf.is_list(node) else f"{key}.{name}".lstrip(".")
+            read.clear()
+            try:
+                value = node[name]
+            except OmegaConfBaseException:
+                continue  # It is reported when the config itself is resolved.
+            variables = dict(read)
+            parts = visit(value, path) if OmegaConf.is_config(value) else redaction.leaves_of(value, path)
+            yield from (part._replace(variables={**variables, **part.variables}) for part in parts)
+
+    OmegaConf.register_new_resolver("ninefold.env", traced, replace=True)
+    return visit(OmegaConf.create(_retargeted(OmegaConf.to_container(composed))), "")
+
+
+def _retargeted(raw: Any) -> Any:
+    if isinstance(raw, dict):
+        return {key: _retargeted(part) for key, part in raw.items()}
+    if isinstance(raw, list):
+        return list(map(_retargeted, raw))
+    return re.sub(r"\$\{\s*oc\.env\s*:", "${ninefold.env:", raw) if isinstance(raw, str) else raw
 
 
 @contextlib.contextmanager

@@ -1,0 +1,192 @@
+"""Which values of a config are secrets, and the placeholders that stand for them in whatever is written or printed.
+
+`remember` is given each config as it is composed. From then on, `redacted` knows its secrets in this process.
+"""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote, quote_plus, unquote
+
+HIDDEN = "***"
+_USERS_KEY = re.compile(r"(^|\.)(envs|harness\.modules)\.")
+_ADDRESS_KEY = re.compile(r"(^|\.)((judge|teacher|sandbox)\.url|vllm\.urls|ray\.address)$")
+_SERVERS_VARIABLE = re.compile(r"(^|\.)envs\..+\.environment\.[^.]+$")
+_SECRET_NAME = re.compile(
+    r"(^|_)((api|access|secret|private|licen[cs]e|subscription)_?keys?|(api|access|auth|bearer|refresh|session)_?token"
+    r"|secret|credentials?|auth|authorization|cookie)$|pass(word|wd|phrase)$|^token$"
+)
+# `github_token` holds a secret and `stop_token` does not, so under these names the value decides.
+_DOUBTFUL_NAME = re.compile(r"(^|_)(key|token|pass|pwd|pw|pat|sig|signature)$")
+_LOOKS_LIKE_A_KEY = re.compile(r"(?=.*\d)[^\s<>]{8,}|[^\s<>]{24,}")
+_NUMBER_OR_WORD = re.compile(r"[-+]?[\d.:]{1,15}([eE][-+]?\d+)?|[^\W\d]{0,12}")
+_URL_USER = re.compile(r"(?<=://)[^\s/?#]+(?=@)")
+_URL_PARAMETER = re.compile(r"(?<=[?&;#])([\w.-]+)=([^\s&;#]+)")
+
+_by_key: dict[tuple[str, str], str] = {}
+"""What is shown for a value under a key of this name. Even a short secret can be replaced there."""
+_in_text: dict[str, str] = {}
+"""What is shown for a secret wherever it occurs."""
+
+
+class Leaf(NamedTuple):
+    """One value of a config. The items of a list share its key."""
+
+    key: str
+    value: Any
+    variables: Mapping[str, str] = {}
+    """The environment variables that were read to resolve it."""
+
+
+def redacted(value: Any) -> Any:
+    """A copy of text or JSON-like data, with placeholders for its secrets. They stay the same when a secret changes."""
+    return _redacted(value, "")
+
+
+def remember(leaves: Sequence[Leaf]) -> list[str]:
+    """Learn a config's secrets, and those in the environment. Returns the config keys that hold one."""
+    for name, value in os.environ.items():
+        if _is_named_secret(name, value) and not os.path.exists(value):
+            remember_variable(name)
+    settings = [str(leaf.value) for leaf in leaves if not _is_open(leaf.key)]
+    holders = []
+    for leaf in filter(lambda leaf: _can_be_secret(leaf.value), leaves):
+        text = str(leaf.value)
+        shown = _without_literals(leaf.key, _without_variables(leaf, settings))
+        _remember_credentials(text)
+        if shown == text:
+            _by_key.pop((_last(leaf.key), text), None)
+            continue
+        holders.append(leaf.key)
+        _by_key[_last(leaf.key), text] = shown
+        if not any(text in setting for setting in settings):
+            _remember_text(text, shown)
+        if shown == HIDDEN and text.startswith(("Bearer ", "Basic ")):
+            _remember_text(text.partition(" ")[2], HIDDEN)
+    return list(dict.fromkeys(holders))
+
+
+def remember_variable(name: str) -> None:
+    """Take the value of an environment variable as a secret."""
+    _remember_text(os.environ.get(name, ""), _placeholder(name))
+
+
+def leaves_of(value: Any, key: str = "") -> Iterator[Leaf]:
+    if isinstance(value, Mapping):
+        for name, part in value.items():
+            yield from leaves_of(part, _joined(key, name))
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from leaves_of(part, key)
+    else:
+        yield Leaf(key, value)
+
+
+def _redacted(value: Any, key: str) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
+    if isinstance(value, Mapping):
+        return {_scrubbed(name): _redacted(part, _joined(key, name)) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        parts = [_redacted(part, key) for part in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    if not _can_be_secret(value):
+        return value
+    text = str(value)
+    if (_last(key), text) in _by_key:
+        return _by_key[_last(key), text]
+    shown = _scrubbed(value)
+    if _USERS_KEY.search(key) or _ADDRESS_KEY.search(key):
+        # A config that was stored earlier may hold secrets that this process was never given.
+        hidden = _without_literals(key, str(shown))
+        return shown if hidden == str(shown) else hidden
+    return shown
+
+
+def _scrubbed(text: Any) -> Any:
+    if not isinstance(text, str):
+        return text
+    # The longest first, since one secret may hold another.
+    for secret in sorted((secret for secret in list(_in_text) if secret in text), key=len, reverse=True):
+        text = text.replace(secret, _in_text[secret])
+    return text
+
+
+def _without_variables(leaf: Leaf, settings: Sequence[str]) -> str:
+    text = str(leaf.value)
+    for name, value in sorted(leaf.variables.items(), key=lambda item: -len(item[1])):
+        # `oc.decode` makes several values of one variable.
+        part = value if value in text else text
+        named = _is_named_secret(name, part) and (_is_open(leaf.key) or isinstance(leaf.value, str))
+        plain = _is_plain(leaf.key, part) or _is_plain(name, part) or any(part in setting for setting in settings)
+        if part and (named or (_is_open(leaf.key) and (_is_named_secret(_last(leaf.key), part) or not plain))):
+            _remember_text(part, _placeholder(name))
+            text = text.replace(part, _placeholder(name))
+    return text
+
+
+def _without_literals(key: str, text: str) -> str:
+    if _USERS_KEY.search(key) and "${oc.env:" not in text:
+        unclear = _SERVERS_VARIABLE.search(key) and not _is_plain(key, text)
+        if unclear or _is_named_secret(_last(key), text):
+            return HIDDEN
+    if "://" not in text:
+        return text
+    text = _URL_USER.sub(HIDDEN, text)
+    return _URL_PARAMETER.sub(lambda m: f"{m[1]}={HIDDEN}" if _is_named_secret(m[1], m[2]) else m[0], text)
+
+
+def _remember_credentials(text: str) -> None:
+    """Those of any URL in the text. Beside its neighbours in the URL, even a short one is safe to replace."""
+    if "://" not in text:
+        return
+    for user in _URL_USER.findall(text):
+        _in_text[f"://{user}@"] = f"://{HIDDEN}@"
+        _remember_text(unquote(user.split(":", 1)[-1]), HIDDEN)
+    for name, value in _URL_PARAMETER.findall(text):
+        if _is_named_secret(name, value):
+            _in_text.update({f"{mark}{name}={value}": f"{mark}{name}={HIDDEN}" for mark in "?&"})
+            _remember_text(unquote(value), HIDDEN)
+
+
+def _remember_text(secret: str, shown: str) -> None:
+    """A short value, a word or a number may be in a text by chance, so it is left there."""
+    secret = secret.strip()
+    if len(secret) > 6 and not _NUMBER_OR_WORD.fullmatch(secret):
+        spellings = secret, quote(secret, safe=""), quote_plus(secret), json.dumps(secret)[1:-1], repr(secret)[1:-1]
+        _in_text.update(dict.fromkeys(spellings, shown))
+
+
+def _is_named_secret(name: str, value: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
+    return bool(_SECRET_NAME.search(words) or (_DOUBTFUL_NAME.search(words) and _LOOKS_LIKE_A_KEY.fullmatch(value)))
+
+
+def _is_plain(name: str, value: str) -> bool:
+    """Whether a value is evidently a setting: a number, a word, a path or a model's name."""
+    is_path = os.path.exists(value) or os.path.isdir(os.path.dirname(value).rstrip("/"))
+    return bool(is_path or _NUMBER_OR_WORD.fullmatch(value) or re.search(r"(?i)model(_name|_id)?$", name))
+
+
+def _is_open(key: str) -> bool:
+    """Whether a key may be meant for a secret. Ninefold's other keys are all settings."""
+    return bool(_USERS_KEY.search(key) or _ADDRESS_KEY.search(key)) or key in ("url", "search_url")
+
+
+def _can_be_secret(value: Any) -> bool:
+    return isinstance(value, str | int) and not isinstance(value, bool) and value != ""
+
+
+def _placeholder(variable: str) -> str:
+    return f"${{oc.env:{variable}}}"
+
+
+def _joined(key: str, name: object) -> str:
+    return f"{key}.{name}" if key else str(name)
+
+
+def _last(key: str) -> str:
+    return key.rpartition(".")[2]
