@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from ninefold.errors import InputError
+from ninefold.errors import InputError, ServiceLost
 from ninefold.rl.chat.local import LocalChat
 from ninefold.rl.chat.types import Chat, ChatConfig
 from ninefold.rl.disk import digest_files
@@ -25,12 +25,16 @@ def connect(config: ChatConfig, prefix: str, device: str = "auto") -> Chat:
         raise InputError(f"{prefix}url: needs OpenAI's client; install it with `pip install '.[endpoint]'`")
     from ninefold.rl.chat.endpoint import EndpointChat
 
-    if problem := (chat := EndpointChat(config)).problem():
-        raise InputError(f"{prefix}url: {config.model} at {config.url} does not answer: {problem}")
+    chat = EndpointChat(config)
+    try:
+        chat.check()
+    except ServiceLost as error:
+        raise InputError(f"{prefix}url: {error}") from error
     return chat
 
 
 def identity(config: ChatConfig) -> list[Any]:
     """What a model's replies depend on. An endpoint may move without redoing any work."""
     folder = Path(config.model) if config.model and not config.url else None
-    return [digest_files(folder.iterdir()) if folder and folder.is_dir() else config.model, config.max_context]
+    parts = [digest_files(folder.iterdir()) if folder and folder.is_dir() else config.model, config.max_context]
+    return parts if config.thinking_tokens == ChatConfig.thinking_tokens else [*parts, config.thinking_tokens]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ninefold import interrupts
 from ninefold.harnesses.messages import MARKERS, THINK, Opening, Pieces
-from ninefold.rl.chat.types import Ask, ChatConfig, parsed, spelt
+from ninefold.rl.chat.types import Ask, ChatConfig, is_still_thinking, parsed, spelt
 from ninefold.rl.policy.base import from_pretrained
 from ninefold.rl.policy.decoder import is_hybrid, why_not_covered
 from ninefold.rl.policy.hardware import choose_device, choose_precision
@@ -27,6 +27,7 @@ class LocalChat:
         self._base, self._device = from_pretrained(config.model), choose_device(device)
         self._codec, self._known = self._base.codec, set(MARKERS) - set(self._base.new_markers)
         self._lock = threading.Lock()
+        self._thinking_tokens = config.thinking_tokens if self._codec.thinks else 0
         self._window = min(config.max_context, getattr(self._base.config, "max_position_embeddings", 1 << 30))
 
     def answer(self, asks: Sequence[Ask]) -> list[Pieces | None]:
@@ -50,7 +51,10 @@ class LocalChat:
             for completion in self._engine.step():
                 waiting -= 1
                 text = self._codec.text([token for token in completion.tokens if token not in self._codec.stop_ids])
-                replies[completion.id] = parsed(THINK.text * self._codec.opens_thinking + text)
+                reply = parsed(THINK.text * self._codec.opens_thinking + text)
+                cut_off = self._codec.stop_ids.isdisjoint(completion.tokens[-1:])
+                if not (is_still_thinking(reply) or (cut_off and asks[completion.id].whole)):
+                    replies[completion.id] = reply
         return replies
 
     def _request(self, id: int, ask: Ask) -> Request | None:
@@ -62,7 +66,7 @@ class LocalChat:
         room = self._window - len(context)
         if room < (needed := max(map(len, choices), default=1)):
             return None
-        most = needed if choices else min(ask.max_tokens, room)
+        most = needed if choices else min(ask.max_tokens + self._thinking_tokens, room)
         return Request(id, context, most, ask.seed, ask.temperature, choices=choices)
 
     @functools.cached_property

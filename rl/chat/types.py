@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from ninefold.harnesses.messages import MARKERS, Marker, Pieces, without_thinking
+from ninefold.harnesses.messages import END_THINK, MARKERS, THINK, Marker, Pieces, without_thinking
 from ninefold.settings import setting
 
 _MARKER = re.compile(f"({'|'.join(re.escape(marker.text) for marker in MARKERS)})")
@@ -19,13 +19,15 @@ class ChatConfig:
     url: str | None = None
     """An OpenAI-compatible endpoint, up to and including `/v1`."""
     key_variable: str = "OPENAI_API_KEY"
-    timeout: float = setting(120.0, above=0)
+    timeout: float = setting(300.0, above=0)
     retries: int = setting(3, least=0)
     concurrency: int = setting(8, least=1, most=1024)
     structured: bool = True
     """Whether the endpoint can hold a reply to a JSON schema."""
     max_context: int = setting(4096, least=16)
     """Of a local model."""
+    thinking_tokens: int = setting(8192, least=0)
+    """The room that a reasoning model gets beyond `max_tokens`."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,17 @@ class Ask:
     seed: int = 0
     choices: tuple[str, ...] = ()
     """Decoding is held to one of these. None may begin with another."""
+    # Synthesis keys its journal by the repr.
+    whole: bool = field(default=False, repr=False)
+    """Whether the start of a reply is of no use. At an endpoint it never is, since it could be thinking."""
 
 
 class Chat(Protocol):
     def answer(self, asks: Sequence[Ask]) -> list[Pieces | None]:
-        """None where no reply could be had."""
+        """A reply to each; or None where the model refused, was cut off, or could not take the request's text.
+
+        Raises ServiceLost if the service itself is down.
+        """
 
 
 def spelt(pieces: Pieces, known: Collection[Marker] = ()) -> Pieces:
@@ -54,7 +62,22 @@ def spelt(pieces: Pieces, known: Collection[Marker] = ()) -> Pieces:
 
 
 def parsed(text: str) -> Pieces:
-    """A model's reply, in which a marker is a marker however it was spelt."""
+    """A model's reply, in which a marker is a marker however it was spelt.
+
+    All that comes before the last `</think>` is thinking, since many chat templates write the opening tag themselves.
+    """
+    thinking, closed, answer = text.rpartition(END_THINK.text)
+    if not closed:
+        return _marked(text)
+    thinking = _MARKER.sub(" ", thinking.lstrip().removeprefix(THINK.text))
+    return (THINK, *_marked(thinking), END_THINK, *_marked(answer))
+
+
+def is_still_thinking(reply: Pieces) -> bool:
+    return [piece for piece in reply if piece in (THINK, END_THINK)][-1:] == [THINK]
+
+
+def _marked(text: str) -> Pieces:
     return tuple(Marker(part) if odd % 2 else part for odd, part in enumerate(_MARKER.split(text)) if part)
 
 

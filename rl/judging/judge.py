@@ -34,7 +34,10 @@ class Judge:
     config: JudgeConfig
 
     def score(self, cases: Sequence[Case]) -> list[tuple[int, ...] | None]:
-        """A score for each text; or None where the judge wrote no rubric, or no scores that can be read."""
+        """A score for each text; or None where the judge wrote no rubric, or no scores that can be read.
+
+        Raises ServiceLost if the judge's service is down, so None is never the result of an outage.
+        """
         firsts = [Ask(_SYSTEM, ((_present(*case),),), self.config.max_tokens) for case in cases]
         rubrics = dict(enumerate(map(plain, self.chat.answer(firsts))))
         seconds = {n: _record(firsts[n], rubric, len(cases[n][1])) for n, rubric in rubrics.items() if rubric}

@@ -3,6 +3,7 @@
 The teacher reads and writes text, and its turns are encoded for the student, so any model can teach.
 """
 
+import contextlib
 import functools
 import itertools
 import json
@@ -52,7 +53,7 @@ def run_teacher(bench: Workbench, config: TeacherConfig, chat: Chat, domain: str
     tried = Batches(folder, _AT_ONCE).play(tried, functools.partial(_play, bench, config, chat))
     kept = [r for r in judged(tried) if r.verdict and r.verdict.passed and not over_budget(r)]
     counts = {"tried": len(tried), "kept": len(kept), "too_long": sum(map(over_budget, tried))}
-    counts["unanswered_or_crashed"] = len(tried) - len(judged(tried))
+    counts["unanswered_or_crashed"] = sum(rollout.stop is Stop.CRASHED for rollout in tried)
     _log.log(logging.INFO if kept else logging.WARNING, "The teacher's %s episodes: %s", domain, json.dumps(counts))
     write_lines(folder / _FILE, (rollout.to_dict() for rollout in kept))
     write_lines(folder / SAMPLES, (record(rollout, bench.codec) for rollout in (kept or judged(tried))[:_SAMPLES]))
@@ -64,11 +65,24 @@ def read_episodes(folder: Path) -> list[list[Segment]]:
 
 def _play(bench: Workbench, config: TeacherConfig, chat: Chat, rollouts: Sequence[Rollout]) -> list[Rollout]:
     codec = Transcriber(bench.codec)
-    episodes = [Episode(r, bench.domains[r.domain].source.families[r.task.env], codec) for r in rollouts]
+    with contextlib.ExitStack() as stack:
+        episodes = []
+        for rollout in rollouts:
+            episodes.append(Episode(rollout, bench.domains[rollout.domain].source.families[rollout.task.env], codec))
+            # An outage leaves no sandbox open, and nothing of this batch is saved.
+            stack.callback(episodes[-1].close)
+        _converse(config, chat, codec, episodes)
+    if all(rollout.stop is Stop.CRASHED for rollout in rollouts):
+        raise RunError(f"the teacher finished no episode of a batch: {rollouts[0].crash or 'it did not answer'}")
+    return list(rollouts)
+
+
+def _converse(config: TeacherConfig, chat: Chat, codec: Transcriber, episodes: Sequence[Episode]) -> None:
     while live := [episode for episode in episodes if episode.rollout.stop is None]:
         interrupts.check()
         asks = [
-            Ask(*codec.conversation(e.segment), config.max_tokens, config.temperature, e.request(0).seed) for e in live
+            Ask(*codec.conversation(e.segment), config.max_tokens, config.temperature, e.request(0).seed, whole=True)
+            for e in live
         ]
         for episode, reply in zip(live, chat.answer(asks), strict=True):
             if reply is None:
@@ -77,11 +91,6 @@ def _play(bench: Workbench, config: TeacherConfig, chat: Chat, rollouts: Sequenc
                 given, trained = codec.shown_turn(reply)
                 episode.segment.add(given)
                 _say(episode, trained)
-    for episode in episodes:
-        episode.close()
-    if not judged(rollouts):
-        raise RunError(f"the teacher finished no episode of a batch: {rollouts[0].crash or 'it did not answer'}")
-    return list(rollouts)
 
 
 def _say(episode: Episode, tokens: list[int]) -> None:

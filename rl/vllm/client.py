@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ninefold.errors import InputError, RunError, first_line
+from ninefold.rl.urls import request_to
 from ninefold.settings import setting
 
 # The routes that change weights have no key, so a server is on a private network, and never behind a proxy.
@@ -27,7 +28,8 @@ class VllmConfig:
 
 class Server:
     def __init__(self, url: str, seconds: float) -> None:
-        self._url, self._seconds = url.rstrip("/"), seconds
+        self._url = url
+        self._seconds = seconds
 
     def complete(self, context: list[int], max_tokens: int, temperature: float, **options: Any) -> dict[str, Any]:
         request = {"model": self._card["id"], "prompt": context, "max_tokens": max_tokens, "temperature": temperature}
@@ -77,10 +79,11 @@ class Server:
 
     def _send(self, route: str, body: object) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self._url + route, data, {"Content-Type": "application/json"})
         try:
+            path, _, query = route.partition("?")
+            request = request_to(self._url, path, query, data)
             with _DIRECT.open(request, timeout=self._seconds) as response:
                 return json.loads(response.read() or "null")
         except (OSError, HTTPException, ValueError) as error:
             detail = error.read(300).decode(errors="replace") if isinstance(error, urllib.error.HTTPError) else ""
-            raise RunError(f"{self._url}{route} failed: {first_line(error)} {detail}".strip()) from error
+            raise RunError(f"{route} at {self._url} failed: {first_line(error)} {detail}".strip()) from error

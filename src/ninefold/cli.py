@@ -17,8 +17,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from ninefold.composing import as_object, input_errors, register
-from ninefold.errors import InputError, RunError
+from ninefold.errors import InputError, RunError, ServiceLost
 from ninefold.interrupts import Interrupted
+from ninefold.redacted_output import redacted_errors, redacted_logs
 from ninefold.targets import search_in
 
 USAGE = {
@@ -45,22 +46,22 @@ def main() -> None:
     if name not in USAGE:
         _refuse(f"{name!r} is not a command; choose from {', '.join(USAGE)}")
     _set_up_logging()
-    with _plain_errors():
+    with _plain_errors(), redacted_logs():
         _launch(name, *_command(name))
 
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
     try:
-        with input_errors():
+        with redacted_errors(), input_errors():
             yield
     except InputError as error:
         _refuse(str(error))
     except BrokenPipeError:
         # The reader, such as `head`, has what it wanted.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except RunError as error:
-        _refuse(f"{error}. The same command goes on from what was saved.", status=1)
+    except (RunError, ServiceLost) as error:
+        _refuse(f"{str(error).rstrip('.')}. The same command goes on from what was saved.", status=1)
     except Interrupted as interruption:
         sys.exit(interruption.status)
     except KeyboardInterrupt:

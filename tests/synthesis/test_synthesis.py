@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from fake_endpoint import reasoning_model
 
 from ninefold.envs.general.corpus import Passage
 from ninefold.synthesis.filters import Draft, fault
@@ -58,12 +59,47 @@ def test_an_interrupted_run_goes_on_to_the_same_tasks_and_asks_nothing_twice(syn
     assert (Path("new/tasks.jsonl").read_text(), len(endpoint.requests)) == (whole, 1 + 7)
 
 
+def test_an_outage_stops_synthesis_and_the_same_command_ends_on_the_same_tasks(synthesize, endpoint):
+    synthesize("corpus=docs", "count=5", "out=whole.jsonl")
+    endpoint.down_from = len(endpoint.requests) + 12
+    status, _, errors = synthesize("corpus=docs", "count=5", "retries=0")
+    assert (status, Path("new/tasks.jsonl").exists()) == (1, False)
+    assert re.fullmatch("ninefold: error: big at .* 503 .* The same command goes on .*", errors.splitlines()[-1])
+    endpoint.down_from = None
+    assert synthesize("corpus=docs", "count=5", "retries=0")[0] == 0
+    assert Path("new/tasks.jsonl").read_text() == Path("whole.jsonl").read_text()
+    assert Path("new/tasks.jsonl.journal").read_text() == Path("whole.jsonl.journal").read_text()
+
+
+def test_a_reasoning_model_writes_the_same_tasks_with_the_default_settings(synthesize, endpoint):
+    synthesize("corpus=docs", "count=3", "out=plain.jsonl")
+    endpoint.reply = reasoning_model(endpoint.reply, "no opening tag", "Question: Is it?\nAnswer: no")
+    assert synthesize("corpus=docs", "count=3")[0] == 0
+    assert Path("new/tasks.jsonl").read_text() == Path("plain.jsonl").read_text()
+
+
 def test_a_rerun_adds_to_its_file_and_never_undoes_an_edit(synthesize):
     assert [synthesize("corpus=docs", f"count={count}")[0] for count in (2, 3)] == [0, 0]
     path = Path("new/tasks.jsonl")
     path.write_text(edited := path.read_text().replace("What", "Which", 1))
     status, _, errors = synthesize("corpus=docs", "count=3")
     assert (status, "was edited" in errors, path.read_text()) == (2, True, edited)
+
+
+def test_a_search_services_credentials_are_sent_and_changing_them_repeats_no_search(synthesize, endpoint):
+    found, model = {"results": [{"title": "Ants", "content": "The ant animal is red."}]}, endpoint.reply
+
+    def searching(secret, answer):
+        endpoint.requests.clear()
+        endpoint.reply = lambda request: model(request) if "messages" in request else answer
+        url = endpoint.url.replace("//", f"//me:{secret}@") + f"/search?token={secret}"
+        return synthesize(f"search_url={url}", "topics=[ant]", "count=1")
+
+    status, _, errors = searching("pw1", 503)
+    assert (status, "pw1" in errors) == (1, False)
+    assert searching("pw1", json.dumps(found).encode())[0] == 0
+    assert {"path": "/v1/search?token=pw1&q=ant+ant&format=json", "key": "Basic bWU6cHcx"} in endpoint.requests
+    assert (searching("pw2", 503)[0], len(endpoint.requests)) == (0, 1)
 
 
 def test_a_search_service_can_supply_the_material(synthesize, endpoint):

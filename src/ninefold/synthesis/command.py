@@ -16,6 +16,7 @@ from ninefold.envs.general.research import RESULTS
 from ninefold.envs.reading.rows import ReadConfig, Reader
 from ninefold.envs.task_files import read_tasks
 from ninefold.errors import InputError
+from ninefold.redaction import redacted
 from ninefold.rl.chat.connect import connect, identity
 from ninefold.rl.chat.types import Ask, ChatConfig, plain
 from ninefold.rl.disk import write_atomically
@@ -67,11 +68,22 @@ def synthesize(config: SynthesizeConfig) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"out: cannot write beside {out}: {error.strerror}") from error
 
+    answered = False
+
+    def ask_model(asks: list[Ask]) -> list[str]:
+        nonlocal answered
+        replies = chat.answer(asks)
+        answered = answered or any(reply is not None for reply in replies)
+        if not answered:
+            raise InputError(f"{'model' if config.url else 'max_context'}: the model answered none of its questions")
+        # A refusal is journalled too, so that a rerun comes to the same tasks. An outage never gets here.
+        return list(map(plain, replies))
+
     def ask(asks: list[Ask]) -> list[str]:
-        replies = journal.recall(model, asks, lambda new: [r if r is None else plain(r) for r in chat.answer(new)])
-        if replies and not any(reply is not None for reply in replies):
-            raise InputError(f"{'url' if config.url else 'max_context'}: no reply came; run the command again to go on")
-        return [reply or "" for reply in replies]
+        nonlocal answered
+        replies = journal.recall(model, asks, ask_model)
+        answered = answered or bool(replies)
+        return replies
 
     author, search = Author(ask, config.max_tokens), _search(config, journal)
     graph = _graph(config, author, search)
@@ -119,7 +131,8 @@ def _search(config: SynthesizeConfig, journal: Journal) -> Search:
         return read_corpus(Path(str(config.corpus))).search
 
     def remembered(query: str, count: int) -> list[Passage]:
-        (found,) = journal.recall(url, [(query, count)], lambda new: [web_search.search(url, config.timeout, *new[0])])
+        asked = [(query, count)]
+        (found,) = journal.recall(redacted(url), asked, lambda new: [web_search.search(url, config.timeout, *new[0])])
         return [Passage(*passage) for passage in found]
 
     return remembered

@@ -31,13 +31,13 @@ class Journal:
                 raise InputError(f"{path}, line {number}: damaged; delete the line to go on") from None
 
     def recall(self, source: object, questions: Sequence[T], find: Callable[[list[T]], list[Any]]) -> list[Any]:
-        """`find` is given the questions that `source` has not answered before. Its None is not remembered."""
+        """`find` is given the questions that `source` has not answered before."""
         keys = [hashlib.sha256(repr((source, question)).encode()).hexdigest() for question in questions]
         new = list({k: q for k, q in zip(keys, questions, strict=True) if k not in self._replies}.items())
         for start in range(0, len(new), _BETWEEN_SAVES):
             batch = dict(new[start : start + _BETWEEN_SAVES])
-            found = {k: reply for k, reply in zip(batch, find(list(batch.values())), strict=True) if reply is not None}
+            found = dict(zip(batch, find(list(batch.values())), strict=True))
             with self._path.open("a") as file:
                 file.writelines(json.dumps({"format": FORMAT, "key": k, "reply": r}) + "\n" for k, r in found.items())
             self._replies |= found
-        return [self._replies.get(key) for key in keys]
+        return [self._replies[key] for key in keys]

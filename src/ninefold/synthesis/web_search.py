@@ -7,7 +7,9 @@ from http.client import HTTPException
 
 from ninefold.envs.general.corpus import PASSAGE_CHARACTERS, Passage
 from ninefold.envs.reading.values import check_json
-from ninefold.errors import InputError, first_line
+from ninefold.errors import InputError, ServiceLost, first_line
+from ninefold.redaction import redacted
+from ninefold.rl.urls import request_to
 
 _MOST_BYTES = 10 << 20
 
@@ -16,12 +18,14 @@ def search(url: str, timeout: float, query: str, count: int) -> list[Passage]:
     """The results' own extracts are the material. No page that they point to is fetched."""
     if not url.startswith(("http://", "https://")):
         raise InputError("search_url: must start with http:// or https://")
-    address = f"{url}{'&' if '?' in url else '?'}{urllib.parse.urlencode({'q': query, 'format': 'json'})}"
     try:
-        with urllib.request.urlopen(address, timeout=timeout) as response:
-            results = json.loads(response.read(_MOST_BYTES))["results"]
+        request = request_to(url, query=urllib.parse.urlencode({"q": query, "format": "json"}))
+        with urllib.request.urlopen(request, timeout=timeout) as response:
+            results = redacted(json.loads(response.read(_MOST_BYTES))["results"])
         check_json(results)
         found = [Passage(str(r["title"]), r["content"][:PASSAGE_CHARACTERS]) for r in results if r.get("content")]
-    except (OSError, HTTPException, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (OSError, HTTPException) as error:
+        raise ServiceLost(f"search_url: {url} does not answer: {first_line(error)}") from error
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"search_url: no results from {url}: {first_line(error)}") from error
     return found[:count]

@@ -3,7 +3,7 @@ import threading
 import pytest
 from transformers import AutoModelForCausalLM
 
-from ninefold.errors import InputError
+from ninefold.errors import InputError, ServiceLost
 from ninefold.harnesses.messages import CALL, END_CALL, END_THINK, RESULT, THINK
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
 from ninefold.rl.chat.connect import connect
@@ -33,14 +33,22 @@ def test_choices_become_a_schema(endpoint):
     assert schema["properties"]["reply"]["enum"] == ["yes", "no"]
 
 
-@pytest.mark.parametrize(
-    ("replies", "expected"),
-    [([500, 429, "Hi"], ("Hi",)), ([500] * 3, None), ([400], None), ([b"<html>"], None), ([b'{"choices": []}'], None)],
-)
-def test_failures_are_retried_and_then_given_up(endpoint, replies, expected):
-    chat, left = connect(ChatConfig("big", endpoint.url, retries=2), "judge."), list(replies)
+@pytest.mark.parametrize("failures", [[500, 429], [b"<html>", {"content": "H", "finish_reason": "error"}]])
+def test_failures_are_retried(endpoint, failures):
+    chat, left = connect(ChatConfig("big", endpoint.url, retries=2), "judge."), [*failures, "Hi"]
     endpoint.reply = lambda request: left.pop(0)
-    assert (chat.answer([ASK]), left) == ([expected], [])
+    assert (chat.answer([ASK]), left) == ([("Hi",)], [])
+
+
+@pytest.mark.parametrize("failure", [503, 429, 401, 402, 403, 404, (400, "No credit"), b"<html>", b'{"choices": []}'])
+def test_an_outage_is_raised_before_the_queue_is_tried(endpoint, failure):
+    chat = connect(ChatConfig("big", endpoint.url, retries=1, concurrency=2), "judge.")
+    endpoint.reply = lambda request: failure
+    with pytest.raises(ServiceLost, match="does not answer"):
+        chat.answer([ASK] * 100)
+    assert len(endpoint.requests) <= 1 + 2 * 2
+    endpoint.reply = lambda request: "Back."
+    assert chat.answer([ASK]) == [("Back.",)]
 
 
 def test_a_silent_endpoint_times_out_and_is_refused_by_its_key(endpoint):
@@ -57,5 +65,8 @@ def test_a_local_model_is_held_to_the_choices_and_to_its_context(tmp_path, famil
     byte_codec().tokenizer.save_pretrained(tmp_path)
     choices = ("A: 1", "A: 2", "none of these")
     asks = [Ask("", (("Well?",),), 2, 1.0, seed, choices) for seed in range(60)]
-    *replies, long = connect(ChatConfig(str(tmp_path), max_context=64), "").answer([*asks, Ask("", (("x" * 64,),), 8)])
+    chat = connect(ChatConfig(str(tmp_path), max_context=64, thinking_tokens=0), "")
+    *replies, long = chat.answer([*asks, Ask("", (("x" * 64,),), 8)])
     assert (set(map(plain, replies)), long) == (set(choices), None)
+    start, whole = chat.answer([Ask("", (("Well?",),), 2, whole=whole) for whole in (False, True)])
+    assert (start is None, whole) == (False, None)

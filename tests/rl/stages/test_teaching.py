@@ -1,10 +1,11 @@
 import json
+import re
 from dataclasses import replace
 
 import pytest
 
 from ninefold.envs.catalog import FAMILIES
-from ninefold.errors import RunError
+from ninefold.errors import RunError, ServiceLost
 from ninefold.harnesses.demonstrations import HABITS, Demonstrator
 from ninefold.harnesses.harness import ContextPolicy, Harness, Subagents
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
@@ -64,7 +65,7 @@ def test_what_the_verifier_passes_is_kept_in_the_students_tokens(endpoint, tmp_p
         domain = bench.domains["agents"]
         capped = replace(bench, domains={"agents": replace(domain, config=replace(domain.config, max_tokens=9))})
         assert taught(capped, "capped") == []
-        endpoint.reply = lambda request: 400
+        endpoint.reply = lambda request: {"content": "No.", "refusal": "No."}
         with pytest.raises(RunError, match="did not answer"):
             taught(bench, "refused")
 
@@ -81,3 +82,45 @@ def test_a_teacher_that_does_not_think_never_teaches_a_reasoning_model_to_stop(e
     (segment,) = rollout.segments
     assert plan.base.codec.text(segment.tokens).endswith("<think></think>Answer: 0</s>")
     assert plan.base.codec.text([segment.tokens[place] for place in segment.sampled]) == "Answer: 0</s>"
+
+
+@pytest.fixture
+def teach(endpoint, tmp_path):
+    """Runs the teacher's stage in a folder, on questions whose answer is 0, and gives the text of what was kept."""
+    rows = [{"question": f"What is {n} - {n}?", "answer": 0} for n in range(200)]
+    words = [pretrained(tmp_path / "model", thinks=True), "grid.domains=[general]", "teacher.retries=0"]
+    words += [f"data.general={write_jsonl(tmp_path / 'q.jsonl', rows)}"]
+    plan = prepare(compose(*words, "teacher.model=big", f"teacher.url={endpoint.url}", experiment="full"))
+
+    def run(name, episodes):
+        (tmp_path / name).mkdir(exist_ok=True)
+        run_teacher(bench, TeacherConfig(episodes=episodes), plan.teacher, "general", tmp_path / name)
+        return [bench.codec.text(r.segments[0].tokens) for r in read_rollouts(tmp_path / name / "trajectories.jsonl")]
+
+    with plan.workbench() as bench:
+        yield run
+
+
+@pytest.mark.parametrize("flaw", [{"finish_reason": "length"}, {"finish_reason": "content_filter"}, {"refusal": "No."}])
+def test_a_cut_off_or_refused_turn_is_no_demonstration_though_it_would_pass(endpoint, teach, flaw):
+    def reply(request):
+        even = re.search(r"[02468]\?", request["messages"][-1]["content"])
+        return {"content": "Answer: 0"} | (flaw if even else {})
+
+    endpoint.reply = reply
+    kept = teach("stage", 12)
+    assert 0 < len(kept) < 12
+    assert all(re.search(r"[13579]\?", text) for text in kept)
+
+
+def test_after_an_outage_the_teacher_goes_on_from_its_last_batch(endpoint, teach, tmp_path):
+    endpoint.reply = lambda request: "Hm.</think>Answer: 0"
+    whole = teach("whole", 128)
+    assert len(whole) == 128
+    endpoint.down_from = len(endpoint.requests) + 80
+    with pytest.raises(ServiceLost):
+        teach("stopped", 128)
+    assert [path.name for path in (tmp_path / "stopped").iterdir()] == ["checkpoints"]
+    endpoint.down_from = None
+    endpoint.requests.clear()
+    assert (teach("stopped", 128), len(endpoint.requests)) == (whole, 64)
