@@ -12,7 +12,7 @@ from ninefold import seeds
 from ninefold.errors import InputError
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.rl.learner.optim import OptimConfig
-from ninefold.rl.rewards import judged, reward
+from ninefold.rl.rewards import judged, passed
 from ninefold.rl.rollout.records import read_rollouts, write_lines
 from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.stages.cost import Cost
@@ -48,7 +48,7 @@ def run_trajectories(bench: Workbench, config: TrajectoriesConfig, cell: Cell, e
     ]
     played = bench.saving(folder).sample(rollouts)
     Cost(sampled=sum(rollout.sampled for rollout in played)).save(folder)
-    kept = [rollout for rollout in judged(played) if config.keep == "all" or reward(rollout) >= 1]
+    kept = [rollout for rollout in judged(played) if config.keep == "all" or passed(rollout)]
     if not kept:
         _log.warning("The %s %s expert passed no task, so the warm-up has nothing from it.", *cell)
     write_lines(folder / _FILE, (rollout.to_dict() for rollout in kept))

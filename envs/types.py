@@ -81,6 +81,8 @@ class Verdict:
     """The work is admitted, and a judge will replace this score."""
     unreadable: bool = False
     """The reply holds no answer that the verifier could find."""
+    crashed: bool = False
+    """A tool or the verifier failed on what the policy did, so the score is 0."""
 
     @property
     def passed(self) -> bool:
@@ -88,7 +90,7 @@ class Verdict:
 
 
 class Unjudgeable(Exception):
-    """The verifier cannot tell right from wrong here, so it gives no score."""
+    """The verifier cannot tell right from wrong here, so it gives no score, and the episode fails."""
 
 
 class ToolError(Exception):

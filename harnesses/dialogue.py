@@ -7,7 +7,7 @@ from ninefold.envs.types import Call, Tool, ToolError
 from ninefold.harnesses.contexts import Contexts
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.messages import Result, Turn
-from ninefold.harnesses.modules import INSTALLED, at_work, module_tools
+from ninefold.harnesses.modules import INSTALLED, module_tools, rewritten
 from ninefold.harnesses.prompts import system_prompt
 from ninefold.harnesses.state import Agent
 from ninefold.harnesses.tokens.codec import Codec
@@ -16,6 +16,7 @@ from ninefold.harnesses.tools.aids import DELEGATE
 from ninefold.harnesses.tools.desk import HANDLERS, Desk
 from ninefold.harnesses.tools.toolbox import Toolbox, toolbox
 from ninefold.harnesses.tools.truncation import truncate
+from ninefold.user_calls import retried
 
 _RECENT_CALLS = 32
 
@@ -91,8 +92,7 @@ class Dialogue:
             self._count(call, text)
             if text is None:
                 return []
-            for module, own in at_work(self.desk.harness, self.desk.state):
-                text = module.result(own, text)
+            text = rewritten(self.desk.harness, self.desk.state, "result", text)
             name = call.name if isinstance(call, Call) and call.name in self.toolbox.shown else ""
             results.append(Result(name, truncate(text, self.desk)))
         self._contexts().observe(self.agent)
@@ -119,8 +119,10 @@ class Dialogue:
             raise
         if desk.harness.modules and (name := module_tools(desk.harness).get(tool)):
             return run_tool(INSTALLED[name].value, tool.name, desk.state.modules.setdefault(name, {}), arguments)
+        if tool in HANDLERS:
+            return HANDLERS[tool](desk, **arguments)
         if tool is not DELEGATE:
-            return HANDLERS[tool](desk, **arguments) if tool in HANDLERS else desk.env.call(Call(tool.name, arguments))
+            return retried(f"the tool {tool.name}", lambda: desk.env.call(Call(tool.name, arguments)))
         if desk.state.subagents >= desk.harness.subagents.count:
             raise ToolError("there are no helpers left")
         desk.state.subagents += 1

@@ -1,8 +1,9 @@
 """Harness modules that a user writes. A harness holds only their names, so a stored rollout never names any code."""
 
+import functools
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from ninefold.envs.custom.methods import tools_of
 from ninefold.envs.types import Tool
@@ -10,6 +11,7 @@ from ninefold.errors import InputError
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.state import HarnessState
 from ninefold.targets import Target, blamed
+from ninefold.user_calls import call_user
 
 INSTALLED: dict[str, Target] = {}
 """This process's, by name."""
@@ -53,5 +55,11 @@ def module_tools(harness: Harness) -> dict[Tool, str]:
     return {tool: name for name in harness.modules for tool in tools_of(INSTALLED[name].value)}
 
 
-def at_work(harness: Harness, state: HarnessState) -> Iterator[tuple[HarnessModule, dict[str, Any]]]:
-    return ((INSTALLED[name].value, state.modules.setdefault(name, {})) for name in harness.modules)
+def rewritten(harness: Harness, state: HarnessState, hook: Literal["prompt", "result"], text: str) -> str:
+    """`text`, once each of the harness's modules has had its say."""
+    for name in harness.modules:
+        method = getattr(INSTALLED[name].value, hook)
+        text = call_user(f"{name}.{hook}()", functools.partial(method, state.modules.setdefault(name, {}), text))
+        if not isinstance(text, str):
+            raise TypeError(f"{name}.{hook}() must return text, not {text!r:.40}")
+    return text

@@ -7,7 +7,7 @@ import yaml
 
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness, characters
-from ninefold.harnesses.modules import at_work
+from ninefold.harnesses.modules import rewritten
 from ninefold.harnesses.tools.desk import Desk
 from ninefold.harnesses.tools.toolbox import Toolbox
 from ninefold.harnesses.tools.truncation import head
@@ -24,9 +24,7 @@ def system_prompt(desk: Desk, box: Toolbox, depth: int, effort: str) -> str:
     parts += [harness.instructions.text, _instruction_file(desk)]
     parts += [*tool_section(harness, box), _listed("skill_files" if by_file else "skills", skills if box.shown else [])]
     parts += [_listed("notes", state.notes), _listed("todo", [] if depth else state.todo)]
-    text = "\n\n".join(filter(None, parts))
-    for module, own in at_work(harness, state):
-        text = module.prompt(own, text)
+    text = rewritten(harness, state, "prompt", "\n\n".join(filter(None, parts)))
     return "\n\n".join(filter(None, [text, effort]))
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from ninefold import interrupts
+from ninefold.errors import ServiceLost
 from ninefold.rl.learner.learner import Learner
 from ninefold.rl.learner.losses import Loss
 from ninefold.rl.policy.packing import Row
@@ -62,7 +63,7 @@ def train(
             batch = course.collect(step)
             collected = time.perf_counter()
             lesson = course.weigh(batch)
-        except interrupts.Interrupted:
+        except (interrupts.Interrupted, ServiceLost):
             # The learner has not moved since `state` was taken.
             checkpoints.save(step, state, learner.save)
             raise

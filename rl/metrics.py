@@ -5,13 +5,17 @@ from statistics import fmean
 
 from ninefold.harnesses.tokens.segments import Kind
 from ninefold.rl.rewards import by_group, judged, over_budget, reward
-from ninefold.rl.rollout.types import Rollout, Stop
+from ninefold.rl.rollout.types import Rollout
 
 
 def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    crashed = sum(rollout.stop is Stop.CRASHED for rollout in rollouts)
-    if not (kept := judged(rollouts)):
-        return {"crashed": crashed}
+    failures: dict[str, float] = {
+        "crashed": sum(rollout.crashed for rollout in rollouts),
+        "lost": sum(rollout.lost for rollout in rollouts),
+    }
+    kept = judged(rollouts)
+    if not kept:
+        return failures
     rewards, ids = [reward(rollout) for rollout in kept], [rollout.group for rollout in kept]
     overruns = [over_budget(rollout) for rollout in kept]
     metrics = {
@@ -28,7 +32,8 @@ def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
         "unreadable": fmean(rollout.unreadable for rollout in kept),
         "groups_all_equal": fmean(len(set(group)) == 1 for group in by_group(rewards, ids).values()),
         "groups_all_over_budget": fmean(all(group) for group in by_group(overruns, ids).values()),
-        "crashed": crashed,
+        "episodes": len(kept),
+        **failures,
     }
     for name in sorted({rollout.harness.name for rollout in kept}):
         metrics[f"harness/{name}/score"] = fmean(r.score for r in kept if r.harness.name == name)

@@ -16,8 +16,12 @@ def reward(rollout: Rollout) -> float:
     return rollout.limits.overrun_reward if over_budget(rollout) else rollout.score
 
 
+def passed(rollout: Rollout) -> bool:
+    return rollout.verdict is not None and rollout.verdict.passed and not over_budget(rollout)
+
+
 def judged(rollouts: Sequence[Rollout]) -> list[Rollout]:
-    """A crash is not the policy's doing, so it is neither trained on nor part of a baseline."""
+    """Those with a score. An episode that lost a service is neither trained on nor part of a baseline."""
     return [rollout for rollout in rollouts if rollout.verdict is not None]
 
 

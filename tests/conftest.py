@@ -6,10 +6,11 @@ import torch
 from fake_agentenv import KEY, TEMPLATE, FakeAgentEnv
 from fake_endpoint import FakeEndpoint
 
-from ninefold import cli
+from ninefold import cli, user_calls
 from ninefold.envs.sandboxes import bubblewrap
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from ninefold.rl.cluster import Cluster, RayConfig
+from support.actors import run_actors_here
 from support.runs import command
 from support.tasks import require
 
@@ -74,6 +75,21 @@ def ninefold(monkeypatch, capsys, tmp_path):
         return status or 0, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def local_actors(monkeypatch):
+    """Rollout actors run in this process, which saves starting one for each run."""
+    run_actors_here(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def call_rules(monkeypatch):
+    """A run sets these for its whole process. In tests, retries do not wait."""
+    for name, default in vars(user_calls.CallRules(first_wait=0)).items():
+        monkeypatch.setattr(user_calls.RULES, name, default)
+    user_calls._down.clear()
+    return user_calls.RULES
 
 
 @pytest.fixture

@@ -1,12 +1,14 @@
 """What a user might write, with the mistakes that they might make."""
 
 import json
+import os
 import random
 import sys
 import threading
+import time
 from pathlib import Path
 
-from ninefold import Answer, Call, Env, HarnessModule, McpEnv, tool
+from ninefold import Answer, Call, Env, HarnessModule, McpEnv, ServiceLost, tool
 
 
 class Tally(Env):
@@ -27,7 +29,7 @@ class Tally(Env):
         state["totl" if self.fault == "typo" else "total"] += amount
 
     def verify(self, task, state):
-        return {"lax": 1, "strict": 0, "large": 7}.get(self.fault, state["total"] == task["goal"])
+        return {"lax": 1, "strict": 0, "text": "7"}.get(self.fault, state["total"] == task["goal"])
 
     def solve(self, task, care):
         yield Call("add", {"amount": task["goal"]})
@@ -49,6 +51,95 @@ def noting(task, reply):
 
 def exact(task, state):
     return state["reply"] == f"Answer: {task['answer']}"
+
+
+def moody(task, reply):
+    """The prompt says what it does."""
+    return MOODS[task["prompt"]]()
+
+
+def _spin():
+    while True:
+        pass
+
+
+def _ignore_the_interruption():
+    try:
+        time.sleep(60)
+    except BaseException:
+        return 1
+
+
+MOODS = {
+    "fine": lambda: 1,
+    "raises": lambda: 1 / 0,
+    "exits": lambda: sys.exit(0),
+    "sleeps": lambda: time.sleep(60),
+    "spins": _spin,
+    "ignores": _ignore_the_interruption,
+    "nothing": lambda: None,
+    "nan": lambda: float("nan"),
+    "words": lambda: "1",
+    "dies": lambda: os._exit(0),
+    # This holds the GIL, and never looks for signals.
+    "freezes": lambda: sum(range(10**13)),
+}
+
+
+class Moody(Env):
+    def start(self, task):
+        return {"mood": task["prompt"], "calls": 0}
+
+    @tool
+    def act(self, state):
+        """Do what the prompt says."""
+        state["calls"] += 1
+        state["outcome"] = MOODS[state["mood"]]()
+
+    def verify(self, task, state):
+        return state["calls"] == 1
+
+
+class MoodyModule(HarnessModule):
+    def __init__(self, mood):
+        self.mood = mood
+
+    def result(self, state, text):
+        state["outcome"] = MOODS[self.mood]()
+        return text
+
+
+def lenient(task, reply):
+    return float(reply == f"Answer: {task['answer']}")
+
+
+def touchy(task, reply):
+    if not lenient(task, reply):
+        raise ValueError(f"cannot read {reply}")
+    return 1
+
+
+OUTAGE = {"from": None, "calls": 0}
+
+
+def dependent(task, reply):
+    """Its service goes down at the call that `OUTAGE` names."""
+    OUTAGE["calls"] += 1
+    if OUTAGE["from"] is not None and OUTAGE["calls"] >= OUTAGE["from"]:
+        raise ServiceLost("the grading service does not answer")
+    return len(reply) % 3
+
+
+def misspelt(task, reply):
+    return reply == task["anwser"]
+
+
+def batched(task, reply):
+    return [0.0]
+
+
+def lonely(reply):
+    return 0.0
 
 
 class Pedometer(HarnessModule):

@@ -1,11 +1,13 @@
 """The class that a user's environment is built on."""
 
 import copy
+import json
 import random
 from typing import Any
 
 from ninefold.envs.custom.methods import run_tool, tools_of
 from ninefold.envs.types import Call, Environment, Snapshot, Solution, Verdict
+from ninefold.user_calls import CallFailed, call_user
 
 
 class Env:
@@ -33,7 +35,7 @@ class Env:
         return {}
 
     def verify(self, task: dict[str, Any], state: dict[str, Any]) -> float | Verdict:
-        """The final state's score, from 0 to 1."""
+        """The final state's score: any finite number, of which 1 or more passes."""
         raise NotImplementedError("it has no verify()")
 
     def solve(self, task: dict[str, Any], care: float) -> Solution:
@@ -44,7 +46,7 @@ class Env:
         raise NotImplementedError("it has no solve()")
 
     def open(self, task: dict[str, Any]) -> Environment:
-        return _Session(self, self.start(task))
+        return _Session(self, call_user("start()", lambda: self.start(task)))
 
 
 class _Session:
@@ -61,6 +63,10 @@ class _Session:
         self._state["reply"] = reply
 
     def snapshot(self) -> Snapshot:
+        try:
+            json.dumps(self._state)
+        except (TypeError, ValueError) as error:
+            raise CallFailed(f"its state does not survive JSON: {error}") from None
         return copy.deepcopy(self._state)
 
     def restore(self, snapshot: Snapshot) -> None:

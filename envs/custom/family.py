@@ -1,9 +1,9 @@
 """The entries of `envs`, as families of tasks."""
 
 import contextlib
-import copy
+import functools
+import inspect
 import json
-import numbers
 import random
 import re
 from collections.abc import Collection, Mapping
@@ -11,13 +11,15 @@ from typing import Any
 
 from ninefold import seeds
 from ninefold.envs.custom.env import Env
+from ninefold.envs.custom.verdicts import fields_of, graded
 from ninefold.envs.reading.columns import ACCEPTED, ANSWER, CHOICE_ANSWER, EXACT_ANSWER, QUESTION
 from ninefold.envs.reading.values import Row, check_json, first_key, text_field
 from ninefold.envs.shapes import question_of, system_of, unpacked
 from ninefold.envs.trial import rehearse
 from ninefold.envs.types import Answer, Environment, Family, Snapshot, Solution, Task, Verdict, key_of
-from ninefold.errors import InputError
+from ninefold.errors import InputError, ServiceLost
 from ninefold.targets import Target, blamed
+from ninefold.user_calls import call_user
 
 _GRADERS = ("verifier", "reward")
 
@@ -41,7 +43,8 @@ class Custom:
         return self._target.value if self._target else Env()
 
     def generate(self, rng: random.Random, level: int) -> Task:
-        made = self._env.generate(rng, level)
+        with blamed(f"envs.{self.name}", ServiceLost):
+            made = call_user("generate()", functools.partial(self._env.generate, rng, level))
         if not isinstance(made, dict) or not isinstance(made.get("prompt"), str):
             raise TypeError("generate() must return a dict with text in `prompt`")
         text = json.dumps(made, sort_keys=True)
@@ -63,10 +66,10 @@ class Custom:
         return Task(self.name, key, data["prompt"], data).with_system(system_of(shown))
 
     def open(self, task: Task) -> Environment:
-        return self._env.open(_as_dict(task))
+        return self._env.open(fields_of(task))
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        return _verdict(self._env.verify(_as_dict(task), snapshot))
+        return graded("verify()", self._env.verify, task, snapshot, idle=not snapshot.get("reply"))
 
     def can_solve(self, task: Task | None) -> bool:
         """For `None`, any task that it generates."""
@@ -78,8 +81,14 @@ class Custom:
         if not self._target:
             yield Answer(task.data["answer"])
             return
-        yield from self._env.solve(_as_dict(task), care)
-        raise TypeError("solve() must end by yielding an Answer")
+        solution = call_user("solve()", functools.partial(self._env.solve, fields_of(task), care))
+        result: Any = None
+        while True:
+            try:
+                action = call_user("solve()", functools.partial(solution.send, result))
+            except StopIteration:
+                raise TypeError("solve() must end by yielding an Answer") from None
+            result = yield action
 
 
 class Regraded:
@@ -87,6 +96,7 @@ class Regraded:
 
     def __init__(self, family: Family, kind: str, grader: Target) -> None:
         self._family, self._kind, self._grader = family, kind, grader
+        _check_signature(grader, "reply" if kind == "reward" else "state")
         self.identity = [getattr(family, "identity", None), kind, grader.identity]
         # The checks ask of each row under every harness, and a user's grader may be slow or paid for.
         self._solvable: dict[int, bool] = {}
@@ -118,7 +128,8 @@ class Regraded:
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         if self._kind == "reward" and "reply" not in snapshot:
             raise InputError(f"{self._grader.key}: {task.env} is not judged on a reply, so give it a `verifier`")
-        return _verdict(self._grader.value(_as_dict(task), snapshot["reply"] if self._kind == "reward" else snapshot))
+        work = snapshot["reply"] if self._kind == "reward" else snapshot
+        return graded(self._grader.key, self._grader.value, task, work, idle=not snapshot.get("reply"))
 
 
 def customized(built_in: Mapping[str, Family], entries: Mapping[str, Any]) -> dict[str, Family]:
@@ -159,15 +170,8 @@ def blaming(family: Family, where: str) -> contextlib.AbstractContextManager[Non
     return blamed(where) if is_custom(family) else contextlib.nullcontext()
 
 
-def _as_dict(task: Task) -> dict[str, Any]:
-    """A copy, since the rollouts of a group share their task."""
-    return {**copy.deepcopy(task.data), "prompt": task.prompt}
-
-
-def _verdict(given: Any) -> Verdict:
-    score: Any = given.score if isinstance(given, Verdict) else given
-    score = score.item() if getattr(score, "ndim", None) == 0 else score
-    if not (isinstance(score, numbers.Real) and 0 <= float(score) <= 1):
-        raise ValueError(f"a score must be a number from 0 to 1, not {score!r:.40}")
-    reason, correct = (str(given.reason), bool(given.correct)) if isinstance(given, Verdict) else ("", False)
-    return Verdict(float(score), reason or f"scored {float(score):g}", correct)
+def _check_signature(grader: Target, work: str) -> None:
+    try:
+        inspect.signature(grader.value).bind("task", work)
+    except TypeError as error:
+        raise InputError(f"{grader.key}: is called as f(task, {work}): {error}") from None

@@ -1,5 +1,6 @@
 """Methods as tools, declared by their signatures."""
 
+import copy
 import functools
 import inspect
 import json
@@ -11,6 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from ninefold.envs.custom.schemas import plain_schema
 from ninefold.envs.types import Tool, ToolError
+from ninefold.errors import ServiceLost
+from ninefold.user_calls import call_user
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MARK, _HINTS = "_ninefold_tool", "_ninefold_hints"
@@ -41,7 +44,18 @@ def run_tool(owner: Any, name: str, state: dict[str, Any], arguments: Mapping[st
             checked[key] = adapters[key].validate_python(value)
         except ValidationError as error:
             raise ToolError(f"{key}: {error.errors()[0]['msg']}") from None
-    result = getattr(owner, name)(state, **checked)
+    before = copy.deepcopy(state)
+
+    def attempt() -> Any:
+        try:
+            return getattr(owner, name)(state, **checked)
+        except ServiceLost:
+            # A retry must not find the first attempt's changes.
+            state.clear()
+            state.update(copy.deepcopy(before))
+            raise
+
+    result = call_user(f"the tool {name}", attempt)
     return result if isinstance(result, str) else "Done." if result is None else json.dumps(result, ensure_ascii=False)
 
 

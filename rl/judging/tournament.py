@@ -7,19 +7,24 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from ninefold.envs.types import Verdict
+from ninefold.errors import ServiceLost
 from ninefold.harnesses.tokens.segments import Kind
 from ninefold.rl.judging.judge import HIGHEST, LOWEST, Judge
 from ninefold.rl.rewards import judged, over_budget
 from ninefold.rl.rollout.partial import in_groups
 from ninefold.rl.rollout.types import Rollout
 
+_UNREADABLE = "the judge gave it no readable score"
+# Both texts of a match lose their scores when either puts the judge off.
+_ODD_TEXTS = 2
 _log = logging.getLogger(__name__)
 
 
 def rank(judge: Judge, rollouts: Sequence[Rollout], lengths: Mapping[str, float]) -> dict[str, float]:
     """Give each text the share of its matches that it won, and return the metrics.
 
-    `lengths` has the cold start's length for each task. A text with no readable match is left with no verdict.
+    `lengths` has the cold start's length for each task. A text that the judge read, and never gave readable scores
+    to, is a failed episode.
     """
     groups = [group for group in in_groups(judged(rollouts)) if any(map(_is_waiting, group))]
     entrants = [rollout for group in groups for rollout in group]
@@ -35,15 +40,25 @@ def rank(judge: Judge, rollouts: Sequence[Rollout], lengths: Mapping[str, float]
             points[id(other)].append(id(other) in fit)
     cases = [(a.task.full_prompt, (_text(a), _text(b))) for one, other in read for a, b in ((one, other), (other, one))]
     scores = judge.score(cases)
+    unscored = {id(rollout): rollout for pair in read for rollout in pair}
+    shown = len(unscored)
     for (one, other), forward, backward in zip(read, scores[::2], scores[1::2], strict=True):
         # One order alone would bring the position bias back.
         if forward and backward:
             won = match(forward, backward)
             points[id(one)].append(won)
             points[id(other)].append(1 - won)
-    for rollout in entrants:
+            unscored.pop(id(one), None)
+            unscored.pop(id(other), None)
+    _check_readable(len(unscored), shown)
+    for rollout in filter(_is_waiting, entrants):
         own = points[id(rollout)]
-        rollout.verdict = Verdict(fmean(own), f"won {sum(own):g} of {len(own)} matches") if own else None
+        if id(rollout) in unscored:
+            rollout.fail(_UNREADABLE)
+        elif own:
+            rollout.verdict = Verdict(fmean(own), f"won {sum(own):g} of {len(own)} matches")
+        else:
+            rollout.lose("the rest of its group was lost, so it had no match")
     counts = {"verdicts": len(scores), "unreadable": scores.count(None), "too_long": len(admitted & long)}
     return {f"judge/{name}": count for name, count in counts.items()} if groups else {}
 
@@ -52,17 +67,28 @@ def rate(judge: Judge, rollouts: Sequence[Rollout]) -> None:
     """Score each text alone, from 0 to 1. Shares of a tournament average a half, and could show no progress."""
     waiting = list(filter(_is_waiting, rollouts))
     records = judge.score([(rollout.task.full_prompt, (_text(rollout),)) for rollout in waiting])
+    _check_readable(records.count(None), len(records))
     if None in records:
-        _log.warning("%d of the judge's %d ratings were unreadable.", records.count(None), len(records))
+        _log.warning("%d of the judge's %d ratings were unreadable, and score 0.", records.count(None), len(records))
     for rollout, scores in zip(waiting, records, strict=True):
-        rollout.verdict = None
         if scores:
             rollout.verdict = Verdict((scores[0] - LOWEST) / (HIGHEST - LOWEST), f"the judge gave it {scores[0]}")
+        else:
+            rollout.fail(_UNREADABLE)
 
 
 def match(forward: Sequence[int], backward: Sequence[int]) -> float:
     """The share won by the text that came first in `forward`, and second in `backward`."""
     return (_result(*forward) + 1 - _result(*backward)) / 2
+
+
+def _check_readable(unscored: int, texts: int) -> None:
+    """A text can put the judge off. If most do, it is the judge that does not work."""
+    if unscored > max(texts / 2, _ODD_TEXTS):
+        raise ServiceLost(
+            f"judge: it gave no readable scores to {unscored} of {texts} texts. "
+            "Raise judge.max_tokens or judge.max_context, or choose another judge.model"
+        )
 
 
 def _pairings(group: Sequence[Rollout], opponents: int | None) -> list[tuple[Rollout, Rollout]]:

@@ -1,12 +1,13 @@
 """A rollout brought to life: its environment opened, and sampled tokens turned into actions."""
 
-import traceback
+import contextlib
+import json
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 
 from ninefold import seeds
 from ninefold.envs.types import Environment, Family
+from ninefold.errors import ServiceLost, first_line
 from ninefold.harnesses.dialogue import Dialogue
 from ninefold.harnesses.messages import CALL_OPENERS, END_CALL, END_THINK, THINK
 from ninefold.harnesses.tokens.codec import Codec
@@ -14,6 +15,8 @@ from ninefold.harnesses.tokens.segments import Kind, Segment
 from ninefold.harnesses.tools.desk import Desk
 from ninefold.rl.rollout.engine import Completion, Request
 from ninefold.rl.rollout.types import Rollout, Stop
+from ninefold.rl.rollout.watch import Watch
+from ninefold.user_calls import explain, retried
 
 # (channel, marker) to the marker's own kind and the channel that follows it.
 _SWITCHES = {
@@ -25,22 +28,27 @@ _SWITCHES = {
 
 
 class Episode:
-    """Holds nothing that `close` does not write back into the rollout."""
+    """One rollout and its open environment. It holds nothing that `close` does not write back into the rollout.
 
-    def __init__(self, rollout: Rollout, family: Family, codec: Codec, dialogue: type[Dialogue] = Dialogue) -> None:
-        self.rollout, self._family, self._codec = rollout, family, codec
+    An error in the environment fails the episode, and a lost service loses it. Neither goes any further.
+    """
+
+    def __init__(
+        self,
+        rollout: Rollout,
+        family: Family,
+        codec: Codec,
+        dialogue: type[Dialogue] = Dialogue,
+        watch: Watch | None = None,
+    ) -> None:
+        self.rollout = rollout
+        self._family = family
+        self._codec = codec
+        self._watch = watch or Watch()
         self._env: Environment | None = None
         # Running counts, so that a turn costs the same however long the episode is.
         self._counts = Counter(kind for segment in rollout.segments for kind in segment.kinds if kind)
-        with self._crash_guard():
-            self._env = family.open(rollout.task)
-            if rollout.snapshot is not None:
-                self._env.restore(rollout.snapshot)
-            desk = Desk(rollout.harness, self._env, rollout.state, rollout.limits.max_context, rollout.task.system)
-            self._dialogue = dialogue(desk, codec, rollout.effort_message, rollout.segments)
-            if not rollout.segments:
-                self._dialogue.begin(rollout.task.prompt)
-            self._stop_at_limits()
+        self._guarded("open", lambda: self._open(dialogue))
 
     @property
     def segment(self) -> Segment:
@@ -64,21 +72,53 @@ class Episode:
         segment.kinds += kinds
         self._counts.update(kinds)
         if turn and turn[-1] in self._codec.stop_ids:
-            with self._crash_guard():
-                self._dialogue.advance()
-                if self._dialogue.finished:
-                    self.rollout.stop = Stop.FINISHED
+            self._guarded("act", self._act)
         self._stop_at_limits()
 
     def close(self) -> None:
         """Keep the environment's state, and have it judged if the episode is over."""
         if self._env is None:
             return
-        with self._crash_guard():
-            self.rollout.snapshot = self._env.snapshot()
-            if self.rollout.stop not in (None, Stop.CRASHED):
-                self.rollout.verdict = self._family.verify(self.rollout.task, self._env.snapshot())
-        self._env.close()
+        if self.rollout.stop not in (Stop.CRASHED, Stop.LOST):
+            self._guarded("close", self._save_and_verify)
+        if self.rollout.crash:
+            # It may hold what cannot be stored, and nothing will read it again.
+            self.rollout.state.modules.clear()
+        # The outcome is settled, whatever becomes of the cleaning up.
+        with contextlib.suppress(Exception):
+            self._env.close()
+
+    def _open(self, dialogue: type[Dialogue]) -> None:
+        rollout = self.rollout
+        name = rollout.task.env
+        env = self._env = retried(f"opening {name}", lambda: self._family.open(rollout.task))
+        snapshot = rollout.snapshot
+        if snapshot is not None:
+            retried(f"restoring {name}", lambda: env.restore(snapshot))
+        desk = Desk(rollout.harness, env, rollout.state, rollout.limits.max_context, rollout.task.system)
+        self._dialogue = dialogue(desk, self._codec, rollout.effort_message, rollout.segments)
+        if not rollout.segments:
+            self._dialogue.begin(rollout.task.prompt)
+        self._stop_at_limits()
+
+    def _act(self) -> None:
+        self._dialogue.advance()
+        if self._dialogue.finished:
+            self.rollout.stop = Stop.FINISHED
+
+    def _save_and_verify(self) -> None:
+        rollout = self.rollout
+        env = self._env
+        assert env is not None
+        # A harness module's state is stored with the rollout too.
+        json.dumps(rollout.state.modules)
+        rollout.snapshot = retried(f"saving {rollout.task.env}", env.snapshot)
+        if rollout.stop is None:
+            return
+        verdict = retried(f"verifying {rollout.task.env}", lambda: self._family.verify(rollout.task, env.snapshot()))
+        rollout.verdict = verdict
+        if verdict.crashed:
+            rollout.crash = verdict.reason
 
     def _kinds(self, turn: list[int]) -> Iterator[int]:
         channel = Kind.THINKING if self._codec.opens_thinking else Kind.ANSWER
@@ -104,9 +144,12 @@ class Episode:
             over = rollout.limits.budget is not None and rollout.spent > rollout.limits.budget
             rollout.stop = Stop.BUDGET if over else Stop.CAP
 
-    @contextmanager
-    def _crash_guard(self) -> Iterator[None]:
+    def _guarded(self, step: str, action: Callable[[], None]) -> None:
+        rollout = self.rollout
         try:
-            yield
-        except Exception:  # One broken task must not take the batch with it.
-            self.rollout.stop, self.rollout.verdict, self.rollout.crash = Stop.CRASHED, None, traceback.format_exc()
+            with self._watch.step(f"{step} {rollout.domain} {rollout.effort} {rollout.seed} {rollout.state.turns}"):
+                action()
+        except ServiceLost as error:
+            rollout.lose(first_line(error))
+        except Exception as error:
+            rollout.fail(explain(error))

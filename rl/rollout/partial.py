@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ninefold.rl.resuming import Cursor
-from ninefold.rl.rollout.types import Rollout
+from ninefold.rl.rollout.types import Rollout, Stop
 from ninefold.settings import setting
 
 
@@ -33,7 +33,8 @@ class Quota:
             left = [rollout.group for group in groups for rollout in group if rollout.stop is None]
             enough = total - len(left) >= self.share * total
             whole = (group for group in groups if group[0].group not in left)
-            return enough and self.due.isdisjoint(left) and any(not r.crash for group in whole for r in group)
+            scored = (rollout.stop is not Stop.LOST for group in whole for rollout in group)
+            return enough and self.due.isdisjoint(left) and any(scored)
 
         return met if self.share < 1 else lambda: False
 

@@ -2,25 +2,26 @@
 
 import functools
 import itertools
-import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ninefold.envs.custom.family import is_custom
 from ninefold.envs.types import Family
 from ninefold.harnesses.tokens.codec import Codec
+from ninefold.redaction import redacted
 from ninefold.rl.cluster import Claim, Cluster
 from ninefold.rl.policy.model import Policy
-from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.crew import Crew
+from ninefold.rl.rollout.failures import Failures
 from ninefold.rl.rollout.partial import Quota, in_groups
 from ninefold.rl.rollout.types import Rollout
+from ninefold.rl.rollout.watch import Watch
 from ninefold.rl.rollout.worker import RolloutConfig, Worker
 from ninefold.rl.vllm.serving import Shelf
 from ninefold.targets import Target
-
-_log = logging.getLogger(__name__)
 
 
 class Pool:
@@ -44,26 +45,38 @@ class Pool:
 
         self._config, self._cluster, self._shelf = config, cluster, shelf
         self._crew = Crew(cluster, spawn, config.actors, config.timeout, config.retries)
+        self._families = families
+        self._failures = Failures(config.max_lost)
 
     def run(self, policy: Policy, rollouts: Sequence[Rollout], quota: Quota | None = None) -> list[Rollout]:
         """Play the rollouts under the policy's present weights, to their end or until `quota` is met. Order is kept."""
         shelf, groups = self._shelf, in_groups(rollouts)
         weights = shelf.put(policy) if shelf else self._cluster.share(policy.flat.view(torch.uint8).cpu().numpy())
 
-        def job(hand: list[Rollout], actor: Any) -> Any:
-            return actor.run.remote(weights, policy.version, hand, quota or Quota())
+        def job(hand: list[Rollout], actor: Any, watch: Watch) -> Any:
+            return actor.run.remote(weights, policy.version, hand, quota or Quota(), watch)
 
         # Hands do not depend on which actors are alive, so losing one changes no result.
         width = min(self._config.actors, len(groups))
         jobs = [functools.partial(job, list(itertools.chain(*groups[seat::width]))) for seat in range(width)]
         returned = [iter(hand) for hand in self._crew.work(policy.spec, jobs)]
         played = [next(returned[index % width]) for index, group in enumerate(groups) for _ in group]
-        if crashes := [new.crash for old, new in zip(rollouts, played, strict=True) if new.crash and not old.crash]:
-            if not judged(played):
-                raise RuntimeError(f"every rollout that ended in a batch crashed. The first:\n{crashes[0]}")
-            _log.warning("%d rollouts crashed and are left out. The first:\n%s", len(crashes), crashes[0])
+        ended = [new for old, new in zip(rollouts, played, strict=True) if new.stop and not old.stop]
+        for rollout in ended:
+            if is_custom(self._families[rollout.task.env]) or rollout.crash:
+                _hide_secrets(rollout)
+        self._failures.review(ended)
         return played
 
     def dismiss(self) -> None:
         """Free the actors' resources. New ones start when there is more to sample."""
         self._crew.dismiss()
+
+
+def _hide_secrets(rollout: Rollout) -> None:
+    """A user's code may have put one in an error or in its state, and an ended rollout may be stored."""
+    rollout.crash = redacted(rollout.crash)
+    rollout.snapshot = redacted(rollout.snapshot)
+    rollout.state.modules = redacted(rollout.state.modules)
+    if rollout.verdict:
+        rollout.verdict = replace(rollout.verdict, reason=redacted(rollout.verdict.reason))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ninefold.harnesses.tokens.codec import Codec
+from ninefold.redaction import redacted
 from ninefold.rl.rollout.types import FORMAT, Rollout
 
 SAMPLES = "samples.jsonl"
@@ -14,7 +15,7 @@ SAMPLES = "samples.jsonl"
 def record(rollout: Rollout, codec: Codec, values: Iterable[float] | None = None) -> dict[str, Any]:
     """With a value for each sampled token, `spans` has the text in pieces, each with its value or None."""
     verdict = rollout.verdict
-    reason = verdict.reason if verdict else "it could not be judged"
+    reason = verdict.reason if verdict else f"it could not be judged: {rollout.crash}"
     return {
         "format": FORMAT,
         "domain": rollout.domain,
@@ -24,7 +25,7 @@ def record(rollout: Rollout, codec: Codec, values: Iterable[float] | None = None
         "reason": "cut off" if rollout.cut_off and verdict and verdict.unreadable else reason,
         "tokens": rollout.spent,
         "stop": str(rollout.stop),
-        "text": "\n\n".join(codec.text(segment.tokens) for segment in rollout.segments),
+        "text": redacted("\n\n".join(codec.text(segment.tokens) for segment in rollout.segments)),
     } | ({} if values is None else {"spans": _spans(rollout, codec, iter(values))})
 
 
@@ -39,12 +40,12 @@ def _spans(rollout: Rollout, codec: Codec, values: Iterator[float]) -> list[list
                 spans[-1][0] += text
             else:
                 spans.append([text, None])
-    return spans
+    return [[redacted(text), value] for text, value in spans]
 
 
 def write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     with path.open("w") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows)
+        file.writelines(redacted(json.dumps(row)) + "\n" for row in rows)
 
 
 def read_rollouts(path: Path) -> list[Rollout]:

@@ -21,7 +21,9 @@ class Stop(enum.StrEnum):
     CAP = "cap"
     """Cut off by a limit on sampled tokens, the reply or the context."""
     CRASHED = "crashed"
-    """The environment or its verifier failed, which says nothing about the policy."""
+    """Ended early, by an error in its environment."""
+    LOST = "lost"
+    """Ended early, by a service that is down."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,9 @@ class Rollout:
     stop: Stop | None = None
     """None while it can go on."""
     verdict: Verdict | None = None
+    """None once it has ended means that it is lost."""
     crash: str | None = None
+    """Why it crashed or was lost."""
 
     def count(self, *kinds: Kind) -> int:
         return sum(segment.kinds.count(kind.value) for segment in self.segments for kind in kinds)
@@ -80,6 +84,28 @@ class Rollout:
     @property
     def cut_off(self) -> bool:
         return self.stop is Stop.CAP
+
+    @property
+    def crashed(self) -> bool:
+        """Whether it scores 0 because a tool, the verifier or the judge failed on what the policy did."""
+        return self.verdict is not None and self.verdict.crashed
+
+    @property
+    def lost(self) -> bool:
+        """Whether it ended with no score, because a service was down."""
+        return self.stop is not None and self.verdict is None
+
+    def fail(self, reason: str) -> None:
+        """Score it 0. One that had ended already keeps its `stop`, and so its -1 if it was over budget."""
+        self.stop = self.stop or Stop.CRASHED
+        self.verdict = Verdict(0.0, reason, crashed=True)
+        self.crash = reason
+
+    def lose(self, reason: str) -> None:
+        """Leave it out of training and of scores."""
+        self.stop = self.stop or Stop.LOST
+        self.verdict = None
+        self.crash = reason
 
     @property
     def unreadable(self) -> bool:

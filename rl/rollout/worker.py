@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +25,12 @@ from ninefold.rl.rollout.partial import Quota
 from ninefold.rl.rollout.stock_engine import StockEngine
 from ninefold.rl.rollout.tree_engine import TreeEngine
 from ninefold.rl.rollout.types import Rollout
+from ninefold.rl.rollout.watch import Watch
 from ninefold.rl.vllm.client import Server, VllmConfig
 from ninefold.rl.vllm.engine import VllmEngine
 from ninefold.settings import known, setting
 from ninefold.targets import Target
+from ninefold.user_calls import RULES
 
 
 @dataclass
@@ -42,10 +44,19 @@ class RolloutConfig:
     """Tool calls that an actor runs while it goes on sampling. With 0 it waits for each, and a run repeats exactly."""
     routing_replay: bool = False
     timeout: float = setting(3600.0, above=0)
-    """After this many seconds on one batch, an actor counts as hung."""
+    """After this many seconds with no progress, an actor counts as hung."""
+    call_timeout: float = setting(300.0, above=0)
+    """Seconds for one call of your own tool, verifier or reward function. After that, its episode scores 0."""
     retries: int = setting(3, least=0)
-    """How often each actor may be replaced with no batch finished in between."""
+    """How often a call to a lost service is tried again, and how often an actor is replaced with no work done."""
+    max_lost: float = setting(0.05, least=0, most=1)
+    """The share of a batch that may be left out for a lost service. Past it, the run stops."""
     vllm: VllmConfig = field(default_factory=VllmConfig)
+
+    def limit_calls(self) -> None:
+        """Hold this process's calls into a user's code to these limits."""
+        RULES.seconds = self.call_timeout
+        RULES.retries = self.retries
 
 
 def play(
@@ -56,9 +67,11 @@ def play(
     enough: Callable[[], bool] = lambda: False,
     tool_threads: int = 0,
     dialogue: type[Dialogue] = Dialogue,
+    watch: Watch | None = None,
 ) -> None:
     """Advance the rollouts in place, until all have ended or `enough` says to pause the rest."""
-    episodes = [Episode(r, families[r.task.env], codec, dialogue) for r in rollouts if r.stop is None]
+    watch = watch or Watch()
+    episodes = [Episode(r, families[r.task.env], codec, dialogue, watch) for r in rollouts if r.stop is None]
     ready, sampling = list(range(len(episodes))), 0
     acting: dict[Future[None], int] = {}
     # Leaving the executor waits for the calls in flight, so no environment is saved half-way through one.
@@ -71,6 +84,8 @@ def play(
             if not (sampling or acting) or enough():
                 break
             ready = []
+            if sampling:
+                watch.progress()
             for completion in engine.step() if sampling else ():
                 sampling -= 1
                 if tools:
@@ -101,6 +116,7 @@ class Worker:
         modules: Mapping[str, Target] | None = None,
     ) -> None:
         INSTALLED.update(modules or {})
+        config.limit_calls()
         torch.set_num_threads(known(config.cpus_per_actor))
         keep_freed_memory()
         self._config, self._codec, self._families, self._seat = config, codec, families, seat
@@ -121,25 +137,29 @@ class Worker:
             cache = TreeCache(spec, capacity(spec, megabytes))
         return TreeEngine(policy, stop_ids, cache, config.routing_replay)
 
-    def run(self, weights: Any, version: int, rollouts: list[Rollout], quota: Quota) -> list[Rollout]:
+    def run(self, weights: Any, version: int, rollouts: list[Rollout], quota: Quota, watch: Watch) -> list[Rollout]:
         """On a CPU, the policy runs straight from Ray's shared memory."""
         # That memory is read-only, which torch warns of although it only reads.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             self._policy.adopt(torch.from_numpy(weights), version)
-        self._play(rollouts, quota)
+        self._play(rollouts, quota, watch)
         # Ray can then put the next version in the same pages.
         self._policy.release()
         return rollouts
 
-    def _play(self, rollouts: list[Rollout], quota: Quota) -> None:
-        enough, threads = quota.watch(rollouts), self._config.tool_threads
+    def _play(self, rollouts: list[Rollout], quota: Quota, watch: Watch) -> None:
+        RULES.expendable = watch.key is not None
         live = [rollout for rollout in rollouts if rollout.stop is None]
+        unpausable = {r.group for r in live if not getattr(self._families[r.task.env], "can_pause", True)}
+        enough = replace(quota, due=quota.due | unpausable).watch(rollouts)
+        # A loss can be traced to one episode only if no other is in its environment.
+        threads = 0 if watch.traced else self._config.tool_threads
         limits = {getattr(self._families[env], "most_open", None) for env in {rollout.task.env for rollout in live}}
         size = min(filter(None, limits), default=len(rollouts))
         for start in range(0, len(live), size):
             if not (start and enough()):
                 batch = live[start : start + size]
-                play(batch, self._engine, self._families, self._codec, enough, threads, self.dialogue)
+                play(batch, self._engine, self._families, self._codec, enough, threads, self.dialogue, watch)
 
 
 class VllmWorker(Worker):
@@ -150,7 +170,7 @@ class VllmWorker(Worker):
         server = Server(vllm.urls[self._seat], self._config.timeout)
         self._engine = self._vllm = VllmEngine(server, self._codec.stop_ids, vllm.concurrency)
 
-    def run(self, weights: Path, version: int, rollouts: list[Rollout], quota: Quota) -> list[Rollout]:
+    def run(self, weights: Path, version: int, rollouts: list[Rollout], quota: Quota, watch: Watch) -> list[Rollout]:
         self._vllm.adopt(weights, version)
-        self._play(rollouts, quota)
+        self._play(rollouts, quota, watch)
         return rollouts

@@ -21,6 +21,7 @@ _CLEAR_GAIN = 0.2
 class Stall(enum.Enum):
     """Why a stretch of steps teaches nothing."""
 
+    CRASHED = enum.auto()
     CUT_OFF = enum.auto()
     OVER_BUDGET = enum.auto()
     UNREADABLE = enum.auto()
@@ -34,6 +35,8 @@ def stall_of(steps: Sequence[dict[str, float]]) -> Stall | None:
     def mean(metric: str) -> float:
         return fmean([step[metric] for step in steps if metric in step] or [0.0])
 
+    if mean("episodes") and mean("crashed") >= mean("episodes"):
+        return Stall.CRASHED
     # `over_budget` includes the rollouts that were cut off.
     failures = {
         Stall.CUT_OFF: mean("cut_off"),
@@ -70,6 +73,8 @@ def advice(stall: Stall, domain: Domain, effort: str) -> str:
     """The cause in words, and the keys that bear on it."""
     tasks = domain.file_key or f"domains.{domain.name}.levels"
     match stall:
+        case Stall.CRASHED:
+            return "every episode crashed in a tool or the verifier, and scored 0. Mend the error that the log gives."
         case Stall.CUT_OFF:
             return f"most rollouts were cut off. Raise {' or '.join(_caps(domain))}, and max_context if that is set."
         case Stall.OVER_BUDGET:

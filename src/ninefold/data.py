@@ -56,6 +56,7 @@ class Data:
         self._training = training
         self._bare_answers = config.model in SCRATCH if config.data.bare_answers is None else config.data.bare_answers
         self._config, self._reader = config, Reader(config.data)
+        config.rollout.limit_calls()
         self.families = families(config.sandbox, config.gym, config.relay, config.repair, config.envs)
         self.parts = {name: list(self._parts(name)) for name in config.domains}
         self.conversations: Table[Conversation] | None = None

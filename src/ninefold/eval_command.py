@@ -18,6 +18,7 @@ from ninefold.evaluation import evaluate
 from ninefold.harnesses.tokens.codec import Codec
 from ninefold.plan import Plan
 from ninefold.preflight import prepare
+from ninefold.redaction import redacted
 from ninefold.results import FORMAT, ResultRow, summarize
 from ninefold.rl.disk import write_atomically
 from ninefold.rl.domain import DomainConfig, ExpertConfig
@@ -64,8 +65,9 @@ def evaluate_model(config: EvaluateConfig) -> list[ResultRow]:
         settings = {key: getattr(config, key) for key in ("model", "tasks", "seed", "quant")}
         settings |= {"temperature": temperature, "precision": spec.precision}
         results = {"format": FORMAT, "seconds": time.perf_counter() - start, "rows": rows, "stages": {}}
-        write_atomically(out / REPLIES, "".join(json.dumps(reply) + "\n" for reply in _replies(plan, played)))
-        write_atomically(out / _RESULTS, json.dumps(results | {"eval": settings}, indent=1))
+        replies = "".join(json.dumps(reply) + "\n" for reply in _replies(plan, played))
+        write_atomically(out / REPLIES, redacted(replies))
+        write_atomically(out / _RESULTS, redacted(json.dumps(results | {"eval": settings}, indent=1)))
         _log.info("The results, and every reply with its verdict, are in %s", out)
     return rows
 
@@ -157,4 +159,5 @@ def _reply(rollout: Rollout, codec: Codec) -> dict[str, Any]:
         "answer": rollout.task.data.get("answer"),
         "cut_off": rollout.cut_off,
         "unreadable": rollout.unreadable,
+        "crashed": rollout.crashed,
     } | record(rollout, codec)

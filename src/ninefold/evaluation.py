@@ -16,7 +16,7 @@ from ninefold.config import EvalConfig
 from ninefold.distill.teachers import Teachers, divergence, log_ratios
 from ninefold.envs.catalog import can_be_shown
 from ninefold.envs.types import Task
-from ninefold.errors import InputError
+from ninefold.errors import ServiceLost
 from ninefold.harnesses.demonstrations import Demonstrator, Unfit
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.results import Attempt, Exam
@@ -60,11 +60,12 @@ def evaluate(
         for cell in own:
             teacher = teachers[cell] if teachers else None
             exams.append(exam := _exam(bench, cell, "seen", seen[cell], teacher))
-            exam.greedy = list(map(_attempt, best[cell]))
+            exam.greedy = list(map(_attempt, judged(best[cell])))
             if loss:
                 exam.loss = _loss(bench, cell, tasks[: config.loss_tasks])
             if teacher:
-                rows = [row for rollout in _one_for_each_task(seen[cell])[: config.kl_tasks] for row in rollout.rows()]
+                firsts = _one_for_each_task(judged(seen[cell]))
+                rows = [row for rollout in firsts[: config.kl_tasks] for row in rollout.rows()]
                 exam.kl = divergence(bench.policy, teacher, rows)
             if held_out_harnesses:
                 exams.append(_exam(bench, cell, "held_out", unseen[cell], teacher))
@@ -105,18 +106,19 @@ def _sit(
     played = bench.assess(sorted(rollouts, key=lambda rollout: rollout.group)) if rollouts else []
     if sink is not None:
         sink += played
-    return {cell: [rollout for rollout in judged(played) if (rollout.domain, rollout.effort) == cell] for cell in cells}
+    return {cell: [rollout for rollout in played if (rollout.domain, rollout.effort) == cell] for cell in cells}
 
 
-def _exam(bench: Workbench, cell: Cell, harness: str, rollouts: list[Rollout], teacher: Policy | None = None) -> Exam:
+def _exam(bench: Workbench, cell: Cell, harness: str, played: list[Rollout], teacher: Policy | None = None) -> Exam:
+    rollouts = judged(played)
     if not rollouts:
-        raise InputError(f"judge: none of its ratings in {cell[0]} could be read; run the command again to go on")
+        raise ServiceLost(f"every episode of the evaluation in {cell[0]} lost a service: {played[0].crash}")
     samples = []
     for rollout in _one_for_each_task(rollouts)[:_SAMPLES_PER_CELL]:
         rows = rollout.rows()
         ratios = torch.cat(log_ratios(bench.policy, teacher, rows)).tolist() if teacher and rows else None
         samples.append(record(rollout, bench.codec, ratios))
-    return Exam(*cell, harness, list(map(_attempt, rollouts)), samples=samples)
+    return Exam(*cell, harness, list(map(_attempt, rollouts)), samples=samples, lost=len(played) - len(rollouts))
 
 
 def _one_for_each_task(rollouts: list[Rollout]) -> list[Rollout]:
@@ -126,10 +128,20 @@ def _one_for_each_task(rollouts: list[Rollout]) -> list[Rollout]:
 def _attempt(rollout: Rollout) -> Attempt:
     task, state, verdict = rollout.task, rollout.state, rollout.verdict
     assert verdict is not None
-    outcome = verdict.score, verdict.passed, rollout.spent, rollout.stop is Stop.FINISHED
-    calls = state.calls, state.malformed_calls, state.repeated_calls
     return Attempt(
-        task.key, task.env, rollout.harness.style, *outcome, *billed(rollout.segments), *calls, rollout.unreadable
+        task.key,
+        task.env,
+        rollout.harness.style,
+        verdict.score,
+        verdict.passed,
+        rollout.spent,
+        rollout.stop not in (Stop.BUDGET, Stop.CAP),
+        *billed(rollout.segments),
+        state.calls,
+        state.malformed_calls,
+        state.repeated_calls,
+        rollout.unreadable,
+        rollout.crashed,
     )
 
 

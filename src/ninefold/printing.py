@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ninefold.results import ResultRow, headline_models
+from ninefold.results import ResultRow, failure_note, headline_models
 
 _MEASURES = {
     "cut_off": ("cut_off", ".3f"),
@@ -31,7 +31,7 @@ def grid(rows: Sequence[ResultRow]) -> str:
             own = [cells.get((domain, model, effort)) for effort in efforts]
             lines.append([domain if model == models[0] else "", model, *map(_cell, own)])
     notes = dict.fromkeys(f"* {row['stalled']}" for row in rows if "stalled" in row)
-    return "\n".join([_aligned(lines), *notes])
+    return "\n".join([_aligned(lines), *notes, *filter(None, [failure_note(rows)])])
 
 
 def _cell(row: ResultRow | None) -> str:
@@ -57,7 +57,7 @@ def listing(rows: Sequence[ResultRow]) -> str:
         lines.append([row["domain"], row["effort"], row["harness"], *figures(row)])
         if len(row["envs"]) > 1:
             lines += [[f"  {env}", "", "", *figures(own)] for env, own in row["envs"].items()]
-    return _aligned(lines)
+    return "\n".join(filter(None, [_aligned(lines), failure_note(rows)]))
 
 
 def _aligned(lines: list[list[str]]) -> str:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from ninefold.errors import InputError, first_line
@@ -46,6 +46,7 @@ class Attempt(NamedTuple):
     tokens: int
     """Those that the budget counts."""
     finished: bool
+    """Whether no cap cut it off."""
     input_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -53,7 +54,8 @@ class Attempt(NamedTuple):
     malformed_calls: int
     repeated_calls: int
     unreadable: bool | None = None
-    """None where it was not recorded."""
+    crashed: bool | None = None
+    """This and `unreadable` are None where they were not recorded."""
 
 
 @dataclass
@@ -68,6 +70,8 @@ class Exam:
     kl: float | None = None
     loss: float | None = None
     samples: list[dict[str, Any]] = field(default_factory=list)
+    lost: int | None = None
+    """How many episodes are missing from `sampled` because a service was down. None where it was not recorded."""
 
 
 def summarize(
@@ -83,6 +87,9 @@ def summarize(
     row |= _scored(tasks) | {"over_budget": _mean(tasks, overran)}
     row["score_in_budget"] = _mean(tasks, lambda attempt: 0 if overran(attempt) else attempt.score)
     row["cut_off"] = _mean(tasks, lambda attempt: not attempt.finished)
+    if exam.lost is not None:
+        row["crashed"] = sum(bool(attempt.crashed) for attempt in exam.sampled)
+        row["lost"] = exam.lost
     for key in (key for key in _AVERAGED if getattr(exam.sampled[0], key) is not None):
         row[key] = _mean(tasks, lambda attempt: getattr(attempt, key))  # noqa: B023
     if any(vars(price).values()):
@@ -97,7 +104,7 @@ def summarize(
 
 
 def pass_at(passes: Sequence[bool], k: int) -> float:
-    """The chance that k of these samples include a pass. Where crashes left fewer than k, all are taken."""
+    """The chance that k of these samples include a pass. Where lost episodes left fewer than k, all are taken."""
     k = min(k, len(passes))
     return 1 - math.comb(passes.count(False), k) / math.comb(len(passes), k)
 
@@ -107,6 +114,28 @@ def wilson_interval(mean: float, count: int) -> list[float]:
     pull = 1.96**2 / count
     spread = math.sqrt(pull * mean * (1 - mean) + pull**2 / 4)
     return [min(1.0, max(0.0, (mean + pull / 2 + side * spread) / (1 + pull))) for side in (-1, 1)]
+
+
+def interval(scores: Sequence[float]) -> list[float]:
+    """The 95% interval of their mean: Wilson's for scores from 0 to 1, and otherwise the normal one."""
+    mean = fmean(scores)
+    if all(0 <= score <= 1 for score in scores):
+        return wilson_interval(mean, len(scores))
+    spread = 1.96 * stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else 0.0
+    return [mean - spread, mean + spread]
+
+
+def failure_note(rows: Iterable[ResultRow]) -> str | None:
+    """A sentence on the crashed and lost episodes behind these rows, if there were any."""
+    counts: Counter[str] = Counter()
+    for row in rows:
+        counts.update({kind: row.get(kind, 0) for kind in ("crashed", "lost")})
+    if not counts.total():
+        return None
+    return (
+        f"In evaluation, {counts['crashed']} episodes crashed and score 0, "
+        f"and {counts['lost']} lost a service and are left out."
+    )
 
 
 def headline_models(rows: Iterable[ResultRow]) -> list[str]:
@@ -150,5 +179,5 @@ def _mean(tasks: Sequence[Sequence[Attempt]], measure: Callable[[Attempt], float
 
 def _scored(tasks: Sequence[Sequence[Attempt]]) -> dict[str, Any]:
     """A task's samples are not independent, so the interval counts tasks."""
-    score = _mean(tasks, lambda attempt: attempt.score)
-    return {"score": score, "ci": wilson_interval(score, len(tasks)), "n": len(tasks)}
+    scores = [fmean(attempt.score for attempt in task) for task in tasks]
+    return {"score": fmean(scores), "ci": interval(scores), "n": len(tasks)}

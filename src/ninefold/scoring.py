@@ -12,8 +12,9 @@ from ninefold.envs.reading.rows import ReadConfig, Reader
 from ninefold.envs.reading.values import text_field
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.task_files import read_numbered_tasks
-from ninefold.envs.types import Family, Snapshot, Task, ToolError, Unjudgeable
+from ninefold.envs.types import Family, Snapshot, Task, ToolError, Unjudgeable, Verdict
 from ninefold.errors import InputError
+from ninefold.redaction import redacted
 from ninefold.settings import check_bounds
 
 
@@ -69,9 +70,10 @@ def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
             family = known[tasks[index].env]
             with blaming(family, f"{config.tasks}, row {index}"):
                 verdict = family.verify(tasks[index], state)
-            yield {"task": index, "reward": None if verdict.provisional else verdict.score, "reason": verdict.reason}
         except Unjudgeable as error:
-            yield {"task": index, "reward": None, "reason": str(error)}
+            verdict = Verdict(0.0, str(error))
+        reward = None if verdict.provisional else verdict.score
+        yield {"task": index, "reward": reward, "reason": redacted(verdict.reason)}
 
 
 def _final_state(family: Family, task: Task, response: str) -> Snapshot:

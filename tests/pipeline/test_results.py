@@ -26,6 +26,18 @@ def test_tasks_weigh_the_same_however_many_samples_are_left_and_the_interval_cou
     assert row["ci"] == pytest.approx([0.027, 0.802], abs=0.001)
 
 
+def test_scores_may_have_any_scale():
+    row = row_of(attempt("a", -1), attempt("b", 2), attempt("c", 5))
+    assert (row["score"], row["ci"]) == (2, pytest.approx([2 - 1.96 * 3**0.5, 2 + 1.96 * 3**0.5]))
+
+
+def test_crashed_episodes_count_in_n_and_lost_ones_do_not():
+    exam = Exam("agents", "max", "seen", [attempt("a", 1), attempt("b", 0, crashed=True)], lost=3)
+    row = summarize("student", exam, PriceConfig())
+    assert (row["score"], row["n"], row["crashed"], row["lost"]) == (0.5, 2, 1, 3)
+    assert "1 episodes crashed and score 0, and 3 lost a service" in listing([row])
+
+
 def test_an_overrun_keeps_its_score_and_loses_its_score_in_budget():
     attempts = attempt("a", 1), attempt("b", 1, tokens=6), attempt("c", 1, finished=False), attempt("d", 0)
     row = row_of(*attempts, limit=lambda *_: 5)

@@ -30,10 +30,10 @@ def test_only_grpo_divides_by_the_deviation():
     assert advantages([0, 2, 4], [0] * 3, normalize=True) == pytest.approx([-1, 0, 1], abs=1e-5)
 
 
-def test_a_crash_is_dropped_and_counted():
+def test_a_lost_episode_is_dropped_and_counted():
     rollouts = [ended(score) for score in (1, 3, 2, None)]
     assert advantages([reward(rollout) for rollout in judged(rollouts)], [0] * 3) == [-1, 1, 0]
-    assert (describe(rollouts)["reward"], describe(rollouts)["crashed"]) == (2, 1)
+    assert (describe(rollouts)["reward"], describe(rollouts)["lost"]) == (2, 1)
 
 
 def test_group_shares():

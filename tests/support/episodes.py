@@ -68,10 +68,10 @@ class Seat:
 
 
 def ended(score=1.0, length=3, key="task", level=1, harness=HERMES, group=0, stop=Stop.FINISHED, **limits):
-    """A rollout that is over, with `length` sampled tokens. A score of None is a crash."""
+    """A rollout that is over, with `length` sampled tokens. A score of None means that it is lost."""
     rollout = make_rollout(Task("reasoning", key, key, {}, level), harness, group, **limits)
     rollout.segments = [Segment([1] + [2] * length, [0] + [Kind.ANSWER] * length, [-1.0] * length, [1] * length)]
-    rollout.stop, rollout.verdict = (Stop.CRASHED, None) if score is None else (stop, Verdict(score, "given"))
+    rollout.stop, rollout.verdict = (Stop.LOST, None) if score is None else (stop, Verdict(score, "given"))
     return rollout
 
 

@@ -42,7 +42,7 @@ def test_a_methods_signature_declares_its_tool_and_the_family_travels():
         ("fault=typo", "KeyError: 'totl' (own_code.py, line"),
         ("fault=lax", "doing nothing passes"),
         ("fault=strict", "its own solution fails"),
-        ("fault=large", "from 0 to 1, not 7"),
+        ("fault=text", "a finite number, not '7'"),
         ("fault=silent", "must end by yielding an Answer"),
         ("colour=red", "unexpected keyword argument 'colour'"),
         ("_target_=own_code.Taly", "own_code.py has no Taly"),
@@ -77,6 +77,22 @@ def test_prompts_with_no_passing_answers_can_have_rl_and_no_cold_start(ninefold,
     words = ["check", *OWN, "+envs.own.reward._target_=own_code.shouting", "data.general=t.jsonl"]
     assert "leave sft out of `stages`" in ninefold(*words)[2]
     assert ninefold(*words, "stages=[experts]")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("reward", "complaint"),
+    [
+        ("misspelt", "KeyError: 'anwser' (own_code.py, line"),
+        ("batched", "a finite number, not [0.0]"),
+        ("lonely", "is called as f(task, reply)"),
+        ("touchy", None),
+    ],
+)
+def test_check_refuses_a_reward_whose_fault_no_reply_causes(ninefold, reward, complaint):
+    write_jsonl(Path("t.jsonl"), [{"prompt": f"say {n}", "answer": n} for n in range(30)])
+    words = [f"+envs.own.reward._target_=own_code.{reward}", "data.general=t.jsonl", "stages=[experts]"]
+    status, _, errors = ninefold("check", *OWN, *words)
+    assert (status == 2 and complaint in errors) if complaint else status == 0
 
 
 def test_a_reward_is_asked_about_a_row_once_and_rows_with_one_question_are_told_apart():

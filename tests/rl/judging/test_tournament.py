@@ -4,6 +4,7 @@ import re
 import pytest
 
 from ninefold.envs.types import Verdict
+from ninefold.errors import ServiceLost
 from ninefold.rl.judging.judge import Judge, JudgeConfig
 from ninefold.rl.judging.tournament import rank, rate
 from ninefold.rl.rewards import reward
@@ -70,11 +71,11 @@ def test_what_failed_its_verifier_or_its_budget_loses_and_other_groups_are_untou
 def test_an_unreadable_verdict_drops_its_match_and_is_counted(line):
     chat = Scripted(lambda a, b: line if a == "3" else fair(a, b))
     rewards, metrics = ranked(chat, [text(words) for words in "531"])
-    assert (rewards, metrics["judge/unreadable"]) == ([1, None, 0], 2)
+    assert (rewards, metrics["judge/unreadable"]) == ([1, 0, 0], 2)
 
 
 def test_scores_without_a_rubric_are_not_asked_for():
-    assert ranked(Scripted(None, rubric=" "), [text("5"), text("1")])[0] == [None, None]
+    assert ranked(Scripted(None, rubric=" "), [text("5"), text("1")])[0] == [0, 0]
 
 
 def test_a_ring_limits_the_matches():
@@ -91,4 +92,20 @@ def test_a_text_cannot_pose_as_the_other():
 def test_evaluation_rates_each_text_alone():
     group = [text("5"), text("2"), text("?"), ended(score=0.0)]
     rate(Judge(Scripted(lambda only: f"**A:** {only}"), JudgeConfig()), group)
-    assert [rollout.verdict and rollout.score for rollout in group] == [1, 0.25, None, 0]
+    assert [rollout.verdict and rollout.score for rollout in group] == [1, 0.25, 0, 0]
+    assert [rollout.crashed for rollout in group] == [False, False, True, False]
+
+
+def test_a_text_that_puts_the_judge_off_gains_nothing_from_a_walkover():
+    chat = Scripted(lambda a, b: "I refuse." if "?" in (a, b) else fair(a, b))
+    group = [text("?"), text("2"), text("1"), ended(score=0.0)]
+    assert ranked(chat, group)[0] == [0, 1, 0.5, 0]
+    assert [rollout.crashed for rollout in group] == [True, False, False, False]
+
+
+def test_a_judge_that_cannot_be_read_stops_the_run():
+    judge = Judge(Scripted(lambda *_: "Lovely."), JudgeConfig())
+    with pytest.raises(ServiceLost, match="no readable scores to 3 of 3 texts"):
+        rank(judge, [text(words) for words in "531"], {"task": 10})
+    with pytest.raises(ServiceLost, match="no readable scores to 3 of 3 texts"):
+        rate(judge, [text(words) for words in "531"])

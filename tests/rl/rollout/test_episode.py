@@ -140,14 +140,14 @@ def test_a_rollout_with_a_shell_can_pass_through_json_between_its_calls():
     assert pauses > 4
 
 
-def test_a_crashing_verifier_gives_no_verdict():
+def test_a_built_in_verifier_that_raises_scores_0():
     class Broken(Reasoning):
         def verify(self, task, snapshot):
-            raise OSError("the grader is down")
+            raise OSError("too odd")
 
     rollout = played(make_rollout(), thought(1), families={"reasoning": Broken()})
-    assert (rollout.stop, rollout.verdict) == (Stop.CRASHED, None)
-    assert "the grader is down" in rollout.crash
+    assert (rollout.stop, rollout.score, rollout.crashed) == (Stop.FINISHED, 0, True)
+    assert "OSError: too odd (test_episode.py, line" in rollout.crash
 
 
 def test_a_trajectory_from_a_later_format_is_refused():

@@ -5,13 +5,16 @@ import sys
 import pytest
 import torch
 
-from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.catalog import FAMILIES, families
 from ninefold.envs.general.questions import question_task
+from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.types import Task
+from ninefold.errors import ServiceLost
 from ninefold.rl.cluster import Claim
 from ninefold.rl.rollout.partial import Quota
 from ninefold.rl.rollout.pool import Pool
 from ninefold.rl.rollout.types import Stop
+from ninefold.rl.rollout.watch import Watch
 from ninefold.rl.rollout.worker import RolloutConfig, Worker, play
 from support.episodes import ScriptedEngine, after_steps, make_rollout
 from support.models import make_policy, random_weights
@@ -72,15 +75,30 @@ def test_actors_record_routes_for_replay():
     policy = make_policy("qwen3_moe", codec().vocabulary_size)
     worker = Worker(RolloutConfig(routing_replay=True, cpus_per_actor=torch.get_num_threads()), codec(), FAMILIES)
     worker.build(policy.spec)
-    (rollout,) = worker.run(policy.flat.view(torch.uint8).numpy(), 1, [make_rollout(max_tokens=3)], Quota())
+    (rollout,) = worker.run(policy.flat.view(torch.uint8).numpy(), 1, [make_rollout(max_tokens=3)], Quota(), Watch())
     assert len(rollout.segments[0].routes) == len(rollout.segments[0].tokens) - 1
 
 
-def test_a_crashed_group_does_not_meet_the_quota(pool):
-    broken = [make_rollout(Task("relay", "key", "prompt", {}), group=group) for group in range(2)]
+def test_an_environment_that_cannot_start_stops_the_run(pool):
+    broken = [make_rollout(Task("relay", "key", "The prompt.", {}), group=group) for group in range(2)]
     sound = [make_rollout(group=group, max_tokens=3) for group in (2, 3)]
-    played = pool.run(make_policy(vocabulary=codec().vocabulary_size), broken + sound, Quota(0.25))
-    assert [rollout.verdict is not None for rollout in played] == [False, False, True, True]
+    with pytest.raises(ServiceLost, match=r"2 of 4 episodes could not start.*relay task 'The prompt.': KeyError"):
+        pool.run(make_policy(vocabulary=codec().vocabulary_size), broken + sound)
+
+
+def test_a_reward_that_ends_the_process_costs_one_episode(ray_instance, long_trial, caplog):
+    entry = {"reward": {"_target_": "own_code.moody"}}
+    known = families(SandboxConfig(), custom={"own": entry})
+    pool = Pool(RolloutConfig(actors=1, call_timeout=1), ray_instance, Claim(), codec(), known)
+    moods = ["fine", "dies", "freezes", "fine"]
+    rollouts = [make_rollout(Task("own", m, m, {}), group=n, seed=n, max_tokens=2) for n, m in enumerate(moods)]
+    try:
+        played = pool.run(make_policy(vocabulary=codec().vocabulary_size), rollouts)
+    finally:
+        pool.dismiss()
+    assert [(rollout.score, rollout.crashed) for rollout in played] == [(1, False), (0, True), (0, True), (1, False)]
+    assert all(rollout.sampled for rollout in played)
+    assert "task 'dies': its environment or verifier ended the actor's process" in caplog.text
 
 
 def test_math_verify_grades_inside_an_actor(pool):

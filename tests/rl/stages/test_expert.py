@@ -16,15 +16,15 @@ def course():
         return Reinforcement(bench, RlConfig(), {"coding": Problems([], Budgets({}, {}))}, {("coding", "low"): [1.0]})
 
 
-def test_advantages_use_the_override_and_leave_out_crashes_and_equal_groups():
+def test_advantages_use_the_override_and_leave_out_lost_episodes_and_equal_groups():
     varied = [ended(1, 2, budget=3), ended(1, 4, budget=3), ended(0, 3, budget=3), ended(None)]
     lesson = course().weigh([*varied, ended(1, group=1), ended(1, group=1)])
     assert [row.advantages for row in lesson.rows] == [[1] * 2, [-1] * 4, [0] * 3]
 
 
-def test_a_step_whose_only_whole_group_crashed_teaches_nothing():
+def test_a_step_whose_only_whole_group_is_lost_teaches_nothing():
     lesson = course().weigh([ended(None)] * 2)
-    assert (lesson.rows, lesson.metrics["crashed"]) == ([], 2)
+    assert (lesson.rows, lesson.metrics["lost"]) == ([], 2)
 
 
 def test_groups_that_stay_wholly_over_budget_bring_a_warning(monkeypatch):

@@ -12,6 +12,8 @@ SOUND = {"cut_off": 0.1, "over_budget": 0.2, "unreadable": 0.1, "groups_all_equa
     [
         ([{"cut_off": 0.95, "over_budget": 0.95, "unreadable": 0}] * 9, "domains.general.max_reply_tokens (now 32)"),
         ([{"over_budget": 0.95, "unreadable": 0}] * 9, "Raise domains.general.experts.low.tau"),
+        ([{"crashed": 64, "episodes": 64}] * 9, "every episode crashed"),
+        ([{"crashed": 50, "episodes": 64}] * 9, None),
         ([{"unreadable": 0.75}] * 9, "answer_format"),
         ([{"groups_all_equal": 1, "score": 0}] * 9, "easier tasks, with domains.general.levels"),
         ([{"groups_all_equal": 1, "score": 1}] * 9, "harder ones, with domains.general.levels"),

@@ -1,0 +1,62 @@
+"""From a user's verifier or reward function to a verdict."""
+
+import copy
+import math
+import numbers
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+from ninefold.envs.types import Task, Verdict
+from ninefold.errors import ServiceLost
+from ninefold.user_calls import CallFailed, call_user, explain
+
+
+class _NotAScore(CallFailed):
+    """A result of a type that is never a score, such as a list or a coroutine."""
+
+
+class _Fields(dict[str, Any]):
+    """A task as a grader gets it. It notes the error for a field that it does not have."""
+
+    missed: KeyError | None = None
+
+    def __missing__(self, key: str) -> Any:
+        self.missed = KeyError(key)
+        raise self.missed
+
+
+def fields_of(task: Task) -> dict[str, Any]:
+    """A copy, since the rollouts of a group share their task."""
+    return {**copy.deepcopy(task.data), "prompt": task.prompt}
+
+
+def graded(name: str, grader: Callable[[dict[str, Any], Any], Any], task: Task, work: Any, *, idle: bool) -> Verdict:
+    """The verdict of `grader` on a reply or a state. If it raises, exits, hangs or gives no number, the work scores 0.
+
+    Where the policy was `idle`, an error that no reply could cause is raised, so that the checks before a run show it.
+    """
+    fields = _Fields(fields_of(task))
+    try:
+        return _verdict(call_user(name, lambda: grader(fields, copy.deepcopy(work))))
+    except ServiceLost:
+        raise
+    except Exception as error:
+        if idle and (error is fields.missed or isinstance(error, NameError | ImportError | _NotAScore)):
+            raise
+        return Verdict(0.0, explain(error), crashed=True)
+
+
+def _verdict(given: Any) -> Verdict:
+    score: Any = given.score if isinstance(given, Verdict) else given
+    if getattr(score, "ndim", None) == 0:
+        score = score.item()
+    complaint = f"a score must be a finite number, not {score!r:.40}"
+    if score is not None and not isinstance(score, numbers.Real | Decimal):
+        raise _NotAScore(complaint)
+    if score is None or not math.isfinite(score):
+        raise CallFailed(complaint)
+    reason = f"scored {float(score):g}"
+    if isinstance(given, Verdict):
+        return Verdict(float(score), str(given.reason) or reason, bool(given.correct))
+    return Verdict(float(score), reason)

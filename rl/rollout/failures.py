@@ -1,0 +1,61 @@
+"""What a batch's crashed and lost episodes mean for the run: a line in the log, or a stop."""
+
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from ninefold.errors import ServiceLost
+from ninefold.rl.rollout.types import Rollout
+
+_WARNINGS_FOR_A_CAUSE = 5
+_PROMPT_CHARACTERS = 80
+_log = logging.getLogger(__name__)
+
+
+class Failures:
+    """Reviews each batch as it comes back."""
+
+    def __init__(self, max_lost: float) -> None:
+        self._max_lost = max_lost
+        self._warnings: Counter[tuple[str, str]] = Counter()
+
+    def review(self, ended: Sequence[Rollout]) -> None:
+        """Raises ServiceLost if too many of these episodes say nothing about the policy."""
+        lost = [rollout for rollout in ended if rollout.lost]
+        crashed = [rollout for rollout in ended if rollout.crashed]
+        self._limit(lost, len(ended), "lost a service")
+        # These count as 0, but an environment that cannot even start must not pass for a policy that fails.
+        self._limit([rollout for rollout in crashed if not rollout.sampled], len(ended), "could not start")
+        self._warn(lost, len(ended), "lost a service, and are left out")
+        self._warn(crashed, len(ended), "crashed, and score 0")
+
+    def _limit(self, failed: list[Rollout], total: int, what: str) -> None:
+        if failed and (len(failed) == total or len(failed) > math.ceil(self._max_lost * total)):
+            raise ServiceLost(
+                f"{len(failed)} of {total} episodes {what}, which is more than rollout.max_lost={self._max_lost:g} "
+                f"allows. {_example(failed[0])}"
+            )
+
+    def _warn(self, failed: list[Rollout], total: int, what: str) -> None:
+        """A cause that keeps coming is left to the metrics, so that it does not bury a new one."""
+        examples = {_cause(rollout): rollout for rollout in reversed(failed)}
+        for cause, rollout in examples.items():
+            self._warnings[cause] += 1
+            if self._warnings[cause] <= _WARNINGS_FOR_A_CAUSE:
+                count = sum(_cause(other) == cause for other in failed)
+                _log.warning("%d of %d episodes %s. %s", count, total, what, _example(rollout))
+
+
+def _cause(rollout: Rollout) -> tuple[str, str]:
+    """The environment, and the error without the message between its kind and its place."""
+    return rollout.task.env, re.sub(r":.*?( \([^()]*, line \d+\))?$", r"\1", rollout.crash or "", flags=re.DOTALL)
+
+
+def _example(rollout: Rollout) -> str:
+    prompt = rollout.task.prompt
+    if len(prompt) > _PROMPT_CHARACTERS:
+        # A file's prompts often share their start, or their end.
+        prompt = f"{prompt[: _PROMPT_CHARACTERS // 2]} ... {prompt[-_PROMPT_CHARACTERS // 2 :]}"
+    return f"On the {rollout.task.env} task {prompt!r}: {rollout.crash}"

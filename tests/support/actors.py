@@ -1,0 +1,24 @@
+"""Stand-ins for Ray's actors, which do their work in the test's own process."""
+
+import copy
+from types import SimpleNamespace
+
+import torch
+
+from ninefold.rl.cluster import Cluster
+from ninefold.rl.rollout.crew import Crew
+from ninefold.rl.rollout.watch import Watch
+
+
+def run_actors_here(monkeypatch):
+    def work(crew, spec, starts):
+        worker = crew._spawn(0)
+        worker.build(spec)
+        actor = SimpleNamespace(run=SimpleNamespace(remote=lambda *given: worker.run(*copy.deepcopy(given))))
+        return [start(actor, Watch()) for start in starts]
+
+    # An actor sets this for its whole process, and sums then round differently.
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr(Crew, "work", work)
+    monkeypatch.setattr(Cluster, "spawn", lambda _, kind, arguments, claim: kind(*arguments))
+    monkeypatch.setattr(Cluster, "share", lambda _, value: value)
