@@ -4,15 +4,16 @@ import contextlib
 import logging
 import os
 import secrets
-import signal
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 from safetensors import SafetensorError
 
+from ninefold import interrupts
 from ninefold.errors import InputError, RunError, first_line
 
 _NOTES = "ninefold"
@@ -82,14 +83,19 @@ class Cluster:
         self._ray = ray
         if not ray.is_initialized():
             with contextlib.ExitStack() as stack:
-                # Ray would replace the handler that saves the run.
-                handler = signal.getsignal(signal.SIGTERM)
-                if self._address is None:
-                    self._start(Path(stack.enter_context(_short_temporary_folder())))
-                else:
-                    self._join()
-                signal.signal(signal.SIGTERM, handler)
+                home = None if self._address is not None else Path(stack.enter_context(_short_temporary_folder()))
                 stack.callback(ray.shutdown)
+                # Ray would replace the SIGTERM handler that saves the run with one that exits at once.
+                with mock.patch("ray._private.utils.set_sigterm_handler"):
+                    try:
+                        if home:
+                            self._start(home)
+                        else:
+                            self._join()
+                    except Exception:
+                        # A signal to the whole process group also ends the processes that Ray is starting.
+                        interrupts.check()
+                        raise
                 self._stack = stack.pop_all()
         return ray
 
@@ -146,12 +152,9 @@ class Cluster:
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.setdefault("RAY_AUTH_MODE", "token")
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-        cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
-        # Workers inherit the private HOME, so whatever lives under the real one is named outright.
-        inherited = {
-            "XDG_CACHE_HOME": cache,
-            "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
-        }
+        real_home = Path.home()
+        # Ray's own processes must still find packages that are installed under the real HOME.
+        inherited = {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(real_home / ".local"))}
         if self._gpus is not None:
             inherited["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus)
         with _environment({"HOME": str(home), **inherited}):
@@ -159,6 +162,8 @@ class Cluster:
                 address="local",
                 num_cpus=local_cpus(),
                 include_dashboard=False,
+                # Only Ray's dashboard process looks for that file. Actors run users' code, which needs its own HOME.
+                runtime_env={"env_vars": {"HOME": str(real_home)}},
                 log_to_driver=False,
                 logging_level=logging.ERROR,
                 _node_ip_address="127.0.0.1",

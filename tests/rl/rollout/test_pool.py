@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -120,14 +119,3 @@ def test_another_process_joins_by_address(ray_instance):
     assert context.gcs_address.startswith("127.0.0.1:")
     joined = subprocess.run([sys.executable, "-c", JOINER, context.gcs_address], capture_output=True, text=True)
     assert joined.stdout.split() == [context.get_node_id()], joined.stderr
-
-
-def test_rays_processes_have_the_file_that_stops_its_metadata_probe(ray_instance):
-    class Resident:
-        def home(self):
-            return os.path.expanduser("~"), os.listdir(os.path.expanduser("~"))
-
-    actor = ray_instance.spawn(Resident, (), Claim())
-    home, files = ray_instance.wait([actor.home.remote()], 120)[0]
-    assert home != os.path.expanduser("~")
-    assert "ray_bootstrap_config.yaml" in files
