@@ -55,6 +55,10 @@ def given_experts(config: Config, student: Base) -> dict[tuple[str, str], Base]:
                 raise InputError(f"{key}: {str(error).removeprefix('model: ')}") from error
             if own.codec.tokenizer.get_vocab() != student.codec.tokenizer.get_vocab():
                 raise InputError(f"{key}: its vocabulary differs from that of model={config.model}")
+            if own.codec.end_of_turn != student.codec.end_of_turn:
+                # It would take the student's way of ending a turn for a mistake, and teach it never to stop.
+                theirs, ours = (base.codec.text([base.codec.end_of_turn]) for base in (own, student))
+                raise InputError(f"{key}: its turns end in {theirs}, and those of model={config.model} in {ours}")
             if _shape(own) != _shape(student):
                 raise InputError(f"{key}: its architecture differs from that of model={config.model}")
     return given

@@ -14,7 +14,7 @@ from ninefold.envs.general import answer_format
 from ninefold.envs.reading.rows import ReadConfig, Reader, read_rows
 from ninefold.envs.task_files import read_numbered_tasks
 from ninefold.envs.types import Task
-from ninefold.errors import InputError
+from ninefold.errors import InputError, first_line
 from ninefold.harnesses.harness import FORMS
 from ninefold.settings import check_bounds, setting
 from ninefold.targets import blamed
@@ -86,7 +86,10 @@ def _task(config: ShowConfig) -> Task:
 
 
 def _trajectories(config: ShowConfig, run_dir: Path) -> Iterator[str]:
-    files = _sample_files(run_dir)
+    try:
+        files = _sample_files(run_dir)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"run_dir: cannot read the stages of {run_dir}: {first_line(error)}") from error
     if not files:
         raise InputError(f"run_dir: {config.run_dir} has no finished stage with trajectories")
     stage = config.stage or ("eval-student" if "eval-student" in files else list(files)[-1])

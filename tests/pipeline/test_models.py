@@ -11,6 +11,7 @@ from ninefold.rl.mx import fake_quantize
 from ninefold.rl.policy.checkpoint import load_weights
 from support.files import read_jsonl
 from support.models import make_policy, model_config, random_weights
+from support.pretrained import TEMPLATE, pretrained
 from support.runs import ONE_CELL, codec
 
 
@@ -55,6 +56,15 @@ def test_a_model_with_an_encoder_is_refused(family, tmp_path):
     model = saved(tmp_path, AutoModel.from_config(AutoConfig.for_model(family, **sizes)), template=False)
     with pytest.raises(ninefold.InputError, match=f"model: {family} is not a decoder-only"):
         ninefold.check("experiment=smoke", *ONE_CELL, model)
+
+
+def test_a_teacher_whose_turns_end_in_another_token_is_refused(tmp_path):
+    student = pretrained(tmp_path / "student")
+    teacher = pretrained(tmp_path / "teacher")
+    words = ["experiment=smoke", *ONE_CELL, student, f"domains.general.experts.max.{teacher}"]
+    (tmp_path / "teacher/chat_template.jinja").write_text(TEMPLATE.replace("</s>", "<s>"))
+    with pytest.raises(ninefold.InputError, match=r"experts\.max\.model: its turns end in <s>, and .* in </s>"):
+        ninefold.check(*words)
 
 
 def test_a_teacher_of_another_shape_is_refused(tmp_path):

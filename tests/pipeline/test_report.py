@@ -1,7 +1,9 @@
+import errno
 import json
 import os
 import shutil
 from itertools import combinations
+from pathlib import Path
 
 import pytest
 from matplotlib.figure import Figure
@@ -109,3 +111,23 @@ def test_a_folder_that_cannot_be_reported_is_named(ninefold, tmp_path, words, na
         (tmp_path / name / "results.json").write_text(text)
     status, _, errors = ninefold("report", *words.split())
     assert (status, named in errors) == (2, True), errors
+
+
+@pytest.mark.parametrize(("number", "status"), [(errno.EROFS, 2), (errno.EACCES, 2), (errno.ENOSPC, 1)])
+def test_a_disk_that_cannot_be_written_gets_one_line_and_keeps_its_report(ninefold, smoke, monkeypatch, number, status):
+    def refuse(path, _):
+        raise OSError(number, os.strerror(number), path)
+
+    before = (smoke[0] / "report.html").read_bytes()
+    monkeypatch.setattr(Path, "write_bytes", refuse)
+    got, _, errors = ninefold("report", f"run_dir={smoke[0]}")
+    assert (got, errors.count("\n")) == (status, 1)
+    assert os.strerror(number) in errors
+    assert (smoke[0] / "report.html").read_bytes() == before
+
+
+def test_show_names_a_run_whose_stages_cannot_be_read(ninefold, tmp_path):
+    (tmp_path / "cut/stages/sft-0").mkdir(parents=True)
+    (tmp_path / "cut/stages/sft-0/stage.json").write_text('{"na')
+    status, _, errors = ninefold("show", "run_dir=cut")
+    assert (status, "run_dir: cannot read the stages of cut" in errors) == (2, True)

@@ -1,6 +1,8 @@
 """Writing report.html. It has no script and fetches nothing, and the template escapes every value."""
 
 import base64
+import contextlib
+import errno
 import logging
 import math
 from dataclasses import dataclass, field
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import jinja2
 
-from ninefold.errors import InputError
+from ninefold.errors import InputError, RunError
 from ninefold.report.runs import read_run
 
 REPORT = "report.html"
@@ -47,7 +49,11 @@ def write_report(config: ReportConfig) -> Path:
     try:
         partial.write_bytes(text.encode(errors="replace"))
         return partial.replace(path)
-    except PermissionError as error:
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(f"cannot write {path}: {error.strerror}") from error
         raise InputError(f"run_dir: cannot write to {folders[0]}: {error.strerror}") from error
 
 
