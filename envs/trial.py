@@ -1,9 +1,47 @@
-"""Trying a task before anything is trained on it."""
+"""Trying a task before anything is trained on it.
+
+A user's tools may have effects outside the episode. So their solver acts each task out once, and every later check
+reads the recording.
+"""
 
 import contextlib
 import json
+import weakref
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
 
-from ninefold.envs.types import Answer, Call, Environment, Family, Snapshot, Task
+from ninefold import seeds
+from ninefold.envs.types import Answer, Call, Environment, Family, Snapshot, Solution, Task, Tool, ToolError, Verdict
+from ninefold.errors import ServiceLost
+
+
+class Step(NamedTuple):
+    """One call of a solver, with its result or the text of its `ToolError`."""
+
+    call: Call
+    text: str
+    refused: bool = False
+
+    @property
+    def observation(self) -> str:
+        """What a harness shows for it."""
+        return f"Error: {self.text}." if self.refused else self.text
+
+
+@dataclass
+class Recording:
+    """What came of doing nothing on a task, and then of its solver."""
+
+    tools: tuple[Tool, ...]
+    idle_passes: bool = False
+    idle_error: Exception | None = None
+    """What the verifier raised when nothing had been done."""
+    steps: list[Step] = field(default_factory=list)
+    answer: Answer = field(default_factory=lambda: Answer(""))
+    verdict: Verdict = field(default_factory=lambda: Verdict(0, "it has no solve()"))
+
+
+_recordings: "weakref.WeakKeyDictionary[Family, dict[int, Recording]]" = weakref.WeakKeyDictionary()
 
 
 def rehearse(family: Family, task: Task, *, solved: bool | None = None, pausing: bool = False) -> None:
@@ -19,31 +57,167 @@ def rehearse(family: Family, task: Task, *, solved: bool | None = None, pausing:
             family.check_data(task)
             return
         solved = True
-    with contextlib.ExitStack() as stack:
-
-        def opened(snapshot: Snapshot | None = None) -> Environment:
-            stack.close()
-            env = stack.enter_context(contextlib.closing(family.open(task)))
-            if snapshot is not None:
-                env.restore(_through_json(snapshot))
-                if env.snapshot() != snapshot:
-                    raise ValueError("restoring a snapshot does not bring its state back")
-            return env
-
-        idle = (env := opened()).snapshot()
-        env = opened(idle) if pausing else env
-        if solved:
-            action = next(solution := family.solve(task, care=1.0))
-            while isinstance(action, Call):
-                action = solution.send(env.call(action))
-                env = opened(env.snapshot()) if pausing else env
-            if not isinstance(action, Answer):
-                raise ValueError(f"its solver must yield a Call or an Answer, not {action!r:.40}")
-            env.submit(action.text)
-            if not (verdict := family.verify(task, env.snapshot())).passed:
-                raise ValueError(f"its own solution fails this task: {verdict.reason}")
-    if family.verify(task, idle).passed:
+    if is_users_env(family):
+        recording = record(family, task, pausing=pausing)
+    else:
+        recording = _act_out(family, task, solving=solved, pausing=pausing)
+    # A verifier that raises gives 0. But one that has passed nothing yet may raise on everything.
+    if recording.idle_error and not recording.verdict.passed:
+        raise recording.idle_error
+    if solved and not recording.verdict.passed:
+        refusals = [f"; {step.call.name} said: {step.text}" for step in recording.steps if step.refused]
+        raise ValueError(f"its own solution fails this task: {recording.verdict.reason}{''.join(refusals[:1])}")
+    if recording.idle_passes:
         raise ValueError("doing nothing passes this task")
+
+
+def is_users_env(family: Family) -> bool:
+    """Whether episodes run in a user's `Env`. Of a user's families, the others take their answers from rows."""
+    return getattr(family, "answers_from_rows", None) is False
+
+
+def record(family: Family, task: Task, *, pausing: bool = False) -> Recording:
+    """The recording of a task in a user's `Env`. Only the first request for it acts it out."""
+    known = _recordings.setdefault(family, {})
+    digest = seeds.derive(task)
+    if digest not in known:
+        known[digest] = _act_out(family, task, solving=True, pausing=pausing)
+    return known[digest]
+
+
+def played_back(family: Family, task: Task) -> Family:
+    """A family in which the solver can act this task out once more, without calling a user's tools again."""
+    if not is_users_env(family):
+        return family
+    with contextlib.closing(family.open(task)) as env:
+        if not env.tools:
+            return family
+    return cast(Family, _Playback(family, record(family, task)))
+
+
+def _act_out(family: Family, task: Task, *, solving: bool, pausing: bool) -> Recording:
+    with contextlib.closing(_Trial(family, task, pausing)) as trial:
+        recording = Recording(trial.env.tools)
+        # Before the solver acts, since a verifier may look outside the state.
+        idle = trial.env.snapshot()
+        try:
+            recording.idle_passes = family.verify(task, idle).passed
+        except ServiceLost:
+            raise
+        except Exception as error:
+            recording.idle_error = error
+        trial.pause()
+        if solving:
+            _solve(family, task, trial, recording)
+    return recording
+
+
+def _solve(family: Family, task: Task, trial: "_Trial", recording: Recording) -> None:
+    solution = family.solve(task, care=1.0)
+    try:
+        action = next(solution)
+    except NotImplementedError:
+        return
+    while isinstance(action, Call):
+        try:
+            step = Step(action, trial.env.call(action))
+        except ToolError as error:
+            # A user's solver may go on from an error, as an agent does. Ours meet none.
+            if not is_users_env(family):
+                raise
+            step = Step(action, str(error), refused=True)
+        recording.steps.append(step)
+        action = solution.send(step.observation)
+        trial.pause()
+    if not isinstance(action, Answer):
+        raise ValueError(f"its solver must yield a Call or an Answer, not {action!r:.40}")
+    trial.env.submit(action.text)
+    recording.answer = action
+    final = trial.env.snapshot()
+    if trial.pausing:
+        _through_json(final)
+    recording.verdict = family.verify(task, final)
+
+
+class _Trial:
+    """An episode's environment, which a pause replaces with a new one."""
+
+    def __init__(self, family: Family, task: Task, pausing: bool) -> None:
+        self._family = family
+        self._task = task
+        self.pausing = pausing
+        self.env: Environment = family.open(task)
+
+    def pause(self) -> None:
+        if not (self.pausing and getattr(self._family, "can_pause", True)):
+            return
+        snapshot = self.env.snapshot()
+        self.env.close()
+        self.env = self._family.open(self._task)
+        self.env.restore(_through_json(snapshot))
+        if self.env.snapshot() != snapshot:
+            raise ValueError("restoring a snapshot does not bring its state back")
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class _Playback:
+    """The family and the environment of one episode, which repeats a recording."""
+
+    def __init__(self, family: Family, recording: Recording) -> None:
+        self.tools = recording.tools
+        self._family = family
+        self._recording = recording
+        self._due = list(recording.steps)
+        self._heard: list[str] = []
+
+    def open(self, task: Task) -> Environment:
+        return self
+
+    def solve(self, task: Task, care: float) -> Solution:
+        for step in self._recording.steps:
+            self._heard.append((yield step.call))
+        yield self._recording.answer
+
+    def call(self, call: Call) -> str:
+        if not self._due or call.name != self._due[0].call.name:
+            raise ToolError("the solver made no such call")
+        step = self._due.pop(0)
+        if step.refused:
+            raise ToolError(step.text)
+        return step.text
+
+    def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
+        """The recorded verdict, if the harness passed on each call, and all that the solver needs of each result."""
+        if self._due:
+            return Verdict(0, f"its call of {self._due[0].call.name} did not reach the environment")
+        steps = self._recording.steps
+        whole = all(step.observation in heard for step, heard in zip(steps, self._heard, strict=True))
+        if not whole and not self._acts_alike(task):
+            return Verdict(0, "it acts otherwise on the results as the harness shows them")
+        return self._recording.verdict
+
+    def _acts_alike(self, task: Task) -> bool:
+        solution = self._family.solve(task, care=1.0)
+        action = next(solution)
+        for step, heard in zip(self._recording.steps, self._heard, strict=True):
+            if action != step.call:
+                return False
+            action = solution.send(heard)
+        return action == self._recording.answer
+
+    def submit(self, reply: str) -> None:
+        pass
+
+    def snapshot(self) -> Snapshot:
+        return {}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 def _through_json(snapshot: Snapshot) -> Snapshot:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ninefold.envs.files import READ
 from ninefold.envs.sources import Source
+from ninefold.envs.trial import played_back
 from ninefold.envs.types import Call, Environment, Family, Solution, Task
 from ninefold.errors import InputError
 from ninefold.harnesses.dialogue import Dialogue
@@ -56,10 +57,14 @@ def draw_briefs(source: Source, rotation: Rotation, efforts: Sequence[str], rng:
 class Demonstrator:
     codec: Codec
     window: int
+    recorded: bool = False
+    """For start-up: a user's tools are called once for a task, at full care, however often it is demonstrated."""
 
     def demonstrate(
         self, family: Family, task: Task, harness: Harness, effort: str, care: float, habits: Sequence[str] = ()
     ) -> list[Segment]:
+        if self.recorded:
+            family = played_back(family, task)
         with contextlib.closing(family.open(task)) as env:
             dialogue = self._begin(env, task, harness, effort)
             try:

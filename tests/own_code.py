@@ -158,7 +158,8 @@ class Pedometer(HarnessModule):
 
 class Notes(McpEnv):
     def __init__(self):
-        super().__init__([sys.executable, Path(__file__).with_name("notes_server.py")], inspect="dump")
+        command = [sys.executable, Path(__file__).with_name("notes_server.py")]
+        super().__init__(command, inspect="dump", replay_safe=True)
 
     def generate(self, rng, level):
         return {"prompt": "Keep the number.", "number": str(rng.randrange(1000))}

@@ -1,23 +1,23 @@
-"""An environment whose tools are an MCP server's, through the official SDK."""
+"""An environment whose tools are an MCP server's."""
 
 import contextlib
 import copy
 import functools
 import importlib.util
-import json
-import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ninefold.envs.custom.env import Env
-from ninefold.envs.custom.schemas import plain_schema
+from ninefold.envs.custom.mcp_client import Connection, NotDelivered, Server
 from ninefold.envs.types import Call, Environment, Snapshot, Tool, ToolError
+from ninefold.errors import ServiceLost
 
 
 class McpEnv(Env):
     """`verify` gets a state with `calls`, `reply`, and in `server` what the `inspect` tool says at the end."""
 
-    slow, most_open = True, 16
+    slow = True
+    most_open = 16
 
     def __init__(
         self,
@@ -28,14 +28,23 @@ class McpEnv(Env):
         hidden: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
         timeout: float = 60.0,
+        replay_safe: bool = False,
     ) -> None:
-        """`command` starts a server for each episode; one at `url` is shared. The agent never sees `hidden` tools."""
+        """`command` starts a server for each episode; one at `url` is shared. The agent never sees `hidden` tools.
+
+        `replay_safe` says that an episode's calls may be made again, and give the same results. Only then can it pause.
+        """
         if not importlib.util.find_spec("mcp"):
             raise ImportError("it needs the MCP SDK; install it with `pip install '.[mcp]'`")
         if bool(command) == bool(url) or isinstance(command, str):
             raise ValueError("give either `command`, as a list of words, or `url`")
-        self._command, self._url, self._environment, self._timeout = command, url, environment, timeout
-        self._inspect, self._hidden = inspect, {*hidden, *filter(None, [inspect])}
+        if not isinstance(replay_safe, bool):
+            raise TypeError("`replay_safe` must be true or false")
+        variables = {name: str(value) for name, value in (environment or {}).items()}
+        self._mcp_server = Server([str(word) for word in command], url or None, variables, timeout)
+        self._inspect = inspect
+        self._hidden = {*hidden, *filter(None, [inspect])}
+        self.can_pause = self.can_pause and replay_safe
 
     def prepare(self, task: dict[str, Any]) -> list[Call]:
         """Calls that set the server up for the task, unseen by the agent."""
@@ -46,76 +55,31 @@ class McpEnv(Env):
 
     @functools.cached_property
     def _tools(self) -> tuple[Tool, ...]:
-        with contextlib.closing(_Connection(self)) as connection:
+        with contextlib.closing(Connection(self._mcp_server)) as connection:
             offered = connection.tools()
         if missing := self._hidden - {tool.name for tool in offered}:
             raise ValueError(f"the server has no tool named {min(missing)}")
         return tuple(tool for tool in offered if tool.name not in self._hidden)
 
 
-class _Connection:
-    """The SDK is asynchronous, so it runs on a thread of its own."""
-
-    def __init__(self, env: McpEnv) -> None:
-        import mcp
-        from anyio.from_thread import start_blocking_portal
-
-        with contextlib.ExitStack() as stack:
-            server: Any = env._url
-            errors: Any = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
-            if server is None:
-                (program, *words), variables = map(str, env._command), dict(env._environment or {})
-                parameters = mcp.StdioServerParameters(command=program, args=words, env=variables)
-                server = mcp.stdio_client(parameters, errors)
-            self._portal = stack.enter_context(start_blocking_portal())
-            client = mcp.Client(server, read_timeout_seconds=env._timeout)
-            try:
-                self._client = stack.enter_context(self._portal.wrap_async_context_manager(client))
-            except Exception as error:
-                cause: BaseException = error
-                while isinstance(cause, BaseExceptionGroup):
-                    cause = cause.exceptions[0]
-                name = env._url or " ".join(map(str, env._command))
-                errors.seek(0)
-                reason = errors.read().strip().rpartition("\n")[2] or cause
-                raise ConnectionError(f"the MCP server `{name}` does not answer: {reason}") from error
-            self.close = stack.pop_all().close
-
-    def tools(self) -> list[Tool]:
-        pages = [self._portal.call(self._client.list_tools)]
-        while cursor := pages[-1].next_cursor:
-            pages.append(self._portal.call(functools.partial(self._client.list_tools, cursor=cursor)))
-        declared = (tool.model_dump(by_alias=True, exclude_none=True) for page in pages for tool in page.tools)
-        return [Tool.from_mcp(tool | {"inputSchema": plain_schema(tool["inputSchema"])}) for tool in declared]
-
-    def call(self, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        from mcp import MCPError
-        from mcp.types import INVALID_PARAMS
-
-        try:
-            result = self._portal.call(self._client.call_tool, name, dict(arguments))
-            text = "\n".join(getattr(part, "text", f"[{part.type} not shown]") for part in result.content)
-            if not result.content and result.structured_content is not None:
-                text = json.dumps(result.structured_content, ensure_ascii=False)
-            failed = bool(result.is_error)
-        except MCPError as error:
-            if error.code != INVALID_PARAMS:
-                raise
-            text, failed = error.message, True
-        return {"name": name, "arguments": dict(arguments), "result": text, "failed": failed}
-
-
 class _Session:
-    """MCP has no snapshots. So a snapshot is the calls so far, and a new server is taken through them again."""
+    """One episode. MCP has no snapshots, so a snapshot is the calls so far, and a new server is taken through them.
+
+    A call that raises `ServiceLost` may be made again. If the first attempt may have reached the server, the session
+    is over, and every later attempt raises the same error without sending anything.
+    """
 
     def __init__(self, env: McpEnv, preparation: list[Call]) -> None:
         self.tools = env._tools
-        self._env, self._preparation = env, preparation
+        self._env = env
+        self._preparation = preparation
         self._state: Snapshot = {"calls": [], "reply": "", "server": None}
-        self._connection: _Connection | None = None
+        self._connection: Connection | None = None
+        self._prepared = False
+        self._failure: Exception | None = None
 
     def call(self, call: Call) -> str:
-        made = self._server().call(call.name, call.arguments)
+        made = self._send(call)
         self._state["calls"].append(made)
         self._state["server"] = None
         if made["failed"]:
@@ -126,29 +90,57 @@ class _Session:
         self._state["reply"] = reply
 
     def snapshot(self) -> Snapshot:
-        if self._env._inspect and self._state["server"] is None:
-            self._state["server"] = _succeeded(self._server().call(self._env._inspect, {}))
+        # A failed episode is not verified, and its server is gone.
+        failed = self._failure is not None and not isinstance(self._failure, ServiceLost)
+        if self._env._inspect and self._state["server"] is None and not failed:
+            self._state["server"] = _succeeded(self._send(Call(self._env._inspect)))
         return copy.deepcopy(self._state)
 
     def restore(self, snapshot: Snapshot) -> None:
         self.close()
         self._state = copy.deepcopy(snapshot)
+        self._prepared = bool(self._env._mcp_server.url and self._state["calls"])
 
     def close(self) -> None:
-        connection, self._connection = self._connection, None
+        connection = self._connection
+        self._connection = None
+        if not self._env._mcp_server.url:
+            self._prepared = False
         if connection:
             connection.close()
 
-    def _server(self) -> _Connection:
+    def _send(self, call: Call) -> dict[str, Any]:
+        if self._failure:
+            raise self._failure
         if self._connection is None:
-            self._connection = server = _Connection(self._env)
-            # A shared server has had these calls already.
-            past = [] if self._env._url else self._state["calls"]
-            for call in self._preparation if past or not self._state["calls"] else ():
-                _succeeded(server.call(call.name, call.arguments))
-            if changed := [made for made in past if server.call(made["name"], made["arguments"]) != made]:
-                raise RuntimeError(f"{changed[0]['name']} gave another result when the paused episode was replayed")
-        return self._connection
+            self._connection = Connection(self._env._mcp_server)
+        try:
+            if not self._prepared:
+                self._prepare(self._connection)
+            return self._connection.call(call)
+        except NotDelivered:
+            self.close()
+            raise
+        except BaseException as error:
+            # What is no Exception, such as a time limit's signal, is for the caller alone.
+            self._failure = error if isinstance(error, Exception) else RuntimeError(f"{call.name} was interrupted")
+            raise
+
+    def _prepare(self, connection: Connection) -> None:
+        """Bring a new server to where the episode stands."""
+        past = self._state["calls"]
+        if past and not self._env.can_pause:
+            raise ServiceLost("the paused episode's MCP server is gone, and its calls are not `replay_safe`")
+        for call in self._preparation:
+            try:
+                _succeeded(connection.call(call))
+            except (NotDelivered, TimeoutError, ConnectionError) as error:
+                # The agent has had no part in this, and the calls before this one must not be made again.
+                raise ServiceLost(f"while it was being prepared, {error}") from None
+        for made in past:
+            if connection.call(Call(made["name"], made["arguments"])) != made:
+                raise RuntimeError(f"{made['name']} gave another result when the paused episode was replayed")
+        self._prepared = True
 
 
 def _succeeded(made: dict[str, Any]) -> str:

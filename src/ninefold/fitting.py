@@ -63,7 +63,7 @@ class Fitting:
         self._codec = base.codec
         self._window = window
         self._training = training
-        self._demonstrator = Demonstrator(base.codec, window)
+        self._demonstrator = Demonstrator(base.codec, window, recorded=True)
         self._harnesses = rotation.examples()
         self._effort = max(config.efforts.values(), key=len)
         # A model that nothing has taught to think does its working in the reply.

@@ -229,7 +229,7 @@ def _corpus(
     config: Config, sources: Iterable[Sources], conversations: Iterable[Conversation], rotation: Rotation
 ) -> Iterator[Segment]:
     efforts, rng = list(config.efforts.values()), seeds.stream(config.seed, "tokenizer")
-    demonstrator = Demonstrator(byte_codec(), _UNLIMITED)
+    demonstrator = Demonstrator(byte_codec(), _UNLIMITED, recorded=True)
     for tasks, shown in sources:
         episodes = demonstrator.stream(shown, draw_briefs(shown, rotation, efforts, rng))
         slow = any(family.slow for family in tasks.families.values())
