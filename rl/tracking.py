@@ -4,8 +4,10 @@ import contextlib
 import json
 import logging
 import os
+import secrets
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +19,7 @@ from tqdm import tqdm
 from ninefold import seeds
 from ninefold.errors import first_line
 from ninefold.harnesses.tokens.codec import Codec
+from ninefold.redaction import redacted
 from ninefold.rl.disk import write_atomically
 from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.records import record
@@ -25,6 +28,8 @@ from ninefold.settings import setting
 
 METRICS = "metrics.jsonl"
 FORMAT = 1
+RESULTS = "results"
+"""The stage that stands for the whole run. It is the one that WANDB_RUN_ID or a sweep agent names."""
 _SHOWN = ("loss", "reward", "score", "tokens", "kl")
 _TABLE_COLUMNS = ["step", "domain", "effort", "harness", "score", "tokens", "stop", "text"]
 _SAMPLES_PER_DOMAIN = 2
@@ -36,7 +41,8 @@ _log = logging.getLogger(__name__)
 class WandbConfig:
     mode: str = setting("auto", among=("auto", "online", "offline", "disabled"))
     """`auto` follows WANDB_MODE; without it, online if there is a login and offline if not."""
-    project: str = "ninefold"
+    project: str | None = None
+    """By default WANDB_PROJECT, or else `ninefold`."""
     entity: str | None = None
 
 
@@ -107,42 +113,86 @@ class Tracker:
 
     @contextlib.contextmanager
     def stage(self, name: str, folder: Path | None = None) -> Iterator[StageLog]:
-        run, status = _Run(lambda: self._start(name)), 1
+        run, status = _Run(lambda: self._start(name, folder)), 1
         log = StageLog(name, run, self._run_dir / METRICS, folder and folder / METRICS, self._codec)
         try:
             yield log
             if rows := [[sample[column] for column in _TABLE_COLUMNS] for sample in log.samples]:
-                run.do(lambda run: run.log({"trajectories": _wandb().Table(list(_TABLE_COLUMNS), rows)}))
+                run.do(lambda run: run.log({"trajectories": _wandb().Table(list(_TABLE_COLUMNS), redacted(rows))}))
             status = 0
         finally:
             run.do(lambda run: run.finish(status))
+
+    def results(self, rows: Sequence[Mapping[str, Any]], *, changed: bool) -> None:
+        """Log the rows of `results.json`. A sweep waits for them even if they are the same as before."""
+        metrics = {}
+        scores = defaultdict(list)
+        for row in rows:
+            name = "{model}/{domain}/{effort}/{harness}".format(**row)
+            metrics |= {f"{name}/{key}": row[key] for key in ("score", "tokens")}
+            if row["harness"] == "seen":
+                scores[row["model"]].append(row["score"])
+        # A sweep optimises one number.
+        metrics |= {f"{model}/score": fmean(own) for model, own in scores.items()}
+        if changed:
+            with self.stage(RESULTS) as log:
+                log.step(0, metrics)
+        elif os.environ.get("WANDB_RUN_ID"):
+            run = _Run(lambda: self._start(RESULTS, None))
+            run.do(lambda run: run.log({"step": 0, **metrics}))
+            run.do(lambda run: run.finish())
 
     def rebuild(self, stages: Iterable[Path]) -> None:
         """The run's file has also had steps that were taken again, and stages that were replaced."""
         files = [folder / METRICS for folder in stages]
         write_atomically(self._run_dir / METRICS, "".join(file.read_text() for file in files if file.exists()))
 
-    def _start(self, name: str) -> Any:
+    def _start(self, name: str, folder: Path | None) -> Any:
         wandb, mode = _wandb(), self._config.mode
         if mode == "auto":
             mode = os.environ.get("WANDB_MODE") or ("online" if wandb.login(prompt=False, verify=False) else "offline")
         # The system monitor knows a cloud metadata address, and a run contacts only what the user configured.
         settings = wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True)
-        with _STARTING:
-            run = wandb.init(
-                project=self._config.project,
-                entity=self._config.entity,
-                group=f"{self._run_dir.name}-{seeds.derive(str(self._run_dir.resolve())) % 16**6:06x}",
-                name=name,
-                job_type=name.partition("-")[0],
-                config=self._settings,
-                dir=self._run_dir,
-                mode=mode,
-                reinit="create_new",
-                settings=settings,
-            )
+        options = self._labels(name, folder) | {"config": redacted(self._settings), "mode": mode, "settings": settings}
+        with _STARTING, contextlib.ExitStack() as stack:
+            if name != RESULTS:
+                if os.environ.get("WANDB_SWEEP_ID"):
+                    stack.enter_context(_outside_the_sweep(wandb))
+                options["id"] = secrets.token_hex(6)
+                options["resume"] = "never" if os.environ.get("WANDB_RESUME") else None
+            run = wandb.init(reinit="create_new", **options)
         run.define_metric("*", step_metric="step")
         return run
+
+    def _labels(self, stage: str, folder: Path | None) -> dict[str, Any]:
+        """Where a stage's run goes and what it is called. wandb reads its other variables itself."""
+        given = os.environ.get
+        place = str(self._run_dir.resolve()) + given("WANDB_RUN_ID", "")
+        version = _tag(place, json.dumps(redacted(self._settings), default=str), folder.name if folder else "")
+        return {
+            "project": self._config.project or given("WANDB_PROJECT") or "ninefold",
+            "entity": self._config.entity,
+            "group": given("WANDB_RUN_GROUP") or f"{self._run_dir.name}-{_tag(place)}",
+            "name": f"{given('WANDB_NAME') or self._run_dir.name}/{stage}-{version}",
+            "job_type": given("WANDB_JOB_TYPE") or stage.partition("-")[0],
+            "dir": given("WANDB_DIR") or self._run_dir,
+        }
+
+
+def _tag(*parts: str) -> str:
+    return f"{seeds.derive(*parts) % 16**6:06x}"
+
+
+@contextlib.contextmanager
+def _outside_the_sweep(wandb: Any) -> Iterator[None]:
+    """In a sweep wandb ignores the id that it is given, and would count every stage as a trial."""
+    session = wandb.setup().settings
+    sweep = session.sweep_id
+    session.sweep_id = None
+    try:
+        yield
+    finally:
+        session.sweep_id = sweep
 
 
 def _wandb() -> Any:

@@ -18,17 +18,20 @@ from ninefold.harnesses.tokens.segments import Segment
 from ninefold.harnesses.tokens.transcript import Transcriber
 from ninefold.rl.chat.types import Ask, Chat, ChatConfig
 from ninefold.rl.resuming import Batches
-from ninefold.rl.rewards import judged, over_budget
+from ninefold.rl.rewards import judged, over_budget, passed
 from ninefold.rl.rollout.engine import Completion
 from ninefold.rl.rollout.episode import Episode
+from ninefold.rl.rollout.failures import Failures
 from ninefold.rl.rollout.records import SAMPLES, read_rollouts, record, write_lines
 from ninefold.rl.rollout.types import Rollout, Stop
+from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.stages.workbench import Workbench
 from ninefold.settings import setting
 
 _FILE = "trajectories.jsonl"
 _AT_ONCE = 64
 _SAMPLES = 8
+_UNANSWERED = "it did not answer, or its turn was cut off"
 _log = logging.getLogger(__name__)
 
 
@@ -50,10 +53,12 @@ def run_teacher(bench: Workbench, config: TeacherConfig, chat: Chat, domain: str
         bench.rollout((domain, next(efforts)), task, bench.rotation.draw(rng), group, rng.getrandbits(63))
         for group, task in enumerate(tasks)
     ]
-    tried = Batches(folder, _AT_ONCE).play(tried, functools.partial(_play, bench, config, chat))
-    kept = [r for r in judged(tried) if r.verdict and r.verdict.passed and not over_budget(r)]
+    failures = Failures(RolloutConfig.max_lost)
+    tried = Batches(folder, _AT_ONCE).play(tried, functools.partial(_play, bench, config, chat, failures))
+    kept = list(filter(passed, tried))
     counts = {"tried": len(tried), "kept": len(kept), "too_long": sum(map(over_budget, tried))}
-    counts["unanswered_or_crashed"] = sum(rollout.stop is Stop.CRASHED for rollout in tried)
+    counts["unanswered_or_crashed"] = sum(rollout.crashed for rollout in tried)
+    counts["lost"] = sum(rollout.lost for rollout in tried)
     _log.log(logging.INFO if kept else logging.WARNING, "The teacher's %s episodes: %s", domain, json.dumps(counts))
     write_lines(folder / _FILE, (rollout.to_dict() for rollout in kept))
     write_lines(folder / SAMPLES, (record(rollout, bench.codec) for rollout in (kept or judged(tried))[:_SAMPLES]))
@@ -63,7 +68,9 @@ def read_episodes(folder: Path) -> list[list[Segment]]:
     return [rollout.segments for rollout in read_rollouts(folder / _FILE)]
 
 
-def _play(bench: Workbench, config: TeacherConfig, chat: Chat, rollouts: Sequence[Rollout]) -> list[Rollout]:
+def _play(
+    bench: Workbench, config: TeacherConfig, chat: Chat, failures: Failures, rollouts: Sequence[Rollout]
+) -> list[Rollout]:
     codec = Transcriber(bench.codec)
     with contextlib.ExitStack() as stack:
         episodes = []
@@ -72,8 +79,9 @@ def _play(bench: Workbench, config: TeacherConfig, chat: Chat, rollouts: Sequenc
             # An outage leaves no sandbox open, and nothing of this batch is saved.
             stack.callback(episodes[-1].close)
         _converse(config, chat, codec, episodes)
+    failures.review([rollout for rollout in rollouts if rollout.crash != _UNANSWERED])
     if all(rollout.stop is Stop.CRASHED for rollout in rollouts):
-        raise RunError(f"the teacher finished no episode of a batch: {rollouts[0].crash or 'it did not answer'}")
+        raise RunError(f"the teacher finished no episode of a batch: {rollouts[0].crash}")
     return list(rollouts)
 
 
@@ -86,7 +94,7 @@ def _converse(config: TeacherConfig, chat: Chat, codec: Transcriber, episodes: S
         ]
         for episode, reply in zip(live, chat.answer(asks), strict=True):
             if reply is None:
-                episode.rollout.stop = Stop.CRASHED
+                episode.rollout.fail(_UNANSWERED)
             else:
                 given, trained = codec.shown_turn(reply)
                 episode.segment.add(given)

@@ -1,6 +1,8 @@
 """The command line."""
 
+import argparse
 import contextlib
+import io
 import json
 import logging
 import os
@@ -13,13 +15,15 @@ from typing import Any, NoReturn
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from ninefold.composing import as_object, input_errors, register
+from ninefold.composing import as_object, input_errors, register, remember_secrets
 from ninefold.errors import InputError, RunError, ServiceLost
 from ninefold.interrupts import Interrupted
 from ninefold.redacted_output import redacted_errors, redacted_logs
+from ninefold.redaction import redacted, redacted_listing
 from ninefold.targets import search_in
 
 USAGE = {
@@ -32,6 +36,8 @@ USAGE = {
     "prune": "run_dir=DIR\n      Free the disk space that a run can safely lose.",
     "synthesize": "corpus=DIR model=ID out=FILE\n      Write new tasks from documents. The same command resumes.",
 }
+# Hydra writes a sweep's whole config here, secrets and all, and has no setting to stop it.
+_SWEEP_RECORD = "multirun.yaml"
 _ABOUT_A_FILE = re.compile(
     r"file|sandbox\..*|data\.(columns.*|encoding|decimal_mark|skip_bad_rows|ignore_columns|first_choice|answer_lists)"
 )
@@ -109,10 +115,12 @@ def _launch(name: str, root: str, schema: type, action: Callable[[Any], None]) -
     sys.argv[1:] = register(root, schema, sys.argv[1:], f"usage: ninefold {name} {USAGE[name]}")
     # Otherwise Hydra prints the error its own way and exits with 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    entry_point = hydra.main(config_path="pkg://ninefold.configs", config_name=root, version_base="1.3")
 
-    @hydra.main(config_path="pkg://ninefold.configs", config_name=root, version_base="1.3")
     @_plain_errors()  # Hydra would add a line of its own to an error that passed through it.
     def job(composed: DictConfig) -> None:
+        if HydraConfig.get().mode is RunMode.MULTIRUN:
+            Path(HydraConfig.get().sweep.dir, _SWEEP_RECORD).unlink(missing_ok=True)
         config = as_object(schema, composed)
         for source in HydraConfig.get().runtime.config_sources:
             if source.schema == "file":
@@ -121,7 +129,44 @@ def _launch(name: str, root: str, schema: type, action: Callable[[Any], None]) -
             config.run_dir = str(Path(config.run_dir, _sweep_folder()))
         action(config)
 
-    job()
+    flags, overrides = _hydra_flags()
+    if flags.cfg or flags.info or flags.help or flags.hydra_help:
+        _print_listing(entry_point, overrides)
+        return
+    try:
+        entry_point(job)()
+    finally:
+        if flags.multirun:
+            # The sweep may have failed before its first job.
+            Path("runs", _SWEEP_RECORD).unlink(missing_ok=True)
+
+
+def _hydra_flags() -> tuple[argparse.Namespace, list[str]]:
+    """Those that change what Hydra does with the config, and the rest of the command line."""
+    parser = argparse.ArgumentParser("ninefold", add_help=False)
+    for names in (("--help", "-h"), ("--hydra-help",), ("--resolve",), ("--multirun", "-m")):
+        parser.add_argument(*names, action="store_true")
+    for names in (("--cfg", "-c"), ("--package", "-p"), ("--info", "-i")):
+        parser.add_argument(*names, nargs="?", const="all")
+    # Declared so that `-cd` is not read as `-c d`.
+    parser.add_argument("--config-dir", "-cd")
+    flags, rest = parser.parse_known_args(sys.argv[1:])
+    return flags, rest + (["--config-dir", flags.config_dir] if flags.config_dir else [])
+
+
+def _print_listing(entry_point: Callable[..., Any], overrides: list[str]) -> None:
+    """What Hydra prints for `--cfg job` and the like, without secrets. The config is composed first to learn them."""
+    words = sys.argv[1:]
+    sys.argv[1:] = overrides
+    with contextlib.suppress(HydraException):
+        entry_point(remember_secrets)()
+    sys.argv[1:] = words
+    listing = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(listing):
+            entry_point(remember_secrets)()
+    finally:
+        print(redacted_listing(listing.getvalue()), end="")
 
 
 def _sweep_folder() -> str:
@@ -132,7 +177,9 @@ def _sweep_folder() -> str:
     if all(override.key_or_group != "run_dir" for override in given):
         swept -= {"seed", "name"}
     chosen = [word for word in HydraConfig.get().overrides.task if word.lstrip("+").partition("=")[0] in swept]
-    return re.sub(r"[^\w.,-]", "-", "_".join(chosen))
+    # A secret cannot name a folder, so the job's number does.
+    names = [word if redacted(word) == word else f"job-{HydraConfig.get().job.num}" for word in chosen]
+    return re.sub(r"[^\w.,-]", "-", "_".join(names))
 
 
 def _refuse(message: str, status: int = 2) -> NoReturn:

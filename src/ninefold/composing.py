@@ -1,6 +1,7 @@
 """Hydra, for the command line and for the Python API: from overrides to a config, and its errors made plain."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Quote, QuotedString, Transformer
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -22,6 +23,8 @@ from ninefold import redaction
 from ninefold.errors import InputError, first_line
 from ninefold.redaction import Leaf
 from ninefold.targets import search_in
+
+_log = logging.getLogger(__name__)
 
 
 def compose(root: str, schema: type, overrides: Sequence[str], config_dir: str | Path | None = None) -> Any:
@@ -47,6 +50,7 @@ def register(root: str, schema: type, words: Sequence[str], usage: str = "") -> 
     """
     entries, words = OmegaConf.create(), list(map(_quoted, words))
     for index, word in enumerate(words):
+        _remember_override(word)
         if match := re.match(r"\+\+?(domains\.[^=]+)=(\{?)", word):
             OmegaConf.update(entries, match[1] if match[2] else match[1].rpartition(".")[0], {})
             # The entry now has defaults, which a single + would refuse to replace.
@@ -77,9 +81,29 @@ def _quoted(word: str) -> str:
     return parts[1] + QuotedString(parts[2], Quote.single).with_quotes() if path else word
 
 
+def _remember_override(word: str) -> None:
+    with contextlib.suppress(HydraException):
+        override = OverridesParser.create().parse_override(word)
+        key = override.key_or_group
+        if override.is_choice_sweep():
+            values = list(override.sweep_iterator(Transformer.encode))
+            # Each job's overrides are written anew.
+            for text, value in zip(override.sweep_string_iterator(), values, strict=True):
+                redaction.remember_override(key, text, value)
+            redaction.remember_override(key, word.partition("=")[2], values)
+        else:
+            redaction.remember_override(key, word.partition("=")[2], override.value())
+
+
+def remember_secrets(composed: DictConfig) -> list[str]:
+    """Tell `redacted` of a config's secrets, and return their keys."""
+    return redaction.remember(list(_traced_leaves(composed)))
+
+
 def as_object(schema: type, composed: DictConfig) -> Any:
     """Merging again catches keys that were forced in with `+`."""
-    redaction.remember(list(_traced_leaves(composed)))
+    if keys := remember_secrets(composed):
+        _log.info("Taken as secrets, which are not recorded and redo nothing when changed: %s", ", ".join(keys))
     return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), OmegaConf.to_container(composed)))
 
 
@@ -121,7 +145,8 @@ def input_errors() -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise InputError(_explain(error)) from error
+        # Hydra's own error may quote an override whole.
+        raise InputError(_explain(error)) from None
 
 
 def _explain(error: BaseException) -> str:
@@ -133,6 +158,9 @@ def _explain(error: BaseException) -> str:
             return f"{cause.full_key}: {'no such key' if unknown else first_line(cause)}"
         cause = cause.__cause__ or cause.__context__
     if override := getattr(error, "override", None):
-        return f"cannot read {override!r}; write key=value, and quote an odd value twice: \"key='a (b)'\""
+        # A value that cannot be read cannot be searched for secrets either.
+        key, equals, _ = override.partition("=")
+        shown = f"{key}=..." if equals else override
+        return f"cannot read {shown!r}; write key=value, and quote an odd value twice: \"key='a (b)'\""
     options = getattr(error, "options", None)
     return f"{first_line(error)}; choose from {', '.join(options)}" if options else str(error)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
-HIDDEN = "***"
+HIDDEN = "<secret>"
 _USERS_KEY = re.compile(r"(^|\.)(envs|harness\.modules)\.")
 _ADDRESS_KEY = re.compile(r"(^|\.)((judge|teacher|sandbox)\.url|vllm\.urls|ray\.address)$")
 _SERVERS_VARIABLE = re.compile(r"(^|\.)envs\..+\.environment\.[^.]+$")
@@ -46,6 +46,22 @@ def redacted(value: Any) -> Any:
     return _redacted(value, "")
 
 
+def redacted_listing(text: str) -> str:
+    """`redacted`, for a config that has been printed as YAML. A short secret is known there by the key before it."""
+    for (name, secret), shown in list(_by_key.items()):
+        before = rf"(?<![\w-]){re.escape(name)}:\s+(?:(?:- .*\s+)*- )?['\"]?"
+        text = _replaced_in_yaml(text, before, secret, "['\"]?$", shown)
+    for secret in sorted(_in_text, key=len, reverse=True):
+        text = _replaced_in_yaml(text, "", secret, "", _in_text[secret])
+    return text
+
+
+def _replaced_in_yaml(text: str, before: str, secret: str, after: str, shown: str) -> str:
+    """YAML may fold a value at any space, and doubles its quotes. `before` and `after` are patterns."""
+    value = r"\s+".join(map(re.escape, secret.split())).replace("'", "''?")
+    return re.sub(f"(?m)({before}){value}(?={after})", lambda match: match[1] + shown, text)
+
+
 def remember(leaves: Sequence[Leaf]) -> list[str]:
     """Learn a config's secrets, and those in the environment. Returns the config keys that hold one."""
     for name, value in os.environ.items():
@@ -67,6 +83,12 @@ def remember(leaves: Sequence[Leaf]) -> list[str]:
         if shown == HIDDEN and text.startswith(("Bearer ", "Basic ")):
             _remember_text(text.partition(" ")[2], HIDDEN)
     return list(dict.fromkeys(holders))
+
+
+def remember_override(key: str, text: str, value: Any) -> None:
+    """Learn the secrets of `key=text` on a command line, which an error may quote before there is any config."""
+    if remember(list(leaves_of(value, key))):
+        _in_text[f"{key}={text}"] = f"{key}={HIDDEN}"
 
 
 def remember_variable(name: str) -> None:
@@ -129,7 +151,8 @@ def _without_variables(leaf: Leaf, settings: Sequence[str]) -> str:
 
 
 def _without_literals(key: str, text: str) -> str:
-    if _USERS_KEY.search(key) and "${oc.env:" not in text:
+    # Elsewhere a name like `judge.api_key` is a mistake, which an error would quote.
+    if (_USERS_KEY.search(key) or _SECRET_NAME.search(_last(key))) and "${oc.env:" not in text:
         unclear = _SERVERS_VARIABLE.search(key) and not _is_plain(key, text)
         if unclear or _is_named_secret(_last(key), text):
             return HIDDEN
@@ -156,8 +179,9 @@ def _remember_text(secret: str, shown: str) -> None:
     """A short value, a word or a number may be in a text by chance, so it is left there."""
     secret = secret.strip()
     if len(secret) > 6 and not _NUMBER_OR_WORD.fullmatch(secret):
-        spellings = secret, quote(secret, safe=""), quote_plus(secret), json.dumps(secret)[1:-1], repr(secret)[1:-1]
-        _in_text.update(dict.fromkeys(spellings, shown))
+        _in_text.update(dict.fromkeys((secret, quote(secret, safe=""), quote_plus(secret)), shown))
+        for escaped in (repr, json.dumps):
+            _in_text[escaped(secret)[1:-1]] = escaped(shown)[1:-1]
 
 
 def _is_named_secret(name: str, value: str) -> bool:

@@ -1,45 +1,18 @@
 import json
-import struct
 
 import pytest
-from wandb.proto.wandb_internal_pb2 import Record
 
 from support.files import read_jsonl
+from support.wandb_files import offline_runs
 
-BLOCK_BYTES, HEADER_BYTES = 32768, 7
 EXPERTS = [f"{domain}-{effort}" for domain in ("general", "agents", "coding") for effort in ("max", "high", "low")]
 OF_ROLLOUTS = {"reward", "score", "tokens", "over_budget", "groups_all_equal", "groups_all_over_budget"}
-
-
-def records(path):
-    """A .wandb file is a LevelDB log: records cut into chunks that never cross a block."""
-    data, position, pending = path.read_bytes(), HEADER_BYTES, b""
-    while position + HEADER_BYTES <= len(data):
-        if (left := BLOCK_BYTES - position % BLOCK_BYTES) < HEADER_BYTES:
-            position += left
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, position)
-        position += HEADER_BYTES + length
-        pending += data[position - length : position]
-        if kind in (1, 4):
-            yield Record.FromString(pending)
-            pending = b""
 
 
 @pytest.fixture(scope="module")
 def runs(smoke):
     """By stage: its run record, its history and its folder."""
-    found = {}
-    for path in smoke[0].glob("wandb/offline-run-*/*.wandb"):
-        every = list(records(path))
-        run = next(record.run for record in every if record.HasField("run"))
-        history = [
-            {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
-            for record in every
-            if record.HasField("history")
-        ]
-        found[run.display_name] = run, history, path.parent
-    return found
+    return {stage: rest for stage, *rest in offline_runs(smoke[0])}
 
 
 def keys(runs, stage):
