@@ -70,7 +70,7 @@ def run(shells: Shells, program: str, prefer_cpython: bool, files: Mapping[str, 
             if (missing := shells.missing()) and _beyond_embedded(str(failure), program):
                 raise Unjudgeable(f"the embedded interpreter cannot run this ({failure}), and {missing}") from None
             if missing:
-                raise
+                raise Failed(f"{failure} (in the embedded interpreter, as there is no shell)") from None
     return reported(shells.run("python main.py", LIMITS, files or {"main.py": program})[0])
 
 
@@ -107,7 +107,7 @@ class _Floats(ast.NodeTransformer):
 
 
 def _beyond_embedded(error: str, program: str) -> bool:
-    """Whether CPython might not have raised this. In doubt it is, so that nothing right is marked wrong."""
+    """Whether the error is for want of a feature that CPython has, and not an ordinary slip."""
     kind, _, message = error.partition(": ")
     quoted = (re.findall(r"'([\w.]+)'", message) or [""])[0]
     if kind == "SyntaxError":
@@ -121,5 +121,8 @@ def _beyond_embedded(error: str, program: str) -> bool:
         return hasattr(builtins, quoted)
     if kind == "ModuleNotFoundError":
         return quoted.partition(".")[0] in sys.stdlib_module_names
-    unimplemented = re.search("not (yet )?(supported|implemented)(?! between)|keyword|not callable", message)
-    return kind in ("NotImplementedError", "ImportError", "AttributeError", "RecursionError") or bool(unimplemented)
+    if kind == "AttributeError" and (lacking := re.match(r"'(\w+)' object has no attribute '(\w+)'", message)):
+        # A module's attributes cannot be looked up without importing it.
+        return lacking[1] == "module" or hasattr(getattr(builtins, lacking[1], None), lacking[2])
+    unimplemented = re.search("not (yet )?(supported|implemented)(?! between)|keyword", message)
+    return kind in ("NotImplementedError", "ImportError", "AttributeError") or bool(unimplemented)

@@ -14,7 +14,7 @@ from ninefold.envs.coding import calls, replies, steps
 from ninefold.envs.coding.packing import PACKING
 from ninefold.envs.general.reasoning import AnswerSheet
 from ninefold.envs.sandboxes.shells import Shells
-from ninefold.envs.types import Answer, Snapshot, Solution, Task, Unjudgeable, Verdict
+from ninefold.envs.types import Answer, Snapshot, Solution, Task, Verdict
 
 _FUTURE = re.compile(r"^from __future__ .*\n", re.MULTILINE)
 _NEEDS_THE_OBJECTS = (
@@ -66,6 +66,8 @@ class Functions:
         return completion_task(name, stub, body, tests, key=wanted, level=level)
 
     def open(self, task: Task) -> AnswerSheet:
+        # So that workers are told whether the run began with a shell.
+        self._shells.missing()
         return AnswerSheet()
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
@@ -92,7 +94,7 @@ class Functions:
             calls.run(self._shells, replay, with_sets)
         except calls.Failed:
             if calls.builds_sets(source) and (missing := self._shells.missing()):
-                raise Unjudgeable(f"the result may depend on the order of a set, and {missing}") from None
+                return Verdict(0.0, f"a test fails, perhaps for the order of a set, and {missing}")
             is_reference = reply == replies.fenced(task.data["solution"])
             return Verdict(0.0, _NEEDS_THE_OBJECTS if is_reference else "a test fails")
         return Verdict(1.0, "the tests pass")

@@ -81,10 +81,8 @@ class Programs:
         raise InputError("data.coding: program tasks are not generated, so name a file of them")
 
     def open(self, task: Task) -> AnswerSheet:
-        """Raises InputError where there is no shell, since no reply could be judged."""
-        missing = self._shells.missing()
-        if missing:
-            raise InputError(missing)
+        """Raises SandboxMissing where there is no shell, since no reply could be judged."""
+        self._shells.require()
         return AnswerSheet()
 
     def check_data(self, task: Task) -> None:

@@ -4,10 +4,9 @@ import contextlib
 from collections.abc import Mapping
 
 from ninefold.envs.files import EDIT, MAX_FILE_CHARACTERS, READ, Editor, Files, normal
-from ninefold.envs.sandboxes.base import Result, Sandbox, SandboxError
+from ninefold.envs.sandboxes.base import Sandbox
 from ninefold.envs.types import STRING, Call, Snapshot, Tool, ToolError
 
-_ATTEMPTS = 2
 SHELL = Tool(
     "shell",
     "Run a bash command in /app. Only the files there outlast it, and there is no network.",
@@ -60,26 +59,14 @@ class Terminal(Editor):
     def _shell(self, command: str, timeout: float | None = None) -> str:
         if len(command) > MAX_FILE_CHARACTERS or "\0" in command:
             raise ToolError(f"a command has at most {MAX_FILE_CHARACTERS} characters, and no NUL")
-        before = self._sandbox.snapshot()
-        for _ in range(_ATTEMPTS):
-            try:
-                result = self._exec(command, timeout)
-                break
-            except SandboxError:
-                self._sandbox.restore(before)
-        else:
-            # If another command works, the fault is this one's, and must not excuse the episode from its reward.
-            self._exec("true", None)
-            raise ToolError("the command broke the sandbox, which is now as it was before")
+        self._sandbox.resume()
+        result = self._sandbox.exec(command, timeout)
+        self._rest()
+        if result.limit == "sandbox":
+            raise ToolError("the command broke the sandbox, whose files are now as they were before")
         if result.limit:
             return f"{result.output}[Stopped at the {result.limit} limit. No file was changed.]"
         return result.output + (f"[Exit status {result.status}.]" if result.status else "")
-
-    def _exec(self, command: str, seconds: float | None) -> Result:
-        self._sandbox.resume()
-        result = self._sandbox.exec(command, seconds)
-        self._rest()
-        return result
 
     def _rest(self) -> None:
         # A machine can be saved only while it runs.

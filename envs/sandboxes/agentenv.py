@@ -22,52 +22,62 @@ _UNPACK = f"cd /app && find . -mindepth 1 ! -path ./.ninefold.tar -delete && tar
 
 
 class AgentEnv(Sandbox):
+    """A microVM. One that fails is dropped, and the next command starts another from the latest snapshot.
+
+    So pausing, resuming and saving never raise: the last command could have made any of them fail.
+    """
+
     def __init__(self, limits: Limits, url: str, template: str, lifetime: int) -> None:
         """`lifetime` is how many seconds the server keeps a running machine that hears nothing from us."""
         super().__init__(limits)
+        self._url = url
         # Both addresses are given, or the SDK would turn to E2B's own service.
         self._api: dict[str, Any] = {"api_url": url, "sandbox_url": url, "debug": False}
         self._template, self._lifetime = template, lifetime
         self._saved: str | None = None
         """The machine's latest snapshot on the server."""
+        self._origin: str | None = None
+        """The snapshot that the next machine starts from."""
         self._there: bytes | None = None
         """The workspace as the machine has it, if that is known."""
-        self._start(template)
+        self._machine: e2b.Sandbox | None = self._start(template)
 
     def pause(self) -> None:
-        with _ours():
-            self._machine.pause()
+        if self._machine and not self.paused:
+            with contextlib.suppress(SandboxError), self._dropped_on_failure():
+                self._machine.pause()
         super().pause()
 
     def resume(self) -> None:
-        with _ours():
-            self._machine.connect(timeout=self._lifetime)
+        if self._machine:
+            with contextlib.suppress(SandboxError), self._dropped_on_failure():
+                self._machine.connect(timeout=self._lifetime)
         super().resume()
 
     def fork(self) -> Self:
         twin, was_paused = super().fork(), self.paused
         self.resume()
-        twin._machine, twin._saved = self._forked(), None
+        twin._machine = self._forked()
+        twin._saved = None
+        twin._there = self._there
         if was_paused:
             self.pause()
         return twin
 
     def snapshot(self) -> Snapshot:
-        if not self.paused:
-            with _ours():
+        if self._machine and not self.paused:
+            with contextlib.suppress(SandboxError), _ours():
                 latest = self._machine.create_snapshot().snapshot_id
-            self._forget()
-            self._saved = latest
-        return super().snapshot() | {"machine": self._saved}
+                self._forget()
+                self._saved = self._origin = latest
+        return super().snapshot() | {"machine": self._origin}
 
     def restore(self, snapshot: Snapshot) -> None:
         self._kill()
-        try:
-            self._start(snapshot.get("machine") or self._template)
-        except SandboxError:
-            # The server's snapshot went with the sandbox that made it. The workspace is all here.
-            self._start(self._template)
+        self._origin = snapshot.get("machine")
         super().restore(snapshot)
+        # Now, since the snapshot on the server goes when the sandbox that made it is closed.
+        self._running()
 
     def close(self) -> None:
         self._kill()
@@ -76,11 +86,12 @@ class AgentEnv(Sandbox):
 
     def _run(self, command: str, seconds: float) -> tuple[Result, bytes]:
         limits = self.limits
-        with _ours():
-            self._machine.set_timeout(self._lifetime + math.ceil(seconds))
+        with self._dropped_on_failure():
+            machine = self._running()
+            machine.set_timeout(self._lifetime + math.ceil(seconds))
             if self._there is not self._archive:
-                self._machine.files.write(_PARCEL, self._archive, user="root")
-                self._machine.commands.run(_UNPACK, user="root")
+                machine.files.write(_PARCEL, self._archive, user="root")
+                machine.commands.run(_UNPACK, user="root")
             self._there = None
             confined = (
                 f"prlimit --data={limits.memory_bytes} --fsize={limits.disk_bytes} bash -c {shlex.quote(command)}"
@@ -98,15 +109,30 @@ class AgentEnv(Sandbox):
                 self._there = base64.b64decode(packed.stdout)
         return Result(ended.stdout[: limits.output_bytes], ended.exit_code, limit), self._there or b""
 
+    def _probe(self) -> None:
+        with contextlib.closing(AgentEnv(Limits(), self._url, self._template, self._lifetime)) as new:
+            new._run("true", Limits.seconds)
+        # The server works, so an earlier command may have spoilt the machine that was saved.
+        self._origin = None
+
     def _call(self, command: str, seconds: float) -> e2b.CommandResult:
         try:
-            return self._machine.commands.run(command, user="root", timeout=seconds + _SLACK_SECONDS)
+            return self._running().commands.run(command, user="root", timeout=seconds + _SLACK_SECONDS)
         except e2b.CommandExitException as ended:
             return ended
 
-    def _start(self, template: str) -> None:
+    def _running(self) -> e2b.Sandbox:
+        if not self._machine and self._origin:
+            # The server may no longer have the snapshot. The workspace is all here.
+            with contextlib.suppress(SandboxError):
+                self._machine = self._start(self._origin)
+        if not self._machine:
+            self._machine = self._start(self._template)
+        return self._machine
+
+    def _start(self, template: str) -> e2b.Sandbox:
         with _ours():
-            self._machine = e2b.Sandbox.create(
+            return e2b.Sandbox.create(
                 template,
                 timeout=self._lifetime,
                 metadata={"owner": "ninefold"},
@@ -115,20 +141,31 @@ class AgentEnv(Sandbox):
                 lifecycle={"on_timeout": "kill"},
                 **self._api,
             )
-        self._there = None
 
     def _forked(self) -> e2b.Sandbox:
         """A request can succeed while the fork that it asked for fails."""
         for _ in range(_FORK_ATTEMPTS):
             with _ours():
-                (twin,) = self._machine.fork(timeout=self._lifetime, count=1)
+                (twin,) = self._running().fork(timeout=self._lifetime, count=1)
             if not isinstance(twin, Exception):
                 return twin
         raise SandboxError(f"AgentENV: {twin}")
 
+    @contextlib.contextmanager
+    def _dropped_on_failure(self) -> Iterator[None]:
+        try:
+            with _ours():
+                yield
+        except SandboxError:
+            self._kill()
+            raise
+
     def _kill(self) -> None:
-        with contextlib.suppress(SandboxError), _ours():
-            self._machine.kill()
+        if self._machine:
+            with contextlib.suppress(SandboxError), _ours():
+                self._machine.kill()
+        self._machine = None
+        self._there = None
 
     def _forget(self) -> None:
         if self._saved:
@@ -141,5 +178,7 @@ class AgentEnv(Sandbox):
 def _ours() -> Iterator[None]:
     try:
         yield
+    except SandboxError:
+        raise
     except Exception as error:  # The SDK's errors and its transports' have no common class.
         raise SandboxError(f"AgentENV: {first_line(error)}") from error

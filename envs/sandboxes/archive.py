@@ -47,9 +47,10 @@ def _members(archive: bytes) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
             for member in itertools.islice(tar, len(archive) // tarfile.BLOCKSIZE):
                 if _inside(member.name) and not member.issparse():
                     member.name = str(PurePosixPath(member.name))
-                    member.size = member.size if member.isreg() else 0
-                    yield member, archive[member.offset_data : member.offset_data + member.size]
-    except tarfile.TarError as error:
+                    content = archive[member.offset_data : member.offset_data + member.size] if member.isreg() else b""
+                    member.size = len(content)
+                    yield member, content
+    except (tarfile.TarError, OverflowError, RecursionError) as error:
         raise ValueError(f"the archive is damaged: {error}") from error
 
 

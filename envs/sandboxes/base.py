@@ -1,6 +1,7 @@
 """The sandbox interface, and all that its back ends have in common."""
 
 import base64
+import contextlib
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -9,9 +10,10 @@ from typing import Literal, Self
 
 from ninefold.envs.sandboxes import archive
 from ninefold.envs.types import Snapshot
-from ninefold.errors import ServiceLost
+from ninefold.errors import InputError, ServiceLost
 
-Limit = Literal["time", "memory", "disk", "output"]
+Limit = Literal["time", "memory", "disk", "output", "sandbox"]
+"""`sandbox` is for a command that brings its sandbox down."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class SandboxError(ServiceLost):
     """The sandbox failed, through no fault of the code inside it."""
 
 
+class SandboxMissing(SandboxError, InputError):
+    """No sandbox starts. Before a run that is bad input, and during one it is a lost service."""
+
+
 class Sandbox(ABC):
     """Commands start in `/app`, the workspace. One that breaks a limit leaves the workspace as it was."""
 
@@ -47,11 +53,15 @@ class Sandbox(ABC):
         self._archive = archive.EMPTY
 
     def exec(self, command: str, seconds: float | None = None) -> Result:
-        """`seconds` can only shorten the time limit."""
+        """Run a command. `seconds` can only shorten the time limit.
+
+        Raises SandboxError only if the back end is down, whatever the command and the files are.
+        """
         if self.paused:
             raise SandboxError("the sandbox is paused")
-        most = self.limits.seconds
-        result, workspace = self._run(command, most if seconds is None else min(max(seconds, 0.001), most))
+        is_shorter = seconds is not None and seconds < self.limits.seconds
+        allowed = max(seconds or 0, 0.001) if is_shorter else self.limits.seconds
+        result, workspace = self._run_or_blame(command.encode(errors="replace").decode(), allowed)
         if result.limit is None:
             try:
                 archive.files(workspace)
@@ -65,7 +75,7 @@ class Sandbox(ABC):
 
     def write(self, changes: Mapping[str, str | bytes | None]) -> None:
         """Make every change, or raise ValueError. None deletes a file."""
-        encoded = {path: new.encode() if isinstance(new, str) else new for path, new in changes.items()}
+        encoded = {path: new.encode(errors="replace") if isinstance(new, str) else new for path, new in changes.items()}
         if len(workspace := archive.changed(self._archive, encoded)) > self.limits.disk_bytes:
             raise ValueError(f"a workspace holds at most {self.limits.disk_bytes} bytes")
         self._archive = workspace
@@ -92,9 +102,26 @@ class Sandbox(ABC):
     def close(self) -> None:
         self._archive, self.paused = archive.EMPTY, True
 
+    def _run_or_blame(self, command: str, seconds: float) -> tuple[Result, bytes]:
+        """A lost service excuses an episode from its reward, so a command must not be able to pass for one.
+
+        The command is at fault if it fails again and again while a harmless one, in a new sandbox, works in between.
+        """
+        with contextlib.suppress(SandboxError):
+            return self._run(command, seconds)
+        for _ in range(2):
+            with contextlib.suppress(SandboxError):
+                return self._run(command, seconds)
+            self._probe()
+        return Result("", 1, "sandbox"), self._archive
+
     @abstractmethod
     def _run(self, command: str, seconds: float) -> tuple[Result, bytes]:
-        """The result, and the workspace afterwards."""
+        """The result, and the workspace afterwards. After a SandboxError, it can be called again."""
+
+    @abstractmethod
+    def _probe(self) -> None:
+        """Raises SandboxError unless a harmless command works in a new, empty sandbox."""
 
 
 def files_of(snapshot: Snapshot) -> dict[str, bytes]:

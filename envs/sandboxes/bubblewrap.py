@@ -28,16 +28,23 @@ class Bubblewrap(Sandbox):
         limits = self.limits
         # The script must be able to start tar, however many processes the command has left.
         roomier = replace(limits, processes=limits.processes + _SPARE_PROCESSES)
-        with open(os.memfd_create("workspace"), "w+b") as given:
-            given.write(self._archive)
-            given.seek(0)
-            with jailed(["sh", "-c", _SCRIPT, "sh", command, str(limits.processes)], roomier, given.fileno()) as jail:
-                workspace, output, limit = _watch(jail, limits, seconds)
-                status = 1 if limit else jail.pipes.wait()
+        words = ["sh", "-c", _SCRIPT, "sh", command, str(limits.processes)]
+        try:
+            with open(os.memfd_create("workspace"), "w+b") as given:
+                given.write(self._archive)
+                given.seek(0)
+                with jailed(words, roomier, given.fileno()) as jail:
+                    workspace, output, limit = _watch(jail, limits, seconds)
+                    status = 1 if limit else jail.pipes.wait()
+        except OSError as error:
+            raise SandboxError(f"bwrap: {error.strerror}") from error
         text = output[: limits.output_bytes].decode(errors="replace")
         if not (workspace or limit):
             raise SandboxError(text)
         return Result(text, status, limit), bytes(workspace[1:])
+
+    def _probe(self) -> None:
+        Bubblewrap(Limits())._run("true", Limits.seconds)
 
 
 def _watch(jail: Jailed, limits: Limits, seconds: float) -> tuple[bytearray, bytearray, Limit | None]:
@@ -77,14 +84,15 @@ def _resident(pid: int) -> int:
 
 
 def missing() -> str | None:
-    return (problem := _problem()) and (
+    """Why bubblewrap does not work, if it does not. Only success is remembered, since a failure may pass."""
+    problem = _problem() and _try_python()
+    return problem and (
         f"sandbox: this task needs bubblewrap 0.8 or later, on Linux with user namespaces allowed ({problem}). "
         "Install it with `apt install bubblewrap`, or from conda-forge"
     )
 
 
-@functools.cache
-def _problem() -> str | None:
+def _try_python() -> str | None:
     if sys.platform != "linux":
         return f"this is {sys.platform}"
     try:
@@ -92,3 +100,6 @@ def _problem() -> str | None:
     except SandboxError as error:
         return first_line(error)
     return f"Python does not start in it: {result.output.strip()}" if result.status else None
+
+
+_problem = functools.cache(_try_python)

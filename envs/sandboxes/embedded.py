@@ -1,9 +1,11 @@
 """pydantic-monty: a subset of Python with no shell, which pip installs. It has no way to reach the host."""
 
 import atexit
+import contextlib
 import functools
 import io
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pydantic_monty import (
@@ -13,12 +15,13 @@ from pydantic_monty import (
     Monty,
     MontyCrashedError,
     MontyError,
+    MontySession,
     OSAccess,
     ResourceLimits,
 )
 
 from ninefold.envs.sandboxes import archive
-from ninefold.envs.sandboxes.base import Limit, Limits, Result, Sandbox
+from ninefold.envs.sandboxes.base import Limit, Limits, Result, Sandbox, SandboxError
 from ninefold.errors import first_line
 
 QUICK = Limits(seconds=1.0, memory_bytes=64 << 20)
@@ -41,7 +44,7 @@ class Embedded(Sandbox):
             printed.write(text[: limits.output_bytes + 1 - printed.tell()])
 
         try:
-            with _pool().checkout(limits=_resources(limits, seconds), os_policy={"sleep": "zero"}) as session:
+            with _session(limits, seconds) as session:
                 session.feed_run(files[words[1]].decode(errors="replace"), print_callback=collect, os=disk, cwd="/app")
         except MontyError as error:
             failure = f"{_name(error)}: {first_line(error).removeprefix(f'{_name(error)}: ')}\n"
@@ -57,6 +60,9 @@ class Embedded(Sandbox):
             workspace, limit = self._archive, "disk"
         return Result(printed.getvalue() + failure, int(bool(failure)), limit), workspace
 
+    def _probe(self) -> None:
+        _probe()
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -71,12 +77,31 @@ def apply(source: str, function: str, inputs: tuple[int, ...]) -> Outcome:
     printed = CollectString(QUICK.output_bytes)
     calls = ", ".join(f"{function}({value})" for value in inputs)
     try:
-        with _pool().checkout(limits=_resources(QUICK, QUICK.seconds), os_policy={"sleep": "zero"}) as session:
+        with _session(QUICK, QUICK.seconds) as session:
             session.feed_run(source, print_callback=printed)
             results = session.feed_run(f"[{calls}]", print_callback=printed)
     except MontyError as error:
         return Outcome(error=_name(error))
     return Outcome(tuple(value if type(value) is int and value.bit_length() < 1024 else None for value in results))
+
+
+@contextlib.contextmanager
+def _session(limits: Limits, seconds: float) -> Iterator[MontySession]:
+    """An interpreter. Its crash counts as the code's own MontyError only if harmless code still runs."""
+    try:
+        with _pool().checkout(limits=_resources(limits, seconds), os_policy={"sleep": "zero"}) as session:
+            yield session
+    except (MontyCrashedError, RuntimeError, OSError):
+        _probe()
+        raise
+
+
+def _probe() -> None:
+    try:
+        with _pool().checkout() as session:
+            session.feed_run("1")
+    except (MontyError, RuntimeError, OSError) as error:
+        raise SandboxError(f"the embedded interpreter does not start: {first_line(error)}") from error
 
 
 def _resources(limits: Limits, seconds: float) -> ResourceLimits:

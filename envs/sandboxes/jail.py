@@ -88,8 +88,11 @@ def _bubblewrap(limits: Limits, info: int, gpu: bool) -> list[str]:
     for device in Path("/dev").glob("nvidia*") if gpu else ():
         words += ["--dev-bind", str(device), str(device)]
     words += ["--remount-ro", "/dev", "--dir", "/tmp", "--dir", "/app", "--chdir", "/app"]
+    words += ["--tmpfs", "/opt/bin"]
     for name in ("python", "python3"):
         words += ["--symlink", os.path.realpath(sys.executable), f"/opt/bin/{name}"]
+    # It is first on the path, so code under test could otherwise replace the programs that test it.
+    words += ["--remount-ro", "/opt/bin"]
     if os.geteuid() != 0:
         return words
     # No process limit binds root. So an outer jail shows the same folders, even those under /root, to nobody.

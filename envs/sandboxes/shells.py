@@ -6,9 +6,10 @@ import importlib.util
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ninefold.envs.sandboxes import bubblewrap
-from ninefold.envs.sandboxes.base import Limits, Result, Sandbox, SandboxError
+from ninefold.envs.sandboxes.base import Limits, Result, Sandbox, SandboxError, SandboxMissing
 from ninefold.errors import InputError
 from ninefold.settings import setting
 
@@ -21,14 +22,22 @@ class SandboxConfig:
     lifetime: int = setting(300, least=1)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Shells:
+    """Opens sandboxes of the configured back end."""
+
     config: SandboxConfig
+    expected: bool = False
+    """Whether the run began with a shell. One that then fails to start is down, and nothing stands in for it."""
+    _has_worked = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker learns from its copy what the driver found."""
+        return Shells, (self.config, self.expected or self._has_worked)
 
     def open(self, limits: Limits, files: Mapping[str, str | bytes]) -> Sandbox:
-        """Raises InputError, with what to install, where the back end is missing."""
-        if missing := self.missing():
-            raise InputError(missing)
+        """A new sandbox that holds the files."""
+        self.require()
         config = self.config
         if config.shell == "bubblewrap":
             sandbox: Sandbox = bubblewrap.Bubblewrap(limits)
@@ -41,16 +50,29 @@ class Shells:
             raise
         return sandbox
 
+    def require(self) -> None:
+        """Raises SandboxMissing, with what to install, where there is no shell."""
+        if missing := self.missing():
+            raise SandboxMissing(missing)
+
     def missing(self) -> str | None:
         """Why there is no shell, if there is none. A server that was asked for and does not answer is an error."""
-        if self.config.shell == "bubblewrap":
-            return bubblewrap.missing()
-        _require_agentenv(self.config.url, self.config.template, self.config.lifetime)
+        if self.expected:
+            return None
+        if self.config.shell == "agentenv":
+            _require_agentenv(self.config.url, self.config.template, self.config.lifetime)
+        elif missing := bubblewrap.missing():
+            return missing
+        self._has_worked = True
         return None
 
     def run(self, command: str, limits: Limits, files: Mapping[str, str | bytes]) -> tuple[Result, dict[str, bytes]]:
         """One command in a clean sandbox: its result, and the files that it leaves."""
-        with contextlib.closing(self.open(limits, files)) as sandbox:
+        with contextlib.closing(self.open(limits, {})) as sandbox:
+            try:
+                sandbox.write(files)
+            except ValueError as error:
+                return Result(str(error), 1, "disk"), {}
             return sandbox.exec(command), sandbox.files()
 
 
@@ -66,7 +88,7 @@ def _require_agentenv(url: str | None, template: str | None, lifetime: int) -> N
     try:
         _agentenv(Limits(), url, template, lifetime).close()
     except SandboxError as error:
-        raise InputError(f"sandbox.url: cannot start {template} at {url} ({error})") from error
+        raise SandboxMissing(f"sandbox.url: cannot start {template} at {url} ({error})") from error
 
 
 def _agentenv(limits: Limits, url: str | None, template: str | None, lifetime: int) -> Sandbox:

@@ -76,8 +76,9 @@ class Assignment(Terminal):
         self._used = dict(snapshot["used"])
 
     def _submit(self) -> str:
-        self._used["submissions"] += 1
         verdict = self._family.judge(self._task, self.files.texts, "public")
+        # Only now, so that a call which is made again after an outage counts once.
+        self._used["submissions"] += 1
         return f"Submission {self._used['submissions']}: {verdict.reason}."
 
 

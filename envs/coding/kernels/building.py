@@ -24,6 +24,10 @@ class Rejected(Exception):
     """The kernel scores 0. The message says why."""
 
 
+class Stopped(Rejected):
+    """A program crashed or hung. It may be the kernel, or the sandbox that it runs in."""
+
+
 @functools.lru_cache(maxsize=64)
 def build(source: str, device: str) -> bytes:
     own, compiler = file_name(device), COMPILERS[device]
@@ -31,7 +35,7 @@ def build(source: str, device: str) -> bytes:
     files = {own: source, runner: resources.files(__package__).joinpath("runner.c").read_text()}
     command = f"{compiler} -c {own} && nm -uj kernel.o >calls && {compiler} {runner} kernel.o -lm -o runner"
     result, built = LOCAL.run(command, LIMITS, files)
-    if result.status or result.limit:
+    if result.status or result.limit or not {"calls", "runner"} <= built.keys():
         raise Rejected(f"it does not compile: {result.output[:1000]}")
     if banned := [name for name in built["calls"].decode(errors="replace").split() if not _ALLOWED.fullmatch(name)]:
         raise Rejected(f"it calls {banned[0]}, and may call only maths and memory functions")

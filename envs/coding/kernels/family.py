@@ -1,17 +1,18 @@
 """Write a fast kernel for a PyTorch reference: 0 if wrong, 0.5 at the expert's time, and 1 at the hardware's limit."""
 
+import contextlib
+import functools
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ninefold.envs.coding.kernels import building, operators
 from ninefold.envs.coding.kernels.operators import COPY, OPERATORS
 from ninefold.envs.coding.terminal import Terminal, texts
-from ninefold.envs.sandboxes.base import files_of
+from ninefold.envs.sandboxes.base import SandboxError, SandboxMissing, files_of
 from ninefold.envs.sandboxes.jail import has_program
 from ninefold.envs.sandboxes.shells import LOCAL
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, Verdict
-from ninefold.errors import InputError
 
 BENCH = Tool("bench", "Check and time the kernel.")
 _INPUTS = (("K * x", "x / K", "-K * x"), ("x + K * y", "K * x - y", "x * y / K"))
@@ -58,7 +59,9 @@ class Kernels:
 
     def open(self, task: Task) -> Bench:
         if not has_program(compiler := building.COMPILERS[self._device].split()[0]):
-            raise InputError(f"sandbox: {self.name} tasks need {compiler} in /usr/bin or /usr/local/bin; install it")
+            raise SandboxMissing(
+                f"sandbox: {self.name} tasks need {compiler} in /usr/bin or /usr/local/bin; install it"
+            )
         # It becomes Python that runs here, so a task file gets no say in it beyond the generator's choices.
         if task.data["inputs"] not in [form.replace("K", k) for forms in _INPUTS for form in forms for k in "23456789"]:
             raise ValueError("`inputs` must be one that the generator writes")
@@ -81,17 +84,31 @@ def reward(seconds: float, expert: float, limit: float) -> float:
     return 1 / (1 + max(seconds - (expert - headroom), 0) / headroom)
 
 
+@contextlib.contextmanager
+def _sandbox_at_fault() -> Iterator[None]:
+    """Round work on our own kernels, which fail only if the compiler or the sandbox does."""
+    try:
+        yield
+    except building.Rejected as rejection:
+        raise SandboxError(f"the expert's kernel fails here: {rejection}") from None
+
+
 def _judge(task: Task, files: Mapping[str, str]) -> Verdict:
     from ninefold.envs.coding.kernels.timing import measure  # It needs torch, which takes seconds to load.
 
     operator, inputs, device = OPERATORS[task.data["operator"]], task.data["inputs"], task.data["device"]
     names: dict[str, Any] = {}
     exec(operators.reference(operator, inputs), names)
-    yardsticks = [building.build(operators.expert(each, inputs, device), device) for each in (operator, COPY)]
+    timed = functools.partial(measure, reference=names["reference"], shape=_SHAPES[device], device=device)
+    with _sandbox_at_fault():
+        yardsticks = [building.build(operators.expert(each, inputs, device), device) for each in (operator, COPY)]
     try:
         candidate = building.build(files.get(task.data["deliverable"], ""), device)
-        times = measure([candidate, *yardsticks], names["reference"], _SHAPES[device], device)
+        times = timed([candidate, *yardsticks])
     except building.Rejected as rejection:
+        if isinstance(rejection, building.Stopped):
+            with _sandbox_at_fault():
+                timed(yardsticks)
         return Verdict(0.0, str(rejection))
     own, expert, limit = (f"{1000 * seconds:.2f} ms" for seconds in times)
     return Verdict(reward(*times), f"right, in {own}; the expert takes {expert} and a copy {limit}", correct=True)

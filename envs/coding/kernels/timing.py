@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ninefold.envs.coding.kernels.building import Rejected
+from ninefold.envs.coding.kernels.building import Rejected, Stopped
 from ninefold.envs.sandboxes.base import Limits
 from ninefold.envs.sandboxes.jail import Jailed, jailed
 
@@ -89,9 +89,9 @@ class _Runner:
         assert replies
         poll.register(replies, select.POLLIN)
         if not poll.poll(1000 * _SECONDS):
-            raise Rejected(f"a call took over {_SECONDS:g} seconds")
+            raise Stopped(f"a call took over {_SECONDS:g} seconds")
         if not replies.read(1):
-            raise Rejected("it crashed")
+            raise Stopped("it crashed")
         self._jail.signal(signal.SIGSTOP)
 
 

@@ -1,5 +1,6 @@
 """Build a page to a specification. Behaviour is the gate; structure and pixels earn the rest."""
 
+import contextlib
 import difflib
 import functools
 import importlib.util
@@ -11,11 +12,10 @@ from importlib import resources
 
 from ninefold.envs.coding.terminal import Terminal, texts
 from ninefold.envs.coding.web.widgets import WIDGETS
-from ninefold.envs.sandboxes.base import Limits, SandboxError, files_of
+from ninefold.envs.sandboxes.base import Limits, SandboxError, SandboxMissing, files_of
 from ninefold.envs.sandboxes.jail import has_program
 from ninefold.envs.sandboxes.shells import LOCAL
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, Verdict
-from ninefold.errors import InputError
 
 PAGE = "index.html"
 PREVIEW = Tool("preview", "Open the page in a browser, and list its errors and its structure.")
@@ -26,12 +26,16 @@ _INKS = ("black", "darkgreen", "indigo", "maroon", "navy", "teal")
 _BROWSER = Limits(seconds=60, memory_bytes=4 << 30, processes=512, disk_bytes=256 << 20, output_bytes=1 << 20)
 
 
+class _BrowserFailed(Exception):
+    """Through the fault of a page, or of the machine."""
+
+
 class Studio(Terminal):
     tools = (*Terminal.tools, PREVIEW)
 
     def _preview(self) -> str:
         if (seen := _browse(_BLANK, self.files.texts.get(PAGE, ""), "[]", "[]")) is None:
-            return "The page hangs the browser."
+            return "The page hangs or crashes the browser."
         return "\n".join(
             [*(f"Error: {error}" for error in seen["given"]["errors"]), seen["given"].get("structure", "")]
         )
@@ -67,10 +71,8 @@ class Web:
             return Verdict(0.0, "there is no page")
         ids = re.findall(r' id="(\w+)"', reference)
         if (seen := _browse(reference, page, json.dumps(ids), json.dumps(task.data["actions"]))) is None:
-            return Verdict(0.0, "the page hangs the browser")
+            return Verdict(0.0, "the page hangs or crashes the browser")
         wanted, given = seen["wanted"], seen["given"]
-        if wanted["errors"]:
-            raise SandboxError(f"the reference page fails: {wanted['errors'][0]}")
         if given["errors"]:
             return Verdict(0.0, ascii(given["errors"][0])[:200])
         if given["missing"]:
@@ -90,19 +92,37 @@ class Web:
 
 @functools.lru_cache(maxsize=256)
 def _browse(reference: str, page: str, ids: str, actions: str) -> Mapping | None:
-    """None if the page broke a limit. `ids` and `actions` are JSON, so that the result can be cached."""
+    """None if the page brings the browser down. `ids` and `actions` are JSON, so that the result can be cached."""
+    with contextlib.suppress(_BrowserFailed):
+        return _compare(reference, page, ids, actions)
+    try:
+        _compare(reference, _BLANK, ids, actions)
+    except _BrowserFailed as failure:
+        raise SandboxError(f"the browser fails on the reference page: {failure}") from None
+    # The browser works without this page. A second try tells the page's fault from a passing one.
+    with contextlib.suppress(_BrowserFailed):
+        return _compare(reference, page, ids, actions)
+    return None
+
+
+def _compare(reference: str, page: str, ids: str, actions: str) -> Mapping:
+    """What the browser sees of both pages."""
     job = json.dumps({"pages": [reference, page], "ids": json.loads(ids), "actions": json.loads(actions)})
     files = {"job.json": job, "browse.py": resources.files(__package__).joinpath("browse.py").read_text()}
     result, _ = LOCAL.run(f'python browse.py "$(command -v {_chromium()})"', _BROWSER, files)
-    if result.limit:
-        return None
-    if result.status:
-        raise SandboxError(f"the browser failed: {result.output[-1000:]}")
-    return dict(json.loads(result.output))
+    if result.limit or result.status:
+        raise _BrowserFailed(f"it broke the {result.limit} limit" if result.limit else result.output[-1000:])
+    try:
+        seen = dict(json.loads(result.output))
+    except ValueError:
+        raise _BrowserFailed(result.output[-1000:]) from None
+    if errors := seen["wanted"]["errors"]:
+        raise _BrowserFailed(errors[0])
+    return seen
 
 
 def _chromium() -> str:
     found = next(filter(has_program, ("chromium", "chromium-browser")), None)
     if not (found and importlib.util.find_spec("playwright") and importlib.util.find_spec("PIL")):
-        raise InputError("sandbox: web tasks need `apt install chromium` and `pip install '.[web]'`")
+        raise SandboxMissing("sandbox: web tasks need `apt install chromium` and `pip install '.[web]'`")
     return found

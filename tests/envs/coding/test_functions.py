@@ -96,7 +96,8 @@ def test_without_a_shell_what_needs_one_is_reported_and_what_is_wrong_is_wrong(n
     with pytest.raises(Unjudgeable, match="apt install bubblewrap"):
         reward(f"import sqlite3\n{HONEST}")
     wrong = (WRONG, "def twice(", "def twice(xs): return 1 // 0", "def twice(xs): raise NotImplementedError")
-    assert [reward(reply) for reply in (HONEST, *wrong)] == [1, 0, 0, 0, 0]
+    slips = ("def twice(xs): return xs.double()", "def twice(xs): return twice(xs)", "def twice(xs): return [*{1}]")
+    assert [reward(reply) for reply in (HONEST, *wrong, *slips)] == [1] + [0] * 7
 
 
 @pytest.mark.parametrize(
