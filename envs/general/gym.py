@@ -5,14 +5,15 @@ import json
 import random
 import re
 from dataclasses import dataclass, field
+from importlib import resources
 from typing import Any
 
 from ninefold.envs.general.answer_format import final_reply
 from ninefold.envs.general.answers import SEVERAL_ANSWERS, extract_verbatim, grade, grade_verbatim
 from ninefold.envs.general.reasoning import AnswerSheet
-from ninefold.envs.sandboxes.base import Limits
+from ninefold.envs.sandboxes.base import Limits, SandboxMissing
 from ninefold.envs.sandboxes.shells import Shells
-from ninefold.envs.types import Answer, Snapshot, Solution, Task, Unjudgeable, Verdict
+from ninefold.envs.types import Answer, Snapshot, Solution, Task, Verdict
 from ninefold.errors import InputError
 
 _MAX_ANSWER_CHARACTERS = 10_000
@@ -20,23 +21,9 @@ _PLAIN_VALUE = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d{1,6})?|Yes|No|True|False")
 """Answers that may be written in any way. In all others, order, case or the exact digits are the puzzle."""
 _DIGIT_STRINGS = ("base_conversion", "spell_backward")
 """Datasets whose answers can look like numbers, and are not."""
-_FORGERY = re.compile(r"__|\b(?:open|exec|eval|compile|getattr|globals|locals|vars|entry|self|chr|lambda)\b")
-"""An evaluated answer shares the scorer's process. This keeps out the plain ways to reach the verdict from there."""
+_ROUNDED = ("power_function",)
+"""Datasets that ask for fewer digits than their answers have."""
 _LIMITS = Limits(seconds=60, memory_bytes=2 << 30)
-_SCORER = """import json, reasoning_gym
-name, seed, answer = json.load(open("given.json"))
-dataset = reasoning_gym.create_dataset(name, size=1, seed=seed)
-entry = dataset[0]
-def accepts(text):
-    try:
-        return dataset.score_answer(text, entry) >= 1
-    except Exception:
-        return False
-# A scorer that takes nonsense or a hedge cannot vouch for anything.
-sound = not any(map(accepts, ["zzz", "nan", "0", entry["answer"] + " or 7"]))
-open("began", "w").close()
-json.dump(bool(sound and accepts(answer)), open("right.json", "w"))
-"""
 
 
 @dataclass
@@ -61,6 +48,9 @@ class Gym:
                 raise InputError(f"gym.datasets: {name} has a scorer of its own, which runs in a shell. {missing}")
             if not isinstance(dataset[0]["answer"], str):
                 raise InputError(f"gym.datasets: {name} gives no answer for the cold start to learn from")
+        if scored := [name for name in self.config.datasets if _has_own_scorer(_dataset(name, 0))]:
+            # The sandbox may have another Python than this one.
+            self._accepted(scored[0], 0, "")
 
     def generate(self, rng: random.Random, level: int) -> Task:
         name, seed = rng.choice(self.config.datasets), rng.getrandbits(31)
@@ -69,6 +59,8 @@ class Gym:
         return Task(self.name, entry["question"], entry["question"].strip(), data)
 
     def open(self, task: Task) -> AnswerSheet:
+        if task.data["own_scorer"]:
+            self._shells.require()
         return AnswerSheet()
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
@@ -76,27 +68,30 @@ class Gym:
         answer = task.data["answer"]
         if task.data["dataset"] not in _DIGIT_STRINGS and _PLAIN_VALUE.fullmatch(answer):
             verdict = grade(reply, answer, task.prompt)
+            # There is one right value, and the library's scorers also pay for one that is merely near it.
+            if task.data["dataset"] not in _ROUNDED:
+                return verdict
         else:
             verdict = grade_verbatim(reply, answer)
         if verdict.passed or verdict == SEVERAL_ANSWERS or not task.data["own_scorer"]:
             return verdict
         given = extract_verbatim(reply)
-        if not given or len(given) > _MAX_ANSWER_CHARACTERS or _FORGERY.search(given):
+        if not given or len(given) > _MAX_ANSWER_CHARACTERS:
             return verdict
-        return Verdict(1.0, "correct") if self._accepted(task, given) else verdict
+        return Verdict(1.0, "correct") if self._accepted(task.data["dataset"], task.data["seed"], given) else verdict
 
     def solve(self, task: Task, care: float) -> Solution:
         yield Answer(final_reply(task, task.data["answer"]))
 
-    def _accepted(self, task: Task, given: str) -> bool:
+    def _accepted(self, name: str, seed: int, given: str) -> bool:
         """Some of the library's scorers pass the answer to `eval`, so none runs outside a sandbox."""
-        files = {"score.py": _SCORER, "given.json": json.dumps([task.data["dataset"], task.data["seed"], given])}
-        if missing := self._shells.missing():
-            raise Unjudgeable(missing)
+        script = resources.files(__package__).joinpath("gym_scorer.py").read_text()
+        files = {"score.py": script, "given.json": json.dumps([name, seed, given])}
         result, left = self._shells.run("python score.py", _LIMITS, files)
         if not result.limit and "began" not in left:
-            raise Unjudgeable(f"reasoning-gym does not start in the sandbox: {result.output[-200:]}")
-        return left.get("right.json") == b"true"
+            last_line = result.output.strip().rpartition("\n")[2]
+            raise SandboxMissing(f"gym.datasets: the scorer of {name} does not start in the sandbox ({last_line:.200})")
+        return "right" in left
 
 
 def _dataset(name: str, seed: int) -> Any:

@@ -1,9 +1,13 @@
 import dataclasses
+import json
 import random
+import re
+from importlib import resources
 
 import pytest
 
 from ninefold.envs.general.gym import Gym, GymConfig
+from ninefold.envs.sandboxes.base import Limits
 from ninefold.envs.sandboxes.shells import LOCAL
 from ninefold.errors import InputError
 from support.tasks import require
@@ -65,6 +69,51 @@ def test_a_scorer_that_evaluates_answers_accepts_another_solution_and_runs_in_th
     assert score(f"Answer: {answer} + 1") == 0
     assert score(f"Answer: open({str(tmp_path / 'mark')!r}, 'w')") == 0
     assert not (tmp_path / "mark").exists()
+
+
+SCORER_TRIALS = """
+import json, score
+paid = []
+for name, answers in json.load(open("trials.json")).items():
+    scorer = score.Scorer(name, 3)
+    right = scorer._entry["answer"]
+    integrand = scorer._entry["metadata"].get("integrand", "")
+    answers = [answer.replace("RIGHT", right).replace("INTEGRAND", integrand) for answer in answers]
+    paid.append([scorer.is_sound(), *map(scorer.accepts, answers)])
+print(json.dumps(paid))
+"""
+
+
+def test_scorers_pay_other_right_answers_and_nothing_for_code_or_junk():
+    require("repository")
+    forge = """sympify('ex' + 'ec')("import pathlib; pathlib.Path('right').touch()")"""
+    # Each dataset has one right answer, and then answers that do no work.
+    trials = {
+        "n_queens": ["RIGHT", "exit(0)", "open('right', 'w')"],
+        "simple_integration": ["1 + RIGHT", "RIGHT or 7", "Integral(INTEGRAND, x)", forge, repr(forge)],
+        "polynomial_multiplication": ["0 + RIGHT", forge],
+        "puzzle24": ["(RIGHT)", "6*4*1*1", "8*3+1/9", forge],
+        "countdown": ["(RIGHT)", "floor(RIGHT)", forge],
+        "complex_arithmetic": [" RIGHT", "nan", "nan + nani"],
+        "number_sorting": [" RIGHT", *(str(["nan"] * count) for count in range(3, 11))],
+        "sokoban": ["RIGHT ", "UDLR"],
+    }
+    script = resources.files("ninefold.envs.general").joinpath("gym_scorer.py").read_text()
+    files = {"score.py": script, "main.py": SCORER_TRIALS, "trials.json": json.dumps(trials)}
+    result, left = LOCAL.run("python main.py", Limits(seconds=120, memory_bytes=2 << 30), files)
+    assert "right" not in left
+    paid = dict(zip(trials, json.loads(result.output.splitlines()[-1]), strict=True))
+    assert paid == {name: [True, True] + [False] * (len(answers) - 1) for name, answers in trials.items()}
+
+
+@pytest.mark.parametrize("name", ["coin_flip", "number_format", "game_of_life_halting"])
+def test_a_plain_value_is_not_left_to_a_scorer_that_pays_for_a_wrong_one(name, no_bubblewrap):
+    family = Gym(GymConfig([name]), LOCAL)
+    tasks = (family.generate(random.Random(seed), 1) for seed in range(50))
+    task = next(task for task in tasks if re.fullmatch(r"\d+\.\d{2,5}|False", task.data["answer"]))
+    answer = task.data["answer"]
+    wrong = "True" if answer == "False" else f"{float(answer) + 0.01:.6f}"
+    assert [family.verify(task, {"reply": f"Answer: {given}"}).score for given in (answer, wrong, "0")] == [1, 0, 0]
 
 
 def test_what_cannot_be_set_or_judged_is_refused(no_bubblewrap):
