@@ -29,6 +29,12 @@ _VERL_CODE_SOURCES = ("apps", "codecontests", "codeforces", "taco")
 _PYTHON_3 = (3, "python", "python3", "python 3", "py")
 """CodeContests numbers its languages."""
 _MOST_SOLUTIONS = 5
+_ANY_ANSWER = re.compile(
+    r"\b(multiple|several|many|more than one)\b[^.]{0,100}(?<!not )\b(print|output|return) any\b"
+    r"|(?<!not )\b(print|output|return) any (one )?of them\b"
+    r"|\b(print|output|return)(ed)?( \w+){0,3} in (any|arbitrary) order\b",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -51,6 +57,10 @@ def program_task(row: Row) -> Task | None:
     for name, value in columns.items():
         _add_tests(tests, name, value)
     system, statement, is_whole_prompt = _statement(row)
+    if allowed := _ANY_ANSWER.search(statement):
+        raise ValueError(
+            f"it has several right outputs ({allowed[0][-40:]!r}), and only the one in its row would be paid"
+        )
     if tests.function is None:
         inputs = [_as_text(given) for given in tests.inputs]
         outputs = [_as_text(expected) for expected in tests.outputs]

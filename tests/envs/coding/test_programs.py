@@ -1,3 +1,4 @@
+import contextlib
 import json
 from dataclasses import replace
 
@@ -228,3 +229,18 @@ def test_without_a_shell_rows_load_and_no_episode_starts(no_bubblewrap):
     task = task_from_row(APPS)
     with pytest.raises(InputError, match="apt install bubblewrap"):
         FAMILIES["program"].open(task)
+
+
+@pytest.mark.parametrize(
+    ("sentence", "is_refused"),
+    [
+        ("If there are multiple answers, print any.", True),
+        ("You may output any of them.", True),
+        ("You can return the answer in any order.", True),
+        ("There are multiple tests, so do not print any extra text.", False),
+        ("The boxes can be opened in any order.", False),
+    ],
+)
+def test_a_problem_whose_other_right_outputs_would_go_unpaid_is_refused(sentence, is_refused):
+    with pytest.raises(ValueError, match="several right outputs") if is_refused else contextlib.nullcontext():
+        task_from_row(APPS | {"question": f"{STATEMENT}\n{sentence}"})
