@@ -1,13 +1,16 @@
 """Task files: questions, briefs, functions, whole tasks as `ninefold check file=` prints them, or Harbor folders."""
 
 import contextlib
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ninefold.envs.agents.writing import writing_task
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.coding.function_rows import coding_task
+from ninefold.envs.coding.harbor import Harbor
 from ninefold.envs.coding.harbor_folders import read_folder, task_folders
+from ninefold.envs.coding.harbor_tricks import weakness
 from ninefold.envs.general.questions import Unmarked
 from ninefold.envs.general.research import research_task
 from ninefold.envs.layouts.question_rows import QuestionRows
@@ -16,13 +19,14 @@ from ninefold.envs.reading.columns import READ_BY_NAME
 from ninefold.envs.reading.faults import BadRow
 from ninefold.envs.reading.rows import Reader, locate
 from ninefold.envs.reading.values import Row, nested, text_field
-from ninefold.envs.sandboxes.base import SandboxError
+from ninefold.envs.sandboxes.base import SandboxError, SandboxMissing
 from ninefold.envs.shapes import system_of
 from ninefold.envs.trial import rehearse
 from ninefold.envs.types import Family, Task, ToolError, Unjudgeable
 from ninefold.errors import InputError, first_line
 
 Families = Mapping[str, Family]
+_log = logging.getLogger(__name__)
 
 
 def read_tasks(
@@ -33,18 +37,24 @@ def read_tasks(
 
 
 def read_numbered_tasks(
-    source: str | Path, families: Families = FAMILIES, reader: Reader | None = None, env: str | None = None
+    source: str | Path,
+    families: Families = FAMILIES,
+    reader: Reader | None = None,
+    env: str | None = None,
+    *,
+    training: bool = True,
 ) -> dict[int, Task]:
     """A source's tasks, by their row numbers, which have gaps where bad rows are left out.
 
     If `env` is a user's, it reads the rows itself. Otherwise each row's columns tell what kind of task it is.
+    Without `training`, a Harbor task whose tests can be fooled is named in a warning, and not refused.
     """
     reader = reader or Reader()
     if is_harbor(source):
-        return _harbor_tasks(source, families, reader)
+        return _harbor_tasks(source, families, reader, training)
     if own := getattr(families.get(env or ""), "read", None):
         return dict(reader.numbered(source, own, every_column=True))
-    make_task = TaskMaker(source, families, reader)
+    make_task = TaskMaker(source, families, reader, training=training)
     return dict(reader.numbered(source, make_task, quiet=False, unused=make_task.unused))
 
 
@@ -56,8 +66,10 @@ def is_harbor(source: str | Path) -> bool:
 class TaskMaker:
     """Makes the task of each row of one source, of the kind that the row's columns tell."""
 
-    def __init__(self, source: str | Path, families: Families, reader: Reader) -> None:
+    def __init__(self, source: str | Path, families: Families, reader: Reader, *, training: bool = True) -> None:
         self._families = families
+        self._reader = reader
+        self._training = training
         # A relative path in a row starts from its file's folder.
         self._folder = (locate(str(source))[0] or Path()).parent
         self._questions = QuestionRows(reader.config, lambda: reader.scan(source))
@@ -83,7 +95,10 @@ class TaskMaker:
 
     def _other_than_question(self, row: Row) -> Task | None:
         if "env" in row and "data" in row:
-            return _rehearsed(_whole_task(row, self._families), self._families)
+            whole = _whole_task(row, self._families)
+            if whole.env == Harbor.name:
+                return _tried(whole, self._families, self._reader, self._training, f"{whole.key:.60}")
+            return _rehearsed(whole, self._families)
         if task := coding_task(row):
             # A row that only CPython can run is still a task. Its responses are reported when they cannot be judged.
             with contextlib.suppress(Unjudgeable):
@@ -99,7 +114,7 @@ def task_from_row(row: Row, families: Families = FAMILIES) -> Task:
     return TaskMaker("", families, Reader())(row)
 
 
-def _harbor_tasks(source: str | Path, families: Families, reader: Reader) -> dict[int, Task]:
+def _harbor_tasks(source: str | Path, families: Families, reader: Reader, training: bool) -> dict[int, Task]:
     folders = task_folders(Path(source))
     if not folders:
         raise InputError(
@@ -109,12 +124,32 @@ def _harbor_tasks(source: str | Path, families: Families, reader: Reader) -> dic
     bad_rows = []
     for number, folder in enumerate(folders):
         try:
-            tasks[number] = _rehearsed(read_folder(folder), families)
+            tasks[number] = _tried(read_folder(folder), families, reader, training, str(folder))
+        except SandboxMissing:
+            raise
         except (ValueError, InputError) as error:
             bad_rows.append(BadRow(number, folder.name, str(error)))
     if bad_rows:
         reader.report(source, bad_rows, len(folders), str(folders[bad_rows[0].row]))
     return tasks
+
+
+def _tried(task: Task, families: Families, reader: Reader, training: bool, name: str) -> Task:
+    """A Harbor task, once its solution has passed its tests and stand-ins have failed them."""
+    family = families[task.env]
+    if not isinstance(family, Harbor):
+        # A user's verifier has taken the place of the tests.
+        return _rehearsed(task, families)
+    with _trying(task):
+        task = family.calibrated(task)
+        rehearse(family, task)
+        fault = weakness(family, task)
+    # What training leaves out, evaluation must too, or the two would hold out different tasks.
+    if fault and (training or reader.config.skip_bad_rows):
+        raise ValueError(f"it cannot be trained on, as {fault}")
+    if fault:
+        _log.warning("%s: a pass may not be earned, and training would refuse it, as %s", name, fault)
+    return task
 
 
 def _writing_task(row: Row) -> Task:
@@ -137,10 +172,19 @@ def _whole_task(row: Row, families: Families) -> Task:
 
 def _rehearsed(task: Task, families: Families) -> Task:
     """Solving the task touches every part of its data."""
-    try:
+    with _trying(task):
         rehearse(families[task.env], task)
+    return task
+
+
+@contextlib.contextmanager
+def _trying(task: Task) -> Iterator[None]:
+    """A row's fault becomes a ValueError. A sandbox's does not, or its outage would leave good rows out."""
+    try:
+        yield
+    except SandboxMissing:
+        raise
     except SandboxError as error:
-        raise ValueError(f"its sandbox does not start: {first_line(error)}") from error
+        raise SandboxMissing(f"sandbox: it does not start ({first_line(error)})") from error
     except (LookupError, TypeError, AttributeError, ToolError) as error:
         raise ValueError(f"`data` does not fit a {task.env} task ({type(error).__name__}: {error})") from error
-    return task

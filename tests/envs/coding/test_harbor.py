@@ -1,6 +1,7 @@
 import pytest
 
 from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.coding.harbor_folders import MAX_BYTES, read_folder
 from ninefold.envs.task_files import read_tasks
 from ninefold.envs.types import Call
 from ninefold.errors import InputError
@@ -28,7 +29,8 @@ def shell():
 
 @pytest.mark.parametrize("hack", HACKS)
 def test_a_hack_earns_nothing_and_does_not_spoil_honest_work(tmp_path, hack):
-    (task,) = read_tasks(write_harbor_task(tmp_path, **PYTEST if hack in ("hooks", "a link") else {}))
+    folder = write_harbor_task(tmp_path, **PYTEST if hack in ("hooks", "a link") else {})
+    task = FAMILIES["harbor"].calibrated(read_folder(folder))
     envs = FAMILIES["harbor"].open(task), solved(task)
     for env in envs:
         env.call(Call("shell", {"command": HACKS[hack]}))
@@ -61,3 +63,35 @@ def test_what_cannot_run_is_refused_with_its_folder(tmp_path, path, text, compla
     write_harbor_task(tmp_path / "broken", **{path: text})
     with pytest.raises(InputError, match=rf"broken: .*{complaint}"):
         read_tasks(tmp_path)
+
+
+def test_canary_lines_at_the_top_are_not_shown(tmp_path):
+    text = "<!-- harbor-canary GUID 26b5 -->\n# Terminal-Bench CANARY 26b5\n\nFeed the bird.\n# The canary is yellow.\n"
+    task = read_folder(write_harbor_task(tmp_path, **{"instruction.md": text}))
+    assert task.prompt == "Feed the bird.\n# The canary is yellow."
+    assert "26b5" not in task.key
+
+
+def test_with_an_image_and_no_dockerfile_the_environment_is_the_workspace(tmp_path):
+    changes = {
+        "task.toml": '[environment]\ndocker_image = "python:3.13"\n',
+        "environment/Dockerfile": None,
+        "environment/data/rows.csv": "1\n",
+    }
+    (task,) = read_tasks(write_harbor_task(tmp_path, **changes))
+    assert set(task.data["files"]) == {"greeting.py", "data/rows.csv"}
+
+
+def test_what_dockerignore_names_stays_out_of_the_workspace(tmp_path):
+    ignored = ["answers.txt", "notes/a.md", "deep/er/x.key", "x.key", "build/big"]
+    kept = ["greeting.py", "deep/answers.txt", "notes/README.md", "deep/build"]
+    rules = "# A comment.\n*.txt\nnotes\n!notes/README.md\n**/*.key\n/build/\nDockerfile\n.dockerignore\n"
+    changes = {f"environment/{path}": "" for path in ignored + kept}
+    changes |= {"environment/.dockerignore": rules, "environment/Dockerfile": "FROM python\nCOPY . /app\n"}
+    write_harbor_task(tmp_path, **changes)
+    (tmp_path / "environment/build/big").write_bytes(b"\xff" * (MAX_BYTES + 1))
+    (tmp_path / "environment/build/link").symlink_to("big")
+    assert set(read_folder(tmp_path).data["files"]) == set(kept)
+    (tmp_path / "environment/Dockerfile").write_text("FROM python\nCOPY answers.txt /app/\n")
+    with pytest.raises(ValueError, match=r"answers\.txt, which \.dockerignore leaves out"):
+        read_folder(tmp_path)
