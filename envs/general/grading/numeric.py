@@ -94,7 +94,7 @@ class Number(Reference):
         return not (changes_spelling and self.question.asks_for_spelling)
 
     def _is_unworked(self, number: Quantity) -> bool:
-        """Whether the number is a division left undone, or the very one that the question wants rewritten."""
+        """Whether the number is a division or a product left undone, or the one that the question wants rewritten."""
         expected = self.quantity
         if number.written.replace(",", "") == expected.written.replace(",", ""):
             return False
@@ -108,10 +108,22 @@ class Number(Reference):
                 return True
         changes_notation = self._notation(number) != self._notation(expected)
         is_product = "e" in number.written
+        if changes_notation and self._has_factors_of(number):
+            return True
         wants_rewriting = number.is_reducible or (
             changes_notation and (is_product or self.question.asks_for_conversion)
         )
         return wants_rewriting and self._is_in_question(number)
+
+    def _has_factors_of(self, number: Quantity) -> bool:
+        """Whether the question holds both 6 and 10, for `6e1`, and asks for no such notation."""
+        parts = re.fullmatch(r"-?([\d.,]+)e[-+]?(\d+)", number.written, re.IGNORECASE)
+        if parts is None:
+            return False
+        power = 10 ** int(parts[2])
+        has_power = self.question.contains(str(power)) or self.question.contains(f"{power:,}")
+        is_asked = self.question.says(r"\bnotation\b|\bstandard form\b")
+        return has_power and self.question.contains(parts[1]) and not is_asked
 
     def _is_in_question(self, number: Quantity) -> bool:
         asked = (read_quantity(text, self.question) for text in prose.expressions(self.question.tidied))
