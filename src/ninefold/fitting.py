@@ -72,7 +72,7 @@ class Fitting:
         self._too_long = f"need more than {limit} tokens"
 
     def check(self, data: Data, examples: Mapping[str, list[Examples]]) -> Measurements:
-        """A file's rows that are too long are left out, and counted. Anything else that does not fit is refused."""
+        """Rows that are too long are counted, and left out of training. Anything else that does not fit is refused."""
         self._check_text(data.text)
         self._check_skills()
         found = Measurements()
@@ -160,7 +160,10 @@ class Fitting:
             # With no cold start a solution is never trained, and leaving its row out would make the file easier.
             largest = largest._replace(written=self._window)
             too_long = {row for row in too_long if not self._prompt_fits(family, table[row], harnesses[0])}
-        table.leave_out(lambda row, _: row in too_long, self._too_long)
+        table.leave_out(lambda row, _: row in too_long and table.is_trained(row), self._too_long)
+        # Leaving the longest rows out of an evaluation would raise its score.
+        if scored := sorted(row for row in too_long if not table.is_trained(row)):
+            table.warn(scored, f"{self._too_long}, and are held out, so they are scored even if cut off")
         for key, cap, part in caps:
             if cut := [row for row, size in sizes.items() if getattr(size, part) > cap]:
                 raise InputError(

@@ -1,6 +1,7 @@
 import itertools
 import logging
 
+import ninefold
 from ninefold import seeds
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.preflight import prepare
@@ -35,6 +36,17 @@ def test_long_rows_repeats_and_overlap_are_counted(tmp_path, caplog):
     assert [int(task.data["answer"]) for task in listed.train] == [*range(3, 41), 6, 8]
     assert [task.data["answer"] for task in listed.held_out] == ["1", "2", "91"]
     assert [talk.messages[1].text for talk in plan.data.conversations] == ["92"]
+
+
+def test_a_held_out_row_that_is_too_long_scores_0_and_counts(tmp_path, local_actors, caplog):
+    long = " ".join(map(str, range(400)))
+    rows = [*questions([90, 91]), {"question": long, "answer": 1}, {"question": "Count.", "answer": f"{long}\n#### 1"}]
+    words = [f"data.general={write_jsonl(tmp_path / 'train.jsonl', questions(range(20)))}", f"run_dir={tmp_path}/run"]
+    words += [f"domains.general.held_out={write_jsonl(tmp_path / 'test.jsonl', rows)}", "wandb.mode=disabled"]
+    results = ninefold.run("experiment=smoke", *ONE_CELL, *words, "stages=[sft,experts]", "eval.side_tasks=null")
+    assert "test.jsonl: 2 of 4 rows need more than max_context=512 tokens, and are held out" in caplog.text
+    assert {row["n"] for row in results} == {4}
+    assert min(row["cut_off"] for row in results) >= 0.25
 
 
 def test_an_environments_settings_are_part_of_its_own_domains_stages():
