@@ -12,7 +12,6 @@ from typing import NamedTuple, cast
 
 from ninefold import seeds
 from ninefold.envs.types import Answer, Call, Environment, Family, Snapshot, Solution, Task, Tool, ToolError, Verdict
-from ninefold.errors import ServiceLost
 
 
 class Step(NamedTuple):
@@ -33,9 +32,7 @@ class Recording:
     """What came of doing nothing on a task, and then of its solver."""
 
     tools: tuple[Tool, ...]
-    idle_passes: bool = False
-    idle_error: Exception | None = None
-    """What the verifier raised when nothing had been done."""
+    idle_passes: bool
     steps: list[Step] = field(default_factory=list)
     answer: Answer = field(default_factory=lambda: Answer(""))
     verdict: Verdict = field(default_factory=lambda: Verdict(0, "it has no solve()"))
@@ -61,9 +58,6 @@ def rehearse(family: Family, task: Task, *, solved: bool | None = None, pausing:
         recording = record(family, task, pausing=pausing)
     else:
         recording = _act_out(family, task, solving=solved, pausing=pausing)
-    # A verifier that raises gives 0. But one that has passed nothing yet may raise on everything.
-    if recording.idle_error and not recording.verdict.passed:
-        raise recording.idle_error
     if solved and not recording.verdict.passed:
         refusals = [f"; {step.call.name} said: {step.text}" for step in recording.steps if step.refused]
         raise ValueError(f"its own solution fails this task: {recording.verdict.reason}{''.join(refusals[:1])}")
@@ -97,15 +91,9 @@ def played_back(family: Family, task: Task) -> Family:
 
 def _act_out(family: Family, task: Task, *, solving: bool, pausing: bool) -> Recording:
     with contextlib.closing(_Trial(family, task, pausing)) as trial:
-        recording = Recording(trial.env.tools)
         # Before the solver acts, since a verifier may look outside the state.
-        idle = trial.env.snapshot()
-        try:
-            recording.idle_passes = family.verify(task, idle).passed
-        except ServiceLost:
-            raise
-        except Exception as error:
-            recording.idle_error = error
+        idle = family.verify(task, trial.env.snapshot())
+        recording = Recording(trial.env.tools, idle.passed)
         trial.pause()
         if solving:
             _solve(family, task, trial, recording)

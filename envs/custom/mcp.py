@@ -11,6 +11,7 @@ from ninefold.envs.custom.env import Env
 from ninefold.envs.custom.mcp_client import Connection, NotDelivered, Server
 from ninefold.envs.types import Call, Environment, Snapshot, Tool, ToolError
 from ninefold.errors import ServiceLost
+from ninefold.user_calls import call_user
 
 
 class McpEnv(Env):
@@ -51,7 +52,7 @@ class McpEnv(Env):
         return []
 
     def open(self, task: dict[str, Any]) -> Environment:
-        return _Session(self, self.prepare(task))
+        return _Session(self, call_user("prepare()", lambda: list(self.prepare(task))))
 
     @functools.cached_property
     def _tools(self) -> tuple[Tool, ...]:

@@ -1,5 +1,6 @@
 """An MCP tool's result, as the text that an agent reads."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -34,6 +35,10 @@ def _mime_type(part: Mapping[str, Any]) -> str:
 
 def _repeats(blocks: Any, structured: Any) -> bool:
     """Whether the blocks hold each value of the structured content. Servers wrap and spell them variously."""
+    for block in blocks:
+        with contextlib.suppress(ValueError):
+            if json.loads(block.get("text", "")) == structured:
+                return True
     given = "\n".join(_values(blocks)).lower()
     for value in _values(structured):
         spellings = (value, json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1])

@@ -114,16 +114,21 @@ def test_a_folder_that_cannot_be_reported_is_named(ninefold, tmp_path, words, na
 
 
 @pytest.mark.parametrize(("number", "status"), [(errno.EROFS, 2), (errno.EACCES, 2), (errno.ENOSPC, 1)])
-def test_a_disk_that_cannot_be_written_gets_one_line_and_keeps_its_report(ninefold, smoke, monkeypatch, number, status):
-    def refuse(path, _):
-        raise OSError(number, os.strerror(number), path)
+def test_a_disk_that_cannot_be_written_gets_one_line(ninefold, tmp_path, monkeypatch, number, status):
+    def refuse(path, mode="r", *more, open_file=Path.open, **options):
+        if "w" in mode:
+            raise OSError(number, os.strerror(number), path)
+        return open_file(path, mode, *more, **options)
 
-    before = (smoke[0] / "report.html").read_bytes()
-    monkeypatch.setattr(Path, "write_bytes", refuse)
-    got, _, errors = ninefold("report", f"run_dir={smoke[0]}")
+    (tmp_path / "results.json").write_text('{"format": 1, "seconds": 0, "rows": [], "stages": {}}')
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "report.html").write_text("the old one")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", refuse)
+        got, _, errors = ninefold("report", f"run_dir={tmp_path}")
     assert (got, errors.count("\n")) == (status, 1)
     assert os.strerror(number) in errors
-    assert (smoke[0] / "report.html").read_bytes() == before
+    assert (tmp_path / "report.html").read_text() == "the old one"
 
 
 def test_show_names_a_run_whose_stages_cannot_be_read(ninefold, tmp_path):

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import jinja2
 
-from ninefold.errors import InputError, RunError
-from ninefold.report.runs import read_run
+from ninefold.errors import InputError, RunError, first_line
+from ninefold.report.runs import Run, read_run
 
 REPORT = "report.html"
 _MOST_RUNS = 10
@@ -32,6 +32,23 @@ def write_report(config: ReportConfig) -> Path:
     folders = [Path(folder) for folder in (config.run_dir, *config.compare)]
     named = zip(folders, _names(folders), strict=True)
     runs = [read_run(folder, name, "compare" if n else "run_dir") for n, (folder, name) in enumerate(named)]
+    path = folders[0] / REPORT
+    partial = folders[0] / f"{REPORT}.partial"
+    try:
+        # Opened first, since matplotlib fails in its own way where nothing can be written.
+        with partial.open("wb") as file:
+            file.write(_render(runs).encode(errors="replace"))
+        return partial.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(f"cannot write {path}: {error.strerror}") from error
+        raise InputError(f"run_dir: cannot write to {folders[0]}: {error.strerror or first_line(error)}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _render(runs: list[Run]) -> str:
     # It announces that it is building its font cache, and takes a second to load.
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
     from ninefold.report import charts
@@ -44,17 +61,7 @@ def write_report(config: ReportConfig) -> Path:
         lstrip_blocks=True,
     )
     pages.filters |= {"picture": _picture, "colour": _colour}
-    text = pages.get_template("page.html").render(runs=runs, charts=charts)
-    path, partial = folders[0] / REPORT, folders[0] / f"{REPORT}.partial"
-    try:
-        partial.write_bytes(text.encode(errors="replace"))
-        return partial.replace(path)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise RunError(f"cannot write {path}: {error.strerror}") from error
-        raise InputError(f"run_dir: cannot write to {folders[0]}: {error.strerror}") from error
+    return pages.get_template("page.html").render(runs=runs, charts=charts)
 
 
 def _names(folders: list[Path]) -> list[str]:

@@ -83,8 +83,9 @@ def test_each_kind_of_content_is_shown_or_named(episode):
     [
         ([], {"rows": []}, '{"rows": []}'),
         (["2 rows"], {"rows": [17, 19]}, '2 rows\n{"rows": [17, 19]}'),
+        (['{"size":1e-7}'], {"size": 1e-7}, '{"size":1e-7}'),
         (["1 kept"], {"result": "1 kept"}, "1 kept"),
-        (['{"a": "Z\\u00fc\\n", "b": true}'], {"a": "Zü\n", "b": True}, '{"a": "Z\\u00fc\\n", "b": true}'),
+        (['{"a": "Z\\u00fc\\n", "b": true}'], {"result": {"a": "Zü\n", "b": True}}, '{"a": "Z\\u00fc\\n", "b": true}'),
     ],
 )
 def test_structured_content_is_shown_once(blocks, structured, shown):
