@@ -72,7 +72,7 @@ def _presented(config: ShowConfig, harness: str) -> str:
 def _task(config: ShowConfig) -> Task:
     if config.tasks is not None:
         reader = Reader(config.data)
-        tasks = read_numbered_tasks(config.tasks, reader=reader)
+        tasks = read_numbered_tasks(config.tasks, reader=reader, training=False)
         reader.check_columns()
         left_out = reader.left_out.get(config.tasks, {})
         if config.row in left_out:
