@@ -22,6 +22,7 @@ from ninefold.rl.rewards import judged, over_budget, passed
 from ninefold.rl.rollout.engine import Completion
 from ninefold.rl.rollout.episode import Episode
 from ninefold.rl.rollout.failures import Failures
+from ninefold.rl.rollout.pool import _hide_secrets
 from ninefold.rl.rollout.records import SAMPLES, read_rollouts, record, write_lines
 from ninefold.rl.rollout.types import Rollout, Stop
 from ninefold.rl.rollout.worker import RolloutConfig
@@ -79,6 +80,8 @@ def _play(
             # An outage leaves no sandbox open, and nothing of this batch is saved.
             stack.callback(episodes[-1].close)
         _converse(config, chat, codec, episodes)
+    for rollout in rollouts:
+        _hide_secrets(rollout)
     failures.review([rollout for rollout in rollouts if rollout.crash != _UNANSWERED])
     if all(rollout.stop is Stop.CRASHED for rollout in rollouts):
         raise RunError(f"the teacher finished no episode of a batch: {rollouts[0].crash}")

@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import itertools
 import json
 import os
 import re
@@ -24,7 +25,8 @@ _DOUBTFUL_NAME = re.compile(r"(^|_)(key|token|pass|pwd|pw|pat|sig|signature)$")
 _LOOKS_LIKE_A_KEY = re.compile(r"(?=.*\d)[^\s<>]{8,}|[^\s<>]{24,}")
 _NUMBER_OR_WORD = re.compile(r"[-+]?[\d.:]{1,15}([eE][-+]?\d+)?|[^\W\d]{0,12}")
 _URL_USER = re.compile(r"(?<=://)[^\s/?#]+(?=@)")
-_URL_PARAMETER = re.compile(r"(?<=[?&;#])([\w.-]+)=([^\s&;#]+)")
+# In a URL's query, a connection string or a command's option.
+_PARAMETER = re.compile(r"(?<![^?&;#\s])([\w.-]+)=([^\s&;#]+)")
 
 _by_key: dict[tuple[str, str], str] = {}
 """What is shown for a value under a key of this name. Even a short secret can be replaced there."""
@@ -69,10 +71,14 @@ def remember(leaves: Sequence[Leaf]) -> list[str]:
             remember_variable(name)
     settings = [str(leaf.value) for leaf in leaves if not _is_open(leaf.key)]
     holders = []
-    for leaf in filter(lambda leaf: _can_be_secret(leaf.value), leaves):
+    for before, leaf in itertools.pairwise([Leaf("", None), *leaves]):
+        if not _can_be_secret(leaf.value):
+            continue
         text = str(leaf.value)
         shown = _without_literals(leaf.key, _without_variables(leaf, settings))
-        _remember_credentials(text)
+        if shown == text and _follows_secret_option(before, leaf):
+            shown = HIDDEN
+        _remember_credentials(leaf.key, text)
         if shown == text:
             _by_key.pop((_last(leaf.key), text), None)
             continue
@@ -156,20 +162,32 @@ def _without_literals(key: str, text: str) -> str:
         unclear = _SERVERS_VARIABLE.search(key) and not _is_plain(key, text)
         if unclear or _is_named_secret(_last(key), text):
             return HIDDEN
-    if "://" not in text:
+    if not _may_hold_credentials(key, text):
         return text
     text = _URL_USER.sub(HIDDEN, text)
-    return _URL_PARAMETER.sub(lambda m: f"{m[1]}={HIDDEN}" if _is_named_secret(m[1], m[2]) else m[0], text)
+    return _PARAMETER.sub(lambda m: f"{m[1]}={HIDDEN}" if _is_named_secret(m[1], m[2]) else m[0], text)
 
 
-def _remember_credentials(text: str) -> None:
-    """Those of any URL in the text. Beside its neighbours in the URL, even a short one is safe to replace."""
-    if "://" not in text:
+def _may_hold_credentials(key: str, text: str) -> bool:
+    return "://" in text or bool(_USERS_KEY.search(key))
+
+
+def _follows_secret_option(before: Leaf, leaf: Leaf) -> bool:
+    """As in `command: [server, --api-key, VALUE]`."""
+    option = str(before.value)
+    value = str(leaf.value)
+    is_pair = before.key == leaf.key and re.fullmatch(r"--[\w-]+", option) and not value.startswith("--")
+    return bool(is_pair) and _is_named_secret(option, value)
+
+
+def _remember_credentials(key: str, text: str) -> None:
+    """Those inside a longer value. Beside its neighbours in a URL, even a short one is safe to replace."""
+    if not _may_hold_credentials(key, text):
         return
     for user in _URL_USER.findall(text):
         _in_text[f"://{user}@"] = f"://{HIDDEN}@"
         _remember_text(unquote(user.split(":", 1)[-1]), HIDDEN)
-    for name, value in _URL_PARAMETER.findall(text):
+    for name, value in _PARAMETER.findall(text):
         if _is_named_secret(name, value):
             _in_text.update({f"{mark}{name}={value}": f"{mark}{name}={HIDDEN}" for mark in "?&"})
             _remember_text(unquote(value), HIDDEN)
@@ -185,7 +203,7 @@ def _remember_text(secret: str, shown: str) -> None:
 
 
 def _is_named_secret(name: str, value: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).strip("_").lower()
     return bool(_SECRET_NAME.search(words) or (_DOUBTFUL_NAME.search(words) and _LOOKS_LIKE_A_KEY.fullmatch(value)))
 
 

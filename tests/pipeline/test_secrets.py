@@ -23,6 +23,8 @@ NAMED_WAYS = [
     "+envs.a.headers.X-Api-Key={s}",
     "+harness.modules.m.password={s}",
     "+envs.a.environment.DB_PASSWORD={s}",
+    "+envs.a.command=[server,--token,{s},'--api-key={s}']",
+    "+envs.a.database='host=db password={s}'",
     "+envs.a.url=https://me:{s}@mcp.invalid/mcp",
     "judge.url=https://judge.invalid/v1?version=2&api-key={s}",
     "teacher.url=https://{s}@teacher.invalid/v1",

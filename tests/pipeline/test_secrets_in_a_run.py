@@ -72,6 +72,7 @@ def test_no_file_or_output_of_a_run_has_a_secret_and_changing_them_redoes_nothin
 
         words = ["experiment=smoke", "run_dir=run", *ONE_CELL, "stages=[sft,experts]", "sft.steps=${oc.env:STEPS}"]
         words += ["domains.general.env=own", "domains.general.max_tokens=24", "domains.general.experts.max.steps=1"]
+        words += ["domains.general.levels=[1]", "domains.general.sft_levels=[1]"]
         words += ["+envs.own._target_=careless.Careless", f"+envs.own.server={ROOT}/tests/notes_server.py"]
         words += ["+envs.own.account=${oc.env:HANDLE}", "+envs.own.header='Bearer ${envs.own.account}'"]
         words += [f"+envs.own.api_key={secret('literal')}", f"+envs.own.environment.ACCOUNT={secret('mcp')}"]
