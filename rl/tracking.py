@@ -125,7 +125,7 @@ class Tracker:
 
     def results(self, rows: Sequence[Mapping[str, Any]], *, changed: bool) -> None:
         """Log the rows of `results.json`. A sweep waits for them even if they are the same as before."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         scores = defaultdict(list)
         for row in rows:
             name = "{model}/{domain}/{effort}/{harness}".format(**row)
