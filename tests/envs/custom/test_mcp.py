@@ -222,11 +222,11 @@ def test_closing_stops_the_server_after_a_signal_has_ended_a_call(episode, log):
 
 def test_a_servers_variables_are_in_no_result_or_error(episode, log):
     env = episode(environment={"API_KEY": KEY, "ACCOUNT": "acct-77-x", "ROOT": log.parent})
-    assert env.call(Call("key")) == f"key=*** root={log.parent}"
-    with pytest.raises(ToolError, match=r"^\*\*\* may not use \*\*\*$"):
+    assert env.call(Call("key")) == f"key=<secret> root={log.parent}"
+    with pytest.raises(ToolError, match=r"^<secret> may not use <secret>$"):
         env.call(Call("error", {"code": -32603, "message": f"acct-77-x may not use {KEY}"}))
     log.with_suffix(".down").touch()
-    with pytest.raises(ServiceLost, match=r"cannot log in with \*\*\* or \*\*\*$") as lost:
+    with pytest.raises(ServiceLost, match=r"cannot log in with <secret> or <secret>$") as lost:
         env.call(Call("die"))
     assert KEY not in "".join(traceback.format_exception(lost.value))
 
