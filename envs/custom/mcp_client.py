@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,7 +51,7 @@ class Server:
 
     @functools.cached_property
     def _secrets_in_errors(self) -> list[str]:
-        """Each variable that is not evidently a setting, and each credential in a URL."""
+        """Each variable that is not evidently a setting, and each credential in a URL or in the command."""
         shown = redacted({"envs": {"mcp": {"environment": self.environment}}})["envs"]["mcp"]["environment"]
         return self._secrets(shown, _SHORTEST_IN_AN_ERROR)
 
@@ -62,6 +63,10 @@ class Server:
 
     def _secrets(self, shown: Mapping[str, str], shortest: int) -> list[str]:
         found = {value for name, value in self.environment.items() if shown.get(name) != value}
+        words = [part for word in self.command for part in word.split("=", 1)]
+        for option, value in itertools.pairwise(words):
+            if option.startswith("--") and redacted({"envs": {"mcp": {option: value}}})["envs"]["mcp"][option] != value:
+                found.add(value)
         for text in (self.url or "", *self.command, *self.environment.values()):
             for match in _URL_CREDENTIAL.finditer(text):
                 credential = match[1] or match[2]

@@ -240,3 +240,10 @@ def test_a_urls_credentials_are_in_no_error(episode, shared):
     printed = "".join(traceback.format_exception(lost.value))
     assert password not in printed
     assert KEY not in printed
+
+
+@pytest.mark.parametrize("words", [["--api-key", KEY], [f"--api-key={KEY}"]])
+def test_a_key_in_the_command_is_in_no_error(words):
+    env = McpEnv([sys.executable, "-S", "-c", "import sys; sys.exit(' '.join(sys.argv[1:]))", "--port", "8000", *words])
+    with pytest.raises(ServiceLost, match=r"--port 8000 --api-key.<secret>$"):
+        env.open({})
