@@ -130,7 +130,8 @@ class Data:
         tables = []
         for key, source, side in sources:
             check_source(key, source)
-            tasks = read_numbered_tasks(source, self.families, self._reader, env)
+            trained = self._training and side != "held_out"
+            tasks = read_numbered_tasks(source, self.families, self._reader, env, training=trained)
             for row, task in tasks.items():
                 if task.env not in allowed:
                     raise InputError(f"{source}, row {row}: a {task.env} task, but {key} takes {', '.join(allowed)}")

@@ -38,6 +38,8 @@ def evaluate_model(config: EvaluateConfig) -> list[ResultRow]:
     if config.model in SCRATCH:
         raise InputError("model: name a folder or a hub model to evaluate")
     out = _output_folder(config)
+    if out and config.tasks and Path(config.tasks).resolve() == (out / REPLIES).resolve():
+        raise InputError(f"out: the evaluation would replace its own tasks, {config.tasks}; choose another folder")
     temperature = _temperature(config)
     plan = prepare(_on_every_row(config), training=False)
     if out:

@@ -37,7 +37,7 @@ def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
     reader = Reader(config.data)
     if config.env is not None and config.env not in config.envs:
         raise InputError("env: must be defined in `envs`")
-    tasks = read_numbered_tasks(config.tasks, known, reader, config.env)
+    tasks = read_numbered_tasks(config.tasks, known, reader, config.env, training=False)
     reader.check_columns()
     check_used(config.envs.keys() - FAMILIES.keys(), {task.env for task in tasks.values()}, "env")
     left_out = reader.left_out.get(config.tasks, {})
