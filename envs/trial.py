@@ -14,6 +14,10 @@ from ninefold import seeds
 from ninefold.envs.types import Answer, Call, Environment, Family, Snapshot, Solution, Task, Tool, ToolError, Verdict
 
 
+class VerifierCrashed(ValueError):
+    """A user's verifier failed on a solver's work. On one task among many, that is only a failed episode."""
+
+
 class Step(NamedTuple):
     """One call of a solver, with its result or the text of its `ToolError`."""
 
@@ -32,7 +36,7 @@ class Recording:
     """What came of doing nothing on a task, and then of its solver."""
 
     tools: tuple[Tool, ...]
-    idle_passes: bool
+    idle: Verdict
     steps: list[Step] = field(default_factory=list)
     answer: Answer = field(default_factory=lambda: Answer(""))
     verdict: Verdict = field(default_factory=lambda: Verdict(0, "it has no solve()"))
@@ -60,9 +64,17 @@ def rehearse(family: Family, task: Task, *, solved: bool | None = None, pausing:
         recording = _act_out(family, task, solving=solved, pausing=pausing)
     if solved and not recording.verdict.passed:
         refusals = [f"; {step.call.name} said: {step.text}" for step in recording.steps if step.refused]
-        raise ValueError(f"its own solution fails this task: {recording.verdict.reason}{''.join(refusals[:1])}")
-    if recording.idle_passes:
-        raise ValueError("doing nothing passes this task")
+        error = VerifierCrashed if recording.verdict.crashed else ValueError
+        raise error(f"its own solution fails this task: {recording.verdict.reason}{''.join(refusals[:1])}")
+    if _pays_for_nothing(recording.idle, recording.verdict if solved else None):
+        raise ValueError(f"doing nothing passes this task: it scores {recording.idle.score:g}, and 1 is a pass")
+
+
+def _pays_for_nothing(idle: Verdict, solved: Verdict | None) -> bool:
+    """A user's scale may go above 1, and then only their solver's score can show where its top is."""
+    if not idle.passed:
+        return False
+    return idle.score <= 1 if solved is None else idle.score >= solved.score or idle.score < 1
 
 
 def is_users_env(family: Family) -> bool:
@@ -93,7 +105,7 @@ def _act_out(family: Family, task: Task, *, solving: bool, pausing: bool) -> Rec
     with contextlib.closing(_Trial(family, task, pausing)) as trial:
         # Before the solver acts, since a verifier may look outside the state.
         idle = family.verify(task, trial.env.snapshot())
-        recording = Recording(trial.env.tools, idle.passed)
+        recording = Recording(trial.env.tools, idle)
         trial.pause()
         if solving:
             _solve(family, task, trial, recording)

@@ -1,17 +1,19 @@
 """Cold-start data: scripted solvers acting through a real harness, kept when the real verifier passes them."""
 
 import contextlib
+import logging
 import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ninefold.envs.custom.family import is_custom
 from ninefold.envs.files import READ
 from ninefold.envs.sources import Source
 from ninefold.envs.trial import played_back
 from ninefold.envs.types import Call, Environment, Family, Solution, Task
-from ninefold.errors import InputError
+from ninefold.errors import InputError, ServiceLost
 from ninefold.harnesses.dialogue import Dialogue
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness, characters
@@ -22,12 +24,14 @@ from ninefold.harnesses.tokens.codec import Codec
 from ninefold.harnesses.tokens.segments import Kind, Segment
 from ninefold.harnesses.tools.desk import Desk
 from ninefold.harnesses.tools.files import restyle
+from ninefold.user_calls import explain
 
 HABITS = ("todo", "skill", "memory", "delegate")
 """Uses of the harness's own tools, which a solver knows nothing of."""
 _HABIT_SHARE = 0.15
 _SUMMARY_SHARE = 0.04
 _FAILURES_BEFORE_GIVING_UP = 1000
+_log = logging.getLogger(__name__)
 
 
 class Unfit(Exception):
@@ -69,7 +73,9 @@ class Demonstrator:
             dialogue = self._begin(env, task, harness, effort)
             try:
                 _Actor(dialogue, self.codec, habits).perform(task.prompt, family.solve(task, care))
-                passed = family.verify(task, env.snapshot()).passed
+                verdict = family.verify(task, env.snapshot())
+                # At start-up the episode is only measured, and the trial has judged how often the verifier crashes.
+                passed = verdict.passed or (self.recorded and verdict.crashed)
             except (LookupError, ValueError):
                 if not dialogue.desk.state.cut_results:
                     raise
@@ -91,14 +97,29 @@ class Demonstrator:
         return dialogue.segments
 
     def stream(self, source: Source, briefs: Iterator[Brief]) -> Iterator[list[Segment]]:
-        failures, families = 0, source.families
+        """The demonstrations that pass. One in which a user's code crashes is passed over, as one that fails is."""
+        failures = 0
+        warned = False
         for brief in briefs:
+            family = source.families[brief.task.env]
             try:
-                yield self.demonstrate(families[brief.task.env], *brief)
-                failures = 0
+                segments = self.demonstrate(family, *brief)
             except Unfit as error:
-                if (failures := failures + 1) == _FAILURES_BEFORE_GIVING_UP:
-                    raise InputError(f"{failures} {brief.task.env} demonstrations in a row failed: {error}") from None
+                reason = str(error)
+            except Exception as error:
+                if not is_custom(family) or isinstance(error, InputError | ServiceLost):
+                    raise
+                reason = explain(error)
+                if not warned:
+                    _log.warning("The solver crashed on the %s task %.80r: %s", family.name, brief.task.prompt, reason)
+                    warned = True
+            else:
+                failures = 0
+                yield segments
+                continue
+            failures += 1
+            if failures == _FAILURES_BEFORE_GIVING_UP:
+                raise InputError(f"{failures} {brief.task.env} demonstrations in a row failed: {reason}")
 
     def _begin(self, env: Environment, task: Task, harness: Harness, effort: str) -> Dialogue:
         desk = Desk(harness, env, HarnessState(), self.window, task.system)

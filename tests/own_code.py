@@ -130,6 +130,18 @@ def dependent(task, reply):
     return len(reply) % 3
 
 
+def patchy(task, reply, every=10):
+    """Exits on one call in `every`."""
+    ASKED.append(reply)
+    if len(ASKED) % every == 0:
+        sys.exit(1)
+    return lenient(task, reply)
+
+
+def scaled(task, reply, wrong, right):
+    return right if lenient(task, reply) else wrong
+
+
 def misspelt(task, reply):
     return reply == task["anwser"]
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import json
+import logging
 import random
 import re
 from collections.abc import Collection, Mapping
@@ -15,13 +16,15 @@ from ninefold.envs.custom.verdicts import fields_of, graded
 from ninefold.envs.reading.columns import ACCEPTED, ANSWER, CHOICE_ANSWER, EXACT_ANSWER, QUESTION
 from ninefold.envs.reading.values import Row, check_json, first_key, text_field
 from ninefold.envs.shapes import question_of, system_of, unpacked
-from ninefold.envs.trial import rehearse
+from ninefold.envs.trial import VerifierCrashed, rehearse
 from ninefold.envs.types import Answer, Environment, Family, Snapshot, Solution, Task, Verdict, key_of
 from ninefold.errors import InputError, ServiceLost
 from ninefold.targets import Target, blamed
 from ninefold.user_calls import call_user
 
 _GRADERS = ("verifier", "reward")
+_TASKS_TO_TRY = 4
+_log = logging.getLogger(__name__)
 
 
 class Custom:
@@ -100,6 +103,7 @@ class Regraded:
         self.identity = [getattr(family, "identity", None), kind, grader.identity]
         # The checks ask of each row under every harness, and a user's grader may be slow or paid for.
         self._solvable: dict[int, bool] = {}
+        self._warned = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_solvable": {}}
@@ -118,12 +122,21 @@ class Regraded:
         return self._solvable[digest]
 
     def _passes(self, task: Task | None) -> bool:
+        """With no task, a generated one stands for them all, unless the grader happens to crash on it."""
+        tasks = [task] if task else (self._family.generate(random.Random(seed), 1) for seed in range(_TASKS_TO_TRY))
         with blamed(self._grader.key):
-            try:
-                rehearse(self, task or self._family.generate(random.Random(0), 1), solved=True)
-            except ValueError:
-                return False
-        return True
+            for each in tasks:
+                try:
+                    rehearse(self, each, solved=True)
+                except VerifierCrashed as error:
+                    if not self._warned:
+                        _log.warning("%s, on the task %.80r: %s", self._grader.key, each.prompt, error)
+                        self._warned = True
+                    continue
+                except ValueError:
+                    return False
+                return True
+        return False
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         if self._kind == "reward" and "reply" not in snapshot:

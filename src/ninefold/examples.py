@@ -11,7 +11,7 @@ from ninefold.data import Data, Part
 from ninefold.envs.catalog import can_solve
 from ninefold.envs.custom.family import blaming, is_custom
 from ninefold.envs.sources import split_of
-from ninefold.envs.trial import is_users_env, record, rehearse
+from ninefold.envs.trial import VerifierCrashed, is_users_env, record, rehearse
 from ninefold.envs.types import Family, Task, Tool
 from ninefold.errors import InputError
 from ninefold.targets import blamed
@@ -79,13 +79,21 @@ def _generated(part: Part) -> list[Task]:
 
 
 def _rehearse(family: Family, tried: list[tuple[str, Task]]) -> None:
+    crashes = []
     for where, task in tried:
         with blamed(where):
             if is_users_env(family):
                 # First, since `can_solve` may ask for the recording too, and would have it made with no pauses.
                 record(family, task, pausing=True)
-            rehearse(family, task, solved=can_solve(family, task), pausing=True)
-    solved = sum(can_solve(family, task) for _, task in tried)
+            try:
+                rehearse(family, task, solved=can_solve(family, task), pausing=True)
+            except VerifierCrashed as error:
+                crashes.append(f"{where}: {error}")
+    solved = sum(can_solve(family, task) for _, task in tried) - len(crashes)
+    if len(crashes) >= max(solved, 1):
+        raise InputError(crashes[0])
+    for crash in crashes:
+        _log.warning("%s", crash)
     solver = "its solver passes" if solved == len(tried) else f"{solved} have a solution for the cold start"
     pauses = "snapshots restore" if getattr(family, "can_pause", True) else "its episodes will not be paused"
     _log.info("envs.%s, on %d tasks: %s, doing nothing fails, and %s", family.name, len(tried), solver, pauses)

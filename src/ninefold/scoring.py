@@ -12,7 +12,7 @@ from ninefold.envs.reading.rows import ReadConfig, Reader
 from ninefold.envs.reading.values import text_field
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.task_files import read_numbered_tasks
-from ninefold.envs.types import Family, Snapshot, Task, ToolError, Unjudgeable, Verdict
+from ninefold.envs.types import Family, Snapshot, Task, ToolError, Unjudgeable
 from ninefold.errors import InputError
 from ninefold.redaction import redacted
 from ninefold.settings import check_bounds
@@ -71,7 +71,8 @@ def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
             with blaming(family, f"{config.tasks}, row {index}"):
                 verdict = family.verify(tasks[index], state)
         except Unjudgeable as error:
-            verdict = Verdict(0.0, str(error))
+            yield {"task": index, "reward": None, "reason": str(error)}
+            continue
         reward = None if verdict.provisional else verdict.score
         yield {"task": index, "reward": reward, "reason": redacted(verdict.reason)}
 

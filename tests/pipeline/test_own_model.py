@@ -93,6 +93,7 @@ def test_eval_scores_every_row_with_the_replies_that_transformers_writes(tmp_pat
     [
         ("tasks=absent.csv", "tasks: there is no file"),
         ("tasks=q.jsonl out=taken", "out: taken has a results.json"),
+        ("tasks=taken/replies.jsonl out=taken", "would replace its own tasks"),
         ("tasks=q.jsonl out=q.jsonl", "out: cannot write"),
         ("tasks=q.jsonl temperature=-1", "temperature"),
         ("tasks=q.jsonl temperature=0 eval.samples=2", "eval.samples"),

@@ -4,6 +4,7 @@ import pickle
 import random
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import own_code
 import pytest
@@ -12,10 +13,11 @@ from ninefold import Call, ToolError
 from ninefold.envs.catalog import families
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.trial import rehearse
+from ninefold.harnesses.demonstrations import Brief, Demonstrator
 from ninefold.harnesses.modules import load_modules
 from support.episodes import HERMES, Seat
 from support.files import write_jsonl
-from support.runs import ONE_CELL
+from support.runs import ONE_CELL, codec
 
 OWN = ["experiment=smoke", *ONE_CELL, "domains.general.env=own", "domains.general.levels=[1]"]
 OWN += ["domains.general.sft_levels=[1]", "domains.general.max_reply_tokens=null"]
@@ -93,6 +95,32 @@ def test_check_refuses_a_reward_whose_fault_no_reply_causes(ninefold, reward, co
     words = [f"+envs.own.reward._target_=own_code.{reward}", "data.general=t.jsonl", "stages=[experts]"]
     status, _, errors = ninefold("check", *OWN, *words)
     assert (status == 2 and complaint in errors) if complaint else status == 0
+
+
+@pytest.mark.parametrize("every", [1, 7])
+def test_a_reward_that_fails_now_and_then_passes_the_checks_and_one_that_always_does_is_refused(
+    ninefold, every, caplog
+):
+    own_code.ASKED.clear()
+    words = ["+envs.reasoning.reward._target_=own_code.patchy", f"+envs.reasoning.reward.every={every}"]
+    status, _, errors = ninefold("check", "experiment=smoke", *ONE_CELL, *words)
+    assert status == (2 if every == 1 else 0), errors
+    assert "raised SystemExit(1) (own_code.py, line" in caplog.text
+
+
+def test_a_demonstration_in_which_a_tool_crashes_is_passed_over(caplog):
+    broken, sound = (family(_target_="own_code.Tally", fault=fault) for fault in ("typo", None))
+    task = sound.generate(random.Random(0), 1)
+    briefs = [Brief(replace(task, env=env), HERMES, "Go.", 1.0, ()) for env in ("broken", "sound")]
+    source = SimpleNamespace(families={"broken": broken, "sound": sound})
+    assert len(list(Demonstrator(codec(), 2000).stream(source, iter(briefs)))) == 1
+    assert "KeyError: 'totl' (own_code.py, line" in caplog.text
+
+
+@pytest.mark.parametrize(("wrong", "right", "status"), [(-1, 2, 0), (1, 5, 0), (2, 10, 0), (1, 1, 2)])
+def test_a_scale_may_go_above_1_but_must_not_pay_nothing_as_much_as_a_solution(ninefold, wrong, right, status):
+    entry = f"+envs.reasoning.reward={{_target_: own_code.scaled, wrong: {wrong}, right: {right}}}"
+    assert ninefold("check", "experiment=smoke", *ONE_CELL, entry)[0] == status
 
 
 def test_a_reward_is_asked_about_a_row_once_and_rows_with_one_question_are_told_apart():
