@@ -19,8 +19,6 @@ def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
     rewards, ids = [reward(rollout) for rollout in kept], [rollout.group for rollout in kept]
     overruns = [over_budget(rollout) for rollout in kept]
     metrics = {
-        "reward": fmean(rewards),
-        "score": fmean(rollout.score for rollout in kept),
         "tokens": fmean(rollout.spent for rollout in kept),
         "reply_tokens": fmean(rollout.count(Kind.ANSWER) for rollout in kept),
         "malformed_calls": fmean(rollout.state.malformed_calls for rollout in kept),
@@ -35,8 +33,18 @@ def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
         "episodes": len(kept),
         **failures,
     }
-    for name in sorted({rollout.harness.name for rollout in kept}):
-        metrics[f"harness/{name}/score"] = fmean(r.score for r in kept if r.harness.name == name)
-    for name in sorted({rollout.task.env for rollout in kept}):
-        metrics[f"env/{name}/score"] = fmean(r.score for r in kept if r.task.env == name)
+    return _scores(kept) | metrics
+
+
+def _scores(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """Distillation does not call the judge, so there an environment that needs one has no score."""
+    waiting = {rollout.task.env for rollout in rollouts if rollout.verdict and rollout.verdict.provisional}
+    scored = [rollout for rollout in rollouts if rollout.task.env not in waiting]
+    if not scored:
+        return {}
+    metrics = {"reward": fmean(map(reward, scored)), "score": fmean(rollout.score for rollout in scored)}
+    for name in sorted({rollout.harness.name for rollout in scored}):
+        metrics[f"harness/{name}/score"] = fmean(r.score for r in scored if r.harness.name == name)
+    for name in sorted({rollout.task.env for rollout in scored}):
+        metrics[f"env/{name}/score"] = fmean(r.score for r in scored if r.task.env == name)
     return metrics

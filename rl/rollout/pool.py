@@ -61,12 +61,15 @@ class Pool:
         jobs = [functools.partial(job, list(itertools.chain(*groups[seat::width]))) for seat in range(width)]
         returned = [iter(hand) for hand in self._crew.work(policy.spec, jobs)]
         played = [next(returned[index % width]) for index, group in enumerate(groups) for _ in group]
-        ended = [new for old, new in zip(rollouts, played, strict=True) if new.stop and not old.stop]
+        self.review([new for old, new in zip(rollouts, played, strict=True) if new.stop and not old.stop])
+        return played
+
+    def review(self, ended: Sequence[Rollout]) -> None:
+        """Make these episodes fit to store, and log their failures. Raises ServiceLost if too many are lost."""
         for rollout in ended:
             if is_custom(self._families[rollout.task.env]) or rollout.crash:
                 _hide_secrets(rollout)
         self._failures.review(ended)
-        return played
 
     def dismiss(self) -> None:
         """Free the actors' resources. New ones start when there is more to sample."""

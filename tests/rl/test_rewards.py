@@ -1,5 +1,8 @@
+from dataclasses import replace
+
 import pytest
 
+from ninefold.envs.types import Verdict
 from ninefold.rl.metrics import describe
 from ninefold.rl.rewards import advantages, judged, reward
 from ninefold.rl.rollout.types import Stop
@@ -34,6 +37,13 @@ def test_a_lost_episode_is_dropped_and_counted():
     rollouts = [ended(score) for score in (1, 3, 2, None)]
     assert advantages([reward(rollout) for rollout in judged(rollouts)], [0] * 3) == [-1, 1, 0]
     assert (describe(rollouts)["reward"], describe(rollouts)["lost"]) == (2, 1)
+
+
+def test_a_text_that_no_judge_has_read_is_in_no_score():
+    text = ended()
+    text.task, text.verdict = replace(text.task, env="writing"), Verdict(1.0, provisional=True)
+    assert describe([text, ended(0.0)])["score"] == 0
+    assert "score" not in describe([text])
 
 
 def test_group_shares():

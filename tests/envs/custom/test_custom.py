@@ -98,9 +98,7 @@ def test_check_refuses_a_reward_whose_fault_no_reply_causes(ninefold, reward, co
 
 
 @pytest.mark.parametrize("every", [1, 7])
-def test_a_reward_that_fails_now_and_then_passes_the_checks_and_one_that_always_does_is_refused(
-    ninefold, every, caplog
-):
+def test_check_bears_a_reward_that_fails_now_and_then_but_not_always(ninefold, every, caplog):
     own_code.ASKED.clear()
     words = ["+envs.reasoning.reward._target_=own_code.patchy", f"+envs.reasoning.reward.every={every}"]
     status, _, errors = ninefold("check", "experiment=smoke", *ONE_CELL, *words)
