@@ -6,7 +6,8 @@ Both arms have the same tasks' generator, steps, batch and optimiser. A finished
 import argparse
 import json
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -21,6 +22,8 @@ from ninefold.rl.policy.checkpoint import load_weights
 from ninefold.rl.policy.hardware import choose_device
 from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.records import record, write_lines
+from ninefold.rl.stages.fingerprint import named
+from ninefold.rl.stages.folders import StageFolders
 from ninefold.rl.stages.sft import run_sft
 from ninefold.rl.stages.store import Store
 
@@ -46,8 +49,9 @@ def scores(arm: str, options: argparse.Namespace) -> dict[str, list[float]]:
     # Both arms meet the harnesses that the rotation holds out.
     plan, examiner = prepare(config), prepare(replace(config, harness=ARMS["rotation"])).rotation
     with plan.workbench() as bench:
-        store = Store(Path(config.run_dir), config)
-        sft = store.stage("sft", [], [], lambda folder: run_sft(bench, config.sft, plan.base.weights(), [], [], folder))
+        store = Store(StageFolders(Path(config.run_dir)))
+        build = partial(run_sft, bench, config.sft, plan.base.weights(), [], [])
+        sft = store.stage("sft", named({"config": asdict(config)}), [], build)
         bench.policy.load(load_weights(sft.path / "model"))
         tasks = bench.tasks(CELL[0], "held_out", options.tasks)
         held_out = replace(bench, rotation=examiner).exam(CELL, tasks, held_out_harness=True, temperature=0)

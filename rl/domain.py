@@ -86,15 +86,6 @@ class Domain:
         """What the budget counts in an environment's tasks."""
         return "all" if env in self.with_tools else self.config.counts
 
-    def task_settings(self) -> list[Any]:
-        """What rollouts in this domain depend on. The experts' schedule is not part of it."""
-        envs = self.source.families
-        counts = "+".join(sorted(set(map(self.counts, envs))))
-        return [self.name, self.identity, counts, list(map(self.config.caps, envs))]
-
-    def sft_settings(self) -> list[Any]:
-        return [self.name, self.sft_identity, self.config.sft_batch]
-
 
 def multiplier(config: ExpertConfig, previous: float, step: int) -> float:
     """A straight line to `tau`, which is reached after `anneal_share` of the steps and then held."""

@@ -3,7 +3,7 @@
 import itertools
 import json
 import logging
-import shutil
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,14 +12,20 @@ from typing import Any, Generic, TypeVar
 
 from ninefold import interrupts
 from ninefold.errors import InputError
-from ninefold.rl.disk import digest_files, flush, write_atomically
+from ninefold.rl.disk import PARTIAL, digest_files, flush, remove_matching, write_atomically
 from ninefold.rl.rollout.types import Rollout
 from ninefold.settings import setting
 
 T = TypeVar("T")
 FORMAT = 1
 FOLDER = "checkpoints"
-_STATE, _DIGEST = "state.json", "sha256"
+_STATE = "state.json"
+_DIGEST = "sha256"
+_STEP = re.compile(r"step-\d{9}")
+_CHECKPOINT = re.compile(r"partial|step-\d{9}(\.damaged)*")
+# Only files with these names are ever removed. safetensors writes under `.tmp` and six characters, and then renames.
+_CHECKPOINT_FILE = re.compile(r"state\.json|sha256|learner-\d+\.safetensors|\.tmp\w{6}")
+_BATCH_FILE = re.compile(rf"\.?batch(-\d+){{3}}\.json({re.escape(PARTIAL)})?")
 _log = logging.getLogger(__name__)
 
 
@@ -45,12 +51,13 @@ class Checkpoints:
 
     def save(self, step: int, state: dict[str, Any], write: Callable[[Path], None]) -> None:
         """`state` may hold rollouts. `write` adds the learner's files."""
-        final, partial = self._folder / f"step-{step:09}", self._folder / "partial"
+        final = self._folder / f"step-{step:09}"
+        partial = self._folder / "partial"
         if final.exists():
             return
-        shutil.rmtree(partial, ignore_errors=True)
+        remove_matching(partial, _CHECKPOINT_FILE)
         try:
-            partial.mkdir(parents=True)
+            partial.mkdir(parents=True, exist_ok=True)
             write(partial)
             (partial / _STATE).write_text(json.dumps({"format": FORMAT, **state}, default=Rollout.to_dict))
             (partial / _DIGEST).write_text(_digest(partial))
@@ -58,22 +65,37 @@ class Checkpoints:
             partial.rename(final)
             flush([self._folder])
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        for old in self._newest_first()[self._config.keep :]:
-            shutil.rmtree(old)
+            remove_matching(partial, _CHECKPOINT_FILE)
+        for old in _newest_first(self._folder)[self._config.keep :]:
+            remove_matching(old, _CHECKPOINT_FILE)
         self._last = time.monotonic()
 
     def latest(self) -> tuple[Path, dict[str, Any]] | None:
-        for path in self._newest_first():
-            if (path / _DIGEST).is_file() and (path / _DIGEST).read_bytes() == _digest(path).encode():
+        for path in _newest_first(self._folder):
+            if _is_whole(path):
                 _log.info("Going on from step %d.", int(path.name.removeprefix("step-")))
                 return path, _known(json.loads((path / _STATE).read_text()), path)
-            _log.warning("The checkpoint %s is damaged. It is removed, and the run goes back to before it.", path)
-            shutil.rmtree(path)
+            # Its weights may be sound, and the only ones, so they stay until the stage has finished.
+            aside = path
+            while aside.exists():
+                aside = aside.with_name(f"{aside.name}.damaged")
+            path.rename(aside)
+            _log.warning("The checkpoint %s is damaged, so the run goes back to before it.", path)
         return None
 
-    def _newest_first(self) -> list[Path]:
-        return sorted(self._folder.glob("step-*"), reverse=True)
+
+def clear(stage: Path) -> int:
+    """Remove what a stage saved in order to resume, now that it has finished. Returns the bytes freed."""
+    folder = stage / FOLDER
+    checkpoints = [path for path in folder.glob("*") if _CHECKPOINT.fullmatch(path.name)]
+    return sum(remove_matching(path, _CHECKPOINT_FILE) for path in checkpoints) + remove_matching(folder, _BATCH_FILE)
+
+
+def keep_only_latest(stage: Path) -> int:
+    """Remove the checkpoints before an unfinished stage's latest whole one. Returns the bytes freed."""
+    steps = _newest_first(stage / FOLDER)
+    older = list(itertools.dropwhile(lambda path: not _is_whole(path), steps))[1:]
+    return sum(remove_matching(path, _CHECKPOINT_FILE) for path in (*older, stage / FOLDER / "partial"))
 
 
 class Batches:
@@ -131,8 +153,16 @@ class Cursor(Generic[T]):
             next(self)
 
 
-def _digest(folder: Path) -> str:
-    return digest_files(path for path in folder.iterdir() if path.name != _DIGEST)
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.glob("step-*") if _STEP.fullmatch(path.name)), reverse=True)
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    return (checkpoint / _DIGEST).is_file() and (checkpoint / _DIGEST).read_bytes() == _digest(checkpoint).encode()
+
+
+def _digest(checkpoint: Path) -> str:
+    return digest_files([checkpoint / _STATE, *checkpoint.glob("learner-*.safetensors")])
 
 
 def _known(saved: dict[str, Any], path: Path) -> dict[str, Any]:

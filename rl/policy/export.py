@@ -40,6 +40,11 @@ def export_dtype(spec: PolicySpec) -> torch.dtype:
     return torch.bfloat16 if spec.quantize or spec.precision == "bf16" else torch.float32
 
 
+def can_pack(config: Any) -> bool:
+    """Whether a model of this kind can be exported in MXFP4's own format."""
+    return config.model_type in _PACKED
+
+
 def export(
     checkpoint: Path, folder: Path, *, quantized: bool, packed: bool, dtype: torch.dtype = torch.bfloat16
 ) -> None:

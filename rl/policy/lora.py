@@ -113,6 +113,11 @@ class Lora:
         self._config.base_model_name_or_path = name
         self._blank = Adapted({}, factors, pairs, config.alpha / config.rank)
 
+    @property
+    def factors(self) -> Weights:
+        """The adapter as it starts. Unlike `start`, this loads no model."""
+        return self._blank.factors
+
     def start(self) -> Adapted:
         return replace(self._blank, base=self._weights)
 

@@ -77,14 +77,18 @@ def run_sft(
     conversations: Sequence[Conversation],
     taught: Sequence[tuple[list[list[Segment]], int]],
     folder: Path,
+    context: int | None = None,
 ) -> None:
-    """`taught` has a teacher's episodes for each domain, and how many of them a step takes."""
+    """`taught` has a teacher's episodes for each domain, and how many of them a step takes.
+
+    Demonstrations are written for a window of `context` tokens, which by default is the bench's.
+    """
     efforts, rng = list(bench.efforts.values()), seeds.stream(bench.seed, "sft")
     talks = ((talk, bench.rotation.draw(rng), rng.choice(efforts)) for talk in epochs(conversations, rng))
     streams = [Stream(talks, config.file_batch, lambda drawn: ([t.segment(h, bench.codec, e)] for t, h, e in drawn))]
     for name, domain in bench.domains.items():
         briefs = draw_briefs(domain.sft_source, bench.rotation, efforts, seeds.stream(bench.seed, "sft", name))
-        write = functools.partial(Demonstrator(bench.codec, bench.max_context).stream, domain.sft_source)
+        write = functools.partial(Demonstrator(bench.codec, context or bench.max_context).stream, domain.sft_source)
         streams.append(Stream(briefs, domain.config.sft_batch, write))
     for number, (episodes, count) in enumerate(taught):
         streams.append(Stream(epochs(episodes, seeds.stream(bench.seed, "taught", number)), count))

@@ -1,97 +1,256 @@
-"""Stage folders, named by what went into them. A change makes a new folder, so finished work is never overwritten."""
+"""The stage cache. A stage is built once for each fingerprint, in a folder of its own, and is never overwritten."""
 
-import contextlib
-import dataclasses
+import copy
 import hashlib
 import json
 import logging
+import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+
+from safetensors import SafetensorError
 
 from ninefold import interrupts
-from ninefold.errors import InputError
+from ninefold.errors import InputError, RunError
 from ninefold.rl import resuming
-from ninefold.rl.disk import digest_files, flush, write_atomically
+from ninefold.rl.disk import read_json, write_atomically
 from ninefold.rl.policy.hardware import return_freed_memory
-from ninefold.rl.tracking import METRICS
+from ninefold.rl.stages import fingerprint as fingerprints
+from ninefold.rl.stages.fingerprint import Fingerprint
+from ninefold.rl.stages.folders import (
+    FINGERPRINT,
+    LOGS,
+    MANIFEST,
+    METRICS,
+    MODEL,
+    STAGES,
+    Artifact,
+    StageFolders,
+    output_files,
+)
 
-FORMAT = 1
-MANIFEST = "stage.json"
+SCRATCH = "scratch"
+"""A folder in which a build may put what it needs only until it ends."""
+_ATTEMPTS = ".attempts.json"
+"""The time spent on a stage that was stopped."""
+_REASONS_SHOWN = 4
 _log = logging.getLogger(__name__)
 
+Comparison = Callable[[Path, str, Fingerprint, Sequence[Artifact]], list[str]]
+"""Says how a folder that has no stored fingerprint differs from a stage, given its name, fingerprint and inputs."""
 
-@dataclass(frozen=True)
-class Artifact:
-    path: Path
-    digest: str
-    seconds: float
+
+@dataclass
+class _Found:
+    """What the disk has for one stage."""
+
+    finished: Artifact | None = None
+    unfinished: Path | None = None
+    reasons: list[str] = field(default_factory=list)
+    """Why the nearest folder of this stage will not do."""
 
 
 class Store:
-    def __init__(self, run_dir: Path, shared_settings: Any, reuse: Path | None = None) -> None:
-        """Every stage depends on `shared_settings`. `reuse` is another run, whose stages are taken where they match."""
+    """Builds the stages that a run asks for, unless they are in its folder or in the run that it reuses.
+
+    A finished stage whose weights were pruned still counts, until something has to be built from them.
+    """
+
+    def __init__(self, folders: StageFolders, compare_older: Comparison | None = None) -> None:
+        self.folders = folders
         self.used: dict[str, Artifact] = {}
-        self._folder, self._shared, self._reuse = run_dir / "stages", shared_settings, reuse
-        self._counting, self._out_of = False, ""
+        self._compare_older = compare_older
+        self._inputs_of_work: set[str] = set()
+        self._products: dict[str, bool] = {}
+        self._planned: dict[str, bool] | None = None
+        self._total = 0
 
-    @contextlib.contextmanager
-    def counting(self) -> Iterator[None]:
-        """Stages asked for in here are not built. They only tell the progress line how many there will be."""
-        self._counting = True
-        yield
-        self._counting, self._out_of = False, f"/{len(self.used)}"
-        self.used.clear()
+    def plan(self, ask: Callable[[], object]) -> dict[str, bool]:
+        """Call `ask`, which asks for every stage, and write nothing.
 
-    def stage(self, name: str, settings: Any, inputs: Sequence[Artifact], build: Callable[[Path], None]) -> Artifact:
-        """Call `build` unless it has finished before with these settings and inputs.
-
-        Its folder is empty, but for the checkpoints and metrics of an earlier attempt.
+        Returns the stages that the run folder lacks, each with whether it must be built rather than copied.
         """
-        if self._counting:
-            return self.used.setdefault(name, Artifact(self._folder / name, "", 0))
-        recipe = {"shared": self._shared, "settings": settings, "inputs": [artifact.digest for artifact in inputs]}
-        text = json.dumps(recipe, default=dataclasses.asdict)
-        path = self._folder / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-        finished = (path / MANIFEST).exists() or self._borrow(path)
-        _log.info("[%d%s] %s%s", len(self.used) + 1, self._out_of, name, ": already done" * finished)
-        if not finished:
+        # A pruned stage that turns out to be needed makes more work, which may need more pruned stages.
+        while True:
+            known = len(self._inputs_of_work) + len(self._products)
+            planned = self._planned = {}
+            ask()
+            self._planned = None
+            self._total = len(self.used)
+            self.used.clear()
+            if known == len(self._inputs_of_work) + len(self._products):
+                return planned
+
+    @property
+    def is_planning(self) -> bool:
+        return self._planned is not None
+
+    def require(self, stage: Artifact, *, may_be_pruned: bool = False) -> None:
+        """While planning, mark a stage whose model is handed to the user. It is redone if that is damaged or gone."""
+        self._products[stage.name] = may_be_pruned
+
+    def fork(self) -> "Store":
+        """The same store for another thread, which counts its own stages."""
+        other = copy.copy(self)
+        other.used = {}
+        return other
+
+    def stage(
+        self, name: str, fingerprint: Fingerprint, inputs: Sequence[Artifact], build: Callable[[Path], None]
+    ) -> Artifact:
+        """Return the finished stage with this fingerprint and these inputs. If there is none, `build` makes it.
+
+        It gets a folder with no output, but perhaps an earlier attempt's checkpoints and metrics.
+        Its outputs are the `model/` folder and the JSON files that it leaves there.
+        """
+        fingerprint = dict(fingerprint)
+        for each in inputs:
+            fingerprint |= fingerprints.content(f"its input {each.name}", each.digest)
+        if self._planned is not None:
+            self.used[name] = self._foresee(name, fingerprint, inputs, self._planned)
+            return self.used[name]
+        found = self._find(name, fingerprint, inputs)
+        position = f"{len(self.used) + 1}/{self._total}" if self._total else len(self.used) + 1
+        _log.info("[%s] %s%s", position, name, self._status(found))
+        if found.finished and self._is_own(found.finished.path):
+            stage = self._reuse(found.finished, fingerprint)
+        else:
             interrupts.check()
-            path.mkdir(parents=True, exist_ok=True)
-            for stale in _outputs(path):
-                shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
-            return_freed_memory()
-            start = time.perf_counter()
-            build(path)
-            files = [file for output in _outputs(path) for file in (output, *output.rglob("*"))]
-            flush(files)
-            facts = {
-                "format": FORMAT,
-                "name": name,
-                "digest": digest_files(files),
-                "seconds": time.perf_counter() - start,
-            }
-            write_atomically(path / MANIFEST, json.dumps(facts | json.loads(text), indent=1))
-        shutil.rmtree(path / resuming.FOLDER, ignore_errors=True)
-        manifest = json.loads((path / MANIFEST).read_text())
-        if manifest["format"] > FORMAT:
-            raise InputError(f"run_dir: {path} was written by a newer version of Ninefold")
-        self.used[name] = Artifact(path, manifest["digest"], manifest["seconds"])
-        return self.used[name]
+            folder = self._begin(found.unfinished or self._free_folder(name, fingerprint), fingerprint)
+            stage = self._borrow(found.finished, folder) if found.finished else self._build(name, folder, inputs, build)
+            resuming.clear(folder)
+        self.folders.digests.save()
+        self.used[name] = stage
+        return stage
 
-    def _borrow(self, path: Path) -> bool:
-        if not (self._reuse and ((source := self._reuse / "stages" / path.name) / MANIFEST).exists()):
-            return False
-        shutil.rmtree(path, ignore_errors=True)
-        # The manifest goes last, since it is what says that a stage is whole.
-        shutil.copytree(source, path, ignore=shutil.ignore_patterns(MANIFEST, resuming.FOLDER))
-        flush(path.rglob("*"))
-        write_atomically(path / MANIFEST, (source / MANIFEST).read_text())
-        return True
+    def _foresee(
+        self, name: str, fingerprint: Fingerprint, inputs: Sequence[Artifact], planned: dict[str, bool]
+    ) -> Artifact:
+        awaits_input = any(planned.get(each.name) for each in inputs)
+        finished = None if awaits_input else self._find(name, fingerprint, inputs).finished
+        if finished:
+            if not self._is_own(finished.path):
+                planned[name] = False
+            return finished
+        planned[name] = True
+        self._inputs_of_work.update(each.name for each in inputs)
+        return Artifact(name, self.folders.run_dir / STAGES / name, {})
 
+    def _find(self, name: str, fingerprint: Fingerprint, inputs: Sequence[Artifact]) -> _Found:
+        found = _Found()
+        faults: list[str] = []
+        misses: list[list[str]] = []
+        for run in self.folders.runs:
+            matches = []
+            for folder in self.folders.named(name, run):
+                if not any(folder.glob("[!.]*")):
+                    continue
+                if differences := self._differences(folder, name, fingerprint, inputs):
+                    misses.append(differences)
+                elif stage := self.folders.read(folder):
+                    matches.append(stage)
+                elif (folder / MANIFEST).exists():
+                    faults.append(f"files in {folder} are missing or damaged")
+                elif self._is_own(folder):
+                    found.unfinished = folder
+            for stage in sorted(matches, key=lambda stage: -stage.finished):
+                if fault := self._fault(stage):
+                    faults.append(fault)
+                else:
+                    return _Found(stage, found.unfinished)
+        if not found.unfinished:
+            found.reasons = faults[:1] or min(misses, key=len, default=[])
+        return found
 
-def _outputs(stage: Path) -> list[Path]:
-    return [path for path in stage.iterdir() if path.name not in (resuming.FOLDER, METRICS)]
+    def _differences(self, folder: Path, name: str, fingerprint: Fingerprint, inputs: Sequence[Artifact]) -> list[str]:
+        if stored := read_json(folder / FINGERPRINT):
+            if stored["format"] > fingerprints.FORMAT:
+                raise InputError(f"run_dir: {folder} was written by a newer version of Ninefold")
+            return fingerprints.differences(stored, fingerprint)
+        if self._compare_older:
+            return self._compare_older(folder, name, fingerprint, inputs)
+        return [f"{folder / FINGERPRINT} is missing or damaged"]
+
+    def _fault(self, stage: Artifact) -> str | None:
+        """Why a finished stage cannot serve this run."""
+        for place in self.folders.faults(stage):
+            path = stage.path / place
+            if place in LOGS or (place.startswith(f"{MODEL}/") and not self._needs(stage, path)):
+                continue
+            if not self.folders.copy_of(stage, place):
+                return f"{path} is {'damaged' if path.exists() else 'missing'}, and the run needs it"
+        return None
+
+    def _needs(self, stage: Artifact, model_file: Path) -> bool:
+        if stage.name in self._inputs_of_work:
+            return True
+        return stage.name in self._products and (model_file.exists() or not self._products[stage.name])
+
+    def _status(self, found: _Found) -> str:
+        if found.finished:
+            return ": already done"
+        if not found.reasons:
+            return ""
+        hidden = len(found.reasons) - _REASONS_SHOWN
+        more = f"; and {hidden} more" if hidden > 0 else ""
+        return f": redone, because {'; '.join(found.reasons[:_REASONS_SHOWN])}{more}"
+
+    def _is_own(self, folder: Path) -> bool:
+        return folder.parent == self.folders.run_dir / STAGES
+
+    def _reuse(self, stage: Artifact, fingerprint: Fingerprint) -> Artifact:
+        if not read_json(stage.path / FINGERPRINT):
+            write_atomically(stage.path / FINGERPRINT, fingerprints.to_json(fingerprint))
+        faults = self.folders.faults(stage)
+        pruned = [place for place in faults if place.startswith(f"{MODEL}/") and not (stage.path / place).exists()]
+        self.folders.mend(stage, [place for place in faults if place not in pruned])
+        if not faults:
+            resuming.clear(stage.path)
+        return stage
+
+    def _free_folder(self, name: str, fingerprint: Fingerprint) -> Path:
+        """A damaged stage, or one made under an earlier default, may have the name that the hash gives."""
+        label = fingerprints.short_hash(fingerprint)
+        while any((folder := self.folders.run_dir / STAGES / f"{name}-{label}").glob("[!.]*")):
+            label = hashlib.sha256(label.encode()).hexdigest()[:12]
+        return folder
+
+    def _begin(self, folder: Path, fingerprint: Fingerprint) -> Path:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / FINGERPRINT, fingerprints.to_json(fingerprint))
+        # Nothing tells a killed attempt's outputs from a user's files.
+        for path in (folder / MODEL, folder / SCRATCH, *output_files(folder)):
+            if path.name != METRICS and os.path.lexists(path):
+                _log.warning("%s is in an unfinished stage, so it is moved to %s", path, self.folders.kept.add(path))
+        return folder
+
+    def _borrow(self, source: Artifact, folder: Path) -> Artifact:
+        self.folders.mend(replace(source, path=folder), source.files)
+        return self.folders.finish(source.name, folder, source.files, source.seconds)
+
+    def _build(self, name: str, folder: Path, inputs: Sequence[Artifact], build: Callable[[Path], None]) -> Artifact:
+        for each in inputs:
+            self.folders.mend(each, each.files)
+            if lost := [place for place in self.folders.faults(each) if place not in LOGS]:
+                raise RunError(f"{each.path / lost[0]} was removed or altered, and {name} needs it")
+        return_freed_memory()
+        earlier = (read_json(folder / _ATTEMPTS) or {}).get("seconds", 0.0)
+        start = time.perf_counter() - earlier
+        try:
+            build(folder)
+        except (interrupts.Interrupted, RunError):
+            write_atomically(folder / _ATTEMPTS, json.dumps({"seconds": time.perf_counter() - start}))
+            raise
+        except (OSError, SafetensorError):
+            # Most likely the disk is full. The half-written model is a moment old, and would keep it so.
+            shutil.rmtree(folder / MODEL, ignore_errors=True)
+            raise
+        finally:
+            shutil.rmtree(folder / SCRATCH, ignore_errors=True)
+        seconds = time.perf_counter() - start
+        stage = self.folders.finish(name, folder, self.folders.outputs(folder), seconds)
+        (folder / _ATTEMPTS).unlink(missing_ok=True)
+        return stage

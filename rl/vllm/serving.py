@@ -1,21 +1,28 @@
 """Weights for vLLM: the working copy, so with the values that QAT gave it, as a folder that the servers can read."""
 
+import contextlib
 import copy
 import secrets
 import shutil
+import tempfile
 from pathlib import Path
 
 from ninefold.harnesses.tokens.codec import Codec
+from ninefold.rl.disk import PARTIAL
 from ninefold.rl.policy.checkpoint import save_checkpoint
 from ninefold.rl.policy.model import Policy, carried, skeleton
 
 
 def write_served(folder: Path, policy: Policy, codec: Codec) -> None:
-    """Rows beyond the tokenizer's are cut off, since vLLM would sample them."""
+    """Write a new folder, whole or not at all. Rows beyond the tokenizer's are cut, since vLLM would sample them."""
     config = copy.deepcopy(policy.spec.config)
     config.vocab_size = policy.spec.vocabulary_size
     shapes = {name: weight.shape for name, weight in carried(skeleton(config)).items()}
-    save_checkpoint(folder, config, {n: w[: shapes[n][0]] for n, w in policy.parameters.items()}, codec)
+    weights = {name: weight[: shapes[name][0]] for name, weight in policy.parameters.items()}
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(PARTIAL, ".", folder.parent) as scratch:
+        save_checkpoint(Path(scratch, "model"), config, weights, codec)
+        Path(scratch, "model").rename(folder)
 
 
 class Shelf:
@@ -24,15 +31,23 @@ class Shelf:
     def __init__(self, folder: Path, codec: Codec) -> None:
         self._folder, self._codec = folder.resolve(), codec
         self._stamp: object = None
-        self._latest = folder
+        self._latest: Path | None = None
 
     def put(self, policy: Policy) -> Path:
-        if policy.stamp is not self._stamp:
-            self.clear()
-            self._latest, self._stamp = self._folder / secrets.token_hex(8), policy.stamp
+        if self._latest is None or policy.stamp is not self._stamp:
+            self._remove_latest()
+            self._latest = self._folder / secrets.token_hex(8)
+            self._stamp = policy.stamp
             write_served(self._latest, policy, self._codec)
         return self._latest
 
     def clear(self) -> None:
-        self._stamp = None
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._remove_latest()
+        with contextlib.suppress(OSError):
+            self._folder.rmdir()
+
+    def _remove_latest(self) -> None:
+        """Only this shelf's version, since other chains and commands share the folder."""
+        if self._latest:
+            shutil.rmtree(self._latest, ignore_errors=True)
+        self._latest = None

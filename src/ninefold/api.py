@@ -43,7 +43,9 @@ def evaluate(*overrides: str, config_dir: str | Path | None = None) -> list[Resu
 @_public_errors()
 def check(*overrides: str, config_dir: str | Path | None = None) -> None:
     """Validate the config, the data and your environments, and train nothing."""
-    _plan(overrides, config_dir)
+    from ninefold import pipeline
+
+    pipeline.check(_plan(overrides, config_dir))
 
 
 @_public_errors()

@@ -35,13 +35,16 @@ def check(config: CheckConfig) -> None:
         return print_file(config)
     if config.save_base is not None:
         return _save_base(config, Path(config.save_base))
-    spec = prepare(config).spec
+    plan = prepare(config)
+    needs = pipeline.check(plan)
+    spec = plan.spec
     how = f"{spec.device}, {spec.precision}, quant={config.quant}, {'fast' if spec.fast_path else 'plain'} path"
     print(f"ok: {config.model} ({spec.config.model_type}; {how})")
+    print(needs)
 
 
 def _save_base(config: Config, folder: Path) -> None:
-    if folder.exists():
+    if folder.exists() or folder.is_symlink():
         raise InputError(f"save_base: {folder} exists already")
     # The servers and the cluster need not be up yet: this is what they start on.
     rollout = RolloutConfig(actors=1, cache_megabytes=config.rollout.cache_megabytes)

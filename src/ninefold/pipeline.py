@@ -1,5 +1,6 @@
 """The order of the stages."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -7,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ninefold import interrupts, run_folder
+from ninefold import interrupts, migration, run_folder
+from ninefold.disk_needs import DiskNeeds, estimate
 from ninefold.evaluation import load_exams
 from ninefold.plan import Plan
 from ninefold.publishing import publish
@@ -15,8 +17,11 @@ from ninefold.recipe import Recipe
 from ninefold.results import ResultRow, summarize
 from ninefold.rl.budgets import Budgets
 from ninefold.rl.cluster import Cluster
-from ninefold.rl.stages.store import Artifact
+from ninefold.rl.stages.folders import Artifact
+from ninefold.rl.stages.store import Store
 from ninefold.rl.stages.workbench import Cell, Workbench
+
+_log = logging.getLogger(__name__)
 
 
 class _Outcome(NamedTuple):
@@ -29,16 +34,33 @@ class _Outcome(NamedTuple):
 
 def run(plan: Plan) -> list[ResultRow]:
     """Bring the run folder up to date with the plan, and return the rows of its `results.json`."""
-    folder = run_folder.claimed(Path(plan.config.run_dir), asdict(plan.config))
-    with folder, interrupts.deferred(), plan.cluster() as cluster, plan.workbench(cluster) as bench:
+    run_dir = Path(plan.config.run_dir)
+    with run_folder.locked(run_dir), interrupts.deferred(), plan.cluster() as cluster, plan.workbench(cluster) as bench:
         recipe = Recipe(plan, bench)
-        with recipe.store.counting():
-            _stages(plan, bench, recipe)
-        together = partial(_train_chains_together, plan, cluster) if plan.placement.chains > 1 else None
-        outcome = _stages(plan, bench, recipe, together)
-        rows = _rows(plan, outcome, recipe.stalls)
-        publish(plan.config, bench.tracker, recipe.store.used, rows, outcome.exported, outcome.experts)
+        needs = _foresee(plan, bench, recipe)
+        _log.info("%s", needs)
+        migration.upgrade(run_dir, asdict(plan.config))
+        with run_folder.recorded(run_dir, asdict(plan.config)):
+            is_parallel = plan.placement.chains > 1
+            together = partial(_train_chains_together, plan, cluster, recipe.store) if is_parallel else None
+            outcome = _stages(plan, bench, recipe, together)
+            rows = _rows(plan, outcome, recipe.stalls)
+            publish(plan.config, bench.tracker, recipe.store, rows, outcome.exported, outcome.experts)
     return rows
+
+
+def check(plan: Plan) -> DiskNeeds:
+    """What the run would add to the disk. It writes nothing, and refuses a run that cannot fit."""
+    with plan.workbench(weightless=True) as bench:
+        return _foresee(plan, bench, Recipe(plan, bench))
+
+
+def _foresee(plan: Plan, bench: Workbench, recipe: Recipe) -> DiskNeeds:
+    needs = estimate(plan, recipe.store.plan(partial(_stages, plan, bench, recipe)))
+    needs.check()
+    if needs.peak > needs.free:
+        _log.warning("The disk has too little room for checkpoints. Lower checkpoint.keep, or the run may stop, full.")
+    return needs
 
 
 def _stages(
@@ -67,6 +89,10 @@ def _stages(
         merged["student"] = recipe.mopd(merged.get("warmup", start), experts)
     # Several experts that were not merged leave no one model to export.
     exported = recipe.export([start, *experts.values(), *merged.values()][-1]) if merged or len(experts) < 2 else None
+    if exported:
+        recipe.store.require(exported)
+    for expert in experts.values():
+        recipe.store.require(expert, may_be_pruned=exported is not None)
 
     exams = [(first, recipe.exam(first, start, cells, greedy=True, loss=True))]
     for cell, expert in experts.items():
@@ -94,13 +120,15 @@ def _rows(plan: Plan, outcome: _Outcome, stalls: dict[str, str]) -> list[ResultR
     return rows
 
 
-def _train_chains_together(plan: Plan, cluster: Cluster, sft: Artifact, budgets: dict[str, Artifact]) -> None:
+def _train_chains_together(
+    plan: Plan, cluster: Cluster, store: Store, sft: Artifact, budgets: dict[str, Artifact]
+) -> None:
     """Each domain has a thread, with actors and a learner of its own. If one fails, the others save and stop."""
 
     def train(domain: str) -> None:
         try:
             with plan.workbench(cluster) as bench:
-                Recipe(plan, bench).chain(domain, sft, budgets.get(domain))
+                Recipe(plan, bench, store.fork()).chain(domain, sft, budgets.get(domain))
         except Exception:
             interrupts.request()
             raise

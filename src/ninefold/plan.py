@@ -9,6 +9,7 @@ from ninefold.config import Config
 from ninefold.data import Data
 from ninefold.envs.agents.writing import Writing
 from ninefold.harnesses.rotation import Rotation
+from ninefold.redaction import redacted
 from ninefold.rl.chat.types import Chat
 from ninefold.rl.cluster import Cluster
 from ninefold.rl.domain import Domain
@@ -41,6 +42,8 @@ class Plan:
     lora: Lora | None
     given: dict[Cell, Base]
     """Experts that exist already."""
+    sft_context: int
+    """The window that the cold start's demonstrations are written for."""
 
     def trains_experts(self, domain: str) -> bool:
         cells = {(domain, effort) for effort in self.config.efforts}
@@ -62,7 +65,8 @@ class Plan:
         return Cluster(self.config.ray, gpus_for_ray(self.config.placement, "cuda") if on_gpu else None)
 
     @contextlib.contextmanager
-    def workbench(self, cluster: Cluster | None = None) -> Iterator[Workbench]:
+    def workbench(self, cluster: Cluster | None = None, *, weightless: bool = False) -> Iterator[Workbench]:
+        """A `weightless` one takes no memory for the model until weights are loaded."""
         config, codec, placement = self.config, self.base.codec, self.placement
         keep_freed_memory()
         with contextlib.ExitStack() as stack:
@@ -75,7 +79,7 @@ class Plan:
             worker = VllmWorker if shelf else Worker
             bench = Workbench(
                 config.seed,
-                Policy(self.spec),
+                Policy(self.spec, weightless=weightless),
                 codec,
                 Pool(config.rollout, cluster, placement.actor, codec, families, shelf, worker, self.rotation.modules),
                 self.rotation,
@@ -83,7 +87,7 @@ class Plan:
                 config.efforts,
                 known(config.max_context),
                 config.probe,
-                Tracker(config.wandb, Path(config.run_dir), codec, asdict(config)),
+                Tracker(config.wandb, Path(config.run_dir), codec, redacted(asdict(config))),
                 self.judge,
                 config.checkpoint,
                 self.lora,

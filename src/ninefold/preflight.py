@@ -5,10 +5,10 @@ import importlib.util
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from ninefold import seeds, sizing
+from ninefold import run_folder, seeds, sizing
 from ninefold.config import Config
 from ninefold.coverage import log_coverage
 from ninefold.data import Data, Sources
@@ -52,6 +52,8 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     check_bounds(config)
     config = sizing.with_first_sizes(narrowed(config))
     _check_settings(config)
+    if training:
+        run_folder.check_inputs(Path(config.run_dir), asdict(config))
     device = choose_device(config.device)
     placement = _placement(config, device)
     data = Data(config, training=training)
@@ -78,6 +80,7 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     if most and window > most:
         raise InputError(f"max_context: the model takes at most {most} tokens")
     measured = Fitting(config, base, rotation, window, training=training).check(data, examples)
+    sft_context = sizing.sft_context(config, base, measured, with_tools)
     config = sizing.with_lengths(config, base, measured, with_tools)
     config = sizing.with_cache(config, spec)
     _check_cache(config, spec)
@@ -94,7 +97,7 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     if config.model not in SCRATCH:
         caps = ", ".join(f"{domain.max_tokens} in {name}" for name, domain in config.domains.items())
         _log.info("max_context is %d, and max_tokens %s.", config.max_context, caps)
-    return Plan(config, data, domains, rotation, base, spec, judge, teacher, placement, lora, given)
+    return Plan(config, data, domains, rotation, base, spec, judge, teacher, placement, lora, given, sft_context)
 
 
 def _new_model(config: Config, data: Data, examples: list[Examples], rotation: Rotation) -> Base:

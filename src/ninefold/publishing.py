@@ -2,17 +2,20 @@
 
 import json
 import logging
-import shutil
+import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
 from ninefold.config import Config
+from ninefold.model_copies import ModelCopies
+from ninefold.redaction import redacted
 from ninefold.report.page import REPORT, ReportConfig, write_report
 from ninefold.results import FORMAT, ResultRow
-from ninefold.rl.disk import digest_files, write_atomically
+from ninefold.rl.disk import Kept, write_beside
 from ninefold.rl.stages.cost import Cost
-from ninefold.rl.stages.store import Artifact
+from ninefold.rl.stages.folders import METRICS, Artifact
+from ninefold.rl.stages.store import Store
 from ninefold.rl.stages.workbench import Cell
 from ninefold.rl.tracking import Tracker
 
@@ -22,49 +25,52 @@ _log = logging.getLogger(__name__)
 def publish(
     config: Config,
     tracker: Tracker,
-    used: Mapping[str, Artifact],
+    store: Store,
     rows: list[ResultRow],
     exported: Artifact | None,
     experts: Mapping[Cell, Artifact],
 ) -> None:
-    run_dir, seconds = Path(config.run_dir), sum(each.seconds for each in used.values())
-    stages = {name: _facts(each) for name, each in used.items()}
+    """`results.json` is replaced last but for the report, so a run that is killed in here publishes again."""
+    run_dir = Path(config.run_dir)
+    kept = store.folders.kept
+    copies = ModelCopies(store.folders)
+    copies.show_export(exported)
+    copies.show_experts({"-".join(cell): expert for cell, expert in experts.items()})
+    store.folders.digests.save()
+
+    seconds = sum(each.seconds for each in store.used.values())
+    stages = {name: _facts(each) for name, each in store.used.items()}
+    results = json.dumps({"format": FORMAT, "seconds": seconds, "rows": rows, "stages": stages}, indent=1)
     path = run_dir / "results.json"
-    text = json.dumps({"format": FORMAT, "seconds": seconds, "rows": rows, "stages": stages}, indent=1)
-    if fresh := not path.exists() or path.read_text() != text:
-        tracker.rebuild(each.path for each in used.values())
-        named = {"{model}/{domain}/{effort}/{harness}".format(**row): row for row in rows}
-        with tracker.stage("results") as log:
-            log.step(0, {f"{name}/{key}": row[key] for name, row in named.items() for key in ("score", "tokens")})
-        if path.exists():
-            shutil.copy(path, kept := run_dir / "stages" / f"results-{digest_files([path])[:12]}.json")
-            _log.warning(
-                "The results and the export are replaced. The old ones are in %s, and the folders it names.", kept
-            )
-    if fresh or not (run_dir / "export").exists():
-        for folder in (partial := run_dir / "stages" / "export.partial", run_dir / "export"):
-            shutil.rmtree(folder, ignore_errors=True)
-        if exported:
-            shutil.copytree(exported.path / "model", partial).rename(run_dir / "export")
-    _link_experts(run_dir / "experts", experts)
-    write_atomically(run_dir / "config.json", json.dumps({"format": FORMAT, **asdict(config)}, indent=1))
-    if fresh:
-        (run_dir / REPORT).unlink(missing_ok=True)
-    write_atomically(path, text)
+    _replace(run_dir / "config.json", json.dumps({"format": FORMAT, **redacted(asdict(config))}, indent=1), kept)
+    changed = not _holds(path, results)
+    if changed:
+        # The run's own file has also had steps that were taken again, and stages that were replaced.
+        logs = [each.path / METRICS for each in store.used.values()]
+        _replace(run_dir / METRICS, "".join(log.read_text() for log in logs if log.exists()), kept)
+        if os.path.lexists(run_dir / REPORT):
+            kept.add(run_dir / REPORT)
+    tracker.results(rows, changed=changed)
+    if old := _replace(path, results, kept):
+        _log.warning("The results are replaced. The old ones are in %s, and the folders that it names.", old)
     if not (run_dir / REPORT).exists():
         write_report(ReportConfig(config.run_dir))
+
+
+def _replace(path: Path, text: str, kept: Kept) -> Path | None:
+    """Write a file. What it held may have been edited, so that is kept, and its new place is returned."""
+    if _holds(path, text):
+        return None
+    partial = write_beside(path, text)
+    old = kept.add(path) if os.path.lexists(path) else None
+    partial.rename(path)
+    return old
+
+
+def _holds(path: Path, text: str) -> bool:
+    return path.is_file() and path.read_bytes() == text.encode()
 
 
 def _facts(stage: Artifact) -> dict[str, object]:
     cost = {f"{kind}_tokens": count for kind, count in Cost.load(stage.path)._asdict().items()}
     return {"folder": stage.path.name, "seconds": stage.seconds, **cost}
-
-
-def _link_experts(folder: Path, experts: Mapping[Cell, Artifact]) -> None:
-    folder.mkdir(exist_ok=True)
-    for old in filter(Path.is_symlink, list(folder.iterdir())):
-        old.unlink()
-    for cell, expert in experts.items():
-        # A copy of the run folder may have a folder in a link's place.
-        if not (link := folder / "-".join(cell)).exists():
-            link.symlink_to(Path("..", "stages", expert.path.name, "model"))

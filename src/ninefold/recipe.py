@@ -2,10 +2,9 @@
 
 import gc
 import logging
-import shutil
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
-from functools import cache, partial
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +15,23 @@ from ninefold.distill.teachers import Teachers
 from ninefold.distill.warmup import run_trajectories, run_warmup
 from ninefold.envs.types import Task
 from ninefold.evaluation import evaluate, save_exams
-from ninefold.harnesses.loading import PLAIN
+from ninefold.fingerprints import Fingerprints
+from ninefold.migration import FirstRelease
 from ninefold.plan import Plan
 from ninefold.rl.budgets import Budgets
-from ninefold.rl.chat.connect import identity
 from ninefold.rl.chat.types import Chat
-from ninefold.rl.disk import digest_files
-from ninefold.rl.policy.base import Base
 from ninefold.rl.policy.checkpoint import save_checkpoint
 from ninefold.rl.policy.export import describe_efforts, export, export_dtype
 from ninefold.rl.policy.hardware import return_freed_memory
 from ninefold.rl.policy.model import Policy
 from ninefold.rl.stages.budgeting import run_budgets
-from ninefold.rl.stages.expert import Problems, joint_problems, joint_schedule, run_reinforcement, schedule
+from ninefold.rl.stages.expert import Problems, joint_problems, joint_schedule, joint_steps, run_reinforcement, schedule
+from ninefold.rl.stages.fingerprint import Fingerprint, named, section
+from ninefold.rl.stages.folders import Artifact, StageFolders
 from ninefold.rl.stages.pretraining import run_pretraining
 from ninefold.rl.stages.sft import run_sft
 from ninefold.rl.stages.stalls import diagnose
-from ninefold.rl.stages.store import Artifact, Store
+from ninefold.rl.stages.store import SCRATCH, Store
 from ninefold.rl.stages.teaching import read_episodes, run_teacher
 from ninefold.rl.stages.workbench import Cell, Workbench
 from ninefold.settings import known
@@ -41,28 +40,25 @@ _log = logging.getLogger(__name__)
 
 
 class Recipe:
-    def __init__(self, plan: Plan, bench: Workbench) -> None:
-        self._plan, self._config, self._bench = plan, plan.config, bench
-        config = plan.config
-        shared: list[Any] = [config.seed, plan.spec.quantize, config.max_context, config.efforts, config.harness]
-        shared += [plan.rotation.named, plan.lora and config.lora]
-        shared += [target.identity for target in plan.rotation.modules.values()]
-        if config.harness.train == [PLAIN]:
-            # Only there may the model go without markers.
-            shared.append(plan.base.codec.vocabulary_size)
-        self.store = Store(Path(config.run_dir), shared, Path(config.reuse) if config.reuse else None)
+    def __init__(self, plan: Plan, bench: Workbench, store: Store | None = None) -> None:
+        self._plan = plan
+        self._config = config = plan.config
+        self._bench = bench
+        if store is None:
+            folders = StageFolders(Path(config.run_dir), Path(config.reuse) if config.reuse else None)
+            store = Store(folders, FirstRelease(plan, bench, folders).differences)
+        self.store = store
+        self._parts = Fingerprints(plan, store.folders.digests)
         self.stalls: dict[str, str] = {}
         """Why each RL stage that learnt nothing did so."""
-        # Stages are asked for twice, first to count them, and a model's files are large.
-        self._digest = cache(lambda path: digest_files(path.iterdir() if path.is_dir() else [path]))
 
     def teacher(self, domain: str, chat: Chat) -> Artifact:
         config = self._config.teacher
-        settings = [identity(config), config.episodes, config.temperature, config.max_tokens, self._tasks([domain])]
         # The episodes are stored in the student's tokens.
-        settings.append(self._tokens())
+        fingerprint = self._parts.chat("teacher", config, without=["batch"]) | self._parts.tokenizer
+        fingerprint |= self._parts.episodes([domain], of_policy=False, judged=False)
         build = partial(run_teacher, self._bench, config, chat, domain)
-        return self.store.stage(f"teacher-{domain}", settings, [], build)
+        return self._stage(f"teacher-{domain}", fingerprint, [], build)
 
     def pretrain(self) -> Artifact:
         plan, config = self._plan, self._config
@@ -70,8 +66,8 @@ class Recipe:
         def build(folder: Path) -> None:
             run_pretraining(self._bench, config.pretrain, plan.base.weights(), plan.data.text, folder)
 
-        settings = [config.scratch, self._tokens(), config.pretrain, self._digest(Path(str(config.data.text)))]
-        return self.store.stage("pretrain", settings, [], build)
+        fingerprint = self._parts.policy() | self._parts.model(plan.base) | self._section("pretrain")
+        return self._stage("pretrain", fingerprint | self._parts.file("data.text", str(config.data.text)), [], build)
 
     def base(self) -> Artifact:
         """The model as it came, with its markers."""
@@ -83,13 +79,18 @@ class Recipe:
             else:
                 save_checkpoint(folder / "model", plan.spec.config, plan.base.weights(), plan.base.codec)
 
-        return self.store.stage("base", self._identity(plan.base), [], build)
+        seed = named({"seed": self._config.seed}) if plan.lora else {}
+        return self._stage("base", self._parts.model(plan.base) | self._parts.adapters() | seed, [], build)
 
     def sft(self) -> Artifact:
         plan, config = self._plan, self._config
-        model, table = self._identity(plan.base), plan.data.conversations
-        file = table and table.digest()
-        settings = [model, config.sft, file, [domain.sft_settings() for domain in plan.domains.values()]]
+        table = plan.data.conversations
+        fingerprint = self._parts.policy() | self._parts.model(plan.base) | self._parts.prompts | self._section("sft")
+        fingerprint |= self._parts.demonstrations() | named({"max_context": plan.sft_context})
+        if table:
+            fingerprint |= self._parts.table("data.sft", table)
+        if plan.teacher:
+            fingerprint |= named({"teacher.batch": config.teacher.batch})
         pretrained = [self.pretrain()] if plan.data.text else []
         taught = [self.teacher(domain, plan.teacher) for domain in plan.domains] if plan.teacher else []
 
@@ -99,44 +100,46 @@ class Recipe:
                 start = self._bench.weights(_model(pretrained[0]))
             else:
                 start = plan.lora.start() if plan.lora else plan.base.weights()
-            run_sft(self._bench, config.sft, start, list(table or ()), episodes, folder)
+            run_sft(self._bench, config.sft, start, list(table or ()), episodes, folder, plan.sft_context)
 
-        return self.store.stage("sft", settings + [config.teacher.batch] * bool(taught), taught + pretrained, build)
+        return self._stage("sft", fingerprint, taught + pretrained, build)
 
     def budgets(self, domain: str, sft: Artifact) -> Artifact:
         """b0 for a domain's pool, or else for the problems of its first RL stage."""
         config = self._config
         if pool := self._pool_size(domain):
             tasks = partial(self._bench.tasks, domain, "train", pool)
-            return self._measured(f"budgets-{domain}", domain, pool, tasks, sft)
+            return self._measured(f"budgets-{domain}", domain, {"budget.tasks": pool}, tasks, sft)
         spans = self._spans(domain)
         first = next(iter(spans.values())) if spans else range(joint_problems(config.joint, config.rl, config.domains))
         tasks = partial(self._bench.problems, domain, first)
-        return self._measured(f"budgets-{domain}", domain, [first.start, first.stop], tasks, sft)
+        return self._measured(f"budgets-{domain}", domain, _problems(domain, first), tasks, sft)
 
     def eval_budgets(self, domain: str, sft: Artifact, like: Artifact) -> Artifact:
         """b0 for the held-out tasks, to report overruns on them."""
         count = self._config.eval.tasks
         tasks = partial(self._bench.tasks, domain, "held_out", count)
-        return self._measured(f"eval-budgets-{domain}", domain, count, tasks, sft, like)
+        return self._measured(f"eval-budgets-{domain}", domain, {"eval.tasks": count}, tasks, sft, like, held_out=True)
 
     def _more_budgets(self, stage: str, domain: str, span: range, sft: Artifact, like: Artifact) -> Artifact:
         """`like`, with b0 for a later stage's problems. So a change to that stage's steps redoes no earlier one."""
         if self._pool_size(domain):
             return like
         tasks = partial(self._bench.problems, domain, span)
-        return self._measured(f"budgets-{domain}-{stage}", domain, [span.start, span.stop], tasks, sft, like)
+        return self._measured(f"budgets-{domain}-{stage}", domain, _problems(domain, span), tasks, sft, like)
 
     def _measured(
         self,
         name: str,
         domain: str,
-        which: object,
+        which: Mapping[str, object],
         tasks: Callable[[], list[Task]],
         sft: Artifact,
         like: Artifact | None = None,
+        *,
+        held_out: bool = False,
     ) -> Artifact:
-        """A stage that measures b0. `which` stands for `tasks` among its settings."""
+        """A stage that measures b0. `which` stands for `tasks` in its fingerprint."""
         percentile = self._config.domains[domain].budget_percentile
         own = self._config.budget if percentile is None else replace(self._config.budget, percentile=percentile)
 
@@ -144,7 +147,9 @@ class Recipe:
             known_already = Budgets.load(like.path) if like else None
             run_budgets(self._bench, own, domain, tasks(), _model(sft), known_already, folder)
 
-        return self.store.stage(name, [own, which, self._tasks([domain])], [sft, like] if like else [sft], build)
+        fingerprint = self._parts.episodes([domain], held_out=held_out, judged=False) | named(which)
+        fingerprint |= section("budget", own, without=["tasks"])
+        return self._stage(name, fingerprint, [sft, like] if like else [sft], build, version="budgets")
 
     def _pool_size(self, domain: str) -> int | None:
         """Only generated tasks are limited to a pool. RL draws on every row of a file."""
@@ -183,7 +188,10 @@ class Recipe:
         def build(folder: Path) -> None:
             save_checkpoint(folder / "model", self._plan.spec.config, own.weights(), self._bench.codec)
 
-        return self.store.stage("-".join(("expert", *cell)), self._identity(own), [], build)
+        fingerprint = self._parts.model(own, f"domains.{cell[0]}.experts.{cell[1]}.model")
+        # It is saved with the student's config and tokenizer.
+        fingerprint |= self._parts.tokenizer
+        return self._stage("-".join(("expert", *cell)), fingerprint, [], build, version="base")
 
     def joint(self, sft: Artifact, budgets: Mapping[str, Artifact]) -> Artifact:
         config = self._config
@@ -208,37 +216,43 @@ class Recipe:
             pools = {domain: problems(domain) for domain in domains}
             run_reinforcement(bench, config.rl, name, pools, taus, _model(start), folder)
 
-        # `taus` has the stage's length.
-        rl = {key: value for key, value in asdict(config.rl).items() if key != "steps"}
-        settings = [rl, config.rollout.routing_replay, list(taus.values()), self._tasks(domains)]
-        if not (budgets and all(map(self._pool_size, domains))):
-            settings.append([self._pool_size(domain) or span.start for domain in domains])
-        stage = self.store.stage(name, settings, [start, *budgets.values()], build)
+        fingerprint = self._parts.episodes(domains) | self._section("rl", without=["steps"]) | self._replay()
+        for cell in taus:
+            fingerprint |= self._schedule(cell)
+        if name == "joint":
+            fingerprint |= named({"joint.steps": joint_steps(config.joint, config.domains)})
+        for domain in domains:
+            pool = self._pool_size(domain)
+            fingerprint |= named({"budget.tasks": pool} if pool else _problems(domain, span))
+        stage = self._stage(name, fingerprint, [start, *budgets.values()], build)
         domain, effort = list(taus)[-1]
-        if stall := diagnose(stage.path, bench.domains[domain], effort):
+        if not self.store.is_planning and (stall := diagnose(stage.path, bench.domains[domain], effort)):
             self.stalls[name] = f"{name} {stall}"
             _log.warning("%s", self.stalls[name])
         return stage
 
     def average(self, experts: list[Artifact]) -> Artifact:
-        return self.store.stage("average", [], experts, partial(run_average, self._bench, list(map(_model, experts))))
+        build = partial(run_average, self._bench, list(map(_model, experts)))
+        return self._stage("average", self._parts.adapters(), experts, build)
 
     def trajectories(self, cell: Cell, expert: Artifact) -> Artifact:
         config = self._config.trajectories
         build = partial(run_trajectories, self._bench, config, cell, _model(expert))
-        settings = [config, self._tasks([cell[0]]), self._weights()[cell[0]]]
-        return self.store.stage("-".join(("trajectories", *cell)), settings, [expert], build)
+        fingerprint = self._parts.episodes([cell[0]], graded=config.keep != "all", judged=False)
+        fingerprint |= self._section("trajectories") | self._weights([cell[0]])
+        return self._stage("-".join(("trajectories", *cell)), fingerprint, [expert], build)
 
     def warmup(self, sft: Artifact, experts: dict[Cell, Artifact]) -> Artifact:
         config, trajectories = self._config.warmup, {cell: self.trajectories(cell, e) for cell, e in experts.items()}
         build = partial(run_warmup, self._bench, config, _model(sft), {c: t.path for c, t in trajectories.items()})
-        return self.store.stage("warmup", [config, self._weights()], [sft, *trajectories.values()], build)
+        fingerprint = self._parts.policy() | self._section("warmup") | self._weights(self._config.domains)
+        return self._stage("warmup", fingerprint, [sft, *trajectories.values()], build)
 
     def mopd(self, warmup: Artifact, experts: dict[Cell, Artifact]) -> Artifact:
         config, folders = self._config, {cell: _model(expert) for cell, expert in experts.items()}
         build = partial(run_mopd, self._bench, config.mopd, _model(warmup), folders, config.resident_teachers)
-        settings = [config.mopd, config.rollout.routing_replay, self._tasks(list(config.domains)), self._weights()]
-        return self.store.stage("mopd", settings, [warmup, *experts.values()], build)
+        fingerprint = self._parts.episodes(config.domains, graded=False) | self._section("mopd") | self._replay()
+        return self._stage("mopd", fingerprint | self._weights(config.domains), [warmup, *experts.values()], build)
 
     def export(self, student: Artifact) -> Artifact:
         dtype = export_dtype(self._plan.examined)
@@ -248,17 +262,16 @@ class Recipe:
             bench, source = self._bench, _model(student)
             _make_room(bench)
             if bench.lora:
-                save_checkpoint(source := folder / "merged", spec.config, bench.weights(_model(student)), bench.codec)
+                save_checkpoint(source := folder / SCRATCH, spec.config, bench.weights(_model(student)), bench.codec)
             _make_room(bench)
             export(source, folder / "model", quantized=spec.quantize, packed=packed, dtype=dtype)
-            shutil.rmtree(folder / "merged", ignore_errors=True)
             prompt = bench.rotation.draw(seeds.stream(bench.seed, "export")).prompt
             describe_efforts(folder / "model", prompt, bench.efforts)
 
-        settings: list[Any] = [self._config.export, self._config.quant]
-        if not self._plan.examined.quantize:
-            settings.append(str(dtype))
-        return self.store.stage("export", settings, [student], build)
+        fingerprint = self._section("export") | self._parts.adapters() | self._parts.prompts
+        fingerprint |= named({"quant": self._config.quant, "seed": self._config.seed})
+        fingerprint |= named({"the export's type": str(dtype).removeprefix("torch.")})
+        return self._stage("export", fingerprint, [student], build)
 
     def exam(
         self,
@@ -282,20 +295,45 @@ class Recipe:
             teachers = Teachers(folders, bench.policy.spec, bench.codec, 1, bench.weights) if folders else None
             save_exams(folder, evaluate(bench.saving(folder), config.eval, cells, teachers=teachers, **options))
 
-        settings = [config.eval, config.quant, options, cells, self._tasks([domain for domain, _ in cells])]
-        return self.store.stage(f"eval-{name}", settings, [model, *(experts or {}).values()], build)
+        fingerprint = self._parts.episodes([domain for domain, _ in cells], held_out=True) | self._section("eval")
+        fingerprint |= named({"quant": config.quant, "the cells examined": cells})
+        fingerprint |= named({f"the option {option}": True for option, is_on in options.items() if is_on})
+        return self._stage(f"eval-{name}", fingerprint, [model, *(experts or {}).values()], build)
 
-    def _identity(self, base: Base) -> Any:
-        return self._digest(base.folder) if base.folder else [self._tokens(), self._config.scratch]
+    def _stage(
+        self,
+        name: str,
+        fingerprint: Fingerprint,
+        inputs: list[Artifact],
+        build: Callable[[Path], None],
+        version: str | None = None,
+    ) -> Artifact:
+        """`version` is the stage's key in `versions.STAGES`, if that is not the first word of its name."""
+        own = self._parts.stage(version or name.partition("-")[0])
+        return self.store.stage(name, own | fingerprint, inputs, build)
 
-    def _tokens(self) -> int:
-        return seeds.derive(self._bench.codec.tokenizer.backend_tokenizer.to_str(), self._config.model)
+    def _section(self, key: str, without: Collection[str] = ()) -> Fingerprint:
+        return section(key, getattr(self._config, key), without=without)
 
-    def _weights(self) -> dict[str, int]:
-        return {name: domain.distill_weight for name, domain in self._config.domains.items()}
+    def _schedule(self, cell: Cell) -> Fingerprint:
+        """An expert's steps and multipliers. A `tau_start` that is unset is the `tau` of the expert before."""
+        domain, effort = cell
+        experts = self._config.domains[domain].experts
+        order = list(self._bench.efforts)
+        start = experts[effort].tau_start or experts[order[max(order.index(effort) - 1, 0)]].tau
+        own = replace(experts[effort], tau_start=start)
+        return section(f"domains.{domain}.experts.{effort}", own, without=["model"])
 
-    def _tasks(self, domains: list[str]) -> list[Any]:
-        return [self._bench.domains[domain].task_settings() for domain in dict.fromkeys(domains)]
+    def _replay(self) -> Fingerprint:
+        return named({"rollout.routing_replay": self._config.rollout.routing_replay})
+
+    def _weights(self, domains: Iterable[str]) -> Fingerprint:
+        return named({f"domains.{name}.distill_weight": self._config.domains[name].distill_weight for name in domains})
+
+
+def _problems(domain: str, span: range) -> dict[str, list[int]]:
+    """It follows from `rl.prompts`, and the steps of this expert and those before."""
+    return {f"its stretch of {domain} problems": [span.start, span.stop]}
 
 
 def _make_room(bench: Workbench) -> None:

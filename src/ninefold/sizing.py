@@ -76,6 +76,15 @@ def with_lengths(config: Config, base: Base, measured: Measurements, with_tools:
     return replace(config, domains=domains, max_context=context)
 
 
+def sft_context(config: Config, base: Base, measured: Measurements, with_tools: Collection[str]) -> int:
+    """The window that demonstrations are written for. Unless `max_context` is set, it follows the data alone.
+
+    So raising a cap on sampling does not redo the cold start.
+    """
+    domains = {name: replace(domain, max_tokens=None, mix={}) for name, domain in config.domains.items()}
+    return known(with_lengths(replace(config, domains=domains), base, measured, with_tools).max_context)
+
+
 def _cap(size: Size, has_tools: bool, thinks: bool) -> int:
     least = SHORT
     if thinks:

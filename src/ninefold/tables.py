@@ -1,17 +1,20 @@
 """The rows of a user's files, and an account of every one that is left out."""
 
+import functools
 import hashlib
+import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ninefold.envs.general.corpus import documents
 from ninefold.envs.sources import Split, split_of
-from ninefold.envs.task_files import is_harbor
 from ninefold.envs.types import Task, key_of
 from ninefold.harnesses.conversations import Conversation
 from ninefold.rl.disk import digest_files
+from ninefold.rl.stages.fingerprint import default_of
 
 T = TypeVar("T")
 _ROWS_NAMED = 5
@@ -47,11 +50,8 @@ class Table(Generic[T]):
         return len(self._rows)
 
     def digest(self) -> str:
-        """Of what was read, so that saving a file another way redoes nothing."""
-        total = hashlib.sha256()
-        for row in self:
-            total.update(repr(row).encode())
-        return total.hexdigest()
+        """Of what was read, so that moving a file, or saving it another way, redoes nothing."""
+        return _digest_rows(self)
 
 
 class TaskTable(Table[Task]):
@@ -67,11 +67,41 @@ class TaskTable(Table[Task]):
         return self._sides[number] == "train"
 
     def digest(self) -> str:
-        corpora = {task.data["corpus"] for task in self if task.env == "research" and "corpus" in task.data}
-        files = [file for folder in corpora for file in documents(Path(folder))]
-        return super().digest() + digest_files(
-            [*files, *Path(self.source).rglob("*")] if is_harbor(self.source) else files
-        )
+        corpus = functools.cache(_digest_corpus)
+
+        def portable(task: Task) -> Task:
+            if task.env == "research" and "corpus" in task.data:
+                return replace(task, data={**task.data, "corpus": corpus(task.data["corpus"])})
+            return as_read(task)
+
+        return _digest_rows(map(portable, self))
+
+
+def as_read(task: Task) -> Task:
+    """A task without what was learnt by trying it out on this machine."""
+    if task.env != "harbor":
+        return task
+    return replace(task, data={key: value for key, value in task.data.items() if key != "reference"})
+
+
+def _digest_corpus(folder: str) -> str:
+    """A document's place in the folder is its title."""
+    files = documents(Path(folder))
+    return _digest_rows([digest_files(files), *(file.relative_to(folder).as_posix() for file in files)])
+
+
+def _digest_rows(rows: Iterable[object]) -> str:
+    total = hashlib.sha256()
+    for row in rows:
+        total.update(json.dumps(row, default=_set_fields).encode())
+    return total.hexdigest()
+
+
+def _set_fields(value: Any) -> Any:
+    """A dataclass without the fields that are at their defaults, so that a new field changes no digest."""
+    if not is_dataclass(value):
+        return dict(value) if isinstance(value, Mapping) else repr(value)
+    return {each.name: part for each in fields(value) if (part := getattr(value, each.name)) != default_of(each)}
 
 
 def name_rows(numbers: Sequence[int]) -> str:

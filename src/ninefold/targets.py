@@ -2,17 +2,16 @@
 
 import contextlib
 import functools
-import hashlib
 import inspect
 import sys
 import sysconfig
 import traceback
-import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ninefold.errors import InputError, first_line
+from ninefold.user_code import identify
 
 _LIBRARIES = (str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")), "<")
 
@@ -63,32 +62,14 @@ class Target:
             raise InputError(f"{self.key}._target_: {reason}") from error
 
     @property
-    def identity(self) -> list[Any]:
-        """An edit to the code that defines it, or its base classes, redoes the stages that depend on it."""
-        parts = self._named.__mro__ if inspect.isclass(self._named) else [self._named]
-        return [self._spec, hashlib.sha256(b"".join(map(_code, parts))).hexdigest()]
+    def identity(self) -> dict[str, Any]:
+        """By name, what decides how it behaves: its arguments, with no secrets, and digests of the user's code."""
+        return identify(self.key, self._spec)
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker cannot import the script that is running, so what that defines is sent whole.
         dropped = ("value",) if self._spec["_target_"].startswith("__main__.") else ("value", "_named")
         return {name: part for name, part in vars(self).items() if name not in dropped}
-
-
-def _code(part: Any) -> bytes:
-    """Its whole file; but of a script or a notebook, where settings change too, only its own functions."""
-    module = inspect.getmodule(part)
-    if module and module.__name__.partition(".")[0] in ("ninefold", "builtins"):
-        return b""
-    if module and module.__name__ != "__main__" and (file := Path(getattr(module, "__file__", None) or "")).is_file():
-        return file.read_bytes()
-    members = vars(part).values() if inspect.isclass(part) else [part]
-    return repr([_steps(member.__code__) for member in members if inspect.isfunction(member)]).encode()
-
-
-def _steps(value: Any) -> Any:
-    if isinstance(value, types.CodeType):
-        return value.co_code, value.co_names, list(map(_steps, value.co_consts))
-    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
 @contextlib.contextmanager

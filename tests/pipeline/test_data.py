@@ -5,7 +5,6 @@ import ninefold
 from ninefold import seeds
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.preflight import prepare
-from ninefold.rl.domain import Domain
 from support.files import write_jsonl
 from support.pretrained import pretrained
 from support.runs import ONE_CELL, compose
@@ -47,13 +46,6 @@ def test_a_held_out_row_that_is_too_long_scores_0_and_counts(tmp_path, local_act
     assert "test.jsonl: 2 of 4 rows need more than max_context=512 tokens, and are held out" in caplog.text
     assert {row["n"] for row in results} == {4}
     assert min(row["cut_off"] for row in results) >= 0.25
-
-
-def test_an_environments_settings_are_part_of_its_own_domains_stages():
-    plans = [prepare(compose(*words)) for words in ([], ["relay.away=0.5"], ["repair.changed=0"])]
-    for settings in (Domain.task_settings, Domain.sft_settings):
-        plain, *changed = ({name: settings(domain) for name, domain in plan.domains.items()} for plan in plans)
-        assert [[name for name in plain if plain[name] != own[name]] for own in changed] == [["agents"], ["coding"]]
 
 
 def test_a_conversation_with_no_reply_to_train_is_left_out(tmp_path):

@@ -65,7 +65,7 @@ def test_changing_one_domains_schedule_redoes_only_what_depends_on_it(smoke, tmp
     }
     assert "expert-coding-high" in redone
     assert "domains.coding.experts.high.tau: 1.0 -> 0.8" in done.stderr
-    (old,) = (tmp_path / "run/stages").glob("results-*.json")
+    (old,) = (tmp_path / "run/kept").glob("*/results.json")
     assert json.loads(old.read_text()) == results(smoke[0])
     assert redone <= own | {"warmup", "mopd", "export", "eval-warmup", "eval-student", "eval-export"}
     assert all((tmp_path / "run" / "stages" / stage["folder"]).is_dir() for stage in before.values())

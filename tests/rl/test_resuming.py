@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,13 @@ from ninefold.rl.tracking import Tracker, WandbConfig
 from support.episodes import ended, make_rollout
 from support.files import read_jsonl
 
+WEIGHTS = "learner-00000.safetensors"
+
 
 def saved(stage, *steps, keep=2):
     checkpoints = Checkpoints(CheckpointConfig(keep=keep), stage)
     for step in steps:
-        checkpoints.save(step, {"step": step}, lambda folder: (folder / "weights").write_bytes(bytes(100)))
+        checkpoints.save(step, {"step": step}, lambda folder: (folder / WEIGHTS).write_bytes(bytes(100)))
     return checkpoints
 
 
@@ -24,18 +27,30 @@ def test_old_checkpoints_are_pruned(tmp_path):
     assert sorted(int(path.name[5:]) for path in (tmp_path / "checkpoints").iterdir()) == [9, 10, 11]
 
 
-@pytest.mark.parametrize("name", ["weights", "state.json", "sha256"])
+@pytest.mark.parametrize("name", [WEIGHTS, "state.json", "sha256"])
 def test_a_truncated_checkpoint_is_named_and_the_one_before_is_used(tmp_path, name, monkeypatch):
     warnings, checkpoints = [], saved(tmp_path, 1, 2)
     monkeypatch.setattr(resuming._log, "warning", lambda message, *values: warnings.append(message % values))
     os.truncate((newest := checkpoints.latest()[0]) / name, 5)
     assert checkpoints.latest()[1]["step"] == 1
     assert f"{newest} is damaged" in warnings[0]
+    assert (newest.with_suffix(".damaged") / WEIGHTS).exists()
+
+
+def test_a_users_files_among_checkpoints_are_left(tmp_path):
+    newest = saved(tmp_path, 1).latest()[0]
+    shutil.copytree(newest, best := newest.with_name(f"{newest.name}-best"))
+    (newest / "notes.txt").write_text("mine")
+    assert saved(tmp_path).latest()[0] == newest
+    assert saved(tmp_path, 2, 3, 4).latest()[1]["step"] == 4
+    resuming.clear(tmp_path)
+    left = {path for path in tmp_path.rglob("*") if path.is_file()}
+    assert left == {newest / "notes.txt", best / WEIGHTS, best / "state.json", best / "sha256"}
 
 
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path):
     checkpoints = saved(tmp_path / "stages/sft", 1, keep=1)
-    with pytest.raises(RunError, match="is full"), run_folder.claimed(tmp_path, {}):
+    with pytest.raises(RunError, match="is full"), run_folder.locked(tmp_path):
         checkpoints.save(2, {}, lambda _: Path("/dev/full").write_bytes(b"weights"))
     assert checkpoints.latest()[1]["step"] == 1
 
@@ -49,9 +64,9 @@ def test_a_checkpoint_from_a_later_version_is_refused_and_kept(tmp_path, monkeyp
 
 
 def test_a_run_folder_has_one_process_at_a_time(tmp_path):
-    with run_folder.claimed(tmp_path, {}), pytest.raises(InputError, match="another process"):
-        run_folder.claimed(tmp_path, {}).__enter__()
-    with run_folder.claimed(tmp_path, {}):
+    with run_folder.locked(tmp_path), pytest.raises(InputError, match="another process"):
+        run_folder.locked(tmp_path).__enter__()
+    with run_folder.locked(tmp_path):
         pass
 
 
@@ -80,11 +95,3 @@ def test_wandb_failing_stops_nothing(tmp_path, monkeypatch, broken):
         for step in (1, 2):
             log.step(step, {"loss": 1.0})
     assert [line["step"] for line in read_jsonl(tmp_path / "metrics.jsonl")] == [1, 2]
-
-
-def test_a_full_disk_says_so_and_keeps_the_last_checkpoint(tmp_path):
-    checkpoints = Checkpoints(CheckpointConfig(keep=1), tmp_path)
-    checkpoints.save(1, {"step": 1}, lambda folder: None)
-    with pytest.raises(RunError, match="is full"), run_folder.claimed(tmp_path, {}):
-        checkpoints.save(2, {"step": 2}, lambda folder: Path("/dev/full").write_text("weights"))
-    assert checkpoints.latest()[1]["step"] == 1
