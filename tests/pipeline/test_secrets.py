@@ -121,7 +121,9 @@ def test_a_secret_in_a_config_that_was_stored_earlier_is_replaced_too():
 def test_hydras_listings_show_no_secret(ninefold, give, flags, secret):
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/own.yaml").write_text(f"# @package _global_\nenvs: {{b: {{token: {secret}3}}}}\n")
-    words = [give(way, secret) for way in (NAMED_WAYS[3], NAMED_WAYS[5], NAMED_WAYS[10], NAMED_WAYS[1])]
+    words = [f"+envs.a.api_key={secret}", f"+envs.a.api_keys=[{secret},{secret}2]"]
+    words += [f"+envs.a.command=[server,--token,{secret}4,--fast]", f"judge.url=https://judge.invalid?api-key={secret}"]
+    words += [give("+envs.a.header='Bearer ${{oc.env:SERVICE_API_KEY}} now'", secret)]
     status, out, errors = ninefold("run", "--config-dir", "conf", *flags.split(), "experiment=own", *words)
     assert (status, "judge.invalid" in out, secret in out + errors) == (0, True, False)
     if flags == "--cfg job":
