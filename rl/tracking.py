@@ -101,6 +101,8 @@ class StageLog:
             own = [rollout for rollout in kept if rollout.domain == domain]
             metrics[f"held_out/{domain}/score"] = fmean(rollout.score for rollout in own)
             metrics[f"held_out/{domain}/tokens"] = fmean(rollout.spent for rollout in own)
+            metrics[f"held_out/{domain}/crashed"] = sum(rollout.crashed for rollout in own)
+            metrics[f"held_out/{domain}/lost"] = sum(rollout.lost for rollout in rollouts if rollout.domain == domain)
             self.samples += [{"step": step, **record(rollout, self._codec)} for rollout in own[:_SAMPLES_PER_DOMAIN]]
         self.step(step, metrics)
 

@@ -21,11 +21,8 @@ from ninefold.rl.resuming import Batches
 from ninefold.rl.rewards import judged, over_budget, passed
 from ninefold.rl.rollout.engine import Completion
 from ninefold.rl.rollout.episode import Episode
-from ninefold.rl.rollout.failures import Failures
-from ninefold.rl.rollout.pool import _hide_secrets
 from ninefold.rl.rollout.records import SAMPLES, read_rollouts, record, write_lines
 from ninefold.rl.rollout.types import Rollout, Stop
-from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.stages.workbench import Workbench
 from ninefold.settings import setting
 
@@ -54,8 +51,7 @@ def run_teacher(bench: Workbench, config: TeacherConfig, chat: Chat, domain: str
         bench.rollout((domain, next(efforts)), task, bench.rotation.draw(rng), group, rng.getrandbits(63))
         for group, task in enumerate(tasks)
     ]
-    failures = Failures(RolloutConfig.max_lost)
-    tried = Batches(folder, _AT_ONCE).play(tried, functools.partial(_play, bench, config, chat, failures))
+    tried = Batches(folder, _AT_ONCE).play(tried, functools.partial(_play, bench, config, chat))
     kept = list(filter(passed, tried))
     counts = {"tried": len(tried), "kept": len(kept), "too_long": sum(map(over_budget, tried))}
     counts["unanswered_or_crashed"] = sum(rollout.crashed for rollout in tried)
@@ -69,9 +65,7 @@ def read_episodes(folder: Path) -> list[list[Segment]]:
     return [rollout.segments for rollout in read_rollouts(folder / _FILE)]
 
 
-def _play(
-    bench: Workbench, config: TeacherConfig, chat: Chat, failures: Failures, rollouts: Sequence[Rollout]
-) -> list[Rollout]:
+def _play(bench: Workbench, config: TeacherConfig, chat: Chat, rollouts: Sequence[Rollout]) -> list[Rollout]:
     codec = Transcriber(bench.codec)
     with contextlib.ExitStack() as stack:
         episodes = []
@@ -80,9 +74,7 @@ def _play(
             # An outage leaves no sandbox open, and nothing of this batch is saved.
             stack.callback(episodes[-1].close)
         _converse(config, chat, codec, episodes)
-    for rollout in rollouts:
-        _hide_secrets(rollout)
-    failures.review([rollout for rollout in rollouts if rollout.crash != _UNANSWERED])
+    bench.pool.review([rollout for rollout in rollouts if rollout.crash != _UNANSWERED])
     if all(rollout.stop is Stop.CRASHED for rollout in rollouts):
         raise RunError(f"the teacher finished no episode of a batch: {rollouts[0].crash}")
     return list(rollouts)
