@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ninefold.errors import RunError
-from ninefold.rl.disk import PARTIAL, copy_beside, flush, read_json
+from ninefold.rl.disk import copy_beside, flush, read_json
 from ninefold.rl.stages.folders import MODEL, MODEL_FILE, STAGES, Artifact, StageFolders, is_weights
 
 EXPORT = "export"
@@ -43,7 +43,8 @@ class ModelCopies:
             self._keep(folder)
         folder.mkdir(exist_ok=True)
         results = read_json(self._folders.run_dir / "results.json") or {}
-        earlier = {*results.get("stages", ()), *(stage.name for stage in self._stages)}
+        begun = (stage.name.rpartition("-")[0] for stage in self._folders.named("*", self._folders.run_dir))
+        earlier = {*results.get("stages", ()), *begun}
         for path in list(folder.iterdir()):
             if path.name in experts:
                 continue
@@ -140,10 +141,10 @@ class ModelCopies:
 
 
 def link_expert(path: Path, stage: Artifact) -> None:
-    partial = path.with_name(f".{path.name}{PARTIAL}")
-    partial.unlink(missing_ok=True)
-    partial.symlink_to(Path("..", STAGES, stage.path.name, MODEL))
-    partial.replace(path)
+    target = Path("..", STAGES, stage.path.name, MODEL)
+    if not path.is_symlink() or path.readlink() != target:
+        path.unlink(missing_ok=True)
+        path.symlink_to(target)
 
 
 def is_expert_link(path: Path) -> bool:

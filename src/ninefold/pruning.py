@@ -1,6 +1,5 @@
 """`ninefold prune`: freeing disk space in a run folder."""
 
-import re
 import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -102,16 +101,13 @@ class _Pruner:
             elif not (folder / MANIFEST).exists():
                 yield f"{STAGES}/{folder.name}: checkpoints before its latest", resuming.keep_only_latest(folder)
         served = self._run_dir / STAGES / "served"
-        versions = [path for path in served.glob("*") if re.fullmatch(r"[0-9a-f]{16}", path.name)]
+        versions = [*served.glob("[0-9a-f]" * 16), *served.glob(f".*{PARTIAL}/{MODEL}")]
         yield "weights that were served to vLLM", sum(remove_matching(path, MODEL_FILE) for path in versions)
         half_written = 0
         for place in (EXPORT, f"{EXPERTS}/*", f"{STAGES}/*", f"{STAGES}/*/{MODEL}"):
-            for path in list(self._run_dir.glob(f"{place}/.*{PARTIAL}")):
+            for path in list(filter(Path.is_file, self._run_dir.glob(f"{place}/.*{PARTIAL}"))):
                 half_written += _size(path)
-                if path.is_dir():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink()
+                path.unlink()
         yield "half-written files", half_written
 
     def _copied_experts(self) -> Iterator[tuple[str, int]]:

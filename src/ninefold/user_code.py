@@ -112,8 +112,8 @@ class _Code:
         label = f"the script's {name}"
         if label not in self.digests:
             self.digests[label] = ""
-            # Under a user's key, a value is hidden by its name too.
-            described = redacted({f"envs.{name}": self._describe(value)})
+            # Under a user's key, text is taken for a secret by its name too. Code never is.
+            described = redacted({f"envs.{name}": value} if isinstance(value, str) else self._describe(value))
             self.digests[label] = _digest(repr(described).encode())
 
     def _describe(self, value: Any) -> Any:

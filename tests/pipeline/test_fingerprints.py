@@ -175,12 +175,12 @@ STEPS = 100
 seen = []
 
 @functools.cache
-def short(reply, slack=0):
+def lengths_pass(reply, slack=0):
     return len(reply) < LIMIT + slack + options.margin
 
 def score(task, reply):
     seen.append(API_KEY)
-    return all(short(part) for part in PATTERN.split(reply)) * my_helper.WEIGHT
+    return all(lengths_pass(part) for part in PATTERN.split(reply)) * my_helper.WEIGHT
 
 class Own(Env):
     bonus = 0.5
@@ -200,7 +200,8 @@ class Own(Env):
         ("LIMIT = 10", "LIMIT = 11", "LIMIT"),
         ("a+", "b+", "PATTERN"),
         ("margin=1", "margin=2", "options.margin"),
-        ("slack=0", "slack=1", "short"),
+        ("slack=0", "slack=1", "lengths_pass"),
+        ("LIMIT + slack", "LIMIT - slack", "lengths_pass"),
         ("bonus = 0.5", "bonus = 0.6", "Own"),
         ("amount: int", "amount: str", "Own"),
         ("STEPS = 100", "STEPS = 200\n\n", None),

@@ -76,7 +76,10 @@ class User:
         with self.nothing_lost():
             run_toy(self.run_dir, self.toy, self.reuse)
         shown = {"export": self.run_dir / "export"}
-        shown |= {f"expert-{path.name}": path for path in self.run_dir.glob("experts/general-*")}
+        for path in self.run_dir.glob("experts/general-*"):
+            # With no stage left of that name, nothing says that a copied folder is not the user's own.
+            if path.is_symlink() or any(self.run_dir.glob(f"stages/expert-{path.name}-*")):
+                shown[f"expert-{path.name}"] = path
         found = {name: (path / WEIGHTS).read_text() for name, path in shown.items() if (path / WEIGHTS).exists()}
         expected = expected_weights(self.toy)
         products = {"export"} if "export" in expected else expected.keys() - {"sft"}

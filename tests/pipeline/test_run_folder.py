@@ -1,5 +1,6 @@
 """What a rerun, and `ninefold prune`, do to a run folder."""
 
+import json
 import os
 import shutil
 from dataclasses import replace
@@ -12,6 +13,7 @@ import ninefold as api
 from ninefold import pipeline, run_folder
 from ninefold.errors import InputError
 from ninefold.pruning import PruneConfig, prune
+from ninefold.rl.resuming import CheckpointConfig, Checkpoints
 from ninefold.rl.vllm import serving
 from support.runs import ONE_CELL, smoke_plan
 from support.toy_runs import WEIGHTS, Toy, expected_weights, run_toy, without_reports
@@ -139,6 +141,32 @@ def test_prune_leaves_weights_that_a_users_link_leads_to(run):
     (run / "cold_start").symlink_to(sft)
     prune(PruneConfig(str(run), "export"))
     assert (run / "cold_start" / WEIGHTS).exists()
+
+
+def test_prune_keeps_the_only_copy_of_a_current_stages_weights_in_a_replaced_stage(run):
+    (current,) = run.glob(f"stages/sft-*/model/{WEIGHTS}")
+    shutil.copytree(current.parents[1], run / "stages" / f"sft-{'0' * 12}")
+    manifest = run / "stages" / f"sft-{'0' * 12}" / "stage.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"finished": 0}))
+    current.unlink()
+    prune(PruneConfig(str(run), "current"))
+    assert texts(run, f"stages/sft-*/model/{WEIGHTS}") == [expected_weights(Toy())["sft"]]
+
+
+def test_prune_frees_working_files_and_copied_experts(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy", symlinks=False)
+    (copy / "experts/general-low/notes.txt").write_text("mine")
+    unfinished = copy / "stages" / f"mopd-{'0' * 12}"
+    for step in (1, 2):
+        Checkpoints(CheckpointConfig(), unfinished).save(step, {}, lambda _: None)
+    served = copy / "stages/served" / ("0" * 16)
+    served.mkdir(parents=True)
+    (served / WEIGHTS).write_text("served")
+    prune(PruneConfig(str(copy)))
+    assert [path.name for path in unfinished.glob("checkpoints/*")] == ["step-000000002"]
+    assert not served.exists()
+    assert [(copy / "experts" / name).is_symlink() for name in ("general-max", "general-low")] == [True, False]
+    assert run_toy(copy) == []
 
 
 def test_prune_refuses_a_folder_in_use_and_gives_up_no_weights_of_an_unfinished_run(run, tmp_path):
