@@ -83,6 +83,8 @@ class Verdict:
     """The reply holds no answer that the verifier could find."""
     crashed: bool = False
     """A tool or the verifier failed on what the policy did, so the score is 0."""
+    network_error: bool = False
+    """The verifier crashed on a connection, which may be no fault of the policy's."""
 
     @property
     def passed(self) -> bool:

@@ -42,6 +42,10 @@ class TooLong(Unfit):
     """The episode does not fit in the context."""
 
 
+class SolverCrashed(Unfit):
+    """A user's code raised, exited or ran out of time during the solver's episode."""
+
+
 class Brief(NamedTuple):
     task: Task
     harness: Harness
@@ -97,29 +101,33 @@ class Demonstrator:
         return dialogue.segments
 
     def stream(self, source: Source, briefs: Iterator[Brief]) -> Iterator[list[Segment]]:
-        """The demonstrations that pass. One in which a user's code crashes is passed over, as one that fails is."""
+        """The demonstrations that pass."""
         failures = 0
         warned = False
         for brief in briefs:
-            family = source.families[brief.task.env]
             try:
-                segments = self.demonstrate(family, *brief)
+                segments = self.attempt(source.families[brief.task.env], brief)
             except Unfit as error:
-                reason = str(error)
-            except Exception as error:
-                if not is_custom(family) or isinstance(error, InputError | ServiceLost):
-                    raise
-                reason = explain(error)
-                if not warned:
-                    _log.warning("The solver crashed on the %s task %.80r: %s", family.name, brief.task.prompt, reason)
+                if isinstance(error, SolverCrashed) and not warned:
+                    _log.warning(
+                        "The solver crashed on the %s task %.80r: %s", brief.task.env, brief.task.prompt, error
+                    )
                     warned = True
+                failures += 1
+                if failures == _FAILURES_BEFORE_GIVING_UP:
+                    raise InputError(f"{failures} {brief.task.env} demonstrations in a row failed: {error}") from None
             else:
                 failures = 0
                 yield segments
-                continue
-            failures += 1
-            if failures == _FAILURES_BEFORE_GIVING_UP:
-                raise InputError(f"{failures} {brief.task.env} demonstrations in a row failed: {reason}")
+
+    def attempt(self, family: Family, brief: Brief) -> list[Segment]:
+        """A demonstration during a run, where a crash in a user's code costs only this one."""
+        try:
+            return self.demonstrate(family, *brief)
+        except Exception as error:
+            if not is_custom(family) or isinstance(error, Unfit | InputError | ServiceLost):
+                raise
+            raise SolverCrashed(explain(error)) from error
 
     def _begin(self, env: Environment, task: Task, harness: Harness, effort: str) -> Dialogue:
         desk = Desk(harness, env, HarnessState(), self.window, task.system)

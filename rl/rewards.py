@@ -16,6 +16,19 @@ def reward(rollout: Rollout) -> float:
     return rollout.limits.overrun_reward if over_budget(rollout) else rollout.score
 
 
+def training_rewards(rollouts: Sequence[Rollout]) -> list[float]:
+    """Each rollout's reward. Where a user's scale goes below 0, no crash or overrun gets more than its group's least."""
+    failed = [rollout.crashed or over_budget(rollout) for rollout in rollouts]
+    least: dict[int, float] = defaultdict(float)
+    for rollout, has_failed in zip(rollouts, failed, strict=True):
+        if not has_failed:
+            least[rollout.group] = min(least[rollout.group], rollout.score)
+    return [
+        min(reward(rollout), least[rollout.group]) if has_failed else rollout.score
+        for rollout, has_failed in zip(rollouts, failed, strict=True)
+    ]
+
+
 def passed(rollout: Rollout) -> bool:
     return rollout.verdict is not None and rollout.verdict.passed and not over_budget(rollout)
 

@@ -142,6 +142,12 @@ def scaled(task, reply, wrong, right):
     return right if lenient(task, reply) else wrong
 
 
+def unbound(task, reply):
+    if reply:
+        score = 1
+    return score
+
+
 def misspelt(task, reply):
     return reply == task["anwser"]
 

@@ -19,6 +19,7 @@ from ninefold.envs.shapes import question_of, system_of, unpacked
 from ninefold.envs.trial import VerifierCrashed, rehearse
 from ninefold.envs.types import Answer, Environment, Family, Snapshot, Solution, Task, Verdict, key_of
 from ninefold.errors import InputError, ServiceLost
+from ninefold.redaction import redacted
 from ninefold.targets import Target, blamed
 from ninefold.user_calls import call_user
 
@@ -54,7 +55,9 @@ class Custom:
         if json.loads(text) != made:
             raise TypeError("generate() must return only what JSON can hold: no tuples, and keys that are text")
         check_json(made)
-        return Task(self.name, str(made.get("task_key", text)), made["prompt"], made, level)
+        # The key is stored, and decides the split, so no secret may be part of it.
+        key = redacted(str(made.get("task_key", text)))
+        return Task(self.name, key, made["prompt"], made, level)
 
     def read(self, row: Row) -> Task:
         """The task is the row, with `prompt` and `answer` filled in from whatever the file calls them."""

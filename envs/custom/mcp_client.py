@@ -70,7 +70,9 @@ class Server:
         for text in (self.url or "", *self.command, *self.environment.values()):
             for match in _URL_CREDENTIAL.finditer(text):
                 credential = match[1] or match[2]
-                found |= {credential, unquote(credential)}
+                # A query also has settings, which a result may rightly hold.
+                if match[1] or credential not in redacted({"envs": {"mcp": text}})["envs"]["mcp"]:
+                    found |= {credential, unquote(credential)}
         # The longest first, since one may hold another.
         return sorted((secret for secret in found if len(secret) >= shortest), key=lambda s: (-len(s), s))
 

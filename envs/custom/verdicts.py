@@ -3,6 +3,7 @@
 import copy
 import math
 import numbers
+import socket
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
@@ -42,9 +43,27 @@ def graded(name: str, grader: Callable[[dict[str, Any], Any], Any], task: Task, 
     except ServiceLost:
         raise
     except Exception as error:
-        if idle and (error is fields.missed or isinstance(error, NameError | ImportError | _NotAScore)):
+        # An UnboundLocalError is a NameError that does depend on the reply.
+        unconditional = (
+            error is fields.missed or type(error) is NameError or isinstance(error, ImportError | _NotAScore)
+        )
+        if idle and unconditional:
             raise
-        return Verdict(0.0, explain(error), crashed=True)
+        return Verdict(0.0, explain(error), crashed=True, network_error=_is_network_error(error))
+
+
+def _is_network_error(error: BaseException) -> bool:
+    """Whether it comes of a connection that failed, or of a server's status that says it is overloaded or broken."""
+    chain: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in chain:
+        chain.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    for each in chain:
+        status = getattr(getattr(each, "response", None), "status_code", None) or getattr(each, "status", None)
+        if isinstance(status, int):
+            return status == 429 or status >= 500
+    return any(isinstance(each, ConnectionError | socket.gaierror) for each in chain)
 
 
 def _verdict(given: Any) -> Verdict:

@@ -15,8 +15,6 @@ from ninefold.rl.rollout.partial import in_groups
 from ninefold.rl.rollout.types import Rollout
 
 _UNREADABLE = "the judge gave it no readable score"
-# Both texts of a match lose their scores when either puts the judge off.
-_ODD_TEXTS = 2
 _log = logging.getLogger(__name__)
 
 
@@ -40,8 +38,9 @@ def rank(judge: Judge, rollouts: Sequence[Rollout], lengths: Mapping[str, float]
             points[id(other)].append(id(other) in fit)
     cases = [(a.task.full_prompt, (_text(a), _text(b))) for one, other in read for a, b in ((one, other), (other, one))]
     scores = judge.score(cases)
-    unscored = {id(rollout): rollout for pair in read for rollout in pair}
-    shown = len(unscored)
+    shown = {id(rollout): rollout for pair in read for rollout in pair}
+    unscored = dict(shown)
+    dropped = []
     for (one, other), forward, backward in zip(read, scores[::2], scores[1::2], strict=True):
         # One order alone would bring the position bias back.
         if forward and backward:
@@ -50,7 +49,16 @@ def rank(judge: Judge, rollouts: Sequence[Rollout], lengths: Mapping[str, float]
             points[id(other)].append(1 - won)
             unscored.pop(id(one), None)
             unscored.pop(id(other), None)
-    _check_readable(len(unscored), shown)
+        else:
+            dropped += [(one, other), (other, one)]
+    # A text that cannot be scored even alone is to blame for its matches, and loses them.
+    alone = judge.score([(rollout.task.full_prompt, (_text(rollout),)) for rollout in unscored.values()])
+    blamed = {key for key, rating in zip(unscored, alone, strict=True) if rating is None}
+    for one, other in dropped:
+        if id(other) in blamed and id(one) not in blamed:
+            points[id(one)].append(1)
+            unscored.pop(id(one), None)
+    _check_readable(list(unscored.values()), list(shown.values()))
     for rollout in filter(_is_waiting, entrants):
         own = points[id(rollout)]
         if id(rollout) in unscored:
@@ -67,7 +75,7 @@ def rate(judge: Judge, rollouts: Sequence[Rollout]) -> None:
     """Score each text alone, from 0 to 1. Shares of a tournament average a half, and could show no progress."""
     waiting = list(filter(_is_waiting, rollouts))
     records = judge.score([(rollout.task.full_prompt, (_text(rollout),)) for rollout in waiting])
-    _check_readable(records.count(None), len(records))
+    _check_readable([rollout for rollout, scores in zip(waiting, records, strict=True) if not scores], waiting)
     if None in records:
         _log.warning("%d of the judge's %d ratings were unreadable, and score 0.", records.count(None), len(records))
     for rollout, scores in zip(waiting, records, strict=True):
@@ -82,11 +90,11 @@ def match(forward: Sequence[int], backward: Sequence[int]) -> float:
     return (_result(*forward) + 1 - _result(*backward)) / 2
 
 
-def _check_readable(unscored: int, texts: int) -> None:
-    """A text can put the judge off. If most do, it is the judge that does not work."""
-    if unscored > max(texts / 2, _ODD_TEXTS):
+def _check_readable(unscored: Sequence[Rollout], shown: Sequence[Rollout]) -> None:
+    """A text or a brief can put the judge off. If most texts do, of several briefs, the judge does not work."""
+    if len(unscored) > len(shown) / 2 and len({rollout.task.key for rollout in unscored}) > 1:
         raise ServiceLost(
-            f"judge: it gave no readable scores to {unscored} of {texts} texts. "
+            f"judge: it gave no readable scores to {len(unscored)} of {len(shown)} texts. "
             "Raise judge.max_tokens or judge.max_context, or choose another judge.model"
         )
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ninefold.errors import ServiceLost
-from ninefold.rl.rollout.types import Rollout
+from ninefold.rl.rollout.types import Rollout, Stop
 
 _WARNINGS_FOR_A_CAUSE = 5
 _PROMPT_CHARACTERS = 80
@@ -25,18 +25,24 @@ class Failures:
         """Raises ServiceLost if too many of these episodes say nothing about the policy."""
         lost = [rollout for rollout in ended if rollout.lost]
         crashed = [rollout for rollout in ended if rollout.crashed]
-        self._limit(lost, len(ended), "lost a service")
-        # These count as 0, but an environment that cannot even start must not pass for a policy that fails.
-        self._limit([rollout for rollout in crashed if not rollout.sampled], len(ended), "could not start")
+        self._limit(lost, ended, "lost a service")
+        # These score 0, but a broken environment or an undeclared outage must not pass for a policy that fails.
+        self._limit([r for r in crashed if r.stop is Stop.CRASHED and not r.sampled], ended, "could not start")
+        self._limit([r for r in crashed if r.verdict and r.verdict.network_error], ended, "met a network error")
         self._warn(lost, len(ended), "lost a service, and are left out")
         self._warn(crashed, len(ended), "crashed, and score 0")
 
-    def _limit(self, failed: list[Rollout], total: int, what: str) -> None:
-        if failed and (len(failed) == total or len(failed) > math.ceil(self._max_lost * total)):
+    def _limit(self, failed: list[Rollout], ended: Sequence[Rollout], what: str) -> None:
+        # A task's episodes fail together, and one bad task must not stop a run that would meet it again.
+        too_many = self._exceeds(len(failed), len(ended)) and self._exceeds(_tasks(failed), _tasks(ended))
+        if failed and (too_many or len(failed) == len(ended)):
             raise ServiceLost(
-                f"{len(failed)} of {total} episodes {what}, which is more than rollout.max_lost={self._max_lost:g} "
-                f"allows. {_example(failed[0])}"
+                f"{len(failed)} of {len(ended)} episodes {what}, which is more than "
+                f"rollout.max_lost={self._max_lost:g} allows. {_example(failed[0])}"
             )
+
+    def _exceeds(self, count: int, total: int) -> bool:
+        return count > math.ceil(self._max_lost * total)
 
     def _warn(self, failed: list[Rollout], total: int, what: str) -> None:
         """A cause that keeps coming is left to the metrics, so that it does not bury a new one."""
@@ -46,6 +52,10 @@ class Failures:
             if self._warnings[cause] <= _WARNINGS_FOR_A_CAUSE:
                 count = sum(_cause(other) == cause for other in failed)
                 _log.warning("%d of %d episodes %s. %s", count, total, what, _example(rollout))
+
+
+def _tasks(rollouts: Sequence[Rollout]) -> int:
+    return len({rollout.task.key for rollout in rollouts})
 
 
 def _cause(rollout: Rollout) -> tuple[str, str]:

@@ -19,7 +19,7 @@ from ninefold.rl.learner.losses import LossConfig, policy_loss
 from ninefold.rl.learner.optim import OptimConfig
 from ninefold.rl.loop import Lesson
 from ninefold.rl.metrics import describe
-from ninefold.rl.rewards import advantages, judged, reward
+from ninefold.rl.rewards import advantages, judged, training_rewards
 from ninefold.rl.rollout.partial import Backlog, PartialConfig
 from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.stages.sft import epochs
@@ -95,7 +95,7 @@ class Reinforcement:
         metrics = rank(judge, batch, self._lengths) if (judge := self._bench.judge) else {}
         kept, metrics = judged(batch), metrics | describe(batch)
         normalize = self._config.loss.kind == "grpo"
-        values = advantages([reward(r) for r in kept], [r.group for r in kept], normalize=normalize)
+        values = advantages(training_rewards(kept), [r.group for r in kept], normalize=normalize)
         # A group of equal rewards has no policy gradient, so it is not worth a backward pass.
         varied = {rollout.group for rollout, value in zip(kept, values, strict=True) if value}
         rows = [row for r, value in zip(kept, values, strict=True) if r.group in varied for row in r.rows(value)]

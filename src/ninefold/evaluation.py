@@ -17,7 +17,7 @@ from ninefold.distill.teachers import Teachers, divergence, log_ratios
 from ninefold.envs.catalog import can_be_shown
 from ninefold.envs.types import Task
 from ninefold.errors import ServiceLost
-from ninefold.harnesses.demonstrations import Demonstrator, Unfit
+from ninefold.harnesses.demonstrations import Brief, Demonstrator, Unfit
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.results import Attempt, Exam
 from ninefold.rl.policy.model import Policy
@@ -153,7 +153,7 @@ def _loss(bench: Workbench, cell: Cell, tasks: Sequence[Task]) -> float | None:
         rng = seeds.stream(bench.seed, "loss", task.key)
         if can_be_shown(family := families[task.env], task):
             with contextlib.suppress(Unfit):
-                brief = task, bench.rotation.draw(rng), bench.efforts[cell[1]], rng.random()
-                rows += [Row(each.tokens, each.sampled) for each in demonstrator.demonstrate(family, *brief)]
+                brief = Brief(task, bench.rotation.draw(rng), bench.efforts[cell[1]], rng.random(), ())
+                rows += [Row(each.tokens, each.sampled) for each in demonstrator.attempt(family, brief)]
     rows = [row for row in rows if row.trained]
     return -float(torch.cat(bench.policy.logprobs(rows, 1.0)).mean()) if rows else None

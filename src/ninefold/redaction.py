@@ -18,15 +18,18 @@ _ADDRESS_KEY = re.compile(r"(^|\.)((judge|teacher|sandbox)\.url|vllm\.urls|ray\.
 _SERVERS_VARIABLE = re.compile(r"(^|\.)envs\..+\.environment\.[^.]+$")
 _SECRET_NAME = re.compile(
     r"(^|_)((api|access|secret|private|licen[cs]e|subscription)_?keys?|(api|access|auth|bearer|refresh|session)_?token"
-    r"|secret|credentials?|auth|authorization|cookie)$|pass(word|wd|phrase)$|^token$"
+    r"|secrets?|credentials?|auth|authorization|cookie)$|pass(word|wd|phrase)$|^token$"
 )
 # `github_token` holds a secret and `stop_token` does not, so under these names the value decides.
 _DOUBTFUL_NAME = re.compile(r"(^|_)(key|token|pass|pwd|pw|pat|sig|signature)$")
 _LOOKS_LIKE_A_KEY = re.compile(r"(?=.*\d)[^\s<>]{8,}|[^\s<>]{24,}")
+_FIELD_NAME = re.compile(r"[a-z]+\d{0,2}(_[a-z]*\d{0,2})*")
 _NUMBER_OR_WORD = re.compile(r"[-+]?[\d.:]{1,15}([eE][-+]?\d+)?|[^\W\d]{0,12}")
 _URL_USER = re.compile(r"(?<=://)[^\s/?#]+(?=@)")
 # In a URL's query, a connection string or a command's option.
 _PARAMETER = re.compile(r"(?<![^?&;#\s])([\w.-]+)=([^\s&;#]+)")
+# An HTTP header in a command's option.
+_HEADER = re.compile(r"(?<![^\s=])([\w-]+): ?((?:Bearer |Basic |Token )?[^\s/]\S*)")
 
 _by_key: dict[tuple[str, str], str] = {}
 """What is shown for a value under a key of this name. Even a short secret can be replaced there."""
@@ -160,12 +163,27 @@ def _without_literals(key: str, text: str) -> str:
     # Elsewhere a name like `judge.api_key` is a mistake, which an error would quote.
     if (_USERS_KEY.search(key) or _SECRET_NAME.search(_last(key))) and "${oc.env:" not in text:
         unclear = _SERVERS_VARIABLE.search(key) and not _is_plain(key, text)
-        if unclear or _is_named_secret(_last(key), text):
+        if unclear or _is_named_secret(_last(key), text) or _is_nested_secret(key, text):
             return HIDDEN
     if not _may_hold_credentials(key, text):
         return text
     text = _URL_USER.sub(HIDDEN, text)
+    for value in _header_secrets(text):
+        text = text.replace(value, HIDDEN)
     return _PARAMETER.sub(lambda m: f"{m[1]}={HIDDEN}" if _is_named_secret(m[1], m[2]) else m[0], text)
+
+
+def _is_nested_secret(key: str, text: str) -> bool:
+    """As in `api_keys: {openai: VALUE}`. The entry's own name, such as `envs.auth`, says nothing."""
+    entry = _USERS_KEY.search(key)
+    parents = key[entry.end() :].split(".")[1:-1] if entry else []
+    return any(_is_named_secret(parent, "") for parent in parents) and not _is_plain(key, text)
+
+
+def _header_secrets(text: str) -> list[str]:
+    """Prose has colons too, so the value must look like a key."""
+    values = [value.split()[-1] for name, value in _HEADER.findall(text) if _is_named_secret(name, value)]
+    return [value for value in values if _LOOKS_LIKE_A_KEY.fullmatch(value) and "${oc.env:" not in value]
 
 
 def _may_hold_credentials(key: str, text: str) -> bool:
@@ -187,6 +205,8 @@ def _remember_credentials(key: str, text: str) -> None:
     for user in _URL_USER.findall(text):
         _in_text[f"://{user}@"] = f"://{HIDDEN}@"
         _remember_text(unquote(user.split(":", 1)[-1]), HIDDEN)
+    for value in _header_secrets(text):
+        _remember_text(value, HIDDEN)
     for name, value in _PARAMETER.findall(text):
         if _is_named_secret(name, value):
             _in_text.update({f"{mark}{name}={value}": f"{mark}{name}={HIDDEN}" for mark in "?&"})
@@ -204,7 +224,11 @@ def _remember_text(secret: str, shown: str) -> None:
 
 def _is_named_secret(name: str, value: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).strip("_").lower()
-    return bool(_SECRET_NAME.search(words) or (_DOUBTFUL_NAME.search(words) and _LOOKS_LIKE_A_KEY.fullmatch(value)))
+    if _SECRET_NAME.search(words):
+        return True
+    # As in `answer_key=answer_v2`.
+    names_a_field = words.endswith("_key") and _FIELD_NAME.fullmatch(value)
+    return bool(_DOUBTFUL_NAME.search(words) and _LOOKS_LIKE_A_KEY.fullmatch(value) and not names_a_field)
 
 
 def _is_plain(name: str, value: str) -> bool:

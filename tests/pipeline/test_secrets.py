@@ -38,6 +38,10 @@ UNNAMED_WAYS = [
     "+envs.a={{first:'${{oc.env:HANDLE}}',second:'id=${{.first}};'}}",
     "+envs.a.environment.ACCOUNT={s}",
     "+envs.a.github_token={s}",
+    "+envs.a.api_keys.openai={s}",
+    "+envs.a.auth.bearer={s}",
+    "+envs.a.command=[remote,--header,'Authorization: Bearer {s}']",
+    "+envs.a.command=[remote,'--header=X-Api-Key:{s}']",
     "judge.url=https://judge.invalid/${{oc.env:HANDLE}}/v1",
 ]
 LONG = ("Zq7-first-Xv91", "Zq7-other-Xv92")

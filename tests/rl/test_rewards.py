@@ -4,7 +4,7 @@ import pytest
 
 from ninefold.envs.types import Verdict
 from ninefold.rl.metrics import describe
-from ninefold.rl.rewards import advantages, judged, reward
+from ninefold.rl.rewards import advantages, judged, reward, training_rewards
 from ninefold.rl.rollout.types import Stop
 from support.episodes import ended
 
@@ -44,6 +44,14 @@ def test_a_text_that_no_judge_has_read_is_in_no_score():
     text.task, text.verdict = replace(text.task, env="writing"), Verdict(1.0, provisional=True)
     assert describe([text, ended(0.0)])["score"] == 0
     assert "score" not in describe([text])
+
+
+@pytest.mark.parametrize(("wrong", "expected"), [(0.25, [0.25, 0, -1]), (-0.5, [-0.5, -0.5, -1]), (-7, [-7, -7, -7])])
+def test_neither_a_crash_nor_an_overrun_beats_a_wrong_answer(wrong, expected):
+    crashed = ended()
+    crashed.fail("it raised")
+    group = [ended(wrong), crashed, ended(1.0, budget=1)]
+    assert training_rewards([*group, ended(-99, group=1)]) == [*expected, -99]
 
 
 def test_group_shares():

@@ -88,6 +88,7 @@ def test_prompts_with_no_passing_answers_can_have_rl_and_no_cold_start(ninefold,
         ("batched", "a finite number, not [0.0]"),
         ("lonely", "is called as f(task, reply)"),
         ("touchy", None),
+        ("unbound", None),
     ],
 )
 def test_check_refuses_a_reward_whose_fault_no_reply_causes(ninefold, reward, complaint):

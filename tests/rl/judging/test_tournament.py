@@ -69,7 +69,7 @@ def test_what_failed_its_verifier_or_its_budget_loses_and_other_groups_are_untou
     "line", ["", "A is best", "A: 4", "A: 9, B: 1", "A: 4.5, B: 1", "A: 3-4, B: 1", "A: 1, B: 2, A: 3"]
 )
 def test_an_unreadable_verdict_drops_its_match_and_is_counted(line):
-    chat = Scripted(lambda a, b: line if a == "3" else fair(a, b))
+    chat = Scripted(lambda a, b=None: line if a == "3" and b else fair(a, b) if b else f"A: {a}")
     rewards, metrics = ranked(chat, [text(words) for words in "531"])
     assert (rewards, metrics["judge/unreadable"]) == ([1, 0, 0], 2)
 
@@ -96,16 +96,28 @@ def test_evaluation_rates_each_text_alone():
     assert [rollout.crashed for rollout in group] == [False, False, True, False]
 
 
+def touchy(*texts):
+    return "I refuse." if "?" in texts else fair(*texts) if texts[1:] else f"A: {texts[0]}"
+
+
 def test_a_text_that_puts_the_judge_off_gains_nothing_from_a_walkover():
-    chat = Scripted(lambda a, b: "I refuse." if "?" in (a, b) else fair(a, b))
     group = [text("?"), text("2"), text("1"), ended(score=0.0)]
-    assert ranked(chat, group)[0] == [0, 1, 0.5, 0]
+    assert ranked(Scripted(touchy), group)[0] == [0, 1, 2 / 3, 0]
     assert [rollout.crashed for rollout in group] == [True, False, False, False]
 
 
-def test_a_judge_that_cannot_be_read_stops_the_run():
-    judge = Judge(Scripted(lambda *_: "Lovely."), JudgeConfig())
-    with pytest.raises(ServiceLost, match="no readable scores to 3 of 3 texts"):
-        rank(judge, [text(words) for words in "531"], {"task": 10})
-    with pytest.raises(ServiceLost, match="no readable scores to 3 of 3 texts"):
-        rate(judge, [text(words) for words in "531"])
+def test_its_only_opponent_is_not_blamed():
+    assert ranked(Scripted(touchy), [text("?"), text("2"), ended(score=0.0)])[0] == [0, 1, 0]
+
+
+def test_a_judge_that_cannot_be_read_stops_the_run_and_one_brief_that_it_refuses_does_not():
+    judge = Judge(Scripted(touchy), JudgeConfig())
+
+    def batch(first, second):
+        return [text(first) for _ in range(4)] + [text(second, key="other", group=1) for _ in range(2)]
+
+    assert rank(judge, batch("?", "3"), {"task": 10, "other": 10})["judge/unreadable"] == 12
+    with pytest.raises(ServiceLost, match="no readable scores to 6 of 6 texts"):
+        rank(judge, batch("?", "?"), {"task": 10, "other": 10})
+    with pytest.raises(ServiceLost, match="no readable scores to 6 of 6 texts"):
+        rate(judge, batch("?", "?"))

@@ -1,14 +1,17 @@
 """The one rule: what follows from the policy's output scores 0, and only a lost service is left out."""
 
+import contextlib
 import json
 import signal
 import time
 from dataclasses import replace
 from decimal import Decimal
 
+import httpx
 import numpy as np
 import own_code
 import pytest
+import requests
 
 from ninefold import Call, ServiceLost
 from ninefold.envs.catalog import families
@@ -160,6 +163,38 @@ def test_past_a_small_share_of_lost_episodes_the_run_stops(lost, total, stops, c
     else:
         Failures(0.05).review(batch)
         assert f"{lost} of {total} episodes lost a service" in caplog.text
+
+
+def test_one_task_that_cannot_start_does_not_stop_the_run():
+    batch = [
+        make_rollout(Task("own", f"task {n // 8}", "", {})) if n < 8 else ended(key=str(n // 8)) for n in range(128)
+    ]
+    for rollout in batch[:8]:
+        rollout.fail("start() raised")
+    assert Failures(0.05).review(batch) is None
+    with pytest.raises(ServiceLost, match="8 of 128 episodes could not start"):
+        Failures(0).review(batch)
+
+
+def test_a_raise_on_the_empty_reply_to_a_prompt_that_does_not_fit_is_an_ordinary_crash(moods):
+    (rollout,) = rewarded("raises", max_context=2)
+    Failures(0).review([rollout])
+    assert (rollout.sampled, rollout.crashed) == (0, True)
+
+
+@pytest.mark.parametrize(("reply", "stops"), [(503, True), (429, True), (None, True), (400, False)])
+@pytest.mark.parametrize("post", [httpx.post, requests.post])
+def test_a_graders_outage_stops_the_run_even_if_it_is_not_declared(moods, call_rules, endpoint, post, reply, stops):
+    call_rules.seconds = 60
+    endpoint.reply = lambda request: reply
+    if reply is None:
+        endpoint.shutdown()
+        endpoint.server_close()
+    moods["asks"] = lambda: post(endpoint.url, json={"messages": []}).raise_for_status()
+    (rollout,) = rewarded("asks")
+    assert (rollout.score, rollout.crashed) == (0, True)
+    with pytest.raises(ServiceLost, match="met a network error") if stops else contextlib.nullcontext():
+        Failures(0.05).review([rollout])
 
 
 def test_a_whole_batch_of_crashes_goes_on_and_each_cause_is_logged_with_its_task(moods, caplog):

@@ -79,7 +79,7 @@ def test_actors_record_routes_for_replay():
 
 
 def test_an_environment_that_cannot_start_stops_the_run(pool):
-    broken = [make_rollout(Task("relay", "key", "The prompt.", {}), group=group) for group in range(2)]
+    broken = [make_rollout(Task("relay", f"key {group}", "The prompt.", {}), group=group) for group in range(2)]
     sound = [make_rollout(group=group, max_tokens=3) for group in (2, 3)]
     with pytest.raises(ServiceLost, match=r"2 of 4 episodes could not start.*relay task 'The prompt.': KeyError"):
         pool.run(make_policy(vocabulary=codec().vocabulary_size), broken + sound)
