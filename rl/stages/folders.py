@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ninefold.errors import InputError
-from ninefold.rl.disk import Digests, Kept, copy_beside, flush, read_json, write_atomically
+from ninefold.rl.disk import KEPT, Digests, Kept, copy_beside, flush, read_json, write_atomically
 
 FORMAT = 1
 STAGES = "stages"
@@ -148,6 +148,8 @@ class StageFolders:
         if place.startswith(f"{MODEL}/"):
             name = glob.escape(place.removeprefix(f"{MODEL}/"))
             patterns = [f"export/{name}", f"experts/*/{name}", *patterns]
+        # A copy that was counted on may be set aside before it is read.
+        patterns += [f"{KEPT}/*/{pattern}" for pattern in patterns]
         found = (path for run in self.runs for pattern in patterns for path in sorted(run.glob(pattern)))
         return next((path for path in found if self.holds(path, file)), None)
 

@@ -81,7 +81,8 @@ def test_baselines_reuse_the_recipes_stages(smoke, tmp_path, long_trial):
     words = [f"reuse={smoke[0]}", "stages=[sft,experts,joint,average]", "joint.steps=2", "wandb.mode=disabled"]
     done = command("run", "experiment=smoke", "run_dir=run", *words, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    built = [line.split()[1] for line in done.stderr.splitlines() if line.startswith("[") and "done" not in line]
+    lines = [line for line in done.stderr.splitlines() if line.startswith("[") and "already done" not in line]
+    built = [line.split()[1].removesuffix(":") for line in lines]
     assert built == ["joint", "average", "export", "eval-joint", "eval-average", "eval-export"]
     run, results = tmp_path / "run", json.loads((tmp_path / "run/results.json").read_text())
     experts = [load_file(path) for path in run.glob("experts/*/model.safetensors")]

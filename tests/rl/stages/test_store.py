@@ -118,6 +118,13 @@ def test_another_runs_stage_is_copied_only_if_it_is_finished_whole_and_the_same(
     assert asked[0].digest == kept.digest
 
 
+def test_the_only_copy_of_a_reused_stages_file_may_be_in_the_folder_that_it_is_copied_to(tmp_path):
+    theirs = only(tmp_path / "other", {}, "trained")
+    shutil.copytree(tmp_path / "other", tmp_path / "own", ignore=shutil.ignore_patterns("stage.json"))
+    (theirs.path / "out.json").unlink()
+    assert output(only(tmp_path / "own", {}, "again", reuse=tmp_path / "other")) == "trained"
+
+
 def test_a_large_file_is_read_again_only_once_it_has_changed(tmp_path, monkeypatch):
     reads = []
     file_digest = hashlib.file_digest
