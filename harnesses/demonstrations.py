@@ -109,9 +109,7 @@ class Demonstrator:
                 segments = self.attempt(source.families[brief.task.env], brief)
             except Unfit as error:
                 if isinstance(error, SolverCrashed) and not warned:
-                    _log.warning(
-                        "The solver crashed on the %s task %.80r: %s", brief.task.env, brief.task.prompt, error
-                    )
+                    _log.warning("The solver crashed on the task %.80r: %s", brief.task.prompt, error)
                     warned = True
                 failures += 1
                 if failures == _FAILURES_BEFORE_GIVING_UP:

@@ -1,7 +1,6 @@
 """A domain: its tasks, its limits, and the schedule of its chain of experts."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from ninefold.envs.sources import Mixed
 from ninefold.settings import known, setting
@@ -74,9 +73,6 @@ class Domain:
     config: DomainConfig
     source: Mixed
     sft_source: Mixed
-    identity: list[Any]
-    """What decides the tasks of `source`, and their scores."""
-    sft_identity: list[Any]
     with_tools: frozenset[str] = frozenset()
     """The environments whose tasks have tools."""
     file_key: str | None = None

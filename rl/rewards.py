@@ -17,7 +17,7 @@ def reward(rollout: Rollout) -> float:
 
 
 def training_rewards(rollouts: Sequence[Rollout]) -> list[float]:
-    """Each rollout's reward. Where a user's scale goes below 0, no crash or overrun gets more than its group's least."""
+    """Each rollout's reward. On a scale that goes below 0, no crash or overrun gets more than its group's least."""
     failed = [rollout.crashed or over_budget(rollout) for rollout in rollouts]
     least: dict[int, float] = defaultdict(float)
     for rollout, has_failed in zip(rollouts, failed, strict=True):

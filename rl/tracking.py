@@ -8,7 +8,7 @@ import secrets
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -20,7 +20,6 @@ from ninefold import seeds
 from ninefold.errors import first_line
 from ninefold.harnesses.tokens.codec import Codec
 from ninefold.redaction import redacted
-from ninefold.rl.disk import write_atomically
 from ninefold.rl.rewards import judged
 from ninefold.rl.rollout.records import record
 from ninefold.rl.rollout.types import Rollout
@@ -143,11 +142,6 @@ class Tracker:
             run = _Run(lambda: self._start(RESULTS, None))
             run.do(lambda run: run.log({"step": 0, **metrics}))
             run.do(lambda run: run.finish())
-
-    def rebuild(self, stages: Iterable[Path]) -> None:
-        """The run's file has also had steps that were taken again, and stages that were replaced."""
-        files = [folder / METRICS for folder in stages]
-        write_atomically(self._run_dir / METRICS, "".join(file.read_text() for file in files if file.exists()))
 
     def _start(self, name: str, folder: Path | None) -> Any:
         wandb, mode = _wandb(), self._config.mode

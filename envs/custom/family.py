@@ -22,6 +22,7 @@ from ninefold.errors import InputError, ServiceLost
 from ninefold.redaction import redacted
 from ninefold.targets import Target, blamed
 from ninefold.user_calls import call_user
+from ninefold.user_code import identify_command
 
 _GRADERS = ("verifier", "reward")
 _TASKS_TO_TRY = 4
@@ -40,7 +41,7 @@ class Custom:
         self.most_open = env.most_open
         self.can_pause = env.can_pause
         self.answers_from_rows = target is None
-        self.identity = target and target.identity
+        self.identity = target and target.identity | identify_command(target.key, getattr(env, "server_command", ()))
 
     @property
     def _env(self) -> Env:

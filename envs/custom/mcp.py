@@ -47,6 +47,11 @@ class McpEnv(Env):
         self._hidden = {*hidden, *filter(None, [inspect])}
         self.can_pause = self.can_pause and replay_safe
 
+    @property
+    def server_command(self) -> Sequence[str]:
+        """The words that start its server, whose code is part of a stage's fingerprint."""
+        return self._mcp_server.command
+
     def prepare(self, task: dict[str, Any]) -> list[Call]:
         """Calls that set the server up for the task, unseen by the agent."""
         return []

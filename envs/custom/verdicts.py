@@ -44,10 +44,8 @@ def graded(name: str, grader: Callable[[dict[str, Any], Any], Any], task: Task, 
         raise
     except Exception as error:
         # An UnboundLocalError is a NameError that does depend on the reply.
-        unconditional = (
-            error is fields.missed or type(error) is NameError or isinstance(error, ImportError | _NotAScore)
-        )
-        if idle and unconditional:
+        is_mistake = type(error) is NameError or isinstance(error, ImportError | _NotAScore)
+        if idle and (is_mistake or error is fields.missed):
             raise
         return Verdict(0.0, explain(error), crashed=True, network_error=_is_network_error(error))
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from ninefold import interrupts
-from ninefold.errors import InputError, RunError
+from ninefold.errors import InputError, RunError, ServiceLost
 from ninefold.rl import resuming
 from ninefold.rl.disk import read_json, write_atomically
 from ninefold.rl.policy.hardware import return_freed_memory
@@ -203,6 +203,7 @@ class Store:
 
     def _reuse(self, stage: Artifact, fingerprint: Fingerprint) -> Artifact:
         if not read_json(stage.path / FINGERPRINT):
+            self.folders.list_files(stage)
             write_atomically(stage.path / FINGERPRINT, fingerprints.to_json(fingerprint))
         faults = self.folders.faults(stage)
         pruned = [place for place in faults if place.startswith(f"{MODEL}/") and not (stage.path / place).exists()]
@@ -241,7 +242,7 @@ class Store:
         start = time.perf_counter() - earlier
         try:
             build(folder)
-        except (interrupts.Interrupted, RunError):
+        except (interrupts.Interrupted, RunError, ServiceLost):
             write_atomically(folder / _ATTEMPTS, json.dumps({"seconds": time.perf_counter() - start}))
             raise
         except (OSError, SafetensorError):

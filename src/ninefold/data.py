@@ -5,10 +5,9 @@ import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ninefold.config import FILE_KEYS, Config
-from ninefold.envs.agents.writing import Writing
 from ninefold.envs.catalog import can_be_shown, can_solve, families, has_bare_answer
 from ninefold.envs.coding.programs import Programs
 from ninefold.envs.general.answer_format import with_answer_format
@@ -21,7 +20,6 @@ from ninefold.envs.task_files import read_numbered_tasks
 from ninefold.envs.types import Family, Task
 from ninefold.errors import InputError
 from ninefold.harnesses.conversations import Conversation, conversation_from_row
-from ninefold.rl.chat.connect import identity
 from ninefold.rl.domain import Domain, DomainConfig, PartConfig
 from ninefold.rl.policy.scratch import SCRATCH
 from ninefold.rl.stages import pretraining
@@ -166,19 +164,8 @@ class Data:
         return tasks, replace(tasks, levels=sft_levels)
 
     def _domain(self, name: str, config: DomainConfig, sources: Sources, with_tools: frozenset[str]) -> Domain:
-        parts = self.parts[name]
-        judge = self._config.judge
-        identities, sft_identities = map(list, zip(*map(_identities, parts), strict=True))
-        if Writing.name in sources.tasks.families:
-            identities.append([identity(judge), judge.max_tokens, judge.sigma, judge.opponents])
-        code = [family.identity for family in sources.tasks.families.values() if hasattr(family, "identity")]
-        shared = [sources.tasks.weights, *code]
-        if self._config.answer_format:
-            shared.append(self._config.answer_format)
-        if not self._bare_answers:
-            sft_identities.append("no bare answers")
-        file_key = next((part.key for part in parts if part.tables), None)
-        return Domain(name, config, *sources, [identities, *shared], [sft_identities, *shared], with_tools, file_key)
+        file_key = next((part.key for part in self.parts[name] if part.tables), None)
+        return Domain(name, config, *sources, with_tools, file_key)
 
 
 def _check_generator(part: Part) -> None:
@@ -194,15 +181,6 @@ def _check_generator(part: Part) -> None:
 def _may_be_shown(family: Family, task: Task) -> bool:
     """A program's solutions take seconds to try, so that waits until the cold start draws its row."""
     return bool(task.data["solutions"]) if task.env == Programs.name else can_be_shown(family, task)
-
-
-def _identities(part: Part) -> tuple[list[Any], list[Any]]:
-    """What decides its tasks, and those that the cold start is shown."""
-    if part.tables:
-        digests = [table.digest() for table in part.tables]
-        return digests, digests
-    what = [part.family.name, getattr(part.family, "config", None)]
-    return [*what, part.config.levels], [*what, part.config.sft_levels]
 
 
 def _plain_text(config: Config) -> str:

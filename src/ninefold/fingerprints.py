@@ -11,7 +11,8 @@ from typing import Any
 from ninefold import versions
 from ninefold.data import Part
 from ninefold.envs.agents.writing import Writing
-from ninefold.envs.custom.family import Regraded
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.custom.family import Regraded, is_custom
 from ninefold.envs.general.answer_format import with_answer_format
 from ninefold.envs.types import Family, Task
 from ninefold.harnesses.loading import PLAIN
@@ -26,6 +27,7 @@ from ninefold.tables import Table
 
 _TRANSPORT = ("model", "url", "key_variable", "timeout", "retries", "concurrency", "structured")
 """How a judge or a teacher is reached. An endpoint may move without redoing any work."""
+_CALL_TIMEOUT = "rollout.call_timeout"
 
 
 class Fingerprints:
@@ -127,6 +129,10 @@ class Fingerprints:
                 entries |= named({f"{where}.{key}": value for key, value in (*limits, ("counts", domain.counts(env)))})
                 if graded and not isinstance(family, Regraded):
                     entries |= version(f"the {env} grader", versions.GRADERS.get(env, []))
+                if is_custom(family) or self._plan.rotation.modules:
+                    entries |= {_CALL_TIMEOUT: section("rollout", self._config.rollout)[_CALL_TIMEOUT]}
+                if family.slow and family.name in FAMILIES:
+                    entries |= section("sandbox", self._config.sandbox, without=("url", "lifetime"))
             if graded and judged and self._plan.judge and Writing.name in domain.source.families:
                 entries |= self.chat("judge", self._config.judge)
         return entries

@@ -25,6 +25,8 @@ _DOUBTFUL_NAME = re.compile(r"(^|_)(key|token|pass|pwd|pw|pat|sig|signature)$")
 _LOOKS_LIKE_A_KEY = re.compile(r"(?=.*\d)[^\s<>]{8,}|[^\s<>]{24,}")
 _FIELD_NAME = re.compile(r"[a-z]+\d{0,2}(_[a-z]*\d{0,2})*")
 _NUMBER_OR_WORD = re.compile(r"[-+]?[\d.:]{1,15}([eE][-+]?\d+)?|[^\W\d]{0,12}")
+_LONGEST_LABEL = 5
+"""Of a value such as `v2` or `gsm8k`, which is too short to be a key."""
 _URL_USER = re.compile(r"(?<=://)[^\s/?#]+(?=@)")
 # In a URL's query, a connection string or a command's option.
 _PARAMETER = re.compile(r"(?<![^?&;#\s])([\w.-]+)=([^\s&;#]+)")
@@ -232,9 +234,10 @@ def _is_named_secret(name: str, value: str) -> bool:
 
 
 def _is_plain(name: str, value: str) -> bool:
-    """Whether a value is evidently a setting: a number, a word, a path or a model's name."""
+    """Whether a value is evidently a setting: a label, a number, a word, a path or a model's name."""
     is_path = os.path.exists(value) or os.path.isdir(os.path.dirname(value).rstrip("/"))
-    return bool(is_path or _NUMBER_OR_WORD.fullmatch(value) or re.search(r"(?i)model(_name|_id)?$", name))
+    is_short = len(value) <= _LONGEST_LABEL or _NUMBER_OR_WORD.fullmatch(value)
+    return bool(is_path or is_short or re.search(r"(?i)model(_name|_id)?$", name))
 
 
 def _is_open(key: str) -> bool:

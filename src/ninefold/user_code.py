@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import contextlib
 import datetime
 import dis
 import enum
@@ -9,20 +10,29 @@ import functools
 import hashlib
 import importlib.util
 import inspect
+import itertools
 import numbers
+import operator
 import os
 import pkgutil
 import re
+import string
 import sys
 import sysconfig
 import types
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
+from ninefold.errors import InputError
 from ninefold.redaction import redacted
 
 _SCRIPT = "__main__"
+_OPTIONS = (argparse.Namespace, types.SimpleNamespace)
+_PROGRAMS = (".py", ".js", ".mjs", ".ts", ".sh")
+_as_imported: dict[Path, tuple[object, str]] = {}
+"""For each loaded module's file: the import that loaded it, and the file's digest when that was first seen."""
 _first_seen_empty: dict[int, object] = {}
 """A script's lists and dicts that began empty. They are logs and caches, which calls fill, and are not settings."""
 
@@ -32,6 +42,17 @@ def identify(key: str, spec: dict[str, Any]) -> dict[str, Any]:
     code = _Code()
     arguments = dict(code.arguments(key, spec))
     return {**redacted(arguments), **{f"{label} (in {key})": digest for label, digest in sorted(code.digests.items())}}
+
+
+def identify_command(key: str, command: Sequence[str]) -> dict[str, Any]:
+    """A digest for each file of the user's that a server's command runs."""
+    code = _Code()
+    for before, word in itertools.pairwise(["", *command]):
+        if before == "-m":
+            code.module(f"{word}.__main__")
+        elif _is_program(word):
+            code.program(word)
+    return {f"{label} (in {key})": digest for label, digest in sorted(code.digests.items())}
 
 
 class _Code:
@@ -52,14 +73,17 @@ class _Code:
         elif isinstance(value, list):
             yield key, [dict(self.arguments(key, item)) for item in value] if _has_more(value) else value
         elif _is_program(value):
-            # Such as an MCP server, whose code counts and whose place does not.
-            path = Path(value).resolve()
-            self._file(path, path.stem, path.parent)
-            yield key, path.name
+            self.program(value)
+            yield key, Path(value).resolve().name
         else:
             if key.endswith("._target_"):
                 self._target(value)
             yield key, value
+
+    def program(self, file: str) -> None:
+        """A file that is run, such as an MCP server. Its code counts and its place does not."""
+        path = Path(file).resolve()
+        self._file(path, path.stem, path.parent)
 
     def _target(self, name: str) -> None:
         target = pkgutil.resolve_name(name)
@@ -69,13 +93,13 @@ class _Code:
             return
         self._describe(target)
         for own in (module, getattr(target, "__module__", None) or module):
-            self._module(own)
+            self.module(own)
             # An installed package may hold the user's environment. Its file counts, but not what that imports.
             file = getattr(sys.modules.get(own), "__file__", None)
             if file and own.partition(".")[0] not in ("ninefold", _SCRIPT) and _is_library(Path(file)):
                 self.digests[f"the module {own}"] = _digest(Path(file).read_bytes())
 
-    def _module(self, name: str, beside: Path | None = None) -> None:
+    def module(self, name: str, beside: Path | None = None) -> None:
         """A module and the packages above it, if they are the user's. `beside` is searched first."""
         parts = name.split(".")
         for root in _roots(parts[0], beside):
@@ -96,19 +120,20 @@ class _Code:
             return
         # Comments and layout decide nothing. Docstrings do, since they describe tools.
         self.digests[label] = _digest(ast.unparse(tree).encode())
+        _check_current(path, module, self.digests[label])
         package = module.split(".") if path.name == "__init__.py" else module.split(".")[:-1]
         for name in _imported(tree, package):
-            self._module(name, root)
+            self.module(name, root)
 
     def _global(self, name: str, value: Any, attributes: Collection[str] = ()) -> None:
-        if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        if isinstance(value, _OPTIONS) and vars(value).keys() & attributes:
             # A script's options hold its paths and other settings too.
             for attribute in vars(value).keys() & attributes:
                 self._global(f"{name}.{attribute}", getattr(value, attribute))
             return
         if inspect.ismodule(value):
             for attribute in attributes:
-                self._module(f"{value.__name__}.{attribute}")
+                self.module(f"{value.__name__}.{attribute}")
         label = f"the script's {name}"
         if label not in self.digests:
             self.digests[label] = ""
@@ -124,6 +149,8 @@ class _Code:
             return repr(value)
         if isinstance(value, re.Pattern):
             return [repr(value.pattern), value.flags]
+        if isinstance(value, PurePath):
+            return value.name
         if id(value) in self._visited:
             return "itself"
         self._visited.add(id(value))
@@ -132,18 +159,18 @@ class _Code:
         return described
 
     def _describe_parts(self, value: Any) -> Any:
-        if isinstance(value, list | set | dict) and _began_empty(value):
+        if isinstance(value, list | set | dict | deque) and _began_empty(value):
             return []
-        if isinstance(value, dict):
+        if isinstance(value, Mapping) and value is not os.environ:
             return [[self._describe(key), self._describe(part)] for key, part in value.items()]
-        if isinstance(value, list | tuple):
+        if isinstance(value, Sequence):
             return list(map(self._describe, value))
         if isinstance(value, set | frozenset):
             return sorted(repr(self._describe(item)) for item in value)
         if isinstance(value, types.CodeType):
             return [value.co_code.hex(), value.co_names, value.co_varnames, self._describe(value.co_consts)]
         if inspect.ismodule(value):
-            self._module(value.__name__)
+            self.module(value.__name__)
             return value.__name__
         if inspect.isclass(value):
             return self._class(value)
@@ -154,19 +181,21 @@ class _Code:
     def _class(self, kind: type) -> Any:
         bases = self._describe(kind.__bases__)
         if kind.__module__ != _SCRIPT:
-            self._module(kind.__module__)
+            self.module(kind.__module__)
             return kind.__qualname__
         members = {name: part for name, part in vars(kind).items() if not name.startswith("__") or callable(part)}
+        # A pydantic model takes its fields' defaults out of the class.
+        members |= {name: field.default for name, field in vars(kind).get("__pydantic_fields__", {}).items()}
         return [bases, [{name: self._describe(part)} for name, part in members.items()]]
 
     def _function(self, function: types.FunctionType) -> Any:
         wrapped = self._describe(getattr(function, "__wrapped__", None))
         home = function.__globals__.get("__name__", "")
         if home != _SCRIPT:
-            self._module(home)
+            self.module(home)
             if not _roots(home.partition(".")[0], None):
                 return [function.__qualname__, wrapped]
-        cells = inspect.getclosurevars(function).nonlocals
+        cells = _closure(function)
         closure = [{name: self._describe(part)} for name, part in sorted(cells.items()) if name != "__class__"]
         if home != _SCRIPT:
             return [function.__qualname__, closure]
@@ -182,7 +211,7 @@ class _Code:
         for step in steps:
             if step.opname == "IMPORT_NAME":
                 for name in (step.argval, *(f"{step.argval}.{attribute}" for attribute in attributes)):
-                    self._module(name)
+                    self.module(name)
             elif step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__.keys() - assigned:
                 self._global(step.argval, function.__globals__[step.argval], attributes)
 
@@ -195,11 +224,41 @@ class _Code:
                 return self._describe([getattr(value, name), getattr(value, "__self__", None)])
         if isinstance(value, functools.cached_property):
             return self._describe(value.func)
+        if inspect.isbuiltin(value):
+            return [value.__qualname__, self._describe(value.__self__)]
+        if isinstance(value, operator.itemgetter | operator.attrgetter | operator.methodcaller):
+            return repr(value)
         if hasattr(kind, "tolist"):
             return self._describe(value.tolist())
+        if hasattr(kind, "to_csv"):
+            return value.to_csv()
         is_users = kind.__module__ == _SCRIPT or _roots(kind.__module__.partition(".")[0], None)
-        fields = getattr(value, "__dict__", {}) if is_users else {}
+        fields = {}
+        if is_users or isinstance(value, (*_OPTIONS, string.Template)):
+            slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
+            fields = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
         return [self._describe(kind), [{name: self._describe(part)} for name, part in fields.items()]]
+
+
+def _check_current(path: Path, module: str, digest: str) -> None:
+    """Refuse a module that this process imported before it was edited, or old code would get the new code's digest."""
+    spec = getattr(sys.modules.get(module), "__spec__", None)
+    if spec is None or spec.origin != str(path):
+        return
+    # Reloading a module gives it a new spec.
+    if path not in _as_imported or _as_imported[path][0] is not spec:
+        _as_imported[path] = (spec, digest)
+    if _as_imported[path][1] != digest:
+        raise InputError(f"{path}: was edited after it was imported; restart Python, or importlib.reload({module})")
+
+
+def _closure(function: types.FunctionType) -> dict[str, Any]:
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        # A variable that has not been assigned yet has an empty cell.
+        with contextlib.suppress(ValueError):
+            cells[name] = cell.cell_contents
+    return cells
 
 
 def _began_empty(container: Collection[Any]) -> bool:
@@ -214,7 +273,7 @@ def _has_more(items: list[Any]) -> bool:
 
 
 def _is_program(value: Any) -> bool:
-    return isinstance(value, str) and value.endswith(".py") and os.path.isfile(value)
+    return isinstance(value, str) and value.endswith(_PROGRAMS) and os.path.isfile(value)
 
 
 def _roots(top: str, beside: Path | None) -> list[Path]:

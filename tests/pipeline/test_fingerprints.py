@@ -11,6 +11,8 @@ import pytest
 
 from ninefold import composing, pipeline, versions
 from ninefold.config import Config
+from ninefold.envs.custom.family import Custom
+from ninefold.errors import InputError
 from ninefold.preflight import prepare
 from ninefold.rl.stages.store import Store
 from ninefold.targets import Target
@@ -128,7 +130,12 @@ def test_an_imported_helper_counts_and_a_secret_does_not(rerun, monkeypatch, cap
     assert "0123456789" not in caplog.text
     assert not [path for path in Path("run").rglob("*.json*") if "-0123456789" in path.read_text()]
     Path("my_helper.py").write_text("def same(task, reply): return reply.strip() == task['answer']")
+    with pytest.raises(InputError, match=r"my_helper.py: was edited after it was imported"):
+        rerun(*words)
+    importlib.reload(sys.modules["my_helper"])
     assert rerun(*words)["budgets-general"].startswith("my_helper.py (in envs.own.reward) has changed")
+    redone = rerun(*words, "rollout.call_timeout=900")
+    assert redone["eval-base"] == "rollout.call_timeout: 300.0 -> 900.0"
 
 
 def identity(name, **arguments):
@@ -158,8 +165,48 @@ def test_a_modules_imports_are_followed_into_the_users_files_and_no_further(home
     shutil.move("servers", "moved")
     Path("my_package/near.py").write_text("# Only a comment is new.\nfrom .deep.limits import LIMIT")
     Path("my_package/deep/limits.py").write_text("LIMIT = 2")
+    importlib.reload(sys.modules["my_package.deep.limits"])
     after = identity("my_package.reward.score", tool=["python", "moved/server.py"])
     assert changed(before, after) == {"my_package/deep/limits.py"}
+
+
+@pytest.mark.parametrize("command", ["my_server.py", "-m my_server"])
+def test_the_server_that_an_mcp_environment_starts_counts(home, command):
+    def environment(server):
+        Path("my_server.py").write_text(server)
+        importlib.invalidate_caches()
+        return Custom("own", Target("envs.own", {"_target_": "my_env.Own"})).identity
+
+    start = f"lambda self: McpEnv.__init__(self, ['python', *{command.split()}])"
+    Path("my_env.py").write_text(f"from ninefold import McpEnv\nclass Own(McpEnv): __init__ = {start}")
+    assert changed(environment("A = 1"), environment("A = 2")) == {"my_server.py"}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "pathlib.Path('data/easy{}.jsonl')",
+        "omegaconf.OmegaConf.create(dict(limits=[{}]))",
+        "pandas.DataFrame([{}])",
+        "string.Template('say {}')",
+        "collections.deque([{}])",
+        "re.compile('a{}').search",
+        "operator.itemgetter({})",
+        "[0, min, max][{}]",
+        "argparse.Namespace(limit={})",
+        "dataclasses.make_dataclass('Own', ['limit'], slots=True, namespace=dict(__module__='__main__'))({})",
+        "pydantic.create_model('Own', limit=(int, {}), __module__='__main__')",
+    ],
+)
+def test_a_scripts_global_counts_whatever_its_type(home, monkeypatch, setting):
+    def script(value):
+        monkeypatch.setitem(sys.modules, "__main__", module := types.ModuleType("__main__"))
+        library = re.match(r"\w*", setting)[0] or "re"
+        exec(f"import {library}\nOWN = {setting.format(value)}\ndef score(task, reply): return OWN", vars(module))
+        return identity("__main__.score")
+
+    assert changed(script(1), script(1)) == set()
+    assert changed(script(1), script(2)) == {"the script's OWN"}
 
 
 SCRIPT = """

@@ -136,6 +136,12 @@ def test_prune_frees_what_keep_allows_and_says_so(run, ninefold, keep, current, 
     assert run_toy(run, toy) == []
 
 
+def test_prune_keeps_the_experts_of_a_copy_that_lost_its_links(run):
+    shutil.rmtree(run / "experts")
+    prune(PruneConfig(str(run), "experts"))
+    assert len(texts(run, f"stages/expert-*/model/{WEIGHTS}")) == 2
+
+
 def test_prune_leaves_weights_that_a_users_link_leads_to(run):
     (sft,) = run.glob("stages/sft-*/model")
     (run / "cold_start").symlink_to(sft)

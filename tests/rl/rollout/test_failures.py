@@ -166,9 +166,7 @@ def test_past_a_small_share_of_lost_episodes_the_run_stops(lost, total, stops, c
 
 
 def test_one_task_that_cannot_start_does_not_stop_the_run():
-    batch = [
-        make_rollout(Task("own", f"task {n // 8}", "", {})) if n < 8 else ended(key=str(n // 8)) for n in range(128)
-    ]
+    batch = [make_rollout() for _ in range(8)] + [ended(key=str(number // 8)) for number in range(120)]
     for rollout in batch[:8]:
         rollout.fail("start() raised")
     assert Failures(0.05).review(batch) is None
