@@ -27,7 +27,7 @@ trajectories: {per_expert: 4}
 warmup: {steps: 2, batch_per_expert: 1, optim: {lr: 1e-4}}
 mopd: {steps: 2, prompts: 9, samples: 2, partial: {share: 0.2}, optim: {lr: 1e-4}}
 # A test should not wait five minutes for a call that hangs.
-rollout: {call_timeout: 2}
+rollout: {call_timeout: 1}
 checkpoint: {steps: 1, rollouts: 16}
 probe: {times: 2, tasks: 6}
 eval: {tasks: 4, side_tasks: 3}
