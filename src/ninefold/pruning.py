@@ -151,8 +151,10 @@ class _Pruner:
             return []
         in_use = self._in_use(own_links=keep != "export")
         # The current export's weights go only as a second copy.
-        experts = [stage for stage in self._current if stage.name.startswith("expert-")]
-        kept = {"current": self._current, "experts": [self._export, *experts], "export": [self._export]}[keep]
+        kept = [self._export, *(stage for stage in self._current if keep == "current")]
+        if keep == "experts":
+            # By their stages, since a copy of the folder may have lost its links.
+            kept += [stage for stage in self._current if stage.name.startswith("expert-")]
         # A stage that stays may have lost its own weights as a second copy of another's.
         sources = [self._folders.copy_of(stage, place) for stage in kept if stage for place in _weights(stage)]
         in_use |= {source.parents[1] for source in sources if source}
