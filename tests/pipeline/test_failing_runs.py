@@ -69,7 +69,7 @@ def test_after_a_judges_outage_the_run_ends_on_the_weights_of_one_that_had_none(
     briefs = [{"brief": f"Greet guest {n}.", "reference": "Hello there."[: 5 + n % 8]} for n in range(40)]
     words = [f"data.agents={write_jsonl(tmp_path / 'briefs.jsonl', briefs)}", "grid.domains=[agents]", "sft.steps=15"]
     words += [f"judge.url={endpoint.url}", "rl.prompts=6", "rl.samples=3", "rl.steps=3", "rl.optim.lr=1e-2"]
-    words += ["checkpoint.steps=null", "judge.model=big"]
+    words += ["checkpoint.steps=null", "judge.model=big", "eval.greedy=false", "judge.retries=0"]
     unbroken = run(tmp_path / "unbroken", *words)
     steps = expert_steps(tmp_path / "unbroken")
     assert all(step["judge/verdicts"] and step["trained_tokens"] for step in steps)

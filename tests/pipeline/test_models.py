@@ -24,7 +24,7 @@ def saved(folder, model, template=True):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gpt_oss", "gpt2"])
-def test_a_step_of_sft_and_one_of_rl(family, tmp_path, ray_instance):
+def test_a_step_of_sft_and_one_of_rl(family, tmp_path, local_actors):
     model = AutoModelForCausalLM.from_config(model_config(family, codec().vocabulary_size))
     words = ["experiment=smoke", saved(tmp_path / "model", model, template=family != "gpt2"), f"run_dir={tmp_path}/run"]
     words += [*ONE_CELL, "stages=[sft,experts]", "domains.general.experts.max.steps=1", "wandb.mode=disabled"]

@@ -25,7 +25,7 @@ def sampled(monkeypatch):
     return batches
 
 
-def test_plain_rl_uses_the_models_own_format_and_gives_a_cut_reply_0(tmp_path, ray_instance, sampled):
+def test_plain_rl_uses_the_models_own_format_and_gives_a_cut_reply_0(tmp_path, local_actors, sampled):
     words = [pretrained(tmp_path / "model"), f"data.general={write_jsonl(tmp_path / 'q.jsonl', ROWS)}", "rl.steps=2"]
     words += [f"run_dir={tmp_path / 'run'}", "domains.general.max_tokens=12", "wandb.mode=disabled"]
     rows = ninefold.run("experiment=rl", "precision=fp32", *words)
@@ -49,7 +49,7 @@ def test_plain_rl_uses_the_models_own_format_and_gives_a_cut_reply_0(tmp_path, r
     assert "Raise domains.general.max_tokens" in (tmp_path / "run/report.html").read_text()
 
 
-def test_a_chain_meets_every_row_before_any_twice_and_measures_only_those_it_meets(tmp_path, ray_instance, sampled):
+def test_a_chain_meets_every_row_before_any_twice_and_measures_only_those_it_meets(tmp_path, local_actors, sampled):
     words = ["experiment=smoke", *ONE_CELL, "grid.efforts=[max,high,low]", "stages=[sft,experts]", "probe.times=0"]
     words += [f"data.general={write_jsonl(tmp_path / 'q.jsonl', ROWS)}", f"run_dir={tmp_path / 'run'}"]
     words += ["rl.prompts=5", "rl.samples=2", "rl.partial.share=0.5", "budget.tasks=3", "wandb.mode=disabled"]

@@ -143,7 +143,8 @@ def cost(calls, context, window):
     [(ContextPolicy(), 10**6), (ContextPolicy(0.5, "head_summary_tail"), 1000)],
     ids=["keep all", "clear and compact"],
 )
-def test_the_cost_of_2000_calls_is_linear(context, window):
+def test_the_cost_of_many_calls_is_linear(context, window, thorough):
+    calls = 500 if thorough else 200
     cost(100, context, window)
-    for short, long in zip(cost(500, context, window), cost(2000, context, window), strict=True):
+    for short, long in zip(cost(calls, context, window), cost(4 * calls, context, window), strict=True):
         assert long < 5 * short
