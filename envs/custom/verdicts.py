@@ -12,6 +12,8 @@ from ninefold.envs.types import Task, Verdict
 from ninefold.errors import ServiceLost
 from ninefold.user_calls import CallFailed, call_user, explain
 
+_SOCKET_ERRORS = (ConnectionRefusedError, ConnectionResetError, ConnectionAbortedError, socket.gaierror)
+
 
 class _NotAScore(CallFailed):
     """A result of a type that is never a score, such as a list or a coroutine."""
@@ -61,7 +63,7 @@ def _is_network_error(error: BaseException) -> bool:
         status = getattr(getattr(each, "response", None), "status_code", None) or getattr(each, "status", None)
         if isinstance(status, int):
             return status == 429 or status >= 500
-    return any(isinstance(each, ConnectionError | socket.gaierror) for each in chain)
+    return any(isinstance(each, _SOCKET_ERRORS) for each in chain)
 
 
 def _verdict(given: Any) -> Verdict:
