@@ -4,16 +4,13 @@ import contextlib
 import functools
 import inspect
 import sys
-import sysconfig
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ninefold.errors import InputError, first_line
+from ninefold.user_calls import place_of
 from ninefold.user_code import identify
-
-_LIBRARIES = (str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")), "<")
 
 
 def search_in(folder: str | Path) -> None:
@@ -81,7 +78,6 @@ def blamed(where: str, *expected: type[Exception]) -> Iterator[None]:
         if isinstance(error, (InputError, *expected)):
             raise
         cause = error.__cause__ if type(error).__module__.startswith("hydra") and error.__cause__ else error
-        frames = [f for f in traceback.extract_tb(cause.__traceback__) if not f.filename.startswith(_LIBRARIES)]
-        place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-        kind = f"{type(cause).__name__}: " * bool(frames or isinstance(cause, LookupError))
+        place = place_of(cause)
+        kind = f"{type(cause).__name__}: " * bool(place or isinstance(cause, LookupError))
         raise InputError(f"{where}: {kind}{first_line(cause)}{place}") from error

@@ -74,7 +74,7 @@ def explain(error: BaseException) -> str:
     """An error in one line, with its place: in the user's file if it passed through one."""
     if isinstance(error, CallFailed):
         return str(error)
-    return f"{type(error).__name__}: {first_line(error)}{_place(error) or _place(error, skipped=())}"
+    return f"{type(error).__name__}: {first_line(error)}{place_of(error) or place_of(error, skipped=())}"
 
 
 def _limited(name: str, function: Callable[[], T]) -> T:
@@ -85,11 +85,12 @@ def _limited(name: str, function: Callable[[], T]) -> T:
     except (Exception, KeyboardInterrupt, Interrupted):
         raise
     except TimeIsUp as error:
-        raise CallFailed(f"{name} took more than rollout.call_timeout={seconds:g} seconds{_place(error)}") from None
+        raise CallFailed(f"{name} took more than rollout.call_timeout={seconds:g} seconds{place_of(error)}") from None
     except BaseException as error:
-        raise CallFailed(f"{name} raised {error!r}{_place(error)}") from None
+        raise CallFailed(f"{name} raised {error!r}{place_of(error)}") from None
 
 
-def _place(error: BaseException, skipped: tuple[str, ...] = _LIBRARIES) -> str:
+def place_of(error: BaseException, skipped: tuple[str, ...] = _LIBRARIES) -> str:
+    """The last line of a user's file that an error passed through, as " (FILE, line N)". Empty if there is none."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(skipped)]
     return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
