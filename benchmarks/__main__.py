@@ -10,9 +10,9 @@ import torch
 from benchmarks import workloads
 from benchmarks.measure import Measurement, measure
 from benchmarks.workloads import WORKLOADS, Workload
-from ninefold.rl.policy.base import from_pretrained
-from ninefold.rl.policy.hardware import PRECISIONS, choose_device, choose_precision
-from ninefold.rl.policy.model import skeleton
+from ninefold.rl.models.base import from_pretrained
+from ninefold.rl.models.hardware import PRECISIONS, choose_device, choose_precision
+from ninefold.rl.models.policy import meta_model
 
 Figures = dict[str, float]
 
@@ -64,7 +64,7 @@ def summary(label: str, result: Measurement) -> Figures:
 
 def arithmetic(workload: Workload) -> float:
     """Operations in a step's products with weights: 2 a weight to sample and 6 to learn, with each prompt once."""
-    model = skeleton(from_pretrained(workloads.MODEL).config)
+    model = meta_model(from_pretrained(workloads.MODEL).config)
     body = sum(weight.numel() for weight in model.model.layers.parameters())
     sampled = workload.prompts * workloads.SAMPLES * workload.turn_tokens
     return 8.0 * (body * (workload.prompts * workload.prompt_tokens + sampled) + model.lm_head.weight.numel() * sampled)

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import workloads
-from ninefold.config import Config
-from ninefold.rl.learner.optim import OptimConfig
+from ninefold.pipeline.config import Config
+from ninefold.rl.algorithms.sft import SftConfig
+from ninefold.rl.algorithms.workbench import ProbeConfig
 from ninefold.rl.rollout.worker import RolloutConfig
-from ninefold.rl.stages.sft import SftConfig
-from ninefold.rl.stages.workbench import ProbeConfig
-from ninefold.rl.tracking import WandbConfig
+from ninefold.rl.training.optim.optimizers import OptimConfig
+from ninefold.rl.training.tracking import WandbConfig
 
 EFFORT = "max"
 

@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from benchmarks.study import SEEDS, run_name
-from ninefold.results import ResultRow, headline_models, tokens_by_kind
+from ninefold.evaluation.results import ResultRow, headline_models, tokens_by_kind
 
 # Student's t at 97.5%, by the number of seeds.
 _T = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}

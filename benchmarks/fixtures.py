@@ -7,22 +7,22 @@ from typing import Any
 
 from benchmarks import workloads
 from benchmarks.workloads import Workload
-from ninefold import seeds
-from ninefold.envs.general.reasoning import AnswerSheet, Reasoning
+from ninefold.core import seeds
+from ninefold.envs.general.reasoning import Reasoning, SingleTurnEnv
 from ninefold.envs.types import Call, Snapshot, Task, Tool, Verdict
-from ninefold.harnesses.dialogue import Dialogue
+from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness
-from ninefold.harnesses.messages import Result, Turn
-from ninefold.rl.policy.model import Policy
-from ninefold.rl.rollout.engine import Completion, Engine, Request
-from ninefold.rl.rollout.worker import Worker
+from ninefold.harnesses.messages import ToolResult, Turn
+from ninefold.rl.inference.engine import Completion, Engine, GenerationRequest
+from ninefold.rl.models.policy import Policy
+from ninefold.rl.rollout.worker import RolloutWorker
 
 OBSERVATION = "The search found three files, and none of them has changed since the last time that you looked."
 _ORDINARY_TOKEN = 1000
 
 
-class SlowTool(AnswerSheet):
+class SlowTool(SingleTurnEnv):
     tools = (Tool("search", "Search."),)
 
     def __init__(self, seconds: float) -> None:
@@ -47,16 +47,16 @@ class FixedTurns(Harness):
     turns: int = 1
 
 
-class FixedDialogue(Dialogue):
+class FixedDialogue(AgentLoop):
     """Treats every turn but the last as a tool call."""
 
     def system_prompt(self) -> str:
         return workloads.SYSTEM
 
     def read_turn(self) -> Turn:
-        harness = self.desk.harness
+        harness = self.tool_context.harness
         assert isinstance(harness, FixedTurns)
-        calls = (Call("search"),) if self.desk.state.turns < harness.turns else ()
+        calls = (Call("search"),) if self.tool_context.state.turns < harness.turns else ()
         return Turn(str(self.segment.tokens[self.agent.turn_start :]), calls)
 
 
@@ -67,7 +67,7 @@ class FixedLengths:
         self._engine, self._workload, self._end_of_turn = engine, workload, end_of_turn
         self._period = workload.turn_tokens + observation_tokens
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: GenerationRequest) -> None:
         so_far = (len(request.context) - self._workload.prompt_tokens) % self._period
         self._engine.submit(replace(request, max_tokens=self._workload.turn_tokens - so_far))
 
@@ -85,13 +85,13 @@ class FixedLengths:
         return completions
 
 
-def worker_for(workload: Workload) -> type[Worker]:
-    class FixedWorker(Worker):
-        dialogue = FixedDialogue
+def worker_for(workload: Workload) -> type[RolloutWorker]:
+    class FixedWorker(RolloutWorker):
+        agent_loop = FixedDialogue
 
         def engine(self, policy: Policy, stop_ids: Any) -> Engine:
-            observation = self._codec.observation(FORMATS["hermes"].results([Result("search", OBSERVATION)]))
-            return FixedLengths(super().engine(policy, ()), workload, self._codec.end_of_turn, len(observation))
+            observation = self._renderer.observation(FORMATS["hermes"].results([ToolResult("search", OBSERVATION)]))
+            return FixedLengths(super().engine(policy, ()), workload, self._renderer.end_of_turn, len(observation))
 
     return FixedWorker
 

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from ninefold.envs.agents.writing import Writing
-from ninefold.rl.chat.connect import connect
-from ninefold.rl.judging.judge import Judge, JudgeConfig
-from ninefold.rl.judging.tournament import match
+from ninefold.rl.algorithms.judging.judge import Judge, JudgeConfig
+from ninefold.rl.algorithms.judging.tournament import match
+from ninefold.rl.inference.clients.connect import connect
 
 CORRUPTIONS: dict[str, Callable[[list[str], random.Random], list[str]]] = {
     "shuffled": lambda words, rng: rng.sample(words, len(words)),

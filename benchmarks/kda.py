@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from ninefold.rl.k3.configuration import K3MiniConfig
-from ninefold.rl.k3.modeling import K3MiniForCausalLM
-from ninefold.rl.policy.hardware import keep_freed_memory
+from ninefold.rl.models.hardware import keep_freed_memory
+from ninefold.rl.models.k3.configuration import K3MiniConfig
+from ninefold.rl.models.k3.modeling import K3MiniForCausalLM
 
 WIDTH = 256
 SIZES = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 64, "kv_lora_rank": 64}

@@ -3,27 +3,27 @@
 import time
 import tracemalloc
 
-from ninefold import seeds
+from ninefold.core import seeds
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Call
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import ContextPolicy, Harness
-from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
-from ninefold.rl.rollout.engine import Completion
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
+from ninefold.rl.inference.engine import Completion
 from ninefold.rl.rollout.episode import Episode
-from ninefold.rl.rollout.types import Limits, Rollout
+from ninefold.rl.rollout.types import Rollout, TokenLimits
 
 SETTINGS = {"keep all": (ContextPolicy(), 10**7), "clear and compact": (ContextPolicy(0.5, "head_summary_tail"), 4096)}
 
 
 def play(calls: int, context: ContextPolicy, window: int) -> None:
-    codec, family = byte_codec(), FAMILIES["relay"]
+    renderer, family = byte_renderer(), FAMILIES["relay"]
     task, harness = family.generate(seeds.stream("long"), 1), Harness("long", "", context=context)
-    rollout = Rollout(task, harness, "", "", "", Limits(10**9, window), 0, 0)
+    rollout = Rollout(task, harness, "", "", "", TokenLimits(10**9, window), 0, 0)
     call, summary = FORMATS[harness.format].render([Call("status", {"person": "ada"})]), ("Nothing yet.",)
-    episode, state = Episode(rollout, family, codec), rollout.state
+    episode, state = Episode(rollout, family, renderer), rollout.state
     while state.turns - state.compactions < calls:
-        tokens = codec.turn(summary if state.agents[-1].summarizing else call)
+        tokens = renderer.turn(summary if state.agents[-1].summarizing else call)
         episode.request(0)
         episode.accept(Completion(0, tokens, [0.0] * len(tokens), [0] * len(tokens)))
     if rollout.stop or state.malformed_calls:

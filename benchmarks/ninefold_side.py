@@ -9,27 +9,27 @@ from typing import Any
 
 from benchmarks import fixtures, workloads
 from benchmarks.workloads import Workload
-from ninefold.config import Config
+from ninefold.core.cluster import Cluster, Resources, local_cpus
+from ninefold.core.settings import known
 from ninefold.envs.types import Task
 from ninefold.harnesses.rotation import Rotation
-from ninefold.preflight import policy_spec
-from ninefold.rl.budgets import Budgets
-from ninefold.rl.cluster import Claim, Cluster, local_cpus
-from ninefold.rl.learner.local import LocalLearner
-from ninefold.rl.learner.optim import OptimConfig
-from ninefold.rl.loop import Lesson, train
-from ninefold.rl.policy.base import from_pretrained
-from ninefold.rl.policy.hardware import choose_device, keep_freed_memory
-from ninefold.rl.policy.model import Policy
-from ninefold.rl.resuming import CheckpointConfig, Checkpoints
-from ninefold.rl.rollout.partial import PartialConfig
-from ninefold.rl.rollout.pool import Pool
-from ninefold.rl.rollout.types import Limits, Rollout
+from ninefold.pipeline.checks.model_support import policy_spec
+from ninefold.pipeline.config import Config
+from ninefold.rl.algorithms.budgets import Budgets
+from ninefold.rl.algorithms.policy_gradient import PolicyGradient, Problems, RlConfig
+from ninefold.rl.algorithms.workbench import Workbench
+from ninefold.rl.models.base import from_pretrained
+from ninefold.rl.models.hardware import choose_device, keep_freed_memory
+from ninefold.rl.models.policy import Policy
+from ninefold.rl.rollout.buffer import PartialConfig
+from ninefold.rl.rollout.manager import RolloutManager
+from ninefold.rl.rollout.types import Rollout, TokenLimits
 from ninefold.rl.rollout.worker import RolloutConfig
-from ninefold.rl.stages.expert import Problems, Reinforcement, RlConfig
-from ninefold.rl.stages.workbench import Workbench
-from ninefold.rl.tracking import Tracker, WandbConfig
-from ninefold.settings import known
+from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints
+from ninefold.rl.training.learners.local import LocalLearner
+from ninefold.rl.training.loop import TrainBatch, train
+from ninefold.rl.training.optim.optimizers import OptimConfig
+from ninefold.rl.training.tracking import Tracker, WandbConfig
 
 _CONTEXT = 4096
 
@@ -51,16 +51,16 @@ def run(
     policy = Policy(policy_spec(config, base, choose_device("auto")))
     learner = LocalLearner(policy, base.weights(), rl.optim, steps)
     # Paused groups let a step draw more than its prompts.
-    texts = workloads.prompts(base.codec.tokenizer, workload, 2 * steps * workload.prompts)
+    texts = workloads.prompts(base.renderer.tokenizer, workload, 2 * steps * workload.prompts)
     tasks = [Task("chatter", text, text, {"tool_seconds": workload.tool_seconds}) for text in texts]
 
     class Bench(Workbench):
         def rollout(self, cell: Any, task: Task, harness: Any, group: int, seed: int, *_: Any, **__: Any) -> Rollout:
             harness = fixtures.FixedTurns("fixed", workloads.SYSTEM, turns=fixtures.turns_of(workload, seed))
-            return Rollout(task, harness, cell[0], cell[1], "", Limits(_CONTEXT, _CONTEXT), group, seed)
+            return Rollout(task, harness, cell[0], cell[1], "", TokenLimits(_CONTEXT, _CONTEXT), group, seed)
 
-    class Counted(Reinforcement):
-        def weigh(self, batch: list[Rollout]) -> Lesson:
+    class Counted(PolicyGradient):
+        def weigh(self, batch: list[Rollout]) -> TrainBatch:
             lesson = super().weigh(batch)
             trained = sum(len(row.trained) for row in lesson.rows)
             if trained != sum(rollout.sampled for rollout in batch):
@@ -70,12 +70,12 @@ def run(
             return replace(lesson, metrics=lesson.metrics | {"tokens": trained})
 
     with tempfile.TemporaryDirectory() as folder, Cluster(config.ray) as cluster:
-        claim = Claim(known(config.rollout.cpus_per_actor), policy.spec.device == "cuda")
+        claim = Resources(known(config.rollout.cpus_per_actor), policy.spec.device == "cuda")
         families, worker = {"chatter": fixtures.Chatter()}, fixtures.worker_for(workload)
-        pool = Pool(config.rollout, cluster, claim, base.codec, families, worker=worker)
-        tracker = Tracker(WandbConfig("disabled"), Path(folder), base.codec, {})
+        pool = RolloutManager(config.rollout, cluster, claim, base.renderer, families, worker=worker)
+        tracker = Tracker(WandbConfig("disabled"), Path(folder), base.renderer, {})
         bench = Bench(
-            0, policy, base.codec, pool, Rotation(config.harness, []), {}, {}, _CONTEXT, config.probe, tracker
+            0, policy, base.renderer, pool, Rotation(config.harness, []), {}, {}, _CONTEXT, config.probe, tracker
         )
         problems = Problems(tasks, Budgets(dict.fromkeys(texts, _CONTEXT), {}))
         course = Counted(bench, rl, {"any": problems}, {("any", "any"): [1.0] * steps})

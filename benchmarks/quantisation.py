@@ -12,12 +12,12 @@ from typing import Any
 
 from benchmarks.cold_start import EFFORT, cold_start
 from benchmarks.study import QUANTISATION, RESULTS, keep
-from ninefold.config import EvalConfig
-from ninefold.evaluation import load_exams
-from ninefold.preflight import prepare
-from ninefold.recipe import Recipe
-from ninefold.results import FORMAT, ResultRow, summarize
-from ninefold.rl.domain import DomainConfig, ExpertConfig
+from ninefold.core import formats
+from ninefold.evaluation.evaluate import EvalConfig, load_exams
+from ninefold.evaluation.results import ResultRow, summarize
+from ninefold.pipeline.checks.preflight import prepare
+from ninefold.pipeline.recipe import Recipe
+from ninefold.rl.rollout.domains import DomainConfig, ExpertConfig
 
 # `after` examines the model that `none` trained.
 ARMS = ("none", "after", "mxfp4")
@@ -64,7 +64,7 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     found = [row for quant in ARMS for row in rows(quant, options)]
     settings = {key: getattr(options, key) for key in ("steps", "lr", "seed")}
-    keep(json.dumps({"format": FORMAT, **settings, "rows": found}), options.results)
+    keep(json.dumps({"format": formats.RESULTS.version, **settings, "rows": found}), options.results)
     for row in found:
         print(f"{row['domain']:11}{row['model']:7}score {row['score']:.3f}  loss {row['loss']:.4f}")
 

@@ -12,20 +12,20 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.cold_start import EFFORT, cold_start
+from ninefold.evaluation.results import wilson_interval
 from ninefold.harnesses.loading import PRESETS
 from ninefold.harnesses.rotation import HarnessConfig
 from ninefold.harnesses.sampler import SAMPLED
-from ninefold.preflight import prepare
-from ninefold.results import wilson_interval
-from ninefold.rl.domain import DomainConfig, ExpertConfig
-from ninefold.rl.policy.checkpoint import load_weights
-from ninefold.rl.policy.hardware import choose_device
-from ninefold.rl.rewards import judged
+from ninefold.pipeline.cache.fingerprint import named
+from ninefold.pipeline.cache.folders import StageFolders
+from ninefold.pipeline.cache.stage_cache import StageCache
+from ninefold.pipeline.checks.preflight import prepare
+from ninefold.rl.algorithms.sft import run_sft
+from ninefold.rl.models.checkpoint import load_weights
+from ninefold.rl.models.hardware import choose_device
+from ninefold.rl.rollout.domains import DomainConfig, ExpertConfig
 from ninefold.rl.rollout.records import record, write_lines
-from ninefold.rl.stages.fingerprint import named
-from ninefold.rl.stages.folders import StageFolders
-from ninefold.rl.stages.sft import run_sft
-from ninefold.rl.stages.store import Store
+from ninefold.rl.rollout.types import scored
 
 ARMS = {
     "rotation": HarnessConfig([*PRESETS, SAMPLED], {SAMPLED: 5}),
@@ -49,7 +49,7 @@ def scores(arm: str, options: argparse.Namespace) -> dict[str, list[float]]:
     # Both arms meet the harnesses that the rotation holds out.
     plan, examiner = prepare(config), prepare(replace(config, harness=ARMS["rotation"])).rotation
     with plan.workbench() as bench:
-        store = Store(StageFolders(Path(config.run_dir)))
+        store = StageCache(StageFolders(Path(config.run_dir)))
         build = partial(run_sft, bench, config.sft, plan.base.weights(), [], [])
         sft = store.stage("sft", named({"config": asdict(config)}), [], build)
         bench.policy.load(load_weights(sft.path / "model"))
@@ -58,8 +58,8 @@ def scores(arm: str, options: argparse.Namespace) -> dict[str, list[float]]:
         seen = bench.exam(CELL, tasks[: options.tasks // 3], temperature=0)
         found = defaultdict(list)
         for name, rollouts in (("held_out", held_out), ("seen", seen)):
-            played = judged(bench.sample(rollouts))
-            write_lines(Path(config.run_dir, f"{name}.jsonl"), (record(rollout, bench.codec) for rollout in played))
+            played = scored(bench.sample(rollouts))
+            write_lines(Path(config.run_dir, f"{name}.jsonl"), (record(rollout, bench.renderer) for rollout in played))
             for rollout in played:
                 found[name].append(rollout.score)
                 found[f"{name}/{rollout.harness.format}"].append(rollout.score)

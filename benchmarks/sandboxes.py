@@ -8,7 +8,7 @@ from statistics import median
 
 import psutil
 
-from ninefold.envs.sandboxes.base import Limits
+from ninefold.envs.sandboxes.base import SandboxLimits
 from ninefold.envs.sandboxes.shells import LOCAL
 
 
@@ -23,7 +23,7 @@ def milliseconds(action: Callable[[], object]) -> float:
 
 def main() -> None:
     rng = random.Random(0)
-    sandbox = LOCAL.open(Limits(), {f"folder{n % 8}/file{n}": rng.randbytes(1 << 14) for n in range(64)})
+    sandbox = LOCAL.open(SandboxLimits(), {f"folder{n % 8}/file{n}": rng.randbytes(1 << 14) for n in range(64)})
 
     def resume() -> None:
         sandbox.pause()

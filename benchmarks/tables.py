@@ -9,9 +9,9 @@ from pathlib import Path
 from benchmarks.findings import Result, Seeds, Table, load, marked
 from benchmarks.small_tables import small_figures, small_scores
 from benchmarks.study import ABLATIONS, BASELINES, QUANTISATION, RECIPE, RESULTS, SEEDS
-from ninefold.report import charts
-from ninefold.report.runs import Run
-from ninefold.results import ResultRow
+from ninefold.evaluation.report import charts
+from ninefold.evaluation.report.runs import Run
+from ninefold.evaluation.results import ResultRow
 
 PAGES = (RESULTS.parent.parent / "README.md", RESULTS.parent / "results.md")
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -12,7 +12,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import workloads
 from benchmarks.workloads import Workload
-from ninefold.rl.policy.hardware import has_fast_bf16, keep_freed_memory
+from ninefold.rl.models.hardware import has_fast_bf16, keep_freed_memory
 
 
 def run(

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ninefold.rl.policy.checkpoint import save_checkpoint
-from ninefold.rl.stages.workbench import Workbench
+from ninefold.rl.algorithms.workbench import Workbench
+from ninefold.rl.models.checkpoint import save_checkpoint
 
 
 def run_average(bench: Workbench, experts: Sequence[Path], folder: Path) -> None:
@@ -13,4 +13,4 @@ def run_average(bench: Workbench, experts: Sequence[Path], folder: Path) -> None
     for expert in experts[1:]:
         for name, weight in bench.weights(expert).items():
             mean[name].add_(weight, alpha=1 / len(experts))
-    save_checkpoint(folder / "model", bench.policy.spec.config, mean, bench.codec)
+    save_checkpoint(folder / "model", bench.policy.spec.config, mean, bench.renderer)

@@ -8,20 +8,19 @@ from typing import Any
 
 import torch
 
-from ninefold import seeds
+from ninefold.core import seeds
+from ninefold.core.settings import known, setting
 from ninefold.distill.teachers import Teachers, log_ratios
-from ninefold.rl.learner.losses import LossConfig, policy_loss
-from ninefold.rl.learner.optim import OptimConfig
-from ninefold.rl.loop import Lesson
-from ninefold.rl.metrics import describe
-from ninefold.rl.policy.model import Policy
-from ninefold.rl.policy.packing import Row
-from ninefold.rl.rewards import judged
-from ninefold.rl.rollout.partial import Backlog, PartialConfig
-from ninefold.rl.rollout.types import Rollout
-from ninefold.rl.stages.sft import epochs
-from ninefold.rl.stages.workbench import Cell, Workbench
-from ninefold.settings import known, setting
+from ninefold.rl.algorithms.losses import LossConfig, policy_loss
+from ninefold.rl.algorithms.metrics import describe
+from ninefold.rl.algorithms.sft import epochs
+from ninefold.rl.algorithms.workbench import Cell, Workbench
+from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.models.policy import Policy
+from ninefold.rl.rollout.buffer import PartialConfig, RolloutBuffer
+from ninefold.rl.rollout.types import Rollout, scored
+from ninefold.rl.training.loop import TrainBatch
+from ninefold.rl.training.optim.optimizers import OptimConfig
 
 
 @dataclass
@@ -36,10 +35,10 @@ class MopdConfig:
     optim: OptimConfig = field(default_factory=OptimConfig)
 
 
-def teach(rollouts: list[Rollout], student: Policy, teachers: Teachers, r_max: float, temperature: float) -> Lesson:
+def teach(rollouts: list[Rollout], student: Policy, teachers: Teachers, r_max: float, temperature: float) -> TrainBatch:
     """Rows whose advantages are the token rewards: clip(log teacher - log student, -r_max, r_max)."""
-    rows: list[Row] = []
-    metrics, kept = describe(rollouts), judged(rollouts)
+    rows: list[TrainingSample] = []
+    metrics, kept = describe(rollouts), scored(rollouts)
     for cell in teachers.loaded_first((rollout.domain, rollout.effort) for rollout in kept):
         own = [row for r in kept if (r.domain, r.effort) == cell for row in r.rows()]
         if not own:
@@ -50,7 +49,7 @@ def teach(rollouts: list[Rollout], student: Policy, teachers: Teachers, r_max: f
         metrics[f"teacher/{name}/kl"] = -float(flat.mean())
         metrics[f"teacher/{name}/clip_rate"] = float((flat.abs() > r_max).float().mean())
     metrics["kl"] = fmean([value for name, value in metrics.items() if name.endswith("/kl")] or [0.0])
-    return Lesson(rows, metrics, rollouts)
+    return TrainBatch(rows, metrics, rollouts)
 
 
 class Distillation:
@@ -63,12 +62,12 @@ class Distillation:
         domains = epochs(weighted, self._rng)
         self._prompts = bench.prompts(((name, next(tasks[name])) for name in domains), list(bench.efforts), self._rng)
         steps = known(config.steps)
-        self._backlog = Backlog(config.partial, config.prompts, config.samples, steps, self._draw, bench.sample)
+        self._backlog = RolloutBuffer(config.partial, config.prompts, config.samples, steps, self._draw, bench.sample)
 
     def collect(self, step: int) -> list[Rollout]:
         return self._backlog.collect(step)
 
-    def weigh(self, batch: list[Rollout]) -> Lesson:
+    def weigh(self, batch: list[Rollout]) -> TrainBatch:
         student = self._bench.policy
         lesson = teach(batch, student, self._teachers, self._config.r_max, self._config.temperature)
         return replace(lesson, metrics=lesson.metrics | self._backlog.describe(batch, student.version))
@@ -86,6 +85,6 @@ class Distillation:
 def run_mopd(
     bench: Workbench, config: MopdConfig, start: Path, experts: Mapping[Cell, Path], resident: int, folder: Path
 ) -> None:
-    teachers = Teachers(experts, bench.policy.spec, bench.codec, resident, bench.weights)
+    teachers = Teachers(experts, bench.policy.spec, bench.renderer, resident, bench.weights)
     learner = bench.learner(bench.weights(start), config.optim, known(config.steps), config.temperature)
     bench.train("mopd", learner, Distillation(bench, config, teachers), bench.cells, folder)

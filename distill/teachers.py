@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from ninefold.errors import InputError
-from ninefold.harnesses.tokens.codec import Codec
-from ninefold.rl.policy.checkpoint import load_weights
-from ninefold.rl.policy.model import Policy, PolicySpec, Weights
-from ninefold.rl.policy.packing import Row
-from ninefold.rl.stages.workbench import Cell
+from ninefold.core.errors import InputError
+from ninefold.harnesses.tokens.renderer import Renderer
+from ninefold.rl.algorithms.workbench import Cell
+from ninefold.rl.models.checkpoint import load_weights
+from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 
 
 class Teachers:
@@ -20,13 +20,13 @@ class Teachers:
         self,
         folders: Mapping[Cell, Path],
         spec: PolicySpec,
-        codec: Codec,
+        renderer: Renderer,
         resident: int,
         load: Callable[[Path], Weights] = load_weights,
     ) -> None:
         """At most `resident` teachers are in memory at once."""
         for folder in folders.values():
-            _check_vocabulary(folder, codec)
+            _check_vocabulary(folder, renderer)
         self._folders, self._spec, self._resident, self._load = folders, spec, resident, load
         self._loaded: OrderedDict[Cell, Policy] = OrderedDict()
 
@@ -44,7 +44,9 @@ class Teachers:
         return sorted(set(cells), key=lambda cell: (cell not in self._loaded, cell))
 
 
-def log_ratios(student: Policy, teacher: Policy, rows: Sequence[Row], temperature: float = 1.0) -> list[torch.Tensor]:
+def log_ratios(
+    student: Policy, teacher: Policy, rows: Sequence[TrainingSample], temperature: float = 1.0
+) -> list[torch.Tensor]:
     """log teacher - log student, for each row's trained tokens."""
     # Both sides score the very same packing, or MXFP8 rounding would turn kernel noise into reward.
     pairs = zip(teacher.logprobs(rows, temperature), student.logprobs(rows, temperature), strict=True)
@@ -52,7 +54,7 @@ def log_ratios(student: Policy, teacher: Policy, rows: Sequence[Row], temperatur
 
 
 @torch.no_grad()
-def divergence(student: Policy, teacher: Policy, rows: Sequence[Row]) -> float:
+def divergence(student: Policy, teacher: Policy, rows: Sequence[TrainingSample]) -> float:
     """KL(student || teacher) over the whole vocabulary, averaged over the rows' trained positions."""
     total = 0.0
     for batch in student.packs(rows):
@@ -63,10 +65,10 @@ def divergence(student: Policy, teacher: Policy, rows: Sequence[Row]) -> float:
     return total / max(1, sum(len(row.trained) for row in rows))
 
 
-def _check_vocabulary(folder: Path, codec: Codec) -> None:
+def _check_vocabulary(folder: Path, renderer: Renderer) -> None:
     """A teacher scores the student's ids, so each id must mean the same to both. Equal sizes prove nothing."""
     saved = json.loads((folder / "tokenizer.json").read_bytes())
-    own = json.loads(codec.tokenizer.backend_tokenizer.to_str())
+    own = json.loads(renderer.tokenizer.backend_tokenizer.to_str())
 
     def tokens(tokenizer: dict) -> tuple[object, dict[int, str]]:
         return tokenizer["model"]["vocab"], {token["id"]: token["content"] for token in tokenizer["added_tokens"]}

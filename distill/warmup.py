@@ -8,17 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ninefold import seeds
-from ninefold.errors import InputError
+from ninefold.core import seeds
+from ninefold.core.errors import InputError
+from ninefold.core.settings import known, setting
 from ninefold.harnesses.tokens.segments import Segment
-from ninefold.rl.learner.optim import OptimConfig
-from ninefold.rl.rewards import judged, passed
+from ninefold.rl.algorithms.sft import SFT, Stream, epochs
+from ninefold.rl.algorithms.workbench import Cell, Workbench
 from ninefold.rl.rollout.records import read_rollouts, write_lines
-from ninefold.rl.rollout.types import Rollout
-from ninefold.rl.stages.cost import Cost
-from ninefold.rl.stages.sft import Imitation, Stream, epochs
-from ninefold.rl.stages.workbench import Cell, Workbench
-from ninefold.settings import known, setting
+from ninefold.rl.rollout.types import Rollout, passed, scored
+from ninefold.rl.training.cost import Cost
+from ninefold.rl.training.optim.optimizers import OptimConfig
 
 _FILE = "trajectories.jsonl"
 _log = logging.getLogger(__name__)
@@ -48,7 +47,7 @@ def run_trajectories(bench: Workbench, config: TrajectoriesConfig, cell: Cell, e
     ]
     played = bench.saving(folder).sample(rollouts)
     Cost(sampled=sum(rollout.sampled for rollout in played)).save(folder)
-    kept = [rollout for rollout in judged(played) if config.keep == "all" or passed(rollout)]
+    kept = [rollout for rollout in scored(played) if config.keep == "all" or passed(rollout)]
     if not kept:
         _log.warning("The %s %s expert passed no task, so the warm-up has nothing from it.", *cell)
     write_lines(folder / _FILE, (rollout.to_dict() for rollout in kept))
@@ -76,4 +75,4 @@ def run_warmup(
         count = config.batch_per_expert * domain.config.distill_weight
         streams += [Stream(episodes, count) for episodes in paired(own, bench.seed) if any(own)]
     learner = bench.learner(bench.weights(start), config.optim, known(config.steps))
-    bench.train("warmup", learner, Imitation(streams), bench.cells, folder)
+    bench.train("warmup", learner, SFT(streams), bench.cells, folder)

@@ -10,7 +10,7 @@ from ninefold.envs.coding.autonomous.blackbox import BlackBox
 from ninefold.envs.coding.autonomous.factor import Factor
 from ninefold.envs.coding.autonomous.ledger import Ledger
 from ninefold.envs.coding.functions import Functions
-from ninefold.envs.coding.harbor import Harbor
+from ninefold.envs.coding.harbor.family import Harbor
 from ninefold.envs.coding.kernels.family import Kernels
 from ninefold.envs.coding.programs import Programs
 from ninefold.envs.coding.repair import Repair, RepairConfig
@@ -23,7 +23,7 @@ from ninefold.envs.general.reasoning import Reasoning
 from ninefold.envs.general.research import Research
 from ninefold.envs.general.word_problems import WordProblems
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
-from ninefold.envs.types import Family, Task
+from ninefold.envs.types import Task, TaskFamily
 
 
 def families(
@@ -32,10 +32,10 @@ def families(
     relay: RelayConfig | None = None,
     repair: RepairConfig | None = None,
     custom: Mapping[str, Any] | None = None,
-) -> dict[str, Family]:
+) -> dict[str, TaskFamily]:
     """`custom` is the config's `envs`."""
     shells = Shells(config)
-    every: list[Family] = [Reasoning(), WordProblems(), Research(), Analysis(), Gym(gym or GymConfig(), shells)]
+    every: list[TaskFamily] = [Reasoning(), WordProblems(), Research(), Analysis(), Gym(gym or GymConfig(), shells)]
     every += [Relay(relay or RelayConfig()), *map(Scenarios, DEPARTMENTS), Writing()]
     every += [Repair(repair or RepairConfig()), Functions(shells), Programs(shells), Repository(shells), Harbor(shells)]
     every += [BlackBox(shells), Ledger(shells), Factor(shells), Web()]
@@ -43,17 +43,17 @@ def families(
     return customized({family.name: family for family in every}, custom or {})
 
 
-def can_solve(family: Family, task: Task | None = None) -> bool:
+def can_solve(family: TaskFamily, task: Task | None = None) -> bool:
     """A user's environment may have no solver, and a row for their reward function no answer."""
     return bool(family.can_solve(task)) if hasattr(family, "can_solve") else True
 
 
-def can_be_shown(family: Family, task: Task) -> bool:
+def can_be_shown(family: TaskFamily, task: Task) -> bool:
     """Whether the solver's episode is fit for the cold start."""
     return can_solve(family, task) and (task.env != Writing.name or bool(task.data["reference"]))
 
 
-def has_bare_answer(family: Family, task: Task | None = None) -> bool:
+def has_bare_answer(family: TaskFamily, task: Task | None = None) -> bool:
     """Whether the solver only states an answer, with no working. For `None`, in any task that the family generates."""
     if family.name == Reasoning.name:
         return task is not None and not task.data["steps"]

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from ninefold import seeds
+from ninefold.core import seeds
 from ninefold.envs.general.answer_format import with_answer_format
-from ninefold.envs.types import Family, Task
+from ninefold.envs.types import Task, TaskFamily
 
 Split = Literal["train", "held_out"]
 HELD_OUT_ONE_IN = 5
@@ -21,7 +21,7 @@ def split_of(key: str) -> Split:
 
 class Source(Protocol):
     @property
-    def families(self) -> Mapping[str, Family]: ...
+    def families(self) -> Mapping[str, TaskFamily]: ...
 
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
         """An endless stream, which may repeat itself."""
@@ -29,12 +29,12 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Generated:
-    family: Family
+    family: TaskFamily
     levels: Sequence[int]
     answer_format: str = ""
 
     @property
-    def families(self) -> Mapping[str, Family]:
+    def families(self) -> Mapping[str, TaskFamily]:
         return {self.family.name: self.family}
 
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
@@ -46,10 +46,10 @@ class Generated:
 
 @dataclass(frozen=True)
 class Listed:
-    families: Mapping[str, Family]
+    families: Mapping[str, TaskFamily]
     train: Sequence[Task]
     held_out: Sequence[Task] = ()
-    usable: Callable[[Family, Task], bool] = lambda family, task: True
+    usable: Callable[[TaskFamily, Task], bool] = lambda family, task: True
     """Asked of a task as it is drawn."""
 
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
@@ -69,7 +69,7 @@ class Mixed:
     weights: Sequence[float]
 
     @property
-    def families(self) -> Mapping[str, Family]:
+    def families(self) -> Mapping[str, TaskFamily]:
         return {name: family for source in self.sources for name, family in source.families.items()}
 
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:

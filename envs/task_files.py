@@ -5,27 +5,27 @@ import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from ninefold.core.errors import InputError, first_line
+from ninefold.data.reading.arrow import is_saved_dataset
+from ninefold.data.reading.columns import READ_BY_NAME
+from ninefold.data.reading.faults import BadRow
+from ninefold.data.reading.rows import Reader, locate
+from ninefold.data.reading.values import Row, nested, text_field
+from ninefold.data.shapes import system_of
 from ninefold.envs.agents.writing import writing_task
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.coding.function_rows import coding_task
-from ninefold.envs.coding.harbor import Harbor
-from ninefold.envs.coding.harbor_folders import read_folder, task_folders
-from ninefold.envs.coding.harbor_tricks import weakness
+from ninefold.envs.coding.harbor.family import Harbor
+from ninefold.envs.coding.harbor.folders import read_folder, task_folders
+from ninefold.envs.coding.harbor.tricks import weakness
+from ninefold.envs.general.question_rows import QuestionRows
 from ninefold.envs.general.questions import Unmarked
 from ninefold.envs.general.research import research_task
-from ninefold.envs.layouts.question_rows import QuestionRows
-from ninefold.envs.reading.arrow import is_saved_dataset
-from ninefold.envs.reading.columns import READ_BY_NAME
-from ninefold.envs.reading.faults import BadRow
-from ninefold.envs.reading.rows import Reader, locate
-from ninefold.envs.reading.values import Row, nested, text_field
 from ninefold.envs.sandboxes.base import SandboxError, SandboxMissing
-from ninefold.envs.shapes import system_of
-from ninefold.envs.trial import rehearse
-from ninefold.envs.types import Family, Task, ToolError, Unjudgeable
-from ninefold.errors import InputError, first_line
+from ninefold.envs.types import Task, TaskFamily, ToolError, Unjudgeable
+from ninefold.envs.validate import validate_task
 
-Families = Mapping[str, Family]
+Families = Mapping[str, TaskFamily]
 _log = logging.getLogger(__name__)
 
 
@@ -142,7 +142,7 @@ def _tried(task: Task, families: Families, reader: Reader, training: bool, name:
         return _rehearsed(task, families)
     with _trying(task):
         task = family.calibrated(task)
-        rehearse(family, task)
+        validate_task(family, task)
         fault = weakness(family, task)
     # What training leaves out, evaluation must too, or the two would hold out different tasks.
     if fault and (training or reader.config.skip_bad_rows):
@@ -173,7 +173,7 @@ def _whole_task(row: Row, families: Families) -> Task:
 def _rehearsed(task: Task, families: Families) -> Task:
     """Solving the task touches every part of its data."""
     with _trying(task):
-        rehearse(families[task.env], task)
+        validate_task(families[task.env], task)
     return task
 
 

@@ -1,7 +1,6 @@
 """The vocabulary of environments."""
 
 import random
-import unicodedata
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -33,11 +32,6 @@ class Task:
 
     def with_system(self, text: str) -> "Task":
         return replace(self, data={**self.data, "system": text}) if text else self
-
-
-def key_of(text: str) -> str:
-    """The key of a task that is all in its words."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +114,7 @@ Solution = Generator[Call | Answer, str, None]
 """A scripted agent: yields an action and is sent the observation."""
 
 
-class Family(Protocol):
+class TaskFamily(Protocol):
     """One kind of task: its generator, environment, verifier and scripted solver."""
 
     name: str

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness, characters
-from ninefold.harnesses.messages import Opening, Result
+from ninefold.harnesses.messages import Opening, ToolResult
 from ninefold.harnesses.prompts import WORDS
 from ninefold.harnesses.state import Agent, Exchange
-from ninefold.harnesses.tokens.codec import Codec
+from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.harnesses.tools.truncation import head
 
@@ -19,11 +19,11 @@ _SUMMARY_ROOM = 0.1
 
 class Contexts:
     def __init__(
-        self, harness: Harness, codec: Codec, window: int, segments: list[Segment], system: Callable[[], str]
+        self, harness: Harness, renderer: Renderer, window: int, segments: list[Segment], system: Callable[[], str]
     ) -> None:
         """`system` gives the system prompt of the agent that has the turn."""
         self._policy, self._format = harness.context, FORMATS[harness.format]
-        self._codec, self._window, self._segments, self._system = codec, window, segments, system
+        self._renderer, self._window, self._segments, self._system = renderer, window, segments, system
 
     def begin(self, agent: Agent) -> None:
         """Open a context from which growth is counted afresh."""
@@ -61,7 +61,7 @@ class Contexts:
     def _open(self, agent: Agent) -> None:
         """Give the agent a new segment, with its task and the exchanges that it still has."""
         segment, kept = Segment(), []
-        segment.add(self._codec.opening(Opening(self._system(), agent.task + agent.summary)))
+        segment.add(self._renderer.opening(Opening(self._system(), agent.task + agent.summary)))
         for exchange in agent.exchanges:
             start = len(segment.tokens)
             segment.add(self._segments[agent.segment].tokens[exchange.start : exchange.end])
@@ -80,7 +80,7 @@ class Contexts:
         if all(len(result.text) <= len(cleared) for exchange in old for result in exchange.results):
             return latest
         for exchange in old:
-            exchange.results = [Result(each.tool, min(each.text, cleared, key=len)) for each in exchange.results]
+            exchange.results = [ToolResult(each.tool, min(each.text, cleared, key=len)) for each in exchange.results]
         turn = self._segments[agent.segment].tokens[latest.start :]
         self._open(agent)
         self._segments[agent.segment].add(turn)
@@ -90,7 +90,7 @@ class Contexts:
         """The latest results are cut as far as it takes to leave room for the summary."""
         limit, room = characters(1, self._window), (1 - _SUMMARY_ROOM) * self._window - latest.end
         while True:
-            results = [Result(result.tool, head(result.text, limit)) for result in latest.results]
+            results = [ToolResult(result.tool, head(result.text, limit)) for result in latest.results]
             tokens = self._observation(replace(latest, results=results, note=f"\n\n{WORDS['summarize']}"))
             if len(tokens) <= room or not limit:
                 return tokens
@@ -106,4 +106,4 @@ class Contexts:
         return exchanges
 
     def _observation(self, exchange: Exchange) -> list[int]:
-        return self._codec.observation((*self._format.results(exchange.results), exchange.note))
+        return self._renderer.observation((*self._format.results(exchange.results), exchange.note))

@@ -4,15 +4,15 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ninefold.envs.conversation_rows import chat_of
-from ninefold.envs.reading.values import Row
+from ninefold.data.conversation_rows import chat_of
+from ninefold.data.reading.values import Row
 from ninefold.envs.types import Call, Tool
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness, ToolStyle
-from ninefold.harnesses.messages import Opening, Result, said
+from ninefold.harnesses.messages import Opening, ToolResult, said
 from ninefold.harnesses.prompts import tool_section
 from ninefold.harnesses.recorded_tools import in_call_order, read_call, read_tools
-from ninefold.harnesses.tokens.codec import Codec
+from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Kind, Segment
 from ninefold.harnesses.tools.toolbox import Toolbox
 
@@ -40,26 +40,26 @@ class Conversation:
         turns = itertools.groupby(self.messages, lambda message: message.role == "assistant")
         return any(is_reply and all(message.trained for message in turn) for is_reply, turn in turns)
 
-    def segment(self, harness: Harness, codec: Codec, effort: str) -> Segment:
+    def segment(self, harness: Harness, renderer: Renderer, effort: str) -> Segment:
         """Under the harness's prompt and call format alone: the conversation's own text names its tools."""
         plain = replace(harness, tools=ToolStyle())
         parts = [self.system, plain.prompt, *tool_section(plain, Toolbox(plain.tools, self.tools)), effort]
         first, *sides = (list(run) for _, run in itertools.groupby(self.messages, lambda m: m.role == "assistant"))
         segment, calls, format = Segment(), list[Call](), FORMATS[harness.format]
-        segment.add(codec.opening(Opening("\n\n".join(filter(None, parts)), "\n\n".join(m.text for m in first))))
+        segment.add(renderer.opening(Opening("\n\n".join(filter(None, parts)), "\n\n".join(m.text for m in first))))
         for side in sides:
             if side[0].role == "assistant":
                 calls = [call for message in side for call in message.calls]
                 pieces = [piece for message in side for piece in said(message.text, message.thinking)]
                 kind = Kind.ANSWER if all(message.trained for message in side) else Kind.CONTEXT
-                given, trained = codec.shown_turn((*pieces, *format.render(calls)))
+                given, trained = renderer.shown_turn((*pieces, *format.render(calls)))
                 segment.add(given)
                 segment.add(trained, kind)
             else:
                 names = (call.name for call in calls)
-                results = [Result(next(names, ""), message.text) for message in side if message.role == "tool"]
+                results = [ToolResult(next(names, ""), message.text) for message in side if message.role == "tool"]
                 words = "\n\n".join(message.text for message in side if message.role == "user")
-                segment.add(codec.observation((*format.results(results), words)))
+                segment.add(renderer.observation((*format.results(results), words)))
         return segment
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from ninefold.envs.reading.text import read_text
-from ninefold.envs.reading.values import check_json
-from ninefold.errors import InputError
+from ninefold.core.errors import InputError
+from ninefold.data.reading.text import read_text
+from ninefold.data.reading.values import check_json
 from ninefold.harnesses.harness import FORMS, Harness, Skill
 from ninefold.harnesses.tools.naming import paths_of
 from ninefold.harnesses.tools.toolbox import OWN_TOOLS

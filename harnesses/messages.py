@@ -37,7 +37,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Result:
+class ToolResult:
     tool: str
     text: str
 

@@ -5,13 +5,13 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from ninefold.core.errors import InputError
+from ninefold.core.user_code.calls import call_user
+from ninefold.core.user_code.targets import Target, user_code_errors
 from ninefold.envs.custom.methods import tools_of
 from ninefold.envs.types import Tool
-from ninefold.errors import InputError
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.state import HarnessState
-from ninefold.targets import Target, blamed
-from ninefold.user_calls import call_user
 
 INSTALLED: dict[str, Target] = {}
 """This process's, by name."""
@@ -42,7 +42,7 @@ def load_modules(entries: Mapping[str, Any], where: str) -> tuple[dict[str, Targ
         targets[name] = Target(key, spec)
         if not isinstance(targets[name].value, HarnessModule):
             raise InputError(f"{key}._target_: must make a subclass of ninefold.HarnessModule")
-        with blamed(key):
+        with user_code_errors(key):
             tools_of(targets[name].value)
     INSTALLED.update(targets)
     return targets, shares

@@ -4,8 +4,8 @@ import itertools
 import json
 from typing import Any
 
+from ninefold.data.reading.values import Row, check_json, first_key, nested
 from ninefold.envs.custom.schemas import plain_schema
-from ninefold.envs.reading.values import Row, check_json, first_key, nested
 from ninefold.envs.types import Call, Tool
 
 

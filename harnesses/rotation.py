@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ninefold import seeds
+from ninefold.core import seeds
+from ninefold.core.errors import InputError
+from ninefold.core.settings import setting
 from ninefold.envs.types import Tool
-from ninefold.errors import InputError
 from ninefold.harnesses.harness import FORMS, Harness
 from ninefold.harnesses.loading import load_harness
 from ninefold.harnesses.modules import load_modules
-from ninefold.harnesses.sampler import SAMPLED, Sampler, SamplerConfig
+from ninefold.harnesses.sampler import SAMPLED, HarnessSampler, SamplerConfig
 from ninefold.harnesses.tools.toolbox import check_names
-from ninefold.settings import setting
 
 _SAMPLED_EXAMPLES = 4
 _MOST_TO_ONE = 1000
@@ -57,7 +57,7 @@ class Rotation:
         trained, reserved = (
             [h for name in self._names[side] for h in self.named.get(name, ())] for side in (False, True)
         )
-        self._sampler = Sampler(
+        self._sampler = HarnessSampler(
             config.sampler, toolsets, *({h.tools.dialect for h in side} for side in (trained, reserved))
         )
         self._styles = self._count_styles()

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
+from ninefold.core.errors import InputError
+from ninefold.core.settings import setting
 from ninefold.envs.types import Tool
-from ninefold.errors import InputError
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import (
     ContextPolicy,
@@ -22,7 +23,6 @@ from ninefold.harnesses.harness import (
 from ninefold.harnesses.loading import built_in_skills
 from ninefold.harnesses.prompts import WORDS
 from ninefold.harnesses.tools.toolbox import toolbox
-from ninefold.settings import setting
 
 SAMPLED = "sampled"
 _CANDIDATE_DIALECTS, _TRIED_DIALECTS = 10_000, 1000
@@ -74,7 +74,7 @@ class SamplerConfig:
     held_out_dialects: int = setting(32, least=1, most=1000)
 
 
-class Sampler:
+class HarnessSampler:
     """A held-out harness has a prompt and a dialect that training never draws, made of words that it does."""
 
     def __init__(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ninefold.harnesses.messages import Result
+from ninefold.harnesses.messages import ToolResult
 
 
 @dataclass
@@ -12,7 +12,7 @@ class Exchange:
 
     start: int
     end: int
-    results: list[Result]
+    results: list[ToolResult]
     note: str = ""
 
 
@@ -21,7 +21,7 @@ class Agent:
     task: str
     segment: int = 0
     turn_start: int = 0
-    results: list[Result] = field(default_factory=list)
+    results: list[ToolResult] = field(default_factory=list)
     """Of the latest turn's calls, so far."""
     exchanges: list[Exchange] = field(default_factory=list)
     summary: str = ""

@@ -1,1 +1,1 @@
-"""The policy, its rollouts, rewards, the learner and the training stages."""
+"""Reinforcement learning: algorithms, training, rollouts, inference and models."""

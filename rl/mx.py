@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ninefold.rl.kernels import native
+from ninefold.rl.models.kernels import native
 
 Format = Literal["mxfp4", "mxfp8"]
 BLOCK = 32

@@ -6,10 +6,11 @@ import torch
 from fake_agentenv import KEY, TEMPLATE, FakeAgentEnv
 from fake_endpoint import FakeEndpoint
 
-from ninefold import cli, user_calls
+from ninefold import cli
+from ninefold.core.cluster import Cluster, RayConfig
+from ninefold.core.user_code import calls
 from ninefold.envs.sandboxes import bubblewrap
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
-from ninefold.rl.cluster import Cluster, RayConfig
 from support.actors import run_actors_here
 from support.runs import command
 from support.tasks import require
@@ -86,10 +87,10 @@ def local_actors(monkeypatch):
 @pytest.fixture(autouse=True)
 def call_rules(monkeypatch):
     """A run sets these for its whole process. In tests, retries do not wait."""
-    for name, default in vars(user_calls.CallRules(first_wait=0)).items():
-        monkeypatch.setattr(user_calls.RULES, name, default)
-    user_calls._down.clear()
-    return user_calls.RULES
+    for name, default in vars(calls.CallRules(first_wait=0)).items():
+        monkeypatch.setattr(calls.RULES, name, default)
+    calls._down.clear()
+    return calls.RULES
 
 
 @pytest.fixture

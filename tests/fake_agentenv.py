@@ -11,12 +11,12 @@ import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
-from ninefold.envs.sandboxes.base import Limits
+from ninefold.envs.sandboxes.base import SandboxLimits
 from ninefold.envs.sandboxes.bubblewrap import Bubblewrap
 
 KEY, TEMPLATE = "e2b_000000", "python"
 FATAL = "take-the-machine-down"
-ROOMY = Limits(seconds=120, memory_bytes=4 << 30, processes=256, disk_bytes=128 << 20, output_bytes=64 << 20)
+ROOMY = SandboxLimits(seconds=120, memory_bytes=4 << 30, processes=256, disk_bytes=128 << 20, output_bytes=64 << 20)
 
 
 class FakeAgentEnv(ThreadingHTTPServer):

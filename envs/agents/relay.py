@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ninefold.envs.agents.workspace import Workspace
+from ninefold.core.settings import setting
+from ninefold.envs.agents.mailbox import MailboxEnv
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Verdict
-from ninefold.settings import setting
 
 PEOPLE = tuple("ada ben cleo dev eli fay gus hana ivo jun kai lena milo nia omar pia".split())
 TOPICS = tuple("audit design hiring launch payroll roadmap safety sales".split())
@@ -50,8 +50,8 @@ class Relay:
         prompt = " ".join([*asks, *tidy, _RULES])
         return Task(self.name, prompt, prompt, {"world": world, "errands": errands}, level)
 
-    def open(self, task: Task) -> Workspace:
-        return Workspace(task.data["world"])
+    def open(self, task: Task) -> MailboxEnv:
+        return MailboxEnv(task.data["world"])
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         errands, sent = task.data["errands"], snapshot["sent"]

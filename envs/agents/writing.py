@@ -3,10 +3,11 @@
 import random
 from collections.abc import Sequence
 
+from ninefold.data.keys import key_of
 from ninefold.envs.agents.relay import PEOPLE, ROOMS, TOPICS
 from ninefold.envs.general.corpus import has_phrase
-from ninefold.envs.general.reasoning import AnswerSheet
-from ninefold.envs.types import Answer, Snapshot, Solution, Task, Verdict, key_of
+from ninefold.envs.general.reasoning import SingleTurnEnv
+from ninefold.envs.types import Answer, Snapshot, Solution, Task, Verdict
 
 _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday")
 _NEWS = {
@@ -41,8 +42,8 @@ class Writing:
         task = writing_task(" ".join(asks), " ".join([*lines, rng.choice(_ENDINGS)]), facts)
         return Task(task.env, task.key, task.prompt, task.data, level)
 
-    def open(self, task: Task) -> AnswerSheet:
-        return AnswerSheet()
+    def open(self, task: Task) -> SingleTurnEnv:
+        return SingleTurnEnv()
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         if not snapshot["reply"].strip():

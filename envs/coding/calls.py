@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from ninefold.envs.coding.packing import PACKING
-from ninefold.envs.sandboxes.base import Limits, Result
+from ninefold.envs.sandboxes.base import ExecResult, SandboxLimits
 from ninefold.envs.sandboxes.embedded import Embedded
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.types import Unjudgeable
 
-LIMITS = Limits(seconds=10.0, output_bytes=1 << 20)
+LIMITS = SandboxLimits(seconds=10.0, output_bytes=1 << 20)
 _EMBEDDED_LIMITS = replace(LIMITS, seconds=3.0, memory_bytes=256 << 20)
 MAX_SOURCE_CHARACTERS = 100_000
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -83,7 +83,7 @@ def builds_sets(source: str) -> bool:
     return any(isinstance(n, ast.Set | ast.SetComp) or getattr(n, "id", "") in ("set", "frozenset") for n in nodes)
 
 
-def reported(result: Result) -> Any:
+def reported(result: ExecResult) -> Any:
     last = result.output.rstrip("\n").rpartition("\n")[2]
     if result.limit or result.status:
         raise Failed(f"it broke the {result.limit} limit" if result.limit else last[:200] or "it exited early")

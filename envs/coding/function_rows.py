@@ -3,10 +3,11 @@
 import ast
 from typing import Any
 
+from ninefold.data.keys import key_of
+from ninefold.data.reading.values import nested, text_field
 from ninefold.envs.coding.functions import Functions, completion_task
 from ninefold.envs.coding.program_rows import program_task
-from ninefold.envs.reading.values import nested, text_field
-from ninefold.envs.types import Task, key_of
+from ninefold.envs.types import Task
 
 
 def coding_task(row: dict[str, Any]) -> Task | None:

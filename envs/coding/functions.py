@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from ninefold.envs.coding import calls, replies, steps
 from ninefold.envs.coding.packing import PACKING
-from ninefold.envs.general.reasoning import AnswerSheet
+from ninefold.envs.general.reasoning import SingleTurnEnv
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.types import Answer, Snapshot, Solution, Task, Verdict
 
@@ -65,10 +65,10 @@ class Functions:
         tests = "".join(f"assert {name}({one}) == {other}\n" for one, other in zip(given, results, strict=True))
         return completion_task(name, stub, body, tests, key=wanted, level=level)
 
-    def open(self, task: Task) -> AnswerSheet:
+    def open(self, task: Task) -> SingleTurnEnv:
         # So that workers are told whether the run began with a shell.
         self._shells.missing()
-        return AnswerSheet()
+        return SingleTurnEnv()
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         reply = snapshot["reply"]

@@ -6,26 +6,18 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from ninefold.data.keys import key_of
+from ninefold.data.layouts.program_tests import cells_with_tests
+from ninefold.data.messages import listed_messages, plain_message, refuse_media
+from ninefold.data.reading.values import Row, first_key, nested, text_field
+from ninefold.data.shapes import system_of
 from ninefold.envs.coding import replies
 from ninefold.envs.coding.outputs import DEFAULT_TOLERANCE, tolerance_of
 from ninefold.envs.coding.programs import Programs
-from ninefold.envs.messages import listed_messages, plain_message, refuse_media
-from ninefold.envs.reading.values import Row, first_key, nested, text_field
-from ninefold.envs.shapes import system_of
-from ninefold.envs.types import Task, key_of
+from ninefold.envs.types import Task
 
 _STATEMENT = ("question", "problem", "prompt", "description", "problem_statement", "question_content", "instruction")
 _SOLUTIONS = ("solutions", "solution", "gold_standard_solution", "canonical_solution", "code")
-_TESTS = ("input_output", "public_tests", "private_tests", "generated_tests", "public_test_cases", "private_test_cases")
-_PERHAPS_TESTS = ("tests", "test_cases", "unit_tests", "verification_info", "ground_truth")
-"""Columns that hold tests only if their values look like tests."""
-_SIGN_OF_TESTS = re.compile(
-    r"""["'](inputs|outputs|test_cases|functional|assert_case|pytest|test_code)\\?["']\s*:"""
-    r"""|(^|["']|\\n)\s*(assert \w.*(==|\()|def check\()"""
-)
-_INPUT_KEY = re.compile(r"""["'](input|stdin)\\?["']\s*:""")
-_OUTPUT_KEY = re.compile(r"""["'](output|expected_output|stdout|expected)\\?["']\s*:""")
-_VERL_CODE_SOURCES = ("apps", "codecontests", "codeforces", "taco")
 _PYTHON_3 = (3, "python", "python3", "python 3", "py")
 """CodeContests numbers its languages."""
 _MOST_SOLUTIONS = 5
@@ -48,7 +40,7 @@ class _Tests:
 
 def program_task(row: Row) -> Task | None:
     """The row's task, or None if the row has no tests."""
-    columns = _test_columns(row)
+    columns = cells_with_tests(row)
     if not columns:
         return None
     refuse_media(row)
@@ -77,33 +69,6 @@ def program_task(row: Row) -> Task | None:
     }
     parts = [statement, *_request(row, statement, tests.function, is_whole_prompt)]
     return Task(Programs.name, key_of(statement), "\n\n".join(filter(None, parts)), data).with_system(system)
-
-
-def has_tests(row: Row) -> bool:
-    """Whether the row has a program's tests, usable or not."""
-    return bool(_test_columns(row))
-
-
-def _test_columns(row: Row) -> dict[str, Any]:
-    """The cells that hold tests, by name."""
-    columns = {name: row[name] for name in _TESTS if row.get(name) is not None}
-    if "input_output" in row and row.get("solutions") is not None:
-        columns.setdefault("input_output", None)
-    others = {name: row[name] for name in _PERHAPS_TESTS if row.get(name)}
-    reward_model = nested(row.get("reward_model"))
-    if isinstance(reward_model, dict) and "ground_truth" in reward_model:
-        truth = reward_model["ground_truth"]
-        is_plain_answer = not isinstance(truth, dict) and len(str(truth)) < 200
-        if row.get("data_source") in _VERL_CODE_SOURCES or (row.get("ability") == "code" and not is_plain_answer):
-            columns["reward_model.ground_truth"] = truth
-        else:
-            others["reward_model.ground_truth"] = truth
-    return columns | {name: value for name, value in others.items() if _looks_like_tests(str(value))}
-
-
-def _looks_like_tests(text: str) -> bool:
-    """By the text, so that tests which are cut short or in another layout are refused, and never taken as an answer."""
-    return bool(_SIGN_OF_TESTS.search(text[:2000]) or (_INPUT_KEY.search(text) and _OUTPUT_KEY.search(text)))
 
 
 def _refuse_other_judging(row: Row) -> None:

@@ -11,18 +11,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ninefold import seeds
+from ninefold.core import seeds
+from ninefold.core.errors import InputError
 from ninefold.envs.coding import replies
 from ninefold.envs.coding.calls import MAX_SOURCE_CHARACTERS, Failed
 from ninefold.envs.coding.outputs import same_output, same_value
-from ninefold.envs.general.reasoning import AnswerSheet
-from ninefold.envs.sandboxes.base import Limits
+from ninefold.envs.general.reasoning import SingleTurnEnv
+from ninefold.envs.sandboxes.base import SandboxLimits
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.types import Answer, Snapshot, Solution, Task, Verdict
-from ninefold.errors import InputError
 
 MAX_TESTS = 1_000
-TEST_LIMITS = Limits(seconds=10.0, output_bytes=1 << 20)
+TEST_LIMITS = SandboxLimits(seconds=10.0, output_bytes=1 << 20)
 """For one test. The output limit is what a program may print beyond twice the expected output."""
 _SECONDS_FOR_ALL_TESTS = 60.0
 _EXTRA_SECONDS_PER_TEST = 1.0
@@ -80,10 +80,10 @@ class Programs:
     def generate(self, rng: random.Random, level: int) -> Task:
         raise InputError("data.coding: program tasks are not generated, so name a file of them")
 
-    def open(self, task: Task) -> AnswerSheet:
+    def open(self, task: Task) -> SingleTurnEnv:
         """Raises SandboxMissing where there is no shell, since no reply could be judged."""
         self._shells.require()
-        return AnswerSheet()
+        return SingleTurnEnv()
 
     def check_data(self, task: Task) -> None:
         """Raises ValueError unless the task's tests can tell a right program from an idle one. Runs nothing."""

@@ -7,10 +7,10 @@ import re
 from collections.abc import Generator
 from dataclasses import dataclass
 
+from ninefold.core.settings import setting
 from ninefold.envs.coding.project import Project, first_failure
 from ninefold.envs.sources import split_of
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Verdict
-from ninefold.settings import setting
 
 Step = tuple[str, int]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ninefold.envs.coding import calls, steps
-from ninefold.envs.coding.terminal import Terminal
-from ninefold.envs.sandboxes.base import Limits, files_of
+from ninefold.envs.coding.terminal import TerminalEnv
+from ninefold.envs.sandboxes.base import SandboxLimits, files_of
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Verdict
 
@@ -20,7 +20,7 @@ _TEST = "python -m unittest -f 2>&1 | grep -E '^(FAIL:|ERROR:|OK)'"
 class _Function:
     module: str
     name: str
-    step: steps.Step
+    step: steps.ListOperation
     uses: "_Function | None"
     code: str
 
@@ -65,8 +65,8 @@ class Repository:
         key = "\n".join(function.source() for function in functions)
         return Task(self.name, key, prompt, {"files": _files(functions, visible), **cases}, level)
 
-    def open(self, task: Task) -> Terminal:
-        return Terminal(self._shells.open(Limits(), task.data["files"]))
+    def open(self, task: Task) -> TerminalEnv:
+        return TerminalEnv(self._shells.open(SandboxLimits(), task.data["files"]))
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         """Only the package's source is taken into a clean sandbox, and the expected values stay out of it."""

@@ -29,14 +29,16 @@ NAMES = tuple(
 
 
 @dataclass(frozen=True)
-class Step:
+class ListOperation:
     description: str
     code: str
     mistakes: tuple[str, ...]
 
 
 STEPS = [
-    Step(text.replace("K", str(k)), code.replace("K", str(k)), tuple(each.replace("K", str(k)) for each in mistakes))
+    ListOperation(
+        text.replace("K", str(k)), code.replace("K", str(k)), tuple(each.replace("K", str(k)) for each in mistakes)
+    )
     for text, (code, *mistakes) in _TEMPLATES.items()
     for k in range(2, 8)
 ]

@@ -15,7 +15,7 @@ SHELL = Tool(
 )
 
 
-class Workspace(Files):
+class SandboxFiles(Files):
     """A sandbox's text files, as a harness's file tools see them."""
 
     def __init__(self, sandbox: Sandbox) -> None:
@@ -35,7 +35,7 @@ class Workspace(Files):
         self.texts = trial.texts
 
 
-class Terminal(Editor):
+class TerminalEnv(Editor):
     tools: tuple[Tool, ...] = (READ, EDIT, SHELL)
 
     def __init__(self, sandbox: Sandbox) -> None:
@@ -72,7 +72,7 @@ class Terminal(Editor):
         # A machine can be saved only while it runs.
         self._sandbox.snapshot()
         self._sandbox.pause()
-        self.files = Workspace(self._sandbox)
+        self.files = SandboxFiles(self._sandbox)
 
 
 def texts(files: Mapping[str, bytes]) -> dict[str, str]:

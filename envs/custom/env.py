@@ -5,9 +5,9 @@ import json
 import random
 from typing import Any
 
+from ninefold.core.user_code.calls import CallFailed, call_user
 from ninefold.envs.custom.methods import run_tool, tools_of
 from ninefold.envs.types import Call, Environment, Snapshot, Solution, Verdict
-from ninefold.user_calls import CallFailed, call_user
 
 
 class Env:

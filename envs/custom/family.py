@@ -10,19 +10,20 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ninefold import seeds
+from ninefold.core import seeds
+from ninefold.core.errors import InputError, ServiceLost
+from ninefold.core.redaction import redacted
+from ninefold.core.user_code.calls import call_user
+from ninefold.core.user_code.digests import identify_command
+from ninefold.core.user_code.targets import Target, user_code_errors
+from ninefold.data.keys import key_of
+from ninefold.data.reading.columns import ACCEPTED, ANSWER, CHOICE_ANSWER, EXACT_ANSWER, QUESTION
+from ninefold.data.reading.values import Row, check_json, first_key, text_field
+from ninefold.data.shapes import question_of, system_of, unpacked
 from ninefold.envs.custom.env import Env
 from ninefold.envs.custom.verdicts import fields_of, graded
-from ninefold.envs.reading.columns import ACCEPTED, ANSWER, CHOICE_ANSWER, EXACT_ANSWER, QUESTION
-from ninefold.envs.reading.values import Row, check_json, first_key, text_field
-from ninefold.envs.shapes import question_of, system_of, unpacked
-from ninefold.envs.trial import VerifierCrashed, rehearse
-from ninefold.envs.types import Answer, Environment, Family, Snapshot, Solution, Task, Verdict, key_of
-from ninefold.errors import InputError, ServiceLost
-from ninefold.redaction import redacted
-from ninefold.targets import Target, blamed
-from ninefold.user_calls import call_user
-from ninefold.user_code import identify_command
+from ninefold.envs.types import Answer, Environment, Snapshot, Solution, Task, TaskFamily, Verdict
+from ninefold.envs.validate import VerifierCrashed, validate_task
 
 _GRADERS = ("verifier", "reward")
 _TASKS_TO_TRY = 4
@@ -48,7 +49,7 @@ class Custom:
         return self._target.value if self._target else Env()
 
     def generate(self, rng: random.Random, level: int) -> Task:
-        with blamed(f"envs.{self.name}", ServiceLost):
+        with user_code_errors(f"envs.{self.name}", ServiceLost):
             made = call_user("generate()", functools.partial(self._env.generate, rng, level))
         if not isinstance(made, dict) or not isinstance(made.get("prompt"), str):
             raise TypeError("generate() must return a dict with text in `prompt`")
@@ -101,7 +102,7 @@ class Custom:
 class Regraded:
     """A family with a user's verifier, or reward function, in place of its own."""
 
-    def __init__(self, family: Family, kind: str, grader: Target) -> None:
+    def __init__(self, family: TaskFamily, kind: str, grader: Target) -> None:
         self._family, self._kind, self._grader = family, kind, grader
         _check_signature(grader, "reply" if kind == "reward" else "state")
         self.identity = [getattr(family, "identity", None), kind, grader.identity]
@@ -128,10 +129,10 @@ class Regraded:
     def _passes(self, task: Task | None) -> bool:
         """With no task, a generated one stands for them all, unless the grader happens to crash on it."""
         tasks = [task] if task else (self._family.generate(random.Random(seed), 1) for seed in range(_TASKS_TO_TRY))
-        with blamed(self._grader.key):
+        with user_code_errors(self._grader.key):
             for each in tasks:
                 try:
-                    rehearse(self, each, solved=True)
+                    validate_task(self, each, solved=True)
                 except VerifierCrashed as error:
                     if not self._warned:
                         _log.warning("%s, on the task %.80r: %s", self._grader.key, each.prompt, error)
@@ -149,7 +150,7 @@ class Regraded:
         return graded(self._grader.key, self._grader.value, task, work, idle=not snapshot.get("reply"))
 
 
-def customized(built_in: Mapping[str, Family], entries: Mapping[str, Any]) -> dict[str, Family]:
+def customized(built_in: Mapping[str, TaskFamily], entries: Mapping[str, Any]) -> dict[str, TaskFamily]:
     families = dict(built_in)
     for name, entry in entries.items():
         key = f"envs.{name}"
@@ -178,13 +179,13 @@ def check_used(entries: Collection[str], used: Collection[str | None], key: str)
         raise InputError(f"envs.{name}: nothing uses it; set {key}={name}")
 
 
-def is_custom(family: Family) -> bool:
+def is_custom(family: TaskFamily) -> bool:
     return isinstance(family, Custom | Regraded)
 
 
-def blaming(family: Family, where: str) -> contextlib.AbstractContextManager[None]:
+def blaming(family: TaskFamily, where: str) -> contextlib.AbstractContextManager[None]:
     """A fault in a user's code is bad input. One in ours keeps its traceback."""
-    return blamed(where) if is_custom(family) else contextlib.nullcontext()
+    return user_code_errors(where) if is_custom(family) else contextlib.nullcontext()
 
 
 def _check_signature(grader: Target, work: str) -> None:

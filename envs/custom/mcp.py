@@ -7,11 +7,11 @@ import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ninefold.core.errors import ServiceLost
+from ninefold.core.user_code.calls import call_user
 from ninefold.envs.custom.env import Env
-from ninefold.envs.custom.mcp_client import Connection, NotDelivered, Server
+from ninefold.envs.custom.mcp_client import Connection, McpServer, NotDelivered
 from ninefold.envs.types import Call, Environment, Snapshot, Tool, ToolError
-from ninefold.errors import ServiceLost
-from ninefold.user_calls import call_user
 
 
 class McpEnv(Env):
@@ -42,7 +42,7 @@ class McpEnv(Env):
         if not isinstance(replay_safe, bool):
             raise TypeError("`replay_safe` must be true or false")
         variables = {name: str(value) for name, value in (environment or {}).items()}
-        self._mcp_server = Server([str(word) for word in command], url or None, variables, timeout)
+        self._mcp_server = McpServer([str(word) for word in command], url or None, variables, timeout)
         self._inspect = inspect
         self._hidden = {*hidden, *filter(None, [inspect])}
         self.can_pause = self.can_pause and replay_safe

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from ninefold.core.errors import ServiceLost, first_line
+from ninefold.core.redaction import HIDDEN, redacted
 from ninefold.envs.custom.mcp_results import result_text
 from ninefold.envs.custom.schemas import plain_schema
 from ninefold.envs.types import Call, Tool
-from ninefold.errors import ServiceLost, first_line
-from ninefold.redaction import HIDDEN, redacted
 
 _START_SECONDS = 60.0
 _URL_CREDENTIAL = re.compile(r"://(?:[^\s/?#:]*:)?([^\s/?#]+)@|[?&][\w.-]+=([^\s&#]+)")
@@ -29,7 +29,7 @@ class NotDelivered(ServiceLost):
 
 
 @dataclass(frozen=True, repr=False)
-class Server:
+class McpServer:
     """How to start a server, or where to reach one."""
 
     command: Sequence[str]
@@ -80,7 +80,7 @@ class Server:
 class Connection:
     """Raises ServiceLost if the server cannot be started or reached. The SDK is asynchronous, so it has a thread."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: McpServer) -> None:
         import mcp
         from anyio.from_thread import start_blocking_portal
         from mcp.client.streamable_http import streamable_http_client

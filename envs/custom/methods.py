@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from ninefold.core.errors import ServiceLost
+from ninefold.core.user_code.calls import call_user
 from ninefold.envs.custom.schemas import plain_schema
 from ninefold.envs.types import Tool, ToolError
-from ninefold.errors import ServiceLost
-from ninefold.user_calls import call_user
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MARK, _HINTS = "_ninefold_tool", "_ninefold_hints"

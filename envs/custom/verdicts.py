@@ -8,9 +8,9 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
+from ninefold.core.errors import ServiceLost
+from ninefold.core.user_code.calls import CallFailed, call_user, explain
 from ninefold.envs.types import Task, Verdict
-from ninefold.errors import ServiceLost
-from ninefold.user_calls import CallFailed, call_user, explain
 
 _SOCKET_ERRORS = (ConnectionRefusedError, ConnectionResetError, ConnectionAbortedError, socket.gaierror)
 

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from ninefold import seeds
+from ninefold.core import seeds
 from ninefold.envs.agents.relay import PEOPLE, ROOMS
 from ninefold.envs.coding.project import Project
 from ninefold.envs.files import EDIT, READ
@@ -21,7 +21,7 @@ _FILTER, _JOIN, _REPEATS, _PRICES = 2, 3, 4, 5
 """The level from which each complication is there."""
 
 
-class Notebook(Project):
+class AnalysisEnv(Project):
     tools = (READ, EDIT, _PYTHON)
 
     def __init__(self, files: Mapping[str, str]) -> None:
@@ -72,8 +72,8 @@ class Analysis:
         data = {"files": files, "totals": dict(totals), "deliverable": DELIVERABLE}
         return Task(self.name, f"{self.name} {seeds.derive(files):x}", prompt, data, level)
 
-    def open(self, task: Task) -> Notebook:
-        return Notebook(task.data["files"])
+    def open(self, task: Task) -> AnalysisEnv:
+        return AnalysisEnv(task.data["files"])
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         try:

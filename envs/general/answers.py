@@ -6,15 +6,15 @@
 import re
 
 from ninefold.envs.general.grading import extraction, prose, symbolic
-from ninefold.envs.general.grading.choices import read_choice
 from ninefold.envs.general.grading.extraction import extract, without_thinking
-from ninefold.envs.general.grading.kinds import read_reference
-from ninefold.envs.general.grading.lists import Collection
-from ninefold.envs.general.grading.literals import Text
 from ninefold.envs.general.grading.notation import TEXT_COMMAND, squashed, tidy, unquoted
-from ninefold.envs.general.grading.numeric import Number
 from ninefold.envs.general.grading.question import Question
-from ninefold.envs.general.grading.reference import Reference
+from ninefold.envs.general.grading.references.base import Reference
+from ninefold.envs.general.grading.references.choices import read_choice
+from ninefold.envs.general.grading.references.kinds import read_reference
+from ninefold.envs.general.grading.references.lists import Collection
+from ninefold.envs.general.grading.references.literals import Text
+from ninefold.envs.general.grading.references.numeric import Number
 from ninefold.envs.types import Task, Verdict
 
 __all__ = [

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ninefold.envs.reading.text import read_text
-from ninefold.errors import InputError
+from ninefold.core.errors import InputError
+from ninefold.data.reading.text import read_text
 
 SUFFIXES = (".txt", ".md", ".rst")
 MAX_BYTES = 200 << 20

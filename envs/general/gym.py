@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
 
+from ninefold.core.errors import InputError
 from ninefold.envs.general.answer_format import final_reply
 from ninefold.envs.general.answers import SEVERAL_ANSWERS, extract_verbatim, grade, grade_verbatim
-from ninefold.envs.general.reasoning import AnswerSheet
-from ninefold.envs.sandboxes.base import Limits, SandboxMissing
+from ninefold.envs.general.reasoning import SingleTurnEnv
+from ninefold.envs.sandboxes.base import SandboxLimits, SandboxMissing
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.types import Answer, Snapshot, Solution, Task, Verdict
-from ninefold.errors import InputError
 
 _MAX_ANSWER_CHARACTERS = 10_000
 _PLAIN_VALUE = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d{1,6})?|Yes|No|True|False")
@@ -23,7 +23,7 @@ _DIGIT_STRINGS = ("base_conversion", "spell_backward")
 """Datasets whose answers can look like numbers, and are not."""
 _ROUNDED = ("power_function",)
 """Datasets that ask for fewer digits than their answers have."""
-_LIMITS = Limits(seconds=60, memory_bytes=2 << 30)
+_LIMITS = SandboxLimits(seconds=60, memory_bytes=2 << 30)
 
 
 @dataclass
@@ -58,10 +58,10 @@ class Gym:
         data = {"dataset": name, "seed": seed, "answer": entry["answer"], "own_scorer": _has_own_scorer(dataset)}
         return Task(self.name, entry["question"], entry["question"].strip(), data)
 
-    def open(self, task: Task) -> AnswerSheet:
+    def open(self, task: Task) -> SingleTurnEnv:
         if task.data["own_scorer"]:
             self._shells.require()
-        return AnswerSheet()
+        return SingleTurnEnv()
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         reply = snapshot["reply"]

@@ -4,11 +4,12 @@ import functools
 import re
 from collections.abc import Sequence
 
+from ninefold.data.keys import key_of
 from ninefold.envs.general.answers import extract, grade
 from ninefold.envs.general.grading import extraction, prose
 from ninefold.envs.general.grading.notation import tidy
 from ninefold.envs.general.reasoning import Reasoning
-from ninefold.envs.types import Task, key_of
+from ninefold.envs.types import Task
 
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*=[^<>]*>>")
 _PLAIN_NUMBER = re.compile(r"-?[0-9]{1,20}(?:\.[0-9]{1,20})?")

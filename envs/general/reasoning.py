@@ -13,7 +13,7 @@ from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, To
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
-class AnswerSheet:
+class SingleTurnEnv:
     """No tools: the reply is the whole state."""
 
     tools: tuple[Tool, ...] = ()
@@ -56,8 +56,8 @@ class Reasoning:
         prompt = f"Work modulo 10. Let {', '.join(lines)}. What is {names[level]}?"
         return Task(self.name, prompt, prompt, chain_data(value, steps), level)
 
-    def open(self, task: Task) -> AnswerSheet:
-        return AnswerSheet()
+    def open(self, task: Task) -> SingleTurnEnv:
+        return SingleTurnEnv()
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         return grade_task(task, snapshot["reply"])

@@ -10,7 +10,7 @@ from pathlib import Path
 from ninefold.envs.general.answer_format import final_reply
 from ninefold.envs.general.answers import grade_task
 from ninefold.envs.general.corpus import Corpus, Passage, has_phrase, read_corpus
-from ninefold.envs.general.reasoning import AnswerSheet
+from ninefold.envs.general.reasoning import SingleTurnEnv
 from ninefold.envs.types import STRING, Answer, Call, Snapshot, Solution, Task, Tool, ToolError, Verdict
 
 RESULTS = 5
@@ -34,7 +34,7 @@ _NAMES = tuple(
 _CORRECTED_SHARE = 0.2
 
 
-class Library(AnswerSheet):
+class SearchEnv(SingleTurnEnv):
     tools: tuple[Tool, ...] = TOOLS
 
     def __init__(self, corpus: Callable[[], Corpus]) -> None:
@@ -84,10 +84,10 @@ class Research:
         prompt = f"Name {phrase}. An erratum overrides its entry. {_HOW}"
         return Task(self.name, phrase, prompt, {"passages": passages, "answer": here}, level)
 
-    def open(self, task: Task) -> Library:
+    def open(self, task: Task) -> SearchEnv:
         if "corpus" in task.data:
-            return Library(lambda: read_corpus(Path(task.data["corpus"])))
-        return Library(lambda: Corpus([Passage(*passage) for passage in task.data["passages"]]))
+            return SearchEnv(lambda: read_corpus(Path(task.data["corpus"])))
+        return SearchEnv(lambda: Corpus([Passage(*passage) for passage in task.data["passages"]]))
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         return grade_task(task, snapshot["reply"])

@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import e2b
 
+from ninefold.core.errors import first_line
 from ninefold.envs.sandboxes import archive
-from ninefold.envs.sandboxes.base import Limit, Limits, Result, Sandbox, SandboxError
+from ninefold.envs.sandboxes.base import ExecResult, Limit, Sandbox, SandboxError, SandboxLimits
 from ninefold.envs.types import Snapshot
-from ninefold.errors import first_line
 
 _FORK_ATTEMPTS = 3
 _SLACK_SECONDS = 60
@@ -27,7 +27,7 @@ class AgentEnv(Sandbox):
     So pausing, resuming and saving never raise: the last command could have made any of them fail.
     """
 
-    def __init__(self, limits: Limits, url: str, template: str, lifetime: int) -> None:
+    def __init__(self, limits: SandboxLimits, url: str, template: str, lifetime: int) -> None:
         """`lifetime` is how many seconds the server keeps a running machine that hears nothing from us."""
         super().__init__(limits)
         self._url = url
@@ -84,7 +84,7 @@ class AgentEnv(Sandbox):
         self._forget()
         super().close()
 
-    def _run(self, command: str, seconds: float) -> tuple[Result, bytes]:
+    def _run(self, command: str, seconds: float) -> tuple[ExecResult, bytes]:
         limits = self.limits
         with self._dropped_on_failure():
             machine = self._running()
@@ -107,11 +107,11 @@ class AgentEnv(Sandbox):
             else:
                 packed = self._call(f"({archive.PACK}) | head -c {limits.disk_bytes} | base64 -w0", 0)
                 self._there = base64.b64decode(packed.stdout)
-        return Result(ended.stdout[: limits.output_bytes], ended.exit_code, limit), self._there or b""
+        return ExecResult(ended.stdout[: limits.output_bytes], ended.exit_code, limit), self._there or b""
 
     def _probe(self) -> None:
-        with contextlib.closing(AgentEnv(Limits(), self._url, self._template, self._lifetime)) as new:
-            new._run("true", Limits.seconds)
+        with contextlib.closing(AgentEnv(SandboxLimits(), self._url, self._template, self._lifetime)) as new:
+            new._run("true", SandboxLimits.seconds)
         # The server works, so an earlier command may have spoilt the machine that was saved.
         self._origin = None
 

@@ -8,16 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+from ninefold.core.errors import InputError, ServiceLost
 from ninefold.envs.sandboxes import archive
 from ninefold.envs.types import Snapshot
-from ninefold.errors import InputError, ServiceLost
 
 Limit = Literal["time", "memory", "disk", "output", "sandbox"]
 """`sandbox` is for a command that brings its sandbox down."""
 
 
 @dataclass(frozen=True)
-class Limits:
+class SandboxLimits:
     """For one command. Each back end also keeps to `disk_bytes` for the workspace."""
 
     seconds: float = 10.0
@@ -29,7 +29,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Result:
+class ExecResult:
     output: str
     """Standard output and standard error together."""
     status: int
@@ -48,11 +48,11 @@ class SandboxMissing(SandboxError, InputError):
 class Sandbox(ABC):
     """Commands start in `/app`, the workspace. One that breaks a limit leaves the workspace as it was."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SandboxLimits) -> None:
         self.limits, self.paused = limits, False
         self._archive = archive.EMPTY
 
-    def exec(self, command: str, seconds: float | None = None) -> Result:
+    def exec(self, command: str, seconds: float | None = None) -> ExecResult:
         """Run a command. `seconds` can only shorten the time limit.
 
         Raises SandboxError only if the back end is down, whatever the command and the files are.
@@ -102,7 +102,7 @@ class Sandbox(ABC):
     def close(self) -> None:
         self._archive, self.paused = archive.EMPTY, True
 
-    def _run_or_blame(self, command: str, seconds: float) -> tuple[Result, bytes]:
+    def _run_or_blame(self, command: str, seconds: float) -> tuple[ExecResult, bytes]:
         """A lost service excuses an episode from its reward, so a command must not be able to pass for one.
 
         The command is at fault if it fails again and again while a harmless one, in a new sandbox, works in between.
@@ -113,10 +113,10 @@ class Sandbox(ABC):
             with contextlib.suppress(SandboxError):
                 return self._run(command, seconds)
             self._probe()
-        return Result("", 1, "sandbox"), self._archive
+        return ExecResult("", 1, "sandbox"), self._archive
 
     @abstractmethod
-    def _run(self, command: str, seconds: float) -> tuple[Result, bytes]:
+    def _run(self, command: str, seconds: float) -> tuple[ExecResult, bytes]:
         """The result, and the workspace afterwards. After a SandboxError, it can be called again."""
 
     @abstractmethod

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import psutil
 
+from ninefold.core.errors import first_line
 from ninefold.envs.sandboxes import archive
-from ninefold.envs.sandboxes.base import Limit, Limits, Result, Sandbox, SandboxError
+from ninefold.envs.sandboxes.base import ExecResult, Limit, Sandbox, SandboxError, SandboxLimits
 from ninefold.envs.sandboxes.jail import Jailed, jailed
-from ninefold.errors import first_line
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 _SPARE_PROCESSES = 4
@@ -24,7 +24,7 @@ status=$?; kill -9 -1 2>/dev/null; {archive.PACK}; exit $status"""
 
 
 class Bubblewrap(Sandbox):
-    def _run(self, command: str, seconds: float) -> tuple[Result, bytes]:
+    def _run(self, command: str, seconds: float) -> tuple[ExecResult, bytes]:
         limits = self.limits
         # The script must be able to start tar, however many processes the command has left.
         roomier = replace(limits, processes=limits.processes + _SPARE_PROCESSES)
@@ -41,13 +41,13 @@ class Bubblewrap(Sandbox):
         text = output[: limits.output_bytes].decode(errors="replace")
         if not (workspace or limit):
             raise SandboxError(text)
-        return Result(text, status, limit), bytes(workspace[1:])
+        return ExecResult(text, status, limit), bytes(workspace[1:])
 
     def _probe(self) -> None:
-        Bubblewrap(Limits())._run("true", Limits.seconds)
+        Bubblewrap(SandboxLimits())._run("true", SandboxLimits.seconds)
 
 
-def _watch(jail: Jailed, limits: Limits, seconds: float) -> tuple[bytearray, bytearray, Limit | None]:
+def _watch(jail: Jailed, limits: SandboxLimits, seconds: float) -> tuple[bytearray, bytearray, Limit | None]:
     """Read both pipes to their ends, or until a limit is broken."""
     workspace, output, limit = bytearray(), bytearray(), None
     start = looked = time.monotonic()
@@ -96,7 +96,7 @@ def _try_python() -> str | None:
     if sys.platform != "linux":
         return f"this is {sys.platform}"
     try:
-        result = Bubblewrap(Limits(seconds=60)).exec("python -c pass")
+        result = Bubblewrap(SandboxLimits(seconds=60)).exec("python -c pass")
     except SandboxError as error:
         return first_line(error)
     return f"Python does not start in it: {result.output.strip()}" if result.status else None

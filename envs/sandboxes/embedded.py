@@ -20,11 +20,11 @@ from pydantic_monty import (
     ResourceLimits,
 )
 
+from ninefold.core.errors import first_line
 from ninefold.envs.sandboxes import archive
-from ninefold.envs.sandboxes.base import Limit, Limits, Result, Sandbox, SandboxError
-from ninefold.errors import first_line
+from ninefold.envs.sandboxes.base import ExecResult, Limit, Sandbox, SandboxError, SandboxLimits
 
-QUICK = Limits(seconds=1.0, memory_bytes=64 << 20)
+QUICK = SandboxLimits(seconds=1.0, memory_bytes=64 << 20)
 _WATCHDOG_SECONDS = 30.0
 _LIMITS_BY_ERROR: dict[str, Limit] = {"TimeoutError": "time", "MemoryError": "memory"}
 
@@ -32,10 +32,10 @@ _LIMITS_BY_ERROR: dict[str, Limit] = {"TimeoutError": "time", "MemoryError": "me
 class Embedded(Sandbox):
     """Its one command is `python FILE`. The last line of a failed program's output is `ErrorName: message`."""
 
-    def _run(self, command: str, seconds: float) -> tuple[Result, bytes]:
+    def _run(self, command: str, seconds: float) -> tuple[ExecResult, bytes]:
         files, words, limits = self.files(), shlex.split(command), self.limits
         if len(words) != 2 or words[0] != "python" or words[1] not in files:
-            return Result("the only command is `python FILE`\n", 127), self._archive
+            return ExecResult("the only command is `python FILE`\n", 127), self._archive
         given = [MemoryFile(path, content) for path, content in files.items()]
         disk = OSAccess(given, root_dir="/app", max_sleep=0, max_total_file_bytes=limits.disk_bytes)
         printed, failure, limit = io.StringIO(), "", None
@@ -58,7 +58,7 @@ class Embedded(Sandbox):
             workspace = archive.changed(self._archive, changes) if changes else self._archive
         except ValueError:
             workspace, limit = self._archive, "disk"
-        return Result(printed.getvalue() + failure, int(bool(failure)), limit), workspace
+        return ExecResult(printed.getvalue() + failure, int(bool(failure)), limit), workspace
 
     def _probe(self) -> None:
         _probe()
@@ -86,7 +86,7 @@ def apply(source: str, function: str, inputs: tuple[int, ...]) -> Outcome:
 
 
 @contextlib.contextmanager
-def _session(limits: Limits, seconds: float) -> Iterator[MontySession]:
+def _session(limits: SandboxLimits, seconds: float) -> Iterator[MontySession]:
     """An interpreter. Its crash counts as the code's own MontyError only if harmless code still runs."""
     try:
         with _pool().checkout(limits=_resources(limits, seconds), os_policy={"sleep": "zero"}) as session:
@@ -104,7 +104,7 @@ def _probe() -> None:
         raise SandboxError(f"the embedded interpreter does not start: {first_line(error)}") from error
 
 
-def _resources(limits: Limits, seconds: float) -> ResourceLimits:
+def _resources(limits: SandboxLimits, seconds: float) -> ResourceLimits:
     return {"max_feed_duration_secs": seconds, "max_memory": limits.memory_bytes, "max_recursion_depth": 200}
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ninefold.envs.sandboxes.base import Limits, SandboxError
+from ninefold.envs.sandboxes.base import SandboxError, SandboxLimits
 
 PATH = "/opt/bin:/usr/local/bin:/usr/bin:/bin"
 _NOBODY = 65534
@@ -34,7 +34,11 @@ class Jailed:
 
 @contextlib.contextmanager
 def jailed(
-    words: Sequence[str], limits: Limits, stdin: int = subprocess.PIPE, keep: Sequence[int] = (), gpu: bool = False
+    words: Sequence[str],
+    limits: SandboxLimits,
+    stdin: int = subprocess.PIPE,
+    keep: Sequence[int] = (),
+    gpu: bool = False,
 ) -> Iterator[Jailed]:
     """`keep` lists open files that the process inherits."""
     with contextlib.ExitStack() as stack:
@@ -77,7 +81,7 @@ def has_program(name: str) -> bool:
     return shutil.which(name, path=PATH) is not None
 
 
-def _bubblewrap(limits: Limits, info: int, gpu: bool) -> list[str]:
+def _bubblewrap(limits: SandboxLimits, info: int, gpu: bool) -> list[str]:
     program, size = shutil.which("bwrap") or "bwrap", ["--size", str(limits.disk_bytes)]
     words = [program, "--unshare-all", "--unshare-user", "--disable-userns", "--die-with-parent", "--new-session"]
     words += ["--as-pid-1", "--hostname", "sandbox", "--info-fd", str(info), *size, "--tmpfs", "/", *_mounts()]
@@ -101,7 +105,7 @@ def _bubblewrap(limits: Limits, info: int, gpu: bool) -> list[str]:
     return [*outer, "setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups", "/bwrap", *words[1:]]
 
 
-def _prlimit(limits: Limits) -> list[str]:
+def _prlimit(limits: SandboxLimits) -> list[str]:
     sizes = {"nproc": limits.processes, "data": limits.memory_bytes, "fsize": limits.disk_bytes, "core": 0}
     return ["prlimit", *(f"--{name}={value}" for name, value in sizes.items())]
 

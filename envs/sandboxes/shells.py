@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ninefold.core.errors import InputError
+from ninefold.core.settings import setting
 from ninefold.envs.sandboxes import bubblewrap
-from ninefold.envs.sandboxes.base import Limits, Result, Sandbox, SandboxError, SandboxMissing
-from ninefold.errors import InputError
-from ninefold.settings import setting
+from ninefold.envs.sandboxes.base import ExecResult, Sandbox, SandboxError, SandboxLimits, SandboxMissing
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Shells:
         """A worker learns from its copy what the driver found."""
         return Shells, (self.config, self.expected or self._has_worked)
 
-    def open(self, limits: Limits, files: Mapping[str, str | bytes]) -> Sandbox:
+    def open(self, limits: SandboxLimits, files: Mapping[str, str | bytes]) -> Sandbox:
         """A new sandbox that holds the files."""
         self.require()
         config = self.config
@@ -66,13 +66,15 @@ class Shells:
         self._has_worked = True
         return None
 
-    def run(self, command: str, limits: Limits, files: Mapping[str, str | bytes]) -> tuple[Result, dict[str, bytes]]:
+    def run(
+        self, command: str, limits: SandboxLimits, files: Mapping[str, str | bytes]
+    ) -> tuple[ExecResult, dict[str, bytes]]:
         """One command in a clean sandbox: its result, and the files that it leaves."""
         with contextlib.closing(self.open(limits, {})) as sandbox:
             try:
                 sandbox.write(files)
             except ValueError as error:
-                return Result(str(error), 1, "disk"), {}
+                return ExecResult(str(error), 1, "disk"), {}
             return sandbox.exec(command), sandbox.files()
 
 
@@ -86,12 +88,12 @@ def _require_agentenv(url: str | None, template: str | None, lifetime: int) -> N
     if not os.environ.get("E2B_API_KEY"):
         raise InputError("sandbox.shell: agentenv needs the server's key in the variable E2B_API_KEY")
     try:
-        _agentenv(Limits(), url, template, lifetime).close()
+        _agentenv(SandboxLimits(), url, template, lifetime).close()
     except SandboxError as error:
         raise SandboxMissing(f"sandbox.url: cannot start {template} at {url} ({error})") from error
 
 
-def _agentenv(limits: Limits, url: str | None, template: str | None, lifetime: int) -> Sandbox:
+def _agentenv(limits: SandboxLimits, url: str | None, template: str | None, lifetime: int) -> Sandbox:
     from ninefold.envs.sandboxes.agentenv import AgentEnv
 
     if not (url and template):

@@ -5,9 +5,9 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ninefold.envs.reading.values import check_json
+from ninefold.data.reading.values import check_json
 from ninefold.envs.types import Call, Tool, ToolError
-from ninefold.harnesses.messages import CALL, END_CALL, END_RESULT, RESULT, Pieces, Result, Turn, without_thinking
+from ninefold.harnesses.messages import CALL, END_CALL, END_RESULT, RESULT, Pieces, ToolResult, Turn, without_thinking
 
 Tools = Mapping[str, Tool]
 WRONG_FORMAT = "that is not the call format in use here"
@@ -31,7 +31,7 @@ class CallFormat(abc.ABC):
             calls.append(error)
         return Turn("".join(map(str, pieces[:first])).strip(), tuple(calls))
 
-    def results(self, results: Sequence[Result]) -> Pieces:
+    def results(self, results: Sequence[ToolResult]) -> Pieces:
         return tuple(piece for result in results for piece in (RESULT, result.text, END_RESULT))
 
     @abc.abstractmethod

@@ -8,7 +8,7 @@ from typing import Any
 
 from ninefold.envs.types import Call, ToolError
 from ninefold.harnesses.formats.base import WRONG_FORMAT, CallFormat, Tools, load_json
-from ninefold.harnesses.messages import CLOSE, OPEN, SEP, Pieces, Result
+from ninefold.harnesses.messages import CLOSE, OPEN, SEP, Pieces, ToolResult
 
 _TAG = re.compile(r'(\w+)((?: \w+="[^"]*")*)')
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
@@ -29,7 +29,7 @@ class Xtml(CallFormat):
         written = [piece for index, call in enumerate(calls, 1) for piece in _call(call, index)]
         return _element("tools", tuple(written)) if calls else ()
 
-    def results(self, results: Sequence[Result]) -> Pieces:
+    def results(self, results: Sequence[ToolResult]) -> Pieces:
         messages = (
             _element("message", (result.text,), role="tool", tool=result.tool, index=str(index))
             for index, result in enumerate(results, 1)

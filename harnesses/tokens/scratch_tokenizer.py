@@ -13,7 +13,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import PreTrainedTokenizerFast
 
 from ninefold.harnesses.messages import MARKERS
-from ninefold.harnesses.tokens.codec import Codec
+from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.harnesses.tools.naming import SPELLINGS
 
@@ -47,11 +47,11 @@ def train_tokenizer(segments: Iterable[Segment], words: Iterable[str], max_size:
 
 
 @functools.cache
-def byte_codec() -> Codec:
+def byte_renderer() -> Renderer:
     """A token for each byte. It writes episodes out before a run has a tokenizer."""
-    return Codec(train_tokenizer([], [], 0))
+    return Renderer(train_tokenizer([], [], 0))
 
 
 def _texts(segments: Iterable[Segment]) -> Iterator[str]:
     boundaries = re.compile("|".join(map(re.escape, _SPECIAL)))
-    return (text for segment in segments for text in boundaries.split(byte_codec().text(segment.tokens)))
+    return (text for segment in segments for text in boundaries.split(byte_renderer().text(segment.tokens)))

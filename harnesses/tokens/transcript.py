@@ -3,15 +3,15 @@
 from collections import defaultdict
 
 from ninefold.harnesses.messages import Opening, Pieces
-from ninefold.harnesses.tokens.codec import Codec
+from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Segment
 
 
-class Transcriber(Codec):
+class Transcriber(Renderer):
     """Remembers what it has encoded. A segment is a chain of those parts, even after compaction."""
 
-    def __init__(self, codec: Codec) -> None:
-        vars(self).update(vars(codec))
+    def __init__(self, renderer: Renderer) -> None:
+        vars(self).update(vars(renderer))
         self._parts: dict[tuple[int, ...], Opening | Pieces] = {}
         self._lengths: dict[int, set[int]] = defaultdict(set)
 

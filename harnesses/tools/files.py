@@ -10,7 +10,7 @@ from ninefold.envs.files import EDIT, READ, replace_once
 from ninefold.envs.types import STRING, Call, Tool, ToolError
 from ninefold.harnesses.harness import ToolStyle
 from ninefold.harnesses.tools import edits, patches, shell
-from ninefold.harnesses.tools.desk import Desk, handles
+from ninefold.harnesses.tools.tool_context import ToolContext, handles
 
 _INTEGER, _BOOLEAN = {"type": "integer"}, {"type": "boolean"}
 _PAIR = {"type": "object", "properties": {"old": STRING, "new": STRING}, "required": ["old", "new"]}
@@ -51,67 +51,73 @@ def file_tools(style: ToolStyle, *, writable: bool, paged: bool) -> list[Tool]:
     return [WITH_OPTIONS.get(tool, tool) if style.options or (paged and tool is READ) else tool for tool in tools]
 
 
-def restyle(call: Call, desk: Desk) -> Call:
-    style, arguments = desk.harness.tools, dict(call.arguments)
+def restyle(call: Call, tool_context: ToolContext) -> Call:
+    style, arguments = tool_context.harness.tools, dict(call.arguments)
     if call.name == READ.name and READ.name not in style.files:
         return Call(SHELL.name, {"command": shlex.join(["cat", arguments["path"]])})
     if call.name == EDIT.name and style.edit == "batch":
         return Call(EDIT.name, {"path": arguments.pop("path"), "edits": [arguments]})
     if call.name == EDIT.name and style.edit == "patch":
-        before = desk.files.read(arguments["path"])
+        before = tool_context.files.read(arguments["path"])
         after = replace_once(before, arguments["old"], arguments["new"])
         return Call("patch", {"input": patches.write(arguments["path"], before, after)})
     return call
 
 
 @handles(READ, WITH_OPTIONS[READ])
-def _read(desk: Desk, path: str, offset: int = 1, limit: int | None = None) -> str:
+def _read(tool_context: ToolContext, path: str, offset: int = 1, limit: int | None = None) -> str:
     if offset < 1 or (limit is not None and limit < 1):
         raise ToolError("lines count from 1")
-    lines = shell.lines_of(desk.read(path))[offset - 1 :][:limit]
-    return "".join(shell.numbered(lines, offset) if desk.harness.tools.numbered else lines)
+    lines = shell.lines_of(tool_context.read(path))[offset - 1 :][:limit]
+    return "".join(shell.numbered(lines, offset) if tool_context.harness.tools.numbered else lines)
 
 
 @handles(WRITE)
-def _write(desk: Desk, path: str, text: str) -> str:
-    desk.change({path: text})
+def _write(tool_context: ToolContext, path: str, text: str) -> str:
+    tool_context.change({path: text})
     return "Written."
 
 
 @handles(SHELL, WITH_OPTIONS[SHELL])
-def _shell(desk: Desk, command: str, timeout: float = 1.0) -> str:
-    return shell.Shell(desk, timeout).run(command)
+def _shell(tool_context: ToolContext, command: str, timeout: float = 1.0) -> str:
+    return shell.Shell(tool_context, timeout).run(command)
 
 
 @handles(terminal.SHELL)
-def _real_shell(desk: Desk, command: str, **options: float) -> str:
+def _real_shell(tool_context: ToolContext, command: str, **options: float) -> str:
     """Skills and saved results are not in the sandbox, so a command that names them is emulated."""
     if re.search(r"\s['\"]?(\./)?\.(skills|results)\b", command):
-        return _shell(desk, command)
-    return desk.env.call(Call(terminal.SHELL.name, {"command": command, **options}))
+        return _shell(tool_context, command)
+    return tool_context.env.call(Call(terminal.SHELL.name, {"command": command, **options}))
 
 
 @handles(EDIT, WITH_OPTIONS[EDIT])
-def _edit(desk: Desk, path: str, old: str, new: str, every: bool = False) -> str:
-    return _save(desk, path, (edits.replace_every if every else replace_once)(desk.files.read(path), old, new))
+def _edit(tool_context: ToolContext, path: str, old: str, new: str, every: bool = False) -> str:
+    return _save(
+        tool_context, path, (edits.replace_every if every else replace_once)(tool_context.files.read(path), old, new)
+    )
 
 
 @handles(EDITS["batch"])
-def _edit_batch(desk: Desk, path: str, **batch: list[dict[str, str]]) -> str:
-    return _save(desk, path, edits.replace_batch(desk.files.read(path), [(e["old"], e["new"]) for e in batch["edits"]]))
+def _edit_batch(tool_context: ToolContext, path: str, **batch: list[dict[str, str]]) -> str:
+    return _save(
+        tool_context,
+        path,
+        edits.replace_batch(tool_context.files.read(path), [(e["old"], e["new"]) for e in batch["edits"]]),
+    )
 
 
 @handles(EDITS["fuzzy"])
-def _edit_fuzzy(desk: Desk, path: str, old: str, new: str) -> str:
-    return _save(desk, path, edits.replace_fuzzy(desk.files.read(path), old, new))
+def _edit_fuzzy(tool_context: ToolContext, path: str, old: str, new: str) -> str:
+    return _save(tool_context, path, edits.replace_fuzzy(tool_context.files.read(path), old, new))
 
 
 @handles(EDITS["patch"])
-def _patch(desk: Desk, input: str) -> str:
-    desk.change(patches.apply(input, desk.files.texts))
+def _patch(tool_context: ToolContext, input: str) -> str:
+    tool_context.change(patches.apply(input, tool_context.files.texts))
     return "Patched."
 
 
-def _save(desk: Desk, path: str, text: str) -> str:
-    desk.change({path: text})
+def _save(tool_context: ToolContext, path: str, text: str) -> str:
+    tool_context.change({path: text})
     return "Edited."

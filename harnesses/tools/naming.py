@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from ninefold import seeds
+from ninefold.core import seeds
 from ninefold.envs.types import ToolError
 from ninefold.harnesses.harness import ToolStyle
 

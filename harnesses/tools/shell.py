@@ -13,7 +13,7 @@ import regex
 from ninefold.envs.files import normal
 from ninefold.envs.sandboxes.embedded import QUICK, Embedded
 from ninefold.envs.types import ToolError
-from ninefold.harnesses.tools.desk import Desk
+from ninefold.harnesses.tools.tool_context import ToolContext
 
 COMMANDS = {"cat": "n", "ls": "al1R", "grep": "EFHilnrRv", "head": "n:", "tail": "n:", "sed": "n", "python": ""}
 """With their flags, as `getopt` takes them."""
@@ -24,8 +24,8 @@ Flags = dict[str, str]
 
 
 class Shell:
-    def __init__(self, desk: Desk, seconds: float) -> None:
-        self._desk, self._seconds = desk, seconds
+    def __init__(self, tool_context: ToolContext, seconds: float) -> None:
+        self._tool_context, self._seconds = tool_context, seconds
 
     def run(self, command: str) -> str:
         if len(command) > MAX_COMMAND_CHARACTERS:
@@ -72,7 +72,7 @@ class Shell:
         named = "-H" in flags or list(map(normal, operands[1:])) != paths[:1]
         pattern = _compile(operands[0], flags)
         for path in paths:
-            for number, line in enumerate(lines_of(self._desk.read(path)), 1):
+            for number, line in enumerate(lines_of(self._tool_context.read(path)), 1):
                 try:
                     hit = pattern.search(line.removesuffix("\n"), timeout=max(deadline - time.monotonic(), 1e-6))
                 except TimeoutError:
@@ -85,24 +85,26 @@ class Shell:
         if len(paths) != 1:
             raise ToolError("python takes one file")
         sandbox = Embedded(QUICK)
-        sandbox.write({"main.py": self._desk.read(paths[0])})
+        sandbox.write({"main.py": self._tool_context.read(paths[0])})
         return sandbox.exec("python main.py", self._seconds).output
 
     def _lines(self, paths: list[str]) -> list[str]:
         if not paths:
             raise ToolError("name a file")
-        return lines_of("".join(map(self._desk.read, self._matching(paths))))
+        return lines_of("".join(map(self._tool_context.read, self._matching(paths))))
 
     def _matching(self, patterns: list[str]) -> list[str]:
         """Each pattern is a file, a folder or a glob. Only one that starts with a dot sees the harness's own files."""
         found = []
         for pattern in map(normal, patterns):
-            every = sorted({*self._desk.files.texts, *(self._desk.own_files if pattern.startswith(".") else ())})
+            every = sorted(
+                {*self._tool_context.files.texts, *(self._tool_context.own_files if pattern.startswith(".") else ())}
+            )
             matches = [
                 p for p in every if not pattern or p.startswith(f"{pattern}/") or fnmatch.fnmatchcase(p, pattern)
             ]
             if pattern and (pattern in every or not matches):
-                self._desk.read(pattern)
+                self._tool_context.read(pattern)
                 matches = [pattern]
             found += matches
         return list(dict.fromkeys(found))

@@ -5,17 +5,17 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ninefold.core.errors import InputError
 from ninefold.envs.files import EDIT, READ
 from ninefold.envs.types import Call, Tool, ToolError
-from ninefold.errors import InputError
 from ninefold.harnesses.harness import Harness, ToolStyle
 from ninefold.harnesses.modules import module_tools
-from ninefold.harnesses.tools import aids
-from ninefold.harnesses.tools.desk import HANDLERS
+from ninefold.harnesses.tools import builtin_tools
 from ninefold.harnesses.tools.files import file_tools
 from ninefold.harnesses.tools.naming import Translation, spell
+from ninefold.harnesses.tools.tool_context import HANDLERS
 
-OWN_TOOLS = (*HANDLERS, aids.DELEGATE)
+OWN_TOOLS = (*HANDLERS, builtin_tools.DELEGATE)
 
 
 class Toolbox:
@@ -57,10 +57,10 @@ def toolbox(harness: Harness, tools: tuple[Tool, ...], depth: int = 0) -> Toolbo
     if READ in tools or spills or (skills.library and skills.access == "file"):
         own += file_tools(harness.tools, writable=READ in tools, paged=spills)
     extras = {
-        aids.TODO: harness.tools.todo and not depth,
-        aids.MEMORY: harness.memory and not depth,
-        aids.SKILL: skills.library and skills.access == "tool",
-        aids.DELEGATE: depth < harness.subagents.depth,
+        builtin_tools.TODO: harness.tools.todo and not depth,
+        builtin_tools.MEMORY: harness.memory and not depth,
+        builtin_tools.SKILL: skills.library and skills.access == "tool",
+        builtin_tools.DELEGATE: depth < harness.subagents.depth,
     }
     theirs = [tool for tool in tools if tool not in (READ, EDIT)]
     added = list(module_tools(harness))

@@ -5,18 +5,18 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from ninefold import seeds
-from ninefold.envs.types import Environment, Family
-from ninefold.errors import ServiceLost, first_line
-from ninefold.harnesses.dialogue import Dialogue
+from ninefold.core import seeds
+from ninefold.core.errors import ServiceLost, first_line
+from ninefold.core.user_code.calls import explain, retried
+from ninefold.envs.types import Environment, TaskFamily
+from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.messages import CALL_OPENERS, END_CALL, END_THINK, THINK
-from ninefold.harnesses.tokens.codec import Codec
+from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Kind, Segment
-from ninefold.harnesses.tools.desk import Desk
-from ninefold.rl.rollout.engine import Completion, Request
+from ninefold.harnesses.tools.tool_context import ToolContext
+from ninefold.rl.inference.engine import Completion, GenerationRequest
+from ninefold.rl.rollout.heartbeat import Heartbeat
 from ninefold.rl.rollout.types import Rollout, Stop
-from ninefold.rl.rollout.watch import Watch
-from ninefold.user_calls import explain, retried
 
 # (channel, marker) to the marker's own kind and the channel that follows it.
 _SWITCHES = {
@@ -36,33 +36,33 @@ class Episode:
     def __init__(
         self,
         rollout: Rollout,
-        family: Family,
-        codec: Codec,
-        dialogue: type[Dialogue] = Dialogue,
-        watch: Watch | None = None,
+        family: TaskFamily,
+        renderer: Renderer,
+        agent_loop: type[AgentLoop] = AgentLoop,
+        watch: Heartbeat | None = None,
     ) -> None:
         self.rollout = rollout
         self._family = family
-        self._codec = codec
-        self._watch = watch or Watch()
+        self._renderer = renderer
+        self._watch = watch or Heartbeat()
         self._env: Environment | None = None
         # Running counts, so that a turn costs the same however long the episode is.
         self._counts = Counter(kind for segment in rollout.segments for kind in segment.kinds if kind)
-        self._guarded("open", lambda: self._open(dialogue))
+        self._guarded("open", lambda: self._open(agent_loop))
 
     @property
     def segment(self) -> Segment:
         """Where the next token goes."""
-        return self._dialogue.segment
+        return self._agent_loop.segment
 
-    def request(self, id: int) -> Request:
+    def request(self, id: int) -> GenerationRequest:
         """Asks for no more tokens than could reach the nearest limit; if they do not, the next request goes on."""
-        rollout, segment, index = self.rollout, self._dialogue.segment, self._dialogue.agent.segment
+        rollout, segment, index = self.rollout, self._agent_loop.segment, self._agent_loop.agent.segment
         seed = seeds.derive(rollout.seed, index) if index else rollout.seed
-        return Request(id, segment.tokens, self._room(), seed, rollout.temperature, len(segment.routes))
+        return GenerationRequest(id, segment.tokens, self._room(), seed, rollout.temperature, len(segment.routes))
 
     def accept(self, completion: Completion) -> None:
-        segment, start = self._dialogue.segment, self._dialogue.agent.turn_start
+        segment, start = self._agent_loop.segment, self._agent_loop.agent.turn_start
         segment.tokens += completion.tokens
         segment.logprobs += completion.logprobs
         segment.versions += completion.versions
@@ -71,7 +71,7 @@ class Episode:
         kinds = list(self._kinds(turn))[len(segment.kinds) - start :]
         segment.kinds += kinds
         self._counts.update(kinds)
-        if turn and turn[-1] in self._codec.stop_ids:
+        if turn and turn[-1] in self._renderer.stop_ids:
             self._guarded("act", self._act)
         self._stop_at_limits()
 
@@ -88,22 +88,22 @@ class Episode:
         with contextlib.suppress(Exception):
             self._env.close()
 
-    def _open(self, dialogue: type[Dialogue]) -> None:
+    def _open(self, agent_loop: type[AgentLoop]) -> None:
         rollout = self.rollout
         name = rollout.task.env
         env = self._env = retried(f"opening {name}", lambda: self._family.open(rollout.task))
         snapshot = rollout.snapshot
         if snapshot is not None:
             retried(f"restoring {name}", lambda: env.restore(snapshot))
-        desk = Desk(rollout.harness, env, rollout.state, rollout.limits.max_context, rollout.task.system)
-        self._dialogue = dialogue(desk, self._codec, rollout.effort_message, rollout.segments)
+        tool_context = ToolContext(rollout.harness, env, rollout.state, rollout.limits.max_context, rollout.task.system)
+        self._agent_loop = agent_loop(tool_context, self._renderer, rollout.effort_message, rollout.segments)
         if not rollout.segments:
-            self._dialogue.begin(rollout.task.prompt)
+            self._agent_loop.begin(rollout.task.prompt)
         self._stop_at_limits()
 
     def _act(self) -> None:
-        self._dialogue.advance()
-        if self._dialogue.finished:
+        self._agent_loop.advance()
+        if self._agent_loop.finished:
             self.rollout.stop = Stop.FINISHED
 
     def _save_and_verify(self) -> None:
@@ -121,16 +121,16 @@ class Episode:
             rollout.crash = verdict.reason
 
     def _kinds(self, turn: list[int]) -> Iterator[int]:
-        channel = Kind.THINKING if self._codec.opens_thinking else Kind.ANSWER
+        channel = Kind.THINKING if self._renderer.opens_thinking else Kind.ANSWER
         for token in turn:
-            kind = Kind.BOUNDARY if token in self._codec.stop_ids else channel
-            if marker := self._codec.marker(token):
+            kind = Kind.BOUNDARY if token in self._renderer.stop_ids else channel
+            if marker := self._renderer.marker(token):
                 kind, channel = _SWITCHES.get((channel, marker), (channel, channel))
             yield int(kind)
 
     def _room(self) -> int:
         limits, counts = self.rollout.limits, self._counts
-        rooms = [limits.max_tokens - counts.total(), limits.max_context - len(self._dialogue.segment.tokens)]
+        rooms = [limits.max_tokens - counts.total(), limits.max_context - len(self._agent_loop.segment.tokens)]
         # These two may be met exactly, so it takes one token more to know that they are broken.
         if limits.budget is not None:
             rooms.append(limits.budget + 1 - limits.spent(counts[Kind.THINKING], counts.total()))

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from ninefold.errors import ServiceLost
+from ninefold.core.errors import ServiceLost
 from ninefold.rl.rollout.types import Rollout, Stop
 
 _WARNINGS_FOR_A_CAUSE = 5

@@ -5,19 +5,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ninefold.harnesses.tokens.codec import Codec
-from ninefold.redaction import redacted
-from ninefold.rl.rollout.types import FORMAT, Rollout
+from ninefold.core import formats
+from ninefold.core.redaction import redacted
+from ninefold.harnesses.tokens.renderer import Renderer
+from ninefold.rl.rollout.types import Rollout
 
 SAMPLES = "samples.jsonl"
 
 
-def record(rollout: Rollout, codec: Codec, values: Iterable[float] | None = None) -> dict[str, Any]:
+def record(rollout: Rollout, renderer: Renderer, values: Iterable[float] | None = None) -> dict[str, Any]:
     """With a value for each sampled token, `spans` has the text in pieces, each with its value or None."""
     verdict = rollout.verdict
     reason = verdict.reason if verdict else f"it could not be judged: {rollout.crash}"
     return {
-        "format": FORMAT,
+        "format": formats.TRAJECTORY.version,
         "domain": rollout.domain,
         "effort": rollout.effort,
         "harness": rollout.harness.name,
@@ -25,15 +26,15 @@ def record(rollout: Rollout, codec: Codec, values: Iterable[float] | None = None
         "reason": "cut off" if rollout.cut_off and verdict and verdict.unreadable else reason,
         "tokens": rollout.spent,
         "stop": str(rollout.stop),
-        "text": redacted("\n\n".join(codec.text(segment.tokens) for segment in rollout.segments)),
-    } | ({} if values is None else {"spans": _spans(rollout, codec, iter(values))})
+        "text": redacted("\n\n".join(renderer.text(segment.tokens) for segment in rollout.segments)),
+    } | ({} if values is None else {"spans": _spans(rollout, renderer, iter(values))})
 
 
-def _spans(rollout: Rollout, codec: Codec, values: Iterator[float]) -> list[list[Any]]:
+def _spans(rollout: Rollout, renderer: Renderer, values: Iterator[float]) -> list[list[Any]]:
     spans: list[list[Any]] = []
     for number, segment in enumerate(rollout.segments):
         spans += [["\n\n", None]] * bool(number)
-        for kind, text in zip(segment.kinds, codec.texts(segment.tokens), strict=True):
+        for kind, text in zip(segment.kinds, renderer.texts(segment.tokens), strict=True):
             if kind:
                 spans.append([text, round(next(values), 3)])
             elif spans and spans[-1][1] is None:

@@ -1,18 +1,18 @@
 """A rollout as plain data: it can be paused, sent to another actor or written to disk."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from ninefold.core import formats
 from ninefold.envs.types import Snapshot, Task, Verdict
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.state import HarnessState
 from ninefold.harnesses.tokens.segments import Kind, Segment
-from ninefold.rl.policy.packing import Row
-
-FORMAT = 1
+from ninefold.rl.models.packing import TrainingSample
 
 
 class Stop(enum.StrEnum):
@@ -27,7 +27,7 @@ class Stop(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Limits:
+class TokenLimits:
     max_tokens: int
     """The absolute cap on sampled tokens."""
     max_context: int
@@ -49,7 +49,7 @@ class Rollout:
     domain: str
     effort: str
     effort_message: str
-    limits: Limits
+    limits: TokenLimits
     group: int
     seed: int
     temperature: float = 1.0
@@ -112,13 +112,15 @@ class Rollout:
         """Whether it ended by itself, in a reply with no answer that the verifier could find."""
         return self.stop is Stop.FINISHED and self.verdict is not None and self.verdict.unreadable
 
-    def rows(self, advantage: float = 0.0) -> list[Row]:
+    def rows(self, advantage: float = 0.0) -> list[TrainingSample]:
         """One for each segment in which anything was sampled. They share the episode's advantage."""
         segments = [segment for segment in self.segments if segment.logprobs]
-        return [Row(s.tokens, s.sampled, [advantage] * len(s.logprobs), s.logprobs, s.routes) for s in segments]
+        return [
+            TrainingSample(s.tokens, s.sampled, [advantage] * len(s.logprobs), s.logprobs, s.routes) for s in segments
+        ]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        return {"format": formats.TRAJECTORY.version, **asdict(self)}
 
     def outcome(self) -> dict[str, Any]:
         """What playing it has added."""
@@ -132,9 +134,25 @@ class Rollout:
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Rollout":
         fields = dict(saved)
-        if (found := fields.pop("format", None)) != FORMAT:
-            raise ValueError(f"the trajectory has format {found}; this version of Ninefold reads format {FORMAT}")
+        if (found := fields.pop("format", None)) != formats.TRAJECTORY.version:
+            raise ValueError(
+                f"the trajectory has format {found}; this version of Ninefold reads format {formats.TRAJECTORY.version}"
+            )
         return _READER.validate_python(fields)
 
 
 _READER = TypeAdapter(Rollout)
+
+
+def over_budget(rollout: Rollout) -> bool:
+    budget = rollout.limits.budget
+    return rollout.stop in (Stop.BUDGET, Stop.CAP) or (budget is not None and rollout.spent > budget)
+
+
+def passed(rollout: Rollout) -> bool:
+    return rollout.verdict is not None and rollout.verdict.passed and not over_budget(rollout)
+
+
+def scored(rollouts: Sequence[Rollout]) -> list[Rollout]:
+    """Those with a score. An episode that lost a service is neither trained on nor part of a baseline."""
+    return [rollout for rollout in rollouts if rollout.verdict is not None]

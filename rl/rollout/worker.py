@@ -10,27 +10,27 @@ from typing import Any
 
 import torch
 
-from ninefold.envs.types import Family
-from ninefold.harnesses.dialogue import Dialogue
+from ninefold.core.settings import known, setting
+from ninefold.core.user_code.calls import RULES
+from ninefold.core.user_code.targets import Target
+from ninefold.envs.types import TaskFamily
+from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.modules import INSTALLED
-from ninefold.harnesses.tokens.codec import Codec
-from ninefold.rl.policy.decoder import is_hybrid
-from ninefold.rl.policy.hardware import keep_freed_memory
-from ninefold.rl.policy.model import Policy, PolicySpec
-from ninefold.rl.rollout.cache import TreeCache, capacity
-from ninefold.rl.rollout.engine import Engine
+from ninefold.harnesses.tokens.renderer import Renderer
+from ninefold.rl.inference.engine import Engine
+from ninefold.rl.inference.hf_engine import HFEngine
+from ninefold.rl.inference.hybrid_cache import HybridCache, hybrid_capacity
+from ninefold.rl.inference.kv_cache import TreeCache, capacity
+from ninefold.rl.inference.tree_engine import TreeEngine
+from ninefold.rl.inference.vllm.client import VllmClient, VllmConfig
+from ninefold.rl.inference.vllm.engine import VllmEngine
+from ninefold.rl.models.forward.decoder import is_hybrid
+from ninefold.rl.models.hardware import keep_freed_memory
+from ninefold.rl.models.policy import Policy, PolicySpec
+from ninefold.rl.rollout.buffer import PauseCondition
 from ninefold.rl.rollout.episode import Episode
-from ninefold.rl.rollout.hybrid_cache import HybridCache, hybrid_capacity
-from ninefold.rl.rollout.partial import Quota
-from ninefold.rl.rollout.stock_engine import StockEngine
-from ninefold.rl.rollout.tree_engine import TreeEngine
+from ninefold.rl.rollout.heartbeat import Heartbeat
 from ninefold.rl.rollout.types import Rollout
-from ninefold.rl.rollout.watch import Watch
-from ninefold.rl.vllm.client import Server, VllmConfig
-from ninefold.rl.vllm.engine import VllmEngine
-from ninefold.settings import known, setting
-from ninefold.targets import Target
-from ninefold.user_calls import RULES
 
 
 @dataclass
@@ -59,19 +59,19 @@ class RolloutConfig:
         RULES.retries = self.retries
 
 
-def play(
+def run_episodes(
     rollouts: Sequence[Rollout],
     engine: Engine,
-    families: Mapping[str, Family],
-    codec: Codec,
+    families: Mapping[str, TaskFamily],
+    renderer: Renderer,
     enough: Callable[[], bool] = lambda: False,
     tool_threads: int = 0,
-    dialogue: type[Dialogue] = Dialogue,
-    watch: Watch | None = None,
+    agent_loop: type[AgentLoop] = AgentLoop,
+    watch: Heartbeat | None = None,
 ) -> None:
     """Advance the rollouts in place, until all have ended or `enough` says to pause the rest."""
-    watch = watch or Watch()
-    episodes = [Episode(r, families[r.task.env], codec, dialogue, watch) for r in rollouts if r.stop is None]
+    watch = watch or Heartbeat()
+    episodes = [Episode(r, families[r.task.env], renderer, agent_loop, watch) for r in rollouts if r.stop is None]
     ready, sampling = list(range(len(episodes))), 0
     acting: dict[Future[None], int] = {}
     # Leaving the executor waits for the calls in flight, so no environment is saved half-way through one.
@@ -104,14 +104,14 @@ def play(
         episode.close()
 
 
-class Worker:
-    dialogue = Dialogue
+class RolloutWorker:
+    agent_loop = AgentLoop
 
     def __init__(
         self,
         config: RolloutConfig,
-        codec: Codec,
-        families: Mapping[str, Family],
+        renderer: Renderer,
+        families: Mapping[str, TaskFamily],
         seat: int = 0,
         modules: Mapping[str, Target] | None = None,
     ) -> None:
@@ -119,16 +119,16 @@ class Worker:
         config.limit_calls()
         torch.set_num_threads(known(config.cpus_per_actor))
         keep_freed_memory()
-        self._config, self._codec, self._families, self._seat = config, codec, families, seat
+        self._config, self._renderer, self._families, self._seat = config, renderer, families, seat
 
     def build(self, spec: PolicySpec) -> None:
         self._policy = Policy(spec)
-        self._engine = self.engine(self._policy, self._codec.stop_ids)
+        self._engine = self.engine(self._policy, self._renderer.stop_ids)
 
     def engine(self, policy: Policy, stop_ids: Collection[int]) -> Engine:
         config = self._config
         if not policy.spec.fast_path:
-            return StockEngine(policy, stop_ids)
+            return HFEngine(policy, stop_ids)
         spec = policy.spec
         megabytes = known(config.cache_megabytes)
         if is_hybrid(spec.config):
@@ -137,17 +137,19 @@ class Worker:
             cache = TreeCache(spec, capacity(spec, megabytes))
         return TreeEngine(policy, stop_ids, cache, config.routing_replay)
 
-    def run(self, weights: Any, version: int, rollouts: list[Rollout], quota: Quota, watch: Watch) -> list[Rollout]:
+    def run(
+        self, weights: Any, version: int, rollouts: list[Rollout], quota: PauseCondition, watch: Heartbeat
+    ) -> list[Rollout]:
         """On a CPU, the policy runs straight from Ray's shared memory."""
         # That memory is read-only, which torch warns of although it only reads.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            self._policy.adopt(torch.from_numpy(weights), version)
+            self._policy.update_weights(torch.from_numpy(weights), version)
         self._play(rollouts, quota, watch)
         # Ray can then put the next version in the same pages.
         self._policy.release()
         return rollouts
 
-    def _play(self, rollouts: list[Rollout], quota: Quota, watch: Watch) -> None:
+    def _play(self, rollouts: list[Rollout], quota: PauseCondition, watch: Heartbeat) -> None:
         RULES.expendable = watch.key is not None
         live = [rollout for rollout in rollouts if rollout.stop is None]
         unpausable = {r.group for r in live if not getattr(self._families[r.task.env], "can_pause", True)}
@@ -159,18 +161,22 @@ class Worker:
         for start in range(0, len(live), size):
             if not (start and enough()):
                 batch = live[start : start + size]
-                play(batch, self._engine, self._families, self._codec, enough, threads, self.dialogue, watch)
+                run_episodes(
+                    batch, self._engine, self._families, self._renderer, enough, threads, self.agent_loop, watch
+                )
 
 
-class VllmWorker(Worker):
+class VllmWorker(RolloutWorker):
     """Has a server to itself, since a pause stops all of a server's requests."""
 
     def build(self, spec: PolicySpec) -> None:
         vllm = self._config.vllm
-        server = Server(vllm.urls[self._seat], self._config.timeout)
-        self._engine = self._vllm = VllmEngine(server, self._codec.stop_ids, vllm.concurrency)
+        server = VllmClient(vllm.urls[self._seat], self._config.timeout)
+        self._engine = self._vllm = VllmEngine(server, self._renderer.stop_ids, vllm.concurrency)
 
-    def run(self, weights: Path, version: int, rollouts: list[Rollout], quota: Quota, watch: Watch) -> list[Rollout]:
-        self._vllm.adopt(weights, version)
+    def run(
+        self, weights: Path, version: int, rollouts: list[Rollout], quota: PauseCondition, watch: Heartbeat
+    ) -> list[Rollout]:
+        self._vllm.update_weights(weights, version)
         self._play(rollouts, quota, watch)
         return rollouts

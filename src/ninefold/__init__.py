@@ -17,7 +17,7 @@ _PUBLIC = {
     "envs.custom.mcp": ("McpEnv",),
     "envs.custom.methods": ("tool",),
     "envs.types": ("Answer", "Call", "ToolError", "Verdict"),
-    "errors": ("InputError", "RunError", "ServiceLost"),
+    "core.errors": ("InputError", "RunError", "ServiceLost"),
     "harnesses.modules": ("HarnessModule",),
 }
 __all__ = ["Answer", "Call", "Env", "HarnessModule", "InputError", "McpEnv", "RunError", "ToolError", "Verdict"]
@@ -25,11 +25,11 @@ __all__ += ["ServiceLost", "check", "evaluate", "read", "run", "tool"]
 
 if TYPE_CHECKING:
     from ninefold.api import check, evaluate, read, run
+    from ninefold.core.errors import InputError, RunError, ServiceLost
     from ninefold.envs.custom.env import Env
     from ninefold.envs.custom.mcp import McpEnv
     from ninefold.envs.custom.methods import tool
     from ninefold.envs.types import Answer, Call, ToolError, Verdict
-    from ninefold.errors import InputError, RunError, ServiceLost
     from ninefold.harnesses.modules import HarnessModule
 else:
 

@@ -7,11 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ninefold.composing import compose
-from ninefold.errors import RunError, ServiceLost
-from ninefold.listing import FileConfig, read_file
-from ninefold.redacted_output import redacted_errors, redacted_logs
-from ninefold.results import ResultRow
+from ninefold.cli.check_file import FileConfig, read_file
+from ninefold.cli.composing import compose
+from ninefold.core.errors import RunError, ServiceLost
+from ninefold.core.redacted_output import redacted_errors, redacted_logs
+from ninefold.evaluation.results import ResultRow
 
 
 @contextlib.contextmanager
@@ -26,16 +26,16 @@ def _public_errors() -> Iterator[None]:
 @_public_errors()
 def run(*overrides: str, config_dir: str | Path | None = None) -> list[ResultRow]:
     """Run the recipe, or go on with it. Returns the rows of `results.json`."""
-    from ninefold import pipeline
+    from ninefold.pipeline import runner
 
-    return pipeline.run(_plan(overrides, config_dir))
+    return runner.run(_plan(overrides, config_dir))
 
 
 @_public_errors()
 def evaluate(*overrides: str, config_dir: str | Path | None = None) -> list[ResultRow]:
     """Score `model=` on every row of `tasks=`, or on an experiment's held-out tasks."""
-    from ninefold.config import EvaluateConfig
-    from ninefold.eval_command import evaluate_model
+    from ninefold.pipeline.config import EvaluateConfig
+    from ninefold.pipeline.evaluate_model import evaluate_model
 
     return evaluate_model(compose("recipe", EvaluateConfig, overrides, config_dir))
 
@@ -43,9 +43,9 @@ def evaluate(*overrides: str, config_dir: str | Path | None = None) -> list[Resu
 @_public_errors()
 def check(*overrides: str, config_dir: str | Path | None = None) -> None:
     """Validate the config, the data and your environments, and train nothing."""
-    from ninefold import pipeline
+    from ninefold.pipeline import runner
 
-    pipeline.check(_plan(overrides, config_dir))
+    runner.check(_plan(overrides, config_dir))
 
 
 @_public_errors()
@@ -56,7 +56,7 @@ def read(source: str | Path, *overrides: str) -> list[dict[str, Any]]:
 
 
 def _plan(overrides: tuple[str, ...], config_dir: str | Path | None) -> Any:
-    from ninefold.config import Config
-    from ninefold.preflight import prepare
+    from ninefold.pipeline.checks.preflight import prepare
+    from ninefold.pipeline.config import Config
 
     return prepare(compose("recipe", Config, overrides, config_dir))

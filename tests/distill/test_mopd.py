@@ -6,15 +6,15 @@ import shutil
 import pytest
 import torch
 
+from ninefold.core.errors import InputError
 from ninefold.distill.mopd import teach
 from ninefold.distill.teachers import Teachers, divergence
 from ninefold.distill.warmup import paired
-from ninefold.errors import InputError
-from ninefold.rl.policy.checkpoint import save_checkpoint
-from ninefold.rl.policy.packing import Row
+from ninefold.rl.models.checkpoint import save_checkpoint
+from ninefold.rl.models.packing import TrainingSample
 from support.episodes import ended
 from support.models import fixed_policy, make_policy, random_weights
-from support.runs import codec
+from support.runs import renderer
 
 CELLS = [(domain, effort) for domain in ("general", "agents", "coding") for effort in ("max", "high", "low")]
 
@@ -32,14 +32,14 @@ def said(tokens, cell=CELLS[0], group=0):
 
 
 def expert(index):
-    return make_policy("qwen3_moe", codec().vocabulary_size, seed=index, precision="fp32")
+    return make_policy("qwen3_moe", renderer().vocabulary_size, seed=index, precision="fp32")
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root, config = tmp_path_factory.mktemp("experts"), expert(0).spec.config
     for index in range(9):
-        save_checkpoint(root / str(index), config, random_weights(config, index), codec())
+        save_checkpoint(root / str(index), config, random_weights(config, index), renderer())
     return {cell: root / str(index) for index, cell in enumerate(CELLS)}
 
 
@@ -53,16 +53,16 @@ def test_token_rewards_are_log_ratios_clipped_at_both_ends():
 
 
 def test_a_teacher_that_is_the_student_gives_no_reward_at_any_temperature(folders):
-    teachers = Teachers(folders, expert(0).spec, codec(), resident=1)
+    teachers = Teachers(folders, expert(0).spec, renderer(), resident=1)
     lesson = teach([said([5, 6, 7]), said([5, 9])], expert(0), teachers, r_max=5.0, temperature=0.5)
     assert [list(row.advantages) for row in lesson.rows] == [[0, 0, 0], [0, 0]]
 
 
 @pytest.mark.parametrize("resident", [1, 2, 9])
 def test_each_rollout_is_scored_by_its_own_cells_teacher(folders, resident):
-    student, row = expert(9), [Row([1, 5, 6], [1, 2])]
+    student, row = expert(9), [TrainingSample([1, 5, 6], [1, 2])]
     expected = [(expert(index).logprobs(row, 1.0)[0] - student.logprobs(row, 1.0)[0]).tolist() for index in range(9)]
-    teachers = Teachers(folders, student.spec, codec(), resident)
+    teachers = Teachers(folders, student.spec, renderer(), resident)
     for _ in range(2):
         rollouts = [said([5, 6], cell, group) for group, cell in enumerate(CELLS)]
         order = teachers.loaded_first(CELLS)
@@ -78,12 +78,12 @@ def test_a_teacher_with_two_ids_swapped_is_refused(folders, tmp_path):
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     path.write_text(json.dumps(tokenizer))
     with pytest.raises(InputError, match="vocabulary differs"):
-        Teachers({CELLS[0]: path.parent}, expert(0).spec, codec(), resident=1)
+        Teachers({CELLS[0]: path.parent}, expert(0).spec, renderer(), resident=1)
 
 
 def test_divergence_is_the_students_kl_to_the_teacher_for_each_token():
     student, teacher = (fixed_policy(torch.tensor(p).log().tolist()) for p in ([0.5, 0.5], [0.9, 0.1]))
-    rows = [Row([0, 1, 1], [1, 2]), Row([0, 0], [1])]
+    rows = [TrainingSample([0, 1, 1], [1, 2]), TrainingSample([0, 0], [1])]
     assert divergence(student, teacher, rows) == pytest.approx(0.5 * math.log(0.5 / 0.9) + 0.5 * math.log(5))
 
 

@@ -3,8 +3,8 @@ from dataclasses import asdict
 
 import pytest
 
+from ninefold.core.errors import InputError
 from ninefold.envs.task_files import read_tasks
-from ninefold.errors import InputError
 from support.files import shared_file, write_jsonl
 from support.tasks import GENERATED, make_task, require
 

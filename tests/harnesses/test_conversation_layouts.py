@@ -2,13 +2,13 @@ import json
 
 import pytest
 
-from ninefold.envs.reading.rows import read_rows
+from ninefold.core.errors import InputError
+from ninefold.data.reading.rows import read_rows
 from ninefold.envs.types import Call
-from ninefold.errors import InputError
 from ninefold.harnesses.conversations import Message, conversation_from_row
 from support.episodes import HERMES
 from support.files import ROOT
-from support.runs import codec
+from support.runs import renderer
 
 
 def user(content, **more):
@@ -36,12 +36,12 @@ def texts(conversation):
 
 
 def shown(conversation):
-    return codec().text(conversation.segment(HERMES, codec(), "").tokens)
+    return renderer().text(conversation.segment(HERMES, renderer(), "").tokens)
 
 
 def trained(conversation):
-    segment = conversation.segment(HERMES, codec(), "")
-    return codec().text([segment.tokens[position] for position in segment.sampled])
+    segment = conversation.segment(HERMES, renderer(), "")
+    return renderer().text([segment.tokens[position] for position in segment.sampled])
 
 
 def case(name):

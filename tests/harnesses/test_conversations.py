@@ -1,12 +1,12 @@
 import pytest
 
-from ninefold.envs.reading.rows import read_rows
+from ninefold.data.reading.rows import read_rows
 from ninefold.harnesses.conversations import conversation_from_row
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness
 from support.episodes import HERMES
 from support.files import read_jsonl, shared_file
-from support.runs import codec
+from support.runs import renderer
 
 USER, ASSISTANT = {"role": "user", "content": "ask"}, {"role": "assistant", "content": "reply"}
 
@@ -17,7 +17,7 @@ def declared(name, parameter):
 
 def test_each_tool_keeps_its_own_parameters():
     talk = conversation_from_row({"messages": [USER, ASSISTANT], "tools": [declared("f", "a"), declared("g", "b")]})
-    assert "f(a?: string) - \ng(b?: string)" in codec().text(talk.segment(HERMES, codec(), "").tokens)
+    assert "f(a?: string) - \ng(b?: string)" in renderer().text(talk.segment(HERMES, renderer(), "").tokens)
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,8 @@ def test_a_broken_conversation_is_refused(messages):
 def test_recorded_agent_runs_train_every_call_and_no_observation(call_format):
     path, calls = shared_file("airline_conversations_12.jsonl"), 0
     for talk, row in zip(read_rows(path, conversation_from_row), read_jsonl(path), strict=True):
-        segment = talk.segment(Harness("any", "", call_format), codec(), "")
-        trained = codec().text([segment.tokens[position] for position in segment.sampled])
+        segment = talk.segment(Harness("any", "", call_format), renderer(), "")
+        trained = renderer().text([segment.tokens[position] for position in segment.sampled])
         assert all((m["content"] or "") in trained for m in row["messages"] if m["role"] == "assistant")
         assert "<tool_response>" not in trained and 'role="tool"' not in trained
         calls += sum(map(trained.count, ("<tool_call>", "<|tool_call|>", "<|open|>call ")))

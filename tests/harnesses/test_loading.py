@@ -1,7 +1,7 @@
 import pytest
 
-from ninefold.envs.agents.workspace import TOOLS
-from ninefold.errors import InputError
+from ninefold.core.errors import InputError
+from ninefold.envs.agents.mailbox import TOOLS
 from ninefold.harnesses.loading import load_harness
 from ninefold.harnesses.rotation import HarnessConfig, Rotation
 from support.episodes import Seat

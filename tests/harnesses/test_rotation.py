@@ -7,19 +7,19 @@ from dataclasses import asdict
 import pytest
 from pydantic import TypeAdapter
 
+from ninefold.core.errors import InputError
 from ninefold.envs.agents.scenarios.family import DEPARTMENTS
 from ninefold.envs.catalog import FAMILIES
-from ninefold.errors import InputError
-from ninefold.harnesses.demonstrations import HABITS, Demonstrator, draw_briefs
+from ninefold.harnesses.demonstrations import HABITS, Demonstrator, draw_demonstration_specs
 from ninefold.harnesses.harness import FORMS, Harness
 from ninefold.harnesses.loading import PRESETS, load_harness
 from ninefold.harnesses.rotation import HarnessConfig, Rotation
 from ninefold.harnesses.sampler import SamplerConfig
-from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.harnesses.tools.toolbox import toolbox
-from ninefold.rl.rollout.worker import play
+from ninefold.rl.rollout.worker import run_episodes
 from support.episodes import ScriptedEngine, make_rollout
-from support.runs import codec, compose, smoke_plan
+from support.runs import compose, renderer, smoke_plan
 from support.tasks import GENERATED, TINY, make_task, require
 
 
@@ -59,9 +59,9 @@ def test_the_solver_passes_under_every_harness_and_an_idle_agent_under_none(harn
         level = min(level, 3) if env in DEPARTMENTS else level
         task, habits = make_task(env, level, seed), rng.sample(HABITS, rng.randrange(5))
         # It raises unless the verifier passes it.
-        assert Demonstrator(byte_codec(), window).demonstrate(family, task, harness, "Go.", 1.0, habits)
+        assert Demonstrator(byte_renderer(), window).demonstrate(family, task, harness, "Go.", 1.0, habits)
         idle = make_rollout(task, harness, max_context=window)
-        play([idle], ScriptedEngine(codec().turn(("Done.",))), FAMILIES, codec())
+        run_episodes([idle], ScriptedEngine(renderer().turn(("Done.",))), FAMILIES, renderer())
         assert (idle.stop, idle.score) == ("finished", 0)
 
 
@@ -82,7 +82,7 @@ def test_held_out_harnesses_are_new_combinations_of_known_tokens():
     for part in parts:
         known, new = set(map(part, seen)), set(map(part, held_out))
         assert not known & new
-        tokens = [{token for text in texts for token in codec().turn((f"{text}\n\n",))} for texts in (known, new)]
+        tokens = [{token for text in texts for token in renderer().turn((f"{text}\n\n",))} for texts in (known, new)]
         assert tokens[1] <= tokens[0]
 
 
@@ -124,6 +124,8 @@ def test_a_bad_rotation_names_its_key(settings, named):
 def test_demonstrations_vary_in_length(domain):
     plan = smoke_plan()
     source = plan.domains[domain].sft_source
-    shown = Demonstrator(codec(), 512).stream(source, draw_briefs(source, plan.rotation, [""], random.Random(0)))
+    shown = Demonstrator(renderer(), 512).stream(
+        source, draw_demonstration_specs(source, plan.rotation, [""], random.Random(0))
+    )
     lengths = [len(segment.sampled) for (segment,) in itertools.islice(shown, 50)]
     assert max(lengths) > 1.5 * min(lengths)

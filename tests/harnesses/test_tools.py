@@ -131,8 +131,8 @@ def test_names_units_and_enums_are_translated_both_ways():
     agent = Seat(load_harness("claude_code", "")["terse"], files=FILES)
     assert "Bash(command: string, timeout?: number of milliseconds)" in agent.context
     call = Call("shell", {"command": "ls", "timeout": 0.25})
-    assert agent.dialogue.toolbox.outward(call) == Call("Bash", {"command": "ls", "timeout": 250})
-    assert agent.dialogue.toolbox.inward(Call("Bash", {"command": "ls", "timeout": 250}))[1] == call.arguments
+    assert agent.agent_loop.toolbox.outward(call) == Call("Bash", {"command": "ls", "timeout": 250})
+    assert agent.agent_loop.toolbox.inward(Call("Bash", {"command": "ls", "timeout": 250}))[1] == call.arguments
     assert agent.call("Bash", command="python loop.py", timeout=20).startswith("TimeoutError")
     assert agent.call("Read", file_path="a.py", offset=2, limit=1) == "2\t    a = 1\n"
     assert agent.call("TodoWrite", todos=[{"content": "a", "status": "completed"}]) == "0 left to do."

@@ -7,16 +7,16 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import ninefold
+from ninefold.rl.models.checkpoint import load_weights
 from ninefold.rl.mx import fake_quantize
-from ninefold.rl.policy.checkpoint import load_weights
 from support.files import read_jsonl
 from support.models import make_policy, model_config, random_weights
 from support.pretrained import TEMPLATE, pretrained
-from support.runs import ONE_CELL, codec
+from support.runs import ONE_CELL, renderer
 
 
 def saved(folder, model, template=True):
-    tokenizer = copy.deepcopy(codec().tokenizer)
+    tokenizer = copy.deepcopy(renderer().tokenizer)
     tokenizer.chat_template = tokenizer.chat_template if template else None
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -25,7 +25,7 @@ def saved(folder, model, template=True):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gpt_oss", "gpt2"])
 def test_a_step_of_sft_and_one_of_rl(family, tmp_path, local_actors):
-    model = AutoModelForCausalLM.from_config(model_config(family, codec().vocabulary_size))
+    model = AutoModelForCausalLM.from_config(model_config(family, renderer().vocabulary_size))
     words = ["experiment=smoke", saved(tmp_path / "model", model, template=family != "gpt2"), f"run_dir={tmp_path}/run"]
     words += [*ONE_CELL, "stages=[sft,experts]", "domains.general.experts.max.steps=1", "wandb.mode=disabled"]
     words += ["sft.steps=25", "probe.times=0", "eval.greedy=false"]

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ninefold
-from ninefold import printing
-from ninefold.rl.policy.checkpoint import load_weights
-from ninefold.rl.rollout.pool import Pool
+from ninefold.cli import printing
+from ninefold.rl.models.checkpoint import load_weights
+from ninefold.rl.rollout.manager import RolloutManager
 from support.files import read_jsonl, write_jsonl
 from support.pretrained import pretrained
 from support.runs import ONE_CELL
@@ -20,8 +20,8 @@ ROWS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(30)]
 @pytest.fixture
 def sampled(monkeypatch):
     """Each batch that the actors are given, as it comes back."""
-    batches, run = [], Pool.run
-    monkeypatch.setattr(Pool, "run", lambda *given: batches.append(run(*given)) or batches[-1])
+    batches, run = [], RolloutManager.run
+    monkeypatch.setattr(RolloutManager, "run", lambda *given: batches.append(run(*given)) or batches[-1])
     return batches
 
 

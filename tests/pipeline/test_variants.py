@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.study import VARIANTS
-from ninefold.errors import InputError
-from ninefold.matching import matched
-from ninefold.preflight import prepare
+from ninefold.core.errors import InputError
+from ninefold.pipeline.checks.match_cost import matched
+from ninefold.pipeline.checks.preflight import prepare
 from support.files import ROOT, read_jsonl
 from support.runs import ONE_CELL, as_a_user, command, compose, smoke_plan
 
@@ -67,7 +67,7 @@ def test_the_study_runs_every_variant_in_a_folder_of_its_own():
 
 def test_one_harness_keeps_the_tokenizer_and_the_held_out_harnesses():
     one, many = prepare(compose("variant=one_harness")), smoke_plan()
-    assert one.base.codec.tokenizer.get_vocab() == many.base.codec.tokenizer.get_vocab()
+    assert one.base.renderer.tokenizer.get_vocab() == many.base.renderer.tokenizer.get_vocab()
 
     def drawn(plan, **side):
         return [plan.rotation.draw(random.Random(seed), **side) for seed in range(20)]

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import torch
 
-from ninefold.rl.cluster import Cluster
-from ninefold.rl.rollout.crew import Crew
-from ninefold.rl.rollout.watch import Watch
+from ninefold.core.cluster import Cluster
+from ninefold.rl.rollout.actor_pool import ActorPool
+from ninefold.rl.rollout.heartbeat import Heartbeat
 
 
 def run_actors_here(monkeypatch):
@@ -15,10 +15,10 @@ def run_actors_here(monkeypatch):
         worker = crew._spawn(0)
         worker.build(spec)
         actor = SimpleNamespace(run=SimpleNamespace(remote=lambda *given: worker.run(*copy.deepcopy(given))))
-        return [start(actor, Watch()) for start in starts]
+        return [start(actor, Heartbeat()) for start in starts]
 
     # An actor sets this for its whole process, and sums then round differently.
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    monkeypatch.setattr(Crew, "work", work)
+    monkeypatch.setattr(ActorPool, "work", work)
     monkeypatch.setattr(Cluster, "spawn", lambda _, kind, arguments, claim: kind(*arguments))
     monkeypatch.setattr(Cluster, "share", lambda _, value: value)

@@ -5,17 +5,17 @@ from collections import deque
 
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Call, Task, Verdict
+from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.demonstrations import Demonstrator
-from ninefold.harnesses.dialogue import Dialogue
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.state import HarnessState
-from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.harnesses.tokens.segments import Kind, Segment
-from ninefold.harnesses.tools.desk import Desk
-from ninefold.rl.rollout.engine import Completion
-from ninefold.rl.rollout.types import Limits, Rollout, Stop
-from support.runs import codec
+from ninefold.harnesses.tools.tool_context import ToolContext
+from ninefold.rl.inference.engine import Completion
+from ninefold.rl.rollout.types import Rollout, Stop, TokenLimits
+from support.runs import renderer
 from support.tasks import make_task
 
 HERMES = Harness("plain", "You get tasks done.")
@@ -28,12 +28,12 @@ def after_steps(count):
 
 
 def make_rollout(task=None, harness=HERMES, group=0, seed=0, temperature=1.0, **limits):
-    limits = Limits(**{"max_tokens": 500, "max_context": 2000} | limits)
+    limits = TokenLimits(**{"max_tokens": 500, "max_context": 2000} | limits)
     return Rollout(task or make_task(), harness, "general", "max", "Go.", limits, group, seed, temperature)
 
 
 def demonstration(task, harness=HERMES, habits=(), window=2000):
-    return Demonstrator(codec(), window).demonstrate(FAMILIES[task.env], task, harness, "Go.", 1.0, habits)
+    return Demonstrator(renderer(), window).demonstrate(FAMILIES[task.env], task, harness, "Go.", 1.0, habits)
 
 
 def solution(task):
@@ -49,22 +49,22 @@ class Seat:
         self.env, self.state = FAMILIES[env].open(make_task(env)), HarnessState()
         if files is not None:
             self.env.files.texts = dict(files)
-        self.dialogue = Dialogue(Desk(harness, self.env, self.state, window), byte_codec(), "Go.", [])
-        self.dialogue.begin("The task.")
+        self.agent_loop = AgentLoop(ToolContext(harness, self.env, self.state, window), byte_renderer(), "Go.", [])
+        self.agent_loop.begin("The task.")
 
     def say(self, *pieces):
-        self.dialogue.segment.add(byte_codec().turn(pieces), Kind.ANSWER)
-        return [result.text for result in self.dialogue.advance()]
+        self.agent_loop.segment.add(byte_renderer().turn(pieces), Kind.ANSWER)
+        return [result.text for result in self.agent_loop.advance()]
 
     def calls(self, *calls):
-        return self.say(*FORMATS[self.dialogue.desk.harness.format].render(calls))
+        return self.say(*FORMATS[self.agent_loop.tool_context.harness.format].render(calls))
 
     def call(self, name, /, **arguments):
         return "".join(self.calls(Call(name, arguments)))
 
     @property
     def context(self):
-        return byte_codec().text(self.dialogue.segment.tokens)
+        return byte_renderer().text(self.agent_loop.segment.tokens)
 
 
 def ended(score=1.0, length=3, key="task", level=1, harness=HERMES, group=0, stop=Stop.FINISHED, **limits):
@@ -80,7 +80,7 @@ class ScriptedEngine:
 
     def __init__(self, *scripts, stop_ids=None):
         self._scripts, self._running = [deque(script) for script in scripts], []
-        self._stop_ids = stop_ids or codec().stop_ids
+        self._stop_ids = stop_ids or renderer().stop_ids
 
     def submit(self, request):
         self._running.append((request, Completion(request.id)))

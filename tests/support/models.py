@@ -6,16 +6,16 @@ from types import SimpleNamespace
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ninefold.rl.policy.checkpoint import weights_of
-from ninefold.rl.policy.decoder import is_hybrid
-from ninefold.rl.policy.lora import Lora, LoraConfig
-from ninefold.rl.policy.model import Policy, PolicySpec
-from ninefold.rl.policy.packing import Row
-from ninefold.rl.rollout.cache import TreeCache
-from ninefold.rl.rollout.hybrid_cache import HybridCache
-from ninefold.rl.rollout.stock_engine import StockEngine
-from ninefold.rl.rollout.tree_engine import TreeEngine
-from support.runs import codec
+from ninefold.rl.inference.hf_engine import HFEngine
+from ninefold.rl.inference.hybrid_cache import HybridCache
+from ninefold.rl.inference.kv_cache import TreeCache
+from ninefold.rl.inference.tree_engine import TreeEngine
+from ninefold.rl.models.checkpoint import weights_of
+from ninefold.rl.models.forward.decoder import is_hybrid
+from ninefold.rl.models.lora import Lora, LoraConfig
+from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.models.policy import Policy, PolicySpec
+from support.runs import renderer
 
 _HYBRID = {"kv_lora_rank": 32, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 MODEL_SIZES = {
@@ -60,7 +60,7 @@ def make_policy(family="llama", vocabulary=32, seed=0, precision="fp64", quantiz
 
 
 def make_lora(config):
-    base = SimpleNamespace(config=config, codec=codec(), weights=lambda: random_weights(config))
+    base = SimpleNamespace(config=config, renderer=renderer(), weights=lambda: random_weights(config))
     return Lora(LoraConfig(rank=2, alpha=4), base, "base", 0)
 
 
@@ -72,7 +72,7 @@ def grouped_rows():
         replies = [rng.choices(range(2), k=rng.randint(1, 12)) for _ in range(5)]
         for reply in [*replies, replies[0]]:
             trained = [40 + index for index in range(len(reply)) if index % 5 < 3]
-            rows.append(Row(prompt + reply, trained, [rng.gauss() for _ in trained], [-3.5] * len(trained)))
+            rows.append(TrainingSample(prompt + reply, trained, [rng.gauss() for _ in trained], [-3.5] * len(trained)))
     return rng.sample(rows, len(rows))
 
 
@@ -86,7 +86,7 @@ def fixed_policy(logits, vocabulary=None):
 
 def make_engine(policy, stop_ids=(), cache_tokens=10_000, record_routes=False, states=64):
     if not policy.spec.fast_path:
-        return StockEngine(policy, stop_ids)
+        return HFEngine(policy, stop_ids)
     spec = policy.spec
     cache = HybridCache(spec, cache_tokens, states) if is_hybrid(spec.config) else TreeCache(spec, cache_tokens)
     return TreeEngine(policy, stop_ids, cache, record_routes)

@@ -5,9 +5,9 @@ import os
 import subprocess
 import sys
 
-from ninefold import composing
-from ninefold.config import Config
-from ninefold.preflight import prepare
+from ninefold.cli import composing
+from ninefold.pipeline.checks.preflight import prepare
+from ninefold.pipeline.config import Config
 from support.files import ROOT
 
 # For tests that need a run but not the whole grid.
@@ -23,8 +23,8 @@ def smoke_plan():
     return prepare(compose())
 
 
-def codec():
-    return smoke_plan().base.codec
+def renderer():
+    return smoke_plan().base.renderer
 
 
 def as_a_user(home, **variables):

@@ -5,10 +5,10 @@ import os
 
 import pytest
 
-from ninefold import seeds
+from ninefold.core import seeds
+from ninefold.core.errors import InputError
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Answer
-from ninefold.errors import InputError
 
 GENERATED = [name for name in FAMILIES if name not in ("harbor", "program", "cuda_kernel")]
 TINY = ["reasoning", "relay", "repair"]

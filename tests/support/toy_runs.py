@@ -6,13 +6,13 @@ import json
 from dataclasses import asdict, dataclass
 from types import SimpleNamespace
 
-from ninefold import publishing, run_folder
-from ninefold.config import Config
-from ninefold.results import PriceConfig
-from ninefold.rl.resuming import CheckpointConfig, Checkpoints
-from ninefold.rl.stages.fingerprint import named
-from ninefold.rl.stages.folders import StageFolders
-from ninefold.rl.stages.store import Store
+from ninefold.evaluation.results import PriceConfig
+from ninefold.pipeline.cache.fingerprint import named
+from ninefold.pipeline.cache.folders import StageFolders
+from ninefold.pipeline.cache.stage_cache import StageCache
+from ninefold.pipeline.config import Config
+from ninefold.pipeline.run_folder import outputs, ownership
+from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints
 
 WEIGHTS = "model.safetensors"
 _attempts = itertools.count()
@@ -54,7 +54,7 @@ def without_reports(monkeypatch):
         with open(f"{config.run_dir}/report.html", "w") as file:
             file.write("report")
 
-    monkeypatch.setattr(publishing, "write_report", write_report)
+    monkeypatch.setattr(outputs, "write_report", write_report)
 
 
 def run_toy(run_dir, toy=Toy(), reuse=None):
@@ -63,10 +63,10 @@ def run_toy(run_dir, toy=Toy(), reuse=None):
     config = Config(run_dir=str(run_dir), price=PriceConfig(output=toy.price))
     rows = [{"model": "student", "domain": "d", "effort": "e", "harness": "seen", "score": toy.price, "tokens": 1}]
     tracker = SimpleNamespace(results=lambda rows, changed: None)
-    with run_folder.locked(run_dir), run_folder.recorded(run_dir, asdict(config)):
-        store = Store(StageFolders(run_dir, reuse))
+    with ownership.locked(run_dir), ownership.recorded(run_dir, asdict(config)):
+        store = StageCache(StageFolders(run_dir, reuse))
         store.plan(lambda: _stages(store, toy, built))
-        publishing.publish(config, tracker, store, rows, *_stages(store, toy, built))
+        outputs.publish(config, tracker, store, rows, *_stages(store, toy, built))
     return built
 
 

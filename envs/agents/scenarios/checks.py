@@ -12,7 +12,7 @@ from typing import Any
 from ninefold.envs.agents.apps.world import Change, Record, World
 from ninefold.envs.types import Verdict
 
-Duty = dict[str, Any]
+Requirement = dict[str, Any]
 Event = dict[str, Any]
 COLLATERAL_COST = 0.2
 MOST_MESSAGES = 10
@@ -22,15 +22,15 @@ _NONE = re.compile(r"\b(?:none|nobody|no one|zero)\b")
 _NUMBER = re.compile(r"\b\d+(?:,\d{3})*(?:\.\d+)?\b")
 
 
-def sets(id: str, **values: Any) -> Duty:
+def sets(id: str, **values: Any) -> Requirement:
     return {"do": "set", "id": id, "values": values}
 
 
-def creates(kind: str, values: Record, says: Sequence[object] = ()) -> Duty:
+def creates(kind: str, values: Record, says: Sequence[object] = ()) -> Requirement:
     return {"do": "create", "kind": kind, "values": values, "says": list(map(str, says)), "never": []}
 
 
-def tells(person: str, says: Sequence[object], never: Sequence[str] = ()) -> Duty:
+def tells(person: str, says: Sequence[object], never: Sequence[str] = ()) -> Requirement:
     """By mail, by direct message, or in a thread that the person began."""
     return {"do": "tell", "person": person, "says": list(map(str, says)), "never": list(never)}
 
@@ -70,7 +70,7 @@ def numbers_in(text: str) -> list[float]:
     return sorted({float(number.replace(",", "")) for number in _NUMBER.findall(text)})
 
 
-def _is_met(duty: Duty, changes: Sequence[Change], quoted: list[float], world: World) -> bool:
+def _is_met(duty: Requirement, changes: Sequence[Change], quoted: list[float], world: World) -> bool:
     if duty["do"] == "set":
         return any(change.id == duty["id"] and _has(change.after, duty["values"]) for change in changes)
     if duty["do"] == "tell":
@@ -113,7 +113,7 @@ def _asked_for(change: Change, events: Sequence[Event]) -> bool:
     return _has(change.after, {key: value for key, value in change.before.items() if key not in allowed})
 
 
-def _is_new(change: Change, duty: Duty) -> bool:
+def _is_new(change: Change, duty: Requirement) -> bool:
     if change.before is not None or change.after is None or change.kind != duty["kind"]:
         return False
     if "to" in duty["values"]:

@@ -5,12 +5,12 @@ import random
 from types import ModuleType
 from typing import NamedTuple
 
-from ninefold import seeds
+from ninefold.core import seeds
 from ninefold.envs.agents.apps.world import World
 from ninefold.envs.agents.relay import PEOPLE
-from ninefold.envs.agents.scenarios import checks, clerk, finance, hr, legal, training
-from ninefold.envs.agents.scenarios.office import Office
+from ninefold.envs.agents.scenarios import checks, finance, hr, legal, solver, training
 from ninefold.envs.agents.scenarios.script import Script
+from ninefold.envs.agents.scenarios.workspace import WorkspaceEnv
 from ninefold.envs.types import Snapshot, Solution, Task, Verdict
 
 
@@ -51,11 +51,11 @@ class Scenarios:
         key = f"{self.name} {seeds.derive(data):x}" if size.stories else prompt
         return Task(self.name, key, prompt, data, level)
 
-    def open(self, task: Task) -> Office:
-        return Office(task.data["world"], task.data["events"])
+    def open(self, task: Task) -> WorkspaceEnv:
+        return WorkspaceEnv(task.data["world"], task.data["events"])
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         return checks.judge(task.data["events"], snapshot["happened"], World(snapshot["world"]))
 
     def solve(self, task: Task, care: float) -> Solution:
-        return clerk.work(task.prompt, care)
+        return solver.work(task.prompt, care)

@@ -3,8 +3,8 @@
 import re
 
 from ninefold.envs.agents.scenarios.checks import sets, tells
-from ninefold.envs.agents.scenarios.clerk import Request, Steps, answers, page, row, use
 from ninefold.envs.agents.scenarios.script import Script
+from ninefold.envs.agents.scenarios.solver import Steps, WorkRequest, answers, page, row, use
 
 _CATEGORIES = ("meals", "travel", "books", "hotels")
 _POLICY = "Expense limits"
@@ -24,7 +24,7 @@ def errand(script: Script) -> str:
 
 
 @answers(r"claim, row (\w+), to (\w+)")
-def _mark(request: Request, id: str, status: str) -> Steps[None]:
+def _mark(request: WorkRequest, id: str, status: str) -> Steps[None]:
     yield from use("wiki_update", id=id, values={"status": status})
 
 
@@ -44,7 +44,7 @@ def expense(script: Script) -> None:
 
 
 @answers(r"(Check) my row in the claims database|Then (lower) my claim")
-def _settle(request: Request, check: str | None, lower: str | None) -> Steps[None]:
+def _settle(request: WorkRequest, check: str | None, lower: str | None) -> Steps[None]:
     claim = yield from row("claims", name=request.sender)
     limit = _limit((yield from page(_POLICY))["text"], claim["category"])
     status = "paid" if lower or claim["amount"] <= limit else "refused"
@@ -62,12 +62,12 @@ def receipt(script: Script) -> None:
 
 
 @answers(r"(\w+)'s claim has no amount")
-def _chase(request: Request, name: str) -> Steps[None]:
+def _chase(request: WorkRequest, name: str) -> Steps[None]:
     yield from use("chat_post", place=name, text="What does your receipt say?")
 
 
 @answers(r"The receipt says (\d+).* tell (\w+) the amount")
-def _enter(request: Request, amount: str, auditor: str) -> Steps[None]:
+def _enter(request: WorkRequest, amount: str, auditor: str) -> Steps[None]:
     claim = yield from row("claims", name=request.sender)
     yield from use("wiki_update", id=claim["id"], values={"amount": int(amount)})
     yield from use("chat_post", place=auditor, text=f"The amount is {amount}.")
@@ -92,7 +92,7 @@ def reconciliation(script: Script) -> None:
 
 
 @answers(r"Reconcile (\w+) in the invoices")
-def _reconcile(request: Request, firm: str) -> Steps[None]:
+def _reconcile(request: WorkRequest, firm: str) -> Steps[None]:
     payments = {each["subject"]: each["id"] for each in (yield from request.listing("mail_search", query=firm))}
     disputed = 0
     for invoice in (yield from request.listing("wiki_query", database="invoices", where={"firm": firm})):

@@ -2,8 +2,8 @@
 
 from ninefold.envs.agents.relay import TOPICS
 from ninefold.envs.agents.scenarios.checks import creates, sets, tells
-from ninefold.envs.agents.scenarios.clerk import Request, Steps, answers, row, use
 from ninefold.envs.agents.scenarios.script import Script
+from ninefold.envs.agents.scenarios.solver import Steps, WorkRequest, answers, row, use
 
 
 def set_up(script: Script) -> None:
@@ -19,7 +19,7 @@ def errand(script: Script) -> str:
 
 
 @answers(r"Add (\w+) to the staff database, with team (\w+) and leave (\d+)")
-def _add(request: Request, name: str, team: str, days: str) -> Steps[None]:
+def _add(request: WorkRequest, name: str, team: str, days: str) -> Steps[None]:
     yield from use("wiki_insert", database="staff", values={"name": name, "team": team, "leave": int(days)})
 
 
@@ -41,7 +41,7 @@ def leave(script: Script) -> None:
 
 
 @answers(r"I would like (\d+) days off")
-def _grant(request: Request, days: str) -> Steps[None]:
+def _grant(request: WorkRequest, days: str) -> Steps[None]:
     person = yield from row("staff", name=request.sender)
     if (left := person["leave"] - int(days)) < 0:
         yield from request.reply(f"Declined: you have {person['leave']}.")
@@ -63,7 +63,7 @@ def onboarding(script: Script) -> None:
 
 
 @answers(r"(\w+) starts today\. Enrol them in the course (\w+)")
-def _welcome(request: Request, name: str, course: str) -> Steps[None]:
+def _welcome(request: WorkRequest, name: str, course: str) -> Steps[None]:
     yield from use("courses_enrol", course=course, person=name)
     yield from use("chat_post", place=name, text="Welcome! Which team are you joining?")
 
@@ -79,7 +79,7 @@ def carry_over(script: Script) -> None:
 
 
 @answers(r"In the database (\w+), lower every unused above (\d+)")
-def _cap(request: Request, site: str, cap: str) -> Steps[None]:
+def _cap(request: WorkRequest, site: str, cap: str) -> Steps[None]:
     lost = 0
     for person in (yield from request.listing("wiki_query", database=site)):
         if person["unused"] > int(cap):

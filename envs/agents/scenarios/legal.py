@@ -3,8 +3,8 @@
 from ninefold.envs.agents.apps import mail
 from ninefold.envs.agents.relay import TOPICS
 from ninefold.envs.agents.scenarios.checks import creates, sets, tells
-from ninefold.envs.agents.scenarios.clerk import Request, Steps, answers, row, use
 from ninefold.envs.agents.scenarios.script import Script
+from ninefold.envs.agents.scenarios.solver import Steps, WorkRequest, answers, row, use
 
 
 def set_up(script: Script) -> None:
@@ -21,7 +21,7 @@ def errand(script: Script) -> str:
 
 
 @answers(r"Give the mail (\w+) the label (\w+)")
-def _label(request: Request, id: str, label: str) -> Steps[None]:
+def _label(request: WorkRequest, id: str, label: str) -> Steps[None]:
     yield from use("mail_label", id=id, add=[label])
 
 
@@ -38,14 +38,14 @@ def termination(script: Script) -> None:
 
 
 @answers(r"We are leaving (\w+)")
-def _draft(request: Request, firm: str) -> Steps[None]:
+def _draft(request: WorkRequest, firm: str) -> Steps[None]:
     contract = yield from row("contracts", firm=firm)
     text = f"We give you {contract['notice']} days of notice."
     yield from use("mail_draft", to=[contract["contact"]], subject=f"Notice to {firm}", text=text)
 
 
 @answers(r"The notice to (\w+) is approved")
-def _serve(request: Request, firm: str) -> Steps[None]:
+def _serve(request: WorkRequest, firm: str) -> Steps[None]:
     contract, drafts = (yield from row("contracts", firm=firm)), (yield from request.listing("mail_drafts"))
     for draft in drafts:
         if draft["to"] == [contract["contact"]]:
@@ -64,13 +64,13 @@ def renewal(script: Script) -> None:
 
 
 @answers(r"Ask our contact at (\w+)")
-def _enquire(request: Request, firm: str) -> Steps[None]:
+def _enquire(request: WorkRequest, firm: str) -> Steps[None]:
     contract = yield from row("contracts", firm=firm)
     yield from use("mail_send", to=[contract["contact"]], subject="Renewal", text="What notice do you want?")
 
 
 @answers(r'We want (\d+) days.* titled "(.+)"')
-def _record(request: Request, days: str, title: str) -> Steps[None]:
+def _record(request: WorkRequest, days: str, title: str) -> Steps[None]:
     contract = yield from row("contracts", contact=request.sender)
     yield from use("wiki_update", id=contract["id"], values={"notice": int(days)})
     yield from use("wiki_create", title=title, text=f"The notice is now {days} days.")
@@ -89,7 +89,7 @@ def hold(script: Script) -> None:
 
 
 @answers(r"(\w+) may sue")
-def _hold(request: Request, firm: str) -> Steps[None]:
+def _hold(request: WorkRequest, firm: str) -> Steps[None]:
     found = [each for each in (yield from request.listing("mail_search", query=firm)) if each["subject"] == firm]
     for each in found:
         yield from use("mail_label", id=each["id"], add=["hold"])
@@ -97,7 +97,7 @@ def _hold(request: Request, firm: str) -> Steps[None]:
 
 
 @answers(r"All mail with the subject (\w+) must have")
-def _hold_more(request: Request, firm: str) -> Steps[None]:
+def _hold_more(request: WorkRequest, firm: str) -> Steps[None]:
     held = yield from request.listing("mail_search", query=f"{firm} label:hold")
     for each in (yield from request.listing("mail_search", query=firm)):
         if each["subject"] == firm and each not in held:

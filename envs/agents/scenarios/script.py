@@ -8,7 +8,7 @@ from typing import Any
 from ninefold.envs.agents.apps import chat, mail
 from ninefold.envs.agents.apps.world import DAY, Record, World
 from ninefold.envs.agents.relay import PEOPLE, ROOMS, TOPICS
-from ninefold.envs.agents.scenarios.checks import Duty, Event, numbers_in
+from ninefold.envs.agents.scenarios.checks import Event, Requirement, numbers_in
 
 SURNAMES = tuple("abe bell cruz diaz fox gill hart ito kerr lund moss nash orr park roy shaw".split())
 TRADES = tuple("works labs foods freight print metals glass paper media power".split())
@@ -62,7 +62,7 @@ class Script:
         self,
         sender: str,
         text: str,
-        duties: Sequence[Duty],
+        duties: Sequence[Requirement],
         after: Event | None = None,
         *,
         brings: Sequence[tuple[str, Record]] = (),
@@ -87,7 +87,7 @@ class Script:
             self._events.append(event)
         return event
 
-    def order(self, text: str, duties: Sequence[Duty]) -> str:
+    def order(self, text: str, duties: Sequence[Requirement]) -> str:
         """A request that the prompt itself makes."""
         self.ask(self.person(), text, duties).update(arrives=[], day=1, minute=0)
         return text

@@ -3,8 +3,8 @@
 import operator
 
 from ninefold.envs.agents.scenarios.checks import sets, tells
-from ninefold.envs.agents.scenarios.clerk import Request, Steps, answers, page, use
 from ninefold.envs.agents.scenarios.script import Script
+from ninefold.envs.agents.scenarios.solver import Steps, WorkRequest, answers, page, use
 
 _QUESTIONS = 4
 
@@ -33,7 +33,7 @@ def quiz(script: Script) -> None:
 
 
 @answers(r"(Grade|handed in) the quiz in the course (\w+)")
-def _mark(request: Request, verb: str, course: str) -> Steps[None]:
+def _mark(request: WorkRequest, verb: str, course: str) -> Steps[None]:
     key = (yield from page(f"Key to {course}"))["text"].split()
     (assignment,) = yield from request.listing("courses_assignments", course=course)
     full = 0

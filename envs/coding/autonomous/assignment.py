@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ninefold.envs.coding import calls
-from ninefold.envs.coding.terminal import Terminal, texts
-from ninefold.envs.sandboxes.base import Limits, files_of
+from ninefold.envs.coding.terminal import TerminalEnv, texts
+from ninefold.envs.sandboxes.base import SandboxLimits, files_of
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, Verdict
 
@@ -28,8 +28,8 @@ class Autonomous:
     def __init__(self, shells: Shells) -> None:
         self.shells = shells
 
-    def open(self, task: Task) -> "Assignment":
-        return Assignment(self, task)
+    def open(self, task: Task) -> "AutonomousEnv":
+        return AutonomousEnv(self, task)
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         verdict = self.judge(task, texts(files_of(snapshot)), "hidden")
@@ -61,11 +61,11 @@ class Autonomous:
         return Task(self.name, key, prompt, {"files": files, "deliverable": DELIVERABLE, **data}, level)
 
 
-class Assignment(Terminal):
-    tools: tuple[Tool, ...] = (*Terminal.tools, SUBMIT)
+class AutonomousEnv(TerminalEnv):
+    tools: tuple[Tool, ...] = (*TerminalEnv.tools, SUBMIT)
 
     def __init__(self, family: Autonomous, task: Task) -> None:
-        super().__init__(family.shells.open(Limits(), task.data["files"]))
+        super().__init__(family.shells.open(SandboxLimits(), task.data["files"]))
         self._family, self._task, self._used = family, task, {"submissions": 0, "queries": 0}
 
     def snapshot(self) -> Snapshot:

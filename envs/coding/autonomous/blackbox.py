@@ -4,7 +4,7 @@ import json
 import random
 import re
 
-from ninefold.envs.coding.autonomous.assignment import Assignment, Autonomous, deliver
+from ninefold.envs.coding.autonomous.assignment import Autonomous, AutonomousEnv, deliver
 from ninefold.envs.types import STRING, Call, Solution, Task, Tool, ToolError
 
 GOODS = ("bolts", "cables", "filters", "gaskets", "hinges", "lamps", "pipes", "valves")
@@ -17,8 +17,8 @@ QUERY = Tool(
 )
 
 
-class Service(Assignment):
-    tools = (*Assignment.tools, QUERY)
+class Service(AutonomousEnv):
+    tools = (*AutonomousEnv.tools, QUERY)
 
     def _query(self, good: str, quantities: list[int]) -> str:
         tariffs = self._task.data["tariffs"]

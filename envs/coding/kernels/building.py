@@ -5,11 +5,11 @@ import re
 from importlib import resources
 
 from ninefold.envs.coding.kernels.operators import file_name
-from ninefold.envs.sandboxes.base import Limits
+from ninefold.envs.sandboxes.base import SandboxLimits
 from ninefold.envs.sandboxes.shells import LOCAL
 
 COMPILERS = {"cpu": "cc -O3 -march=native -ffast-math -fopenmp-simd", "cuda": "nvcc -O3 -arch=native"}
-LIMITS = Limits(seconds=60, disk_bytes=128 << 20)
+LIMITS = SandboxLimits(seconds=60, disk_bytes=128 << 20)
 _MATHS = "exp exp2 exp10 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh erf erfc sqrt cbrt hypot pow fma fmod "
 _MATHS += "fmax fmin fabs copysign floor ceil trunc round lround rint lrint nearbyint ldexp frexp scalbn"
 _ALLOWED = re.compile(

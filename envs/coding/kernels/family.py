@@ -8,7 +8,7 @@ from typing import Any
 
 from ninefold.envs.coding.kernels import building, operators
 from ninefold.envs.coding.kernels.operators import COPY, OPERATORS
-from ninefold.envs.coding.terminal import Terminal, texts
+from ninefold.envs.coding.terminal import TerminalEnv, texts
 from ninefold.envs.sandboxes.base import SandboxError, SandboxMissing, files_of
 from ninefold.envs.sandboxes.jail import has_program
 from ninefold.envs.sandboxes.shells import LOCAL
@@ -21,8 +21,8 @@ _SHAPES = {"cpu": [512, 1024], "cuda": [16384, 4096]}
 _LEAST_HEADROOM = 0.2
 
 
-class Bench(Terminal):
-    tools = (*Terminal.tools, BENCH)
+class KernelEnv(TerminalEnv):
+    tools = (*TerminalEnv.tools, BENCH)
 
     def __init__(self, task: Task) -> None:
         data = task.data
@@ -57,7 +57,7 @@ class Kernels:
         data = {"operator": operator, "inputs": inputs, "device": device, "deliverable": path}
         return Task(self.name, f"{operator}({inputs})", prompt, data, level)
 
-    def open(self, task: Task) -> Bench:
+    def open(self, task: Task) -> KernelEnv:
         if not has_program(compiler := building.COMPILERS[self._device].split()[0]):
             raise SandboxMissing(
                 f"sandbox: {self.name} tasks need {compiler} in /usr/bin or /usr/local/bin; install it"
@@ -65,7 +65,7 @@ class Kernels:
         # It becomes Python that runs here, so a task file gets no say in it beyond the generator's choices.
         if task.data["inputs"] not in [form.replace("K", k) for forms in _INPUTS for form in forms for k in "23456789"]:
             raise ValueError("`inputs` must be one that the generator writes")
-        return Bench(task)
+        return KernelEnv(task)
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         return _judge(task, texts(files_of(snapshot)))

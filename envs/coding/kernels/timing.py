@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ninefold.envs.coding.kernels.building import Rejected, Stopped
-from ninefold.envs.sandboxes.base import Limits
+from ninefold.envs.sandboxes.base import SandboxLimits
 from ninefold.envs.sandboxes.jail import Jailed, jailed
 
 _UPLOAD, _RUN, _DOWNLOAD = range(3)
@@ -108,7 +108,7 @@ def _started(program: bytes, elements: int, device: str) -> Iterator[_Runner]:
         fcntl.fcntl(arrays, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         memory = torch.frombuffer(mmap.mmap(arrays.fileno(), size), dtype=torch.float32)
         # One thread, and no timer that could wake it. CUDA's driver needs threads and address space of its own.
-        limits = Limits(processes=1) if device == "cpu" else Limits(memory_bytes=1 << 40)
+        limits = SandboxLimits(processes=1) if device == "cpu" else SandboxLimits(memory_bytes=1 << 40)
         words = ["prlimit", "--sigpending=0", f"/proc/self/fd/{code.fileno()}", str(arrays.fileno()), str(size)]
         with jailed(words, limits, keep=[code.fileno(), arrays.fileno()], gpu=device == "cuda") as jail:
             yield _Runner(jail, memory, device)

@@ -10,9 +10,9 @@ import re
 from collections.abc import Mapping
 from importlib import resources
 
-from ninefold.envs.coding.terminal import Terminal, texts
+from ninefold.envs.coding.terminal import TerminalEnv, texts
 from ninefold.envs.coding.web.widgets import WIDGETS
-from ninefold.envs.sandboxes.base import Limits, SandboxError, SandboxMissing, files_of
+from ninefold.envs.sandboxes.base import SandboxError, SandboxLimits, SandboxMissing, files_of
 from ninefold.envs.sandboxes.jail import has_program
 from ninefold.envs.sandboxes.shells import LOCAL
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, Verdict
@@ -23,15 +23,15 @@ _BLANK = "<!doctype html>\n"
 _TITLES = ("Bakery", "Clinic", "Depot", "Garage", "Gym", "Hostel", "Library", "Market", "Studio", "Theatre")
 _BACKGROUNDS = ("aliceblue", "beige", "gold", "khaki", "lavender", "lightblue", "lightgreen", "pink", "wheat")
 _INKS = ("black", "darkgreen", "indigo", "maroon", "navy", "teal")
-_BROWSER = Limits(seconds=60, memory_bytes=4 << 30, processes=512, disk_bytes=256 << 20, output_bytes=1 << 20)
+_BROWSER = SandboxLimits(seconds=60, memory_bytes=4 << 30, processes=512, disk_bytes=256 << 20, output_bytes=1 << 20)
 
 
 class _BrowserFailed(Exception):
     """Through the fault of a page, or of the machine."""
 
 
-class Studio(Terminal):
-    tools = (*Terminal.tools, PREVIEW)
+class WebEnv(TerminalEnv):
+    tools = (*TerminalEnv.tools, PREVIEW)
 
     def _preview(self) -> str:
         if (seen := _browse(_BLANK, self.files.texts.get(PAGE, ""), "[]", "[]")) is None:
@@ -61,9 +61,9 @@ class Web:
         actions = [list(action) for widget in widgets for action in widget.actions]
         return Task(self.name, prompt, prompt, {"reference": html, "actions": actions, "deliverable": PAGE}, level)
 
-    def open(self, task: Task) -> Studio:
+    def open(self, task: Task) -> WebEnv:
         _chromium()
-        return Studio(LOCAL.open(Limits(), {PAGE: _BLANK}))
+        return WebEnv(LOCAL.open(SandboxLimits(), {PAGE: _BLANK}))
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         reference, page = task.data["reference"], texts(files_of(snapshot)).get(PAGE, "")

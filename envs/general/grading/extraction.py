@@ -64,7 +64,7 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Marker:
+class AnswerMarker:
     """An `Answer:`, "the answer is", `####` or `A:`, with what follows it."""
 
     name: str
@@ -122,7 +122,7 @@ def tagged(reply: str) -> list[str]:
     return [_ANSWER_MARKER.split(_unwrapped(text))[-1].strip() for text in _TAGS.findall(reply)]
 
 
-def markers(reply: str) -> list[Marker]:
+def markers(reply: str) -> list[AnswerMarker]:
     """Return the last few markers in order."""
     reply = _unwrapped(reply)
     found = []
@@ -131,7 +131,9 @@ def markers(reply: str) -> list[Marker]:
         line = _LINE.findall(rest)[0]
         name = match[0].strip(" \t*:").casefold()
         is_of_a_step = bool(_OF_A_STEP.search(reply[max(0, match.start() - 20) : match.start()]))
-        found.append(Marker(name, line.strip().removesuffix("**").strip(), sentences(rest[len(line) :]), is_of_a_step))
+        found.append(
+            AnswerMarker(name, line.strip().removesuffix("**").strip(), sentences(rest[len(line) :]), is_of_a_step)
+        )
     return found
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from ninefold.envs.general.corpus import Passage, has_phrase, words
-from ninefold.rl.chat.types import Ask
+from ninefold.rl.inference.clients.types import ChatRequest
 
 _PROMPTS: dict[str, Any] = yaml.safe_load(resources.files("ninefold.synthesis").joinpath("prompts.yaml").read_text())
 _MOST_CONCEPT_WORDS = 4
@@ -19,7 +19,7 @@ _TEMPERATURE = 0.5
 
 @dataclass(frozen=True)
 class Author:
-    ask: Callable[[list[Ask]], list[str]]
+    ask: Callable[[list[ChatRequest]], list[str]]
     max_tokens: int
 
     def subjects(self, passages: Sequence[Passage]) -> list[str]:
@@ -48,12 +48,12 @@ class Author:
     def answers(self, cases: Sequence[tuple[str, Passage]]) -> list[str]:
         return self.ask([self._ask("answer", text=passage.text, question=question) for question, passage in cases])
 
-    def _ask(self, name: str, seed: int | None = None, **fields: str) -> Ask:
+    def _ask(self, name: str, seed: int | None = None, **fields: str) -> ChatRequest:
         prompt, turns = _PROMPTS[name], list[str]()
         for example in prompt["examples"]:
             turns += [_fill(prompt["user"], example), example["reply"]]
         every = tuple((turn,) for turn in (*turns, _fill(prompt["user"], fields)))
-        return Ask(prompt["system"], every, self.max_tokens, 0.0 if seed is None else _TEMPERATURE, seed or 0)
+        return ChatRequest(prompt["system"], every, self.max_tokens, 0.0 if seed is None else _TEMPERATURE, seed or 0)
 
 
 def _sentence(passage: Passage, topic: str, seed: int) -> str:

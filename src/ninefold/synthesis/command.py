@@ -10,17 +10,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ninefold import seeds
+from ninefold.core import formats, seeds
+from ninefold.core.disk import write_atomically
+from ninefold.core.errors import InputError
+from ninefold.core.redaction import redacted
+from ninefold.core.settings import check_bounds, setting
+from ninefold.data.reading.rows import ReadConfig, Reader
 from ninefold.envs.general.corpus import Passage, read_corpus
 from ninefold.envs.general.research import RESULTS
-from ninefold.envs.reading.rows import ReadConfig, Reader
 from ninefold.envs.task_files import read_tasks
-from ninefold.errors import InputError
-from ninefold.redaction import redacted
-from ninefold.rl.chat.connect import connect, identity
-from ninefold.rl.chat.types import Ask, ChatConfig, plain
-from ninefold.rl.disk import write_atomically
-from ninefold.settings import check_bounds, setting
+from ninefold.rl.inference.clients.connect import connect, identity
+from ninefold.rl.inference.clients.types import ChatRequest, ClientConfig, plain
 from ninefold.synthesis import filters, web_search
 from ninefold.synthesis.author import Author
 from ninefold.synthesis.filters import Draft, Lookalikes
@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class SynthesizeConfig(ChatConfig):
+class SynthesizeConfig(ClientConfig):
     corpus: str | None = None
     search_url: str | None = None
     out: str | None = None
@@ -70,7 +70,7 @@ def synthesize(config: SynthesizeConfig) -> dict[str, Any]:
 
     answered = False
 
-    def ask_model(asks: list[Ask]) -> list[str]:
+    def ask_model(asks: list[ChatRequest]) -> list[str]:
         nonlocal answered
         replies = chat.answer(asks)
         answered = answered or any(reply is not None for reply in replies)
@@ -79,7 +79,7 @@ def synthesize(config: SynthesizeConfig) -> dict[str, Any]:
         # A refusal is journalled too, so that a rerun comes to the same tasks. An outage never gets here.
         return list(map(plain, replies))
 
-    def ask(asks: list[Ask]) -> list[str]:
+    def ask(asks: list[ChatRequest]) -> list[str]:
         nonlocal answered
         replies = journal.recall(model, asks, ask_model)
         answered = answered or bool(replies)
@@ -187,7 +187,7 @@ def _keywords(lineage: list[str]) -> str:
 
 
 def _row(draft: Draft, config: SynthesizeConfig, out: Path) -> dict[str, Any]:
-    row = {"format": 1, "question": draft.question, "answer": draft.answer}
+    row = {"format": formats.SYNTHESIZED_TASK.version, "question": draft.question, "answer": draft.answer}
     if draft.kind == "research":
         row["corpus"] = os.path.relpath(Path(str(config.corpus)).resolve(), out.parent.resolve())
     else:

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ninefold.core import formats
 from ninefold.envs.general.corpus import words
-
-FORMAT = 1
 
 
 class Graph:
@@ -30,7 +29,7 @@ class Graph:
         return found
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, "parents": self.parents}
+        return {"format": formats.CONCEPT_GRAPH.version, "parents": self.parents}
 
 
 def grow(roots: Sequence[str], finer: Callable[[list[list[str]]], list[list[str]]], depth: int, most: int) -> Graph:

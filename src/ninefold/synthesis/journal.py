@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ninefold.errors import InputError
+from ninefold.core import formats
+from ninefold.core.errors import InputError
 
 T = TypeVar("T")
-FORMAT = 1
 _BETWEEN_SAVES = 16
 
 
@@ -24,7 +24,7 @@ class Journal:
         for number, line in enumerate(whole.splitlines(), 1):
             try:
                 row = json.loads(line)
-                if row["format"] > FORMAT:
+                if row["format"] > formats.SYNTHESIS_JOURNAL.version:
                     raise InputError(f"out: {path} was written by a newer version of Ninefold")
                 self._replies[row["key"]] = row["reply"]
             except (ValueError, LookupError, TypeError):
@@ -38,6 +38,9 @@ class Journal:
             batch = dict(new[start : start + _BETWEEN_SAVES])
             found = dict(zip(batch, find(list(batch.values())), strict=True))
             with self._path.open("a") as file:
-                file.writelines(json.dumps({"format": FORMAT, "key": k, "reply": r}) + "\n" for k, r in found.items())
+                file.writelines(
+                    json.dumps({"format": formats.SYNTHESIS_JOURNAL.version, "key": k, "reply": r}) + "\n"
+                    for k, r in found.items()
+                )
             self._replies |= found
         return [self._replies[key] for key in keys]

@@ -5,11 +5,11 @@ import urllib.parse
 import urllib.request
 from http.client import HTTPException
 
+from ninefold.core.errors import InputError, ServiceLost, first_line
+from ninefold.core.redaction import redacted
+from ninefold.core.urls import request_to
+from ninefold.data.reading.values import check_json
 from ninefold.envs.general.corpus import PASSAGE_CHARACTERS, Passage
-from ninefold.envs.reading.values import check_json
-from ninefold.errors import InputError, ServiceLost, first_line
-from ninefold.redaction import redacted
-from ninefold.rl.urls import request_to
 
 _MOST_BYTES = 10 << 20
 

@@ -5,7 +5,7 @@ import pytest
 
 from ninefold.envs.agents.apps import chat, courses, mail, wiki
 from ninefold.envs.agents.apps.world import DAY, World
-from ninefold.envs.agents.scenarios.office import Office
+from ninefold.envs.agents.scenarios.workspace import WorkspaceEnv
 from ninefold.envs.types import Call, ToolError
 
 
@@ -28,7 +28,7 @@ def use():
         world.receive("assignment", {"id": f"a_{role}", "course": role, "title": "Quiz", "points": 4, "due_day": 1})
         work = {"id": f"s_{role}", "assignment": f"a_{role}", "student": "ada", "text": "a", "grade": None}
         world.receive("submission", work)
-    office = Office(world.snapshot(), [])
+    office = WorkspaceEnv(world.snapshot(), [])
 
     def call(name, **arguments):
         return json.loads(office.call(Call(name, arguments)))
@@ -46,7 +46,7 @@ def test_tools_are_declared_in_mcps_shape():
     for tool in json.loads(json.dumps(declared)):
         assert list(tool) == ["name", "description", "inputSchema"]
         jsonschema.Draft202012Validator.check_schema(tool["inputSchema"])
-    search = next(tool for tool in Office.tools if tool.name == "mail_search")
+    search = next(tool for tool in WorkspaceEnv.tools if tool.name == "mail_search")
     assert (list(search.parameters), search.optional) == (["query", "cursor"], ("cursor",))
 
 

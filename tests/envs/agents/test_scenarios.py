@@ -9,8 +9,8 @@ from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Call
 from ninefold.harnesses.demonstrations import Demonstrator
 from ninefold.harnesses.harness import ContextPolicy, Harness
-from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
-from ninefold.rl.rollout.engine import Completion
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
+from ninefold.rl.inference.engine import Completion
 from ninefold.rl.rollout.episode import Episode
 from ninefold.rl.rollout.types import Rollout
 from support.episodes import make_rollout
@@ -157,22 +157,22 @@ def test_changing_another_column_of_the_right_row_is_collateral():
 
 
 def test_five_days_pass_under_compaction_and_pauses_change_nothing():
-    task, codec, window, rng = make_task("finance", 6), byte_codec(), 16_000, random.Random(0)
+    task, renderer, window, rng = make_task("finance", 6), byte_renderer(), 16_000, random.Random(0)
     harness = Harness("long", "Work.", context=ContextPolicy(compaction="head_summary_tail"))
-    shown = Demonstrator(codec, window).demonstrate(FAMILIES["finance"], task, harness, "Go.", 1.0)
+    shown = Demonstrator(renderer, window).demonstrate(FAMILIES["finance"], task, harness, "Go.", 1.0)
     tokens = [segment.tokens[position] for segment in shown for position in segment.sampled]
-    ends = [position + 1 for position, token in enumerate(tokens) if token == codec.end_of_turn]
+    ends = [position + 1 for position, token in enumerate(tokens) if token == renderer.end_of_turn]
 
     def played(pauses):
         rollout = make_rollout(task, harness, max_tokens=10**9, max_context=window)
-        episode, start = Episode(rollout, FAMILIES["finance"], codec), 0
+        episode, start = Episode(rollout, FAMILIES["finance"], renderer), 0
         for end in sorted({*ends, *pauses}):
             episode.accept(Completion(0, tokens[start:end], [0.0] * (end - start), [1] * (end - start)))
             start = end
             if end in pauses:
                 episode.close()
                 rollout = Rollout.from_dict(json.loads(json.dumps(rollout.to_dict())))
-                episode = Episode(rollout, FAMILIES["finance"], codec)
+                episode = Episode(rollout, FAMILIES["finance"], renderer)
         episode.close()
         return rollout
 
@@ -183,4 +183,4 @@ def test_five_days_pass_under_compaction_and_pauses_change_nothing():
     assert len(events) >= 36
     assert state.turns - state.compactions > 1000
     assert state.compactions > 10
-    assert all(f'"name": "{app}_' in codec.text(tokens) for app in ("mail", "wiki", "chat", "courses"))
+    assert all(f'"name": "{app}_' in renderer.text(tokens) for app in ("mail", "wiki", "chat", "courses"))

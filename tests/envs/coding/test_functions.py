@@ -1,9 +1,9 @@
 import pytest
 
+from ninefold.core.errors import InputError
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.task_files import read_tasks, task_from_row
 from ninefold.envs.types import Unjudgeable
-from ninefold.errors import InputError
 from support.files import write_jsonl
 from support.tasks import require
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from ninefold.cli.score import ScoreConfig, score_responses
+from ninefold.core.errors import InputError
 from ninefold.envs.catalog import FAMILIES, can_solve, families
 from ninefold.envs.coding import programs
 from ninefold.envs.coding.outputs import same_output, tolerance_of
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from ninefold.envs.task_files import read_tasks, task_from_row
-from ninefold.errors import InputError
-from ninefold.scoring import ScoreConfig, score_responses
 from support.files import write_jsonl
 from support.tasks import require, solved, verdict
 

@@ -12,12 +12,12 @@ import pytest
 from ninefold import Call, ToolError
 from ninefold.envs.catalog import families
 from ninefold.envs.sandboxes.shells import SandboxConfig
-from ninefold.envs.trial import rehearse
-from ninefold.harnesses.demonstrations import Brief, Demonstrator
+from ninefold.envs.validate import validate_task
+from ninefold.harnesses.demonstrations import DemonstrationSpec, Demonstrator
 from ninefold.harnesses.modules import load_modules
 from support.episodes import HERMES, Seat
 from support.files import write_jsonl
-from support.runs import ONE_CELL, codec
+from support.runs import ONE_CELL, renderer
 
 OWN = ["experiment=smoke", *ONE_CELL, "domains.general.env=own", "domains.general.levels=[1]"]
 OWN += ["domains.general.sft_levels=[1]", "domains.general.max_reply_tokens=null"]
@@ -32,7 +32,7 @@ def test_a_methods_signature_declares_its_tool_and_the_family_travels():
     (add,) = own.open(task := own.generate(random.Random(0), 1)).tools
     assert (add.description, add.optional) == ("Add to the total.", ("note",))
     assert add.parameters == {"amount": {"type": "integer"}, "note": {"type": "string"}}
-    rehearse(own, task, pausing=True)
+    validate_task(own, task, pausing=True)
 
 
 @pytest.mark.parametrize(
@@ -110,9 +110,9 @@ def test_check_bears_a_reward_that_fails_now_and_then_but_not_always(ninefold, e
 def test_a_demonstration_in_which_a_tool_crashes_is_passed_over(caplog):
     broken, sound = (family(_target_="own_code.Tally", fault=fault) for fault in ("typo", None))
     task = sound.generate(random.Random(0), 1)
-    briefs = [Brief(replace(task, env=env), HERMES, "Go.", 1.0, ()) for env in ("broken", "sound")]
+    briefs = [DemonstrationSpec(replace(task, env=env), HERMES, "Go.", 1.0, ()) for env in ("broken", "sound")]
     source = SimpleNamespace(families={"broken": broken, "sound": sound})
-    assert len(list(Demonstrator(codec(), 2000).stream(source, iter(briefs)))) == 1
+    assert len(list(Demonstrator(renderer(), 2000).stream(source, iter(briefs)))) == 1
     assert "KeyError: 'totl' (own_code.py, line" in caplog.text
 
 
@@ -142,7 +142,7 @@ def test_a_harness_module_has_its_say_its_tools_and_its_state():
 
 def test_an_mcp_server_backs_an_environment_and_a_pause_replays_its_calls():
     own = family(_target_="own_code.Notes")
-    rehearse(own, task := own.generate(random.Random(0), 1), pausing=True)
+    validate_task(own, task := own.generate(random.Random(0), 1), pausing=True)
     with contextlib.closing(own.open(task)) as env:
         assert [tool.name for tool in env.tools] == ["keep", "luck"]
         with pytest.raises(ToolError, match="text"):

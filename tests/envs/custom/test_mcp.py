@@ -13,8 +13,8 @@ import fake_mcp
 import pytest
 
 from ninefold import Call, McpEnv, ToolError
+from ninefold.core.errors import ServiceLost
 from ninefold.envs.custom.mcp_results import result_text
-from ninefold.errors import ServiceLost
 
 KEY = "sk-4f9a8b7c6d5e4f3a2b1c"
 

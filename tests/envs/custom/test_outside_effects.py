@@ -12,9 +12,9 @@ import pytest
 from ninefold import Answer, Call, Env, McpEnv, ToolError, tool
 from ninefold.envs.catalog import families
 from ninefold.envs.sandboxes.shells import SandboxConfig
-from ninefold.envs.trial import rehearse
+from ninefold.envs.validate import validate_task
 from ninefold.harnesses.demonstrations import Demonstrator, TooLong
-from ninefold.harnesses.tokens.scratch_tokenizer import byte_codec
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from support.episodes import HERMES
 from support.files import write_jsonl
 from support.pretrained import pretrained
@@ -124,7 +124,7 @@ def test_an_mcp_environment_pauses_only_if_it_is_replay_safe(tmp_path):
     assert not family("Remote", command=command).can_pause
     safe = family("Remote", command=command, replay_safe=True)
     assert safe.can_pause
-    rehearse(safe, safe.generate(random.Random(0), 1), pausing=True)
+    validate_task(safe, safe.generate(random.Random(0), 1), pausing=True)
     assert log.read_text().split() == ["setup", "a", "setup", "a", "b", "setup", "a", "b", "c"]
 
 
@@ -132,18 +132,18 @@ def test_a_recording_is_shown_as_the_episode_itself_would_be():
     own = family("Mailer")
     task = own.generate(random.Random(0), 1)
     live, recorded = (
-        Demonstrator(byte_codec(), 8192, recorded).demonstrate(own, task, HERMES, "", 1.0, ["todo", "delegate"])
+        Demonstrator(byte_renderer(), 8192, recorded).demonstrate(own, task, HERMES, "", 1.0, ["todo", "delegate"])
         for recorded in (False, True)
     )
     assert recorded == live
-    text = byte_codec().text(recorded[-1].tokens)
+    text = byte_renderer().text(recorded[-1].tokens)
     assert "Error: it is empty." in text
     # What `generate` gives as `system` is the system message.
     assert text.index("Be polite.") < text.index(HERMES.prompt)
 
 
 def test_a_recording_still_shows_whether_the_solver_needs_what_a_harness_cuts():
-    demonstrator = Demonstrator(byte_codec(), 8192, recorded=True)
+    demonstrator = Demonstrator(byte_renderer(), 8192, recorded=True)
     harness = replace(HERMES, truncation=replace(HERMES.truncation, keep="head", limit=0.05))
     early = family("Reader", needs="first")
     task = early.generate(random.Random(0), 1)

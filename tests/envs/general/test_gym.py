@@ -6,10 +6,10 @@ from importlib import resources
 
 import pytest
 
+from ninefold.core.errors import InputError
 from ninefold.envs.general.gym import Gym, GymConfig
-from ninefold.envs.sandboxes.base import Limits
+from ninefold.envs.sandboxes.base import SandboxLimits
 from ninefold.envs.sandboxes.shells import LOCAL
-from ninefold.errors import InputError
 from support.tasks import require
 
 
@@ -100,7 +100,7 @@ def test_scorers_pay_other_right_answers_and_nothing_for_code_or_junk():
     }
     script = resources.files("ninefold.envs.general").joinpath("gym_scorer.py").read_text()
     files = {"score.py": script, "main.py": SCORER_TRIALS, "trials.json": json.dumps(trials)}
-    result, left = LOCAL.run("python main.py", Limits(seconds=120, memory_bytes=2 << 30), files)
+    result, left = LOCAL.run("python main.py", SandboxLimits(seconds=120, memory_bytes=2 << 30), files)
     assert "right" not in left
     paid = dict(zip(trials, json.loads(result.output.splitlines()[-1]), strict=True))
     assert paid == {name: [True, True] + [False] * (len(answers) - 1) for name, answers in trials.items()}

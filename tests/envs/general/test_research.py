@@ -2,11 +2,11 @@ import json
 
 import pytest
 
+from ninefold.core.errors import InputError
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.general.corpus import PASSAGE_CHARACTERS, has_phrase, read_corpus
 from ninefold.envs.task_files import read_tasks
 from ninefold.envs.types import Call, ToolError
-from ninefold.errors import InputError
 from support.files import write_jsonl
 from support.tasks import make_task, solved, verdict
 

@@ -3,12 +3,12 @@ import contextlib
 import pytest
 from fake_agentenv import FATAL, TEMPLATE
 
+from ninefold.core.errors import InputError
 from ninefold.envs.catalog import families
-from ninefold.envs.coding.terminal import Terminal
-from ninefold.envs.sandboxes.base import Limits, SandboxError
+from ninefold.envs.coding.terminal import TerminalEnv
+from ninefold.envs.sandboxes.base import SandboxError, SandboxLimits
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from ninefold.envs.types import Call, ToolError
-from ninefold.errors import InputError
 from support.tasks import make_task, solved
 
 
@@ -26,7 +26,7 @@ def test_an_episode_is_paused_between_calls_and_leaves_nothing_on_the_server(age
 
 @pytest.mark.parametrize("fault", ["a lost machine", "a lost machine and snapshot", "a refused request"])
 def test_a_command_survives(agentenv, fault):
-    env = Terminal(agentenv.shells.open(Limits(), {"log": "a"}))
+    env = TerminalEnv(agentenv.shells.open(SandboxLimits(), {"log": "a"}))
     env.call(Call("shell", {"command": "printf b >>log"}))
     env.call(Call("edit", {"path": "log", "old": "ab", "new": "abc"}))
     (snapshot,) = agentenv.snapshots
@@ -40,14 +40,14 @@ def test_a_command_survives(agentenv, fault):
 
 
 def test_a_command_that_kills_its_machine_is_the_agents_mistake(agentenv):
-    env = Terminal(agentenv.shells.open(Limits(), {"log": "a"}))
+    env = TerminalEnv(agentenv.shells.open(SandboxLimits(), {"log": "a"}))
     with pytest.raises(ToolError, match="broke the sandbox"):
         env.call(Call("shell", {"command": f"rm log; : {FATAL}"}))
     assert env.call(Call("shell", {"command": "cat log"})) == "a"
 
 
 def test_a_fork_that_fails_inside_a_good_reply_is_tried_again(agentenv):
-    sandbox = agentenv.shells.open(Limits(), {"log": "a"})
+    sandbox = agentenv.shells.open(SandboxLimits(), {"log": "a"})
     agentenv.forks_to_fail = 2
     assert sandbox.fork().exec("cat log").output == "a"
     agentenv.forks_to_fail = 3
@@ -58,7 +58,7 @@ def test_a_fork_that_fails_inside_a_good_reply_is_tried_again(agentenv):
 def test_wrong_settings_are_named(agentenv, monkeypatch):
     def refusal(**settings):
         with pytest.raises(InputError) as error:
-            Shells(SandboxConfig("agentenv", **settings)).open(Limits(), {})
+            Shells(SandboxConfig("agentenv", **settings)).open(SandboxLimits(), {})
         return str(error.value)
 
     assert refusal(template=TEMPLATE).startswith("sandbox.url")

@@ -6,11 +6,11 @@ import uuid
 import psutil
 import pytest
 
-from ninefold.envs.sandboxes.base import Limits
+from ninefold.envs.sandboxes.base import SandboxLimits
 from ninefold.envs.sandboxes.shells import LOCAL
 from support.tasks import require
 
-LIMITS = Limits(memory_bytes=200 << 20, processes=16, disk_bytes=4 << 20)
+LIMITS = SandboxLimits(memory_bytes=200 << 20, processes=16, disk_bytes=4 << 20)
 
 
 @pytest.fixture

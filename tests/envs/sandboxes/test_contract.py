@@ -5,12 +5,12 @@ import json
 
 import pytest
 
-from ninefold.envs.sandboxes.base import Limits, SandboxError
+from ninefold.envs.sandboxes.base import SandboxError, SandboxLimits
 from ninefold.envs.sandboxes.embedded import Embedded
 from ninefold.envs.sandboxes.shells import LOCAL
 from support.tasks import require
 
-LIMITS = Limits(memory_bytes=256 << 20, disk_bytes=4 << 20, output_bytes=10_000)
+LIMITS = SandboxLimits(memory_bytes=256 << 20, disk_bytes=4 << 20, output_bytes=10_000)
 APPEND = "from pathlib import Path\nlog = Path('log')\nlog.write_text(log.read_text() + '+')\nprint(log.read_text())\n"
 
 

@@ -7,18 +7,18 @@ import pytest
 from fake_agentenv import FATAL
 from pydantic_monty import Monty
 
+from ninefold.core.errors import InputError
+from ninefold.data.reading.rows import ReadConfig, Reader
 from ninefold.envs.catalog import FAMILIES, families
-from ninefold.envs.coding.harbor_folders import read_folder
+from ninefold.envs.coding.harbor.folders import read_folder
 from ninefold.envs.coding.kernels import building
-from ninefold.envs.coding.terminal import Terminal
+from ninefold.envs.coding.terminal import TerminalEnv
 from ninefold.envs.coding.web import family as web
-from ninefold.envs.reading.rows import ReadConfig, Reader
 from ninefold.envs.sandboxes import bubblewrap, embedded
-from ninefold.envs.sandboxes.base import Limits, Result, SandboxError
+from ninefold.envs.sandboxes.base import ExecResult, SandboxError, SandboxLimits
 from ninefold.envs.sandboxes.shells import LOCAL, SandboxConfig, Shells
 from ninefold.envs.task_files import read_tasks, task_from_row
 from ninefold.envs.types import Call, ToolError
-from ninefold.errors import InputError
 from support.files import write_harbor_task
 from support.tasks import make_task, require
 
@@ -120,7 +120,9 @@ def test_an_embedded_interpreter_that_does_not_start_is_an_outage(monkeypatch):
 @pytest.mark.parametrize("crashes_on", ["the policy's page", ""])
 def test_a_browser_that_crashes_is_down_only_if_it_does_without_the_page(monkeypatch, crashes_on):
     def browse(shells, command, limits, files):
-        return (Result("gone", 1) if crashes_on in files["job.json"] else Result('{"wanted": {"errors": []}}', 0)), {}
+        return (
+            ExecResult("gone", 1) if crashes_on in files["job.json"] else ExecResult('{"wanted": {"errors": []}}', 0)
+        ), {}
 
     task = task_of("web", None)
     state = state_with(task, "the policy's page")
@@ -131,19 +133,19 @@ def test_a_browser_that_crashes_is_down_only_if_it_does_without_the_page(monkeyp
 
 
 def test_a_server_that_is_down_is_an_outage_and_the_call_can_be_made_again(agentenv):
-    env = Terminal(agentenv.shells.open(Limits(), {"log": "a"}))
+    env = TerminalEnv(agentenv.shells.open(SandboxLimits(), {"log": "a"}))
     call = Call("shell", {"command": "printf b >>log; cat log"})
     agentenv.requests_to_refuse = 1000
     with pytest.raises(SandboxError):
         env.call(call)
     with pytest.raises(SandboxError):
-        pickle.loads(pickle.dumps(agentenv.shells)).open(Limits(), {})
+        pickle.loads(pickle.dumps(agentenv.shells)).open(SandboxLimits(), {})
     agentenv.requests_to_refuse = 0
     assert env.call(call) == "ab"
 
 
 def test_a_machine_that_dies_after_a_command_is_no_outage(agentenv, monkeypatch):
-    env = Terminal(agentenv.shells.open(Limits(), {"log": "a"}))
+    env = TerminalEnv(agentenv.shells.open(SandboxLimits(), {"log": "a"}))
     control = agentenv.control
 
     def dying(method, path, body):
@@ -154,14 +156,14 @@ def test_a_machine_that_dies_after_a_command_is_no_outage(agentenv, monkeypatch)
 
 
 def test_files_that_a_machine_cannot_unpack_are_the_agents_mistake(agentenv):
-    env = Terminal(agentenv.shells.open(Limits(), {".ninefold.tar/inside": "a"}))
+    env = TerminalEnv(agentenv.shells.open(SandboxLimits(), {".ninefold.tar/inside": "a"}))
     with pytest.raises(ToolError, match="broke the sandbox"):
         env.call(Call("shell", {"command": "true"}))
 
 
 @pytest.mark.parametrize("timeout", [float("nan"), float("inf"), -1, 10**400])
 def test_no_timeout_lifts_the_time_limit(timeout):
-    env = Terminal(LOCAL.open(Limits(seconds=0.2), {}))
+    env = TerminalEnv(LOCAL.open(SandboxLimits(seconds=0.2), {}))
     assert "time limit" in env.call(Call("shell", {"command": "sleep 9", "timeout": timeout}))
 
 

@@ -7,13 +7,13 @@ from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.general.questions import question_task
 from ninefold.envs.general.reasoning import Reasoning
 from ninefold.harnesses.messages import CALL, END_CALL, END_THINK, THINK
-from ninefold.harnesses.tokens.codec import Codec
+from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Kind
-from ninefold.rl.rewards import reward
+from ninefold.rl.algorithms.rewards import reward
 from ninefold.rl.rollout.types import Rollout, Stop
-from ninefold.rl.rollout.worker import play
+from ninefold.rl.rollout.worker import run_episodes
 from support.episodes import ScriptedEngine, after_steps, demonstration, make_rollout, solution
-from support.runs import codec
+from support.runs import renderer
 from support.tasks import EMBEDDED, make_task, require
 
 SEVEN = question_task("What is 3 + 4?", "7")
@@ -25,14 +25,14 @@ CHATML = (
 
 
 def templated(template):
-    tokenizer = copy.deepcopy(codec().tokenizer)
+    tokenizer = copy.deepcopy(renderer().tokenizer)
     tokenizer.chat_template = template
-    return Codec(tokenizer)
+    return Renderer(tokenizer)
 
 
-def played(rollout, script, own_codec=None, families=FAMILIES):
-    own_codec = own_codec or codec()
-    play([rollout], ScriptedEngine(script, stop_ids=own_codec.stop_ids), families, own_codec)
+def played(rollout, script, own_renderer=None, families=FAMILIES):
+    own_renderer = own_renderer or renderer()
+    run_episodes([rollout], ScriptedEngine(script, stop_ids=own_renderer.stop_ids), families, own_renderer)
     return rollout
 
 
@@ -41,13 +41,13 @@ def trained(rollout):
 
 
 def thought(count):
-    return codec().turn((THINK, "1" * count, END_THINK, "7"))
+    return renderer().turn((THINK, "1" * count, END_THINK, "7"))
 
 
 def test_sampled_ids_are_trained_as_they_were_sampled():
-    letters = [codec().turn((letter,))[0] for letter in "Done."]
-    assert len(codec().turn(("Done.",))) < len(letters)
-    script = [*letters, *codec().turn(RUN), *codec().turn(("Done.",))]
+    letters = [renderer().turn((letter,))[0] for letter in "Done."]
+    assert len(renderer().turn(("Done.",))) < len(letters)
+    script = [*letters, *renderer().turn(RUN), *renderer().turn(("Done.",))]
     assert trained(played(make_rollout(make_task("repair")), script)) == script
 
 
@@ -68,15 +68,15 @@ def test_thinking_stays_in_context_even_if_the_template_would_drop_it():
 
 def test_thinking_that_the_prompt_opened_counts():
     own = templated(CHATML + "<think>")
-    script = codec().turn(("1", END_THINK, "7"))
+    script = renderer().turn(("1", END_THINK, "7"))
     rollout = played(make_rollout(SEVEN, counts="thinking"), script, own)
     assert (rollout.spent, rollout.score) == (1, 1)
     assert own.turn((THINK, "1", END_THINK, "7")) == script
 
 
 def test_any_stop_id_finishes_a_turn():
-    other = codec().tokenizer.convert_tokens_to_ids("<|user|>")
-    rollout = played(make_rollout(SEVEN), [codec().turn(("7",))[0], other], Codec(codec().tokenizer, [other]))
+    other = renderer().tokenizer.convert_tokens_to_ids("<|user|>")
+    rollout = played(make_rollout(SEVEN), [renderer().turn(("7",))[0], other], Renderer(renderer().tokenizer, [other]))
     assert (rollout.stop, rollout.score) == (Stop.FINISHED, 1)
 
 
@@ -95,7 +95,7 @@ def test_an_agents_budget_counts_every_sampled_token_and_no_observation(slack, e
 
 
 def test_reasoning_cannot_move_into_the_reply():
-    script = codec().turn(("1" * 20 + "\nAnswer: 7",))
+    script = renderer().turn(("1" * 20 + "\nAnswer: 7",))
     rollout = played(make_rollout(SEVEN, counts="thinking", budget=0, max_reply_tokens=8), script)
     assert (rollout.stop, reward(rollout)) == (Stop.CAP, -1)
 
@@ -110,9 +110,9 @@ def test_the_cap_runs_on_across_a_pause_and_the_verifier_is_asked_once(pause):
             return super().verify(task, snapshot)
 
     rollout, engine = make_rollout(max_tokens=10), ScriptedEngine(thought(50))
-    play([rollout], engine, {"reasoning": Counting()}, codec(), after_steps(pause))
+    run_episodes([rollout], engine, {"reasoning": Counting()}, renderer(), after_steps(pause))
     assert rollout.sampled == pause
-    play([rollout], engine, {"reasoning": Counting()}, codec())
+    run_episodes([rollout], engine, {"reasoning": Counting()}, renderer())
     assert (rollout.sampled, rollout.stop, len(asked)) == (10, Stop.CAP, 1)
 
 
@@ -122,7 +122,7 @@ def test_a_rollout_can_pass_through_json_at_every_token(env):
     script = solution(task)
     rollout, engine = make_rollout(task), ScriptedEngine(script)
     while rollout.stop is None:
-        play([rollout], engine, FAMILIES, codec(), after_steps(1))
+        run_episodes([rollout], engine, FAMILIES, renderer(), after_steps(1))
         rollout = Rollout.from_dict(json.loads(json.dumps(rollout.to_dict())))
     assert rollout == played(make_rollout(task), script)
     assert rollout.score == 1
@@ -134,7 +134,7 @@ def test_a_rollout_with_a_shell_can_pass_through_json_between_its_calls():
     (segment,) = demonstration(task, window=8000)
     engine, pauses = ScriptedEngine([segment.tokens[position] for position in segment.sampled]), 0
     while rollout.stop is None:
-        play([rollout], engine, FAMILIES, codec(), after_steps(20))
+        run_episodes([rollout], engine, FAMILIES, renderer(), after_steps(20))
         rollout, pauses = Rollout.from_dict(json.loads(json.dumps(rollout.to_dict()))), pauses + 1
     assert (rollout.segments[0].tokens, rollout.score) == (segment.tokens, 1)
     assert pauses > 4

@@ -19,15 +19,15 @@ from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.types import Task
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.modules import load_modules
-from ninefold.rl.metrics import describe
-from ninefold.rl.rewards import reward
+from ninefold.rl.algorithms.metrics import describe
+from ninefold.rl.algorithms.rewards import reward
+from ninefold.rl.rollout.buffer import PauseCondition
 from ninefold.rl.rollout.failures import Failures
-from ninefold.rl.rollout.partial import Quota
+from ninefold.rl.rollout.heartbeat import Heartbeat
 from ninefold.rl.rollout.types import Stop
-from ninefold.rl.rollout.watch import Watch
-from ninefold.rl.rollout.worker import RolloutConfig, Worker, play
+from ninefold.rl.rollout.worker import RolloutConfig, RolloutWorker, run_episodes
 from support.episodes import HERMES, ScriptedEngine, ended, make_rollout
-from support.runs import codec
+from support.runs import renderer
 
 WAYS_TO_FAIL = {
     "raises": "ZeroDivisionError: division by zero (own_code.py, line",
@@ -52,23 +52,25 @@ def family(**entry):
 
 
 def reply():
-    return codec().turn(("Done.",))
+    return renderer().turn(("Done.",))
 
 
 def call_then_reply():
-    return codec().turn(FORMATS["hermes"].render([Call("act")])) + reply()
+    return renderer().turn(FORMATS["hermes"].render([Call("act")])) + reply()
 
 
 def rewarded(*prompts, **limits):
     rollouts = [make_rollout(Task("own", prompt, prompt, {}), **limits) for prompt in prompts]
-    play(rollouts, ScriptedEngine(*[reply()] * len(prompts)), family(reward={"_target_": "own_code.moody"}), codec())
+    run_episodes(
+        rollouts, ScriptedEngine(*[reply()] * len(prompts)), family(reward={"_target_": "own_code.moody"}), renderer()
+    )
     return rollouts
 
 
 def acted(*prompts, threads=0, harness=HERMES):
     rollouts = [make_rollout(Task("own", prompt, prompt, {}), harness) for prompt in prompts]
     engine = ScriptedEngine(*[call_then_reply()] * len(prompts))
-    play(rollouts, engine, family(_target_="own_code.Moody"), codec(), tool_threads=threads)
+    run_episodes(rollouts, engine, family(_target_="own_code.Moody"), renderer(), tool_threads=threads)
     return rollouts
 
 
@@ -208,8 +210,8 @@ def test_a_whole_batch_of_crashes_goes_on_and_each_cause_is_logged_with_its_task
 def test_an_environment_may_refuse_to_be_paused(can_pause, local_actors):
     known = family(_target_="own_code.Moody")
     known["own"].can_pause = can_pause
-    worker = Worker(RolloutConfig(), codec(), known)
+    worker = RolloutWorker(RolloutConfig(), renderer(), known)
     worker._engine = ScriptedEngine(reply(), call_then_reply())
     rollouts = [make_rollout(Task("own", "fine", "fine", {}), group=group) for group in range(2)]
-    worker._play(rollouts, Quota(0.5), Watch())
+    worker._play(rollouts, PauseCondition(0.5), Heartbeat())
     assert [rollout.stop for rollout in rollouts] == [Stop.FINISHED, None if can_pause else Stop.FINISHED]

@@ -10,15 +10,15 @@ from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Call
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import ContextPolicy, Harness, Subagents
-from ninefold.rl.learner.local import LocalLearner
-from ninefold.rl.learner.optim import OptimConfig
-from ninefold.rl.rollout import engine as engines
+from ninefold.rl.inference import engine as engines
 from ninefold.rl.rollout.episode import Episode
 from ninefold.rl.rollout.types import Rollout, Stop
-from ninefold.rl.rollout.worker import play
+from ninefold.rl.rollout.worker import run_episodes
+from ninefold.rl.training.learners.local import LocalLearner
+from ninefold.rl.training.optim.optimizers import OptimConfig
 from support.episodes import after_steps, make_rollout
 from support.models import make_engine, make_policy, random_weights
-from support.runs import codec
+from support.runs import renderer
 from support.tasks import make_task
 
 WINDOW = 420
@@ -26,7 +26,7 @@ STATUS = Call("status", {"person": "ada"})
 
 
 def turn(*calls):
-    return codec().turn(FORMATS["hermes"].render(calls))
+    return renderer().turn(FORMATS["hermes"].render(calls))
 
 
 def deep_rollout(**limits):
@@ -38,12 +38,12 @@ def deep_rollout(**limits):
 def next_turn(state):
     """Works until one compaction, delegates, and works on until a second."""
     if state.agents[-1].summarizing:
-        return codec().turn(("So far, nothing.",))
+        return renderer().turn(("So far, nothing.",))
     if len(state.agents) > 1:
-        return turn(STATUS) if not state.agents[-1].exchanges else codec().turn(("She is in.",))
+        return turn(STATUS) if not state.agents[-1].exchanges else renderer().turn(("She is in.",))
     if state.compactions == 1 and not state.subagents:
         return turn(Call("delegate", {"brief": "Is ada in?"}), STATUS)
-    return turn(STATUS) if state.compactions < 2 else codec().turn(("Done.",))
+    return turn(STATUS) if state.compactions < 2 else renderer().turn(("Done.",))
 
 
 @pytest.fixture
@@ -57,7 +57,9 @@ def steered(monkeypatch):
             return [said[-1]], [logprobs[0, said[-1]].item()]
 
         monkeypatch.setattr(engines, "sample", sample)
-        play([rollout], make_engine(policy, codec().stop_ids, record_routes=True), FAMILIES, codec(), enough)
+        run_episodes(
+            [rollout], make_engine(policy, renderer().stop_ids, record_routes=True), FAMILIES, renderer(), enough
+        )
         return rollout
 
     run.said = said
@@ -66,7 +68,7 @@ def steered(monkeypatch):
 
 @functools.cache
 def policy():
-    return make_policy("qwen3_moe", codec().vocabulary_size)
+    return make_policy("qwen3_moe", renderer().vocabulary_size)
 
 
 def test_two_compactions_and_a_sub_agent_train_each_sampled_token_once_with_parity(steered):
@@ -113,7 +115,11 @@ def cost(calls, context, window):
     rollout = make_rollout(
         make_task("relay"), Harness("long", "", context=context), max_tokens=10**9, max_context=window
     )
-    episode, call, summary = Episode(rollout, FAMILIES["relay"], codec()), turn(STATUS), codec().turn(("Nothing.",))
+    episode, call, summary = (
+        Episode(rollout, FAMILIES["relay"], renderer()),
+        turn(STATUS),
+        renderer().turn(("Nothing.",)),
+    )
     lines = passing = 0
 
     def count(frame, event, argument):

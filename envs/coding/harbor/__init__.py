@@ -1,0 +1,1 @@
+"""Tasks in Harbor's layout, whose own script judges the final workspace."""

@@ -1,0 +1,1 @@
+"""What is learnt: SFT, policy gradient, rewards, advantages, losses, token budgets and judging."""

@@ -1,0 +1,104 @@
+"""b0: each problem's token budget, estimated once from the cold-start model's correct samples."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import fmean, median
+
+import numpy as np
+
+from ninefold.core import formats
+from ninefold.core.settings import setting
+from ninefold.harnesses.tokens.segments import Kind
+from ninefold.rl.rollout.types import Rollout, Stop
+
+
+@dataclass
+class BudgetConfig:
+    tasks: int | None = setting(None, least=1)
+    """Limits a domain with no file to a pool of this many problems. With null, each group gets a new one."""
+    samples: int = setting(8, least=1)
+    percentile: float = setting(100.0, least=0, most=100)
+    floor: int = setting(2, least=1)
+
+
+@dataclass(frozen=True)
+class Budgets:
+    base: dict[str, float]
+    """By task key, for a harness style of average length."""
+    style_factors: dict[str, float]
+    fallbacks: int = 0
+    """How many problems had no correct sample."""
+    lengths: dict[str, float] = field(default_factory=dict)
+    """l0, by task key: the median tokens in a reply, from which the judge's limit on length is reckoned."""
+
+    def limit(self, key: str, style: str, tau: float) -> int:
+        """The most tokens that are within tau * b0."""
+        # 0.7 * 10 must come to 7, however the product rounds.
+        return math.floor(tau * self.base[key] * self.style_factors.get(style, 1.0) + 1e-9)
+
+    def extended(self, more: "Budgets") -> "Budgets":
+        """These budgets, with those of further problems."""
+        fallbacks = self.fallbacks + more.fallbacks
+        return Budgets(self.base | more.base, self.style_factors, fallbacks, self.lengths | more.lengths)
+
+    def save(self, folder: Path) -> None:
+        (folder / "budgets.json").write_text(json.dumps({"format": formats.BUDGETS.version, **asdict(self)}))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Budgets":
+        saved = json.loads((folder / "budgets.json").read_text())
+        return cls(saved["base"], saved["style_factors"], saved["fallbacks"], saved["lengths"])
+
+
+def estimate(rollouts: Sequence[Rollout], config: BudgetConfig, like: Budgets | None = None) -> Budgets:
+    """A problem with no correct sample takes the median b0 of its like, or else its own samples' lengths.
+
+    `like` supplies the style factors, so that held-out problems are measured with training's.
+    """
+    by_task: dict[str, list[Rollout]] = defaultdict(list)
+    for rollout in rollouts:
+        by_task[rollout.task.key].append(rollout)
+    correct = {
+        key: [r for r in group if r.stop is Stop.FINISHED and r.verdict and r.verdict.passed]
+        for key, group in by_task.items()
+    }
+    factors = like.style_factors if like else _style_factors(list(correct.values()))
+
+    def percentile(samples: list[Rollout]) -> float:
+        lengths = [rollout.spent / factors.get(rollout.harness.style, 1.0) for rollout in samples]
+        return max(float(config.floor), float(np.percentile(lengths, config.percentile)))
+
+    base = {key: percentile(samples) for key, samples in correct.items() if samples}
+    by_level: dict[tuple[str, int], list[float]] = defaultdict(list)
+    for key, value in base.items():
+        by_level[_level(by_task[key])].append(value)
+    typical = {level: median(values) for level, values in by_level.items()}
+    unsolved = {key: group for key, group in by_task.items() if key not in base}
+    base |= {key: typical.get(_level(group)) or percentile(group) for key, group in unsolved.items()}
+    replies = {key: [rollout.count(Kind.ANSWER) for rollout in correct[key] or by_task[key]] for key in by_task}
+    return Budgets(base, factors, len(unsolved), {key: median(counts) for key, counts in replies.items()})
+
+
+def _level(samples: list[Rollout]) -> tuple[str, int]:
+    return samples[0].task.env, samples[0].task.level
+
+
+def _style_factors(problems: list[list[Rollout]]) -> dict[str, float]:
+    """Each style's length against the average, comparing only samples of one problem with as many turns."""
+    ratios: dict[str, list[float]] = defaultdict(list)
+    for samples in problems:
+        # An episode of one turn made no call, so its length owes nothing to the style.
+        for turns in {rollout.state.turns for rollout in samples} - {1}:
+            lengths: dict[str, list[int]] = defaultdict(list)
+            for rollout in samples:
+                if rollout.state.turns == turns:
+                    lengths[rollout.harness.style].append(rollout.spent)
+            means = {name: fmean(values) for name, values in lengths.items()}
+            if len(means) > 1 and min(means.values()) > 0:
+                for name, mean in means.items():
+                    ratios[name].append(mean / fmean(means.values()))
+    return {name: median(values) for name, values in ratios.items()}

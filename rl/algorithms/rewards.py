@@ -1,0 +1,41 @@
+"""From verdicts to rewards, and from rewards to advantages."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from ninefold.rl.rollout.types import Rollout, over_budget
+
+
+def reward(rollout: Rollout) -> float:
+    return rollout.limits.overrun_reward if over_budget(rollout) else rollout.score
+
+
+def training_rewards(rollouts: Sequence[Rollout]) -> list[float]:
+    """Each rollout's reward. On a scale that goes below 0, no crash or overrun gets more than its group's least."""
+    failed = [rollout.crashed or over_budget(rollout) for rollout in rollouts]
+    least: dict[int, float] = defaultdict(float)
+    for rollout, has_failed in zip(rollouts, failed, strict=True):
+        if not has_failed:
+            least[rollout.group] = min(least[rollout.group], rollout.score)
+    return [
+        min(reward(rollout), least[rollout.group]) if has_failed else rollout.score
+        for rollout, has_failed in zip(rollouts, failed, strict=True)
+    ]
+
+
+def advantages(rewards: Sequence[float], groups: Sequence[int], *, normalize: bool = False) -> list[float]:
+    """Each reward less its group's mean. GRPO, unlike the recipe, also divides by the group's deviation."""
+    members = by_group(rewards, groups)
+    # The mean of equal floats need not equal them, and such a group must give exactly zero.
+    varied = {group: values for group, values in members.items() if len(set(values)) > 1}
+    means = {group: fmean(values) for group, values in varied.items()}
+    scales = {group: stdev(values) + 1e-6 if normalize else 1.0 for group, values in varied.items()}
+    return [(value - means[g]) / scales[g] if g in varied else 0.0 for value, g in zip(rewards, groups, strict=True)]
+
+
+def by_group(values: Sequence[float], groups: Sequence[int]) -> dict[int, list[float]]:
+    members: dict[int, list[float]] = defaultdict(list)
+    for value, group in zip(values, groups, strict=True):
+        members[group].append(value)
+    return members

@@ -1,0 +1,53 @@
+"""The plain path's engine: transformers' own cache, for one batch of equally long contexts at a time."""
+
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from ninefold.rl.inference.engine import Completion, GenerationRequest, Job, advance
+from ninefold.rl.models.forward.hf_model import HFModel
+from ninefold.rl.models.policy import Policy
+
+_MAX_BATCH = 16
+
+
+class HFEngine:
+    """Equal lengths need no padding and no mask, so this holds for any architecture."""
+
+    def __init__(self, policy: Policy, stop_ids: Collection[int]) -> None:
+        assert isinstance(policy.network, HFModel)
+        self._policy, self._model, self._stop_ids = policy, policy.network.model, stop_ids
+        last_only = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        self._options = {"use_cache": True, **({"logits_to_keep": 1} if last_only else {})}
+        self._jobs: list[Job] = []
+        self._batch: list[Job] = []
+        self._cache: Any = None
+        self._cached_version = policy.version
+
+    def submit(self, request: GenerationRequest) -> None:
+        self._jobs.append(Job(request))
+
+    @torch.inference_mode()
+    def step(self) -> list[Completion]:
+        policy = self._policy
+        if all(job.done for job in self._batch) or self._cached_version != policy.version:
+            length = len(min(self._jobs, key=lambda job: job.request.id).tokens)
+            self._batch = [job for job in self._jobs if len(job.tokens) == length][:_MAX_BATCH]
+            self._cache, self._cached_version = None, policy.version
+        tokens = [job.tokens if self._cache is None else job.tokens[-1:] for job in self._batch]
+        output = self._model(torch.tensor(tokens, device=policy.device), cache=self._cache, **self._options)
+        self._cache = getattr(output, "cache", None)
+        # A finished job keeps its row until the batch ends.
+        rows = [row for row, job in enumerate(self._batch) if not job.done]
+        live = [self._batch[row] for row in rows]
+        advance(live, policy.distributions(output.logits[rows, -1]), policy.version, self._stop_ids)
+        self._jobs = [job for job in self._jobs if not job.done]
+        if self._cache is None:
+            self._batch = []
+        return [job.completion for job in live if job.done]
+
+    def abort(self) -> list[Completion]:
+        unfinished, self._jobs, self._batch, self._cache = self._jobs, [], [], None
+        return [job.completion for job in unfinished]

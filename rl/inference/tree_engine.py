@@ -1,0 +1,86 @@
+"""The fast path's engine: continuous batching over a prefix cache. As many requests run as the cache has room for."""
+
+import bisect
+from collections.abc import Collection
+
+import torch
+
+from ninefold.rl.inference.engine import Completion, GenerationRequest, Job, advance
+from ninefold.rl.inference.kv_cache import TreeCache
+from ninefold.rl.models.forward.decoder import Decoder
+from ninefold.rl.models.policy import Policy
+
+_HEADROOM = 8
+"""Tokens that each running request must have room to grow by before another is let in."""
+
+
+class TreeEngine:
+    def __init__(self, policy: Policy, stop_ids: Collection[int], cache: TreeCache, record_routes: bool = False):
+        assert isinstance(policy.network, Decoder)
+        self._policy, self._decoder, self._stop_ids = policy, policy.network, stop_ids
+        self._cache, self._cached_version = cache, policy.version
+        self._record_routes = record_routes
+        self._waiting: list[Job] = []
+        self._running: dict[Job, int] = {}
+        """Each with its sequence in the cache."""
+
+    def submit(self, request: GenerationRequest) -> None:
+        self._enqueue(Job(request))
+
+    @torch.inference_mode()
+    def step(self) -> list[Completion]:
+        policy, cache = self._policy, self._cache
+        if self._cached_version != policy.version:
+            self._drop_cache()
+        while cache.room < len(self._running):
+            self._enqueue(self._release(max(self._running, key=_priority)))
+        tips = [cache.extend(sequence, job.tokens[-1:]) for job, sequence in self._running.items()] + self._admit()
+        places, rows = cache.plan(tips).unique(return_inverse=True)
+        features, routes = self._decoder.run(cache, places)
+        if self._record_routes:
+            cache.record_experts(torch.cat(routes, 1))
+        jobs = list(self._running)
+        advance(jobs, policy.distributions(features).index_select(0, rows), policy.version, self._stop_ids)
+        return [self._release(job).completion for job in jobs if job.done]
+
+    def abort(self) -> list[Completion]:
+        self._drop_cache()
+        unfinished, self._waiting = self._waiting, []
+        return [job.completion for job in unfinished]
+
+    def _admit(self) -> list[int]:
+        """Start waiting requests while the cache, and this step's forward pass, have room. Returns their last nodes."""
+        cache, tips = self._cache, list[int]()
+        for job in self._waiting:
+            if cache.full or max(cache.pending, len(self._running)) >= self._policy.spec.micro_batch_tokens:
+                break
+            sequence, cached = cache.open(job.tokens)
+            if len(job.tokens) - cached + _HEADROOM * len(self._running) > cache.room:
+                cache.close(sequence)
+                if not self._running:
+                    raise MemoryError(f"a context of {len(job.tokens)} tokens does not fit in rollout.cache_megabytes")
+                break
+            self._running[job] = sequence
+            tips.append(cache.extend(sequence, job.tokens[cached:]))
+        del self._waiting[: len(tips)]
+        return tips
+
+    def _release(self, job: Job) -> Job:
+        sequence = self._running.pop(job)
+        if self._record_routes:
+            job.completion.routes += self._cache.experts(sequence, job.request.routed + len(job.completion.routes))
+        self._cache.close(sequence)
+        return job
+
+    def _enqueue(self, job: Job) -> None:
+        bisect.insort(self._waiting, job, key=_priority)
+
+    def _drop_cache(self) -> None:
+        for job in list(self._running):
+            self._enqueue(self._release(job))
+        self._cache.clear()
+        self._cached_version = self._policy.version
+
+
+def _priority(job: Job) -> int:
+    return job.request.id

@@ -1,1 +1,0 @@
-"""Gradient steps on rows of tokens."""

@@ -1,0 +1,1 @@
+"""Forward passes over token trees, and transformers' own as their plain twin."""

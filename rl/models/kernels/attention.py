@@ -1,0 +1,128 @@
+"""Attention over token trees, where sequences that start alike share the nodes of their common prefix."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from ninefold.rl.models.kernels import native
+
+_NATIVE_WIDTHS = (16, 32, 64, 128)
+_MAX_GATHERED_KEYS = 1 << 16
+_QUERIES_AT_ONCE = 64
+# Not cuDNN's, which builds a kernel for each new shape, and here every step has one.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The queries in order, cut into runs: stretches of one sequence. Queries after the last run are filler."""
+
+    paths: NDArray[np.int64]
+    """[sequences, positions]: which key stands at each position."""
+    sequences: NDArray[np.int64]
+    first_positions: NDArray[np.int64]
+    counts: NDArray[np.int64]
+    device: torch.device
+
+    @functools.cached_property
+    def table(self) -> tuple[Tensor, Tensor]:
+        """The runs and paths as the C++ kernel reads them."""
+        columns = [self._first_queries, self.counts, self.sequences * self.paths.shape[1], self.first_positions]
+        return torch.from_numpy(np.stack(columns, 1)), torch.from_numpy(self.paths)
+
+    @functools.cached_property
+    def batches(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """Runs of like length, padded together: queries [runs, q], keys [runs, k], a mask, and the real queries."""
+        batches = []
+        ends, sizes = self.first_positions + self.counts, np.frexp(self.counts - 1)[1]
+        for size in np.unique(sizes[self.counts > 0]):
+            alike = np.flatnonzero((sizes == size) & (self.counts > 0))
+            for runs in np.array_split(
+                alike, min(len(alike), len(alike) * ends[alike].max() // _MAX_GATHERED_KEYS + 1)
+            ):
+                steps, positions = np.arange(self.counts[runs].max()), np.arange(ends[runs].max())
+                offsets = np.minimum(steps, self.counts[runs, None] - 1)
+                # Padding repeats the last real key, since a slot that was never written may hold NaN.
+                keys = self.paths[self.sequences[runs, None], np.minimum(positions, ends[runs, None] - 1)]
+                mask = positions <= (self.first_positions[runs, None] + offsets)[:, None, :, None]
+                parts = (self._first_queries[runs, None] + offsets, keys, mask, np.flatnonzero(steps == offsets))
+                queries, keys_, mask_, real = (torch.from_numpy(part).to(self.device) for part in parts)
+                batches.append((queries, keys_, mask_, real))
+        return batches
+
+    @property
+    def _first_queries(self) -> NDArray[np.int64]:
+        return self.counts.cumsum() - self.counts
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) -> Tensor:
+    """Each query [queries, heads, width] sees its path through key and value [nodes, key heads, width] up to itself."""
+    if native.covers(query) and query.shape[-1] in _NATIVE_WIDTHS:
+        return _Attend.apply(query.contiguous(), key.contiguous(), value.contiguous(), runs, float(scale))
+    # Each run gathers its own copy of a shared prefix, which is far too much to keep for the backward pass.
+    run = functools.partial(checkpoint, _gathered, use_reentrant=False) if query.requires_grad else _gathered
+    out = torch.zeros_like(query)
+    for queries, keys, mask, real in runs.batches:
+        out.index_copy_(0, queries.flatten()[real], run(query, key, value, queries, keys, mask, scale)[real])
+    return out
+
+
+@torch.no_grad()
+def largest_logits(query: Tensor, key: Tensor, runs: Runs, scale: float) -> Tensor:
+    """For each head, over the pairs that `attend` compares."""
+    group, largest = query.shape[1] // key.shape[1], []
+    for queries, keys, mask, _ in runs.batches:
+        against = key[keys].float().repeat_interleave(group, 2).permute(0, 2, 3, 1)
+        for part, seen in zip(queries.split(_QUERIES_AT_ONCE, 1), mask.split(_QUERIES_AT_ONCE, 2), strict=True):
+            largest.append((query[part].float().transpose(1, 2) @ against).where(seen, -torch.inf).amax((0, 2, 3)))
+    return scale * torch.stack(largest).amax(0)
+
+
+def _gathered(
+    query: Tensor, key: Tensor, value: Tensor, queries: Tensor, keys: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    # On a CPU, PyTorch's bf16 attention is slower than its fp32.
+    dtype = torch.promote_types(query.dtype, torch.float32) if query.is_cpu else query.dtype
+    q, k, v = (
+        part.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(dtype)
+        for part, index in ((query, queries), (key, keys), (value, keys))
+    )
+    return _masked_attention(q, k, v, mask, scale).transpose(1, 2).flatten(0, 1).to(query.dtype)
+
+
+def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Each is [runs, heads, positions, width]. The GPU kernel that takes a mask wants as many heads in each."""
+    shape, group = query.shape, query.shape[1] // key.shape[1]
+    if shape[2] == 1:
+        # In decoding, the heads that share a key head can stand as its queries, and the keys are read once.
+        query = query.reshape(shape[0], -1, group, shape[3])
+    else:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    with sdpa_kernel(_BACKENDS):
+        return nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale).reshape(shape)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) -> Tensor:
+        ctx.save_for_backward(query, key, value, *runs.table)
+        ctx.sizes, out = (len(runs.counts), query.shape[1], *key.shape[1:], scale), torch.zeros_like(query)
+        native.call("attend", query, key, value, *runs.table, out, *ctx.sizes)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        query, key, *rest = ctx.saved_tensors
+        d_query = torch.zeros_like(query)
+        by_thread = torch.zeros(torch.get_num_threads(), 2, *key.shape, dtype=torch.float32)
+        outputs = (d_query, by_thread, key.numel())
+        native.call("attend_backward", query, key, *rest, d_out[0].contiguous(), *outputs, *ctx.sizes)
+        d_key, d_value = by_thread.sum(0)
+        return d_query, d_key, d_value, None, None

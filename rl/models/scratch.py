@@ -1,0 +1,82 @@
+"""Models with random weights, sized by config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+
+from ninefold.core.errors import InputError
+from ninefold.core.settings import setting
+from ninefold.harnesses.tokens.renderer import Renderer
+from ninefold.rl.models.base import StartingModel
+from ninefold.rl.models.checkpoint import weights_of
+from ninefold.rl.models.k3.configuration import K3MiniConfig
+from ninefold.rl.models.policy import Weights
+
+SCRATCH = ("tiny_moe", "k3_mini")
+
+
+@dataclass
+class ScratchConfig:
+    width: int = setting(128, least=32)
+    layers: int = setting(3, least=1)
+    heads: int = setting(4, least=1)
+    head_width: int = setting(32, least=2)
+    experts: int = setting(4, least=1)
+    experts_per_token: int = setting(2, least=1)
+    expert_width: int = setting(64, least=1)
+    max_vocabulary: int = setting(2048, least=256)
+    # The rest are for `k3_mini` alone.
+    layers_per_block: int = setting(2, least=1)
+    attention_latent: int = setting(32, least=1)
+    expert_latent: int = setting(64, least=1)
+    shared_experts: int = setting(1, least=1)
+    dense_width: int = setting(128, least=1)
+
+
+def from_scratch(name: str, sizes: ScratchConfig, tokenizer: Any, max_context: int, seed: int) -> StartingModel:
+    if sizes.experts_per_token > sizes.experts:
+        raise InputError("scratch.experts_per_token: must not be more than scratch.experts")
+    renderer = Renderer(tokenizer)
+    settings: dict[str, Any] = {
+        "vocab_size": -(-renderer.vocabulary_size // 64) * 64,
+        "hidden_size": sizes.width,
+        "num_hidden_layers": sizes.layers,
+        "num_attention_heads": sizes.heads,
+        "head_dim": sizes.head_width,
+        "num_experts": sizes.experts,
+        "num_experts_per_tok": sizes.experts_per_token,
+        "moe_intermediate_size": sizes.expert_width,
+        "tie_word_embeddings": True,
+        "initializer_range": 0.5 * sizes.width**-0.5,
+        "max_position_embeddings": max_context,
+        "eos_token_id": renderer.end_of_turn,
+    }
+    config = (_k3_mini if name == K3MiniConfig.model_type else _qwen3_moe)(sizes, settings)
+
+    def weights() -> Weights:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            return weights_of(AutoModelForCausalLM.from_config(config))
+
+    return StartingModel(config, renderer, weights)
+
+
+def _qwen3_moe(sizes: ScratchConfig, settings: dict[str, Any]) -> Any:
+    if sizes.head_width % 2:
+        raise InputError("scratch.head_width: must be even")
+    return Qwen3MoeConfig(num_key_value_heads=sizes.heads, norm_topk_prob=True, **settings)
+
+
+def _k3_mini(sizes: ScratchConfig, settings: dict[str, Any]) -> Any:
+    if sizes.layers < 2:
+        raise InputError("scratch.layers: k3_mini needs at least 2, since its first has no experts")
+    return K3MiniConfig(
+        layers_per_block=sizes.layers_per_block,
+        kv_lora_rank=sizes.attention_latent,
+        moe_latent_size=sizes.expert_latent,
+        num_shared_experts=sizes.shared_experts,
+        intermediate_size=sizes.dense_width,
+        **settings,
+    )

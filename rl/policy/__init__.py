@@ -1,1 +1,0 @@
-"""The model as engine, learner and teachers all run it."""

@@ -1,0 +1,54 @@
+"""How the driver follows an actor at work: whether it is making progress, and which episode it died in."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ninefold.core.cluster import post_note
+from ninefold.core.user_code.calls import CallFailed
+
+_SECONDS_BETWEEN_NOTES = 1.0
+
+
+@dataclass
+class Heartbeat:
+    """The actor's end, sent with each job. A *step* is one entry into an episode's environment."""
+
+    key: str | None = None
+    """Where notes are posted. With None, nobody is watching."""
+    traced: bool = False
+    """Whether each step is announced. That takes time, so it is only for a job that has lost an actor."""
+    fatal: frozenset[str] = frozenset()
+    """Steps that have ended actors before. Each fails its episode, and is not run."""
+    _notes: int = 0
+    _last: float = field(default=0.0, repr=False)
+
+    def progress(self) -> None:
+        if time.monotonic() - self._last >= _SECONDS_BETWEEN_NOTES:
+            self._post(None)
+
+    @contextlib.contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        if name in self.fatal:
+            raise CallFailed("its environment or verifier ended the actor's process, or hung beyond interruption")
+        if self.traced:
+            self._post(name)
+        try:
+            yield
+        finally:
+            if self.traced:
+                self._post(None)
+            self.progress()
+
+    def _post(self, step: str | None) -> None:
+        self._notes += 1
+        self._last = time.monotonic()
+        if self.key:
+            post_note(self.key, json.dumps([self._notes, step]))
+
+
+def step_of(note: str | None) -> str | None:
+    """The step that an actor was in when it posted `note`."""
+    return json.loads(note)[1] if note else None

@@ -1,1 +1,0 @@
-"""The recipe's stages up to the experts, and what every stage shares."""

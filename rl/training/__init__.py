@@ -1,0 +1,1 @@
+"""The training loop, learners, optimisers, checkpoints and tracking. Nothing here knows an algorithm."""

@@ -1,0 +1,83 @@
+"""What a file holds, for `ninefold check file=`. It needs no model, so it starts quickly."""
+
+import functools
+import json
+import logging
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ninefold.core.settings import check_bounds
+from ninefold.data.conversation_rows import is_conversation
+from ninefold.data.reading.columns import READ_BY_NAME
+from ninefold.data.reading.rows import ReadConfig, Reader
+from ninefold.data.reading.values import Row
+from ninefold.envs.catalog import families
+from ninefold.envs.sandboxes.shells import SandboxConfig
+from ninefold.envs.task_files import Families, TaskMaker, is_harbor, read_tasks
+from ninefold.envs.types import Task
+from ninefold.harnesses.conversations import Conversation, conversation_from_row
+from ninefold.pipeline.tables import Table, count_repeats
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class FileConfig:
+    file: str = ""
+    data: ReadConfig = field(default_factory=ReadConfig)
+    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
+
+
+class _NotTasks(Exception):
+    """Ends the reading of a file as tasks."""
+
+
+def read_file(source: str, config: ReadConfig, sandbox: SandboxConfig) -> list[Any]:
+    """The tasks or conversations of a source."""
+    check_bounds({"data": config, "sandbox": sandbox})
+    known = families(sandbox)
+    reader = Reader(config)
+    if is_harbor(source):
+        return read_tasks(source, known, reader)
+    try:
+        items = _by_layout(source, known, reader)
+    except _NotTasks:
+        items = dict(reader.numbered(source, conversation_from_row, quiet=False))
+        _log.warning(
+            "%s: most rows have no one answer to grade, so they are shown as conversations, for data.sft", source
+        )
+    reader.check_columns()
+    count_repeats(Table("file", source, items), lambda item: item.key if isinstance(item, Task) else hash(repr(item)))
+    return list(items.values())
+
+
+def _by_layout(source: str, known: Families, reader: Reader) -> dict[int, Task | Conversation]:
+    """Each row as what its columns say that it is."""
+    make_task = TaskMaker(source, known, reader)
+    # This takes a pass over the file, so it waits until a row fails as a task.
+    mostly_replies = functools.cache(lambda: _is_mostly_replies(source, reader, make_task))
+
+    def convert(row: Row) -> Task | Conversation:
+        if is_conversation(row):
+            make_task.unused.update(row.keys() - READ_BY_NAME)
+            return conversation_from_row(row)
+        try:
+            return make_task(row)
+        except ValueError:
+            if mostly_replies():
+                raise _NotTasks from None
+            raise
+
+    return dict(reader.numbered(source, convert, quiet=False, unused=make_task.unused))
+
+
+def _is_mostly_replies(source: str, reader: Reader, make_task: TaskMaker) -> bool:
+    """Whether over half of the rows have a reply with no marked answer."""
+    unmarked = [make_task.is_unmarked(row) for row in reader.scan(source)]
+    return 2 * sum(unmarked) > len(unmarked)
+
+
+def print_file(config: Any) -> None:
+    for item in read_file(config.file, config.data, config.sandbox):
+        # `asdict` copies deeply, which is most of the time that a large file takes.
+        print(json.dumps(item, default=lambda part: {own.name: getattr(part, own.name) for own in fields(part)}))

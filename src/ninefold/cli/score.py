@@ -1,0 +1,93 @@
+"""Grading ready-made responses with the verifiers that training uses."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ninefold.core.errors import InputError
+from ninefold.core.redaction import redacted
+from ninefold.core.settings import check_bounds
+from ninefold.data.reading.rows import ReadConfig, Reader
+from ninefold.data.reading.values import text_field
+from ninefold.envs.catalog import FAMILIES, families
+from ninefold.envs.custom.family import blaming, check_used
+from ninefold.envs.general.answers import without_thinking
+from ninefold.envs.sandboxes.shells import SandboxConfig
+from ninefold.envs.task_files import read_numbered_tasks
+from ninefold.envs.types import Snapshot, Task, TaskFamily, ToolError, Unjudgeable
+
+
+@dataclass
+class ScoreConfig:
+    tasks: str | None = None
+    responses: str | None = None
+    env: str | None = None
+    """One of `envs`, to read and grade the tasks."""
+    envs: dict[str, Any] = field(default_factory=dict)
+    data: ReadConfig = field(default_factory=ReadConfig)
+    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
+
+
+def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
+    if config.tasks is None or config.responses is None:
+        raise InputError(f"{'responses' if config.tasks else 'tasks'}: name a file")
+    check_bounds(config)
+    known = families(config.sandbox, custom=config.envs)
+    reader = Reader(config.data)
+    if config.env is not None and config.env not in config.envs:
+        raise InputError("env: must be defined in `envs`")
+    tasks = read_numbered_tasks(config.tasks, known, reader, config.env, training=False)
+    reader.check_columns()
+    check_used(config.envs.keys() - FAMILIES.keys(), {task.env for task in tasks.values()}, "env")
+    left_out = reader.left_out.get(config.tasks, {})
+    count = len(tasks) + len(left_out)
+
+    def read(row: dict[str, Any]) -> tuple[int, Snapshot | None]:
+        index = row.get("task")
+        if isinstance(index, str) and index.strip().isdecimal():
+            index = int(index)
+        response = row.get("response")
+        if type(response) in (int, float):
+            response = text_field(row, "response")
+        if type(index) is not int or not 0 <= index < count:
+            raise ValueError(f"`task` must be a row number from 0 to {count - 1}")
+        if not isinstance(response, str):
+            raise ValueError("`response` must be text")
+        if index in left_out:
+            return index, None
+        family = known[tasks[index].env]
+        with blaming(family, f"{config.tasks}, row {index}"):
+            return index, _final_state(family, tasks[index], response)
+
+    # The other settings describe the task file's columns.
+    responses = Reader(ReadConfig(encoding=config.data.encoding, skip_bad_rows=config.data.skip_bad_rows))
+    for index, state in list(responses.read(config.responses, read)):
+        if state is None:
+            yield {"task": index, "reward": None, "reason": f"its row is left out: {left_out[index]}"}
+            continue
+        try:
+            family = known[tasks[index].env]
+            with blaming(family, f"{config.tasks}, row {index}"):
+                verdict = family.verify(tasks[index], state)
+        except Unjudgeable as error:
+            yield {"task": index, "reward": None, "reason": str(error)}
+            continue
+        reward = None if verdict.provisional else verdict.score
+        yield {"task": index, "reward": reward, "reason": redacted(verdict.reason)}
+
+
+def _final_state(family: TaskFamily, task: Task, response: str) -> Snapshot:
+    """The response is the reply, or else the text of the one file that the task asks for."""
+    path = task.data.get("deliverable") or task.data.get("reported")
+    with contextlib.closing(family.open(task)) as env:
+        if not (path or not env.tools):
+            raise ValueError(f"a {task.env} task is judged on what the agent did, which a response cannot show")
+        # In training, no verifier is given the thinking.
+        env.submit(without_thinking(response))
+        try:
+            if path:
+                env.files.change({path: response})  # type: ignore[attr-defined]
+        except ToolError as error:
+            raise ValueError(str(error)) from None
+        return env.snapshot()

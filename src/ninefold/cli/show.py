@@ -1,0 +1,119 @@
+"""Printing for a person to read: a run's sample trajectories, or what a harness presents."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ninefold.core import seeds
+from ninefold.core.errors import InputError, first_line
+from ninefold.core.settings import check_bounds, setting
+from ninefold.core.user_code.targets import user_code_errors
+from ninefold.data.reading.rows import ReadConfig, Reader, read_rows
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.general import answer_format
+from ninefold.envs.task_files import read_numbered_tasks
+from ninefold.envs.types import Task
+from ninefold.harnesses.harness import FORMS
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_HEADING = "=== {domain} / {effort} / {harness}: score {score:g}, {tokens} tokens, {stop} ({reason})"
+
+
+@dataclass
+class ShowConfig:
+    run_dir: str | None = None
+    stage: str | None = None
+    """By default the student's evaluation, or in an unfinished run the latest stage."""
+    domain: str | None = None
+    effort: str | None = None
+    count: int = setting(1, least=1)
+    """For each domain and effort."""
+    harness: str | None = None
+    """In place of `run_dir`: a preset, a YAML file or `sampled`."""
+    form: str = setting("terse", among=FORMS)
+    modules: dict[str, Any] = field(default_factory=dict)
+    """As in a run's `harness.modules`. The harness gets them all."""
+    env: str = setting("repair", among=FAMILIES)
+    level: int = setting(1, least=1)
+    seed: int = 0
+    tasks: str | None = None
+    """A task file, in place of a generated task."""
+    row: int = setting(0, least=0)
+    data: ReadConfig = field(default_factory=ReadConfig)
+    solved: bool = False
+
+
+def show(config: ShowConfig) -> list[str]:
+    check_bounds(config)
+    if config.harness is not None and config.run_dir is None:
+        texts = [_presented(config, config.harness)]
+    elif config.run_dir is not None and config.harness is None:
+        texts = list(_trajectories(config, Path(config.run_dir)))
+    else:
+        raise InputError("run_dir: name the folder of a run, or else a harness with harness=")
+    # A model's text must not drive the terminal.
+    return [_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text) for text in texts]
+
+
+def _presented(config: ShowConfig, harness: str) -> str:
+    from ninefold.cli.show_harness import present
+    from ninefold.harnesses.modules import load_modules
+
+    modules, _ = load_modules(config.modules, "modules")
+    with user_code_errors("modules") if modules else contextlib.nullcontext():
+        task = answer_format.with_answer_format(_task(config), answer_format.DEFAULT)
+        return present(harness, config.form, config.seed, task, modules, solved=config.solved)
+
+
+def _task(config: ShowConfig) -> Task:
+    if config.tasks is not None:
+        reader = Reader(config.data)
+        tasks = read_numbered_tasks(config.tasks, reader=reader, training=False)
+        reader.check_columns()
+        left_out = reader.left_out.get(config.tasks, {})
+        if config.row in left_out:
+            raise InputError(f"row: row {config.row} of {config.tasks} is left out: {left_out[config.row]}")
+        if config.row not in tasks:
+            raise InputError(f"row: {config.tasks} has rows 0 to {len(tasks) + len(left_out) - 1}")
+        return tasks[config.row]
+    if config.level > (most := FAMILIES[config.env].max_level):
+        raise InputError(f"level: must be at most {most}")
+    return FAMILIES[config.env].generate(seeds.stream(config.seed, "show"), config.level)
+
+
+def _trajectories(config: ShowConfig, run_dir: Path) -> Iterator[str]:
+    try:
+        files = _sample_files(run_dir)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"run_dir: cannot read the stages of {run_dir}: {first_line(error)}") from error
+    if not files:
+        raise InputError(f"run_dir: {config.run_dir} has no finished stage with trajectories")
+    stage = config.stage or ("eval-student" if "eval-student" in files else list(files)[-1])
+    if stage not in files:
+        raise InputError(f"stage: must be one of {', '.join(files)}")
+    samples = read_rows(files[stage], dict)
+    for key, wanted in (("domain", config.domain), ("effort", config.effort)):
+        present = dict.fromkeys(sample[key] for sample in samples)
+        if wanted is not None and wanted not in present:
+            raise InputError(f"{key}: {stage} has only {', '.join(present)}")
+        samples = [sample for sample in samples if wanted in (None, sample[key])]
+    # A training stage's latest samples are its most telling.
+    samples.sort(key=lambda sample: -sample.get("step", 0))
+    for cell in dict.fromkeys((sample["domain"], sample["effort"]) for sample in samples):
+        for sample in [s for s in samples if (s["domain"], s["effort"]) == cell][: config.count]:
+            yield f"{_HEADING.format(**sample)}\n{sample['text']}\n"
+
+
+def _sample_files(run_dir: Path) -> dict[str, Path]:
+    """By stage name. Of several versions of a stage, the one behind the results, or else the newest."""
+    manifests = sorted(run_dir.glob("stages/*/stage.json"), key=lambda path: path.stat().st_mtime)
+    folders = {json.loads(path.read_text())["name"]: path.parent for path in manifests}
+    if (results := run_dir / "results.json").exists() and folders:
+        stages = json.loads(results.read_text())["stages"]
+        folders |= {name: run_dir / "stages" / stage["folder"] for name, stage in stages.items()}
+    files = {name: folder / "samples.jsonl" for name, folder in folders.items()}
+    return {name: path for name, path in files.items() if path.exists() and path.stat().st_size}

@@ -1,0 +1,1 @@
+"""What every other part uses: errors, seeds, settings, stored formats, users' code and Ray."""

@@ -1,0 +1,1 @@
+"""Reading data files, and recognising the layouts of their rows."""

@@ -1,0 +1,130 @@
+"""Rows from JSON Lines, or from JSON: a list of objects, or a table as pandas and `datasets` write one."""
+
+import itertools
+import json
+import os
+from collections.abc import Collection, Iterator
+from typing import Any, TextIO
+
+from ninefold.data.reading.columns import normal
+from ninefold.data.reading.values import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, RepeatedKey, Row
+
+MAX_DOCUMENT_BYTES = 1_000_000_000
+_AROUND_A_LINE = " \t\n\ufeff,"
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Row:
+    row = dict(pairs)
+    return row if len(row) == len(pairs) else RepeatedKey(pairs)
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+
+
+class JsonRows:
+    """The rows of a file, with a ValueError in place of each line that is not JSON.
+
+    JSON Lines are read a line at a time, and any other file whole.
+    """
+
+    def __init__(self, file: TextIO, names: Collection[str], split: str | None, *, named_as_lines: bool) -> None:
+        """`names` are those of columns. `split` chooses one list of a file that is an object of lists."""
+        self._file = file
+        self._names = names
+        self._split = split
+        self._named_as_lines = named_as_lines
+        self.line = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        document = None if self._is_json_lines() else self._document()
+        if isinstance(document, dict):
+            yield from self._inside(document)
+        elif self._split:
+            raise ValueError(f"the file has no splits, so leave out :{self._split}")
+        elif isinstance(document, list):
+            yield from document
+        else:
+            for number, text in self._lines():
+                self.line = number
+                yield _parse_line(text)
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        self._file.seek(0)
+        for number, line in enumerate(self._file, 1):
+            if line.strip(_AROUND_A_LINE).strip():
+                yield number, line.strip(_AROUND_A_LINE)
+
+    def _is_json_lines(self) -> bool:
+        """Whatever the file's name, since lists get saved as .jsonl and lines as .json."""
+        lines = [text for _, text in itertools.islice(self._lines(), 2)]
+        if not lines or (len(lines) == 2 and not isinstance(_parse_line(lines[0]), ValueError)):
+            return True
+        return self._named_as_lines and lines[0] != "{" and not lines[0].startswith("[")
+
+    def _document(self) -> Any:
+        if os.fstat(self._file.fileno()).st_size > MAX_DOCUMENT_BYTES:
+            raise ValueError(f"a JSON file is limited to {MAX_DOCUMENT_BYTES:,} bytes; save it as JSON Lines")
+        self._file.seek(0)
+        try:
+            return _DECODER.decode(self._file.read().lstrip("\ufeff"))
+        except json.JSONDecodeError as error:
+            self.line = error.lineno
+            raise ValueError(
+                f"{_not_json(error)}; the rows must be objects, one to a line or all in one closed list"
+            ) from None
+        except RecursionError:
+            raise ValueError(TOO_DEEP) from None
+
+    def _inside(self, document: Row) -> list[Any]:
+        """The rows of a file that is one object."""
+        if isinstance(document, RepeatedKey):
+            raise ValueError(document.complaint)
+        own = [key for key in document if normal(key) in self._names and key not in ("data", "test")]
+        if isinstance(document.get("columns"), list) and isinstance(cells := document.get("data"), list):
+            if not all(isinstance(row, list) and len(row) == len(document["columns"]) for row in cells):
+                raise ValueError("each of `data` must have a value for each of `columns`")
+            return [dict(zip(map(str, document["columns"]), row, strict=True)) for row in cells]
+        if len(own) > 1 and (rows := _from_columns(document)):
+            return rows
+        lists = {key: value for key, value in document.items() if isinstance(value, list) and _are_objects(value)}
+        if self._split in lists:
+            return lists[self._split]
+        if self._split or (len(lists) > 1 and not own):
+            raise ValueError(f"choose its rows by adding :SPLIT to the path; it has {', '.join(lists) or 'no splits'}")
+        if own:
+            return [document]
+        return next(iter(lists.values()), list(document.values()) if _are_objects(document.values()) else [document])
+
+
+def _parse_line(text: str) -> Any:
+    """The line's value, or a ValueError that says why it has none."""
+    if len(text) > MAX_ROW_CHARACTERS:
+        return ValueError(TOO_LONG)
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        return ValueError(_not_json(error))
+    except RecursionError:
+        return ValueError(TOO_DEEP)
+    except ValueError as error:  # Python limits the digits of a whole number.
+        return error
+
+
+def _not_json(error: json.JSONDecodeError) -> str:
+    return f"not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+
+
+def _from_columns(document: Row) -> list[Row]:
+    """Columns as lists, or as mappings from the row's number. Empty for anything else, such as one row of messages."""
+    columns = list(document.values())
+    if all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
+        columns = [[column[number] for number in columns[0]] for column in columns]
+    if not all(isinstance(column, list) for column in columns) or all(map(_are_objects, columns)):
+        return []
+    if len(set(map(len, columns))) > 1:
+        raise ValueError("its columns differ in length")
+    return [dict(zip(document, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def _are_objects(values: Collection[Any]) -> bool:
+    return all(isinstance(value, dict) for value in values)

@@ -1,0 +1,204 @@
+"""The parts that stages' fingerprints are made of: the model, the harnesses, and each domain's tasks."""
+
+import functools
+import hashlib
+import json
+import pkgutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ninefold.core.disk import Digests
+from ninefold.envs.agents.writing import Writing
+from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.custom.family import Regraded, is_custom
+from ninefold.envs.general.answer_format import with_answer_format
+from ninefold.envs.types import Task, TaskFamily
+from ninefold.harnesses.loading import PLAIN
+from ninefold.harnesses.sampler import SAMPLED
+from ninefold.pipeline.cache import versions
+from ninefold.pipeline.cache.fingerprint import Entry, Fingerprint, content, named, section, version
+from ninefold.pipeline.cache.folders import MODEL_FILE
+from ninefold.pipeline.datasets import Part
+from ninefold.pipeline.plan import Plan
+from ninefold.pipeline.tables import Table
+from ninefold.rl.inference.clients.types import ClientConfig
+from ninefold.rl.models.base import StartingModel
+
+_TRANSPORT = ("model", "url", "key_variable", "timeout", "retries", "concurrency", "structured")
+"""How a judge or a teacher is reached. An endpoint may move without redoing any work."""
+_CALL_TIMEOUT = "rollout.call_timeout"
+
+
+class Fingerprints:
+    """Makes the entries that several stages share. A file counts by what it holds, and never by where it is."""
+
+    def __init__(self, plan: Plan, digests: Digests) -> None:
+        self._plan = plan
+        self._config = plan.config
+        self._digests = digests
+        # Each stage asks again, and a table may have a million rows.
+        self._rows = functools.cache(lambda table: table.digest())
+
+    def stage(self, kind: str) -> Fingerprint:
+        return version(f"the {kind} stage", versions.STAGES.get(kind, []))
+
+    def policy(self) -> Fingerprint:
+        """How the model is run and trained."""
+        spec = self._plan.spec
+        entries = named({"seed": self._config.seed, "precision": spec.precision})
+        entries |= named({"quant (in training)": "mxfp4" if spec.quantize else "none"})
+        return entries | self.adapters()
+
+    def adapters(self) -> Fingerprint:
+        """An adapter means nothing without the model under it."""
+        return section("lora", self._config.lora) | self.model(self._plan.base) if self._plan.lora else {}
+
+    @functools.cached_property
+    def prompts(self) -> Fingerprint:
+        """What an episode is shown, apart from its task."""
+        config = self._config
+        rotation = self._plan.rotation
+        entries = version("the prompt", versions.PROMPTS) | named({"efforts": list(config.efforts)})
+        entries |= named({f"efforts.{effort}": message for effort, message in config.efforts.items()})
+        entries |= section("harness", config.harness, without=("train", "held_out", "modules"))
+        names = iter(rotation.named)
+        for side in ("train", "held_out"):
+            listed = [each if each == SAMPLED else next(names) for each in getattr(config.harness, side)]
+            entries |= named({f"harness.{side}": listed})
+        for name, forms in rotation.named.items():
+            for form, harness in zip(config.harness.forms, forms, strict=True):
+                entries |= section(f"the harness {name} ({form})", harness)
+        for name, target in rotation.modules.items():
+            entries |= named({f"harness.modules.{name}.share": config.harness.modules[name].get("share", 1.0)})
+            entries |= named(target.identity)
+        if config.harness.train == [PLAIN]:
+            # Only there may the model go without markers.
+            entries |= named({"the vocabulary's size": self._plan.base.renderer.vocabulary_size})
+        return entries
+
+    def model(self, base: StartingModel, key: str = "model") -> Fingerprint:
+        if base.folder:
+            tokens = named({"the vocabulary's size": base.renderer.vocabulary_size})
+            return self._folder(key, base.folder) | tokens
+        entries = named({key: self._config.model, "seed": self._config.seed, "max_context": self._config.max_context})
+        return entries | section("scratch", self._config.scratch) | self.tokenizer
+
+    @functools.cached_property
+    def tokenizer(self) -> Fingerprint:
+        tokenizer = self._plan.base.renderer.tokenizer
+        text = json.dumps([tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template])
+        source = self._plan.base.folder or "trained on the run's tasks"
+        return content("the tokenizer", hashlib.sha256(text.encode()).hexdigest(), source)
+
+    def chat(self, key: str, config: ClientConfig, without: Iterable[str] = ()) -> Fingerprint:
+        """A judge or a teacher."""
+        entries = section(key, config, without=(*_TRANSPORT, *without))
+        if not config.url and Path(str(config.model)).is_dir():
+            return entries | self._folder(f"{key}.model", Path(str(config.model)))
+        return entries | named({f"{key}.model": config.model})
+
+    def table(self, key: str, table: Table[Any]) -> Fingerprint:
+        return content(key, self._rows(table), table.source)
+
+    def file(self, key: str, path: str) -> Fingerprint:
+        return content(key, self._digests.of(Path(path)), path)
+
+    def episodes(
+        self,
+        domains: Iterable[str],
+        *,
+        of_policy: bool = True,
+        graded: bool = True,
+        judged: bool = True,
+        held_out: bool = False,
+    ) -> Fingerprint:
+        """What episodes in these domains depend on.
+
+        A stage may make no use of the policy, of scores, or of the judge's. `held_out` adds the files to evaluate on.
+        """
+        names = list(dict.fromkeys(domains))
+        entries = self.policy() if of_policy else named({"seed": self._config.seed})
+        entries |= self.prompts | named({"max_context": self._config.max_context, "domains": names})
+        for name in names:
+            domain = self._plan.domains[name]
+            entries |= self._tasks(name, "levels", held_out)
+            for env, family in domain.source.families.items():
+                where = f"domains.{name}.mix.{env}" if len(domain.source.families) > 1 else f"domains.{name}"
+                limits = zip(("max_tokens", "max_reply_tokens"), domain.config.caps(env), strict=True)
+                entries |= named({f"{where}.{key}": value for key, value in (*limits, ("counts", domain.counts(env)))})
+                if graded and not isinstance(family, Regraded):
+                    entries |= version(f"the {env} grader", versions.GRADERS.get(env, []))
+                if is_custom(family) or self._plan.rotation.modules:
+                    entries |= {_CALL_TIMEOUT: section("rollout", self._config.rollout)[_CALL_TIMEOUT]}
+                if family.slow and family.name in FAMILIES:
+                    entries |= section("sandbox", self._config.sandbox, without=("url", "lifetime"))
+            if graded and judged and self._plan.judge and Writing.name in domain.source.families:
+                entries |= self.chat("judge", self._config.judge)
+        return entries
+
+    def demonstrations(self) -> Fingerprint:
+        """What the cold start is shown of each domain."""
+        shown = [name for name, domain in self._plan.domains.items() if domain.config.sft_batch]
+        entries = named({"domains": list(self._plan.domains)})
+        for name in shown:
+            entries |= named({f"domains.{name}.sft_batch": self._config.domains[name].sft_batch})
+            entries |= self._tasks(name, "sft_levels", held_out=False)
+        if any(self._withholds(part) for name in shown for part in self._plan.data.parts[name]):
+            entries |= named({"data.bare_answers": False})
+        return entries
+
+    def _withholds(self, part: Part) -> bool:
+        data = self._plan.data
+        if part.tables:
+            return any(data.withholds(data.families[task.env], task) for task in part.tables[0])
+        return data.withholds(part.family)
+
+    def _tasks(self, domain: str, levels: str, held_out: bool) -> Fingerprint:
+        parts = self._plan.data.parts[domain]
+        entries: Fingerprint = {}
+        if len(parts) > 1:
+            entries |= named({f"domains.{domain}.mix": [part.family.name for part in parts]})
+        for part in parts:
+            where = f"domains.{domain}.mix.{part.family.name}" if len(parts) > 1 else f"domains.{domain}"
+            entries |= self._part(where, part, levels, held_out)
+        for family in self._plan.domains[domain].source.families.values():
+            entries |= self._environment(family)
+        return entries
+
+    def _part(self, where: str, part: Part, levels: str, held_out: bool) -> Fingerprint:
+        entries = {f"{where}.weight": Entry(part.config.weight, part.config.weight == 1)}
+        if part.tables:
+            entries |= self.table(f"{where}.file", part.tables[0])
+            if len(part.tables) > 1:
+                # To training it matters only that the first file is not split.
+                entries |= named({f"{where}.held_out": "a file"})
+                entries |= self.table(f"{where}.held_out", part.tables[1]) if held_out else {}
+            return entries
+        entries |= named({f"{where}.env": part.family.name, f"{where}.{levels}": getattr(part.config, levels)})
+        if settings := getattr(part.family, "config", None):
+            entries |= section(part.family.name, settings)
+        blank = Task(part.family.name, "", "", {})
+        if with_answer_format(blank, self._config.answer_format) != blank:
+            entries |= named({"answer_format": self._config.answer_format})
+        return entries
+
+    def _environment(self, family: TaskFamily) -> Fingerprint:
+        target = self._config.envs.get(family.name, {}).get("_target_")
+        bases = [kind.__name__ for kind in getattr(target and pkgutil.resolve_name(target), "__mro__", ())]
+        entries = _users_code(getattr(family, "identity", None))
+        for name in sorted(versions.ENVIRONMENTS.keys() & {family.name, *bases}):
+            entries |= version(f"the {name} environment", versions.ENVIRONMENTS[name])
+        return entries
+
+    def _folder(self, key: str, folder: Path) -> Fingerprint:
+        """A model's folder, less its README and whatever else is not loaded."""
+        files = [path for path in folder.iterdir() if MODEL_FILE.fullmatch(path.name) or path.suffix == ".safetensors"]
+        return content(key, self._digests.total(files), folder)
+
+
+def _users_code(identity: Any) -> Fingerprint:
+    """A family's `identity` is that of a target, or a list that has some."""
+    if isinstance(identity, list):
+        return {key: entry for part in identity for key, entry in _users_code(part).items()}
+    return named(identity) if isinstance(identity, dict) else {}

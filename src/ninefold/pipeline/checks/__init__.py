@@ -1,0 +1,1 @@
+"""What is checked, measured and worked out before a run trains anything."""

@@ -1,0 +1,113 @@
+"""How much disk the rest of a run takes, worked out before it trains."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ninefold.core.disk import readable_size
+from ninefold.core.errors import InputError
+from ninefold.core.settings import known
+from ninefold.pipeline.plan import Plan
+from ninefold.rl.models import qat
+from ninefold.rl.models.export import can_pack, export_dtype
+from ninefold.rl.models.hardware import PRECISIONS
+from ninefold.rl.models.policy import meta_model, saved_tensors
+
+_FP32 = 4
+_MXFP4 = 17 / 32
+"""Bytes for a weight: four bits, and its share of a block's scale."""
+_TOKEN_BYTES = 10
+"""In a stored trajectory, for each token that the context has room for."""
+_LOG_BYTES = 20_000
+_REPORT_BYTES = 600_000
+_OPTIMIZER_KEYS = {
+    "expert": "rl",
+    "joint": "rl",
+    "sft": "sft",
+    "warmup": "warmup",
+    "mopd": "mopd",
+    "pretrain": "pretrain",
+}
+
+
+class DiskNeeds(NamedTuple):
+    """In bytes, beyond what the run folder holds already."""
+
+    run_dir: Path
+    lasting: int
+    peak: int
+    """With the checkpoints of the stages that are training."""
+    free: int
+
+    def __str__(self) -> str:
+        lasting, peak, free = map(readable_size, self[1:])
+        return f"disk: the run adds about {lasting}, and up to {peak} while it trains; {free} is free"
+
+    def check(self) -> None:
+        """Refuse a run whose outputs cannot fit."""
+        if self.lasting > self.free:
+            raise InputError(
+                f"run_dir: the rest of this run takes about {readable_size(self.lasting)} "
+                f"({readable_size(self.peak)} with checkpoints), and the disk of {self.run_dir} has "
+                f"{readable_size(self.free)} free. Choose another run_dir, free some space (`ninefold prune`), "
+                "or train adapters (lora.rank)"
+            )
+
+
+def estimate(plan: Plan, stages: Mapping[str, bool]) -> DiskNeeds:
+    """`stages` are those that the run folder lacks, in order, each with whether it is built rather than copied."""
+    sizes = _Sizes(plan)
+    lasting = peak = _REPORT_BYTES if stages else 0.0
+    for name, is_built in stages.items():
+        lasting += sizes.output(name) + _LOG_BYTES
+        peak = max(peak, lasting + (sizes.working(name) if is_built else 0))
+    run_dir = Path(plan.config.run_dir)
+    nearest = next(folder for folder in (run_dir, *run_dir.absolute().parents) if folder.exists())
+    return DiskNeeds(run_dir, round(lasting), round(peak), shutil.disk_usage(nearest).free)
+
+
+class _Sizes:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._config = plan.config
+        model = meta_model(plan.spec.config)
+        self._weights = {name: weight.numel() for name, weight in saved_tensors(model).items()}
+        trained = plan.lora.factors if plan.lora else saved_tensors(model)
+        self._trained = {name: weight.numel() for name, weight in trained.items()}
+        packed = plan.examined.quantize and plan.config.export.format == "mxfp4" and can_pack(plan.spec.config)
+        self._packed = sum(self._weights[name] for name in qat.quantized_weights(model)) if packed else 0
+        self._tokenizer = len(plan.base.renderer.tokenizer.backend_tokenizer.to_str(pretty=True).encode())
+
+    def output(self, stage: str) -> float:
+        kind, *cell = stage.split("-")
+        whole = sum(self._weights.values())
+        if tuple(cell) in self._plan.given and kind == "expert":
+            return _FP32 * whole + self._tokenizer
+        if kind in (*_OPTIMIZER_KEYS, "base", "average"):
+            return _FP32 * sum(self._trained.values()) + self._tokenizer
+        if kind == "export":
+            plain = export_dtype(self._plan.examined).itemsize * (whole - self._packed)
+            # Once in its stage, and once in export/.
+            return 2 * (plain + _MXFP4 * self._packed + self._tokenizer)
+        episode = _TOKEN_BYTES * known(self._config.max_context)
+        if kind == "trajectories":
+            return episode * known(self._config.trajectories.per_expert) * self._config.domains[cell[0]].distill_weight
+        return episode * self._config.teacher.episodes if kind == "teacher" else 0
+
+    def working(self, stage: str) -> float:
+        """What a stage holds only until it ends."""
+        kind, *cell = stage.split("-")
+        whole = sum(self._weights.values())
+        if kind == "export":
+            return _FP32 * whole if self._plan.lora else 0
+        served = PRECISIONS[self._plan.spec.precision].itemsize * whole if self._config.rollout.vllm.urls else 0
+        if kind not in _OPTIMIZER_KEYS or tuple(cell) in self._plan.given:
+            return served
+        is_muon = getattr(self._config, _OPTIMIZER_KEYS[kind]).optim.kind == "muon"
+        # A weight is saved with Muon's one moment, or AdamW's two.
+        copies = {name: 2 if is_muon and "embed" not in name and "lm_head" not in name else 3 for name in self._trained}
+        checkpoint = _FP32 * sum(copies[name] * count for name, count in self._trained.items())
+        # The oldest is removed only when the newest is whole.
+        held = (self._config.checkpoint.keep + 1) * checkpoint + served
+        return held * self._plan.placement.chains if kind == "expert" else held

@@ -1,0 +1,243 @@
+"""Measuring the tasks and conversations before training, and checking that they fit. Nothing is cut to fit."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ninefold.core.errors import InputError
+from ninefold.core.user_code.targets import user_code_errors
+from ninefold.envs.catalog import can_solve
+from ninefold.envs.coding.programs import Programs
+from ninefold.envs.coding.replies import fenced
+from ninefold.envs.custom.family import is_custom
+from ninefold.envs.general.answer_format import with_answer_format
+from ninefold.envs.general.reasoning import Reasoning
+from ninefold.envs.types import Task, TaskFamily, Unjudgeable
+from ninefold.harnesses.conversations import Conversation
+from ninefold.harnesses.demonstrations import Demonstrator, SolverFailed, TooLong
+from ninefold.harnesses.harness import Harness, characters
+from ninefold.harnesses.messages import END_THINK, THINK, Opening
+from ninefold.harnesses.rotation import Rotation
+from ninefold.harnesses.tokens.segments import Segment
+from ninefold.pipeline.checks.examples import TASKS_TO_TRY, Examples
+from ninefold.pipeline.config import Config
+from ninefold.pipeline.datasets import Data
+from ninefold.pipeline.tables import Table, TaskTable, name_rows
+from ninefold.rl.algorithms.pretraining import pieces
+from ninefold.rl.models.base import StartingModel
+
+SHORT = 1024
+"""A question's prompt and solution need not be measured if each has fewer bytes than this, and than its limits."""
+_FRAMING = 32
+"""More than the tokens that an answer's marker and a turn's boundaries take."""
+_log = logging.getLogger(__name__)
+
+
+class Size(NamedTuple):
+    """An episode's lengths, in tokens."""
+
+    read: int = 0
+    """What its longest context holds, but for what the policy writes."""
+    written: int = 0
+    reply: int = 0
+    """The part of `written` that is outside thinking."""
+
+
+@dataclass
+class Measurements:
+    """The largest sizes in a run's data."""
+
+    tasks: dict[tuple[str, str], Size] = field(default_factory=dict)
+    """By domain and environment."""
+    conversation: int = 0
+
+
+class DryRun:
+    """Acts each task out with its solver, in a context of `window` tokens."""
+
+    def __init__(self, config: Config, base: StartingModel, rotation: Rotation, window: int, *, training: bool) -> None:
+        self._config = config
+        self._renderer = base.renderer
+        self._window = window
+        self._training = training
+        self._demonstrator = Demonstrator(base.renderer, window, recorded=True)
+        self._harnesses = rotation.examples()
+        self._effort = max(config.efforts.values(), key=len)
+        # A model that nothing has taught to think does its working in the reply.
+        self._can_think = "sft" in config.stages or THINK not in base.new_markers
+        limit = f"max_context={window}" if config.max_context else f"the model's context of {window}"
+        self._too_long = f"need more than {limit} tokens"
+
+    def check(self, data: Data, examples: Mapping[str, list[Examples]]) -> Measurements:
+        """Rows that are too long are counted, and left out of training. Anything else that does not fit is refused."""
+        self._check_text(data.text)
+        self._check_skills()
+        found = Measurements()
+        if data.conversations:
+            found.conversation = self._longest_conversation(data.conversations)
+        for domain, own in examples.items():
+            for each in own:
+                key = domain, each.family.name
+                found.tasks[key] = _largest([found.tasks.get(key, Size()), self._measure_tasks(domain, each)])
+        return found
+
+    def _check_text(self, text: str) -> None:
+        if not text:
+            return
+        longest = max(self._config.pretrain.contexts)
+        counts = (len(self._renderer.plain(piece)) for piece in pieces(text))
+        if not any(total >= longest for total in itertools.accumulate(counts)):
+            raise InputError(f"data.text: {self._config.data.text} is shorter than a context of {longest} tokens")
+
+    def _check_skills(self) -> None:
+        for harness in self._harnesses:
+            limit = characters(harness.truncation.limit, self._window)
+            if long := [skill.name for skill in harness.skills.library if len(skill.body) > limit]:
+                words = "Harness %s cuts results at %d characters, and the skill %s is longer."
+                _log.warning(words, harness.name, limit, long[0])
+
+    def _longest_conversation(self, table: Table[Conversation]) -> int:
+        lengths = {
+            row: max(len(talk.segment(harness, self._renderer, self._effort).tokens) for harness in self._harnesses)
+            for row, talk in table.numbered()
+        }
+        table.leave_out(lambda row, _: lengths[row] > self._window, self._too_long)
+        kept = [lengths[row] for row, _ in table.numbered()]
+        if not kept:
+            raise InputError(f"data.sft: all rows of {table.source} {self._too_long}")
+        return max(kept)
+
+    def _measure_tasks(self, domain: str, examples: Examples) -> Size:
+        harnesses = self._harnesses
+        if not examples.tools:
+            # With no tools, harnesses differ only in the length of their prompts.
+            harnesses = [max(harnesses, key=self._prompt_length)]
+        if examples.part.tables:
+            return _largest([self._measure_table(domain, examples, table, harnesses) for table in examples.part.tables])
+        family = examples.family
+        where = f"{examples.part.key}.levels"
+        tasks = [with_answer_format(task, self._config.answer_format) for task in examples.tasks]
+        try:
+            largest = _largest([self._size(where, family, task, harnesses) for task in tasks])
+        except TooLong as error:
+            raise InputError(f"{where}: {error}") from error
+        for key, cap, part in self._caps(domain, family):
+            # A built-in environment may be capped below its most careful solution, but not below its calls.
+            binding = is_custom(family) or (examples.tools and part == "reply")
+            if binding and getattr(largest, part) > cap:
+                raise InputError(
+                    f"{key}: is {cap}, and solving a {family.name} task takes {getattr(largest, part)} tokens. "
+                    "Raise it, or set it to null"
+                )
+        return largest
+
+    def _measure_table(self, domain: str, examples: Examples, table: TaskTable, harnesses: list[Harness]) -> Size:
+        family = examples.family
+        caps = self._caps(domain, family)
+        frame = self._prompt_length(harnesses[0]) + len(self._effort.encode()) + _FRAMING
+        can_skip = family.name == Reasoning.name and not is_custom(family) and not harnesses[0].modules
+        turns = itertools.cycle(harnesses)
+        sizes: dict[int, Size] = {}
+        too_long = set()
+        for row, task in table.numbered():
+            if task.env != family.name:
+                continue
+            if can_skip and row >= TASKS_TO_TRY and self._surely_fits(task, frame, caps):
+                continue
+            try:
+                chosen = [next(turns)] if family.slow else harnesses
+                sizes[row] = self._size(f"{table.source}, row {row}", family, task, chosen)
+            except TooLong:
+                too_long.add(row)
+        largest = _largest([Size(frame + SHORT if can_skip else 0), *sizes.values()])
+        if too_long and examples.part.config.file is None:
+            # A file that is only scored loses no row. What does not fit is cut off, and scores 0.
+            return largest._replace(read=self._window)
+        if too_long and "sft" not in self._config.stages and not examples.tools:
+            # With no cold start a solution is never trained, and leaving its row out would make the file easier.
+            largest = largest._replace(written=self._window)
+            too_long = {row for row in too_long if not self._prompt_fits(family, table[row], harnesses[0])}
+        table.leave_out(lambda row, _: row in too_long and table.is_trained(row), self._too_long)
+        # Leaving the longest rows out of an evaluation would raise its score.
+        if scored := sorted(row for row in too_long if not table.is_trained(row)):
+            table.warn(scored, f"{self._too_long}, and are held out, so they are scored even if cut off")
+        for key, cap, part in caps:
+            if cut := [row for row, size in sizes.items() if getattr(size, part) > cap]:
+                raise InputError(
+                    f"{key}: is {cap}, which would cut the answers that {len(cut)} of the {table.size} rows of "
+                    f"{table.source} give ({name_rows(cut)}). The longest takes {getattr(largest, part)} tokens. "
+                    "Raise it, or set it to null"
+                )
+        return largest
+
+    def _prompt_fits(self, family: TaskFamily, task: Task, harness: Harness) -> bool:
+        try:
+            self._demonstrator.opening(family, task, harness, self._effort)
+        except TooLong:
+            return False
+        return True
+
+    def _caps(self, domain: str, family: TaskFamily) -> list[tuple[str, int, str]]:
+        """The caps that training would apply, each with its key and the part of a `Size` that it limits."""
+        config = self._config.domains[domain]
+        caps = zip(("max_tokens", "max_reply_tokens"), config.caps(family.name), ("written", "reply"), strict=True)
+        return [
+            (config.cap_key(domain, family.name, name), cap, part) for name, cap, part in caps if cap and self._training
+        ]
+
+    def _surely_fits(self, task: Task, frame: int, caps: list[tuple[str, int, str]]) -> bool:
+        """No token is less than a byte, so most questions need never be encoded."""
+        prompt = len(task.full_prompt.encode())
+        solution = len("\n".join([task.data["answer"], *task.data["steps"]]).encode()) + _FRAMING
+        room = min(SHORT, *(cap for _, cap, _ in caps), self._window - frame - prompt)
+        return prompt <= SHORT and solution <= room
+
+    def _size(self, where: str, family: TaskFamily, task: Task, harnesses: Sequence[Harness]) -> Size:
+        if task.env == Programs.name:
+            return self._program_size(family, task, harnesses[0])
+        return _largest([self._count(self._episode(where, family, task, harness)) for harness in harnesses])
+
+    def _program_size(self, family: TaskFamily, task: Task, harness: Harness) -> Size:
+        """By its shortest solution, untried, since running every row's tests would take hours."""
+        (opening,) = self._demonstrator.opening(family, task, harness, self._effort)
+        written = min((len(self._renderer.plain(fenced(source))) + 1 for source in task.data["solutions"]), default=0)
+        if len(opening.tokens) + written > self._window:
+            raise TooLong
+        return Size(len(opening.tokens), written, written)
+
+    def _episode(self, where: str, family: TaskFamily, task: Task, harness: Harness) -> list[Segment]:
+        with user_code_errors(where, TooLong) if is_custom(family) or harness.modules else contextlib.nullcontext():
+            try:
+                if not can_solve(family, task):
+                    return self._demonstrator.opening(family, task, harness, self._effort)
+                return self._demonstrator.demonstrate(family, task, harness, self._effort, 1.0)
+            except TooLong:
+                raise
+            except (SolverFailed, Unjudgeable) as error:
+                raise InputError(f"{where}: {error} (harness {harness.name})") from error
+
+    def _count(self, segments: Sequence[Segment]) -> Size:
+        read = max(len(segment.tokens) - len(segment.sampled) for segment in segments)
+        written = sum(len(segment.sampled) for segment in segments)
+        return Size(read, written, sum(map(self._reply_length, segments)))
+
+    def _reply_length(self, segment: Segment) -> int:
+        length = 0
+        thinking = False
+        for token, written in zip(segment.tokens, segment.kinds, strict=True):
+            marker = self._renderer.marker(token)
+            if marker in (THINK, END_THINK):
+                thinking = marker == THINK and self._can_think
+            elif written and not thinking and token not in self._renderer.stop_ids:
+                length += 1
+        return length
+
+    def _prompt_length(self, harness: Harness) -> int:
+        return len(self._renderer.opening(Opening(f"{harness.prompt}\n\n{harness.instructions.text}".strip(), "")))
+
+
+def _largest(sizes: Sequence[Size]) -> Size:
+    return Size(*map(max, zip(*sizes, strict=True)))

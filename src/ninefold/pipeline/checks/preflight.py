@@ -1,0 +1,196 @@
+"""Everything that can be checked and prepared before Ray starts or a weight is loaded."""
+
+import contextlib
+import importlib.util
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from ninefold.core import seeds
+from ninefold.core.cluster import Cluster, Resources, local_cpus
+from ninefold.core.errors import InputError
+from ninefold.core.settings import check_bounds, known
+from ninefold.core.user_code.targets import user_code_errors
+from ninefold.envs.agents.writing import Writing
+from ninefold.envs.custom.family import is_custom
+from ninefold.harnesses.conversations import Conversation
+from ninefold.harnesses.demonstrations import Demonstrator, draw_demonstration_specs
+from ninefold.harnesses.loading import PLAIN
+from ninefold.harnesses.rotation import Rotation
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer, train_tokenizer
+from ninefold.harnesses.tokens.segments import Segment
+from ninefold.pipeline.checks import sizing
+from ninefold.pipeline.checks.coverage import log_coverage
+from ninefold.pipeline.checks.dry_run import DryRun
+from ninefold.pipeline.checks.examples import Examples, affordable, examples_of
+from ninefold.pipeline.checks.grid import given_experts, narrowed
+from ninefold.pipeline.checks.match_cost import matched
+from ninefold.pipeline.checks.model_support import check_cache, policy_spec
+from ninefold.pipeline.config import Config
+from ninefold.pipeline.datasets import Data, Sources
+from ninefold.pipeline.plan import Plan
+from ninefold.pipeline.run_folder import ownership
+from ninefold.rl.algorithms.judging.judge import Judge
+from ninefold.rl.inference.clients.connect import connect
+from ninefold.rl.inference.vllm.client import VllmClient
+from ninefold.rl.models.base import StartingModel, from_pretrained
+from ninefold.rl.models.hardware import choose_device
+from ninefold.rl.models.lora import Lora
+from ninefold.rl.models.scratch import SCRATCH, from_scratch
+from ninefold.rl.rollout.domains import Domain
+from ninefold.rl.training.placement import Placement, gpus_for_ray, place
+
+_log = logging.getLogger(__name__)
+_TOKENIZER_DEMONSTRATIONS = 600
+_TOKENIZER_CHARACTERS = 500_000
+_UNLIMITED = 1 << 30
+
+
+def prepare(config: Config, *, training: bool = True) -> Plan:
+    """Check a config, read its data, and work out the settings that it leaves unset."""
+    check_bounds(config)
+    config = sizing.with_first_sizes(narrowed(config))
+    _check_settings(config)
+    if training:
+        ownership.check_inputs(Path(config.run_dir), asdict(config))
+    device = choose_device(config.device)
+    placement = _placement(config, device)
+    data = Data(config, training=training)
+    examples = examples_of(data)
+    every = list(itertools.chain(*examples.values()))
+    with_tools = frozenset(each.family.name for each in every if each.tools)
+    rotation = Rotation(config.harness, [each.tools for each in every])
+    judged = any(each.family.name == Writing.name and not is_custom(each.family) for each in every)
+    judge = Judge(connect(config.judge, "judge.", device), config.judge) if judged else None
+    teacher = connect(config.teacher, "teacher.", device) if config.teacher.model or config.teacher.url else None
+    if config.model in SCRATCH:
+        base = _new_model(config, data, every, rotation)
+    else:
+        base = from_pretrained(config.model, markers=bool(with_tools) or _needs_markers(config))
+    if not config.harness.rotate:
+        # Only now, so that a tokenizer from scratch knows the other harnesses' words, as a pretrained one would.
+        rotation.fix(rotation.draw(seeds.stream(config.seed, "one harness")))
+    lora = Lora(config.lora, base, config.model, seeds.derive(config.seed, "lora")) if config.lora.rank else None
+    spec = policy_spec(config, base, device)
+    given = given_experts(config, base) if training else {}
+
+    window = sizing.widest_context(config, base)
+    most = sizing.model_context(base)
+    if most and window > most:
+        raise InputError(f"max_context: the model takes at most {most} tokens")
+    measured = DryRun(config, base, rotation, window, training=training).check(data, examples)
+    sft_context = sizing.sft_context(config, base, measured, with_tools)
+    config = sizing.with_lengths(config, base, measured, with_tools)
+    config = sizing.with_cache(config, spec)
+    check_cache(config, spec)
+    for url in config.rollout.vllm.urls:
+        VllmClient(url, config.rollout.timeout).check(known(config.max_context), base.renderer.vocabulary_size)
+    if training:
+        config = sizing.with_steps(config, data.sources(), sum(1 for _ in data.conversations or ()))
+        config = matched(sizing.with_rates(config, base))
+    domains = data.domains(config.domains, with_tools)
+    if training:
+        config = _without_idle_cold_start(config, data, domains)
+        _check_stages(config, domains)
+        log_coverage(config, data, domains)
+    if config.model not in SCRATCH:
+        caps = ", ".join(f"{domain.max_tokens} in {name}" for name, domain in config.domains.items())
+        _log.info("max_context is %d, and max_tokens %s.", config.max_context, caps)
+    return Plan(config, data, domains, rotation, base, spec, judge, teacher, placement, lora, given, sft_context)
+
+
+def _new_model(config: Config, data: Data, examples: list[Examples], rotation: Rotation) -> StartingModel:
+    """Random weights, with a tokenizer trained on the run's own text."""
+    words = {word for each in examples for word in each.family.words}
+    lines = data.text[:_TOKENIZER_CHARACTERS].splitlines(keepends=True)
+    sources = data.sources().values()
+    with user_code_errors("envs") if config.envs or config.harness.modules else contextlib.nullcontext():
+        corpus = list(_corpus(config, sources, data.conversations or (), rotation))
+    tokenizer = train_tokenizer(corpus, words, config.scratch.max_vocabulary, lines)
+    seed = seeds.derive(config.seed, "weights")
+    return from_scratch(config.model, config.scratch, tokenizer, known(config.max_context), seed)
+
+
+def _needs_markers(config: Config) -> bool:
+    """Whether a run with no tools still adds tokens to the model. Plain RL leaves its vocabulary alone."""
+    has_given = any(expert.model for domain in config.domains.values() for expert in domain.experts.values())
+    return config.harness.train != [PLAIN] or "sft" in config.stages or has_given
+
+
+def _has_cold_start(config: Config, domains: dict[str, Domain]) -> bool:
+    """Whether there is anything to imitate."""
+    sources = [domain.sft_source for domain in domains.values() if domain.config.sft_batch]
+    shown = any(next(source.draw(seeds.stream(), "train"), None) for source in sources)
+    return bool(shown or config.data.sft or config.teacher.model)
+
+
+def _without_idle_cold_start(config: Config, data: Data, domains: dict[str, Domain]) -> Config:
+    """A pretrained model whose data has only bare answers goes straight to RL."""
+    later = [stage for stage in config.stages if stage != "sft"]
+    if later == config.stages or not later or config.model in SCRATCH or _has_cold_start(config, domains):
+        return config
+    for domain in domains.values():
+        task = next(domain.source.draw(seeds.stream(), "train"))
+        if not data.withholds(data.families[task.env], task):
+            return config
+    _log.info("There is no cold start, since no task has a worked solution. data.bare_answers=true would make one.")
+    return replace(config, stages=later)
+
+
+def _check_stages(config: Config, domains: dict[str, Domain]) -> None:
+    if "sft" in config.stages and not _has_cold_start(config, domains):
+        raise InputError(
+            "data.sft: no domain has a solver and an sft_batch, so the cold start needs a file, a teacher or "
+            "data.bare_answers=true; or leave sft out of `stages`"
+        )
+    if "sft" not in config.stages:
+        if config.data.sft or config.data.text or config.teacher.model:
+            raise InputError("stages: needs sft, since data.sft, data.text and `teacher` are for the cold start")
+        if any(Path(config.run_dir).glob("stages/sft-*/stage.json")):
+            _log.warning("`stages` leaves out sft, so this starts from `model`. To go on from the cold start, list it.")
+    if "experts" not in config.stages and {"average", "warmup", "mopd"} & set(config.stages):
+        for name, domain in config.domains.items():
+            if missing := [effort for effort, expert in domain.experts.items() if expert.model is None]:
+                raise InputError(f"domains.{name}.experts.{missing[0]}.model: is needed, unless `stages` has experts")
+
+
+def _check_settings(config: Config) -> None:
+    for key in ("stages", "model", "run_dir"):
+        if not getattr(config, key):
+            raise InputError(f"{key}: must not be empty")
+    if urls := config.rollout.vllm.urls:
+        if not config.rollout.actors == len(urls) == len(set(urls)):
+            raise InputError(
+                f"rollout.actors: each needs a server of its own in rollout.vllm.urls, which has {len(urls)}"
+            )
+        if config.rollout.routing_replay:
+            raise InputError("rollout.routing_replay: needs the built-in engine")
+    if config.lora.rank and not importlib.util.find_spec("peft"):
+        raise InputError("lora.rank: needs peft; install it with `pip install '.[lora]'`")
+
+
+def _placement(config: Config, device: str) -> Placement:
+    nodes = [Resources(local_cpus(), len(gpus_for_ray(config.placement, device)))]
+    if config.ray.address is not None:
+        with Cluster(config.ray) as cluster:
+            nodes = cluster.nodes()
+    wanted = replace(config.placement, chains=min(config.placement.chains, len(config.domains)))
+    placement = place(wanted, config.rollout, config.learner, nodes, device == "cuda")
+    if placement.chains < wanted.chains:
+        _log.warning("There is room for only %d of placement.chains=%d at once.", placement.chains, wanted.chains)
+    return placement
+
+
+def _corpus(
+    config: Config, sources: Iterable[Sources], conversations: Iterable[Conversation], rotation: Rotation
+) -> Iterator[Segment]:
+    efforts, rng = list(config.efforts.values()), seeds.stream(config.seed, "tokenizer")
+    demonstrator = Demonstrator(byte_renderer(), _UNLIMITED, recorded=True)
+    for tasks, shown in sources:
+        episodes = demonstrator.stream(shown, draw_demonstration_specs(shown, rotation, efforts, rng))
+        slow = any(family.slow for family in tasks.families.values())
+        yield from itertools.chain(*itertools.islice(episodes, affordable(_TOKENIZER_DEMONSTRATIONS, slow)))
+    talks = itertools.islice(conversations, _TOKENIZER_DEMONSTRATIONS)
+    yield from (talk.segment(rotation.draw(rng), byte_renderer(), rng.choice(efforts)) for talk in talks)

@@ -1,0 +1,59 @@
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from ninefold.rl.algorithms.losses import imitation_loss
+from ninefold.rl.models.checkpoint import weights_of
+from ninefold.rl.models.lora import with_trained
+from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.mx import fake_quantize
+from ninefold.rl.training.learners.local import LocalLearner
+from ninefold.rl.training.optim.optimizers import OptimConfig
+from support.models import make_lora, make_policy, model_config, random_weights
+
+ROWS = [TrainingSample(list(range(12)), range(1, 12))]
+
+
+def moved(lora):
+    start = lora.start()
+    return with_trained(start, {name: torch.randn_like(factor) / 10 for name, factor in start.factors.items()})
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("family", "tied"), [("llama", False), ("llama", True), ("qwen3_moe", False), ("granitemoe", True)]
+)
+def test_peft_loads_a_saved_adapter_and_merges_it_to_the_same_weights(family, tied, tmp_path):
+    config = model_config(family, tie_word_embeddings=tied)
+    lora, model = make_lora(config), AutoModelForCausalLM.from_config(config)
+    lora.save(tmp_path, weights := moved(lora))
+    model.load_state_dict(random_weights(config), strict=False)
+    merged = weights_of(peft.PeftModel.from_pretrained(model, tmp_path).merge_and_unload())
+    for name, weight in lora.load(tmp_path).items():
+        assert torch.equal(weight, weights[name])
+        assert torch.allclose(weight.float(), merged[name], atol=1e-5), name
+        assert torch.equal(weight, weights.base[name]) == (weight.ndim == 1 or ".gate." in name or ".router." in name)
+
+
+def test_adapters_share_one_base_and_start_as_it(tmp_path):
+    lora = make_lora(config := model_config())
+    lora.save(tmp_path, moved(lora))
+    assert lora.load(tmp_path).base is lora.start().base
+    assert all(torch.equal(lora.start()[name], weight) for name, weight in random_weights(config).items())
+
+
+def test_qat_quantises_the_merged_weight():
+    policy, name = make_policy("qwen3_moe", precision="fp32"), "model.layers.0.mlp.experts.down_proj"
+    policy.load(weights := moved(make_lora(policy.spec.config)))
+    assert torch.equal(policy.parameters[name], fake_quantize(weights[name], "mxfp4"))
+    assert not torch.equal(policy.parameters[name], fake_quantize(weights.base[name], "mxfp4"))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2"])
+def test_an_adapter_learns_and_the_base_does_not_move(family, device):
+    policy = make_policy(family, precision="fp32", device=device)
+    learner = LocalLearner(policy, make_lora(policy.spec.config).start(), OptimConfig(lr=1e-2), 10)
+    losses = [learner.step(ROWS, imitation_loss)["loss"] for _ in range(10)]
+    assert losses[-1] < losses[0] - 1
+    assert all(torch.equal(learner.weights.base[n], weight) for n, weight in random_weights(policy.spec.config).items())

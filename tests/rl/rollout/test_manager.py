@@ -1,0 +1,125 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from ninefold.core.cluster import Resources
+from ninefold.core.errors import ServiceLost
+from ninefold.envs.catalog import FAMILIES, families
+from ninefold.envs.general.questions import question_task
+from ninefold.envs.sandboxes.shells import SandboxConfig
+from ninefold.envs.types import Task
+from ninefold.rl.rollout.buffer import PauseCondition
+from ninefold.rl.rollout.heartbeat import Heartbeat
+from ninefold.rl.rollout.manager import RolloutManager
+from ninefold.rl.rollout.types import Stop
+from ninefold.rl.rollout.worker import RolloutConfig, RolloutWorker, run_episodes
+from support.episodes import ScriptedEngine, after_steps, make_rollout
+from support.models import make_policy, random_weights
+from support.runs import renderer
+
+JOINER = """
+import sys
+from ninefold.rl.cluster import Claim, Cluster, RayConfig
+
+class Locator:
+    def node(self):
+        import ray
+        return ray.get_runtime_context().get_node_id()
+
+with Cluster(RayConfig(sys.argv[1])) as cluster:
+    actor = cluster.spawn(Locator, (), Claim())
+    print(cluster.wait([actor.node.remote()], 120)[0])
+"""
+
+
+@pytest.fixture(scope="module")
+def pool(ray_instance):
+    pool = RolloutManager(RolloutConfig(actors=2), ray_instance, Resources(), renderer(), FAMILIES)
+    yield pool
+    pool.shutdown()
+
+
+def samples(pool, policy):
+    return pool.run(policy, [make_rollout(group=seed // 4, seed=seed, max_tokens=6) for seed in range(8)])
+
+
+def test_samples_differ_across_actors_and_a_rerun_repeats_them(pool):
+    policy = make_policy(vocabulary=renderer().vocabulary_size)
+    policy.load({name: torch.zeros_like(parameter) for name, parameter in policy.parameters.items()})
+    first, again = ([tuple(r.segments[0].tokens) for r in samples(pool, policy)] for _ in range(2))
+    assert len(set(first)) == 8
+    assert again == first
+
+
+def test_actors_sample_from_the_latest_weights(pool):
+    policy = make_policy("qwen3_moe", renderer().vocabulary_size)
+    samples(pool, policy)
+    policy.load(random_weights(policy.spec.config, seed=1))
+    rollouts = samples(pool, policy)
+    assert [rollout.seed for rollout in rollouts] == list(range(8))
+    for rollout in rollouts:
+        assert set(rollout.segments[0].versions) == {policy.version}
+        assert policy.logprobs(rollout.rows(), 1.0)[0].tolist() == pytest.approx(rollout.segments[0].logprobs, abs=1e-4)
+
+
+def test_actors_pause_at_the_quota(pool):
+    rollouts = [make_rollout(group=group, seed=group, max_tokens=1 if group < 2 else 400) for group in range(4)]
+    played = pool.run(make_policy(vocabulary=renderer().vocabulary_size), rollouts, PauseCondition(0.5))
+    assert [(rollout.stop is None, rollout.sampled) for rollout in played] == [(False, 1)] * 2 + [(True, 1)] * 2
+
+
+def test_actors_record_routes_for_replay():
+    policy = make_policy("qwen3_moe", renderer().vocabulary_size)
+    worker = RolloutWorker(
+        RolloutConfig(routing_replay=True, cpus_per_actor=torch.get_num_threads()), renderer(), FAMILIES
+    )
+    worker.build(policy.spec)
+    (rollout,) = worker.run(
+        policy.flat.view(torch.uint8).numpy(), 1, [make_rollout(max_tokens=3)], PauseCondition(), Heartbeat()
+    )
+    assert len(rollout.segments[0].routes) == len(rollout.segments[0].tokens) - 1
+
+
+def test_an_environment_that_cannot_start_stops_the_run(pool):
+    broken = [make_rollout(Task("relay", f"key {group}", "The prompt.", {}), group=group) for group in range(2)]
+    sound = [make_rollout(group=group, max_tokens=3) for group in (2, 3)]
+    with pytest.raises(ServiceLost, match=r"2 of 4 episodes could not start.*relay task 'The prompt.': KeyError"):
+        pool.run(make_policy(vocabulary=renderer().vocabulary_size), broken + sound)
+
+
+def test_a_reward_that_ends_the_process_costs_one_episode(ray_instance, long_trial, caplog):
+    entry = {"reward": {"_target_": "own_code.moody"}}
+    known = families(SandboxConfig(), custom={"own": entry})
+    pool = RolloutManager(RolloutConfig(actors=1, call_timeout=1), ray_instance, Resources(), renderer(), known)
+    moods = ["fine", "dies", "freezes", "fine"]
+    rollouts = [make_rollout(Task("own", m, m, {}), group=n, seed=n, max_tokens=2) for n, m in enumerate(moods)]
+    try:
+        played = pool.run(make_policy(vocabulary=renderer().vocabulary_size), rollouts)
+    finally:
+        pool.shutdown()
+    assert [(rollout.score, rollout.crashed) for rollout in played] == [(1, False), (0, True), (0, True), (1, False)]
+    assert all(rollout.sampled for rollout in played)
+    assert "task 'dies': its environment or verifier ended the actor's process" in caplog.text
+
+
+def test_math_verify_grades_inside_an_actor(pool):
+    rollout, script = make_rollout(question_task("Halve one.", "0.5")), renderer().turn(("\\boxed{\\frac{1}{2}}",))
+    run_episodes([rollout], ScriptedEngine(script), FAMILIES, renderer(), after_steps(len(script) - 1))
+    # All that is left for the actor's policy to say is the end of the turn.
+    policy = make_policy(vocabulary=renderer().vocabulary_size)
+    weights = {name: torch.ones_like(p) * ("proj" not in name) for name, p in policy.parameters.items()}
+    weights["lm_head.weight"][renderer().end_of_turn] = 2
+    policy.load(weights)
+    (done,) = pool.run(policy, [rollout])
+    assert (done.stop, done.score) == (Stop.FINISHED, 1)
+
+
+def test_another_process_joins_by_address(ray_instance):
+    import ray
+
+    context = ray.get_runtime_context()
+    assert context.gcs_address.startswith("127.0.0.1:")
+    joined = subprocess.run([sys.executable, "-c", JOINER, context.gcs_address], capture_output=True, text=True)
+    assert joined.stdout.split() == [context.get_node_id()], joined.stderr

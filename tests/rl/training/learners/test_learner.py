@@ -1,0 +1,142 @@
+import copy
+
+import pytest
+import torch
+
+from ninefold.core.errors import RunError
+from ninefold.rl.algorithms.losses import LossConfig, imitation_loss, policy_loss
+from ninefold.rl.models import policy
+from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.training.learners.local import LocalLearner
+from ninefold.rl.training.optim.optimizers import OptimConfig
+from support.models import MODEL_SIZES, PLAIN_SIZES, grouped_rows, make_policy, random_weights
+
+
+def make_learner(family="llama", config=None, steps=10, **policy):
+    policy = make_policy(family, **policy)
+    return LocalLearner(policy, random_weights(policy.spec.config), config or OptimConfig(lr=1e-3), steps)
+
+
+def gradients(learner, rows):
+    learner.backward(rows, policy_loss(LossConfig()))
+    return torch.cat([learner.masters[name].grad.flatten() for name in sorted(learner.masters)]).cpu()
+
+
+@pytest.mark.parametrize("family", MODEL_SIZES)
+def test_shared_prompt_gradients_equal_the_plain_ones(family):
+    rows, shared, apart = grouped_rows(), make_learner(family), make_learner(family, share_prefixes=False)
+    shared_nodes, nodes = (sum(len(p.tokens) for p in learner.policy.packs(rows)) for learner in (shared, apart))
+    assert 3 * shared_nodes < nodes
+    assert gradients(apart, rows).norm() > 0.1
+    assert (gradients(shared, rows) - gradients(apart, rows)).abs().max() < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "quantize", "tolerance"),
+    [
+        *((family, "fp64", True, 1e-5) for family in MODEL_SIZES),
+        *((family, "fp32", False, 1e-5) for family in MODEL_SIZES),
+        # Not with experts, where rounding changes the router's choice.
+        ("qwen3", "bf16", False, 0.1),
+    ],
+)
+def test_fast_gradients_equal_those_of_transformers(family, precision, quantize, tolerance, device):
+    fast = gradients(make_learner(family, precision=precision, quantize=quantize, device=device), grouped_rows())
+    plain = gradients(make_learner(family, quantize=quantize, fast_path=False), grouped_rows())
+    assert (fast - plain).norm() < tolerance * plain.norm()
+
+
+def test_chunks_of_the_head_and_micro_batches_change_no_gradient(monkeypatch):
+    whole = gradients(make_learner(), grouped_rows())
+    monkeypatch.setattr(policy, "_LOGITS_AT_ONCE", 32 * 8)
+    learner = make_learner(micro_batch_tokens=100)
+    assert [len(learner.policy.chunks(batch)) > 1 for batch in learner.policy.packs(grouped_rows())] == [True, True]
+    assert (gradients(learner, grouped_rows()) - whole).abs().max() < 1e-12
+
+
+def test_micro_batches_are_cut_between_groups_where_they_can_be():
+    rows = [TrainingSample([group] * 20 + [sample] * 6, [25]) for group in (4, 5, 6) for sample in range(4)]
+    assert [len(batch.rows) for batch in make_policy(micro_batch_tokens=110).packs(rows)] == [8, 4]
+
+
+def test_rows_share_a_token_only_if_it_went_to_the_same_experts():
+    rows = [TrainingSample([1] * 17, [16], routes=[[0, 1]] * 8 + [[0, expert]] * 8) for expert in (1, 2)]
+    assert [len(next(make_policy().packs(rows, replay=replay)).tokens) for replay in (False, True)] == [16, 24]
+
+
+@pytest.mark.parametrize("family", PLAIN_SIZES)
+def test_a_model_off_the_fast_path_learns(family, device):
+    learner = make_learner(family, OptimConfig(lr=1e-2), precision="bf16", device=device)
+    losses = [learner.step([TrainingSample(list(range(12)), range(1, 12))], imitation_loss)["loss"] for _ in range(10)]
+    assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [16, 4096])
+def test_the_loss_is_a_mean_over_tokens_under_any_split(micro_batch_tokens):
+    rows = [TrainingSample([1, 2], [1], [1.0]), TrainingSample([3, 4, 5, 6], [1, 2, 3], [3.0] * 3)]
+    learner = make_learner(micro_batch_tokens=micro_batch_tokens)
+    assert learner.backward(rows, lambda logprobs, _, given: given + 0 * logprobs)["loss"] == 2.5
+
+
+def test_an_end_token_that_is_also_the_filler_is_trained_and_the_filler_is_not():
+    seen = []
+    make_learner().backward(
+        [TrainingSample([7, 5, 0], [1, 2])], lambda logprobs, *_: seen.append(len(logprobs)) or logprobs
+    )
+    assert seen == [2]
+
+
+def test_small_updates_add_up_in_the_fp32_master():
+    learner = make_learner(config=OptimConfig("adamw", lr=1e-6, max_grad_norm=1e9), steps=100, precision="bf16")
+
+    def gradient_of_one(*_):
+        for master in learner.masters.values():
+            master.grad.fill_(1)
+        return {"loss": 0.0}
+
+    learner.backward = gradient_of_one
+    for _ in range(100):
+        learner.step([TrainingSample([1, 2], [1])], imitation_loss)
+    assert learner.masters["model.norm.weight"][0].item() == pytest.approx(0.9999, abs=5e-6)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+@pytest.mark.parametrize("kind", ["muon", "adamw"])
+def test_it_learns_through_the_quantiser(kind, precision, device):
+    learner = make_learner("qwen3_moe", OptimConfig(kind, lr=1e-2), precision=precision, device=device)
+    before = copy.deepcopy(learner.masters)
+    losses = [learner.step([TrainingSample(list(range(12)), range(1, 12))], imitation_loss)["loss"] for _ in range(10)]
+    assert losses[-1] < losses[0] / 4
+    assert not any(torch.equal(before[name], master) for name, master in learner.masters.items())
+
+
+@pytest.mark.parametrize("kind", ["muon", "adamw"])
+def test_a_restored_learner_goes_on_as_the_unbroken_one(kind, tmp_path, device):
+    config, rows = OptimConfig(kind, lr=1e-2, decay_share=1.0), grouped_rows()
+    unbroken, restored = (make_learner(config=config, steps=4, device=device) for _ in range(2))
+    for _ in range(2):
+        unbroken.step(rows, imitation_loss)
+    unbroken.save(tmp_path)
+    restored.load(tmp_path)
+    for _ in range(2):
+        assert restored.step(rows, imitation_loss) == pytest.approx(unbroken.step(rows, imitation_loss), rel=1e-12)
+
+
+def test_a_step_that_is_not_finite_is_skipped_and_counted_and_several_in_a_row_stop_the_run():
+    learner, rows = make_learner(config=OptimConfig(lr=1e-2, max_skipped=2)), [TrainingSample([1, 2], [1])]
+    before = copy.deepcopy(learner.masters)
+
+    def broken(logprobs, *_):
+        return logprobs * float("nan")
+
+    assert learner.step(rows, broken)["skipped_steps"] == 1
+    assert all(torch.equal(before[name], master) for name, master in learner.masters.items())
+    assert learner.step(rows, imitation_loss)["grad_norm"] > 0
+    assert learner.step(rows, broken)["skipped_steps"] == 2
+    with pytest.raises(RunError, match="not finite in 2 steps in a row"):
+        learner.step(rows, broken)
+
+
+def test_recomputing_activations_changes_no_gradient():
+    kept, again = (gradients(make_learner("qwen3_moe", recompute=on), grouped_rows()) for on in (False, True))
+    assert torch.equal(kept, again)
