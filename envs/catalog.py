@@ -44,20 +44,15 @@ def families(
 
 
 def can_solve(family: TaskFamily, task: Task | None = None) -> bool:
-    """A user's environment may have no solver, and a row for their reward function no answer."""
-    return bool(family.can_solve(task)) if hasattr(family, "can_solve") else True
+    return family.can_solve(task)
 
 
 def can_be_shown(family: TaskFamily, task: Task) -> bool:
-    """Whether the solver's episode is fit for the cold start."""
-    return can_solve(family, task) and (task.env != Writing.name or bool(task.data["reference"]))
+    return family.can_be_shown(task)
 
 
 def has_bare_answer(family: TaskFamily, task: Task | None = None) -> bool:
-    """Whether the solver only states an answer, with no working. For `None`, in any task that the family generates."""
-    if family.name == Reasoning.name:
-        return task is not None and not task.data["steps"]
-    return family.name == Gym.name or getattr(family, "answers_from_rows", False)
+    return family.has_bare_answer(task)
 
 
 FAMILIES = families(SandboxConfig())

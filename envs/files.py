@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ninefold.envs.types import STRING, Call, Tool, ToolError
+from ninefold.envs.types import STRING, Call, Environment, Tool, ToolError
 
 MAX_FILES = 200
 MAX_FILE_CHARACTERS = 20_000
@@ -34,7 +34,7 @@ class Files:
         self.texts = texts
 
 
-class Editor:
+class Editor(Environment):
     """An environment whose work is left in its files. The tool NAME is its method `_NAME`."""
 
     files: Files

@@ -52,8 +52,9 @@ def read_numbered_tasks(
     reader = reader or Reader()
     if is_harbor(source):
         return _harbor_tasks(source, families, reader, training)
-    if own := getattr(families.get(env or ""), "read", None):
-        return dict(reader.numbered(source, own, every_column=True))
+    family = families.get(env or "")
+    if family is not None and family.reads_rows:
+        return dict(reader.numbered(source, family.read, every_column=True))
     make_task = TaskMaker(source, families, reader, training=training)
     return dict(reader.numbered(source, make_task, quiet=False, unused=make_task.unused))
 

@@ -1,9 +1,10 @@
-"""The vocabulary of environments."""
+"""The interface of environments: tasks, tools, verdicts, and the two classes that an environment implements."""
 
 import random
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from types import MappingProxyType
+from typing import Any
 
 Snapshot = dict[str, Any]
 """An environment's whole state as JSON-ready data."""
@@ -11,6 +12,8 @@ Snapshot = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Task:
+    """One problem of the environment named `env`."""
+
     env: str
     key: str
     """What makes this problem the same as another. It decides the split and indexes the budget."""
@@ -31,12 +34,16 @@ class Task:
         return f"{self.system}\n\n{self.prompt}" if self.system else self.prompt
 
     def with_system(self, text: str) -> "Task":
+        """Return the task with this system message. Empty text changes nothing."""
         return replace(self, data={**self.data, "system": text}) if text else self
 
 
 @dataclass(frozen=True, eq=False)
 class Tool:
-    """Compared by identity, so that a harness can cache what it makes of a set of tools."""
+    """A tool's declaration, as the agent is shown it. `tools.tool` makes one from a function's signature.
+
+    It is compared by identity, so that a harness can cache what it makes of a set of tools.
+    """
 
     name: str
     description: str
@@ -46,7 +53,7 @@ class Tool:
 
     @classmethod
     def from_mcp(cls, declared: Mapping[str, Any]) -> "Tool":
-        """From an entry of MCP's `tools/list`."""
+        """Make a declaration from an entry of MCP's `tools/list`."""
         schema = declared["inputSchema"]
         parameters = schema.get("properties", {})
         optional = tuple(key for key in parameters if key not in schema.get("required", ()))
@@ -55,24 +62,30 @@ class Tool:
 
 @dataclass(frozen=True)
 class Call:
+    """A call of a tool."""
+
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A solver's final reply, and the thinking that comes before it."""
+
     text: str
     thinking: str | None = None
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A verifier's score for an episode, with the reason for it."""
+
     score: float
     reason: str = ""
     correct: bool = False
     """For work that is right and still scores below 1, such as a kernel that is not at the hardware's limit."""
     provisional: bool = False
-    """The work is admitted, and a judge will replace this score."""
+    """The reply is fit to be judged, and the judge will replace this score. The environment needs `uses_judge`."""
     unreadable: bool = False
     """The reply holds no answer that the verifier could find."""
     crashed: bool = False
@@ -93,46 +106,130 @@ class ToolError(Exception):
     """The agent's mistake. It is shown as an observation and the episode goes on."""
 
 
-class Environment(Protocol):
-    @property
-    def tools(self) -> tuple[Tool, ...]: ...
+class Environment:
+    """The live state of one episode. `tools.ToolEnvironment` adds tools to it."""
+
+    tools: tuple[Tool, ...] = ()
 
     def call(self, call: Call) -> str:
-        """Run a call whose arguments fit the tool's declaration."""
+        """Run a call whose arguments fit the tool's declaration, and return the observation."""
+        raise ToolError("this task has no tools")
 
     def submit(self, reply: str) -> None:
         """Receive the final reply. Where the reply is the work, it becomes part of the state."""
 
-    def snapshot(self) -> Snapshot: ...
+    def snapshot(self) -> Snapshot:
+        """Return a copy of the state, for the verifier or for a paused rollout."""
+        raise NotImplementedError
 
-    def restore(self, snapshot: Snapshot) -> None: ...
+    def restore(self, snapshot: Snapshot) -> None:
+        """Go back to a snapshot, which another instance for the same task may have taken."""
+        raise NotImplementedError
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release whatever the episode holds, such as a sandbox."""
 
 
 Solution = Generator[Call | Answer, str, None]
 """A scripted agent: yields an action and is sent the observation."""
 
 
-class TaskFamily(Protocol):
-    """One kind of task: its generator, environment, verifier and scripted solver."""
+class TaskFamily:
+    """One kind of task: its generator, environment, verifier and scripted solver.
+
+    This is all that the rest of Ninefold knows of an environment. A subclass needs `name`, `domain` and the first four
+    methods; the rest have defaults. A family is pickled for the rollout workers, and serves many episodes at once.
+    """
 
     name: str
     domain: str
-    slow: bool
-    """Whether an episode starts processes, so that start-up can afford to try only a few."""
-    max_level: int
-    words: tuple[str, ...]
+    """The kind of work. A domain's task file may mix the families of one kind."""
+    max_level = 1
+    words: tuple[str, ...] = ()
     """Names that vary between tasks. A tokenizer trained from scratch keeps each one whole."""
 
-    def generate(self, rng: random.Random, level: int) -> Task: ...
+    slow = False
+    """Whether an episode starts processes, so that the checks before a run can afford only a few."""
+    most_open: int | None = None
+    """How many episodes an actor may have open at once. None is any number."""
+    can_pause = True
+    """Whether a snapshot holds all of an episode, so that a partial rollout may pause it."""
+    uses_judge = False
+    """Whether `verify` gives provisional verdicts, which the judge replaces."""
 
-    def open(self, task: Task) -> Environment: ...
+    is_user_code = False
+    """Whether its episodes run any of a user's code, whose faults are bad input and whose state may hold secrets."""
+    has_user_tools = False
+    """Whether its episodes run in a user's `Env`, whose tools may have effects outside the episode."""
+    has_user_grader = False
+    """Whether a user's verifier or reward function stands in for its own."""
 
-    def verify(self, task: Task, snapshot: Snapshot) -> Verdict: ...
+    config: Any = None
+    """The dataclass of settings that `generate` depends on. It is part of a stage's fingerprint."""
+    fingerprint: Mapping[str, Any] = MappingProxyType({})
+    """The arguments and digests of a user's code, by name, for a stage's fingerprint."""
+
+    reads_rows = False
+    """Whether `read` makes its tasks from a file's rows. Otherwise a row's columns say what kind of task it is."""
+    defers_solving = False
+    """Whether solving every row of a file would take too long. `check_data` and `listed_solutions` then stand in."""
+    solves_by_quoting = False
+    """Whether its solver only writes out one of `listed_solutions`, so that a row can be measured in bytes."""
+
+    def generate(self, rng: random.Random, level: int) -> Task:
+        """Make a task, drawing on `rng` alone. Levels run from 1 to `max_level`."""
+        raise NotImplementedError
+
+    def open(self, task: Task) -> Environment:
+        """Start an episode of the task. The caller closes it."""
+        raise NotImplementedError
+
+    def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
+        """Score an episode by its final snapshot."""
+        raise NotImplementedError
 
     def solve(self, task: Task, care: float) -> Solution:
-        """`care`, from 0 to 1, is how much optional work to do. At 1 the solution always passes."""
+        """Play the task by script. `care`, from 0 to 1, is how much optional work to do. At 1 it always passes."""
+        raise NotImplementedError
+
+    @property
+    def uses_sandbox(self) -> bool:
+        """Whether the `sandbox` settings are part of a stage's fingerprint."""
+        return self.slow
+
+    def can_solve(self, task: Task | None = None) -> bool:
+        """Whether `solve` can do this task; or, given none, any task that the family generates."""
+        return True
+
+    def can_be_shown(self, task: Task) -> bool:
+        """Whether the solver's episode is fit to be a demonstration in the cold start."""
+        return self.can_solve(task) and self.has_worthy_solution(task)
+
+    def has_worthy_solution(self, task: Task) -> bool:
+        """Whether the solver's work is worth imitating. It may do no more than get past the verifier."""
+        return True
+
+    def has_bare_answer(self, task: Task | None = None) -> bool:
+        """Whether the solver only states an answer, with no working; or, given no task, does so in generated ones."""
+        return False
+
+    def check_config(self) -> None:
+        """Raise InputError unless tasks can be generated and scored with this `config`, on this machine."""
+
+    def read(self, row: Mapping[str, Any]) -> Task:
+        """Make the task of a file's row. Only for a family that `reads_rows`."""
+        raise NotImplementedError
+
+    def check_data(self, task: Task) -> None:
+        """Raise ValueError if the task's data is unusable, without running anything. See `defers_solving`."""
+
+    def listed_solutions(self, task: Task) -> list[str]:
+        """Return the solutions that the task's data holds, as text. None of them has been tried."""
+        return []
+
+    def portable(self, task: Task) -> Task:
+        """Return a file's task as it counts in a fingerprint: with nothing that depends on this machine."""
+        return task
 
 
 STRING = {"type": "string"}

@@ -8,7 +8,7 @@ import contextlib
 import json
 import weakref
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from ninefold.core import seeds
 from ninefold.envs.types import (
@@ -65,7 +65,7 @@ def validate_task(family: TaskFamily, task: Task, *, solved: bool | None = None,
     to run for every row of a file, so only their data is checked.
     """
     if solved is None:
-        if hasattr(family, "check_data"):
+        if family.defers_solving:
             family.check_data(task)
             return
         solved = True
@@ -90,7 +90,7 @@ def _pays_for_nothing(idle: Verdict, solved: Verdict | None) -> bool:
 
 def is_users_env(family: TaskFamily) -> bool:
     """Whether episodes run in a user's `Env`. Of a user's families, the others take their answers from rows."""
-    return getattr(family, "answers_from_rows", None) is False
+    return family.has_user_tools
 
 
 def record(family: TaskFamily, task: Task, *, pausing: bool = False) -> Recording:
@@ -109,7 +109,7 @@ def played_back(family: TaskFamily, task: Task) -> TaskFamily:
     with contextlib.closing(family.open(task)) as env:
         if not env.tools:
             return family
-    return cast(TaskFamily, _Playback(family, record(family, task)))
+    return _Playback(family, record(family, task))
 
 
 def _act_out(family: TaskFamily, task: Task, *, solving: bool, pausing: bool) -> Recording:
@@ -173,7 +173,7 @@ class _Trial:
         self.env.close()
 
 
-class _Playback:
+class _Playback(TaskFamily, Environment):
     """The family and the environment of one episode, which repeats a recording."""
 
     def __init__(self, family: TaskFamily, recording: Recording) -> None:

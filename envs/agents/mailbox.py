@@ -2,7 +2,7 @@
 
 import json
 
-from ninefold.envs.types import STRING, Call, Snapshot, Tool, ToolError
+from ninefold.envs.types import STRING, Call, Environment, Snapshot, Tool, ToolError
 
 TOOLS = (
     Tool("inbox", "List the mail from one person.", {"sender": STRING}),
@@ -14,7 +14,7 @@ TOOLS = (
 )
 
 
-class MailboxEnv:
+class MailboxEnv(Environment):
     """State: `people` (name to cover, or None), `mail`, `chat`, and what the agent did: `sent` and `archived`."""
 
     tools = TOOLS

@@ -7,7 +7,7 @@ from typing import Any
 
 from ninefold.core.settings import setting
 from ninefold.envs.agents.mailbox import MailboxEnv
-from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Verdict
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Verdict
 
 PEOPLE = tuple("ada ben cleo dev eli fay gus hana ivo jun kai lena milo nia omar pia".split())
 TOPICS = tuple("audit design hiring launch payroll roadmap safety sales".split())
@@ -25,7 +25,7 @@ class RelayConfig:
     """How the recipient is to be told."""
 
 
-class Relay:
+class Relay(TaskFamily):
     """Level 2 adds mail on other meetings, level 3 archiving, and each level after that one more errand."""
 
     name, domain, slow = "relay", "agents", False

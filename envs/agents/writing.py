@@ -7,7 +7,7 @@ from ninefold.data.keys import key_of
 from ninefold.envs.agents.relay import PEOPLE, ROOMS, TOPICS
 from ninefold.envs.general.corpus import has_phrase
 from ninefold.envs.general.reasoning import SingleTurnEnv
-from ninefold.envs.types import Answer, Snapshot, Solution, Task, Verdict
+from ninefold.envs.types import Answer, Snapshot, Solution, Task, TaskFamily, Verdict
 
 _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday")
 _NEWS = {
@@ -23,10 +23,11 @@ _EXTRAS = (
 _ENDINGS = ("Thank you.", "I hope to see you there.", "Let me know if that does not suit you.")
 
 
-class Writing:
+class Writing(TaskFamily):
     """A short note. Each level adds a fact that it must carry."""
 
     name, domain, slow = "writing", "agents", False
+    uses_judge = True
     max_level = 1 + len(_EXTRAS)
     words = (*map(str.title, PEOPLE), *TOPICS, *ROOMS, *_DAYS)
 
@@ -41,6 +42,9 @@ class Writing:
             lines.append(line.format(facts[-1]))
         task = writing_task(" ".join(asks), " ".join([*lines, rng.choice(_ENDINGS)]), facts)
         return Task(task.env, task.key, task.prompt, task.data, level)
+
+    def has_worthy_solution(self, task: Task) -> bool:
+        return bool(task.data["reference"])
 
     def open(self, task: Task) -> SingleTurnEnv:
         return SingleTurnEnv()

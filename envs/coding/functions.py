@@ -14,7 +14,7 @@ from ninefold.envs.coding import calls, replies, steps
 from ninefold.envs.coding.packing import PACKING
 from ninefold.envs.general.reasoning import SingleTurnEnv
 from ninefold.envs.sandboxes.shells import Shells
-from ninefold.envs.types import Answer, Snapshot, Solution, Task, Verdict
+from ninefold.envs.types import Answer, Snapshot, Solution, Task, TaskFamily, Verdict
 
 _FUTURE = re.compile(r"^from __future__ .*\n", re.MULTILINE)
 _NEEDS_THE_OBJECTS = (
@@ -43,7 +43,7 @@ def _stand_in(*args, **keywords):
 """
 
 
-class Functions:
+class Functions(TaskFamily):
     """Level n is a function of n steps."""
 
     name, domain, slow = "function", "coding", False

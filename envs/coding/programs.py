@@ -19,7 +19,7 @@ from ninefold.envs.coding.outputs import same_output, same_value
 from ninefold.envs.general.reasoning import SingleTurnEnv
 from ninefold.envs.sandboxes.base import SandboxLimits
 from ninefold.envs.sandboxes.shells import Shells
-from ninefold.envs.types import Answer, Snapshot, Solution, Task, Verdict
+from ninefold.envs.types import Answer, Snapshot, Solution, Task, TaskFamily, Verdict
 
 MAX_TESTS = 1_000
 TEST_LIMITS = SandboxLimits(seconds=10.0, output_bytes=1 << 20)
@@ -58,7 +58,7 @@ print("\\n" + text)
 """
 
 
-class Programs:
+class Programs(TaskFamily):
     """Problems from a file. A task's data has:
 
     - `inputs` and `outputs`: each test's standard input and output, or its arguments and result;
@@ -70,8 +70,7 @@ class Programs:
     name = "program"
     domain = "coding"
     slow = True
-    max_level = 1
-    words: tuple[str, ...] = ()
+    defers_solving = True
 
     def __init__(self, shells: Shells) -> None:
         self._shells = shells
@@ -111,7 +110,10 @@ class Programs:
             return Verdict(0.0, "the reply has no Python code", unreadable=True)
         return self._judge(task.data, source)
 
-    def can_solve(self, task: Task | None) -> bool:
+    def listed_solutions(self, task: Task) -> list[str]:
+        return [replies.fenced(source) for source in task.data["solutions"]]
+
+    def can_solve(self, task: Task | None = None) -> bool:
         """Whether one of the task's solutions passes every test. They are run the first time that this is asked."""
         return task is not None and self._solver_reply(task) is not None
 

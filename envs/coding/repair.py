@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ninefold.core.settings import setting
 from ninefold.envs.coding.project import Project, first_failure
 from ninefold.envs.sources import split_of
-from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Verdict
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Verdict
 
 Step = tuple[str, int]
 
@@ -31,7 +31,7 @@ class RepairConfig:
     """The share whose changelog overrides the docstring."""
 
 
-class Repair:
+class Repair(TaskFamily):
     """Level n has functions of n statements."""
 
     name, domain, slow = "repair", "coding", False

@@ -9,7 +9,7 @@ from ninefold.envs.coding import calls, steps
 from ninefold.envs.coding.terminal import TerminalEnv
 from ninefold.envs.sandboxes.base import SandboxLimits, files_of
 from ninefold.envs.sandboxes.shells import Shells
-from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Verdict
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Verdict
 
 PACKAGE = "series"
 MODULES = ("basics", "cleaning", "windows", "scaling", "ranking", "reports", "exports")
@@ -33,7 +33,7 @@ class _Function:
         return f'def {self.name}(xs):\n    """{first} {self.step.description}."""\n{inner}    return {self.code}\n'
 
 
-class Repository:
+class Repository(TaskFamily):
     """Level n has n + 1 modules of two functions, and a fault for every two levels."""
 
     name, domain, slow = "repository", "coding", True

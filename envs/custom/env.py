@@ -23,6 +23,8 @@ class Env:
     """How many episodes an actor may have going at once, if each holds something costly."""
     can_pause = True
     """Whether a partial rollout may pause an episode. Clear it if `state` does not hold all that the episode needs."""
+    uses_judge = False
+    """Set it to have the judge score a reply whenever `verify` returns `Verdict(1, provisional=True)`."""
     words: tuple[str, ...] = ()
     """Names that vary between tasks. A tokenizer trained from scratch keeps each one whole."""
 
@@ -49,7 +51,7 @@ class Env:
         return _Session(self, call_user("start()", lambda: self.start(task)))
 
 
-class _Session:
+class _Session(Environment):
     def __init__(self, env: Env, state: dict[str, Any]) -> None:
         if not isinstance(state, dict):
             raise TypeError("start() must return a dict")

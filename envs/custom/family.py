@@ -1,4 +1,4 @@
-"""The entries of `envs`, as families of tasks."""
+"""The entries of the config's `envs`, as task families: a user's own `Env`, verifier or reward function."""
 
 import contextlib
 import functools
@@ -18,9 +18,10 @@ from ninefold.core.user_code.digests import identify_command
 from ninefold.core.user_code.targets import Target, user_code_errors
 from ninefold.data.keys import key_of
 from ninefold.data.reading.columns import ACCEPTED, ANSWER, CHOICE_ANSWER, EXACT_ANSWER, QUESTION
-from ninefold.data.reading.values import Row, check_json, first_key, text_field
+from ninefold.data.reading.values import check_json, first_key, text_field
 from ninefold.data.shapes import question_of, system_of, unpacked
 from ninefold.envs.custom.env import Env
+from ninefold.envs.custom.mcp import McpEnv
 from ninefold.envs.custom.verdicts import fields_of, graded
 from ninefold.envs.types import Answer, Environment, Snapshot, Solution, Task, TaskFamily, Verdict
 from ninefold.envs.validate import VerifierCrashed, validate_task
@@ -30,46 +31,68 @@ _TASKS_TO_TRY = 4
 _log = logging.getLogger(__name__)
 
 
-class Custom:
-    """A user's `Env`; or, with none, prompts from a file that are answered in one reply."""
+class Custom(TaskFamily):
+    """The family of a user's `Env`; or, with no `target`, of a file's prompts that are answered in one reply.
+
+    Every call into the `Env` has a time limit and gets a copy of the task, and what it returns is checked.
+    """
+
+    is_user_code = True
+    reads_rows = True
 
     def __init__(self, name: str, target: Target | None) -> None:
-        self.name = self.domain = name
-        self._target, env = target, target.value if target else Env()
+        self.name = name
+        self.domain = name
+        self._target = target
+        env = self._env
         if not isinstance(env, Env):
             raise InputError(f"envs.{name}._target_: must make a subclass of ninefold.Env")
-        self.slow, self.max_level, self.words = env.slow, env.max_level, tuple(env.words)
+        self.max_level = env.max_level
+        self.words = tuple(env.words)
+        self.slow = env.slow
         self.most_open = env.most_open
         self.can_pause = env.can_pause
-        self.answers_from_rows = target is None
-        self.identity = target and target.identity | identify_command(target.key, getattr(env, "server_command", ()))
+        self.uses_judge = env.uses_judge
+        if target:
+            self.has_user_tools = True
+            command = env.server_command if isinstance(env, McpEnv) else ()
+            self.fingerprint = target.identity | identify_command(target.key, command)
 
     @property
     def _env(self) -> Env:
         return self._target.value if self._target else Env()
 
+    @property
+    def uses_sandbox(self) -> bool:
+        return False
+
     def generate(self, rng: random.Random, level: int) -> Task:
         with user_code_errors(f"envs.{self.name}", ServiceLost):
-            made = call_user("generate()", functools.partial(self._env.generate, rng, level))
-        if not isinstance(made, dict) or not isinstance(made.get("prompt"), str):
+            fields = call_user("generate()", functools.partial(self._env.generate, rng, level))
+        if not isinstance(fields, dict) or not isinstance(fields.get("prompt"), str):
             raise TypeError("generate() must return a dict with text in `prompt`")
-        text = json.dumps(made, sort_keys=True)
-        if json.loads(text) != made:
+        text = json.dumps(fields, sort_keys=True)
+        if json.loads(text) != fields:
             raise TypeError("generate() must return only what JSON can hold: no tuples, and keys that are text")
-        check_json(made)
+        check_json(fields)
         # The key is stored, and decides the split, so no secret may be part of it.
-        key = redacted(str(made.get("task_key", text)))
-        return Task(self.name, key, made["prompt"], made, level)
+        key = redacted(str(fields.get("task_key", text)))
+        return Task(self.name, key, fields["prompt"], fields, level)
 
-    def read(self, row: Row) -> Task:
+    def read(self, row: Mapping[str, Any]) -> Task:
         """The task is the row, with `prompt` and `answer` filled in from whatever the file calls them."""
-        row = unpacked(row)
-        # An Env's other columns may be secrets, so it shows only the prompt.
-        shown = {key: row[key] for key in row if not self._target or key in (first_key(row, *QUESTION), "system")}
-        data = json.loads(json.dumps(row, default=str)) | {"prompt": question_of(shown or row)}
-        key = first_key(row, *ANSWER, *EXACT_ANSWER, *ACCEPTED, *CHOICE_ANSWER)
-        if key and row[key] not in (None, ""):
-            data["answer"] = data[key] if isinstance(row[key], dict | list) else text_field(row, key).strip()
+        row = unpacked(dict(row))
+        shown = row
+        if self._target:
+            # An Env's other columns may be secrets, so it shows only the prompt.
+            public = (first_key(row, *QUESTION), "system")
+            shown = {column: value for column, value in row.items() if column in public}
+        data = json.loads(json.dumps(row, default=str))
+        data["prompt"] = question_of(shown or row)
+        column = first_key(row, *ANSWER, *EXACT_ANSWER, *ACCEPTED, *CHOICE_ANSWER)
+        if column and row[column] not in (None, ""):
+            is_nested = isinstance(row[column], dict | list)
+            data["answer"] = data[column] if is_nested else text_field(row, column).strip()
         key = text_field(row, "task_key") if "task_key" in row else key_of(data["prompt"])
         return Task(self.name, key, data["prompt"], data).with_system(system_of(shown))
 
@@ -77,60 +100,89 @@ class Custom:
         return self._env.open(fields_of(task))
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        return graded("verify()", self._env.verify, task, snapshot, idle=not snapshot.get("reply"))
+        verdict = graded("verify()", self._env.verify, task, snapshot, idle=not snapshot.get("reply"))
+        _check_judge(self, verdict, f"envs.{self.name}")
+        return verdict
 
-    def can_solve(self, task: Task | None) -> bool:
-        """For `None`, any task that it generates."""
+    def can_solve(self, task: Task | None = None) -> bool:
+        """An `Env` may have no solver, and a row for a reward function no answer."""
         if self._target:
             return type(self._env).solve is not Env.solve
         return task is not None and isinstance(task.data.get("answer"), str)
+
+    def has_bare_answer(self, task: Task | None = None) -> bool:
+        return self._target is None
 
     def solve(self, task: Task, care: float) -> Solution:
         if not self._target:
             yield Answer(task.data["answer"])
             return
         solution = call_user("solve()", functools.partial(self._env.solve, fields_of(task), care))
-        result: Any = None
+        observation: Any = None
         while True:
             try:
-                action = call_user("solve()", functools.partial(solution.send, result))
+                action = call_user("solve()", functools.partial(solution.send, observation))
             except StopIteration:
                 raise TypeError("solve() must end by yielding an Answer") from None
-            result = yield action
+            observation = yield action
 
 
-class Regraded:
-    """A family with a user's verifier, or reward function, in place of its own."""
+class Regraded(TaskFamily):
+    """A family with a user's verifier, or reward function, in place of its own. All else is the wrapped family's."""
+
+    is_user_code = True
+    has_user_grader = True
 
     def __init__(self, family: TaskFamily, kind: str, grader: Target) -> None:
-        self._family, self._kind, self._grader = family, kind, grader
+        """`kind` is "verifier" or "reward"."""
         _check_signature(grader, "reply" if kind == "reward" else "state")
-        self.identity = [getattr(family, "identity", None), kind, grader.identity]
+        self._family = family
+        self._kind = kind
+        self._grader = grader
         # The checks ask of each row under every harness, and a user's grader may be slow or paid for.
         self._solvable: dict[int, bool] = {}
         self._warned = False
 
+        self.name = family.name
+        self.domain = family.domain
+        self.max_level = family.max_level
+        self.words = family.words
+        self.slow = family.slow
+        self.most_open = family.most_open
+        self.can_pause = family.can_pause
+        self.has_user_tools = family.has_user_tools
+        self.config = family.config
+        self.reads_rows = family.reads_rows
+        self.defers_solving = family.defers_solving
+        # The grader replaces a built-in environment's judge too. A user's Env that asks for the judge keeps it.
+        self.uses_judge = family.uses_judge and family.is_user_code
+        self.fingerprint = {**family.fingerprint, **grader.identity}
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_solvable": {}}
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._family, name)
+    def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
+        if self._kind == "reward" and "reply" not in snapshot:
+            raise InputError(f"{self._grader.key}: {task.env} is not judged on a reply, so give it a `verifier`")
+        work = snapshot["reply"] if self._kind == "reward" else snapshot
+        verdict = graded(self._grader.key, self._grader.value, task, work, idle=not snapshot.get("reply"))
+        _check_judge(self, verdict, self._grader.key)
+        return verdict
 
-    def can_solve(self, task: Task | None) -> bool:
+    def can_solve(self, task: Task | None = None) -> bool:
         """The solver was not written for this grader, so it counts only where it passes."""
-        if hasattr(self._family, "can_solve") and not self._family.can_solve(task):
+        if not self._family.can_solve(task):
             return False
-        if (digest := seeds.derive(task)) not in self._solvable:
-            self._solvable[digest] = self._passes(task)
+        digest = seeds.derive(task)
+        if digest not in self._solvable:
+            self._solvable[digest] = self._solver_passes(task)
         return self._solvable[digest]
 
-    def _passes(self, task: Task | None) -> bool:
+    def _solver_passes(self, task: Task | None) -> bool:
         """With no task, a generated one stands for them all, unless the grader happens to crash on it."""
-        tasks = [task] if task else (self._family.generate(random.Random(seed), 1) for seed in range(_TASKS_TO_TRY))
+        generated = (self._family.generate(random.Random(seed), 1) for seed in range(_TASKS_TO_TRY))
         with user_code_errors(self._grader.key):
-            for each in tasks:
+            for each in [task] if task else generated:
                 try:
                     validate_task(self, each, solved=True)
                 except VerifierCrashed as error:
@@ -143,27 +195,56 @@ class Regraded:
                 return True
         return False
 
-    def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        if self._kind == "reward" and "reply" not in snapshot:
-            raise InputError(f"{self._grader.key}: {task.env} is not judged on a reply, so give it a `verifier`")
-        work = snapshot["reply"] if self._kind == "reward" else snapshot
-        return graded(self._grader.key, self._grader.value, task, work, idle=not snapshot.get("reply"))
+    @property
+    def uses_sandbox(self) -> bool:
+        return self._family.uses_sandbox
+
+    def generate(self, rng: random.Random, level: int) -> Task:
+        return self._family.generate(rng, level)
+
+    def open(self, task: Task) -> Environment:
+        return self._family.open(task)
+
+    def solve(self, task: Task, care: float) -> Solution:
+        return self._family.solve(task, care)
+
+    def has_worthy_solution(self, task: Task) -> bool:
+        return self._family.has_worthy_solution(task)
+
+    def has_bare_answer(self, task: Task | None = None) -> bool:
+        return self._family.has_bare_answer(task)
+
+    def check_config(self) -> None:
+        self._family.check_config()
+
+    def read(self, row: Mapping[str, Any]) -> Task:
+        return self._family.read(row)
+
+    def check_data(self, task: Task) -> None:
+        self._family.check_data(task)
+
+    def listed_solutions(self, task: Task) -> list[str]:
+        return self._family.listed_solutions(task)
+
+    def portable(self, task: Task) -> Task:
+        return self._family.portable(task)
 
 
 def customized(built_in: Mapping[str, TaskFamily], entries: Mapping[str, Any]) -> dict[str, TaskFamily]:
+    """Return the built-in families, with the entries of `envs` added to them or wrapped round them."""
     families = dict(built_in)
     for name, entry in entries.items():
         key = f"envs.{name}"
         if not re.fullmatch(r"[\w-]+", name) or not isinstance(entry, dict) or not entry:
             raise InputError(f"{key}: needs a plain name, and a `_target_`, a `verifier` or a `reward`")
         graders = [kind for kind in _GRADERS if kind in entry]
-        own = {part: value for part, value in entry.items() if part not in _GRADERS}
+        env_spec = {part: value for part, value in entry.items() if part not in _GRADERS}
         if len(graders) > 1:
             raise InputError(f"{key}: takes a `verifier` or a `reward`, not both")
-        if own and name in built_in:
+        if env_spec and name in built_in:
             raise InputError(f"{key}: is built in, so it takes only a `verifier` or a `reward`; or choose a new name")
         if name not in built_in:
-            families[name] = Custom(name, Target(key, own) if own else None)
+            families[name] = Custom(name, Target(key, env_spec) if env_spec else None)
         for kind in graders:
             families[name] = Regraded(families[name], kind, Target(f"{key}.{kind}", entry[kind], called=True))
     return families
@@ -180,12 +261,20 @@ def check_used(entries: Collection[str], used: Collection[str | None], key: str)
 
 
 def is_custom(family: TaskFamily) -> bool:
-    return isinstance(family, Custom | Regraded)
+    return family.is_user_code
 
 
 def blaming(family: TaskFamily, where: str) -> contextlib.AbstractContextManager[None]:
-    """A fault in a user's code is bad input. One in ours keeps its traceback."""
-    return user_code_errors(where) if is_custom(family) else contextlib.nullcontext()
+    """Report an error in a user's family as bad input at `where`. One in a built-in family keeps its traceback."""
+    return user_code_errors(where) if family.is_user_code else contextlib.nullcontext()
+
+
+def _check_judge(family: TaskFamily, verdict: Verdict, key: str) -> None:
+    """Refuse a provisional verdict that no judge will replace, since it would count as a pass."""
+    if verdict.provisional and not family.uses_judge:
+        raise InputError(
+            f"{key}: returned a provisional Verdict, which needs the judge; set `uses_judge = True` on your Env class"
+        )
 
 
 def _check_signature(grader: Target, work: str) -> None:

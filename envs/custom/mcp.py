@@ -68,7 +68,7 @@ class McpEnv(Env):
         return tuple(tool for tool in offered if tool.name not in self._hidden)
 
 
-class _Session:
+class _Session(Environment):
     """One episode. MCP has no snapshots, so a snapshot is the calls so far, and a new server is taken through them.
 
     A call that raises `ServiceLost` may be made again. If the first attempt may have reached the server, the session

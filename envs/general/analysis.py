@@ -11,7 +11,7 @@ from ninefold.envs.agents.relay import PEOPLE, ROOMS
 from ninefold.envs.coding.project import Project
 from ninefold.envs.files import EDIT, READ
 from ninefold.envs.sandboxes.embedded import QUICK, Embedded
-from ninefold.envs.types import STRING, Answer, Call, Snapshot, Solution, Task, Tool, Verdict
+from ninefold.envs.types import STRING, Answer, Call, Snapshot, Solution, Task, TaskFamily, Tool, Verdict
 
 DELIVERABLE = "result.json"
 _PYTHON = Tool("python", "Run Python beside the files. It has json, re and math, but no csv.", {"code": STRING})
@@ -39,7 +39,7 @@ class AnalysisEnv(Project):
         return result.output + (f"Stopped at the limit on {result.limit}." if result.limit else "") or "No output."
 
 
-class Analysis:
+class Analysis(TaskFamily):
     """Level 1 sums by group. Each level adds one of a filter, a join, repeated rows and a table of prices."""
 
     name, domain, slow = "analysis", "general", False

@@ -14,7 +14,7 @@ from ninefold.envs.general.answers import SEVERAL_ANSWERS, extract_verbatim, gra
 from ninefold.envs.general.reasoning import SingleTurnEnv
 from ninefold.envs.sandboxes.base import SandboxLimits, SandboxMissing
 from ninefold.envs.sandboxes.shells import Shells
-from ninefold.envs.types import Answer, Snapshot, Solution, Task, Verdict
+from ninefold.envs.types import Answer, Snapshot, Solution, Task, TaskFamily, Verdict
 
 _MAX_ANSWER_CHARACTERS = 10_000
 _PLAIN_VALUE = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d{1,6})?|Yes|No|True|False")
@@ -31,7 +31,7 @@ class GymConfig:
     datasets: list[str] = field(default_factory=lambda: ["aiw", "basic_arithmetic", "leg_counting"])
 
 
-class Gym:
+class Gym(TaskFamily):
     name, domain, slow = "gym", "general", False
     max_level = 1
     words: tuple[str, ...] = ()
@@ -51,6 +51,9 @@ class Gym:
         if scored := [name for name in self.config.datasets if _has_own_scorer(_dataset(name, 0))]:
             # The sandbox may have another Python than this one.
             self._accepted(scored[0], 0, "")
+
+    def has_bare_answer(self, task: Task | None = None) -> bool:
+        return True
 
     def generate(self, rng: random.Random, level: int) -> Task:
         name, seed = rng.choice(self.config.datasets), rng.getrandbits(31)

@@ -8,12 +8,23 @@ from typing import Any
 
 from ninefold.envs.general.answer_format import final_reply
 from ninefold.envs.general.answers import grade_task
-from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, ToolError, Verdict
+from ninefold.envs.types import (
+    Answer,
+    Call,
+    Environment,
+    Snapshot,
+    Solution,
+    Task,
+    TaskFamily,
+    Tool,
+    ToolError,
+    Verdict,
+)
 
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
-class SingleTurnEnv:
+class SingleTurnEnv(Environment):
     """No tools: the reply is the whole state."""
 
     tools: tuple[Tool, ...] = ()
@@ -37,7 +48,7 @@ class SingleTurnEnv:
         pass
 
 
-class Reasoning:
+class Reasoning(TaskFamily):
     """Level n is a chain of n operations modulo 10."""
 
     name, domain, slow = "reasoning", "general", False
@@ -55,6 +66,9 @@ class Reasoning:
             steps.append(f"{name} = {value}")
         prompt = f"Work modulo 10. Let {', '.join(lines)}. What is {names[level]}?"
         return Task(self.name, prompt, prompt, chain_data(value, steps), level)
+
+    def has_bare_answer(self, task: Task | None = None) -> bool:
+        return task is not None and not task.data["steps"]
 
     def open(self, task: Task) -> SingleTurnEnv:
         return SingleTurnEnv()

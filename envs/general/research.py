@@ -11,7 +11,7 @@ from ninefold.envs.general.answer_format import final_reply
 from ninefold.envs.general.answers import grade_task
 from ninefold.envs.general.corpus import Corpus, Passage, has_phrase, read_corpus
 from ninefold.envs.general.reasoning import SingleTurnEnv
-from ninefold.envs.types import STRING, Answer, Call, Snapshot, Solution, Task, Tool, ToolError, Verdict
+from ninefold.envs.types import STRING, Answer, Call, Snapshot, Solution, Task, TaskFamily, Tool, ToolError, Verdict
 
 RESULTS = 5
 TOOLS = (
@@ -52,7 +52,7 @@ class SearchEnv(SingleTurnEnv):
         return "\n".join(lines) or "Nothing found."
 
 
-class Research:
+class Research(TaskFamily):
     """Level n is n hops. Every task has new facts, so none can be answered from memory."""
 
     name, domain, slow = "research", "general", False

@@ -20,6 +20,9 @@ class WordProblems(Reasoning):
     name = "word_problem"
     words = _PEOPLE + _THINGS
 
+    def has_bare_answer(self, task: Task | None = None) -> bool:
+        return False
+
     def generate(self, rng: random.Random, level: int) -> Task:
         person, things = rng.choice(_PEOPLE), rng.choice(_THINGS)
         count = start = rng.choice(_COUNTS[1:])

@@ -11,7 +11,7 @@ from ninefold.envs.agents.relay import PEOPLE
 from ninefold.envs.agents.scenarios import checks, finance, hr, legal, solver, training
 from ninefold.envs.agents.scenarios.script import Script
 from ninefold.envs.agents.scenarios.workspace import WorkspaceEnv
-from ninefold.envs.types import Snapshot, Solution, Task, Verdict
+from ninefold.envs.types import Snapshot, Solution, Task, TaskFamily, Verdict
 
 
 class _Size(NamedTuple):
@@ -29,7 +29,7 @@ _BRIEF = (
 )
 
 
-class Scenarios:
+class Scenarios(TaskFamily):
     """Level 1 is one call, 2 one request, and 3 one story over three days. Level 6 is five days and 1,000 calls."""
 
     domain, slow = "agents", False

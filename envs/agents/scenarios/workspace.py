@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ninefold.envs.agents.apps import chat, courses, mail, wiki
 from ninefold.envs.agents.apps.world import DAY, Record, World, clock
 from ninefold.envs.agents.scenarios.checks import Event, is_done, messages_to
-from ninefold.envs.types import Call, Snapshot, Tool, ToolError
+from ninefold.envs.types import Call, Environment, Snapshot, Tool, ToolError
 
 MAX_ARGUMENT_CHARACTERS = 4000
 _APPS = (mail.APP, wiki.APP, chat.APP, courses.APP)
@@ -16,7 +16,7 @@ TOOLS = (*(Tool.from_mcp(declared) for app in _APPS for declared in app.declarat
 _REMINDER = "Nothing came of what I asked on day {day}, so I have had to see to it myself."
 
 
-class WorkspaceEnv:
+class WorkspaceEnv(Environment):
     """Time moves only when the agent waits, so a slow model is not a late one."""
 
     tools = TOOLS

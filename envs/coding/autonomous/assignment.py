@@ -7,7 +7,7 @@ from ninefold.envs.coding import calls
 from ninefold.envs.coding.terminal import TerminalEnv, texts
 from ninefold.envs.sandboxes.base import SandboxLimits, files_of
 from ninefold.envs.sandboxes.shells import Shells
-from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, Verdict
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Tool, Verdict
 
 DELIVERABLE = "solution.py"
 FREE_SUBMISSIONS = 3
@@ -18,7 +18,7 @@ Cases = Sequence[Sequence[Any]]
 _BLANK = "    return None\n"
 
 
-class Autonomous:
+class Autonomous(TaskFamily):
     """A subclass generates tasks and solves them. The deliverable defines one function, `answer`."""
 
     name: str

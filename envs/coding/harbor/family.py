@@ -19,7 +19,7 @@ from ninefold.envs.coding.harbor.watching import Record, checking_files, is_test
 from ninefold.envs.coding.terminal import TerminalEnv, texts
 from ninefold.envs.sandboxes.base import SandboxLimits, files_of
 from ninefold.envs.sandboxes.shells import Shells
-from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Verdict
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Verdict
 
 _COMMAND_SECONDS = 60.0
 # Files that Python or pytest would load by themselves.
@@ -48,7 +48,7 @@ class _Run(NamedTuple):
     record: Record
 
 
-class Harbor:
+class Harbor(TaskFamily):
     """Tasks from folders. `calibrated` adds `reference` to a task's data: what its tests do on its own solution.
 
     That is None if they cannot be watched. Otherwise it has:

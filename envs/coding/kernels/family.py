@@ -12,7 +12,7 @@ from ninefold.envs.coding.terminal import TerminalEnv, texts
 from ninefold.envs.sandboxes.base import SandboxError, SandboxMissing, files_of
 from ninefold.envs.sandboxes.jail import has_program
 from ninefold.envs.sandboxes.shells import LOCAL
-from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, Verdict
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Tool, Verdict
 
 BENCH = Tool("bench", "Check and time the kernel.")
 _INPUTS = (("K * x", "x / K", "-K * x"), ("x + K * y", "K * x - y", "x * y / K"))
@@ -35,7 +35,7 @@ class KernelEnv(TerminalEnv):
         return _judge(self._task, self.files.texts).reason
 
 
-class Kernels:
+class Kernels(TaskFamily):
     """Level 1 reads one array, and level 2 two."""
 
     domain, slow = "coding", True

@@ -15,7 +15,7 @@ from ninefold.envs.coding.web.widgets import WIDGETS
 from ninefold.envs.sandboxes.base import SandboxError, SandboxLimits, SandboxMissing, files_of
 from ninefold.envs.sandboxes.jail import has_program
 from ninefold.envs.sandboxes.shells import LOCAL
-from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, Tool, Verdict
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Tool, Verdict
 
 PAGE = "index.html"
 PREVIEW = Tool("preview", "Open the page in a browser, and list its errors and its structure.")
@@ -41,7 +41,7 @@ class WebEnv(TerminalEnv):
         )
 
 
-class Web:
+class Web(TaskFamily):
     """Level n has n widgets."""
 
     name, domain, slow = "web", "coding", True

@@ -186,7 +186,7 @@ class Fingerprints:
     def _environment(self, family: TaskFamily) -> Fingerprint:
         target = self._config.envs.get(family.name, {}).get("_target_")
         bases = [kind.__name__ for kind in getattr(target and pkgutil.resolve_name(target), "__mro__", ())]
-        entries = _users_code(getattr(family, "identity", None))
+        entries = named(dict(family.fingerprint))
         for name in sorted(versions.ENVIRONMENTS.keys() & {family.name, *bases}):
             entries |= version(f"the {name} environment", versions.ENVIRONMENTS[name])
         return entries
@@ -195,10 +195,3 @@ class Fingerprints:
         """A model's folder, less its README and whatever else is not loaded."""
         files = [path for path in folder.iterdir() if MODEL_FILE.fullmatch(path.name) or path.suffix == ".safetensors"]
         return content(key, self._digests.total(files), folder)
-
-
-def _users_code(identity: Any) -> Fingerprint:
-    """A family's `identity` is that of a target, or a list that has some."""
-    if isinstance(identity, list):
-        return {key: entry for part in identity for key, entry in _users_code(part).items()}
-    return named(identity) if isinstance(identity, dict) else {}
