@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a power cut leaves the old state or the new one, and telling what a file holds."""
+"""Atomic file writes, which survive a kill or a power cut, and cached digests of files."""
 
 import contextlib
 import hashlib
@@ -15,106 +15,116 @@ from typing import Any
 from ninefold.core import formats
 
 PARTIAL = ".ninefold-partial"
-"""Ends the name of a file that is still being written."""
+"""The suffix of a file that is still being written."""
 KEPT = "kept"
-_REMEMBERED_BYTES = 8 << 20
+_MIN_CACHED_BYTES = 8 << 20
 
 
 def digest_files(paths: Iterable[Path]) -> str:
+    """Return one SHA-256 for the contents of several files."""
     return Digests().total(paths)
 
 
 class Digests:
-    """The SHA-256 of files. A large one is read again only if its inode, size or times have changed."""
+    """Computes the SHA-256 of files, and caches it.
+
+    A large file is read again only if its inode, size or times have changed. `cache` is a JSON file that keeps the
+    digests from one run to the next.
+    """
 
     def __init__(self, cache: Path | None = None) -> None:
-        self._cache = cache
+        self._cache_file = cache
         self._lock = threading.Lock()
-        self._known: dict[str, str] = ((cache and read_json(cache)) or {}).get("digests", {})
-        self._saved = len(self._known)
+        stored = (read_json(cache) if cache else None) or {}
+        self._by_status: dict[str, str] = stored.get("digests", {})
+        self._saved_count = len(self._by_status)
 
     def of(self, path: Path) -> str:
+        """Return a file's SHA-256, in hex."""
         status = path.stat()
         # Unlike mtime, ctime cannot be set back.
         key = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        if key in self._known:
-            return self._known[key]
+        if key in self._by_status:
+            return self._by_status[key]
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if status.st_size >= _REMEMBERED_BYTES:
+        if status.st_size >= _MIN_CACHED_BYTES:
             with self._lock:
-                self._known[key] = digest
+                self._by_status[key] = digest
         return digest
 
     def total(self, paths: Iterable[Path]) -> str:
-        """One digest for the contents of several files, in the order of their paths."""
+        """Return one digest for the contents of several files, in the order of their paths."""
         parts = (bytes.fromhex(self.of(path)) for path in sorted(paths) if path.is_file())
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
     def save(self) -> None:
+        """Write the cache file, if there are new digests."""
         with self._lock:
-            if self._cache and len(self._known) > self._saved:
-                write_atomically(self._cache, json.dumps({"format": formats.DIGESTS.version, "digests": self._known}))
-                self._saved = len(self._known)
+            if self._cache_file and len(self._by_status) > self._saved_count:
+                write_atomically(self._cache_file, json.dumps(formats.DIGESTS.stamped({"digests": self._by_status})))
+                self._saved_count = len(self._by_status)
 
 
 class Kept:
-    """A run's `kept/` folder. What is in the way, and may be a user's or an only copy, is moved there."""
+    """A run's `kept/` folder. A file that is in the way, and may be a user's or an only copy, is moved there."""
 
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir
         self._folder = run_dir / KEPT / time.strftime("%Y%m%d-%H%M%S")
 
     def add(self, path: Path) -> Path:
-        """Move a file, link or folder of the run, and return where it is now."""
-        place = path.relative_to(self._run_dir)
-        while os.path.lexists(self._folder / place):
+        """Move a file, link or folder of the run into `kept/`, and return its new path."""
+        relative = path.relative_to(self._run_dir)
+        while os.path.lexists(self._folder / relative):
             self._folder = self._folder.with_name(f"{self._folder.name}+")
-        (self._folder / place).parent.mkdir(parents=True, exist_ok=True)
-        return Path(shutil.move(path, self._folder / place))
+        (self._folder / relative).parent.mkdir(parents=True, exist_ok=True)
+        return Path(shutil.move(path, self._folder / relative))
 
 
 def flush(paths: Iterable[Path]) -> None:
+    """Force files, or folders' lists of names, out to the disk."""
     for path in paths:
-        handle = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(handle)
+            os.fsync(descriptor)
         finally:
-            os.close(handle)
+            os.close(descriptor)
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Write a file so that a reader finds either its old text or all of the new."""
     write_beside(path, text).replace(path)
 
 
 def write_beside(target: Path, text: str) -> Path:
-    """Write a whole file next to `target`, under a hidden name, for the caller to rename."""
-    partial = _partial(target)
+    """Write a whole file next to `target`, under a hidden name. Returns its path, for the caller to rename."""
+    partial = _partial_path(target)
     partial.write_text(text)
     flush([partial])
     return partial
 
 
 def copy_beside(source: Path, target: Path) -> Path:
-    """As `write_beside`, for a copy of a file."""
-    partial = _partial(target)
+    """Copy a file to a hidden name next to `target`. Returns the copy's path, for the caller to rename."""
+    partial = _partial_path(target)
     partial.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, partial)
     flush([partial])
     return partial
 
 
-def _partial(target: Path) -> Path:
+def _partial_path(target: Path) -> Path:
     return target.with_name(f".{target.name}{PARTIAL}")
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """A file's JSON object. None if the file is missing or damaged."""
+    """Return a file's JSON object, or None if the file is missing or damaged."""
     try:
-        found = json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
-    return found if isinstance(found, dict) else None
+    return value if isinstance(value, dict) else None
 
 
 def remove_matching(folder: Path, names: re.Pattern[str]) -> int:
@@ -130,4 +140,5 @@ def remove_matching(folder: Path, names: re.Pattern[str]) -> int:
 
 
 def readable_size(size: float) -> str:
+    """Format a number of bytes as MB or GB."""
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -6,7 +6,7 @@ class InputError(Exception):
 
 
 class RunError(Exception):
-    """The run cannot go on for now. What it has saved is intact."""
+    """The run cannot continue until something outside it is fixed. What it has saved is intact."""
 
 
 class ServiceLost(Exception):
@@ -17,5 +17,8 @@ class ServiceLost(Exception):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut down to fit in a one-line message."""
-    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+    """Return the first line of an error's message, or the name of its type if it has none."""
+    for line in str(error).splitlines():
+        if line.strip():
+            return line.strip()
+    return type(error).__name__

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as a request, which work honours at the next point where it can be saved."""
+"""Graceful stops: Ctrl-C and SIGTERM take effect at the next point where the work can be saved."""
 
 import contextlib
 import logging
@@ -6,36 +6,41 @@ import signal
 from collections.abc import Iterator
 
 _log = logging.getLogger(__name__)
-_requests: list[int] = []
+_pending_signals: list[int] = []
 
 
 class Interrupted(BaseException):
-    def __init__(self, number: int) -> None:
-        self.status = 128 + number
+    """Raised by `check` once a stop has been requested. `status` is the exit status for the signal."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.status = 128 + signal_number
 
 
 def check() -> None:
-    if _requests:
-        raise Interrupted(_requests[0])
+    """Raise Interrupted if a stop has been requested. Call it where the work can be resumed."""
+    if _pending_signals:
+        raise Interrupted(_pending_signals[0])
 
 
-def request(number: int = signal.SIGTERM) -> None:
-    _requests.append(number)
+def request(signal_number: int = signal.SIGTERM) -> None:
+    """Request a stop, as if this signal had arrived."""
+    _pending_signals.append(signal_number)
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    def handle(number: int, _: object) -> None:
-        if _requests:
+    """Inside the block, the first Ctrl-C or SIGTERM only requests a stop, which `check` acts on."""
+    def handle(signal_number: int, _: object) -> None:
+        if _pending_signals:
             # A second signal does not wait.
             raise KeyboardInterrupt
-        request(number)
+        request(signal_number)
         _log.warning("Saving, and then stopping. The same command goes on from here.")
 
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    old_handlers = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:
-        _requests.clear()
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        _pending_signals.clear()
+        for signal_number, handler in old_handlers.items():
+            signal.signal(signal_number, handler)

@@ -12,26 +12,29 @@ from ninefold.core.redaction import redacted
 
 @contextlib.contextmanager
 def redacted_errors() -> Iterator[None]:
-    """An error whose traceback would show a secret is replaced by one that shows the placeholder."""
+    """Inside the block, replace an error whose traceback would show a secret by one that shows a placeholder."""
     try:
         yield
     except Exception as error:
         text = "".join(traceback.format_exception(error))
         if redacted(text) == text:
             raise
-        for kind in (InputError, RunError, ServiceLost):
-            if isinstance(error, kind):
-                raise kind(redacted(str(error))) from None
+        for error_type in (InputError, RunError, ServiceLost):
+            if isinstance(error, error_type):
+                raise error_type(redacted(str(error))) from None
         raise RuntimeError(f"this error held a secret, which is left out:\n{redacted(text)}") from None
 
 
 @contextlib.contextmanager
 def redacted_logs() -> Iterator[None]:
-    """Records are changed as they are made, since libraries and a user's program have handlers of their own."""
-    make = logging.getLogRecordFactory()
+    """Inside the block, replace the secrets in every log record by placeholders.
 
-    def make_redacted(*args: Any, **options: Any) -> logging.LogRecord:
-        record = make(*args, **options)
+    Records are changed as they are made, since libraries and a user's program have handlers of their own.
+    """
+    make_record = logging.getLogRecordFactory()
+
+    def make_redacted_record(*args: Any, **options: Any) -> logging.LogRecord:
+        record = make_record(*args, **options)
         # A message that does not fit its arguments is for the handler to report.
         with contextlib.suppress(TypeError, ValueError, KeyError):
             text = record.getMessage()
@@ -43,8 +46,8 @@ def redacted_logs() -> Iterator[None]:
                 record.exc_info = None
         return record
 
-    logging.setLogRecordFactory(make_redacted)
+    logging.setLogRecordFactory(make_redacted_record)
     try:
         yield
     finally:
-        logging.setLogRecordFactory(make)
+        logging.setLogRecordFactory(make_record)

@@ -1,4 +1,4 @@
-"""Config fields that carry their own bounds, and the check that names a key outside them."""
+"""Config fields that declare their valid values, and the check that enforces them."""
 
 import dataclasses
 import math
@@ -18,7 +18,16 @@ def setting(
     most: float | None = None,
     among: Collection[object] | None = None,
 ) -> Any:
-    """A dataclass field. On a list, the bounds apply to each item."""
+    """Declare a field of a config dataclass, with its default and the values that it may take.
+
+        lr: float = setting(1e-5, above=0)               # lr > 0
+        top_p: float = setting(1.0, least=0, most=1)     # 0 <= top_p <= 1
+        mode: str = setting("a", among=("a", "b"))       # one of these strings or booleans
+
+    Without `among`, the value must be a finite number. None is always allowed, and the bounds of a list apply to each
+    item. The field's `metadata` has all four keywords, with None for those that are not given. Nothing is checked
+    until `check_bounds` is called.
+    """
     bounds = {"least": least, "above": above, "most": most, "among": among}
     if isinstance(default, list):
         return dataclasses.field(default_factory=default.copy, metadata=bounds)
@@ -26,27 +35,42 @@ def setting(
 
 
 def known(value: T | None) -> T:
-    """A setting that may be left unset, after the checks before a run have worked it out."""
+    """Return a value that cannot be None by now, and narrow its type.
+
+    It is for settings whose default of None means "work it out", which the checks before a run have filled in.
+    """
     assert value is not None
     return value
 
 
 def check_bounds(config: Any, prefix: str = "") -> None:
+    """Raise InputError, naming the dotted key, for the first `setting` of a config that is out of bounds.
+
+    Nested dataclasses and dicts are checked too. `prefix` is the config's own key, with its dot.
+    """
     if isinstance(config, dict):
         for name, value in config.items():
             check_bounds(value, f"{prefix}{name}.")
     elif dataclasses.is_dataclass(config):
         for field in dataclasses.fields(config):
-            key, value = prefix + field.name, getattr(config, field.name)
-            if not field.metadata:
+            key = prefix + field.name
+            value = getattr(config, field.name)
+            if field.metadata:
+                _check_setting(key, value, field.metadata)
+            else:
                 check_bounds(value, f"{key}.")
-                continue
-            for item in value if isinstance(value, list) else [value]:
-                if item is not None and (wanted := _broken_bound(item, field.metadata)):
-                    raise InputError(f"{key}: must be {wanted}, not {item!r}")
+
+
+def _check_setting(key: str, value: Any, bounds: Mapping[str, Any]) -> None:
+    items = value if isinstance(value, list) else [value]
+    for item in items:
+        requirement = None if item is None else _broken_bound(item, bounds)
+        if requirement:
+            raise InputError(f"{key}: must be {requirement}, not {item!r}")
 
 
 def _broken_bound(value: Any, bounds: Mapping[str, Any]) -> str | None:
+    """Return what the value must be, such as "at least 1", or None if it is valid."""
     if bounds["among"] is not None:
         choices = ", ".join(str(choice).lower() for choice in bounds["among"])
         return None if isinstance(value, str | bool) and value in bounds["among"] else f"one of {choices}"

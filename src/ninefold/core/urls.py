@@ -6,12 +6,17 @@ from urllib.parse import unquote, urlsplit
 
 
 def request_to(url: str, route: str = "", query: str = "", body: bytes | None = None) -> urllib.request.Request:
-    """`route` and `query` are added to the URL's own. A user and password go in a header, which redirects drop."""
+    """Build an HTTP request, with `route` and `query` added to the URL's own path and query.
+
+    A user and password in the URL are sent as a header, which a redirect drops. `body` is JSON.
+    """
     parts = urlsplit(url)
     user, _, host = parts.netloc.rpartition("@")
     path = parts.path.rstrip("/") + route if route else parts.path
-    address = parts._replace(netloc=host, path=path, query="&".join(filter(None, (parts.query, query))))
-    request = urllib.request.Request(address.geturl(), body, {"Content-Type": "application/json"} if body else {})
+    full_query = "&".join(filter(None, (parts.query, query)))
+    address = parts._replace(netloc=host, path=path, query=full_query)
+    headers = {"Content-Type": "application/json"} if body else {}
+    request = urllib.request.Request(address.geturl(), body, headers)
     if user:
         name, _, password = user.partition(":")
         credentials = base64.b64encode(unquote(f"{name}:{password}").encode()).decode()

@@ -11,19 +11,25 @@ from typing import TypeVar
 
 from ninefold.core.errors import ServiceLost, first_line
 from ninefold.core.interrupts import Interrupted
-from ninefold.core.user_code.time_limits import TimeIsUp, exiting_after, within
+from ninefold.core.user_code.time_limits import TimeLimitExceeded, exit_after, run_with_time_limit
 
 T = TypeVar("T")
-_LIBRARIES = (str(Path(__file__).parents[2]), *map(sysconfig.get_path, ("stdlib", "purelib")), "<")
+# Not resolved: tracebacks name `rl/`, `envs/` and the other linked folders by their paths inside the package.
+_PACKAGE = Path(__file__).parents[2]
+_LIBRARIES = (str(_PACKAGE), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+"""How the file names of frames that are not the user's start. "<" is for `<string>` and `<frozen ...>`."""
 _GRACE_SECONDS = 10.0
+"""How long after its time limit a call that ignores the interruption ends its process."""
 
 
 @dataclass
 class CallRules:
-    """How this process makes such calls."""
+    """The time limit and the retries for this process's calls into a user's code."""
 
     seconds: float = 300.0
+    """The time limit on one call."""
     retries: int = 3
+    """How many more times a call is tried after it raises ServiceLost."""
     first_wait: float = 1.0
     """Seconds before the first retry. Each later one waits twice as long."""
     expendable: bool = False
@@ -32,19 +38,23 @@ class CallRules:
 
 RULES = CallRules()
 _down: set[str] = set()
+"""The names of the calls whose service is still down after all its retries."""
 
 
 class CallFailed(Exception):
-    """A user's code exited, ran out of time or gave a bad value. The message says it all."""
+    """A user's code exited, ran out of time or returned a bad value. The message is complete without a traceback."""
 
 
-class _StillLost(ServiceLost):
-    """A lost service that has had its retries."""
+class _RetriesExhausted(ServiceLost):
+    """A service is still down after its retries, so an outer `call_with_retries` does not try again."""
 
 
 def call_user(name: str, function: Callable[[], T]) -> T:
-    """Return what `function` does. Its exceptions pass through, and `name` says what it is in messages."""
-    return retried(name, lambda: _limited(name, function))
+    """Call a user's function, with the time limit and the retries. `name` says what it is in messages.
+
+    Its own exceptions pass through. A time-out or a `sys.exit` becomes CallFailed.
+    """
+    return retried(name, lambda: _call_with_time_limit(name, function))
 
 
 def retried(name: str, function: Callable[[], T]) -> T:
@@ -57,12 +67,12 @@ def retried(name: str, function: Callable[[], T]) -> T:
     while True:
         try:
             result = function()
-        except _StillLost:
+        except _RetriesExhausted:
             raise
         except ServiceLost as error:
             if name in _down or retries >= RULES.retries:
                 _down.add(name)
-                raise _StillLost(f"{name}: {first_line(error)}") from error
+                raise _RetriesExhausted(f"{name}: {first_line(error)}") from error
             time.sleep(RULES.first_wait * 2**retries)
             retries += 1
         else:
@@ -71,26 +81,27 @@ def retried(name: str, function: Callable[[], T]) -> T:
 
 
 def explain(error: BaseException) -> str:
-    """An error in one line, with its place: in the user's file if it passed through one."""
+    """Describe an error in one line, with where it arose: in the user's file, if it passed through one."""
     if isinstance(error, CallFailed):
         return str(error)
     return f"{type(error).__name__}: {first_line(error)}{place_of(error) or place_of(error, skipped=())}"
 
 
-def _limited(name: str, function: Callable[[], T]) -> T:
+def _call_with_time_limit(name: str, function: Callable[[], T]) -> T:
     seconds = RULES.seconds
+    hard_limit = exit_after(seconds + _GRACE_SECONDS) if RULES.expendable else contextlib.nullcontext()
     try:
-        with exiting_after(seconds + _GRACE_SECONDS) if RULES.expendable else contextlib.nullcontext():
-            return within(seconds, function)
+        with hard_limit:
+            return run_with_time_limit(seconds, function)
     except (Exception, KeyboardInterrupt, Interrupted):
         raise
-    except TimeIsUp as error:
+    except TimeLimitExceeded as error:
         raise CallFailed(f"{name} took more than rollout.call_timeout={seconds:g} seconds{place_of(error)}") from None
     except BaseException as error:
         raise CallFailed(f"{name} raised {error!r}{place_of(error)}") from None
 
 
 def place_of(error: BaseException, skipped: tuple[str, ...] = _LIBRARIES) -> str:
-    """The last line of a user's file that an error passed through, as " (FILE, line N)". Empty if there is none."""
+    """Return " (FILE, line N)" for the last line of a user's file that an error passed through, or else ""."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(skipped)]
     return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""

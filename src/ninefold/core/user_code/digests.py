@@ -29,34 +29,34 @@ from ninefold.core.errors import InputError
 from ninefold.core.redaction import redacted
 
 _SCRIPT = "__main__"
-_OPTIONS = (argparse.Namespace, types.SimpleNamespace)
-_PROGRAMS = (".py", ".js", ".mjs", ".ts", ".sh")
-_as_imported: dict[Path, tuple[object, str]] = {}
+_NAMESPACE_TYPES = (argparse.Namespace, types.SimpleNamespace)
+_PROGRAM_SUFFIXES = (".py", ".js", ".mjs", ".ts", ".sh")
+_digests_at_import: dict[Path, tuple[object, str]] = {}
 """For each loaded module's file: the import that loaded it, and the file's digest when that was first seen."""
 _first_seen_empty: dict[int, object] = {}
 """A script's lists and dicts that began empty. They are logs and caches, which calls fill, and are not settings."""
 
 
-def identify(key: str, spec: dict[str, Any]) -> dict[str, Any]:
-    """A target's arguments by their config keys, and a digest for each file or global of the user's that it uses."""
-    code = _Code()
+def fingerprint_target(key: str, spec: dict[str, Any]) -> dict[str, Any]:
+    """Return a target's arguments by their config keys, and a digest for each user's file or global that it uses."""
+    code = _CodeDigests()
     arguments = dict(code.arguments(key, spec))
-    return {**redacted(arguments), **{f"{label} (in {key})": digest for label, digest in sorted(code.digests.items())}}
+    return redacted(arguments) | code.labelled(key)
 
 
 def identify_command(key: str, command: Sequence[str]) -> dict[str, Any]:
-    """A digest for each file of the user's that a server's command runs."""
-    code = _Code()
-    for before, word in itertools.pairwise(["", *command]):
-        if before == "-m":
-            code.module(f"{word}.__main__")
+    """Return a digest for each file of the user's that a server's command runs."""
+    code = _CodeDigests()
+    for previous, word in itertools.pairwise(["", *command]):
+        if previous == "-m":
+            code.add_module(f"{word}.__main__")
         elif _is_program(word):
-            code.program(word)
-    return {f"{label} (in {key})": digest for label, digest in sorted(code.digests.items())}
+            code.add_program(word)
+    return code.labelled(key)
 
 
-class _Code:
-    """Follows a target to everything of the user's that it uses.
+class _CodeDigests:
+    """Collects a digest for everything of the user's that a target uses.
 
     A module counts whole, with the modules that it imports. A script or a notebook holds settings too, so of that
     only the functions, classes and globals that the target refers to count.
@@ -64,52 +64,61 @@ class _Code:
 
     def __init__(self) -> None:
         self.digests: dict[str, str] = {}
-        self._visited: set[int] = set()
+        self._describing: set[int] = set()
+        """The ids of the values that `_describe` is inside, by which it finds a cycle."""
+
+    def labelled(self, key: str) -> dict[str, str]:
+        """Return the digests by their names in a fingerprint. `key` is the config key that led to them."""
+        return {f"{label} (in {key})": digest for label, digest in sorted(self.digests.items())}
 
     def arguments(self, key: str, value: Any) -> Iterator[tuple[str, Any]]:
+        """Yield a spec's values by their dotted keys, and add the code that any of them names."""
         if isinstance(value, dict) and value:
             for name, part in value.items():
                 yield from self.arguments(f"{key}.{name}", part)
+        elif isinstance(value, list) and _may_name_code(value):
+            yield key, [dict(self.arguments(key, item)) for item in value]
         elif isinstance(value, list):
-            yield key, [dict(self.arguments(key, item)) for item in value] if _has_more(value) else value
+            yield key, value
         elif _is_program(value):
-            self.program(value)
+            self.add_program(value)
             yield key, Path(value).resolve().name
         else:
             if key.endswith("._target_"):
-                self._target(value)
+                self._add_target(value)
             yield key, value
 
-    def program(self, file: str) -> None:
-        """A file that is run, such as an MCP server. Its code counts and its place does not."""
+    def add_program(self, file: str) -> None:
+        """Add a file that is run, such as an MCP server. Its code counts and its folder does not."""
         path = Path(file).resolve()
-        self._file(path, path.stem, path.parent)
+        self._add_file(path, path.stem, path.parent)
 
-    def _target(self, name: str) -> None:
+    def _add_target(self, name: str) -> None:
         target = pkgutil.resolve_name(name)
         module, _, attribute = name.rpartition(".")
         if module == _SCRIPT:
-            self._global(attribute, target)
+            self._add_global(attribute, target)
             return
         self._describe(target)
-        for own in (module, getattr(target, "__module__", None) or module):
-            self.module(own)
+        for module_name in (module, getattr(target, "__module__", None) or module):
+            self.add_module(module_name)
             # An installed package may hold the user's environment. Its file counts, but not what that imports.
-            file = getattr(sys.modules.get(own), "__file__", None)
-            if file and own.partition(".")[0] not in ("ninefold", _SCRIPT) and _is_library(Path(file)):
-                self.digests[f"the module {own}"] = _digest(Path(file).read_bytes())
+            file = getattr(sys.modules.get(module_name), "__file__", None)
+            if file and module_name.partition(".")[0] not in ("ninefold", _SCRIPT) and _is_library(Path(file)):
+                self.digests[f"the module {module_name}"] = _digest(Path(file).read_bytes())
 
-    def module(self, name: str, beside: Path | None = None) -> None:
-        """A module and the packages above it, if they are the user's. `beside` is searched first."""
+    def add_module(self, name: str, beside: Path | None = None) -> None:
+        """Add a module and the packages above it, if they are the user's. The folder `beside` is searched first."""
         parts = name.split(".")
-        for root in _roots(parts[0], beside):
+        for root in _user_import_roots(parts[0], beside):
             for depth in range(1, len(parts) + 1):
                 stem = root.joinpath(*parts[:depth])
                 for path in (stem.with_name(f"{stem.name}.py"), stem / "__init__.py"):
                     if path.is_file():
-                        self._file(path, ".".join(parts[:depth]), root)
+                        self._add_file(path, ".".join(parts[:depth]), root)
 
-    def _file(self, path: Path, module: str, root: Path) -> None:
+    def _add_file(self, path: Path, module: str, root: Path) -> None:
+        """Add a source file, and the user's modules that it imports."""
         label = path.relative_to(root).as_posix()
         if label in self.digests:
             return
@@ -120,29 +129,31 @@ class _Code:
             return
         # Comments and layout decide nothing. Docstrings do, since they describe tools.
         self.digests[label] = _digest(ast.unparse(tree).encode())
-        _check_current(path, module, self.digests[label])
+        _check_not_edited_since_import(path, module, self.digests[label])
         package = module.split(".") if path.name == "__init__.py" else module.split(".")[:-1]
-        for name in _imported(tree, package):
-            self.module(name, root)
+        for name in _imported_names(tree, package):
+            self.add_module(name, root)
 
-    def _global(self, name: str, value: Any, attributes: Collection[str] = ()) -> None:
-        if isinstance(value, _OPTIONS) and vars(value).keys() & attributes:
+    def _add_global(self, name: str, value: Any, attributes: Collection[str] = ()) -> None:
+        """Add a global of the running script. `attributes` are the attribute names that its user reads."""
+        if isinstance(value, _NAMESPACE_TYPES) and vars(value).keys() & attributes:
             # A script's options hold its paths and other settings too.
             for attribute in vars(value).keys() & attributes:
-                self._global(f"{name}.{attribute}", getattr(value, attribute))
+                self._add_global(f"{name}.{attribute}", getattr(value, attribute))
             return
         if inspect.ismodule(value):
             for attribute in attributes:
-                self.module(f"{value.__name__}.{attribute}")
+                self.add_module(f"{value.__name__}.{attribute}")
         label = f"the script's {name}"
         if label not in self.digests:
+            # The label is taken first, since a function may refer to itself.
             self.digests[label] = ""
             # Under a user's key, text is taken for a secret by its name too. Code never is.
             described = redacted({f"envs.{name}": value} if isinstance(value, str) else self._describe(value))
             self.digests[label] = _digest(repr(described).encode())
 
     def _describe(self, value: Any) -> Any:
-        """A value as plain data that is the same in every process. Of a library's object there is only the type."""
+        """Return a value as plain data that is the same in every process. A library's object gives only its type."""
         if value is None or isinstance(value, str | int | float):
             return value
         if isinstance(value, bytes | numbers.Number | range | datetime.date | datetime.timedelta | enum.Enum):
@@ -151,11 +162,11 @@ class _Code:
             return [repr(value.pattern), value.flags]
         if isinstance(value, PurePath):
             return value.name
-        if id(value) in self._visited:
+        if id(value) in self._describing:
             return "itself"
-        self._visited.add(id(value))
+        self._describing.add(id(value))
         described = self._describe_parts(value)
-        self._visited.remove(id(value))
+        self._describing.remove(id(value))
         return described
 
     def _describe_parts(self, value: Any) -> Any:
@@ -170,53 +181,54 @@ class _Code:
         if isinstance(value, types.CodeType):
             return [value.co_code.hex(), value.co_names, value.co_varnames, self._describe(value.co_consts)]
         if inspect.ismodule(value):
-            self.module(value.__name__)
+            self.add_module(value.__name__)
             return value.__name__
         if inspect.isclass(value):
-            return self._class(value)
+            return self._describe_class(value)
         if inspect.isfunction(value):
-            return self._function(value)
-        return self._object(value)
+            return self._describe_function(value)
+        return self._describe_object(value)
 
-    def _class(self, kind: type) -> Any:
-        bases = self._describe(kind.__bases__)
-        if kind.__module__ != _SCRIPT:
-            self.module(kind.__module__)
-            return kind.__qualname__
-        members = {name: part for name, part in vars(kind).items() if not name.startswith("__") or callable(part)}
+    def _describe_class(self, cls: type) -> Any:
+        bases = self._describe(cls.__bases__)
+        if cls.__module__ != _SCRIPT:
+            self.add_module(cls.__module__)
+            return cls.__qualname__
+        members = {name: part for name, part in vars(cls).items() if not name.startswith("__") or callable(part)}
         # A pydantic model takes its fields' defaults out of the class.
-        members |= {name: field.default for name, field in vars(kind).get("__pydantic_fields__", {}).items()}
+        members |= {name: field.default for name, field in vars(cls).get("__pydantic_fields__", {}).items()}
         return [bases, [{name: self._describe(part)} for name, part in members.items()]]
 
-    def _function(self, function: types.FunctionType) -> Any:
+    def _describe_function(self, function: types.FunctionType) -> Any:
         wrapped = self._describe(getattr(function, "__wrapped__", None))
-        home = function.__globals__.get("__name__", "")
-        if home != _SCRIPT:
-            self.module(home)
-            if not _roots(home.partition(".")[0], None):
+        module_name = function.__globals__.get("__name__", "")
+        if module_name != _SCRIPT:
+            self.add_module(module_name)
+            if not _user_import_roots(module_name.partition(".")[0], None):
                 return [function.__qualname__, wrapped]
         cells = _closure(function)
         closure = [{name: self._describe(part)} for name, part in sorted(cells.items()) if name != "__class__"]
-        if home != _SCRIPT:
+        if module_name != _SCRIPT:
             return [function.__qualname__, closure]
-        self._follow_names(function)
+        self._add_referenced_names(function)
         signature = [function.__defaults__, function.__kwdefaults__, repr(function.__annotations__), function.__doc__]
         return [self._describe(function.__code__), self._describe(signature), closure]
 
-    def _follow_names(self, function: types.FunctionType) -> None:
-        steps = list(_instructions(function.__code__))
-        attributes = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")}
+    def _add_referenced_names(self, function: types.FunctionType) -> None:
+        """Add the globals that a script's function reads, and the modules that it imports."""
+        instructions = list(_instructions(function.__code__))
+        attributes = {instruction.argval for instruction in instructions if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")}
         # A global that the function sets is its own count or cache.
-        assigned = {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
-        for step in steps:
-            if step.opname == "IMPORT_NAME":
-                for name in (step.argval, *(f"{step.argval}.{attribute}" for attribute in attributes)):
-                    self.module(name)
-            elif step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__.keys() - assigned:
-                self._global(step.argval, function.__globals__[step.argval], attributes)
+        assigned = {instruction.argval for instruction in instructions if instruction.opname == "STORE_GLOBAL"}
+        for instruction in instructions:
+            if instruction.opname == "IMPORT_NAME":
+                for name in (instruction.argval, *(f"{instruction.argval}.{attribute}" for attribute in attributes)):
+                    self.add_module(name)
+            elif instruction.opname == "LOAD_GLOBAL" and instruction.argval in function.__globals__.keys() - assigned:
+                self._add_global(instruction.argval, function.__globals__[instruction.argval], attributes)
 
-    def _object(self, value: Any) -> Any:
-        kind = type(value)
+    def _describe_object(self, value: Any) -> Any:
+        cls = type(value)
         if isinstance(value, functools.partial):
             return self._describe([value.func, value.args, value.keywords])
         for name in ("__wrapped__", "__func__", "fget"):
@@ -228,31 +240,33 @@ class _Code:
             return [value.__qualname__, self._describe(value.__self__)]
         if isinstance(value, operator.itemgetter | operator.attrgetter | operator.methodcaller):
             return repr(value)
-        if hasattr(kind, "tolist"):
+        if hasattr(cls, "tolist"):
             return self._describe(value.tolist())
-        if hasattr(kind, "to_csv"):
+        if hasattr(cls, "to_csv"):
             return value.to_csv()
-        is_users = kind.__module__ == _SCRIPT or _roots(kind.__module__.partition(".")[0], None)
+        is_users = cls.__module__ == _SCRIPT or _user_import_roots(cls.__module__.partition(".")[0], None)
         fields = {}
-        if is_users or isinstance(value, (*_OPTIONS, string.Template)):
-            slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
-            fields = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
-        return [self._describe(kind), [{name: self._describe(part)} for name, part in fields.items()]]
+        if is_users or isinstance(value, (*_NAMESPACE_TYPES, string.Template)):
+            slots = [name for base in cls.__mro__ for name in vars(base).get("__slots__", ())]
+            fields = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+            fields |= getattr(value, "__dict__", {})
+        return [self._describe(cls), [{name: self._describe(part)} for name, part in fields.items()]]
 
 
-def _check_current(path: Path, module: str, digest: str) -> None:
+def _check_not_edited_since_import(path: Path, module: str, digest: str) -> None:
     """Refuse a module that this process imported before it was edited, or old code would get the new code's digest."""
     spec = getattr(sys.modules.get(module), "__spec__", None)
     if spec is None or spec.origin != str(path):
         return
     # Reloading a module gives it a new spec.
-    if path not in _as_imported or _as_imported[path][0] is not spec:
-        _as_imported[path] = (spec, digest)
-    if _as_imported[path][1] != digest:
+    if path not in _digests_at_import or _digests_at_import[path][0] is not spec:
+        _digests_at_import[path] = (spec, digest)
+    if _digests_at_import[path][1] != digest:
         raise InputError(f"{path}: was edited after it was imported; restart Python, or importlib.reload({module})")
 
 
 def _closure(function: types.FunctionType) -> dict[str, Any]:
+    """Return the values that a function closes over, by name."""
     cells = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         # A variable that has not been assigned yet has an empty cell.
@@ -262,22 +276,23 @@ def _closure(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _began_empty(container: Collection[Any]) -> bool:
+    """Whether a container was empty when it was first seen."""
     if not container:
         _first_seen_empty[id(container)] = container
     return id(container) in _first_seen_empty
 
 
-def _has_more(items: list[Any]) -> bool:
+def _may_name_code(items: list[Any]) -> bool:
     """Whether a list of arguments may lead to code."""
     return any(isinstance(item, dict | list) or _is_program(item) for item in items)
 
 
 def _is_program(value: Any) -> bool:
-    return isinstance(value, str) and value.endswith(_PROGRAMS) and os.path.isfile(value)
+    return isinstance(value, str) and value.endswith(_PROGRAM_SUFFIXES) and os.path.isfile(value)
 
 
-def _roots(top: str, beside: Path | None) -> list[Path]:
-    """The folders from which a top-level module is imported. There are none for a library."""
+def _user_import_roots(top: str, beside: Path | None) -> list[Path]:
+    """Return the folders from which a user's top-level module is imported. Ninefold and libraries have none."""
     if top in ("", "ninefold", _SCRIPT) or top in sys.stdlib_module_names:
         return []
     if beside and ((beside / f"{top}.py").is_file() or (beside / top / "__init__.py").is_file()):
@@ -287,8 +302,10 @@ def _roots(top: str, beside: Path | None) -> list[Path]:
     except ValueError:
         # The module was made in memory.
         return []
-    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
-    return [Path(place).parent for place in places if place and not _is_library(Path(place))]
+    if spec is None:
+        return []
+    locations = spec.submodule_search_locations or [spec.origin or ""]
+    return [Path(location).parent for location in locations if location and not _is_library(Path(location))]
 
 
 def _is_library(path: Path) -> bool:
@@ -296,8 +313,8 @@ def _is_library(path: Path) -> bool:
     return is_installed or path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
-def _imported(tree: ast.AST, package: list[str]) -> Iterator[str]:
-    """What a file's import statements may name, those inside functions too."""
+def _imported_names(tree: ast.AST, package: list[str]) -> Iterator[str]:
+    """Yield the dotted names that a file's import statements mention, those inside functions too."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

@@ -10,37 +10,47 @@ from typing import Any
 
 from ninefold.core.errors import InputError, first_line
 from ninefold.core.user_code.calls import place_of
-from ninefold.core.user_code.digests import identify
+from ninefold.core.user_code.digests import fingerprint_target
 
 
 def search_in(folder: str | Path) -> None:
-    """Last, so that a user's file never hides a library."""
-    if (path := str(Path(folder).resolve())) not in sys.path:
+    """Add a folder to the import path. It goes last, so that a user's file never hides a library."""
+    path = str(Path(folder).resolve())
+    if path not in sys.path:
         sys.path.append(path)
 
 
 class Target:
-    """It travels to a Ray worker as its name, and is made again there, so it may hold what cannot be pickled."""
+    """A user's object, built from a config that has a `_target_`.
+
+    It is pickled as that config and built again in each Ray worker, so the object itself need not be picklable.
+    """
 
     def __init__(self, key: str, spec: Any, *, called: bool = False) -> None:
         """With `called`, a function is kept to be called later, with the spec's other keys as further arguments."""
         if not isinstance(spec, dict) or not isinstance(spec.get("_target_"), str):
             raise InputError(f"{key}._target_: must name a class or a function, as MODULE.NAME")
         search_in(Path.cwd())
-        self.key, self._spec, self._called, self._path = key, spec, called, list(sys.path)
+        self.key = key
+        self._spec = spec
+        self._called = called
+        self._sys_path = list(sys.path)
+        # Built now, so that a mistake is reported before the run starts.
         with user_code_errors(key):
             self.value  # noqa: B018
 
     @functools.cached_property
     def value(self) -> Any:
+        """The object, or the function with its arguments bound."""
         from hydra.utils import instantiate
 
-        sys.path += [folder for folder in self._path if folder not in sys.path]
-        later = self._called and not inspect.isclass(self._named)
-        return instantiate({"_partial_": later} | self._spec | {"_target_": self._named}, _convert_="all")
+        sys.path += [folder for folder in self._sys_path if folder not in sys.path]
+        is_partial = self._called and not inspect.isclass(self._resolved)
+        return instantiate({"_partial_": is_partial} | self._spec | {"_target_": self._resolved}, _convert_="all")
 
     @functools.cached_property
-    def _named(self) -> Any:
+    def _resolved(self) -> Any:
+        """The class or function that `_target_` names."""
         from hydra.utils import get_object
 
         name = self._spec["_target_"]
@@ -60,24 +70,29 @@ class Target:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """By name, what decides how it behaves: its arguments, with no secrets, and digests of the user's code."""
-        return identify(self.key, self._spec)
+        """Its part of a stage's fingerprint: its arguments, with no secrets, and digests of the user's code."""
+        return fingerprint_target(self.key, self._spec)
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker cannot import the script that is running, so what that defines is sent whole.
-        dropped = ("value",) if self._spec["_target_"].startswith("__main__.") else ("value", "_named")
+        dropped = ("value",) if self._spec["_target_"].startswith("__main__.") else ("value", "_resolved")
         return {name: part for name, part in vars(self).items() if name not in dropped}
 
 
 @contextlib.contextmanager
 def user_code_errors(where: str, *expected: type[Exception]) -> Iterator[None]:
-    """Turns whatever a user's code raises into one line, with the place in their file."""
+    """Turn whatever a user's code raises into a one-line InputError, with the line of their file.
+
+    `where` starts the message. Errors of the `expected` types pass through.
+    """
     try:
         yield
     except Exception as error:
         if isinstance(error, (InputError, *expected)):
             raise
-        cause = error.__cause__ if type(error).__module__.startswith("hydra") and error.__cause__ else error
-        place = place_of(cause)
-        kind = f"{type(cause).__name__}: " * bool(place or isinstance(cause, LookupError))
-        raise InputError(f"{where}: {kind}{first_line(cause)}{place}") from error
+        is_from_hydra = type(error).__module__.startswith("hydra")
+        cause = error.__cause__ if is_from_hydra and error.__cause__ else error
+        location = place_of(cause)
+        # A KeyError's message is only the key.
+        error_type = f"{type(cause).__name__}: " if location or isinstance(cause, LookupError) else ""
+        raise InputError(f"{where}: {error_type}{first_line(cause)}{location}") from error

@@ -15,42 +15,42 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
-# Ignored by default, and SIGALRM is the called code's.
+# SIGURG is ignored by default, and the called code may need SIGALRM for itself.
 _SIGNAL = signal.SIGURG
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 _deadline: float | None = None
 
 
-class TimeIsUp(BaseException):
-    """Raised inside the call. It is no Exception, so that the call's own handlers let it through."""
+class TimeLimitExceeded(BaseException):
+    """Raised inside a call that runs too long. It is no Exception, so the call's own handlers let it through."""
 
 
-def within(seconds: float, function: Callable[[], T]) -> T:
-    """Return what `function` does, or raise TimeIsUp."""
+def run_with_time_limit(seconds: float, function: Callable[[], T]) -> T:
+    """Return `function()`, or raise TimeLimitExceeded after `seconds`."""
     if threading.current_thread() is not threading.main_thread():
-        return _in_a_thread(seconds, function)
+        return _run_in_thread(seconds, function)
     global _deadline
     _start_watchdog()
-    outer = _deadline
+    outer_deadline = _deadline
     deadline = time.monotonic() + seconds
     try:
         try:
             _deadline = deadline
             result = function()
         finally:
-            _deadline = outer
-    except TimeIsUp:
+            _deadline = outer_deadline
+    except TimeLimitExceeded:
         # The signal may have come before the line above.
-        _deadline = outer
+        _deadline = outer_deadline
         raise
     if time.monotonic() > deadline:
         # It caught the interruption, so its result is that of half a call.
-        raise TimeIsUp
+        raise TimeLimitExceeded
     return result
 
 
 @contextlib.contextmanager
-def exiting_after(seconds: float) -> Iterator[None]:
+def exit_after(seconds: float) -> Iterator[None]:
     """End this process if the main thread's block outlasts `seconds`, even in C code that holds the GIL."""
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -69,23 +69,24 @@ def _is_overdue() -> bool:
 
 @functools.cache
 def _start_watchdog() -> None:
-    main = threading.get_ident()
+    """Start, once, the thread that signals the main thread whenever its deadline has passed."""
+    main_thread = threading.get_ident()
 
     def interrupt(*_: object) -> None:
         if _is_overdue():
-            raise TimeIsUp
+            raise TimeLimitExceeded
 
     def watch() -> None:
         while True:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
             if _is_overdue():
-                signal.pthread_kill(main, _SIGNAL)
+                signal.pthread_kill(main_thread, _SIGNAL)
 
     signal.signal(_SIGNAL, interrupt)
     threading.Thread(target=watch, name="time-limits", daemon=True).start()
 
 
-def _in_a_thread(seconds: float, function: Callable[[], T]) -> T:
+def _run_in_thread(seconds: float, function: Callable[[], T]) -> T:
     results: list[T] = []
     errors: list[BaseException] = []
 
@@ -100,8 +101,8 @@ def _in_a_thread(seconds: float, function: Callable[[], T]) -> T:
     thread.join(seconds)
     if thread.is_alive():
         # Left alone, an endless loop would take its share of the GIL for the rest of the run.
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimeIsUp))
-        raise TimeIsUp
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimeLimitExceeded))
+        raise TimeLimitExceeded
     if errors:
         raise errors[0]
     return results[0]

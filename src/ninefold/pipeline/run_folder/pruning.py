@@ -13,7 +13,7 @@ from ninefold.pipeline.run_folder import ownership
 from ninefold.pipeline.run_folder.model_copies import EXPERTS, EXPORT, is_expert_link, link_expert
 from ninefold.rl.training import checkpoints
 
-_LEVELS = {
+_FREED_BY_LEVEL = {
     "current": "the weights of stages that were replaced",
     "experts": "all weights but those of export/ and experts/",
     "export": "all weights but those of export/",
@@ -22,10 +22,14 @@ _LEVELS = {
 
 @dataclass
 class PruneConfig:
+    """The settings of `ninefold prune`."""
+
     run_dir: str | None = None
-    keep: str = setting("all", among=("all", *_LEVELS))
-    """Whose weights stay: every finished stage's; the `current` results' stages; `experts` and the export; or the
-    `export` alone. Only `all` loses nothing that would have to be trained again."""
+    """The run folder to free space in. It must be given."""
+    keep: str = setting("all", among=("all", *_FREED_BY_LEVEL))
+    """Whose weights stay. `all` keeps every finished stage's, `current` those of the stages behind the current
+    results, `experts` those of the experts and the export, and `export` the export's alone. Only `all` loses nothing
+    that would have to be trained again."""
 
 
 def prune(config: PruneConfig) -> list[str]:
@@ -36,32 +40,38 @@ def prune(config: PruneConfig) -> list[str]:
     run_dir = Path(config.run_dir)
     with ownership.locked(run_dir):
         pruner = _Pruner(StageFolders(run_dir))
-        if reason := pruner.why_not(config.keep):
-            raise InputError(f"keep: {reason}")
+        obstacle = pruner.obstacle(config.keep)
+        if obstacle:
+            raise InputError(f"keep: {obstacle}")
         freed = [(what, size) for what, size in pruner.free(config.keep) if size]
         lines = [f"{readable_size(size):>10}  {what}" for what, size in freed]
-        return [*lines, f"Freed {readable_size(sum(size for _, size in freed))}.", *pruner.advice()]
+        total = sum(size for _, size in freed)
+        return [*lines, f"Freed {readable_size(total)}.", *pruner.advice()]
 
 
 class _Pruner:
-    """It removes a file only if Ninefold wrote it, and a stage's weights only if they are as the stage wrote them."""
+    """Removes what a run folder can do without.
+
+    A file goes only if Ninefold wrote it, and a stage's weights only if they are as the stage wrote them.
+    """
 
     def __init__(self, folders: StageFolders) -> None:
         self._folders = folders
         self._run_dir = folders.run_dir
         self._last_run = read_json(self._run_dir / ownership.LAST_RUN) or {}
         results = read_json(self._run_dir / "results.json") or {}
-        named = {stage["folder"] for stage in results.get("stages", {}).values()}
+        current_folders = {stage["folder"] for stage in results.get("stages", {}).values()}
         self._stages = folders.finished()
-        self._current = [stage for stage in self._stages if stage.path.name in named]
+        self._current = [stage for stage in self._stages if stage.path.name in current_folders]
         self._export = next((stage for stage in self._current if stage.name == "export"), None)
 
-    def why_not(self, keep: str) -> str | None:
+    def obstacle(self, keep: str) -> str | None:
+        """Return why this level of `keep` is not safe for the run, or None if it is."""
         if keep == "all":
             return None
         if not (self._last_run.get("finished") and self._current):
             return f"{keep} is for a run that has finished, so first run its command to the end"
-        if self._export and not all(self._is_exported(self._export, place) for place in _weights(self._export)):
+        if self._export and not all(self._is_exported(self._export, name) for name in _weight_files(self._export)):
             return f"{self._run_dir / EXPORT} is missing or damaged, so first run the run's command again"
         if keep == "export" and not self._export:
             return "this run has no export, so its experts are all that it made"
@@ -72,31 +82,36 @@ class _Pruner:
         for stage in self._stages:
             # Once its weights are gone, only this list can vouch for a stage.
             self._folders.list_files(stage)
-        yield from self._working_files()
-        yield from self._copied_experts()
-        for stage in self._given_up(keep):
-            yield f"{STAGES}/{stage.path.name}: its weights", self._remove(stage, self._whole_weights(stage))
+        yield from self._remove_working_files()
+        yield from self._relink_copied_experts()
+        for stage in self._stages_to_strip(keep):
+            yield f"{STAGES}/{stage.path.name}: its weights", self._remove(stage, self._intact_weights(stage))
             link = self._run_dir / EXPERTS / stage.name.removeprefix("expert-")
             if is_expert_link(link) and link.resolve() == (stage.path / MODEL).resolve():
                 link.unlink()
-        yield from self._second_copies()
+        yield from self._remove_duplicate_weights()
         self._folders.digests.save()
 
     def advice(self) -> Iterator[str]:
-        smaller = 0
-        for keep, what in _LEVELS.items():
-            sizes = (stage.files[place].size for stage in self._given_up(keep) for place in self._whole_weights(stage))
-            size = sum(sizes)
-            if size > smaller and not self.why_not(keep):
+        """Yield a line for each further thing that could be freed."""
+        freed_by_last_level = 0
+        for keep, what in _FREED_BY_LEVEL.items():
+            size = 0
+            for stage in self._stages_to_strip(keep):
+                size += sum(stage.files[name].size for name in self._intact_weights(stage))
+            if size > freed_by_last_level and not self.obstacle(keep):
                 yield f"keep={keep} would free {readable_size(size)} more: {what}. They have no other copy."
-                smaller = size
-        if size := _size(self._run_dir / KEPT):
-            yield f"{KEPT}/ holds {readable_size(size)} that earlier runs set aside. Only you can tell what may go."
+                freed_by_last_level = size
+        kept_size = _bytes_under(self._run_dir / KEPT)
+        if kept_size:
+            held = readable_size(kept_size)
+            yield f"{KEPT}/ holds {held} that earlier runs set aside. Only you can tell what may go."
 
-    def _working_files(self) -> Iterator[tuple[str, int]]:
-        whole = {stage.path for stage in self._stages if not self._folders.faults(stage)}
+    def _remove_working_files(self) -> Iterator[tuple[str, int]]:
+        """Remove the checkpoints that no resume needs, weights that were served to vLLM, and half-written files."""
+        intact = {stage.path for stage in self._stages if not self._folders.faults(stage)}
         for folder in self._folders.named("*", self._run_dir):
-            if folder in whole:
+            if folder in intact:
                 yield f"{STAGES}/{folder.name}: its checkpoints", checkpoints.clear(folder)
             elif not (folder / MANIFEST).exists():
                 yield f"{STAGES}/{folder.name}: checkpoints before its latest", checkpoints.keep_only_latest(folder)
@@ -104,14 +119,14 @@ class _Pruner:
         versions = [*served.glob("[0-9a-f]" * 16), *served.glob(f".*{PARTIAL}/{MODEL}")]
         yield "weights that were served to vLLM", sum(remove_matching(path, MODEL_FILE) for path in versions)
         half_written = 0
-        for place in (EXPORT, f"{EXPERTS}/*", f"{STAGES}/*", f"{STAGES}/*/{MODEL}"):
-            for path in list(filter(Path.is_file, self._run_dir.glob(f"{place}/.*{PARTIAL}"))):
-                half_written += _size(path)
+        for pattern in (EXPORT, f"{EXPERTS}/*", f"{STAGES}/*", f"{STAGES}/*/{MODEL}"):
+            for path in list(filter(Path.is_file, self._run_dir.glob(f"{pattern}/.*{PARTIAL}"))):
+                half_written += _bytes_under(path)
                 path.unlink()
         yield "half-written files", half_written
 
-    def _copied_experts(self) -> Iterator[tuple[str, int]]:
-        """`cp -rL` made these folders of links. Those that hold nothing but their stage's files become links again."""
+    def _relink_copied_experts(self) -> Iterator[tuple[str, int]]:
+        """Turn back into links the folders that `cp -rL` made, where one holds nothing but its stage's files."""
         for stage in self._current:
             copy = self._run_dir / EXPERTS / stage.name.removeprefix("expert-")
             if not stage.name.startswith("expert-") or copy.is_symlink() or not copy.is_dir():
@@ -124,44 +139,50 @@ class _Pruner:
                 for path in copy.iterdir()
             )
             if is_plain_copy and not self._folders.faults(stage):
-                size = _size(copy)
+                size = _bytes_under(copy)
                 shutil.rmtree(copy)
                 link_expert(copy, stage)
                 yield f"{EXPERTS}/{copy.name}: a copy of its stage, and now a link to it", size
 
-    def _second_copies(self) -> Iterator[tuple[str, int]]:
-        """A run that needs such a file again copies it back."""
-        first: dict[tuple[str, str], Artifact] = {}
-        in_use = self._in_use()
+    def _remove_duplicate_weights(self) -> Iterator[tuple[str, int]]:
+        """Remove weights of which the run has another copy. A run that needs such a file again copies it back."""
+        first_holder: dict[tuple[str, str], Artifact] = {}
+        in_use = self._folders_in_use()
+        # The first holder of a file keeps it, so stages in use come first, and then the current ones.
         for stage in sorted(self._stages, key=lambda stage: (stage.path not in in_use, stage not in self._current)):
-            for place in self._whole_weights(stage):
-                original = first.setdefault((place, stage.files[place].sha256), stage)
+            for name in self._intact_weights(stage):
+                original = first_holder.setdefault((name, stage.files[name].sha256), stage)
                 if stage.path in in_use:
                     continue
-                if stage.name == "export" and self._is_exported(stage, place):
-                    del first[place, stage.files[place].sha256]
-                    yield f"{STAGES}/{stage.path.name}/{place}: {EXPORT}/ has the same", self._remove(stage, [place])
+                if stage.name == "export" and self._is_exported(stage, name):
+                    del first_holder[name, stage.files[name].sha256]
+                    yield f"{STAGES}/{stage.path.name}/{name}: {EXPORT}/ has the same", self._remove(stage, [name])
                 elif original is not stage and stage not in self._current:
-                    what = f"{STAGES}/{stage.path.name}/{place}: {original.path.name} has the same"
-                    yield what, self._remove(stage, [place])
+                    what = f"{STAGES}/{stage.path.name}/{name}: {original.path.name} has the same"
+                    yield what, self._remove(stage, [name])
 
-    def _given_up(self, keep: str) -> list[Artifact]:
-        """The stages whose weights this level does without."""
+    def _stages_to_strip(self, keep: str) -> list[Artifact]:
+        """Return the stages whose weights this level of `keep` does without."""
         if keep == "all":
             return []
-        in_use = self._in_use(own_links=keep != "export")
+        in_use = self._folders_in_use(own_links=keep != "export")
         # The current export's weights go only as a second copy.
-        kept = [self._export, *(stage for stage in self._current if keep == "current")]
-        if keep == "experts":
+        kept = [self._export] if self._export else []
+        if keep == "current":
+            kept += self._current
+        elif keep == "experts":
             # By their stages, since a copy of the folder may have lost its links.
             kept += [stage for stage in self._current if stage.name.startswith("expert-")]
         # A stage that stays may have lost its own weights as a second copy of another's.
-        sources = [self._folders.copy_of(stage, place) for stage in kept if stage for place in _weights(stage)]
+        sources = [self._folders.copy_of(stage, name) for stage in kept for name in _weight_files(stage)]
         in_use |= {source.parents[1] for source in sources if source}
         return [stage for stage in self._stages if stage not in kept and stage.path not in in_use]
 
-    def _in_use(self, *, own_links: bool = True) -> set[Path]:
-        """The stage folders that the run's config names, or that a link outside `stages/` leads to."""
+    def _folders_in_use(self, *, own_links: bool = True) -> set[Path]:
+        """Return the stage folders that the run's config names, or that a link outside `stages/` leads to.
+
+        Without `own_links`, the links that Ninefold made in `experts/` do not count.
+        """
         found = {self._run_dir / STAGES / name for name in self._last_run.get("reads", ())}
         stages = (self._run_dir / STAGES).resolve()
         for pattern in ("*", f"{EXPORT}/*", f"{EXPERTS}/*", f"{EXPERTS}/*/*"):
@@ -170,27 +191,28 @@ class _Pruner:
                     found.add(self._run_dir / STAGES / link.resolve().relative_to(stages).parts[0])
         return found
 
-    def _is_exported(self, stage: Artifact, place: str) -> bool:
-        return self._folders.holds(self._run_dir / EXPORT / place.removeprefix(f"{MODEL}/"), stage.files[place])
+    def _is_exported(self, stage: Artifact, name: str) -> bool:
+        return self._folders.holds(self._run_dir / EXPORT / name.removeprefix(f"{MODEL}/"), stage.files[name])
 
-    def _whole_weights(self, stage: Artifact) -> list[str]:
-        """Those that are in the stage's own folder, and not behind a link."""
+    def _intact_weights(self, stage: Artifact) -> list[str]:
+        """Return a stage's weight files that are as it wrote them, in its own folder and not behind a link."""
         return [
-            place
-            for place in _weights(stage)
-            if (stage.path / place).resolve() == (self._run_dir / STAGES).resolve() / stage.path.name / place
-            and self._folders.holds(stage.path / place, stage.files[place])
+            name
+            for name in _weight_files(stage)
+            if (stage.path / name).resolve() == (self._run_dir / STAGES).resolve() / stage.path.name / name
+            and self._folders.holds(stage.path / name, stage.files[name])
         ]
 
-    def _remove(self, stage: Artifact, places: Collection[str]) -> int:
-        for place in places:
-            (stage.path / place).unlink()
-        return sum(stage.files[place].size for place in places)
+    def _remove(self, stage: Artifact, names: Collection[str]) -> int:
+        """Remove these files of a stage, and return the bytes freed."""
+        for name in names:
+            (stage.path / name).unlink()
+        return sum(stage.files[name].size for name in names)
 
 
-def _weights(stage: Artifact) -> list[str]:
+def _weight_files(stage: Artifact) -> list[str]:
     return list(filter(is_weights, stage.files))
 
 
-def _size(path: Path) -> int:
+def _bytes_under(path: Path) -> int:
     return sum(each.lstat().st_size for each in (path, *path.rglob("*")) if each.is_file())
