@@ -20,7 +20,7 @@ _FORMULA_PART = re.compile(
 )
 _PLAIN_TEXT = re.compile(r"[\w .,+-]*")
 _NAN = re.compile(r"(?<![a-z])nan[ij]?(?![a-z])", re.IGNORECASE)
-_SUMS = ("countdown", "puzzle24")
+_TARGET_NUMBER_PUZZLES = ("countdown", "puzzle24")
 """Their scorers round the result and take any operator. That of puzzle24 takes any four numbers, too."""
 
 
@@ -36,15 +36,16 @@ class Scorer:
         self._may_evaluate = True
         # The scorer's first call imports modules, which evaluate code of their own.
         self.accepts(self._entry["answer"])
-        sys.addaudithook(self._stop_evaluation)
+        sys.addaudithook(self._block_code)
 
     def accepts(self, answer: str) -> bool:
+        """Whether an answer gets full marks."""
         # nan is never further from the right number than a scorer allows.
         if _NAN.search(answer) and not _NAN.search(self._entry["answer"]):
             return False
-        self._may_evaluate = _is_formula(answer) or _is_data(answer)
+        self._may_evaluate = _is_formula(answer) or _is_plain_literal(answer)
         try:
-            if self._name in _SUMS:
+            if self._name in _TARGET_NUMBER_PUZZLES:
                 return _makes_target(answer, self._entry["metadata"])
             return bool(self._dataset.score_answer(answer, self._entry) >= 1)
         except Exception:
@@ -53,15 +54,16 @@ class Scorer:
             self._may_evaluate = True
 
     def is_sound(self) -> bool:
-        """A scorer that takes nonsense, or a wrong answer beside the right one, cannot vouch for anything."""
+        """Whether the scorer can be trusted: it must reject nonsense, and a wrong answer beside the right one."""
         right = self._entry["answer"]
         other = self._dataset[1]["answer"]
-        other = "7" if other == right else other
+        if other == right:
+            other = "7"
         wrong = ("zzz", "0", "1", "[]", f"{right} or {other}", f"{other} or {right}")
         return not any(map(self.accepts, wrong))
 
-    def _stop_evaluation(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """An evaluated answer shares this process, and could reach the verdict or the right answer."""
+    def _block_code(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """An audit hook that stops an answer from running as code, which could reach the verdict or the reference."""
         if event == "exec" and not self._may_evaluate and not Path(arguments[0].co_filename).is_absolute():
             raise ValueError("the answer is code")
 
@@ -72,7 +74,7 @@ def _is_formula(text: str) -> bool:
     return not _FORMULA_PART.sub("", text) and all(len(name) == 1 or name in _FUNCTIONS for name in names)
 
 
-def _is_data(text: str) -> bool:
+def _is_plain_literal(text: str) -> bool:
     """Whether it is a literal whose strings, which SymPy would evaluate in their turn, call nothing."""
     try:
         tree = ast.parse(text.strip(), mode="eval")
@@ -93,6 +95,7 @@ def _makes_target(answer: str, puzzle: dict[str, Any]) -> bool:
 
 
 def main() -> None:
+    """Score the answer in `given.json`, and leave the verdict as files."""
     name, seed, answer = json.loads(Path("given.json").read_text())
     scorer = Scorer(name, seed)
     is_sound = scorer.is_sound()

@@ -1,8 +1,9 @@
-"""The parts of the answer grader, which `ninefold.envs.general.answers` puts together.
+"""The answer grader. Start at `grade`, in `grader.py`.
 
-    reply      extraction -> notation (tidy text) ---------------------------+
-                                                                             +-> Reference.accepts
-    reference  choices, or kinds -> numeric, literals, expressions, lists ---+
+    reply      extraction.extract -> notation.normalize ---------------------------+
+                                                                                   +-> Reference.accepts
+    reference  notation.normalize -> references/ (parse_choice, parse_reference) --+
 
-Numbers are read by `quantities` and `units`. Only algebra goes through `symbolic` to math-verify, in `algebra`.
+Past `normalize`, all text is normalised: it has one spelling for each way to typeset an answer. Numbers are parsed by
+`quantities` and `units`. Only algebra goes through `symbolic` to math-verify, which runs in `math_verify_worker`.
 """

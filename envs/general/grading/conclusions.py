@@ -9,7 +9,7 @@ _SENTENCE = re.compile(
     r"(?:about |called |named )?(?P<conclusion>[^?]+)",
     re.IGNORECASE,
 )
-_ANY_SUBJECT = frozenset(
+_GENERIC_SUBJECT_WORDS = frozenset(
     "a the of in this that it they its s correct final overall result label class category sentiment statement".split()
 )
 _UNCOMMITTED = re.compile(r"\b(?:not|no|never|neither|nor|or|if|whether|what|which|who|where|when|is|are)\b|n't", re.I)
@@ -20,6 +20,6 @@ def conclusion_of(text: str, question: Question) -> str | None:
     sentence = _SENTENCE.fullmatch(text)
     if sentence is None or _UNCOMMITTED.search(sentence["subject"]):
         return None
-    words = set(re.findall(r"\w+", sentence["subject"].casefold())) - _ANY_SUBJECT
-    is_the_questions = all(question.says(rf"\b{re.escape(word)}\b") for word in words)
-    return sentence["conclusion"] if is_the_questions else None
+    words = set(re.findall(r"\w+", sentence["subject"].casefold())) - _GENERIC_SUBJECT_WORDS
+    is_about_question = all(question.has_pattern(rf"\b{re.escape(word)}\b") for word in words)
+    return sentence["conclusion"] if is_about_question else None

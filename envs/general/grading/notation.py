@@ -1,4 +1,4 @@
-"""One spelling for the many ways to typeset an answer, and the ways in which an answer divides into parts."""
+"""Normalising the many ways to typeset an answer, and splitting an answer into its parts."""
 
 import functools
 import re
@@ -31,7 +31,7 @@ _CHARACTERS = str.maketrans(
     }
 )
 TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm|tt|normal)?|math(?:rm|bf|it)|mbox|ce) ?\{((?:[^{}]|\{[^{}]*\})*)\}")
-_SPELLINGS = {
+_REWRITES = {
     "a list of formulas": (r"\$ ?, ?\$", ", "),
     "a thousands separator": (r"(?<=\d)(?:\{,\}|,?\\[,!] ?|[\xa0\u2009\u202f])(?=\d{3}(?!\d))", ","),
     "a LaTeX space": (r"(?<!\\)\\[,;:! ]|\\q?quad|~", " "),
@@ -49,49 +49,52 @@ _SPELLINGS = {
     "bold": (r"(?<![\w)])\*\*([^*]*)\*\*|^\*\*|\*\*(?![\w( -])|(?<=[A-Za-z]{2})\*\*(?= )", r"\1"),
     "white space": (r"\s+", " "),
 }
+"""Patterns and their replacements, which are applied in order. The keys only say what each is for."""
 _ENCLOSED = re.compile(r"""(["'`*_])(?P<inside>(?:(?!\1).)+)\1|\$(?P<maths>[^$]+)\$""")
 _DOLLAR_WITHOUT_AMOUNT = re.compile(r"\$(?! ?-?\.?\d)")
 _OR = re.compile(r",? \(?(?:[Oo]r|i\.e\.|that is|which is)\b,?\.? ?|,? i\.e\.,? ")
-_ASIDE = re.compile(r"(.*[^-+*/=, ]) \(([^()]+)\)")
+_PARENTHETICAL = re.compile(r"(.*[^-+*/=, ]) \(([^()]+)\)")
 _EQUALS = re.compile(r"(?<![<>!=])=(?!=)|≈")
 _ITEM_BREAK = re.compile(r"[,;] ?(?:and |or )?| and | or | & ")
 _THOUSANDS = re.compile(r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?!,?\d)")
 
 
 @functools.lru_cache(maxsize=1024)
-def tidy(text: str) -> str:
+def normalize(text: str) -> str:
     """Return an answer without its typesetting: delimiters, `\\text`, bold, quotes and the closing full stop."""
     text = re.sub(r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺]+", lambda raised: f"^{{{raised[0].translate(_SUPERSCRIPTS)}}}", text)
     text = re.sub(r"[₀-₉]+", lambda lowered: f"_{{{lowered[0].translate(_SUBSCRIPTS)}}}", text)
     text = TEXT_COMMAND.sub(r" \1", text.translate(_CHARACTERS))
     is_price = "\\$" in text or text.count("$") == 1
-    for pattern, spelling in _SPELLINGS.values():
-        text = re.sub(pattern, spelling, text)
-    text = unquoted(text)
-    return _DOLLAR_WITHOUT_AMOUNT.sub("", text) if is_price else unquoted(text.replace("$", ""))
+    for pattern, replacement in _REWRITES.values():
+        text = re.sub(pattern, replacement, text)
+    text = strip_quotes(text)
+    if is_price:
+        return _DOLLAR_WITHOUT_AMOUNT.sub("", text)
+    return strip_quotes(text.replace("$", ""))
 
 
-def unquoted(text: str) -> str:
+def strip_quotes(text: str) -> str:
     """Return text without the quotes, emphasis or dollar signs round it, or a closing full stop."""
     text = text.strip().rstrip(" .")
     enclosed = _ENCLOSED.fullmatch(text)
-    return unquoted(enclosed["inside"] or enclosed["maths"]) if enclosed else text
+    return strip_quotes(enclosed["inside"] or enclosed["maths"]) if enclosed else text
 
 
-def squashed(text: str) -> str:
-    """Return tidy text without spaces or braces, so that copies of one expression are equal."""
+def compact(text: str) -> str:
+    """Return normalised text without spaces or braces, so that copies of one expression are equal."""
     return re.sub(r"[\s{}]", "", re.sub(r"\\cdot|\\times", "*", text))
 
 
-def ways(text: str) -> list[str]:
-    """Split "3/4, or 0.75" and "3/4 (0.75)" into the ways in which they give an answer."""
+def alternative_forms(text: str) -> list[str]:
+    """Split "3/4, or 0.75" and "3/4 (0.75)" into the forms in which they give an answer."""
     found: list[str] = []
-    for way in _OR.split(text):
-        if way.count(")") > way.count("(") and "[" not in way:
-            way = way.removesuffix(")")
-        aside = _ASIDE.fullmatch(way)
-        found += aside.groups() if aside else [way]
-    return [unquoted(way) for way in found if way.strip()]
+    for form in _OR.split(text):
+        if form.count(")") > form.count("(") and "[" not in form:
+            form = form.removesuffix(")")
+        parenthetical = _PARENTHETICAL.fullmatch(form)
+        found += parenthetical.groups() if parenthetical else [form]
+    return [strip_quotes(form) for form in found if form.strip()]
 
 
 def sides(text: str) -> list[str]:
@@ -100,7 +103,7 @@ def sides(text: str) -> list[str]:
 
 
 def items(text: str, *, thousands: bool = True) -> list[str]:
-    """Split a list. `\\pm` makes two items. With `thousands`, the comma in 1,200 parts nothing."""
+    """Split a list. `\\pm` makes two items. With `thousands`, the comma in 1,200 is no separator."""
     if thousands:
         text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
     found = []
@@ -110,19 +113,19 @@ def items(text: str, *, thousands: bool = True) -> list[str]:
             found += [plus, re.sub(r"\\pm ?", "-", item)]
         else:
             found.append(item)
-    return [unquoted(item) for item in found]
+    return [strip_quotes(item) for item in found]
 
 
-def bracketed(text: str) -> tuple[str, str]:
+def split_brackets(text: str) -> tuple[str, str]:
     """Return the brackets that enclose the whole text, such as `[)`, or none; and what is inside."""
     match = re.fullmatch(r"(\\?\{|[(\[]|\\langle)(.*?)(\\?\}|[)\]]|\\rangle)", text)
-    if not match or min(_depths(match[2]), default=0) < 0:
+    if not match or min(_bracket_depths(match[2]), default=0) < 0:
         return "", text
     return (match[1] + match[3]).replace("\\", ""), match[2].strip()
 
 
 def _split_outside_brackets(text: str, separator: re.Pattern[str]) -> list[str]:
-    depths = _depths(text)
+    depths = _bracket_depths(text)
     pieces = []
     start = 0
     for match in separator.finditer(text):
@@ -132,11 +135,14 @@ def _split_outside_brackets(text: str, separator: re.Pattern[str]) -> list[str]:
     return [*pieces, text[start:]]
 
 
-def _depths(text: str) -> list[int]:
+def _bracket_depths(text: str) -> list[int]:
     """Return how many brackets are open at each character."""
     depths = []
     depth = 0
     for character in text:
-        depth += (character in "([{") - (character in ")]}")
+        if character in "([{":
+            depth += 1
+        elif character in ")]}":
+            depth -= 1
         depths.append(depth)
     return depths

@@ -11,7 +11,7 @@ _SHORT_WORDS = SMALL_WORDS - {"a"} | set("get see can not one two sum way all ye
 _NAME = re.compile(r"(?:\\?[A-Za-z]+|[^\W\d])(?:_\{?\w+\}?)?'*(?:\([\w, -]+\))?")
 _CERTAINLY_MATHS = re.compile(r"\\[A-Za-z]|[\^=]|_[{\d]")
 _PERHAPS_MATHS = re.compile(r"[\w)] ?[-+*/<>] ?[-=\w(]|\d ?[A-Za-z]|^-[A-Za-z(]|[\w)]\(|\d!|\|.+\||\b[a-z]_[a-z]\b")
-_CODE = re.compile(r"(?<![\\A-Za-z])[A-Z][A-Za-z]*\d|(?<![\\\w])[a-z]\d|^\d+(?:-\d+)+$|^\d+(?:\.\d+){2,}$|^0x")
+_IDENTIFIER = re.compile(r"(?<![\\A-Za-z])[A-Z][A-Za-z]*\d|(?<![\\\w])[a-z]\d|^\d+(?:-\d+)+$|^\d+(?:\.\d+){2,}$|^0x")
 _CLAUSE = re.compile(r"\b(?:is|are|was|were|am|be|i|we|it|this|seems?|think|has|have|do|does|not|\w+n't)\b", re.I)
 _SHORT_ANSWER_WORDS = 3
 _REASON = re.compile(
@@ -19,7 +19,7 @@ _REASON = re.compile(
     r"|(?<=[^A-Z][.!])(?<!\bSt\.) (?=\w)|(?<=^[A-Z]\.) "  # The next sentence.
 )
 _AFTER_YES_OR_NO = re.compile(r"(yes|no|true|false)[,;:] (.*)", re.IGNORECASE)
-_SECOND_THOUGHTS = re.compile(
+_RETRACTION_WORDS = re.compile(
     r"\b(?:or|maybe|perhaps|possibly|wait|actually|alternatively|could|might|also|instead|unless|rather|correction"
     r"|wrong|incorrect|sorry|however|but|yes|no(?=\W*(?:,|$))|true|false)\b",
     re.IGNORECASE,
@@ -28,8 +28,8 @@ _CONDITION = re.compile(r"\b(?:if|otherwise|depending|between)\b", re.IGNORECASE
 
 
 def is_maths(text: str) -> bool:
-    """Whether tidy text is algebra. Words, codes such as `C6H12O6` and spans such as `1914-1918` are not."""
-    if _CODE.search(text):
+    """Whether normalised text is algebra. Words, codes such as `C6H12O6` and spans such as `1914-1918` are not."""
+    if _IDENTIFIER.search(text):
         return False
     if _CERTAINLY_MATHS.search(text):
         return True
@@ -39,8 +39,9 @@ def is_maths(text: str) -> bool:
     return bool(_PERHAPS_MATHS.search(text)) and not has_words and not is_hyphenated
 
 
-def is_code(text: str) -> bool:
-    return bool(_CODE.search(text))
+def is_identifier(text: str) -> bool:
+    """Whether text is a code, a formula, a span or a version, such as `C6H12O6`, `1914-1918` or `1.2.3`."""
+    return bool(_IDENTIFIER.search(text))
 
 
 def is_name(text: str) -> bool:
@@ -57,7 +58,7 @@ def is_short_answer(text: str, expected: str) -> bool:
 
 
 def expressions(text: str) -> list[str]:
-    """Return the stretches of a tidy sentence that are not words."""
+    """Return the stretches of a normalised sentence that are not words."""
     runs = itertools.groupby(text.split(), key=_is_word)
     return [" ".join(tokens).strip(".,:?") for is_words, tokens in runs if not is_words]
 
@@ -69,38 +70,42 @@ def without_lead_in(text: str) -> str:
 
 
 def split_reason(text: str) -> tuple[str, str] | None:
-    """Split "Paris, because..." or "42. That was quick" into the answer and its reason, unless the reason wavers."""
-    reply = _AFTER_YES_OR_NO.fullmatch(text)
-    start = _REASON.search(text)
-    if reply:
-        answer, reason = reply.groups()
-    elif start:
-        answer = text[: start.start()]
-        reason = text[start.start() :]
+    """Split "Paris, because..." or "42. That was quick" into the answer and its reason, unless the reason hedges."""
+    yes_or_no = _AFTER_YES_OR_NO.fullmatch(text)
+    reason_start = _REASON.search(text)
+    if yes_or_no:
+        answer, reason = yes_or_no.groups()
+    elif reason_start:
+        answer = text[: reason_start.start()]
+        reason = text[reason_start.start() :]
     else:
         return None
     opening = re.split(r"[.!] ", reason)[0]
     is_sentence = len(re.findall(r"[A-Za-z]{2,}", opening)) >= 3 or re.search(r"because|since", opening)
-    if _SECOND_THOUGHTS.search(reason) or not (is_sentence or _CLAUSE.search(opening)):
+    if _RETRACTION_WORDS.search(reason) or not (is_sentence or _CLAUSE.search(opening)):
         return None
     return answer, reason.strip()
 
 
 def without_working(text: str) -> str:
-    """Return the 18 of "18 (9 eggs at $2 each)": an aside that relates numbers in words, and does not waver."""
+    """Return the 18 of "18 (9 eggs at $2 each)", where the aside relates numbers in words and does not hedge."""
     match = re.fullmatch(r"(.+) \(([^()]+)\)", text)
-    if not match or is_maths(match[2]) or _SECOND_THOUGHTS.search(match[2]) or _CONDITION.search(match[2]):
+    if not match:
         return text
-    links = re.split(r"\d+", match[2])[1:-1]
-    return match[1] if any(re.search(r"\b(?!and\b|to\b)[a-z]{2}", link) for link in links) else text
+    answer, aside = match.groups()
+    if is_maths(aside) or _RETRACTION_WORDS.search(aside) or _CONDITION.search(aside):
+        return text
+    between_numbers = re.split(r"\d+", aside)[1:-1]
+    is_working = any(re.search(r"\b(?!and\b|to\b)[a-z]{2}", words) for words in between_numbers)
+    return answer if is_working else text
 
 
-def is_second_thought(sentence: str) -> bool:
+def is_retraction(sentence: str) -> bool:
     """Whether a sentence starts by taking back the one before it."""
-    return bool(_SECOND_THOUGHTS.match(sentence))
+    return bool(_RETRACTION_WORDS.match(sentence))
 
 
-def folded(text: str) -> str:
+def fold_words(text: str) -> str:
     """Return words without case, accents, a leading article or punctuation that carries no meaning."""
     text = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.casefold()))
     text = re.sub(r"""(?<=[^\W\d])[.!]|['"]""", "", text.replace(" & ", " and "))

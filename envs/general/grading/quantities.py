@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from ninefold.envs.general.grading.question import Question
-from ninefold.envs.general.grading.units import FUNCTIONS, Unit, read_unit, symbol_of
+from ninefold.envs.general.grading.units import FUNCTIONS, Unit, parse_unit, symbol_of
 
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _CURRENCIES = {"$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee"}
@@ -19,9 +19,9 @@ _TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()
 _NUMBER_WORDS = {word: value for value, word in enumerate(_ONES)} | {
     word: 10 * tens for tens, word in enumerate(_TENS, start=2)
 }
-_IN_WORDS = rf"(?:(?:{'|'.join(_TENS)})[- ](?:{'|'.join(_ONES[1:10])})|{'|'.join(_NUMBER_WORDS)})\b"
+_NUMBER_IN_WORDS = rf"(?:(?:{'|'.join(_TENS)})[- ](?:{'|'.join(_ONES[1:10])})|{'|'.join(_NUMBER_WORDS)})\b"
 _EXPONENT = r"10 ?(?:\^|\*\*) ?[{(]? ?([-+]?\d{1,3})(?![\d.]) ?[})]?"
-_SPELLINGS = {
+_REWRITES = {
     "a sign in words": (r"(?i)(?<!\d )\b(?:negative|minus) (?=\d)", "-"),
     "a sign apart from its number": (r"^(?:(-)|\+) ?(?=[\d.\\])", r"\1"),
     "a mixed number": (r"(\d) ?\\frac\{(\d+)\}\{(\d+)\}", r"\1 \2/\3"),
@@ -32,6 +32,7 @@ _SPELLINGS = {
     "a hyphen before a unit": (r"(?<=\d)-(?=[a-z]{4})", " "),
     "an ordinal": (r"(?<=\d)(?:\^\{? ?)?(?:st|nd|rd|th)\b\}?", ""),
 }
+"""Patterns and their replacements, which are applied in order. The keys only say what each is for."""
 _NUMBER = re.compile(
     r"(?P<sign>-?)(?:(?:(?P<whole>\d+) )?(?P<over>\d+) ?/ ?(?P<under>0*[1-9]\d*)(?![.,]?\d)"
     r"|(?P<lead>\d{0,20}\.(?P<fixed>\d*))\\(?:overline|bar) ?\{?(?P<repeating>\d+)\}?"
@@ -40,7 +41,7 @@ _NUMBER = re.compile(
     rf"(?P<scales>(?: (?:{'|'.join(_SCALES)})\b)*)",
     re.IGNORECASE,
 )
-DOUBT = re.compile(
+HEDGE_WORDS = re.compile(
     r"\b(?:or|either|except)\b|\bat (?:least|most)$"
     r"|(?:\b(?:than|least|most|over|under|above|below|between|up to)|(?:not|never|n't)(?: \w+){0,2}) [-\d\\(]",
     re.IGNORECASE,
@@ -49,7 +50,8 @@ DOUBT = re.compile(
 _ARITHMETIC_IN_WORDS = re.compile(
     r"\b(?:twice|double|half(?: of)?|root of|factorial of) -?\d"
     r"|\d (?:factorial|halves|half|thirds|fourths|fifths|tenths|hundreds|thousands|millions|and an? \w+(?:th|rd|er))\b"
-    rf"|\d,? (?:plus|minus|times|to|and|over|\w+ by) {_IN_WORDS}|\d (?:plus|minus|times|x|over|choose|\w+ by) \d",
+    rf"|\d,? (?:plus|minus|times|to|and|over|\w+ by) {_NUMBER_IN_WORDS}"
+    r"|\d (?:plus|minus|times|x|over|choose|\w+ by) \d",
     re.IGNORECASE,
 )
 _MATHS_BEFORE = re.compile(
@@ -70,7 +72,9 @@ class Quantity:
     is_bare: bool
     """Whether the text starts with the number, and only a few words follow."""
     fraction: tuple[int, int] | None
+    """The numerator and the denominator, if it is written as a fraction."""
     decimals: int
+    """How many digits follow the point."""
     last_place: Fraction
     """The value of a 1 in the last digit."""
 
@@ -80,39 +84,43 @@ class Quantity:
 
     @property
     def is_reducible(self) -> bool:
+        """Whether it is a fraction that is not in lowest terms."""
         return self.fraction is not None and (math.gcd(*self.fraction) > 1 or self.fraction[1] == 1)
 
     def equals(self, expected: "Quantity") -> bool:
         """Whether this is the expected value. 50% is both 50 and 0.5."""
-        for percentage, share in ((self, expected), (expected, self)):
-            if percentage.unit.symbol == "percent" and not share.unit and percentage.value == 100 * share.value:
+        for percentage, other in ((self, expected), (expected, self)):
+            if percentage.unit.symbol == "percent" and not other.unit and percentage.value == 100 * other.value:
                 return True
         is_inexact = expected.is_float or (self.is_float and expected.fraction is not None)
-        slack = abs(expected.value) / 10**6 if is_inexact else 0
-        return abs(self.value - expected.value) <= slack and self.unit.fits(expected.unit)
+        tolerance = abs(expected.value) / 10**6 if is_inexact else 0
+        return abs(self.value - expected.value) <= tolerance and self.unit.is_compatible_with(expected.unit)
 
     def is_rounding_of(self, value: Fraction) -> bool:
+        """Whether `value`, rounded to this number's last digit, gives this number."""
         if self.unit.symbol == "percent" and abs(self.value - 100 * value) <= self.last_place / 2:
             return True
         return self.fraction is None and abs(self.value - value) <= self.last_place / 2
 
 
 @functools.lru_cache(maxsize=1024)
-def read_quantity(text: str, question: Question) -> Quantity | None:
-    """Return the one number that tidy text commits to. Words round it are fine, but not a second number or a sum."""
+def parse_quantity(text: str, question: Question) -> Quantity | None:
+    """Return the one number that normalised text states. Words round it are fine, but not a second number or a sum."""
     text, currency = _without_currency(text)
-    text = _in_digits(text)
-    for pattern, spelling in _SPELLINGS.values():
-        text = re.sub(pattern, spelling, text)
+    text = _words_to_digits(text)
+    for pattern, replacement in _REWRITES.values():
+        text = re.sub(pattern, replacement, text)
     numbers = list(_NUMBER.finditer(_without_unit_powers(text)))
-    if len({_value(number) for number in numbers}) != 1 or DOUBT.search(text) or _ARITHMETIC_IN_WORDS.search(text):
+    values = {_value(number) for number in numbers}
+    if len(values) != 1 or HEDGE_WORDS.search(text) or _ARITHMETIC_IN_WORDS.search(text):
         return None
     number = numbers[-1]
     before = text[: number.start()]
     after = text[number.end() :]
-    if _is_maths(before) or (number["sign"] and re.search(r"\d ?$", before)) or _changes_number(after, _value(number)):
+    is_subtracted = number["sign"] and re.search(r"\d ?$", before)
+    if _follows_maths(before) or is_subtracted or _changes_number(after, _value(number)):
         return None
-    unit = read_unit(after, question)
+    unit = parse_unit(after, question)
     if unit is None:
         return None
     if currency:
@@ -129,19 +137,20 @@ def read_quantity(text: str, question: Question) -> Quantity | None:
     )
 
 
-def with_power_of_ten(text: str) -> str:
+def power_of_ten_as_float(text: str) -> str:
     """Write a leading `10^{8}` as `1e8`."""
     return re.sub(rf"^(-?){_EXPONENT}", r"\g<1>1e\2", text)
 
 
 def _without_currency(text: str) -> tuple[str, str]:
+    """Return the text without currency signs, and the name of its currency or ""."""
     currency = next((name for sign, name in _CURRENCIES.items() if sign in text), "")
     return re.sub(f"[{''.join(_CURRENCIES)}] ?", "", text), currency
 
 
-def _in_digits(text: str) -> str:
+def _words_to_digits(text: str) -> str:
     """Write "twenty-one" or "three pens" in digits. In a longer sentence, "one" is seldom the answer."""
-    match = re.fullmatch(rf"((?i:{_IN_WORDS}))( [a-z]+)?", text)
+    match = re.fullmatch(rf"((?i:{_NUMBER_IN_WORDS}))( [a-z]+)?", text)
     return f"{_value_of_words(match[1])}{match[2] or ''}" if match else text
 
 
@@ -154,7 +163,7 @@ def _without_unit_powers(text: str) -> str:
     return re.sub(r"(?<=[A-Za-z]) ?\^ ?[{(]? ?-?\d(?!\d)", lambda power: " " * len(power[0]), text)
 
 
-def _is_maths(before: str) -> bool:
+def _follows_maths(before: str) -> bool:
     return bool(_MATHS_BEFORE.search(before)) or not FUNCTIONS.isdisjoint(re.findall(r"[a-z]+", before))
 
 
@@ -163,17 +172,17 @@ def _changes_number(after: str, value: Fraction) -> bool:
     attached = re.match(r"[A-Za-z]{1,3}\b", after)
     if attached and (attached[0] in "MT" or not symbol_of(attached[0])):
         return True
-    spelled = re.match(rf",? \(?({_IN_WORDS})\)?$", after, re.IGNORECASE)
+    spelled = re.match(rf",? \(?({_NUMBER_IN_WORDS})\)?$", after, re.IGNORECASE)
     return spelled is not None and _value_of_words(spelled[1]) != value
 
 
 def _value(number: re.Match[str]) -> Fraction:
     if number["digits"]:
-        size = Fraction(number["digits"].replace(",", "")) * Fraction(10) ** int(number["exponent"] or 0)
+        magnitude = Fraction(number["digits"].replace(",", "")) * Fraction(10) ** int(number["exponent"] or 0)
     elif number["repeating"]:
         period = Fraction(int(number["repeating"]), 10 ** len(number["repeating"]) - 1)
-        size = Fraction(number["lead"] + "0") + period / 10 ** len(number["fixed"])
+        magnitude = Fraction(number["lead"] + "0") + period / 10 ** len(number["fixed"])
     else:
-        size = int(number["whole"] or 0) + Fraction(int(number["over"]), int(number["under"]))
-    size *= math.prod(_SCALES.get(scale, 1) for scale in number["scales"].casefold().split())
-    return -size if number["sign"] else size
+        magnitude = int(number["whole"] or 0) + Fraction(int(number["over"]), int(number["under"]))
+    magnitude *= math.prod(_SCALES.get(scale, 1) for scale in number["scales"].casefold().split())
+    return -magnitude if number["sign"] else magnitude

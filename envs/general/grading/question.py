@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from ninefold.envs.general.grading.notation import TEXT_COMMAND, squashed, tidy
+from ninefold.envs.general.grading.notation import TEXT_COMMAND, compact, normalize
 
 _MAX_CHARACTERS = 4000
 _ORDER = re.compile(
@@ -44,16 +44,17 @@ _VARIABLE_USES = (
 
 @dataclass(frozen=True)
 class Question:
-    """The question that an answer is to. It may be empty."""
+    """The question that an answer is graded against. Its text may be empty."""
 
     text: str = ""
     known_units: frozenset[str] = frozenset()
     """Letters that the answers set in `\\text`, which makes them units whatever the question does with them."""
     known_variables: frozenset[str] = frozenset()
+    """Letters that the reference uses in algebra."""
 
     @classmethod
-    def read(cls, text: str, given: str, expected: str) -> "Question":
-        """Return the question, knowing what the typesetting of the two answers says about their letters."""
+    def with_answers(cls, text: str, given: str, expected: str) -> "Question":
+        """Build the question, with what the typesetting of the two answers says about their letters."""
         units = "".join(TEXT_COMMAND.findall(f"{given} {expected}"))
         variables = []
         if re.search(r"\\(?:[dt]?frac|sqrt|pi)", expected):
@@ -61,9 +62,9 @@ class Question:
         return cls(text, frozenset(units), frozenset(variables))
 
     @cached_property
-    def tidied(self) -> str:
-        """The tidy text. Of a very long question, only the end."""
-        return tidy(self.text[-_MAX_CHARACTERS:])
+    def normalized(self) -> str:
+        """The normalised text. Of a very long question, only the end."""
+        return normalize(self.text[-_MAX_CHARACTERS:])
 
     @cached_property
     def variables(self) -> frozenset[str]:
@@ -89,8 +90,8 @@ class Question:
     @property
     def asks_for_amount(self) -> bool:
         """Whether the answer is a quantity, so that zeros before it are padding, as in AIME's keys, and no code."""
-        is_sum = self.says(r"\$|\b(?:find|compute|calculate|how (?:many|much))\b")
-        return is_sum and not self.says(r"\b(?:code|pin|zip|binary|string|leading zero|last \w+ digits)")
+        is_calculation = self.has_pattern(r"\$|\b(?:find|compute|calculate|how (?:many|much))\b")
+        return is_calculation and not self.has_pattern(r"\b(?:code|pin|zip|binary|string|leading zero|last \w+ digits)")
 
     @property
     def asks_for_spelling(self) -> bool:
@@ -100,20 +101,21 @@ class Question:
     @property
     def form(self) -> str:
         """The form that is asked for: "factored", "expanded", "simplified" or ""."""
-        return next((form for form, pattern in _FORMS.items() if self.says(pattern)), "")
+        return next((form for form, pattern in _FORMS.items() if self.has_pattern(pattern)), "")
 
-    def says(self, pattern: str) -> bool:
+    def has_pattern(self, pattern: str) -> bool:
+        """Whether a regular expression matches anywhere in the question, whatever the case."""
         return bool(re.search(pattern, self.text, re.IGNORECASE))
 
     def contains(self, text: str) -> bool:
-        """Whether tidy text is in the question, however it is spaced, and not as part of a longer number."""
-        text = squashed(text)
-        if text not in self._squashed:
+        """Whether normalised text is in the question, however it is spaced, and not as part of a longer number."""
+        text = compact(text)
+        if text not in self._compact_text:
             return False
         before = r"(?<!\d)" if text[:1].isdecimal() else ""
         after = r"(?!\d)" if text[-1:].isdecimal() else ""
-        return bool(re.search(before + re.escape(text) + after, self._squashed))
+        return bool(re.search(before + re.escape(text) + after, self._compact_text))
 
     @cached_property
-    def _squashed(self) -> str:
-        return squashed(self.tidied)
+    def _compact_text(self) -> str:
+        return compact(self.normalized)

@@ -1,4 +1,4 @@
-"""Runs `algebra.py`, which holds math-verify, in a child process.
+"""Compares algebra with math-verify, which runs in a child process, `math_verify_worker.py`.
 
 math-verify's own time-outs are signals, which work only on a main thread and cannot stop everything. A child can be
 killed.
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 TIMEOUT_SECONDS = 5.0
-_START_SECONDS = 120.0
+_START_TIMEOUT_SECONDS = 120.0
 _lock = threading.Lock()
 
 
@@ -26,60 +26,62 @@ class TimedOut(Exception):
 
 def equal(given: str, expected: str) -> bool:
     """Whether two expressions, equations or sets are equal."""
-    return bool(_ask("equal", given, expected))
+    return bool(_call_worker("equal", given, expected))
 
 
-def is_unworked(given: str, expected: str, form: str, *asked: str) -> bool:
-    """Whether an answer that equals the reference leaves work undone. `asked` are the question's expressions."""
-    return bool(_ask("is_unworked", given, expected, form, *asked))
+def is_unsimplified(given: str, expected: str, form: str, *question_expressions: str) -> bool:
+    """Whether a right value copies the question, leaves arithmetic undone, or is not in the `form` asked for."""
+    return bool(_call_worker("is_unsimplified", given, expected, form, *question_expressions))
 
 
 def evaluate(text: str) -> Fraction | None:
     """Return the value of a real constant, to a float's precision."""
-    value = _ask("evaluate", text)
+    value = _call_worker("evaluate", text)
     return None if value is None else Fraction(value)
 
 
-def _ask(*request: str) -> Any:
-    reply = _reply(request)
+def _call_worker(*request: str) -> Any:
+    reply = _cached_reply(request)
     if reply is None:
         raise TimedOut
     return json.loads(reply)
 
 
 @functools.lru_cache(maxsize=4096)
-def _reply(request: tuple[str, ...]) -> str | None:
-    """Return the child's reply, or None after a time-out, which is cached like any other result."""
+def _cached_reply(request: tuple[str, ...]) -> str | None:
+    """Return the worker's reply, or None after a time-out, which is cached like any other result."""
     with _lock:
-        child = _child()
-        assert child.stdin is not None
-        print(json.dumps(request), file=child.stdin, flush=True)
-        line = _read(child, TIMEOUT_SECONDS)
+        worker = _worker()
+        assert worker.stdin is not None
+        print(json.dumps(request), file=worker.stdin, flush=True)
+        line = _read_line(worker, TIMEOUT_SECONDS)
         if line:
             return line
-        _stop(child)
-        _child.cache_clear()
+        _stop(worker)
+        _worker.cache_clear()
         if line is None:
             return None
         raise RuntimeError("the math-verify process died")
 
 
 @functools.cache
-def _child() -> "subprocess.Popen[str]":
+def _worker() -> "subprocess.Popen[str]":
     # -P keeps this folder's modules from shadowing the standard library's.
-    command = [sys.executable, "-P", str(Path(__file__).with_name("algebra.py"))]
-    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    atexit.register(_stop, child)
-    if not _read(child, _START_SECONDS):
+    command = [sys.executable, "-P", str(Path(__file__).with_name("math_verify_worker.py"))]
+    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(_stop, worker)
+    if not _read_line(worker, _START_TIMEOUT_SECONDS):
         raise RuntimeError("math-verify did not start")
-    return child
+    return worker
 
 
-def _read(child: "subprocess.Popen[str]", seconds: float) -> str | None:
-    assert child.stdout is not None
-    return child.stdout.readline() if select.select([child.stdout], [], [], seconds)[0] else None
+def _read_line(worker: "subprocess.Popen[str]", seconds: float) -> str | None:
+    """Return the worker's next line, "" if it has died, or None after `seconds`."""
+    assert worker.stdout is not None
+    ready, _, _ = select.select([worker.stdout], [], [], seconds)
+    return worker.stdout.readline() if ready else None
 
 
-def _stop(child: "subprocess.Popen[str]") -> None:
-    child.kill()
-    child.wait()
+def _stop(worker: "subprocess.Popen[str]") -> None:
+    worker.kill()
+    worker.wait()

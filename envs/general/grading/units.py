@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from ninefold.envs.general.grading.question import Question
 
-_SPELLINGS = (
+_UNIT_NAMES = (
     "m meter metre, cm centimeter centimetre, mm millimeter millimetre, km kilometer kilometre, nm nanometer, "
     "μm um micrometer micron, mi mile, yd yard, ft foot feet, inch inches, g gram, kg kilogram, mg milligram, "
     "lb pound, oz ounce, L l liter litre, mL ml cc milliliter millilitre, gal gallon, s sec second, ms millisecond, "
@@ -16,7 +16,8 @@ _SPELLINGS = (
     "A amp ampere, C coulomb, F farad, T tesla, H henry, M molar, Hz hertz, Pa pascal, ohm Ω, mol mole, eV, cal "
     "calorie, atm, erg, dB, Wb, AU, pc parsec, ns, ha hectare, ct, pt, qt, kB KB, MB, GB, TB, am, pm, AD CE, BC BCE"
 )
-_SYMBOLS = {word: group.split()[0] for group in _SPELLINGS.split(",") for word in group.split()}
+"""Commas separate the units. Each has its symbol first, and then its other spellings."""
+_SYMBOLS = {word: group.split()[0] for group in _UNIT_NAMES.split(",") for word in group.split()}
 _PREFIXED = re.compile(r"[pnμumkMGT](?:[NJWVACFTHM]|Hz|Pa|eV|mol|cal|Wh|Ω|pc)|μ[gsL]")
 _SIZES = {
     "length": {"mm": 1, "cm": 10, "m": 1000, "km": 10**6},
@@ -28,7 +29,7 @@ _SIZES = {
     "calendar": {"month": 1, "year": 12},
     "money": {"cent": 1, "dollar": 100},
 }
-_SPELLED_OUT = (
+_REWRITES = (
     (r"(?:° ?|\bdegrees? )(?:C\b|[Cc]elsius)", " celsius"),
     (r"(?:° ?|\bdegrees? )(?:F\b|[Ff]ahrenheit)", " fahrenheit"),
     (r"°", " degree "),
@@ -68,9 +69,12 @@ class Unit:
     @property
     def symbol(self) -> str:
         """The symbol of a simple unit, else ""."""
-        return next((symbol for symbol, power in self.powers if power == 1 and len(self.powers) == 1), "")
+        if len(self.powers) != 1:
+            return ""
+        ((symbol, power),) = self.powers
+        return symbol if power == 1 else ""
 
-    def fits(self, other: "Unit") -> bool:
+    def is_compatible_with(self, other: "Unit") -> bool:
         """Whether the two can be the same unit. One may be left out, but not changed."""
         if not self or not other:
             return True
@@ -100,10 +104,10 @@ def symbol_of(word: str) -> str | None:
     return next((_SYMBOLS[spelling] for spelling in spellings if spelling in _SYMBOLS), None)
 
 
-def read_unit(text: str, question: Question) -> Unit | None:
+def parse_unit(text: str, question: Question) -> Unit | None:
     """Return the unit that starts the text after a number, or None if that text is algebra."""
-    for pattern, spelling in _SPELLED_OUT:
-        text = re.sub(pattern, spelling, text)
+    for pattern, replacement in _REWRITES:
+        text = re.sub(pattern, replacement, text)
     tokens = list(_TOKEN.finditer(text))
     if _is_algebra([token[0] for token in tokens], question):
         return None
@@ -113,12 +117,14 @@ def read_unit(text: str, question: Question) -> Unit | None:
     power = 1
     for token in tokens:
         word = token[0]
-        raised = int(token["power"] or _POWER_AFTER.get(word, 0))
+        written_power = int(token["power"] or _POWER_AFTER.get(word, 0))
         symbol = symbol_of(word)
-        if raised:
+        if written_power:
             if not factors and not nouns:
                 return None
-            factors[-1:] = [(name, exponent * raised) for name, exponent in factors[-1:]]
+            if factors:
+                name, exponent = factors[-1]
+                factors[-1] = (name, exponent * written_power)
         elif word in ("/", "per"):
             # In "dollars per day" and "pages per hour", the rate only repeats the question.
             if not factors or factors[0][0] in _SIZES["money"]:
@@ -140,6 +146,7 @@ def read_unit(text: str, question: Question) -> Unit | None:
 
 
 def _is_algebra(tokens: list[str], question: Question) -> bool:
+    """Whether the tokens after a number are operators and variables, rather than a unit or words."""
     if not tokens:
         return False
     if any(token in "\\+-=<>^_!|[]{}√" for token in tokens) or tokens[0] in ("*", "\\cdot") or tokens[-1] in "*/":

@@ -30,6 +30,7 @@ def request(signal_number: int = signal.SIGTERM) -> None:
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
     """Inside the block, the first Ctrl-C or SIGTERM only requests a stop, which `check` acts on."""
+
     def handle(signal_number: int, _: object) -> None:
         if _pending_signals:
             # A second signal does not wait.

@@ -230,8 +230,7 @@ def _follows_secret_option(previous: Leaf, leaf: Leaf) -> bool:
 
 
 def _register_credentials(key: str, text: str) -> None:
-    """Register the secrets inside a longer value. Beside its neighbours in a URL, even a short one is safe to replace.
-    """
+    """Register the secrets inside a longer value. With its neighbours in a URL, even a short one can be replaced."""
     if not _may_hold_credentials(key, text):
         return
     for user in _URL_USERINFO.findall(text):

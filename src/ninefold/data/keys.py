@@ -4,5 +4,5 @@ import unicodedata
 
 
 def key_of(text: str) -> str:
-    """The key of a task that is all in its words."""
+    """Return a text without differences of case, spacing or Unicode form, to tell duplicate tasks by."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())

@@ -1,4 +1,4 @@
-"""Chat messages in their usual layouts, brought to OpenAI's."""
+"""Converting one chat message, in any of the usual layouts, to OpenAI's."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from typing import Any
 
 from ninefold.data.reading.values import Row, first_key, nested
 
-_ROLES = {
+_ROLE_ALIASES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "model", "ai", "bot", "chatgpt"), "assistant"),
     **dict.fromkeys(("function_call", "tool_call", "tool_calls"), "call"),
@@ -28,7 +28,7 @@ _MEDIA = re.compile(r"(input_)?(image|img|audio|video)s?(_?(url|path|file|bytes|
 
 
 def listed_messages(value: Any) -> list[Any]:
-    """The value, if it is a list of messages."""
+    """Return the messages of a cell that is a list of them, or else an empty list."""
     value = nested(value)
     if isinstance(value, list) and all(isinstance(item, dict) and {"role", "from"} & set(item) for item in value):
         return list(value)
@@ -36,14 +36,14 @@ def listed_messages(value: Any) -> list[Any]:
 
 
 def plain_message(raw: Row) -> Row:
-    """The message with OpenAI's `role`, `content`, `reasoning_content` and `tool_calls`, and its other keys.
+    """Return a message with OpenAI's `role`, `content`, `reasoning_content` and `tool_calls`, and its other keys.
 
     Results that a user's message carries as parts, as Anthropic's do, are messages in `tool_results`.
     """
     refuse_media(raw)
     role = _first_value(raw, "role", "from")
     role = role.strip().lower() if isinstance(role, str) else None
-    role = _ROLES.get(role or "", role)
+    role = _ROLE_ALIASES.get(role or "", role)
     content = _first_value(raw, "content", "value", "text", "parts", "refusal")
     calls = [call for key in ("tool_calls", "function_call", "function_calls") for call in as_list(raw.get(key))]
     message: Row = raw | {"role": role, "content": content, "tool_calls": calls}
@@ -54,7 +54,7 @@ def plain_message(raw: Row) -> Row:
     elif role == "tool":
         message["content"] = None if content is None else result_text(content)
     elif isinstance(content, list | dict):
-        _read_parts(message, as_list(content))
+        _add_parts(message, as_list(content))
     elif type(content) in (int, float):
         message["content"] = str(content)
 
@@ -67,25 +67,25 @@ def plain_message(raw: Row) -> Row:
 
 
 def result_text(content: Any) -> str:
-    """A tool's result as text: that of its text parts, or else its JSON."""
+    """Return a tool's result as text: that of its text parts, or else its JSON."""
     if isinstance(content, str):
         return content
     if not (isinstance(content, list) and content and all(map(_is_part, content))):
         return json.dumps(content, ensure_ascii=False, default=str)
     message: Row = {"role": "tool"}
-    _read_parts(message, content)
+    _add_parts(message, content)
     return str(message["content"])
 
 
-def refuse_media(holder: Row) -> None:
-    """Raises ValueError if a row, a message or a part has images, audio or video: its text alone would mislead."""
-    for key, value in holder.items():
+def refuse_media(record: Row) -> None:
+    """Refuse a row, a message or a part that has images, audio or video, since its text alone would mislead."""
+    for key, value in record.items():
         if _MEDIA.fullmatch(str(key)) and not is_empty(value):
             raise ValueError(f"`{key}` is not empty, and only text can be trained on: no images, audio or video")
 
 
 def is_empty(value: Any) -> bool:
-    """Whether a cell holds nothing, in any of the ways that tables write that."""
+    """Whether a cell holds nothing. Unlike with `is_blank`, that includes 0, false, and `[]` written as text."""
     value = nested(value)
     if isinstance(value, dict | list):
         return all(map(is_empty, value.values() if isinstance(value, dict) else value))
@@ -93,15 +93,15 @@ def is_empty(value: Any) -> bool:
 
 
 def as_list(value: Any) -> list[Any]:
-    """A new list of the one or more things in a cell, which may hold them as JSON."""
+    """Return a new list of the items in a cell, which may hold one, or a list, or either as JSON."""
     value = nested(value)
     if isinstance(value, list):
         return list(value)
     return [value] if value else []
 
 
-def _first_value(holder: Row, *keys: str) -> Any:
-    return holder.get(first_key(holder, *keys) or "")
+def _first_value(record: Row, *keys: str) -> Any:
+    return record.get(first_key(record, *keys) or "")
 
 
 def _is_part(item: Any) -> bool:
@@ -114,34 +114,36 @@ def _is_part(item: Any) -> bool:
     return is_text or _MEDIA.fullmatch(kind) is not None
 
 
-def _read_parts(message: Row, parts: list[Any]) -> None:
-    """Sorts content parts into the message's text, thinking, calls and results."""
+def _add_parts(message: Row, parts: list[Any]) -> None:
+    """Sort content parts into the message's text, thinking, tool calls and tool results."""
     texts = []
-    for given in parts:
-        part = given if isinstance(given, dict) else {"text": given}
+    for raw_part in parts:
+        part = raw_part if isinstance(raw_part, dict) else {"text": raw_part}
         refuse_media(part)
-        kind = "thinking" if part.get("thought") is True else part.get("type") or "text"
+        kind = part.get("type") or "text"
+        if part.get("thought") is True:
+            kind = "thinking"
         if kind in _TEXT_PARTS:
-            texts.append(_text_of(part, kind))
+            texts.append(_part_text(part, kind))
         elif kind in _THINKING_PARTS and message["role"] == "assistant":
-            _add_thinking(message, _text_of(part, kind))
+            _add_thinking(message, _part_text(part, kind))
         elif kind in _CALL_PARTS and message["role"] == "assistant":
             message["tool_calls"] += as_list(_first_value(part, "value", "tool_call") or part)
         elif kind in _RESULT_PARTS and message["role"] == "user":
-            message["tool_results"] = [*message.get("tool_results", []), _result_of(part)]
+            message["tool_results"] = [*message.get("tool_results", []), _result_message(part)]
         else:
             raise ValueError(f"a message has a part that is not text, of type {kind!r:.40}")
     message["content"] = "".join(texts)
 
 
-def _text_of(part: Row, kind: str) -> str:
+def _part_text(part: Row, kind: str) -> str:
     text = _first_value(part, "text", "value", kind, "content")
     if not isinstance(text, str):
         raise ValueError("a message has a part that is not text")
     return text
 
 
-def _result_of(part: Row) -> Row:
+def _result_message(part: Row) -> Row:
     content = _first_value(part, "content", "value")
     text = "" if content is None else result_text(content)
     if part.get("is_error") and "error" not in text.lower():

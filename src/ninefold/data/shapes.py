@@ -1,12 +1,12 @@
-"""The usual layouts of a question's row, brought to one prompt."""
+"""Building the prompt of a question's row, in any of the usual layouts."""
 
 import re
 from typing import NamedTuple
 
-from ninefold.data.layouts.choices import Choices, choices_of
-from ninefold.data.layouts.notation import Notation, readings_of
-from ninefold.data.layouts.stories import stories_of
 from ninefold.data.messages import listed_messages, plain_message
+from ninefold.data.questions.choice_notation import ChoiceNotation, interpretations_of
+from ninefold.data.questions.choices import Choices, choices_of
+from ninefold.data.questions.passages import passages_of
 from ninefold.data.reading.columns import ANSWER, MESSAGES, QUESTION, STEM, SYSTEM
 from ninefold.data.reading.values import Row, filled_key, first_key, nested, text_field
 
@@ -14,12 +14,12 @@ _COLUMN_OF_ROLE = {"system": "system", "user": "question", "assistant": "complet
 
 
 class Prompt(NamedTuple):
-    """What a row shows."""
+    """The text that a row shows to the model."""
 
     parts: dict[str, str]
     """Each paragraph, by the column that it comes from."""
     column: str
-    """The question's own."""
+    """The column of the question itself."""
     choices: Choices | None
 
     @property
@@ -27,72 +27,82 @@ class Prompt(NamedTuple):
         return self.parts[self.column]
 
     def text(self, *without: str) -> str:
+        """Join the paragraphs, leaving out those of the columns in `without`."""
         return "\n\n".join(part.strip() for column, part in self.parts.items() if column not in without)
 
 
 def unpacked(row: Row) -> Row:
-    """The row with plain text in place of verl's layout, a conversation of one exchange, or ARC's nested question."""
+    """Return the row with plain columns in place of verl's layout, one exchange of messages, or ARC's nesting."""
     row = with_ground_truth(row)
     if isinstance(row.get("question"), dict) and row["question"].keys() == {"stem", "choices"}:
         return row | {"question": row["question"]["stem"], "choices": row["question"]["choices"]}
     key = first_key(row, *MESSAGES, "prompt")
-    if key is None or not (listed := listed_messages(row[key]) + listed_messages(row.get("completion"))):
+    if key is None:
         return row
-    messages = list(map(plain_message, listed))
+    raw_messages = listed_messages(row[key]) + listed_messages(row.get("completion"))
+    if not raw_messages:
+        return row
+
+    messages = list(map(plain_message, raw_messages))
     roles = " ".join(str(message["role"]) for message in messages)
     texts = {message["role"]: message.get("content") for message in messages}
-    if not re.fullmatch("(system )?user( assistant)?", roles) or not all(isinstance(t, str) for t in texts.values()):
+    is_one_exchange = re.fullmatch("(system )?user( assistant)?", roles)
+    if not is_one_exchange or not all(isinstance(text, str) for text in texts.values()):
         raise ValueError("a task is one user message, and perhaps its answer; longer conversations are for data.sft")
+
     columns = {_COLUMN_OF_ROLE[role]: text for role, text in texts.items()}
     if "system" in columns and row.get("system") and row["system"] != columns["system"]:
         columns["system"] = f"{text_field(row, 'system')}\n\n{columns['system']}"
-    if thinking := messages[-1].get("reasoning_content"):
+    thinking = messages[-1].get("reasoning_content")
+    if thinking:
         columns["reasoning_content"] = thinking
     return {name: row[name] for name in row if name != key} | columns
 
 
 def prompt_of(row: Row) -> Prompt:
-    """The question, with all that the row gives to go with it."""
+    """Return a row's question, with the system message, passages, choices and unit that go with it."""
     choices = choices_of(row)
     column = first_key(row, *QUESTION) or (choices and first_key(row, *STEM)) or "question"
     question = text_field(row, column)
     parts = {}
-    if system := system_of(row):
+    system = system_of(row)
+    if system:
         parts["system"] = system
-    if column != "instruction" and _adds_to(question, row.get("instruction")):
+    if column != "instruction" and _is_separate_text(question, row.get("instruction")):
         parts["instruction"] = row["instruction"]
-    parts |= stories_of(row, question)
+    parts |= passages_of(row, question)
     parts[column] = question
     if column != "input" and row.get("input"):
         parts["input"] = text_field(row, "input")
     if choices:
-        parts[choices.columns[0]] = choices.shown()
-    if (unit := filled_key(row, "unit", "units")) and isinstance(row[unit], str):
-        parts[unit] = f"Unit: {row[unit].strip()}"
+        parts[choices.columns[0]] = choices.as_prompt()
+    unit_key = filled_key(row, "unit", "units")
+    if unit_key and isinstance(row[unit_key], str):
+        parts[unit_key] = f"Unit: {row[unit_key].strip()}"
     return Prompt(parts, column, choices)
 
 
 def question_of(row: Row) -> str:
-    """The row's user message."""
+    """Return the row's user message."""
     return prompt_of(row).text("system")
 
 
 def system_of(row: Row) -> str:
-    """The row's system message, or no text."""
+    """Return the row's system message, or ""."""
     texts = [text_field(row, column).strip() for column in SYSTEM if filled_key(row, column)]
     return "\n\n".join(dict.fromkeys(texts))
 
 
 def answer_of(row: Row) -> str:
-    """The answer of a row that is read by itself. Where there are choices, the right one as it is shown."""
+    """Return a row's answer, without looking at the rest of its file. A choice is returned as it is shown."""
     answer = text_field(row, *ANSWER).strip()
     choices = choices_of(row)
     if choices is None:
         return answer
-    readings = readings_of(answer, choices)
-    notation = Notation(None, lambda: [readings])
+    interpretations = interpretations_of(answer, choices)
+    notation = ChoiceNotation(None, lambda: [interpretations])
     try:
-        return choices.as_answer(notation.index("answer", answer, choices, readings))
+        return choices.as_answer(notation.index("answer", answer, choices, interpretations))
     except ValueError:
         raise ValueError(
             f"the answer {answer[:40]!r} must be the letter of one choice, or its text; write the letter in the file, "
@@ -100,12 +110,14 @@ def answer_of(row: Row) -> str:
         ) from None
 
 
-def _adds_to(question: str, text: object) -> bool:
+def _is_separate_text(question: str, text: object) -> bool:
+    """Whether a cell is text that neither holds the question nor is part of it."""
     return isinstance(text, str) and text.strip() not in question and question.strip() not in text
 
 
 def with_ground_truth(row: Row) -> Row:
-    """The row with verl's `reward_model.ground_truth` as a column."""
-    if isinstance(verl := nested(row.get("reward_model")), dict) and "ground_truth" in verl:
-        return {"ground_truth": verl["ground_truth"]} | row
+    """Return the row with verl's `reward_model.ground_truth` as a column."""
+    reward_model = nested(row.get("reward_model"))
+    if isinstance(reward_model, dict) and "ground_truth" in reward_model:
+        return {"ground_truth": reward_model["ground_truth"]} | row
     return row

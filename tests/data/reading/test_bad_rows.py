@@ -28,7 +28,8 @@ def log(caplog, monkeypatch):
 def damaged(tmp_path):
     lines = list(map(json.dumps, SUMS))
     lines[0] = '{"question": "cut'
-    lines[2] = lines[5] = '{"question": "q", "answer": ""}'
+    for index in (2, 5):
+        lines[index] = '{"question": "q", "answer": ""}'
     path = tmp_path / "t.jsonl"
     path.write_text("\n\n".join(lines))
     return path
@@ -75,7 +76,7 @@ def test_reading_goes_on_after_a_row_that_cannot_be_read(tmp_path, name, text):
     ("text", "complaint"),
     [('question,answer\nq,1\n"q,2\nq,3\n', "a quote must close"), ("question,answer\nq,\nr,\n", "No row is left")],
 )
-def test_some_faults_cannot_be_skipped(tmp_path, text, complaint):
+def test_an_error_of_the_whole_file_cannot_be_skipped(tmp_path, text, complaint):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(InputError, match=complaint):
         read_numbered_tasks(tmp_path / "a.csv", reader=Reader(SKIP))
@@ -111,7 +112,11 @@ def test_only_a_file_that_is_mostly_replies_is_shown_as_conversations(tmp_path):
         ninefold.read(path)
     assert [task["env"] for task in ninefold.read(path, "data.skip_bad_rows=true")] == ["reasoning"] * 6
     write_jsonl(path, [SUMS[0], poem, poem])
-    assert [len(talk["messages"]) for talk in ninefold.read(path, "data.skip_bad_rows=true")] == [2, 2, 2]
+    assert [len(conversation["messages"]) for conversation in ninefold.read(path, "data.skip_bad_rows=true")] == [
+        2,
+        2,
+        2,
+    ]
 
 
 def test_unused_columns_are_logged_whenever_tasks_are_read(tmp_path, log):

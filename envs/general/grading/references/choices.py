@@ -4,10 +4,10 @@ import re
 import string
 
 from ninefold.envs.general.grading import prose
-from ninefold.envs.general.grading.notation import tidy, unquoted
+from ninefold.envs.general.grading.notation import normalize, strip_quotes
 from ninefold.envs.general.grading.question import Question
 from ninefold.envs.general.grading.references.base import Reference
-from ninefold.envs.general.grading.references.kinds import read_reference
+from ninefold.envs.general.grading.references.parsing import parse_reference
 
 _REFERENCE = re.compile(r"\((?P<letter>[A-Za-z])\)(?: (?P<text>.+))?|(?P<bare>[A-Za-z])")
 _OPTION_ON_A_LINE = re.compile(r"^[ \t]*\(?([A-Za-z])[).:]", re.MULTILINE)
@@ -15,7 +15,7 @@ _OPTION_IN_A_LINE = re.compile(r"(?<![\w(])\(?([A-Za-z]) ?(?:\)|[.:](?= ))")
 _LETTER_FIRST = re.compile(r"(?:(?i:option|choice|letter) )?[(\[]?([A-Za-z])(?:$|[.):\],]+ ?| - | (?=\(|\w\w))(.*)")
 _LETTER_LAST = re.compile(r"(.+) \((?:(?i:option|choice) )?([A-Z])\)")
 _NAMED_LETTER = re.compile(r"\b(?:[B-HJ]|A(?! [a-z]{3})(?! \w+ is)|(?<=\()[a-jI](?=\)))\b")
-_WAVERING = re.compile(r"\b(?:or|not|maybe|either|neither|except|wrong|incorrect)\b|n't\b", re.IGNORECASE)
+_HEDGE_WORDS = re.compile(r"\b(?:or|not|maybe|either|neither|except|wrong|incorrect)\b|n't\b", re.IGNORECASE)
 _USUAL_LETTERS = "ABCDE"
 
 
@@ -25,7 +25,7 @@ class Choice(Reference):
     def __init__(self, text: str, question: Question, letter: str, options: dict[str, str]) -> None:
         super().__init__(text, question)
         self.letter = letter
-        self.options = {label: read_reference(option, question) for label, option in options.items() if option}
+        self.options = {label: parse_reference(option, question) for label, option in options.items() if option}
         self.letters = set(options) if len(options) > 1 else set(string.ascii_uppercase)
 
     def matches(self, text: str) -> bool:
@@ -46,14 +46,17 @@ class Choice(Reference):
     def _pick(self, text: str) -> str | None:
         """Return the letter of the one option that text picks, as "C", "cod" and "The best option is (C)" do."""
         picked = self._pick_directly(text)
-        if picked or _WAVERING.search(text):
+        if picked or _HEDGE_WORDS.search(text):
             return picked
         verdict = re.fullmatch(r"(.+) is (?:the )?(?:correct|right|best)(?: \w+)?", text)
         conclusion = verdict[1] if verdict else prose.without_lead_in(text)
         picked = self._pick_directly(conclusion) if _NAMED_LETTER.search(conclusion) else None
-        return picked if picked and not self._names_another(text.replace(conclusion, ""), picked) else None
+        if picked and not self._names_another(text.replace(conclusion, ""), picked):
+            return picked
+        return None
 
     def _pick_directly(self, text: str, *, loosely: bool = True) -> str | None:
+        """Return the letter of the option that text is, by its letter, its text or both, with no sentence round it."""
         first = _LETTER_FIRST.fullmatch(text)
         if first and self._describes(first[1].upper(), first[2], loosely=loosely and text[1:2] != " "):
             return first[1].upper()
@@ -71,33 +74,35 @@ class Choice(Reference):
         """Whether the text after a letter is that option's. `loosely` lets it add words of its own."""
         if letter not in self.letters:
             return False
-        text = unquoted(re.sub(r"^\(([^()]*)\)$", r"\1", text))
+        text = strip_quotes(re.sub(r"^\(([^()]*)\)$", r"\1", text))
         option = self.options.get(letter)
         if not text or (option and option.accepts(text)):
             return True
         if option and not (loosely and _mentions(text, option.text)):
             return False
         rest = text.replace(option.text, "") if option else text
-        return loosely and not _WAVERING.search(rest) and not self._names_another(rest, letter)
+        return loosely and not _HEDGE_WORDS.search(rest) and not self._names_another(rest, letter)
 
     def _names_another(self, text: str, letter: str) -> bool:
-        if {named.upper() for named in _NAMED_LETTER.findall(text)} & self.letters - {letter}:
+        """Whether text mentions any option but `letter`'s."""
+        named_letters = {named.upper() for named in _NAMED_LETTER.findall(text)}
+        if named_letters & (self.letters - {letter}):
             return True
         if re.fullmatch(r"(?:\W*\b[a-j]\b)+\W*", text):
             return True
         return any(_mentions(text, option.text) for label, option in self.options.items() if label != letter)
 
 
-def read_choice(text: str, question: Question) -> Choice | None:
+def parse_choice(text: str, question: Question) -> Choice | None:
     """Return the reference as a choice, if it is a letter of the question's options or the text of one."""
     match = _REFERENCE.fullmatch(text)
     if not match:
-        options = _options(question.text, _OPTION_ON_A_LINE)
+        options = _find_options(question.text, _OPTION_ON_A_LINE)
         letters = [letter for letter, option in options.items() if option == text]
         return Choice(text, question, letters[0], options) if len(letters) == 1 else None
     written = match["letter"] or match["bare"]
     letter = written.upper()
-    options = _options(question.text, _OPTION_ON_A_LINE) or _options(question.text, _OPTION_IN_A_LINE)
+    options = _find_options(question.text, _OPTION_ON_A_LINE) or _find_options(question.text, _OPTION_IN_A_LINE)
     if letter not in options:
         options = {}
         is_variable = match["bare"] and (written not in _USUAL_LETTERS or written.lower() in question.variables)
@@ -108,8 +113,8 @@ def read_choice(text: str, question: Question) -> Choice | None:
     return Choice(text, question, letter, options)
 
 
-def _options(question: str, label: re.Pattern[str]) -> dict[str, str]:
-    """Return the tidy text of each option in the question's last run of labels A, B, C and so on."""
+def _find_options(question: str, label: re.Pattern[str]) -> dict[str, str]:
+    """Return the normalised text of each option in the question's last run of labels A, B, C and so on."""
     runs: list[list[re.Match[str]]] = []
     for match in label.finditer(question):
         if match[1] in "Aa":
@@ -121,7 +126,7 @@ def _options(question: str, label: re.Pattern[str]) -> dict[str, str]:
         return {}
     ends = [match.start() for match in run[1:]] + [len(question)]
     texts = [question[match.end() : end].strip().partition("\n")[0] for match, end in zip(run, ends, strict=True)]
-    return {match[1].upper(): tidy(text.rstrip(" ,;")) for match, text in zip(run, texts, strict=True)}
+    return {match[1].upper(): normalize(text.rstrip(" ,;")) for match, text in zip(run, texts, strict=True)}
 
 
 def _mentions(text: str, option: str) -> bool:

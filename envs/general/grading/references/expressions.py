@@ -4,12 +4,12 @@ import re
 from fractions import Fraction
 
 from ninefold.envs.general.grading import notation, prose, symbolic
-from ninefold.envs.general.grading.notation import squashed
-from ninefold.envs.general.grading.quantities import DOUBT, read_quantity
+from ninefold.envs.general.grading.notation import compact
+from ninefold.envs.general.grading.quantities import HEDGE_WORDS, parse_quantity
 from ninefold.envs.general.grading.question import Question
 from ninefold.envs.general.grading.references.base import Reference
 from ninefold.envs.general.grading.references.numeric import is_close
-from ninefold.envs.general.grading.units import Unit, read_unit
+from ninefold.envs.general.grading.units import Unit, parse_unit
 
 _MAX_QUESTION_EXPRESSIONS = 8
 
@@ -24,39 +24,40 @@ class Expression(Reference):
         self.expression, self.unit = _split_unit(text, question)
 
     def matches(self, text: str) -> bool:
-        given, unit = _split_unit(self._find(text) or "", self.question)
-        if not given or not unit.fits(self.unit):
+        given, unit = _split_unit(self._find_expression(text) or "", self.question)
+        if not given or not unit.is_compatible_with(self.unit):
             return False
-        if squashed(given) == squashed(self.expression):
+        if compact(given) == compact(self.expression):
             return True
-        if prose.is_code(given) or ("=" in given and "=" not in self.expression) or "≈" in given:
+        if prose.is_identifier(given) or ("=" in given and "=" not in self.expression) or "≈" in given:
             return False
-        number = read_quantity(given, self.question)
+        number = parse_quantity(given, self.question)
         if number and number.is_float and self._is_value(number.value):
             return True
         if not symbolic.equal(_as_union(given), _as_union(self.expression)):
             return False
-        asked = [text for text in prose.expressions(self.question.tidied) if prose.is_maths(text)]
-        asked += [side for text in asked if "=" in text for side in notation.sides(text)]
-        return not symbolic.is_unworked(given, self.expression, self.question.form, *asked[-_MAX_QUESTION_EXPRESSIONS:])
+        in_question = [text for text in prose.expressions(self.question.normalized) if prose.is_maths(text)]
+        in_question += [side for text in in_question if "=" in text for side in notation.sides(text)]
+        in_question = in_question[-_MAX_QUESTION_EXPRESSIONS:]
+        return not symbolic.is_unsimplified(given, self.expression, self.question.form, *in_question)
 
     def is_stated_in(self, text: str) -> bool:
-        found = self._find(text)
-        return found is not None and (prose.is_maths(found) or read_quantity(found, self.question) is not None)
+        found = self._find_expression(text)
+        return found is not None and (prose.is_maths(found) or parse_quantity(found, self.question) is not None)
 
     def is_bare(self, text: str) -> bool:
-        return self.is_stated_in(text) and self._find(text) == text
+        return self.is_stated_in(text) and self._find_expression(text) == text
 
-    def allows(self, text: str) -> bool:
-        return self.accepts(text) or self.restates(text, roughly=False)
+    def is_consistent_with(self, text: str) -> bool:
+        return self.accepts(text) or self.has_same_value(text, roughly=False)
 
     def is_contradicted_by(self, reason: str) -> bool:
-        found = self._find(reason) or ""
+        found = self._find_expression(reason) or ""
         is_other = prose.is_maths(found) and "=" not in found and not self.question.contains(found)
-        return is_other and not self.allows(found)
+        return is_other and not self.is_consistent_with(found)
 
-    def restates(self, text: str, *, roughly: bool) -> bool:
-        number = read_quantity(text, self.question)
+    def has_same_value(self, text: str, *, roughly: bool) -> bool:
+        number = parse_quantity(text, self.question)
         if number is None:
             return prose.is_maths(text) and symbolic.equal(text, self.expression)
         value = symbolic.evaluate(self.expression)
@@ -66,12 +67,12 @@ class Expression(Reference):
         value = symbolic.evaluate(self.expression)
         return value is not None and is_close(number, value, tolerance=1e-6)
 
-    def _find(self, text: str) -> str | None:
+    def _find_expression(self, text: str) -> str | None:
         """Return the one expression in a sentence. Names, and parts of the question, may come before it."""
         if " or " in text and re.search(r"<|>|\\[lg]e", text):
             return prose.without_lead_in(text)
         found = prose.expressions(text)
-        if not found or DOUBT.search(text) or re.search(r"\b(?:not|twice|half|times|plus|minus|squared)\b", text):
+        if not found or HEDGE_WORDS.search(text) or re.search(r"\b(?:not|twice|half|times|plus|minus|squared)\b", text):
             return None
         values = [expression for expression in found if not prose.is_name(expression)] or found
         return values[-1] if all(map(self.question.contains, values[:-1])) else None
@@ -82,11 +83,11 @@ class Assignment(Reference):
 
     def __init__(self, text: str, question: Question, name: str, value: Reference) -> None:
         super().__init__(text, question)
-        self.name = squashed(name)
+        self.name = compact(name)
         self.value = value
 
     def accepts(self, text: str) -> bool:
-        if all(map(self._has_right_name, notation.ways(text))):
+        if all(map(self._has_right_name, notation.alternative_forms(text))):
             return self.value.accepts(text)
         # A line or a curve has other equations, but `2x = 8` is `x = 4` unsolved.
         return isinstance(self.value, Expression) and Expression(self.text, self.question).matches(text)
@@ -102,21 +103,25 @@ class Assignment(Reference):
 
     def _has_right_name(self, text: str) -> bool:
         sides = notation.sides(text)
-        if "=" not in text or squashed(sides[-1]) == self.name:
+        if "=" not in text or compact(sides[-1]) == self.name:
             return True
         if len(sides[-1]) == 1 and sides[-1].isalpha() and not prose.is_name(sides[0]):
             return False
         left = "".join(prose.expressions(prose.without_lead_in(sides[0]))[-1:])
         has_variable = prose.is_name(left) or re.search(r"(?<![\\a-z])[A-Za-z]", left)
-        return squashed(left) == self.name or not has_variable
+        return compact(left) == self.name or not has_variable
 
 
 def _split_unit(text: str, question: Question) -> tuple[str, Unit]:
     """Split a constant such as `2\\sqrt{3} cm` into its value and unit."""
     match = re.fullmatch(r"((?:\\[a-z]+|sqrt|pi|[^A-Za-z])+?) ([A-Za-z].*)", text)
-    unit = read_unit(match[2], question) if match and re.search(r"(?:[\d})]|pi) ?$", match[1]) else None
-    if match and unit and (unit.powers or len(match[2]) > 3) and not re.search(r"(?<![\^{-])\d", match[2]):
-        return match[1].strip(), unit
+    if not match or not re.search(r"(?:[\d})]|pi) ?$", match[1]):
+        return text, Unit()
+    constant, rest = match.groups()
+    unit = parse_unit(rest, question)
+    has_number = re.search(r"(?<![\^{-])\d", rest)
+    if unit and (unit.powers or len(rest) > 3) and not has_number:
+        return constant.strip(), unit
     return text, Unit()
 
 

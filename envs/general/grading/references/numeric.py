@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 
 from ninefold.envs.general.grading import prose, symbolic
-from ninefold.envs.general.grading.quantities import DOUBT, Quantity, read_quantity, with_power_of_ten
+from ninefold.envs.general.grading.quantities import HEDGE_WORDS, Quantity, parse_quantity, power_of_ten_as_float
 from ninefold.envs.general.grading.question import Question
 from ninefold.envs.general.grading.references.base import Reference
 
@@ -17,31 +17,31 @@ class Number(Reference):
         self.quantity = quantity
 
     def matches(self, text: str) -> bool:
-        number = self._read(text)
+        number = self._parse(text)
         if number is None or not number.equals(self.quantity):
             return False
-        return self._is_spelled_as_asked(text, number) and not self._is_unworked(number)
+        return self._is_spelled_as_asked(text, number) and not self._is_unsimplified(number)
 
     def is_stated_in(self, text: str) -> bool:
-        numbers = [self._read(statement) for statement in self._statements(text)]
+        numbers = [self._parse(statement) for statement in self._statements(text)]
         values = {number.value if number else None for number in numbers}
-        return self._read(text) is not None or (len(values) == 1 and None not in values)
+        return self._parse(text) is not None or (len(values) == 1 and None not in values)
 
     def is_bare(self, text: str) -> bool:
-        number = self._read(re.sub(r"^[A-Za-z] ?= ?", "", text))
+        number = self._parse(re.sub(r"^[A-Za-z] ?= ?", "", text))
         return number is not None and number.is_bare and ". " not in text
 
-    def allows(self, text: str) -> bool:
-        number = self._read(text)
-        return self.accepts(text) or (number is not None and self.restates(text, roughly=False))
+    def is_consistent_with(self, text: str) -> bool:
+        number = self._parse(text)
+        return self.accepts(text) or (number is not None and self.has_same_value(text, roughly=False))
 
     def is_contradicted_by(self, reason: str) -> bool:
-        number = read_quantity(reason, self.question)
+        number = parse_quantity(reason, self.question)
         return number is not None and not number.equals(self.quantity) and not self.question.contains(number.written)
 
-    def restates(self, text: str, *, roughly: bool) -> bool:
+    def has_same_value(self, text: str, *, roughly: bool) -> bool:
         expected = self.quantity
-        number = self._read(text)
+        number = self._parse(text)
         if number is None:
             text = re.sub(r"(?<=\d) ?x ?(?=\d)", "*", text)
             value = symbolic.evaluate(text) if prose.is_maths(text) and re.search(r"\d|\\pi", text) else None
@@ -52,35 +52,38 @@ class Number(Reference):
         if number.equals(expected) or self._is_converted(number):
             return True
         # A decimal beside a fraction is a rounding. Beside another decimal it is a hedge, unless it says so.
-        return any(
-            (roughly or (exact.fraction and rounded.decimals)) and rounded.is_rounding_of(exact.value)
-            for exact, rounded in ((expected, number), (number, expected))
-        )
+        for exact, rounded in ((expected, number), (number, expected)):
+            may_round = roughly or (exact.fraction and rounded.decimals)
+            if may_round and rounded.is_rounding_of(exact.value):
+                return True
+        return False
 
     def _statements(self, text: str) -> list[str]:
         """In "2 hours (120 minutes)", a second unit for the same amount is not a second answer."""
         statements = super()._statements(prose.without_working(text))
-        numbers = [self._read(statement) for statement in statements]
+        numbers = [self._parse(statement) for statement in statements]
         if len(numbers) == 2 and numbers[0] and numbers[1]:
             size = numbers[0].unit.size_in(numbers[1].unit)
             if size and numbers[0].value * size == numbers[1].value:
                 return [statement for statement in statements if self.matches(statement)] or statements[-1:]
         return statements
 
-    def _read(self, text: str) -> Quantity | None:
+    def _parse(self, text: str) -> Quantity | None:
         if "e" in self.quantity.written.lower() or not 1 <= abs(self.quantity.value) < 10**6:
-            text = with_power_of_ten(text)
-        return read_quantity(ratio_as_fraction(text, self.question), self.question) or self._read_conclusion(text)
+            text = power_of_ten_as_float(text)
+        number = parse_quantity(ratio_as_fraction(text, self.question), self.question)
+        return number or self._parse_conclusion(text)
 
-    def _read_conclusion(self, text: str) -> Quantity | None:
+    def _parse_conclusion(self, text: str) -> Quantity | None:
         """Read the 42 of "The product of 6 and 7 is 42", if the other numbers are the question's."""
         conclusion = prose.without_lead_in(text)
         subject = text.removesuffix(conclusion)
-        if not subject.endswith((" is ", " are ", " equals ")) or DOUBT.search(text):
+        if not subject.endswith((" is ", " are ", " equals ")) or HEDGE_WORDS.search(text):
             return None
-        number = read_quantity(conclusion, self.question)
+        number = parse_quantity(conclusion, self.question)
         is_from_question = all(map(self.question.contains, re.findall(r"\d+", subject)))
-        return number if number and number.is_bare and is_from_question and subject.count(" is ") <= 1 else None
+        is_one_clause = subject.count(" is ") <= 1
+        return number if number and number.is_bare and is_from_question and is_one_clause else None
 
     def _is_converted(self, number: Quantity) -> bool:
         size = number.unit.size_in(self.quantity.unit)
@@ -93,7 +96,7 @@ class Number(Reference):
         changes_spelling = any(map(str.isdecimal, text)) != any(map(str.isdecimal, self.text))
         return not (changes_spelling and self.question.asks_for_spelling)
 
-    def _is_unworked(self, number: Quantity) -> bool:
+    def _is_unsimplified(self, number: Quantity) -> bool:
         """Whether the number is a division or a product left undone, or the one that the question wants rewritten."""
         expected = self.quantity
         if number.written.replace(",", "") == expected.written.replace(",", ""):
@@ -110,9 +113,8 @@ class Number(Reference):
         is_product = "e" in number.written
         if changes_notation and self._has_factors_of(number):
             return True
-        wants_rewriting = number.is_reducible or (
-            changes_notation and (is_product or self.question.asks_for_conversion)
-        )
+        is_wrong_notation = changes_notation and (is_product or self.question.asks_for_conversion)
+        wants_rewriting = number.is_reducible or is_wrong_notation
         return wants_rewriting and self._is_in_question(number)
 
     def _has_factors_of(self, number: Quantity) -> bool:
@@ -122,12 +124,12 @@ class Number(Reference):
             return False
         power = 10 ** int(parts[2])
         has_power = self.question.contains(str(power)) or self.question.contains(f"{power:,}")
-        is_asked = self.question.says(r"\bnotation\b|\bstandard form\b")
+        is_asked = self.question.has_pattern(r"\bnotation\b|\bstandard form\b")
         return has_power and self.question.contains(parts[1]) and not is_asked
 
     def _is_in_question(self, number: Quantity) -> bool:
-        asked = (read_quantity(text, self.question) for text in prose.expressions(self.question.tidied))
-        return any(other is not None and other.written == number.written for other in asked)
+        in_question = (parse_quantity(text, self.question) for text in prose.expressions(self.question.normalized))
+        return any(other is not None and other.written == number.written for other in in_question)
 
     @staticmethod
     def _notation(number: Quantity) -> tuple[object, ...]:
@@ -135,10 +137,12 @@ class Number(Reference):
 
 
 def ratio_as_fraction(text: str, question: Question) -> str:
-    if re.fullmatch(r"\d+ ?: ?\d+", text) and question.says(r"\bratio\b"):
+    """Write `3:4` as `3/4`, if the question is about a ratio."""
+    if re.fullmatch(r"\d+ ?: ?\d+", text) and question.has_pattern(r"\bratio\b"):
         return text.replace(":", "/")
     return text
 
 
 def is_close(value: Fraction, expected: Fraction, tolerance: float = 1e-12) -> bool:
+    """Whether a value is within a relative `tolerance` of the expected one."""
     return abs(value - expected) <= abs(expected) * Fraction(tolerance)

@@ -217,7 +217,11 @@ class _CodeDigests:
     def _add_referenced_names(self, function: types.FunctionType) -> None:
         """Add the globals that a script's function reads, and the modules that it imports."""
         instructions = list(_instructions(function.__code__))
-        attributes = {instruction.argval for instruction in instructions if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")}
+        attributes = {
+            instruction.argval
+            for instruction in instructions
+            if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+        }
         # A global that the function sets is its own count or cache.
         assigned = {instruction.argval for instruction in instructions if instruction.opname == "STORE_GLOBAL"}
         for instruction in instructions:

@@ -101,7 +101,9 @@ def _run_in_thread(seconds: float, function: Callable[[], T]) -> T:
     thread.join(seconds)
     if thread.is_alive():
         # Left alone, an endless loop would take its share of the GIL for the rest of the run.
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimeLimitExceeded))
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimeLimitExceeded)
+        )
         raise TimeLimitExceeded
     if errors:
         raise errors[0]

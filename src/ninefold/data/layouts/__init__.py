@@ -1,1 +1,1 @@
-"""The layouts of question rows: their choices, stories and answers, and the columns that are left over."""
+"""Recognising the rows that hold a program's tests."""

@@ -5,8 +5,15 @@ from typing import Any
 
 from ninefold.data.reading.values import Row, nested
 
-_TESTS = ("input_output", "public_tests", "private_tests", "generated_tests", "public_test_cases", "private_test_cases")
-_PERHAPS_TESTS = ("tests", "test_cases", "unit_tests", "verification_info", "ground_truth")
+_TEST_COLUMNS = (
+    "input_output",
+    "public_tests",
+    "private_tests",
+    "generated_tests",
+    "public_test_cases",
+    "private_test_cases",
+)
+_POSSIBLE_TEST_COLUMNS = ("tests", "test_cases", "unit_tests", "verification_info", "ground_truth")
 """Columns that hold tests only if their values look like tests."""
 _SIGN_OF_TESTS = re.compile(
     r"""["'](inputs|outputs|test_cases|functional|assert_case|pytest|test_code)\\?["']\s*:"""
@@ -23,22 +30,25 @@ def has_tests(row: Row) -> bool:
 
 
 def cells_with_tests(row: Row) -> dict[str, Any]:
-    """The cells that hold tests, by name."""
-    columns = {name: row[name] for name in _TESTS if row.get(name) is not None}
+    """Return the cells that hold tests, by their columns' names."""
+    cells = {name: row[name] for name in _TEST_COLUMNS if row.get(name) is not None}
     if "input_output" in row and row.get("solutions") is not None:
-        columns.setdefault("input_output", None)
-    others = {name: row[name] for name in _PERHAPS_TESTS if row.get(name)}
+        cells.setdefault("input_output", None)
+    candidates = {name: row[name] for name in _POSSIBLE_TEST_COLUMNS if row.get(name)}
     reward_model = nested(row.get("reward_model"))
     if isinstance(reward_model, dict) and "ground_truth" in reward_model:
-        truth = reward_model["ground_truth"]
-        is_plain_answer = not isinstance(truth, dict) and len(str(truth)) < 200
+        ground_truth = reward_model["ground_truth"]
+        is_plain_answer = not isinstance(ground_truth, dict) and len(str(ground_truth)) < 200
         if row.get("data_source") in _VERL_CODE_SOURCES or (row.get("ability") == "code" and not is_plain_answer):
-            columns["reward_model.ground_truth"] = truth
+            cells["reward_model.ground_truth"] = ground_truth
         else:
-            others["reward_model.ground_truth"] = truth
-    return columns | {name: value for name, value in others.items() if _looks_like_tests(str(value))}
+            candidates["reward_model.ground_truth"] = ground_truth
+    return cells | {name: value for name, value in candidates.items() if _looks_like_tests(str(value))}
 
 
 def _looks_like_tests(text: str) -> bool:
-    """By the text, so that tests which are cut short or in another layout are refused, and never taken as an answer."""
+    """Whether a cell's text looks like tests.
+
+    It is not parsed, so that tests which are cut short or in another layout are refused, and never taken as an answer.
+    """
     return bool(_SIGN_OF_TESTS.search(text[:2000]) or (_INPUT_KEY.search(text) and _OUTPUT_KEY.search(text)))

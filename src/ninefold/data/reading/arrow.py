@@ -1,4 +1,4 @@
-"""Rows from Parquet, a saved `datasets` folder or the hub. Their libraries are slow to load, so imports wait."""
+"""Rows from Parquet, a saved `datasets` folder or the hub. These libraries load slowly, so they are imported late."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -8,54 +8,58 @@ from typing import Any
 from ninefold.core.errors import first_line
 from ninefold.data.reading.values import Row
 
-_BATCH = 256
+_BATCH_ROWS = 256
 
 
 def is_saved_dataset(folder: Path) -> bool:
+    """Whether `datasets` wrote this folder with `save_to_disk`."""
     return (folder / "dataset_dict.json").is_file() or (folder / "dataset_info.json").is_file()
 
 
 def parquet_rows(path: Path) -> Iterator[Row]:
+    """Yield the rows of a Parquet file."""
     import pyarrow.parquet
 
-    with _plain_errors("not readable as Parquet"), pyarrow.parquet.ParquetFile(path) as file:
+    with _as_value_error("not readable as Parquet"), pyarrow.parquet.ParquetFile(path) as file:
         features = _embedded_features(file.schema_arrow)
-        for batch in file.iter_batches(_BATCH):
-            yield from _rows(batch, features)
+        for batch in file.iter_batches(_BATCH_ROWS):
+            yield from _batch_rows(batch, features)
 
 
 def saved_rows(folder: Path, split: str | None) -> Iterator[Row]:
+    """Yield the rows of a saved dataset. `split` may be None if it has no more than one."""
     import datasets
 
-    with _plain_errors("not readable as a saved dataset"):
+    with _as_value_error("not readable as a saved dataset"):
         saved = datasets.load_from_disk(str(folder.resolve()))
     splits = saved if isinstance(saved, datasets.DatasetDict) else {None: saved}
     if split is None and len(splits) == 1:
         (split,) = splits
     if split not in splits:
-        has = ", ".join(filter(None, splits)) or "no splits"
-        raise ValueError(f"choose its rows by adding :SPLIT to the path; it has {has}")
+        available = ", ".join(filter(None, splits)) or "no splits"
+        raise ValueError(f"choose its rows by adding :SPLIT to the path; it has {available}")
     yield from _dataset_rows(splits[split])
 
 
 def hub_rows(name: str, subset: str | None, split: str) -> Iterator[Row]:
+    """Yield the rows of one split of a dataset on the Hugging Face Hub."""
     import datasets
 
     datasets.disable_progress_bars()
-    with _plain_errors("neither a file nor a dataset on the hub"):
+    with _as_value_error("neither a file nor a dataset on the hub"):
         dataset = datasets.load_dataset(name, subset, split=split)
     yield from _dataset_rows(dataset)
 
 
 def _dataset_rows(dataset: Any) -> Iterator[Row]:
-    with _plain_errors("not readable as a dataset"):
+    with _as_value_error("not readable as a dataset"):
         # As Arrow, pictures and sounds stay bytes, and need no library to decode them.
-        for batch in dataset.with_format("arrow").iter(_BATCH):
-            yield from _rows(batch, dataset.features)
+        for batch in dataset.with_format("arrow").iter(_BATCH_ROWS):
+            yield from _batch_rows(batch, dataset.features)
 
 
 def _embedded_features(schema: Any) -> Mapping[str, Any]:
-    """What `datasets` wrote into a Parquet file about its columns, if that names any classes."""
+    """Return the column features that `datasets` wrote into a Parquet file, if any is a `ClassLabel`."""
     if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
         return {}
     import datasets
@@ -63,18 +67,18 @@ def _embedded_features(schema: Any) -> Mapping[str, Any]:
     return datasets.Features.from_arrow_schema(schema)
 
 
-def _rows(batch: Any, features: Mapping[str, Any]) -> Iterator[Row]:
+def _batch_rows(batch: Any, features: Mapping[str, Any]) -> Iterator[Row]:
     for row in batch.to_pylist():
-        yield {key: _plain(value, features.get(key)) for key, value in row.items()}
+        yield {key: _plain_cell(value, features.get(key)) for key, value in row.items()}
 
 
-def _plain(value: Any, feature: Any) -> Any:
-    """A cell with names for its `ClassLabel` numbers, and without the nulls that Arrow pads structs with."""
+def _plain_cell(value: Any, feature: Any) -> Any:
+    """Return a cell with names for its `ClassLabel` numbers, and without the nulls that Arrow pads structs with."""
     if isinstance(value, dict):
         fields = feature if isinstance(feature, dict) else {}
-        return {key: _plain(part, fields.get(key)) for key, part in value.items() if part is not None}
+        return {key: _plain_cell(part, fields.get(key)) for key, part in value.items() if part is not None}
     if isinstance(value, list):
-        return [_plain(part, getattr(feature, "feature", None)) for part in value]
+        return [_plain_cell(part, getattr(feature, "feature", None)) for part in value]
     if isinstance(value, int) and hasattr(feature, "names"):
         # A split whose labels are withheld has -1.
         return feature.names[value] if 0 <= value < len(feature.names) else None
@@ -82,8 +86,8 @@ def _plain(value: Any, feature: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _plain_errors(meaning: str) -> Iterator[None]:
+def _as_value_error(message: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Between them, these libraries raise dozens of kinds.
-        raise ValueError(f"{meaning}: {first_line(error)}") from error
+        raise ValueError(f"{message}: {first_line(error)}") from error

@@ -3,18 +3,20 @@
 import re
 from typing import NamedTuple
 
-_CAUSES_NAMED = 8
-_ROWS_NAMED = 20
-_CAUSE_CHARACTERS = 500
+_MAX_CAUSES_LISTED = 8
+_MAX_ROWS_LISTED = 20
+_MAX_CAUSE_CHARACTERS = 500
 # Causes that differ only in a value that they quote are one cause.
-_VALUE = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|\d+""")
+_QUOTED_VALUE = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|\d+""")
 
 
-class FileFault(ValueError):
-    """A fault that one row shows and the whole file has, so leaving that row out would not mend it."""
+class FileError(ValueError):
+    """An error that one row reveals and the whole file has, so `data.skip_bad_rows` does not skip it."""
 
 
 class BadRow(NamedTuple):
+    """A row that cannot be used, and why."""
+
     row: int
     place: str
     """Its line or its folder. Empty where the source has neither."""
@@ -24,27 +26,28 @@ class BadRow(NamedTuple):
         return f"row {self.row} at {self.place}" if self.place else f"row {self.row}"
 
 
-def where(source: object, row: int, place: str) -> str:
-    """The start of a message about one row."""
+def row_location(source: object, row: int, place: str) -> str:
+    """Return "FILE, line N (row M)", which starts a message about one row."""
     return f"{source}, {place} (row {row})" if place else f"{source}, row {row}"
 
 
-def describe(bad_rows: list[BadRow], *, first_cause: str | None = None) -> str:
-    """Each cause with its rows, on one line. `first_cause` stands for a first one that the caller has given."""
-    groups: dict[str, list[BadRow]] = {}
-    for bad in bad_rows:
-        groups.setdefault(_VALUE.sub("", bad.cause), []).append(bad)
+def describe_bad_rows(bad_rows: list[BadRow], *, first_cause: str | None = None) -> str:
+    """List each cause with its rows, on one line. `first_cause` replaces the first, where the caller has stated it."""
+    by_cause: dict[str, list[BadRow]] = {}
+    for bad_row in bad_rows:
+        by_cause.setdefault(_QUOTED_VALUE.sub("", bad_row.cause), []).append(bad_row)
+    groups = list(by_cause.values())
     parts: list[str] = []
-    for group in list(groups.values())[:_CAUSES_NAMED]:
-        cause = first_cause if first_cause and not parts else group[0].cause[:_CAUSE_CHARACTERS]
-        parts.append(f"{_named(group)}: {cause}")
-    others = [bad for group in list(groups.values())[_CAUSES_NAMED:] for bad in group]
+    for group in groups[:_MAX_CAUSES_LISTED]:
+        cause = first_cause if first_cause and not parts else group[0].cause[:_MAX_CAUSE_CHARACTERS]
+        parts.append(f"{_list_rows(group)}: {cause}")
+    others = [bad_row for group in groups[_MAX_CAUSES_LISTED:] for bad_row in group]
     if others:
-        parts.append(f"{_named(sorted(others))}: other causes")
+        parts.append(f"{_list_rows(sorted(others))}: other causes")
     return " ".join(f"[{part}]" for part in parts)
 
 
-def _named(bad_rows: list[BadRow]) -> str:
-    named = ", ".join(map(str, bad_rows[:_ROWS_NAMED]))
-    more = len(bad_rows) - _ROWS_NAMED
-    return f"{named} and {more} more" if more > 0 else named
+def _list_rows(bad_rows: list[BadRow]) -> str:
+    listed = ", ".join(map(str, bad_rows[:_MAX_ROWS_LISTED]))
+    more = len(bad_rows) - _MAX_ROWS_LISTED
+    return f"{listed} and {more} more" if more > 0 else listed

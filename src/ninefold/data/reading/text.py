@@ -1,4 +1,4 @@
-"""Bytes to text."""
+"""Opening text files, whatever their encoding and line endings."""
 
 import contextlib
 import json
@@ -11,11 +11,14 @@ from ninefold.core.errors import InputError
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str | None = None, remedy: str = "") -> Iterator[TextIO]:
-    """Every kind of line ending reads as a newline. `encoding` is for a file that is not Unicode."""
+    """Open a file as UTF-8, UTF-16 or UTF-32, or else in `encoding`. Every kind of line ending reads as a newline.
+
+    A byte that cannot be decoded raises InputError, which names its line and ends with `remedy`.
+    """
     try:
         with path.open("rb") as raw:
-            found = json.detect_encoding(raw.read(4))
-        chosen = encoding if encoding and found == "utf-8" and not _is_utf8(path) else found
+            detected = json.detect_encoding(raw.read(4))
+        chosen = encoding if encoding and detected == "utf-8" and not _is_utf8(path) else detected
         with path.open(encoding=chosen) as file:
             yield file
     except UnicodeError as error:
@@ -33,5 +36,6 @@ def _is_utf8(path: Path) -> bool:
 
 
 def read_text(path: Path) -> str:
+    """Return the whole text of a Unicode file."""
     with open_text(path) as file:
         return file.read()

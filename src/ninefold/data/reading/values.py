@@ -1,4 +1,4 @@
-"""The cells of a row, and the limits on them. A ValueError says what is wrong, and the reader adds where."""
+"""Reading the cells of a row, and the limits on them. A ValueError says what is wrong, and the reader adds where."""
 
 import ast
 import json
@@ -13,22 +13,26 @@ MAX_ROW_CHARACTERS = 1_000_000
 MAX_DEPTH = 32
 TOO_LONG = f"over the limit of {MAX_ROW_CHARACTERS:,} characters a row"
 TOO_DEEP = f"nested deeper than {MAX_DEPTH} levels"
+_YES_OR_NO = {
+    **dict.fromkeys(("true", "1", "1.0", "yes", "good", "chosen", "desirable", "correct"), True),
+    **dict.fromkeys(("false", "0", "0.0", "no", "bad", "rejected", "undesirable", "incorrect", "wrong"), False),
+}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-_NUMPY_TEXTS = re.compile(rf"\[{_QUOTED}(?:\s+{_QUOTED})+\]")
+_NUMPY_STRING_ARRAY = re.compile(rf"\[{_QUOTED}(?:\s+{_QUOTED})+\]")
 
 
-class RepeatedKey(dict[str, Any]):
+class RepeatedKeyObject(dict[str, Any]):
     """A JSON object that has a key twice. `check_json` refuses it, so that only its own row is at fault."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        self.complaint = f"the key `{key[:40]}` is there twice"
+        self.message = f"the key `{key[:40]}` is there twice"
 
 
 def first_key(row: Row, *keys: str) -> str | None:
-    """The first of these that the row has, passing over nulls, which Arrow fills rows out with."""
+    """Return the first of these keys that the row has. One with a null comes last, since Arrow pads rows with nulls."""
     first_null = None
     for key in keys:
         if key in row:
@@ -39,7 +43,7 @@ def first_key(row: Row, *keys: str) -> str | None:
 
 
 def is_blank(value: Any) -> bool:
-    """Whether a cell holds nothing, however deeply."""
+    """Whether a cell holds nothing but white space, nulls and NaN, however deeply nested."""
     if isinstance(value, str):
         return not value.strip()
     if isinstance(value, dict | list):
@@ -48,7 +52,7 @@ def is_blank(value: Any) -> bool:
 
 
 def filled_key(row: Row, *keys: str) -> str | None:
-    """The first of these whose cell is not blank."""
+    """Return the first of these keys whose cell is not blank."""
     for key in keys:
         if key in row and not is_blank(row[key]):
             return key
@@ -56,9 +60,11 @@ def filled_key(row: Row, *keys: str) -> str | None:
 
 
 def text_field(row: Row, *keys: str) -> str:
-    if (key := first_key(row, *keys)) is None:
-        has = ", ".join(name[:40] for name in list(row)[:10]) or "none"
-        raise ValueError(f"needs a column named {keys[0]}, and has {has}; map one with data.columns.{keys[0]}=NAME")
+    """Return the cell of the first of these keys as text. A number is written out in full, with no trailing zeros."""
+    key = first_key(row, *keys)
+    if key is None:
+        present = ", ".join(name[:40] for name in list(row)[:10]) or "none"
+        raise ValueError(f"needs a column named {keys[0]}, and has {present}; map one with data.columns.{keys[0]}=NAME")
     value = row[key]
     if isinstance(value, list) and len(value) == 1:
         (value,) = value
@@ -72,11 +78,18 @@ def text_field(row: Row, *keys: str) -> str:
     return value
 
 
+def yes_or_no(value: Any) -> bool | None:
+    """Return what a flag says, or None if it is neither yes nor no. A CSV file has it as text."""
+    if isinstance(value, str):
+        return _YES_OR_NO.get(value.strip().lower())
+    return bool(value) if value in (0, 1) else None
+
+
 def nested(value: Any) -> Any:
-    """A list or a mapping that a flat table holds as text, in JSON or as pandas writes it. Others stay as they are."""
+    """Parse a list or a mapping that a cell holds as text, as JSON or as Python prints it. Other values stay."""
     if not (isinstance(value, str) and value.lstrip()[:1] in ("[", "{")):
         return value
-    if _NUMPY_TEXTS.fullmatch(value.strip()):
+    if _NUMPY_STRING_ARRAY.fullmatch(value.strip()):
         # NumPy prints no commas, and Python would join such texts into one.
         return nested(f"[{', '.join(re.findall(_QUOTED, value))}]")
     for parse in (json.loads, ast.literal_eval):
@@ -90,17 +103,19 @@ def nested(value: Any) -> Any:
 
 
 def check_json(value: Any, depth: int = 1) -> int:
-    """Refuse deep nesting, repeated keys, and lone surrogates, which no tokenizer takes. Returns the characters."""
+    """Refuse deep nesting, repeated keys, and lone surrogates, which no tokenizer takes.
+
+    Returns the value's size in characters.
+    """
     if isinstance(value, str):
         if not value.isascii() and _SURROGATE.search(value):
             raise ValueError("a string holds half of a surrogate pair")
         return len(value)
     if not isinstance(value, dict | list):
         return 1
-    if isinstance(value, RepeatedKey):
-        raise ValueError(value.complaint)
+    if isinstance(value, RepeatedKeyObject):
+        raise ValueError(value.message)
     if depth > MAX_DEPTH:
         raise ValueError(TOO_DEEP)
-    return sum(
-        check_json(item, depth + 1) for item in ([*value, *value.values()] if isinstance(value, dict) else value)
-    )
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    return sum(check_json(item, depth + 1) for item in items)

@@ -80,11 +80,11 @@ def test_what_is_broken_or_ambiguous_is_refused_with_its_cause(tmp_path, name, t
 
 def test_settings_settle_what_a_file_leaves_open(tmp_path):
     (tmp_path / "a.csv").write_text("Blatt 1\nFrage;Antwort;Answer\nCafé;1,000;no\n", "cp1252")
-    words = ["data.encoding=cp1252", "data.columns.question=Frage", "data.columns.answer=antwort"]
-    assert pairs(tmp_path / "a.csv", *words, "data.decimal_mark=comma") == [("Café", "1.000")]
-    assert pairs(tmp_path / "a.csv", *words, "data.decimal_mark=point") == [("Café", "1,000")]
+    overrides = ["data.encoding=cp1252", "data.columns.question=Frage", "data.columns.answer=antwort"]
+    assert pairs(tmp_path / "a.csv", *overrides, "data.decimal_mark=comma") == [("Café", "1.000")]
+    assert pairs(tmp_path / "a.csv", *overrides, "data.decimal_mark=point") == [("Café", "1,000")]
     (tmp_path / "a.csv").write_text("Frage,Antwort\nCafé,1\n", "utf-8")
-    assert pairs(tmp_path / "a.csv", *words) == [("Café", "1")]
+    assert pairs(tmp_path / "a.csv", *overrides) == [("Café", "1")]
 
 
 def test_only_a_file_that_is_read_whole_has_a_size_limit(tmp_path, monkeypatch):
@@ -114,7 +114,8 @@ def test_a_picture_in_a_saved_dataset_is_refused(tmp_path):
 
 
 def test_parquet_a_saved_dataset_and_the_hub(tmp_path, monkeypatch):
-    dataset, asked = datasets.Dataset.from_list(ROWS), []
+    dataset = datasets.Dataset.from_list(ROWS)
+    asked = []
     dataset.to_parquet(tmp_path / "a.parquet")
     dataset.save_to_disk(tmp_path / "one")
     datasets.DatasetDict(train=dataset.select([0]), test=dataset).save_to_disk(tmp_path / "two")
@@ -132,6 +133,6 @@ def test_parquet_does_not_give_one_tool_the_parameters_of_another(tmp_path):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"a": "1"}}}]}
     rows = [{"messages": [{"role": "user", "content": "Go."}, call], "tools": tools}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    (talk,) = ninefold.read(tmp_path / "a.parquet")
-    assert [list(tool["parameters"]) for tool in talk["tools"]] == [["a"], ["b"]]
-    assert [talk] == ninefold.read(write_jsonl(tmp_path / "a.jsonl", rows))
+    (conversation,) = ninefold.read(tmp_path / "a.parquet")
+    assert [list(tool["parameters"]) for tool in conversation["tools"]] == [["a"], ["b"]]
+    assert [conversation] == ninefold.read(write_jsonl(tmp_path / "a.jsonl", rows))

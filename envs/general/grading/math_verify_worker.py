@@ -19,7 +19,7 @@ _NORMALIZATION = latex.NormalizationConfig(
     basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none"
 )
 _CONVERSION = latex.ConversionConfig(lowercase_symbols=False)
-_AS_LATEX = (
+_TO_LATEX = (
     (r"\*\*", "^"),
     (r"\^(-?\d+)", r"^{\1}"),
     (r"(?<![\\A-Za-z])(pi|(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|ln|exp)(?![a-z])", r"\\\1 "),
@@ -32,9 +32,10 @@ _AS_LATEX = (
 
 
 def equal(given: str, expected: str) -> bool:
-    answer = _exact(_parse(given))
-    reference = _exact(_parse(expected))
-    # math-verify would pay the 3 of `x + y = 3`, and folds the case of a lone symbol.
+    """Whether two expressions, equations or sets are mathematically equal."""
+    answer = _with_exact_decimals(_parse(given))
+    reference = _with_exact_decimals(_parse(expected))
+    # math-verify would take `x + y = 3` for 3, and ignores the case of a lone symbol.
     if isinstance(answer, sympy.Eq) != isinstance(reference, sympy.Eq):
         return False
     if isinstance(answer, sympy.Symbol) and isinstance(reference, sympy.Symbol):
@@ -42,12 +43,13 @@ def equal(given: str, expected: str) -> bool:
     return verify(reference, answer, numeric_precision=_DIGITS, allow_set_relation_comp=True, timeout_seconds=None)
 
 
-def is_unworked(given: str, expected: str, form: str, *asked: str) -> bool:
+def is_unsimplified(given: str, expected: str, form: str, *question_expressions: str) -> bool:
+    """Whether a right value copies the question, leaves arithmetic undone, or is not in the `form` asked for."""
     answer = _parse(given)
     reference = _parse(expected)
-    if _shape(answer) == _shape(reference):
+    if _structure(answer) == _structure(reference):
         return False
-    if _shape(answer) in map(_shape_of_text, asked):
+    if _structure(answer) in map(_structure_of_text, question_expressions):
         return True
     if _has_arithmetic(answer) and not _has_arithmetic(reference):
         return True
@@ -55,10 +57,11 @@ def is_unworked(given: str, expected: str, form: str, *asked: str) -> bool:
         return _count_factors(answer) < _count_factors(reference)
     if form == "expanded":
         return _has_brackets(answer) and not _has_brackets(reference)
-    return form == "simplified" and _size(answer) > _size(reference) + 1
+    return form == "simplified" and _count_leaves(answer) > _count_leaves(reference) + 1
 
 
 def evaluate(text: str) -> float | None:
+    """Return the value of a real constant, or None if it is not finite."""
     value = float(_parse(text).doit().evalf())
     return value if math.isfinite(value) else None
 
@@ -66,12 +69,12 @@ def evaluate(text: str) -> float | None:
 @functools.lru_cache(maxsize=256)
 def _parse(text: str) -> Any:
     """Parse as math-verify does, but keep the case of variables and take no trailing letter for a unit."""
-    for pattern, spelling in _AS_LATEX:
-        text = re.sub(pattern, spelling, text)
+    for pattern, replacement in _TO_LATEX:
+        text = re.sub(pattern, replacement, text)
     return latex.latex2sympy(text, normalization_config=_NORMALIZATION, conversion_config=_CONVERSION)
 
 
-def _exact(expression: Any) -> Any:
+def _with_exact_decimals(expression: Any) -> Any:
     """Turn decimals into fractions, since math-verify rounds a decimal to six places."""
     decimals = expression.atoms(sympy.Float)
     return expression.xreplace({decimal: sympy.Rational(str(decimal)) for decimal in decimals})
@@ -86,18 +89,18 @@ def _operands(node: Any) -> list[Any]:
     return operands
 
 
-def _shape(node: Any) -> str:
+def _structure(node: Any) -> str:
     """Describe an expression as it is written, but for the order of its terms and factors."""
     if not isinstance(node, sympy.Basic) or not node.args:
         return str(node)
-    operands = [_shape(operand) for operand in _operands(node)]
+    operands = [_structure(operand) for operand in _operands(node)]
     if isinstance(node, sympy.Add | sympy.Mul | sympy.Eq):
         operands.sort()
     return f"{type(node).__name__}({', '.join(operands)})"
 
 
-def _shape_of_text(text: str) -> str | None:
-    return _attempt(lambda: _shape(_parse(text)))
+def _structure_of_text(text: str) -> str | None:
+    return _try(lambda: _structure(_parse(text)))
 
 
 def _nodes(expression: Any) -> list[Any]:
@@ -113,7 +116,10 @@ def _has_arithmetic(expression: Any) -> bool:
             return True
         if isinstance(node, sympy.Add | sympy.Mul):
             numbers = [operand for operand in _operands(node) if operand.is_Integer]
-            if sum(node.is_Add or abs(number) != 1 for number in numbers) > 1 or _has_like_terms(node):
+            if not node.is_Add:
+                # A factor of 1 or -1 is how sympy divides and subtracts.
+                numbers = [number for number in numbers if abs(number) != 1]
+            if len(numbers) > 1 or _has_like_terms(node):
                 return True
         elif isinstance(node, sympy.Pow | sympy.binomial | sympy.factorial) and _is_small_integer(node):
             return True
@@ -147,12 +153,12 @@ def _has_brackets(expression: Any) -> bool:
     return any(operand.is_Add for product in products for operand in product.args)
 
 
-def _size(expression: Any) -> int:
+def _count_leaves(expression: Any) -> int:
     """Count the numbers and variables, leaving out the -1 by which sympy subtracts and divides."""
     return sum(not node.args and node != -1 for node in _nodes(expression))
 
 
-def _attempt(function: Callable[..., Any], *arguments: str) -> Any:
+def _try(function: Callable[..., Any], *arguments: str) -> Any:
     """Return None for text that is not maths. The parser and sympy raise errors of every type on it."""
     try:
         return function(*arguments)
@@ -161,13 +167,17 @@ def _attempt(function: Callable[..., Any], *arguments: str) -> Any:
 
 
 def _serve() -> None:
-    functions: dict[str, Callable[..., Any]] = {"equal": equal, "is_unworked": is_unworked, "evaluate": evaluate}
+    functions: dict[str, Callable[..., Any]] = {
+        "equal": equal,
+        "is_unsimplified": is_unsimplified,
+        "evaluate": evaluate,
+    }
     logging.disable(logging.WARNING)
     equal("\\frac{x}{2} + \\sqrt{2}", "0.5x")  # The slow first call must not count against an answer.
     print("ready", flush=True)
     for line in sys.stdin:
         name, *arguments = json.loads(line)
-        print(json.dumps(_attempt(functions[name], *arguments)), flush=True)
+        print(json.dumps(_try(functions[name], *arguments)), flush=True)
 
 
 if __name__ == "__main__":

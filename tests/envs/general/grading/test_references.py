@@ -1,4 +1,4 @@
-"""For each kind of reference, answers that must be paid and answers that must not. The labels are model-labelled."""
+"""For each kind of reference, answers that must score 1 and answers that must not. The labels are model-labelled."""
 
 # ruff: noqa: RUF001
 
@@ -9,7 +9,7 @@ from ninefold.envs.general.answers import grade
 FISH = "Which is a fish?\n(A) owl\n(B) ant\n(C) cod\n(D) elk\nEnd your reply with `Answer:` and the answer alone."
 INLINE_FISH = "Which is a fish? (A) owl (B) ant (C) cod (D) elk"
 
-# Each row is a question, its reference, right answers and wrong ones. " | " parts the answers.
+# Each row is a question, its reference, right answers and wrong ones. " | " separates the answers.
 ANSWERS = [
     # Plain values
     ("What is 6 x 7?", "42", r"42.0 | 6*7 = 42 | 6 \times 7 = 42 | 6 x 7 = 42 | 42 = 6*7 | 84/2 = 42 | 42 (6*7)", ""),

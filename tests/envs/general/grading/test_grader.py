@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ninefold.envs.general.answer_format import DEFAULT
-from ninefold.envs.general.answers import extract, grade, grade_task, grade_verbatim, without_thinking
+from ninefold.envs.general.answers import grade, grade_task, grade_verbatim
 from ninefold.envs.general.grading import symbolic
+from ninefold.envs.general.grading.extraction import extract, without_thinking
 from ninefold.envs.types import Task
 from support.files import ROOT, read_jsonl
 
@@ -237,7 +238,7 @@ def test_every_shared_case_gets_its_right_reward(ninefold):
 
 
 def test_numbers_and_words_need_no_child_process(monkeypatch):
-    monkeypatch.setattr(symbolic, "_reply", lambda request: pytest.fail(f"the child was asked {request}"))
+    monkeypatch.setattr(symbolic, "_cached_reply", lambda request: pytest.fail(f"the worker was asked {request}"))
     for expected in ("42", "2.5e8", "9.8 m/s^2", "positive", "(C) cod", "3, 8", "x = 4", "H2O", "1/3/2020"):
         for answer in ("6*7", "41", "\\sqrt{16}", "2x", "negative", "(B)", "9, 3", "1/2 or 7"):
             assert grade(f"Answer: {answer}", expected, FISH).score == 0

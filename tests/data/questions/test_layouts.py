@@ -19,7 +19,7 @@ FISH = "Which is a fish?"
 ANIMALS = ["owl", "ant", "cod", "elk"]
 LETTERED = dict(zip("ABCD", ANIMALS, strict=True))
 SHOWN = f"{FISH}\n\n(A) owl\n(B) ant\n(C) cod\n(D) elk"
-STORY = "Mia has 9 figs and eats 2."
+PASSAGE = "Mia has 9 figs and eats 2."
 LEFT = {"question": "How many are left?", "answer": 7}
 ASKED = [{"role": "user", "content": "Which colour?"}]
 
@@ -81,12 +81,12 @@ def test_each_layout_of_choices_gives_one_task(read, columns):
         ({"goal": "Dry a cup.", "sol1": "Use soup.", "sol2": "Use a towel.", "label": 1}, "(B) Use a towel."),
         ({"sentence": "Al beat Bo, so _ won.", "option1": "Al", "option2": "Bo", "answer": "1"}, "(A) Al"),
         ({"question": "1 + 2?", "a": 1, "b": 2, "answer": 3}, "3"),
-        ({"body": STORY, "question": "Left?", "answer": "7 (figs)", "formula": "9-2=7"}, "7"),
+        ({"body": PASSAGE, "question": "Left?", "answer": "7 (figs)", "formula": "9-2=7"}, "7"),
         ({"question": "Where is x < 1?", "answer": "[0, 1]"}, "[0, 1]"),
         ({"question": "Roots?", "final_answer": ["2", "3"], "is_multiple_answer": True, "error": None}, "2, 3"),
     ],
 )
-def test_a_layout_that_is_certain_needs_no_key(read, row, answer):
+def test_an_unambiguous_layout_needs_no_setting(read, row, answer):
     assert answers(read(row)) == [answer]
 
 
@@ -118,7 +118,7 @@ def test_the_whole_file_says_what_a_number_means(tmp_path, suffix, texts, given,
 
 
 @pytest.mark.parametrize(("setting", "answer"), [("0", "(C) 9"), ("1", "(B) 5"), ("text", "(A) 2")])
-def test_a_key_says_it_where_the_file_cannot(tmp_path, setting, answer):
+def test_first_choice_says_what_a_number_means_where_the_file_cannot(tmp_path, setting, answer):
     path = write_jsonl(tmp_path / "t.jsonl", [{"question": "q", "choices": [2, 5, 9], "answer": 2}])
     assert ninefold.read(path, f"data.first_choice={setting}")[0]["data"]["answer"] == answer
 
@@ -134,14 +134,14 @@ def test_distractors_become_choices_in_an_order_that_hides_the_answer(read):
 @pytest.mark.parametrize(
     ("columns", "before"),
     [
-        ({"Body": STORY, "question_concat": f"{STORY} How many are left?"}, STORY),
-        ({"passage": STORY, "title": "On the eating of some figs"}, STORY),
+        ({"Body": PASSAGE, "question_concat": f"{PASSAGE} How many are left?"}, PASSAGE),
+        ({"passage": PASSAGE, "title": "On the eating of some figs"}, PASSAGE),
         ({"context": {"title": ["Mia"], "sentences": [["She has 9.", " She eats 2."]]}}, "Mia\nShe has 9. She eats 2."),
         ({"context": [["Mia", ["She has 9."]], ["Figs", ["Two go."]]]}, "Mia\nShe has 9.\n\nFigs\nTwo go."),
         ({"table_title": "Figs", "table": [["had", 9], ["ate", 2]]}, "Figs\n\nhad | 9\nate | 2"),
     ],
 )
-def test_a_story_is_shown_before_the_question_and_is_part_of_its_key(read, columns, before):
+def test_a_passage_is_shown_before_the_question_and_is_part_of_its_key(read, columns, before):
     (task,) = read(LEFT | columns)
     assert task.prompt == f"{before}\n\nHow many are left?"
     assert task.key == key_of(task.prompt)
@@ -172,7 +172,7 @@ def test_any_accepted_answer_earns_the_reward(read, columns):
 
 
 @pytest.mark.parametrize("columns", [{"answer": [2, 3]}, {"answers": [2, 3]}, {"answers_spans": {"spans": [2, 3]}}])
-def test_a_list_of_unknown_meaning_needs_a_key(read, columns):
+def test_an_ambiguous_list_needs_answer_lists(read, columns):
     row = {"question": "Which?"} | columns
     with pytest.raises(InputError, match=r"data\.answer_lists=any"):
         read(row)
@@ -215,15 +215,15 @@ def test_test_cases_are_never_an_answer(tests):
         ("tolerance", 0.1),
         ("error", "1e-2"),
         ("numbers", "9 2"),
-        ("setting", STORY),
-        ("supporting_text", STORY),
+        ("setting", PASSAGE),
+        ("supporting_text", PASSAGE),
         ("vignette", "米娅有九个无花果然后吃了两个"),
-        ("extras", {"scene": STORY}),
+        ("extras", {"scene": PASSAGE}),
         ("pool", ["6", "7"]),
         ("grid", [[9], [2]]),
     ],
 )
-def test_a_column_that_could_change_the_meaning_is_refused_with_its_keys(read, column, value):
+def test_a_column_that_could_change_the_meaning_is_refused_with_overrides(read, column, value):
     row = LEFT | {column: value}
     keys = (
         f"`{column}`.*" + re.escape(f"data.columns.context={column}") + ".*" + re.escape(f"ignore_columns=[{column}]")
@@ -243,26 +243,26 @@ def test_a_column_that_the_question_points_to_is_refused(read, question, column,
 
 
 def test_the_mapping_in_a_refusal_keeps_the_context(read):
-    row = LEFT | {"context": STORY, "hint": "Subtract."}
+    row = LEFT | {"context": PASSAGE, "hint": "Subtract."}
     with pytest.raises(InputError, match=r"data\.columns\.context=context\+hint"):
         read(row)
-    assert read(row, columns={"context": "context+hint"})[0].prompt == f"{STORY}\n\nSubtract.\n\nHow many are left?"
+    assert read(row, columns={"context": "context+hint"})[0].prompt == f"{PASSAGE}\n\nSubtract.\n\nHow many are left?"
 
 
-def test_the_keys_in_a_refusal_work_as_they_are_printed(tmp_path):
-    path = write_jsonl(tmp_path / "t.jsonl", [LEFT | {"Writer's Note (1)": STORY}])
+def test_the_overrides_in_a_refusal_work_as_they_are_printed(tmp_path):
+    path = write_jsonl(tmp_path / "t.jsonl", [LEFT | {"Writer's Note (1)": PASSAGE}])
     with pytest.raises(InputError) as refusal:
         ninefold.read(path)
     showing, ignoring = re.findall(r"(?:with|set) (data\.\S+?),? ", str(refusal.value))
-    assert ninefold.read(path, showing)[0]["prompt"] == f"{STORY}\n\nHow many are left?"
+    assert ninefold.read(path, showing)[0]["prompt"] == f"{PASSAGE}\n\nHow many are left?"
     assert ninefold.read(path, ignoring)[0]["prompt"] == "How many are left?"
-    assert ninefold.read(path, "data.columns.solution=Writer's Note (1)")[0]["data"]["steps"] == [STORY]
+    assert ninefold.read(path, "data.columns.solution=Writer's Note (1)")[0]["data"]["steps"] == [PASSAGE]
 
 
 def test_skipping_drops_rows_with_a_picture_but_never_hides_an_unknown_column(read):
     assert len(read(LEFT | {"image": "a.png"}, LEFT | {"image": None}, skip_bad_rows=True)) == 1
     with pytest.raises(InputError, match="`review` may be part"):
-        read(LEFT | {"review": "Fine"}, LEFT | {"review": STORY}, skip_bad_rows=True)
+        read(LEFT | {"review": "Fine"}, LEFT | {"review": PASSAGE}, skip_bad_rows=True)
 
 
 def test_ordinary_metadata_is_not_refused(read):
@@ -273,15 +273,15 @@ def test_ordinary_metadata_is_not_refused(read):
         "subject": "high school maths and its uses in life",
         "Equation": "( 9.0 - 2.0 )",
         "concepts": ["sums", "figs"],
-        "extra_info": {"index": 0, "question": STORY},
-        "big_model": {"is_correct": True, "solution": STORY},
-        "generations": [STORY],
-        "Pre-Revision Incorrect Answer 1": STORY,
+        "extra_info": {"index": 0, "question": PASSAGE},
+        "big_model": {"is_correct": True, "solution": PASSAGE},
+        "generations": [PASSAGE],
+        "Pre-Revision Incorrect Answer 1": PASSAGE,
         "hint": "",
         "has_image": False,
         "seen_in": "2019 Spring Round 2",
     }
-    assert read(LEFT | {"body": STORY} | metadata)[0].prompt == f"{STORY}\n\nHow many are left?"
+    assert read(LEFT | {"body": PASSAGE} | metadata)[0].prompt == f"{PASSAGE}\n\nHow many are left?"
 
 
 def test_a_users_reward_gets_every_column(tmp_path):
@@ -390,14 +390,14 @@ def test_a_conversation_with_a_choice_by_number_is_told_the_remedy():
         answer_of({"question": FISH, "choices": ANIMALS, "answer": 2})
 
 
-def test_the_case_of_a_choice_by_number():
+def test_a_file_with_numbered_choices_needs_first_choice():
     path = shared_case("tasks_choice_by_number.jsonl")
     with pytest.raises(InputError, match=r"data\.first_choice=0"):
         ninefold.read(path)
     assert ninefold.read(path, "data.first_choice=0")[0]["data"]["answer"] == "(C) cod"
 
 
-def test_the_case_of_several_answers():
+def test_a_file_with_several_answers_to_a_row_accepts_each():
     path = shared_case("tasks_several_answers.jsonl")
     with pytest.raises(InputError, match=r"row 2.*1 of 3 rows.*data\.skip_bad_rows=true"):
         read_tasks(path)
@@ -405,7 +405,7 @@ def test_the_case_of_several_answers():
     assert [[grade_task(task, f"Answer: {x}").score for x in task.data["answers"]] for task in tasks] == [[1, 1]] * 2
 
 
-def test_the_case_of_a_story_in_body():
+def test_a_file_with_a_passage_in_body_shows_it():
     (task,) = read_tasks(shared_case("tasks_story_in_body.jsonl"))
     story, question = task.prompt.split("\n\n")
     assert ("30" in story, question.endswith("?"), task.data["answer"]) == (True, True, "18")
@@ -414,5 +414,5 @@ def test_the_case_of_a_story_in_body():
 @pytest.mark.parametrize(
     ("name", "count"), [("svamp.jsonl", 1000), ("reviews.csv", 990), ("gsm8k_model_solutions_200.jsonl", 200)]
 )
-def test_public_files_load_with_no_key(name, count):
+def test_public_files_load_with_the_default_settings(name, count):
     assert len(read_tasks(shared_file(name))) == count

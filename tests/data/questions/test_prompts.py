@@ -1,15 +1,12 @@
-import json
-
 import pytest
 
 from ninefold.data.keys import key_of
 from ninefold.envs.general.answer_format import DEFAULT, final_reply, with_answer_format
 from ninefold.envs.task_files import task_from_row
 from ninefold.harnesses.conversations import Message, conversation_from_row
-from support.episodes import HERMES
-from support.runs import renderer
 
-USER, ASSISTANT = {"role": "user", "content": "6 x 7?"}, {"role": "assistant", "content": "42"}
+USER = {"role": "user", "content": "6 x 7?"}
+ASSISTANT = {"role": "assistant", "content": "42"}
 ONE_EXCHANGE = [
     {"question": "6 x 7?", "answer": 42},
     {"problem": "6 x 7?", "solution": "42"},
@@ -74,22 +71,3 @@ def test_a_row_has_one_key_as_a_task_and_as_a_conversation(more):
 def test_a_longer_conversation_is_no_task():
     with pytest.raises(ValueError, match=r"data\.sft"):
         task_from_row({"messages": [USER, ASSISTANT, USER, ASSISTANT]})
-
-
-def test_sharegpt_with_tools_and_thinking_is_openais_layout():
-    tool = {"name": "f", "description": "d", "parameters": {"properties": {"a": {"type": "integer"}}}}
-    call = {"name": "f", "arguments": {"a": 1}}
-    said = {"human": "6 x 7?", "function_call": json.dumps(call), "observation": "ok", "gpt": "<think>Hm.</think>\n42"}
-    shared = {"conversations": [{"from": role, "value": text} for role, text in said.items()], "system": "Be good."}
-    messages = [{"role": "developer", "content": "Be good."}, USER]
-    messages += [{"role": "assistant", "tool_calls": [{"function": call}]}, {"role": "tool", "content": "ok"}]
-    messages += [ASSISTANT | {"reasoning_content": "Hm."}]
-    one = conversation_from_row(shared | {"tools": json.dumps([tool])})
-    assert repr(one) == repr(conversation_from_row({"messages": messages, "tools": [{"function": tool}]}))
-
-
-def test_a_message_of_weight_0_is_read_and_not_trained():
-    talk = conversation_from_row({"messages": [USER, ASSISTANT | {"content": "41", "weight": 0}, USER, ASSISTANT]})
-    segment = talk.segment(HERMES, renderer(), "")
-    assert "41" in renderer().text(segment.tokens)
-    assert renderer().text([segment.tokens[position] for position in segment.sampled]) == "42<|end|>"

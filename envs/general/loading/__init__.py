@@ -1,0 +1,1 @@
+"""Building question tasks from the rows of a data file."""
