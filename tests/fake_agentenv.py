@@ -12,23 +12,33 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
 from ninefold.envs.sandboxes.base import SandboxLimits
-from ninefold.envs.sandboxes.bubblewrap import Bubblewrap
+from ninefold.envs.sandboxes.bubblewrap import BubblewrapSandbox
 
-KEY, TEMPLATE = "e2b_000000", "python"
+KEY = "e2b_000000"
+TEMPLATE = "python"
 FATAL = "take-the-machine-down"
-ROOMY = SandboxLimits(seconds=120, memory_bytes=4 << 30, processes=256, disk_bytes=128 << 20, output_bytes=64 << 20)
+"""A command with this in it kills its machine."""
+MACHINE_LIMITS = SandboxLimits(
+    seconds=120, memory_bytes=4 << 30, processes=256, disk_bytes=128 << 20, output_bytes=64 << 20
+)
 
 
 class FakeAgentEnv(ThreadingHTTPServer):
+    """The server and its control plane. Set `forks_to_fail` or `requests_to_refuse` to inject faults."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.machines, self.snapshots, self.created = {}, {}, []
-        self.forks_to_fail = self.requests_to_refuse = 0
+        self.machines = {}
+        self.snapshots = {}
+        self.created = []
+        self.forks_to_fail = 0
+        self.requests_to_refuse = 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def add(self, machine):
-        self.machines[id := uuid.uuid4().hex] = machine
+        id = uuid.uuid4().hex
+        self.machines[id] = machine
         return self.describe(id)
 
     def describe(self, id):
@@ -41,12 +51,14 @@ class FakeAgentEnv(ThreadingHTTPServer):
             return 500, "try again"
         if (method, path) == ("POST", "/sandboxes"):
             self.created.append(body)
-            source = Bubblewrap(ROOMY) if body["templateID"] == TEMPLATE else self.snapshots.get(body["templateID"])
+            template = body["templateID"]
+            source = BubblewrapSandbox(MACHINE_LIMITS) if template == TEMPLATE else self.snapshots.get(template)
             return (201, self.add(source.fork())) if source else (400, "no such template")
         if method == "DELETE" and path.startswith("/templates/"):
             return (204, None) if self.snapshots.pop(path.split("/")[2], None) else (404, "no such template")
         route = re.fullmatch(r"/sandboxes/(\w+)/?(\w*)", path)
-        if not route or (machine := self.machines.get(route[1])) is None:
+        machine = self.machines.get(route[1]) if route else None
+        if machine is None:
             return 404, "not found"
         if machine.paused and route[2] in ("pause", "fork", "snapshots"):
             return 409, "it is paused"
@@ -56,14 +68,17 @@ class FakeAgentEnv(ThreadingHTTPServer):
             case "POST", "pause":
                 machine.pause()
             case "POST", "connect":
-                status, machine.paused = 201 if machine.paused else 200, False
+                status = 201 if machine.paused else 200
+                machine.resume()
                 return status, self.describe(route[1])
             case "POST", "fork":
-                failed, self.forks_to_fail = self.forks_to_fail > 0, self.forks_to_fail - 1
+                failed = self.forks_to_fail > 0
+                self.forks_to_fail -= 1
                 error = {"error": {"code": 500, "message": "the node is full"}}
                 return 201, [error if failed else {"sandbox": self.add(machine.fork())}]
             case "POST", "snapshots":
-                self.snapshots[id := uuid.uuid4().hex] = machine.fork()
+                id = uuid.uuid4().hex
+                self.snapshots[id] = machine.fork()
                 return 201, {"snapshotID": id, "names": []}
             case "POST", "timeout":
                 pass
@@ -73,11 +88,15 @@ class FakeAgentEnv(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Passes a request to the control plane, or to the machine that its header names."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def respond(self):
-        body, url, id = self.body(), urlsplit(self.path), self.headers["e2b-sandbox-id"]
+        body = self.body()
+        url = urlsplit(self.path)
+        id = self.headers["e2b-sandbox-id"]
         if id is None:
             if self.headers["X-API-Key"] != KEY:
                 return self.reply(401, "wrong key")
@@ -96,7 +115,8 @@ class Handler(BaseHTTPRequestHandler):
         if url.path != "/process.Process/Start":
             return self.reply(404, "not found")
         request = json.loads(gzip.decompress(body[5:]) if body[0] & 1 else body[5:])
-        if FATAL in (command := request["process"]["args"][-1]):
+        command = request["process"]["args"][-1]
+        if FATAL in command:
             del self.server.machines[id]
             return self.reply(502, "the machine is gone")
         result = machine.exec(command)

@@ -1,1 +1,1 @@
-"""Where model-written code runs: one interface, three back ends."""
+"""Where model-written code runs. `base` is the interface; `embedded`, `bubblewrap` and `agentenv` are its back ends."""

@@ -13,12 +13,12 @@ from ninefold.envs.sandboxes import archive
 from ninefold.envs.types import Snapshot
 
 Limit = Literal["time", "memory", "disk", "output", "sandbox"]
-"""`sandbox` is for a command that brings its sandbox down."""
+"""What can cut a command short. `sandbox` is for a command that brings its sandbox down."""
 
 
 @dataclass(frozen=True)
 class SandboxLimits:
-    """For one command. Each back end also keeps to `disk_bytes` for the workspace."""
+    """The resources that one command may use. `disk_bytes` also bounds the workspace."""
 
     seconds: float = 10.0
     memory_bytes: int = 1 << 30
@@ -30,6 +30,8 @@ class SandboxLimits:
 
 @dataclass(frozen=True)
 class ExecResult:
+    """What a command printed, and how it ended."""
+
     output: str
     """Standard output and standard error together."""
     status: int
@@ -46,10 +48,14 @@ class SandboxMissing(SandboxError, InputError):
 
 
 class Sandbox(ABC):
-    """Commands start in `/app`, the workspace. One that breaks a limit leaves the workspace as it was."""
+    """Runs untrusted commands on a workspace of files, which is kept between commands as a tar archive.
+
+    Commands start in `/app`, the workspace. One that breaks a limit leaves the workspace as it was.
+    """
 
     def __init__(self, limits: SandboxLimits) -> None:
-        self.limits, self.paused = limits, False
+        self.limits = limits
+        self.paused = False
         self._archive = archive.EMPTY
 
     def exec(self, command: str, seconds: float | None = None) -> ExecResult:
@@ -59,24 +65,28 @@ class Sandbox(ABC):
         """
         if self.paused:
             raise SandboxError("the sandbox is paused")
-        is_shorter = seconds is not None and seconds < self.limits.seconds
-        allowed = max(seconds or 0, 0.001) if is_shorter else self.limits.seconds
-        result, workspace = self._run_or_blame(command.encode(errors="replace").decode(), allowed)
+        timeout = self.limits.seconds
+        if seconds is not None and seconds < timeout:
+            timeout = max(seconds, 0.001)
+        valid_utf8 = command.encode(errors="replace").decode()
+        result, workspace = self._run_with_retries(valid_utf8, timeout)
         if result.limit is None:
             try:
-                archive.files(workspace)
+                archive.read_files(workspace)
             except ValueError:
                 return replace(result, limit="disk")
             self._archive = workspace
         return result
 
     def files(self) -> dict[str, bytes]:
-        return archive.files(self._archive)
+        """Return the workspace's regular files, by path."""
+        return archive.read_files(self._archive)
 
     def write(self, changes: Mapping[str, str | bytes | None]) -> None:
-        """Make every change, or raise ValueError. None deletes a file."""
+        """Write all of these files, or none and raise ValueError. None deletes a file."""
         encoded = {path: new.encode(errors="replace") if isinstance(new, str) else new for path, new in changes.items()}
-        if len(workspace := archive.changed(self._archive, encoded)) > self.limits.disk_bytes:
+        workspace = archive.with_changes(self._archive, encoded)
+        if len(workspace) > self.limits.disk_bytes:
             raise ValueError(f"a workspace holds at most {self.limits.disk_bytes} bytes")
         self._archive = workspace
 
@@ -87,24 +97,28 @@ class Sandbox(ABC):
         self.paused = False
 
     def fork(self) -> Self:
-        """A running twin, which shares nothing with this one from now on."""
-        twin = copy.copy(self)
-        twin.paused = False
-        return twin
+        """Return an independent copy, which is running even if this sandbox is paused."""
+        child = copy.copy(self)
+        child.paused = False
+        return child
 
     def snapshot(self) -> Snapshot:
-        """Any back end can restore the `workspace` of any other's."""
+        """Return the state as JSON-ready data. Any back end can restore the `workspace` of any other's."""
         return {"workspace": base64.b64encode(self._archive).decode()}
 
     def restore(self, snapshot: Snapshot) -> None:
-        self._archive, self.paused = base64.b64decode(snapshot["workspace"]), False
+        """Go back to a snapshot, and resume."""
+        self._archive = base64.b64decode(snapshot["workspace"])
+        self.paused = False
 
     def close(self) -> None:
-        self._archive, self.paused = archive.EMPTY, True
+        self._archive = archive.EMPTY
+        self.paused = True
 
-    def _run_or_blame(self, command: str, seconds: float) -> tuple[ExecResult, bytes]:
-        """A lost service excuses an episode from its reward, so a command must not be able to pass for one.
+    def _run_with_retries(self, command: str, seconds: float) -> tuple[ExecResult, bytes]:
+        """Run a command, and tell an outage from a command that brings its own sandbox down.
 
+        An outage excuses an episode from its reward, so a command must not be able to pass for one.
         The command is at fault if it fails again and again while a harmless one, in a new sandbox, works in between.
         """
         with contextlib.suppress(SandboxError):
@@ -117,12 +131,13 @@ class Sandbox(ABC):
 
     @abstractmethod
     def _run(self, command: str, seconds: float) -> tuple[ExecResult, bytes]:
-        """The result, and the workspace afterwards. After a SandboxError, it can be called again."""
+        """Return the command's result and the workspace afterwards. After a SandboxError, it can be called again."""
 
     @abstractmethod
     def _probe(self) -> None:
-        """Raises SandboxError unless a harmless command works in a new, empty sandbox."""
+        """Raise SandboxError unless a harmless command works in a new, empty sandbox."""
 
 
 def files_of(snapshot: Snapshot) -> dict[str, bytes]:
-    return archive.files(base64.b64decode(snapshot["workspace"]))
+    """Return the regular files in a sandbox's snapshot, by path."""
+    return archive.read_files(base64.b64decode(snapshot["workspace"]))

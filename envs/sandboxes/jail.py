@@ -17,114 +17,150 @@ from ninefold.envs.sandboxes.base import SandboxError, SandboxLimits
 
 PATH = "/opt/bin:/usr/local/bin:/usr/bin:/bin"
 _NOBODY = 65534
-_SYSTEM = "/usr /bin /sbin /lib /lib64 /etc/alternatives /etc/ld.so.cache /etc/fonts /etc/chromium.d".split()
+_SYSTEM_PATHS = "/usr /bin /sbin /lib /lib64 /etc/alternatives /etc/ld.so.cache /etc/fonts /etc/chromium.d".split()
 
 
 @dataclass(frozen=True)
-class Jailed:
-    pipes: subprocess.Popen[bytes]
+class Jail:
+    """A running bubblewrap jail."""
+
+    process: subprocess.Popen[bytes]
+    """`bwrap` itself, whose pipes lead to the command."""
     pid: int
     """The jail's first process. When it ends, the kernel ends all the others."""
-    _handle: int
+    _pidfd: int
 
     def signal(self, number: int) -> None:
+        """Send a signal to the jail's first process, unless it has ended."""
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._handle, number)
+            signal.pidfd_send_signal(self._pidfd, number)
 
 
 @contextlib.contextmanager
 def jailed(
-    words: Sequence[str],
+    argv: Sequence[str],
     limits: SandboxLimits,
     stdin: int = subprocess.PIPE,
-    keep: Sequence[int] = (),
+    pass_fds: Sequence[int] = (),
     gpu: bool = False,
-) -> Iterator[Jailed]:
-    """`keep` lists open files that the process inherits."""
+) -> Iterator[Jail]:
+    """Start a command in a new jail, which is killed on leaving. `pass_fds` lists open files that it inherits."""
     with contextlib.ExitStack() as stack:
-        hear, tell = os.pipe()
-        stack.callback(os.close, hear)
+        # bwrap reports the pid of the jail's first process on this pipe.
+        info_reader, info_writer = os.pipe()
+        stack.callback(os.close, info_reader)
         try:
-            pipes = subprocess.Popen(
-                [*_bubblewrap(limits, tell, gpu), *_prlimit(limits), *words],
+            process = subprocess.Popen(
+                [*_bwrap_command(limits, info_writer, gpu), *_prlimit_command(limits), *argv],
                 bufsize=0,
                 stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=[tell, *keep],
+                pass_fds=[info_writer, *pass_fds],
                 env=_environment(),
                 cwd="/",
             )
         except OSError as error:
             raise SandboxError(f"bwrap: {error.strerror}") from error
         finally:
-            os.close(tell)
-        stack.enter_context(pipes)
-        assert pipes.stderr
+            os.close(info_writer)
+        stack.enter_context(process)
+        assert process.stderr
         if os.geteuid() == 0:
-            # Or nobody could open /dev/stderr.
-            os.fchown(pipes.stderr.fileno(), _NOBODY, _NOBODY)
-        if not (told := re.search(rb'"child-pid": (\d+)', os.read(hear, 4096))):
-            raise SandboxError(pipes.stderr.read().decode(errors="replace"))
+            # The command runs as the user `nobody`, who could not otherwise open /dev/stderr.
+            os.fchown(process.stderr.fileno(), _NOBODY, _NOBODY)
+
+        reported = re.search(rb'"child-pid": (\d+)', os.read(info_reader, 4096))
+        if not reported:
+            raise SandboxError(process.stderr.read().decode(errors="replace"))
+        pid = int(reported[1])
         try:
-            handle = os.pidfd_open(int(told[1]))
+            pidfd = os.pidfd_open(pid)
         except ProcessLookupError:
             # It is over already. Signals then go to its parent, which has only to exit.
-            handle = os.pidfd_open(pipes.pid)
-        stack.callback(os.close, handle)
-        jail = Jailed(pipes, int(told[1]), handle)
+            pidfd = os.pidfd_open(process.pid)
+        stack.callback(os.close, pidfd)
+        jail = Jail(process, pid, pidfd)
         stack.callback(jail.signal, signal.SIGKILL)
         yield jail
 
 
 def has_program(name: str) -> bool:
+    """Whether a program is installed where a jail would find it."""
     return shutil.which(name, path=PATH) is not None
 
 
-def _bubblewrap(limits: SandboxLimits, info: int, gpu: bool) -> list[str]:
-    program, size = shutil.which("bwrap") or "bwrap", ["--size", str(limits.disk_bytes)]
-    words = [program, "--unshare-all", "--unshare-user", "--disable-userns", "--die-with-parent", "--new-session"]
-    words += ["--as-pid-1", "--hostname", "sandbox", "--info-fd", str(info), *size, "--tmpfs", "/", *_mounts()]
-    for folder in _packages():
-        # Our own source holds the solvers.
-        words += ["--tmpfs", str(own), "--remount-ro", str(own)] if (own := Path(folder, "ninefold")).is_dir() else []
-    words += ["--proc", "/proc", "--dev", "/dev", *size, "--tmpfs", "/dev/shm"]
-    for device in Path("/dev").glob("nvidia*") if gpu else ():
-        words += ["--dev-bind", str(device), str(device)]
-    words += ["--remount-ro", "/dev", "--dir", "/tmp", "--dir", "/app", "--chdir", "/app"]
-    words += ["--tmpfs", "/opt/bin"]
-    for name in ("python", "python3"):
-        words += ["--symlink", os.path.realpath(sys.executable), f"/opt/bin/{name}"]
-    # It is first on the path, so code under test could otherwise replace the programs that test it.
-    words += ["--remount-ro", "/opt/bin"]
+def _bwrap_command(limits: SandboxLimits, info_fd: int, gpu: bool) -> list[str]:
+    bwrap = shutil.which("bwrap") or "bwrap"
+    options = _jail_options(limits, info_fd, gpu)
     if os.geteuid() != 0:
-        return words
-    # No process limit binds root. So an outer jail shows the same folders, even those under /root, to nobody.
-    outer = [program, "--die-with-parent", *_mounts(), "--bind", "/proc", "/proc", "--dev-bind", "/dev", "/dev"]
-    outer += ["--dir", "/tmp", "--ro-bind", program, "/bwrap"]
-    return [*outer, "setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups", "/bwrap", *words[1:]]
+        return [bwrap, *options]
+    # No process limit binds root, so the jail runs as the user `nobody`. An outer jail shows that user the same
+    # folders, even those under /root.
+    outer = [bwrap, "--die-with-parent", *_read_only_mounts()]
+    outer += ["--bind", "/proc", "/proc", "--dev-bind", "/dev", "/dev", "--dir", "/tmp", "--ro-bind", bwrap, "/bwrap"]
+    as_nobody = ["setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups"]
+    return [*outer, *as_nobody, "/bwrap", *options]
 
 
-def _prlimit(limits: SandboxLimits) -> list[str]:
-    sizes = {"nproc": limits.processes, "data": limits.memory_bytes, "fsize": limits.disk_bytes, "core": 0}
-    return ["prlimit", *(f"--{name}={value}" for name, value in sizes.items())]
+def _jail_options(limits: SandboxLimits, info_fd: int, gpu: bool) -> list[str]:
+    """Return bwrap's options. It mounts in this order, so a later mount covers an earlier one."""
+    size = ["--size", str(limits.disk_bytes)]
+    options = ["--unshare-all", "--unshare-user", "--disable-userns", "--die-with-parent", "--new-session"]
+    options += ["--as-pid-1", "--hostname", "sandbox", "--info-fd", str(info_fd)]
+    options += [*size, "--tmpfs", "/", *_read_only_mounts()]
+
+    # Hide Ninefold's own source, which holds the solvers.
+    for folder in _site_packages():
+        source = Path(folder, "ninefold")
+        if source.is_dir():
+            options += ["--tmpfs", str(source), "--remount-ro", str(source)]
+
+    options += ["--proc", "/proc", "--dev", "/dev", *size, "--tmpfs", "/dev/shm"]
+    if gpu:
+        for device in Path("/dev").glob("nvidia*"):
+            options += ["--dev-bind", str(device), str(device)]
+    options += ["--remount-ro", "/dev", "--dir", "/tmp", "--dir", "/app", "--chdir", "/app"]
+
+    options += ["--tmpfs", "/opt/bin"]
+    for name in ("python", "python3"):
+        options += ["--symlink", os.path.realpath(sys.executable), f"/opt/bin/{name}"]
+    # It is first on the path, so code under test could otherwise replace the programs that test it.
+    options += ["--remount-ro", "/opt/bin"]
+    return options
+
+
+def _prlimit_command(limits: SandboxLimits) -> list[str]:
+    rlimits = {"nproc": limits.processes, "data": limits.memory_bytes, "fsize": limits.disk_bytes, "core": 0}
+    return ["prlimit", *(f"--{name}={value}" for name, value in rlimits.items())]
 
 
 @functools.cache
-def _mounts() -> list[str]:
-    words: list[str] = []
-    own = [folder for folder in (os.path.realpath(sys.base_prefix), *_packages()) if not folder.startswith("/usr")]
-    for path in map(Path, [*_SYSTEM, *own]):
+def _read_only_mounts() -> list[str]:
+    """Return the options that show a jail the system's programs, this Python and its packages."""
+    python_folders = [os.path.realpath(sys.base_prefix), *_site_packages()]
+    outside_usr = [folder for folder in python_folders if not folder.startswith("/usr")]
+    options: list[str] = []
+    for path in map(Path, [*_SYSTEM_PATHS, *outside_usr]):
         if path.exists():
-            words += [word for parent in reversed(path.parents[:-1]) for word in ("--dir", str(parent))]
-            words += ["--ro-bind", str(path), str(path)]
-    return words
+            for parent in reversed(path.parents[:-1]):
+                options += ["--dir", str(parent)]
+            options += ["--ro-bind", str(path), str(path)]
+    return options
 
 
-def _packages() -> list[str]:
+def _site_packages() -> list[str]:
     return [os.path.realpath(folder) for folder in site.getsitepackages() if os.path.isdir(folder)]
 
 
 def _environment() -> dict[str, str]:
-    python = {"PYTHONPATH": ":".join(_packages()), "PYTHONDONTWRITEBYTECODE": "1", "PYTHONHASHSEED": "0"}
-    return {"PATH": PATH, "HOME": "/tmp", "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1", **python}
+    """Return all of a jail's environment variables. It inherits none, since they may hold secrets."""
+    return {
+        "PATH": PATH,
+        "HOME": "/tmp",
+        "LANG": "C.UTF-8",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": ":".join(_site_packages()),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONHASHSEED": "0",
+    }

@@ -13,7 +13,8 @@ from support.tasks import make_task, solved
 
 
 def test_an_episode_is_paused_between_calls_and_leaves_nothing_on_the_server(agentenv):
-    known, task = families(agentenv.shells.config), make_task("repository")
+    known = families(agentenv.shells.config)
+    task = make_task("repository")
     with contextlib.closing(solved(task, families=known)) as env:
         assert [machine.paused for machine in agentenv.machines.values()] == [True]
         assert known["repository"].verify(task, env.snapshot()).score == 1
@@ -25,7 +26,7 @@ def test_an_episode_is_paused_between_calls_and_leaves_nothing_on_the_server(age
 
 
 @pytest.mark.parametrize("fault", ["a lost machine", "a lost machine and snapshot", "a refused request"])
-def test_a_command_survives(agentenv, fault):
+def test_a_command_survives_a_fault_of_the_server(agentenv, fault):
     env = TerminalEnv(agentenv.shells.open(SandboxLimits(), {"log": "a"}))
     env.call(Call("shell", {"command": "printf b >>log"}))
     env.call(Call("edit", {"path": "log", "old": "ab", "new": "abc"}))

@@ -20,7 +20,8 @@ def sandbox():
 
 
 def test_host_files_cannot_be_read_or_written(sandbox, tmp_path):
-    (secret := tmp_path / "secret").write_text("hidden")
+    secret = tmp_path / "secret"
+    secret.write_text("hidden")
     sandbox.exec(f"ln -s {secret} link; ln -s {tmp_path} folder; mkdir -p {tmp_path}; echo x >{tmp_path}/new")
     assert "hidden" not in sandbox.exec(f"cat {secret} link /proc/1/root{secret}").output
     sandbox.write({"link": "over"})
@@ -75,7 +76,8 @@ def test_a_runaway_ends_at_its_limit_and_leaves_nothing(sandbox, command, second
 
 
 def test_runaway_processes_stop_at_the_limit_and_end_with_the_command(sandbox):
-    result = sandbox.exec(SPAWN + (mark := uuid.uuid4().hex))
+    mark = uuid.uuid4().hex
+    result = sandbox.exec(SPAWN + mark)
     assert result.limit is None
     assert 8 < int(result.output) < LIMITS.processes
     assert not survivors(mark)
@@ -89,10 +91,8 @@ def test_the_disk_fills_up_wherever_it_is_written(sandbox):
 def test_folders_links_and_modes_outlast_a_command(sandbox):
     sandbox.exec("mkdir empty; echo 'echo ran' >run; chmod +x run; ln -s run link; echo lost >/tmp/file")
     sandbox.write({"other": "text"})
-    assert (
-        sandbox.exec("./link; ls -d empty; find /tmp -maxdepth 1 -type f; echo error >/dev/stderr").output
-        == "ran\nempty\nerror\n"
-    )
+    result = sandbox.exec("./link; ls -d empty; find /tmp -maxdepth 1 -type f; echo error >/dev/stderr")
+    assert result.output == "ran\nempty\nerror\n"
 
 
 def survivors(mark):

@@ -20,9 +20,8 @@ def sandbox(request):
         opened = Embedded(LIMITS)
     else:
         require("repository")
-        opened = (LOCAL if request.param == "bubblewrap" else request.getfixturevalue("agentenv").shells).open(
-            LIMITS, {}
-        )
+        shells = LOCAL if request.param == "bubblewrap" else request.getfixturevalue("agentenv").shells
+        opened = shells.open(LIMITS, {})
     opened.write({"append.py": APPEND, "log": "x"})
     with contextlib.closing(opened):
         yield opened
@@ -65,12 +64,12 @@ def test_a_paused_sandbox_runs_nothing_and_forgets_nothing(sandbox):
 
 
 @pytest.mark.parametrize("paused", [False, True])
-def test_a_fork_goes_its_own_way(sandbox, paused):
+def test_a_fork_is_independent(sandbox, paused):
     sandbox.exec("python append.py")
     if paused:
         sandbox.pause()
-    with contextlib.closing(sandbox.fork()) as twin:
-        assert [twin.exec("python append.py").output for _ in range(2)] == ["x++\n", "x+++\n"]
+    with contextlib.closing(sandbox.fork()) as child:
+        assert [child.exec("python append.py").output for _ in range(2)] == ["x++\n", "x+++\n"]
     assert sandbox.paused == paused
     sandbox.resume()
     assert sandbox.exec("python append.py").output == "x++\n"

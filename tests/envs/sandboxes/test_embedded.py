@@ -1,6 +1,6 @@
 import pytest
 
-from ninefold.envs.sandboxes.embedded import Outcome, apply
+from ninefold.envs.sandboxes.embedded import IntegerResults, apply
 
 
 def run(body):
@@ -8,7 +8,7 @@ def run(body):
 
 
 def test_gives_a_result_for_each_input():
-    assert run("return x * 3") == Outcome((3, 6))
+    assert run("return x * 3") == IntegerResults((3, 6))
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ def test_gives_a_result_for_each_input():
 )
 def test_the_policys_own_fault_is_an_outcome_and_the_next_call_works(body, error):
     assert run(body).error == error
-    assert run(f"return x  # after {error}") == Outcome((1, 2))
+    assert run(f"return x  # after {error}") == IntegerResults((1, 2))
 
 
 def test_code_cannot_reach_files(tmp_path):

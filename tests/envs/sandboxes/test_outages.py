@@ -23,7 +23,7 @@ from support.files import write_harbor_task
 from support.tasks import make_task, require
 
 PROGRAM = {"question": "Double it.", "input_output": '{"inputs": ["1", "2"], "outputs": ["2", "4"]}'}
-WORK = {
+SUBMITTED_FILE = {
     "repository": "series/basics.py",
     "harbor": "greeting.py",
     "blackbox": "solution.py",
@@ -47,36 +47,36 @@ def task_of(env, folder):
     return make_task(env)
 
 
-def state_with(task, text):
+def snapshot_with(task, text):
     with contextlib.closing(FAMILIES[task.env].open(task)) as env:
-        if task.env in WORK:
-            env.files.change({WORK[task.env]: text})
+        if task.env in SUBMITTED_FILE:
+            env.files.change({SUBMITTED_FILE[task.env]: text})
         env.submit(f"```python\n{text}\n```")
         return env.snapshot()
 
 
-@pytest.mark.parametrize("env", [*WORK, "function", "program"])
+@pytest.mark.parametrize("env", [*SUBMITTED_FILE, "function", "program"])
 def test_files_that_bring_their_sandbox_down_score_nothing(env, tmp_path, monkeypatch):
     task = task_of(env, tmp_path)
-    state = state_with(task, f"import sqlite3  # {FATAL}")
-    run = bubblewrap.Bubblewrap._run
-    fell = []
+    state = snapshot_with(task, f"import sqlite3  # {FATAL}")
+    run = bubblewrap.BubblewrapSandbox._run
+    crashed_commands = []
 
     def fragile(sandbox, command, seconds):
         if FATAL.encode() in sandbox._archive:
-            fell.append(command)
+            crashed_commands.append(command)
             raise SandboxError("it is gone")
         return run(sandbox, command, seconds)
 
-    monkeypatch.setattr(bubblewrap.Bubblewrap, "_run", fragile)
+    monkeypatch.setattr(bubblewrap.BubblewrapSandbox, "_run", fragile)
     assert FAMILIES[env].verify(task, state).score == 0
-    assert fell
+    assert crashed_commands
 
 
-@pytest.mark.parametrize("env", [*WORK, "function", "program"])
+@pytest.mark.parametrize("env", [*SUBMITTED_FILE, "function", "program"])
 def test_a_worker_whose_sandbox_is_down_says_so(env, tmp_path, request):
     task = task_of(env, tmp_path)
-    state = state_with(task, "import sqlite3")
+    state = snapshot_with(task, "import sqlite3")
     worker = pickle.loads(pickle.dumps(FAMILIES[env]))
     request.getfixturevalue("no_bubblewrap")
     building.build.cache_clear()
@@ -120,12 +120,12 @@ def test_an_embedded_interpreter_that_does_not_start_is_an_outage(monkeypatch):
 @pytest.mark.parametrize("crashes_on", ["the policy's page", ""])
 def test_a_browser_that_crashes_is_down_only_if_it_does_without_the_page(monkeypatch, crashes_on):
     def browse(shells, command, limits, files):
-        return (
-            ExecResult("gone", 1) if crashes_on in files["job.json"] else ExecResult('{"wanted": {"errors": []}}', 0)
-        ), {}
+        if crashes_on in files["job.json"]:
+            return ExecResult("gone", 1), {}
+        return ExecResult('{"wanted": {"errors": []}}', 0), {}
 
     task = task_of("web", None)
-    state = state_with(task, "the policy's page")
+    state = snapshot_with(task, "the policy's page")
     web._browse.cache_clear()
     monkeypatch.setattr(Shells, "run", browse)
     with contextlib.nullcontext() if crashes_on else pytest.raises(SandboxError, match="reference page"):
@@ -171,6 +171,6 @@ def test_no_timeout_lifts_the_time_limit(timeout):
 def test_odd_text_is_wrong_and_raises_nothing(env, tmp_path):
     task = task_of(env, tmp_path)
     for text in ("print('\ud800\0')", "print('[' * 5000 + ']' * 5000)\nraise SystemExit", "x = " + "-" * 9000 + "1"):
-        assert FAMILIES[env].verify(task, state_with(task, text)).score == 0
-    if env in WORK:
+        assert FAMILIES[env].verify(task, snapshot_with(task, text)).score == 0
+    if env in SUBMITTED_FILE:
         assert FAMILIES[env].open(task).call(Call("shell", {"command": "echo \ud800"})) == "?\n"
