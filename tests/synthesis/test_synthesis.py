@@ -1,4 +1,5 @@
 import graphlib
+import hashlib
 import json
 import random
 import re
@@ -8,22 +9,27 @@ import pytest
 from fake_endpoint import reasoning_model
 
 from ninefold.envs.general.corpus import Passage
-from ninefold.synthesis.filters import Draft, fault
-from ninefold.synthesis.graph import Graph
+from ninefold.rl.inference.clients.types import ChatRequest
+from ninefold.synthesis.filters import Draft, drop_reason
+from ninefold.synthesis.graph import ConceptGraph
+from ninefold.synthesis.journal import Journal
 from support.files import read_jsonl, write_jsonl
 
 COLOURS = dict(zip("ant bat cod doe eel fox".split(), "red green blue grey pink white".split(), strict=True))
 
 
+ANT_RESULTS = json.dumps({"results": [{"title": "Ants", "content": "The ant animal is red."}]}).encode()
+
+
 def write(request):
     """A model that knows animals by their documents. It gets the fox wrong."""
-    system, asked = request["messages"][0]["content"], request["messages"][-1]["content"]
-    animal, colour = next(iter(re.findall(r"The (\w+) animal is (\w+)", asked)), ("", ""))
+    system = request["messages"][0]["content"]
+    facts = re.findall(r"The (\w+) animal is (\w+)", request["messages"][-1]["content"])
+    animal, colour = facts[0] if facts else ("", "")
     if "quiz" in system:
         return f"Question: What colour is the {animal} animal?\nAnswer: {'black' if animal == 'fox' else colour}."
-    return {"name": animal, "list": f"1. {colour}\n2. Animals, unicorn", "answer": colour}.get(
-        system[4:].split(" ")[0], ""
-    )
+    verb = system.removeprefix("You ").split(" ")[0]
+    return {"name": animal, "list": f"1. {colour}\n2. Animals, unicorn", "answer": colour}.get(verb, "")
 
 
 @pytest.fixture
@@ -38,7 +44,8 @@ def synthesize(ninefold, endpoint):
 def test_sound_tasks_are_kept_once_and_can_be_read(synthesize, ninefold):
     write_jsonl(Path("exam.jsonl"), [{"question": "Say: what COLOUR is the bat animal", "answer": "green"}])
     status, out, _ = synthesize("corpus=docs", "count=9", "exclude=[exam.jsonl]", "kinds=[question,research]")
-    counts, rows = json.loads(out), read_jsonl(Path("new/tasks.jsonl"))
+    counts = json.loads(out)
+    rows = read_jsonl(Path("new/tasks.jsonl"))
     assert sorted(row["answer"] for row in rows) == ["blue", "grey", "pink", "red"]
     assert (status, counts["kept"]) == (0, 4)
     assert all(counts[reason] for reason in ("ungrounded", "duplicate", "in_evaluation_set"))
@@ -50,13 +57,22 @@ def test_sound_tasks_are_kept_once_and_can_be_read(synthesize, ninefold):
 
 def test_an_interrupted_run_goes_on_to_the_same_tasks_and_asks_nothing_twice(synthesize, endpoint):
     synthesize("corpus=docs", "count=5")
-    whole, journal = Path("new/tasks.jsonl").read_text(), Path("new/tasks.jsonl.journal")
+    whole = Path("new/tasks.jsonl").read_text()
+    journal = Path("new/tasks.jsonl.journal")
     lines = journal.read_text().splitlines(keepends=True)
     journal.write_text("".join(lines[:-7]) + lines[-7][:20])
     Path("new/tasks.jsonl").unlink()
     endpoint.requests.clear()
     assert synthesize("corpus=docs", "count=5")[0] == 0
     assert (Path("new/tasks.jsonl").read_text(), len(endpoint.requests)) == (whole, 1 + 7)
+
+
+def test_a_journal_of_the_first_format_is_replayed(tmp_path):
+    stored = "(['big', 4096], Ask(system='S', turns=(('Q',),), max_tokens=64, temperature=0.5, seed=7, choices=()))"
+    row = {"format": 1, "key": hashlib.sha256(stored.encode()).hexdigest(), "reply": "red"}
+    journal = Journal(write_jsonl(tmp_path / "journal", [row]))
+    request = ChatRequest("S", (("Q",),), 64, 0.5, 7)
+    assert journal.replies(["big", 4096], [request], lambda _: pytest.fail("the model was asked")) == ["red"]
 
 
 def test_an_outage_stops_synthesis_and_the_same_command_ends_on_the_same_tasks(synthesize, endpoint):
@@ -81,13 +97,14 @@ def test_a_reasoning_model_writes_the_same_tasks_with_the_default_settings(synth
 def test_a_rerun_adds_to_its_file_and_never_undoes_an_edit(synthesize):
     assert [synthesize("corpus=docs", f"count={count}")[0] for count in (2, 3)] == [0, 0]
     path = Path("new/tasks.jsonl")
-    path.write_text(edited := path.read_text().replace("What", "Which", 1))
+    edited = path.read_text().replace("What", "Which", 1)
+    path.write_text(edited)
     status, _, errors = synthesize("corpus=docs", "count=3")
     assert (status, "was edited" in errors, path.read_text()) == (2, True, edited)
 
 
 def test_a_search_services_credentials_are_sent_and_changing_them_repeats_no_search(synthesize, endpoint):
-    found, model = {"results": [{"title": "Ants", "content": "The ant animal is red."}]}, endpoint.reply
+    model = endpoint.reply
 
     def searching(secret, answer):
         endpoint.requests.clear()
@@ -97,14 +114,14 @@ def test_a_search_services_credentials_are_sent_and_changing_them_repeats_no_sea
 
     status, _, errors = searching("pw1", 503)
     assert (status, "pw1" in errors) == (1, False)
-    assert searching("pw1", json.dumps(found).encode())[0] == 0
+    assert searching("pw1", ANT_RESULTS)[0] == 0
     assert {"path": "/v1/search?token=pw1&q=ant+ant&format=json", "key": "Basic bWU6cHcx"} in endpoint.requests
     assert (searching("pw2", 503)[0], len(endpoint.requests)) == (0, 1)
 
 
 def test_a_search_service_can_supply_the_material(synthesize, endpoint):
-    found, model = {"results": [{"title": "Ants", "content": "The ant animal is red."}]}, endpoint.reply
-    endpoint.reply = lambda request: model(request) if "messages" in request else json.dumps(found).encode()
+    model = endpoint.reply
+    endpoint.reply = lambda request: model(request) if "messages" in request else ANT_RESULTS
     assert synthesize(f"search_url={endpoint.url}/search", "topics=['a & b']", "count=1")[0] == 0
     assert [(row["source"], row["answer"]) for row in read_jsonl(Path("new/tasks.jsonl"))] == [("Ants", "red")]
     assert {"path": "/v1/search?q=a+%26+b+a+%26+b&format=json"} in endpoint.requests
@@ -128,7 +145,8 @@ def test_bad_input_names_its_key(synthesize, words, named):
 
 
 def test_no_sequence_of_edges_makes_a_cycle_or_a_second_equal_node():
-    rng, graph = random.Random(0), Graph()
+    rng = random.Random(0)
+    graph = ConceptGraph()
     graph.add("n0")
     for _ in range(400):
         graph.add(rng.choice(["n{}", "The N{}s"]).format(rng.randrange(15)), rng.choice(list(graph.parents)))
@@ -149,4 +167,4 @@ def test_no_sequence_of_edges_makes_a_cycle_or_a_second_equal_node():
 )
 def test_a_task_must_be_well_formed_and_grounded(question, answer, reason):
     passage = Passage("violin", "The violin's back is made of maple.")
-    assert fault(Draft("question", [], passage, question, answer)) == reason
+    assert drop_reason(Draft("question", [], passage, question, answer)) == reason

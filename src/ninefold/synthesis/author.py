@@ -13,54 +13,60 @@ from ninefold.envs.general.corpus import Passage, has_phrase, words
 from ninefold.rl.inference.clients.types import ChatRequest
 
 _PROMPTS: dict[str, Any] = yaml.safe_load(resources.files("ninefold.synthesis").joinpath("prompts.yaml").read_text())
-_MOST_CONCEPT_WORDS = 4
+_MAX_CONCEPT_WORDS = 4
 _TEMPERATURE = 0.5
+_QUESTION_AND_ANSWER = re.compile(r"Question:[ \t]*(.+)\s+Answer:[ \t]*(.+)")
+_LIST_MARKUP = re.compile(r"^\W*(?:\d+[.)] )?\W*|\W+$")
 
 
 @dataclass(frozen=True)
-class Author:
+class TaskWriter:
+    """Prompts a model for concepts, questions and answers. Each method sends one batch of requests."""
+
     ask: Callable[[list[ChatRequest]], list[str]]
     max_tokens: int
 
     def subjects(self, passages: Sequence[Passage]) -> list[str]:
-        replies = self.ask([self._ask("subject", text=passage.text) for passage in passages])
-        return [name for reply in replies for name in _names(reply)[:1]]
+        """Return the subject of each passage for which the model names one."""
+        replies = self.ask([self._request("subject", text=passage.text) for passage in passages])
+        return [names[0] for names in map(_parse_names, replies) if names]
 
     def concepts(self, cases: Sequence[tuple[str, Passage]]) -> list[list[str]]:
-        """For each topic, the finer ones that its passage really mentions."""
-        replies = self.ask([self._ask("concepts", text=passage.text, topic=topic) for topic, passage in cases])
-        return [
-            [name for name in _names(reply) if has_phrase(passage.text, name)]
-            for reply, (_, passage) in zip(replies, cases, strict=True)
-        ]
+        """For each topic and passage, return the narrower concepts that the passage really mentions."""
+        replies = self.ask([self._request("concepts", text=passage.text, topic=topic) for topic, passage in cases])
+        concepts = []
+        for reply, (_, passage) in zip(replies, cases, strict=True):
+            concepts.append([name for name in _parse_names(reply) if has_phrase(passage.text, name)])
+        return concepts
 
     def questions(self, cases: Sequence[tuple[str, Passage, int]]) -> list[tuple[str, str] | None]:
-        """For each topic, passage and seed, a question and its answer."""
-        replies = self.ask(
-            [
-                self._ask("question", n, text=p.text, topic=topic, sentence=_sentence(p, topic, n))
-                for topic, p, n in cases
-            ]
-        )
-        found = [re.search(r"Question:[ \t]*(.+)\s+Answer:[ \t]*(.+)", reply.replace("**", "")) for reply in replies]
-        return [(match[1].strip(), match[2].strip().rstrip(".")) if match else None for match in found]
+        """For each topic, passage and seed, return a question and its answer, or None if the reply has no such pair."""
+        requests = []
+        for topic, passage, seed in cases:
+            sentence = _pick_sentence(passage, topic, seed)
+            requests.append(self._request("question", seed, text=passage.text, topic=topic, sentence=sentence))
+        return [_parse_question(reply) for reply in self.ask(requests)]
 
     def answers(self, cases: Sequence[tuple[str, Passage]]) -> list[str]:
-        return self.ask([self._ask("answer", text=passage.text, question=question) for question, passage in cases])
+        """For each question and passage, return the model's answer."""
+        return self.ask([self._request("answer", text=passage.text, question=question) for question, passage in cases])
 
-    def _ask(self, name: str, seed: int | None = None, **fields: str) -> ChatRequest:
-        prompt, turns = _PROMPTS[name], list[str]()
+    def _request(self, prompt_name: str, seed: int | None = None, **fields: str) -> ChatRequest:
+        """Build a few-shot request. With a seed it is sampled, and without one it is greedy."""
+        prompt = _PROMPTS[prompt_name]
+        turns: list[str] = []
         for example in prompt["examples"]:
             turns += [_fill(prompt["user"], example), example["reply"]]
-        every = tuple((turn,) for turn in (*turns, _fill(prompt["user"], fields)))
-        return ChatRequest(prompt["system"], every, self.max_tokens, 0.0 if seed is None else _TEMPERATURE, seed or 0)
+        turns.append(_fill(prompt["user"], fields))
+        temperature = 0.0 if seed is None else _TEMPERATURE
+        return ChatRequest(prompt["system"], tuple((turn,) for turn in turns), self.max_tokens, temperature, seed or 0)
 
 
-def _sentence(passage: Passage, topic: str, seed: int) -> str:
-    """Left with a whole passage, a small model mixes its facts up."""
+def _pick_sentence(passage: Passage, topic: str, seed: int) -> str:
+    """Pick the sentence to ask about. Left with a whole passage, a small model mixes its facts up."""
     sentences = re.split(r"(?<=[.!?]) ", passage.text)
-    fitting = [sentence for sentence in sentences if has_phrase(sentence, topic)] or sentences
-    return fitting[seed % len(fitting)]
+    candidates = [sentence for sentence in sentences if has_phrase(sentence, topic)] or sentences
+    return candidates[seed % len(candidates)]
 
 
 def _fill(template: str, fields: dict[str, str]) -> str:
@@ -68,6 +74,14 @@ def _fill(template: str, fields: dict[str, str]) -> str:
     return template.format(**{key: json.dumps(value, ensure_ascii=False) for key, value in fields.items()})
 
 
-def _names(reply: str) -> list[str]:
-    parts = (re.sub(r"^\W*(?:\d+[.)] )?\W*|\W+$", "", part) for part in re.split(r"[,;\n]", reply))
-    return [part for part in parts if 0 < len(words(part)) <= _MOST_CONCEPT_WORDS and part.casefold() != "none"]
+def _parse_question(reply: str) -> tuple[str, str] | None:
+    match = _QUESTION_AND_ANSWER.search(reply.replace("**", ""))
+    if not match:
+        return None
+    return match[1].strip(), match[2].strip().rstrip(".")
+
+
+def _parse_names(reply: str) -> list[str]:
+    """Return the short items of a list, without its bullets and numbers."""
+    items = (_LIST_MARKUP.sub("", item) for item in re.split(r"[,;\n]", reply))
+    return [item for item in items if 0 < len(words(item)) <= _MAX_CONCEPT_WORDS and item.casefold() != "none"]

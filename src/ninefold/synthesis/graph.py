@@ -1,4 +1,4 @@
-"""Concepts, with edges from the coarse to the fine."""
+"""The graph of a corpus's concepts, from which tasks' topics are sampled."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,43 +7,61 @@ from ninefold.core import formats
 from ninefold.envs.general.corpus import words
 
 
-class Graph:
+class ConceptGraph:
+    """A directed acyclic graph of concepts, in which a parent is broader than its child."""
+
     def __init__(self) -> None:
         self.parents: dict[str, list[str]] = {}
-        self._by_form: dict[tuple[str, ...], str] = {}
+        self._nodes_by_key: dict[tuple[str, ...], str] = {}
 
     def add(self, name: str, parent: str | None = None) -> bool:
-        """Whether the concept is new. An equal one is reused, and an edge that would close a cycle is left out."""
-        node = self._by_form.setdefault(_form(name), name)
-        new = node not in self.parents
+        """Add a concept, and return whether it is new.
+
+        An equal concept is reused, and an edge that would close a cycle is left out.
+        """
+        node = self._nodes_by_key.setdefault(_concept_key(name), name)
+        is_new = node not in self.parents
         parents = self.parents.setdefault(node, [])
         if parent is not None and parent not in parents and node not in self.lineage(parent):
             parents.append(parent)
-        return new
+        return is_new
 
     def lineage(self, node: str) -> list[str]:
-        """The node and its ancestors, nearest first."""
+        """Return the node and its ancestors, nearest first."""
         found = [node]
-        for known in found:
+        for known in found:  # The list grows, which makes this a breadth-first search.
             found += [parent for parent in self.parents[known] if parent not in found]
         return found
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": formats.CONCEPT_GRAPH.version, "parents": self.parents}
+        return formats.CONCEPT_GRAPH.stamped({"parents": self.parents})
 
 
-def grow(roots: Sequence[str], finer: Callable[[list[list[str]]], list[list[str]]], depth: int, most: int) -> Graph:
-    """Level by level. `finer` gives the concepts under each lineage, and none for one that is atomic."""
-    graph = Graph()
-    frontier = [root for root in roots[:most] if graph.add(root)]
+def grow_graph(
+    roots: Sequence[str], find_children: Callable[[list[list[str]]], list[list[str]]], depth: int, max_concepts: int
+) -> ConceptGraph:
+    """Build a graph from its roots, level by level.
+
+    `find_children` is given a level's lineages, and returns the concepts under each: none for one that is atomic.
+    """
+    graph = ConceptGraph()
+    frontier = []
+    for root in roots[:max_concepts]:
+        if graph.add(root):
+            frontier.append(root)
     for _ in range(depth):
         # No more are asked about than could still be added.
-        asked, frontier = frontier[: max(0, most - len(graph.parents))], []
-        for parent, children in zip(asked, finer(list(map(graph.lineage, asked))), strict=True):
-            frontier += [child for child in children if len(graph.parents) < most and graph.add(child, parent)]
+        room = max(0, max_concepts - len(graph.parents))
+        parents = frontier[:room]
+        children_by_parent = find_children([graph.lineage(parent) for parent in parents])
+        frontier = []
+        for parent, children in zip(parents, children_by_parent, strict=True):
+            for child in children:
+                if len(graph.parents) < max_concepts and graph.add(child, parent):
+                    frontier.append(child)
     return graph
 
 
-def _form(name: str) -> tuple[str, ...]:
-    """Case, articles and a plural s make no new concept."""
+def _concept_key(name: str) -> tuple[str, ...]:
+    """Return what equal concepts share. Case, articles and a plural s make no new concept."""
     return tuple(word.removesuffix("s") for word in words(name) if word not in ("a", "an", "the"))

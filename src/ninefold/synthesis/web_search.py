@@ -11,19 +11,23 @@ from ninefold.core.urls import request_to
 from ninefold.data.reading.values import check_json
 from ninefold.envs.general.corpus import PASSAGE_CHARACTERS, Passage
 
-_MOST_BYTES = 10 << 20
+_MAX_RESPONSE_BYTES = 10 << 20
 
 
 def search(url: str, timeout: float, query: str, count: int) -> list[Passage]:
-    """The results' own extracts are the material. No page that they point to is fetched."""
+    """Return the first results' own extracts as passages. No page that they point to is fetched."""
     if not url.startswith(("http://", "https://")):
         raise InputError("search_url: must start with http:// or https://")
     try:
         request = request_to(url, query=urllib.parse.urlencode({"q": query, "format": "json"}))
         with urllib.request.urlopen(request, timeout=timeout) as response:
-            results = redacted(json.loads(response.read(_MOST_BYTES))["results"])
+            results = redacted(json.loads(response.read(_MAX_RESPONSE_BYTES))["results"])
         check_json(results)
-        found = [Passage(str(r["title"]), r["content"][:PASSAGE_CHARACTERS]) for r in results if r.get("content")]
+        found = [
+            Passage(str(result["title"]), result["content"][:PASSAGE_CHARACTERS])
+            for result in results
+            if result.get("content")
+        ]
     except (OSError, HTTPException) as error:
         raise ServiceLost(f"search_url: {url} does not answer: {first_line(error)}") from error
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
