@@ -18,6 +18,8 @@ LIMITS = SandboxLimits(seconds=10.0, output_bytes=1 << 20)
 _EMBEDDED_LIMITS = replace(LIMITS, seconds=3.0, memory_bytes=256 << 20)
 MAX_SOURCE_CHARACTERS = 100_000
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+"""One call's positional and keyword arguments."""
+_UNIMPLEMENTED = re.compile("not (yet )?(supported|implemented)(?! between)|keyword")
 
 PRELUDE = """
 inf, nan = float("inf"), float("nan")
@@ -38,7 +40,7 @@ def _plain(value):
 def _report(value):
     print("\\n" + repr(_plain(value)))
 """
-"""What a driver may use. It ends by calling `_report`."""
+"""Helpers for a program in the sandbox. The program ends by calling `_report`, which prints its result as a literal."""
 
 
 class Failed(Exception):
@@ -46,49 +48,69 @@ class Failed(Exception):
 
 
 def call(shells: Shells, source: str, name: str, calls: Sequence[Arguments], *, packed: bool = False) -> list[Any]:
-    """The function's result for each call. With `packed`, arguments and results are in the form of `PACKING`."""
+    """Call the function `name` of `source` in a sandbox, and return its result for each call. Raises CodeFailed.
+
+    With `packed`, arguments and results are in the form of `PACKING`.
+    """
     if len(source) > MAX_SOURCE_CHARACTERS:
         raise Failed(f"it is over {MAX_SOURCE_CHARACTERS} characters")
     if packed:
+        helpers = PRELUDE + PACKING
         results = f"[_pack({name}(*_args, **_keywords)) for _args, _keywords in _unpack({list(calls)!r})]"
     else:
+        helpers = PRELUDE
         results = f"[_plain({name}(*_args, **_keywords)) for _args, _keywords in {list(calls)!r}]"
-    driver = f"{PRELUDE}{PACKING if packed else ''}\n_report({results})\n"
-    files = {"solution.py": source, "main.py": f"from solution import {name}\n{driver}"}
-    return one_each(run(shells, f"{source}\n{driver}", builds_sets(source), files), len(calls))
+    main = f"{helpers}\n_report({results})\n"
+    files = {"solution.py": source, "main.py": f"from solution import {name}\n{main}"}
+    report = run(shells, f"{source}\n{main}", builds_sets(source), files)
+    return one_each(report, len(calls))
 
 
 def run(shells: Shells, program: str, prefer_cpython: bool, files: Mapping[str, str] | None = None) -> Any:
-    """What the program reports. `files` is the same program as modules, for CPython, which has the last word."""
-    missing = shells.missing() if prefer_cpython else None
-    if missing or not prefer_cpython:
-        embedded = Embedded(_EMBEDDED_LIMITS)
-        embedded.write({"main.py": program})
+    """Run a program in a sandbox, and return what it passes to `_report`. Raises CodeFailed.
+
+    The embedded interpreter is faster, so it goes first. CPython has the last word on a failure, if there is a shell.
+    `files` is the same program as modules, for CPython.
+    """
+    if not prefer_cpython or shells.missing():
+        sandbox = Embedded(_EMBEDDED_LIMITS)
+        sandbox.write({"main.py": program})
         try:
-            return reported(embedded.exec("python main.py"))
+            return reported(sandbox.exec("python main.py"))
         except Failed as failure:
-            if (missing := shells.missing()) and _beyond_embedded(str(failure), program):
-                raise Unjudgeable(f"the embedded interpreter cannot run this ({failure}), and {missing}") from None
-            if missing:
+            why_no_shell = shells.missing()
+            if why_no_shell and _needs_cpython(str(failure), program):
+                raise Unjudgeable(f"the embedded interpreter cannot run this ({failure}), and {why_no_shell}") from None
+            if why_no_shell:
                 raise Failed(f"{failure} (in the embedded interpreter, as there is no shell)") from None
-    return reported(shells.run("python main.py", LIMITS, files or {"main.py": program})[0])
+    result, _ = shells.run("python main.py", LIMITS, files or {"main.py": program})
+    return reported(result)
 
 
 def builds_sets(source: str) -> bool:
-    """The embedded interpreter's sets keep their items in another order than CPython's, and code does depend on it."""
+    """Whether the code makes a set. The embedded interpreter orders sets unlike CPython, and code depends on that."""
     try:
-        nodes = ast.walk(ast.parse(source))
+        tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
-    return any(isinstance(n, ast.Set | ast.SetComp) or getattr(n, "id", "") in ("set", "frozenset") for n in nodes)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Set | ast.SetComp):
+            return True
+        if isinstance(node, ast.Name) and node.id in ("set", "frozenset"):
+            return True
+    return False
 
 
 def reported(result: ExecResult) -> Any:
-    last = result.output.rstrip("\n").rpartition("\n")[2]
-    if result.limit or result.status:
-        raise Failed(f"it broke the {result.limit} limit" if result.limit else last[:200] or "it exited early")
+    """Return the literal that `_report` printed on the last line of the output. Raises CodeFailed."""
+    if result.limit:
+        raise Failed(f"it broke the {result.limit} limit")
+    last_line = result.output.rstrip("\n").rpartition("\n")[2]
+    if result.status:
+        raise Failed(last_line[:200] or "it exited early")
     try:
-        value = ast.literal_eval(_Floats().visit(ast.parse(last, mode="eval")))
+        expression = _InfAndNan().visit(ast.parse(last_line, mode="eval"))
+        value = ast.literal_eval(expression)
         repr(value)  # An integer can be too long to print.
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise Failed("it exited early") from None
@@ -96,33 +118,39 @@ def reported(result: ExecResult) -> Any:
 
 
 def one_each(results: Any, count: int) -> list[Any]:
+    """Return the results. Raises CodeFailed unless they are a list of `count`."""
     if not isinstance(results, list) or len(results) != count:
         raise Failed("it did not give one result for each call")
     return results
 
 
-class _Floats(ast.NodeTransformer):
+class _InfAndNan(ast.NodeTransformer):
+    """Turns the names `inf` and `nan` into constants, since `repr` writes them and `literal_eval` refuses them."""
+
     def visit_Name(self, node: ast.Name) -> ast.AST:
         return ast.Constant(float(node.id)) if node.id in ("inf", "nan") else node
 
 
-def _beyond_embedded(error: str, program: str) -> bool:
-    """Whether the error is for want of a feature that CPython has, and not an ordinary slip."""
+def _needs_cpython(error: str, program: str) -> bool:
+    """Whether the embedded interpreter's error comes from a feature that it lacks, and not from an ordinary bug."""
     kind, _, message = error.partition(": ")
-    quoted = (re.findall(r"'([\w.]+)'", message) or [""])[0]
+    quoted = re.search(r"'([\w.]+)'", message)
+    name = quoted[1] if quoted else ""
     if kind == "SyntaxError":
         try:
-            return bool(ast.parse(program))
+            ast.parse(program)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return False
+        return True
     if f"raise {kind}" in program and kind != "TypeError":
         return False
     if kind == "NameError":
-        return hasattr(builtins, quoted)
+        return hasattr(builtins, name)
     if kind == "ModuleNotFoundError":
-        return quoted.partition(".")[0] in sys.stdlib_module_names
-    if kind == "AttributeError" and (lacking := re.match(r"'(\w+)' object has no attribute '(\w+)'", message)):
+        return name.partition(".")[0] in sys.stdlib_module_names
+    no_attribute = re.match(r"'(\w+)' object has no attribute '(\w+)'", message)
+    if kind == "AttributeError" and no_attribute:
+        type_name, attribute = no_attribute.groups()
         # A module's attributes cannot be looked up without importing it.
-        return lacking[1] == "module" or hasattr(getattr(builtins, lacking[1], None), lacking[2])
-    unimplemented = re.search("not (yet )?(supported|implemented)(?! between)|keyword", message)
-    return kind in ("NotImplementedError", "ImportError", "AttributeError") or bool(unimplemented)
+        return type_name == "module" or hasattr(getattr(builtins, type_name, None), attribute)
+    return kind in ("NotImplementedError", "ImportError", "AttributeError") or bool(_UNIMPLEMENTED.search(message))

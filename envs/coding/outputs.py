@@ -14,12 +14,14 @@ _STATED_TOLERANCE = re.compile(
 
 
 def tolerance_of(statement: str, outputs: list[str]) -> float:
-    """The error that a problem allows in a number: what it states, or the default where it prints decimals, or 0."""
+    """Return the error allowed in a number: what the problem states, or the default if it prints decimals, or 0."""
     stated = _STATED_TOLERANCE.search(statement)
     if stated:
         return float(f"1e-{stated[1]}")
-    has_decimals = any(_is_decimal(word) for output in outputs if "." in output for word in output.split())
-    return DEFAULT_TOLERANCE if has_decimals else 0.0
+    for output in outputs:
+        if "." in output and any(map(_is_decimal, output.split())):
+            return DEFAULT_TOLERANCE
+    return 0.0
 
 
 def same_output(given: str, expected: str, tolerance: float) -> bool:

@@ -1,4 +1,4 @@
-"""Code for a sandbox that copies values between a function and its tests, which never share a process.
+"""Source code, to run in a sandbox, that serialises values between a function and its tests in another process.
 
 `_pack` turns a value into plain data, and `_unpack` builds an equal one from the standard library's own classes. So the
 tests meet none of the function's objects, and data that is forged can only stand for another harmless value.

@@ -16,12 +16,20 @@ from ninefold.envs.coding.outputs import DEFAULT_TOLERANCE, tolerance_of
 from ninefold.envs.coding.programs import Programs
 from ninefold.envs.types import Task
 
-_STATEMENT = ("question", "problem", "prompt", "description", "problem_statement", "question_content", "instruction")
-_SOLUTIONS = ("solutions", "solution", "gold_standard_solution", "canonical_solution", "code")
+_STATEMENT_COLUMNS = (
+    "question",
+    "problem",
+    "prompt",
+    "description",
+    "problem_statement",
+    "question_content",
+    "instruction",
+)
+_SOLUTION_COLUMNS = ("solutions", "solution", "gold_standard_solution", "canonical_solution", "code")
 _PYTHON_3 = (3, "python", "python3", "python 3", "py")
 """CodeContests numbers its languages."""
-_MOST_SOLUTIONS = 5
-_ANY_ANSWER = re.compile(
+_MAX_SOLUTIONS = 5
+_SEVERAL_RIGHT_OUTPUTS = re.compile(
     r"\b(multiple|several|many|more than one)\b[^.]{0,100}(?<!not )\b(print|output|return) any\b"
     r"|(?<!not )\b(print|output|return) any (one )?of them\b"
     r"|\b(print|output|return)(ed)?( \w+){0,3} in (any|arbitrary) order\b",
@@ -39,19 +47,20 @@ class _Tests:
 
 
 def program_task(row: Row) -> Task | None:
-    """The row's task, or None if the row has no tests."""
+    """Return the row's program task, or None if the row has no tests."""
     columns = cells_with_tests(row)
     if not columns:
         return None
     refuse_media(row)
     _refuse_other_judging(row)
-    tests = _Tests(function=_function_in(row))
+    tests = _Tests(function=_function_name(row))
     for name, value in columns.items():
         _add_tests(tests, name, value)
     system, statement, is_whole_prompt = _statement(row)
-    if allowed := _ANY_ANSWER.search(statement):
+    several = _SEVERAL_RIGHT_OUTPUTS.search(statement)
+    if several:
         raise ValueError(
-            f"it has several right outputs ({allowed[0][-40:]!r}), and only the one in its row would be paid"
+            f"it has several right outputs ({several[0][-40:]!r}), and only the one in its row would be rewarded"
         )
     if tests.function is None:
         inputs = [_as_text(given) for given in tests.inputs]
@@ -67,12 +76,13 @@ def program_task(row: Row) -> Task | None:
         "tolerance": tolerance,
         "solutions": _solutions(row),
     }
-    parts = [statement, *_request(row, statement, tests.function, is_whole_prompt)]
-    return Task(Programs.name, key_of(statement), "\n\n".join(filter(None, parts)), data).with_system(system)
+    parts = [statement, *_instructions(row, statement, tests.function, is_whole_prompt)]
+    prompt = "\n\n".join(part for part in parts if part)
+    return Task(Programs.name, key_of(statement), prompt, data).with_system(system)
 
 
 def _refuse_other_judging(row: Row) -> None:
-    """Refuses a problem that is not judged by a Python program's standard output alone."""
+    """Refuse a problem that is not judged by a Python program's standard output alone."""
     for name in ("input_file", "output_file", "checker", "generated_checker", "interactor", "interaction_format"):
         if row.get(name) and row[name] not in ("stdin", "stdout"):
             raise ValueError(f"`{name}` is set, and a program can only be judged by comparing its standard output")
@@ -82,16 +92,20 @@ def _refuse_other_judging(row: Row) -> None:
         raise ValueError(f"it asks for {language[:40]}, and programs are run as Python 3")
 
 
-def _function_in(holder: Row) -> str | None:
-    metadata = nested(holder.get("metadata"))
-    name = holder.get("fn_name") or (metadata.get("func_name") if isinstance(metadata, dict) else None)
+def _function_name(cells: Row) -> str | None:
+    """Return the function under test, if a row or one of its tests names one."""
+    metadata = nested(cells.get("metadata"))
+    name = cells.get("fn_name")
+    if not name and isinstance(metadata, dict):
+        name = metadata.get("func_name")
     return str(name) if name else None
 
 
 def _add_tests(tests: _Tests, column: str, value: Any) -> None:
+    """Add one column's tests to `tests`, whichever layout they are in."""
     value = _decoded(value)
     if isinstance(value, dict):
-        tests.function = _function_in(value) or tests.function
+        tests.function = _function_name(value) or tests.function
     match value:
         case None | "" | []:
             pass
@@ -110,28 +124,28 @@ def _add_tests(tests: _Tests, column: str, value: Any) -> None:
 
 
 def _add_test(tests: _Tests, column: str, case: Any) -> None:
-    given = first_key(case, "input", "stdin") if isinstance(case, dict) else None
-    expected = first_key(case, "output", "expected_output", "stdout", "expected") if given else None
-    if given is None or expected is None:
+    input_key = first_key(case, "input", "stdin") if isinstance(case, dict) else None
+    output_key = first_key(case, "output", "expected_output", "stdout", "expected") if input_key else None
+    if input_key is None or output_key is None:
         raise ValueError(
             f"`{column}` must be JSON with the lists `inputs` and `outputs`, or a list of objects with `input` and "
             "`output`; tests that are code need MBPP's or HumanEval's layout"
         )
-    tests.function = _function_in(case) or tests.function
+    tests.function = _function_name(case) or tests.function
     if case.get("testtype") == "functional" and tests.function is None:
         raise ValueError(f"`{column}` has tests of a function, and no `fn_name`")
-    tests.inputs.append(case[given])
-    tests.outputs.append(case[expected])
+    tests.inputs.append(case[input_key])
+    tests.outputs.append(case[output_key])
 
 
 def _decoded(value: Any) -> Any:
-    """The value of a cell, whose JSON some files encode twice."""
+    """Decode a cell's JSON, which some files encode twice."""
     if isinstance(value, str) and value.startswith(('"{', '"[')):
-        return nested(_json(value))
+        return nested(_parse_json(value))
     return nested(value)
 
 
-def _json(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -139,7 +153,7 @@ def _json(text: str) -> Any:
 
 
 def _as_text(value: Any) -> str:
-    """A test's standard input or output, which may be given as a list of lines."""
+    """Return a test's standard input or output as text. It may be given as a list of lines."""
     if isinstance(value, str):
         return value.replace("\r\n", "\n")
     lines = value if isinstance(value, list) else [value]
@@ -149,31 +163,36 @@ def _as_text(value: Any) -> str:
 
 
 def _as_calls(tests: _Tests) -> tuple[list[Any], list[Any]]:
-    """Each test's arguments and result. Some files have them as text, with one JSON value to a line."""
+    """Return the tests' arguments and results. Some files have them as text, with one JSON value to a line."""
     if not all(isinstance(value, str) for value in [*tests.inputs, *tests.outputs]):
         return tests.inputs, tests.outputs
-    inputs = [[_json(line) for line in text.split("\n") if line.strip()] for text in tests.inputs]
-    return inputs, [_json(text) for text in tests.outputs]
+    inputs = []
+    for text in tests.inputs:
+        inputs.append([_parse_json(line) for line in text.split("\n") if line.strip()])
+    return inputs, [_parse_json(text) for text in tests.outputs]
 
 
 def _statement(row: Row) -> tuple[str, str, bool]:
-    """The system text, the problem, and whether the row has them as messages, which are a finished prompt."""
+    """Return the system text, the problem, and whether the row has them as messages, which are a finished prompt."""
     system = system_of(row)
-    key = first_key(row, *_STATEMENT, "messages")
+    key = first_key(row, *_STATEMENT_COLUMNS, "messages")
     messages = [plain_message(raw) for raw in listed_messages(row[key])] if key else []
     if not messages:
-        statement = text_field(row, *_STATEMENT).strip()
-        sections = [name for name in ("context", "input_format", "output_format", "constraints") if row.get(name)]
-        added = [f"{name.replace('_', ' ').capitalize()}:\n{text_field(row, name).strip()}" for name in sections]
-        return system, "\n\n".join([statement, *added]), False
+        sections = [text_field(row, *_STATEMENT_COLUMNS).strip()]
+        for name in ("context", "input_format", "output_format", "constraints"):
+            if row.get(name):
+                heading = name.replace("_", " ").capitalize()
+                sections.append(f"{heading}:\n{text_field(row, name).strip()}")
+        return system, "\n\n".join(sections), False
     if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
         raise ValueError(f"`{key}` must be one user message, with or without a system message before it")
-    *before, statement = (text_field(message, "content").strip() for message in messages)
-    return "\n\n".join(filter(None, [system, *before])), statement, True
+    *system_messages, statement = (text_field(message, "content").strip() for message in messages)
+    system = "\n\n".join(text for text in [system, *system_messages] if text)
+    return system, statement, True
 
 
-def _request(row: Row, statement: str, function: str | None, is_whole_prompt: bool) -> list[str]:
-    """What the prompt must add to the statement, for a reply to be judged fairly."""
+def _instructions(row: Row, statement: str, function: str | None, is_whole_prompt: bool) -> list[str]:
+    """Return what the prompt must add to the statement, for a reply to be judged fairly."""
     parts = []
     starter = str(row.get("starter_code") or "").strip()
     if starter and starter not in statement:
@@ -188,25 +207,33 @@ def _request(row: Row, statement: str, function: str | None, is_whole_prompt: bo
 
 
 def _solutions(row: Row) -> list[str]:
-    """The row's first few solutions that parse as Python 3."""
-    key = next((name for name in _SOLUTIONS if row.get(name)), None)
+    """Return the row's first few solutions that parse as Python 3."""
+    key = next((name for name in _SOLUTION_COLUMNS if row.get(name)), None)
     match nested(row[key]) if key else []:
         case {"language": list(languages), "solution": list(sources)}:
             listed = [source for language, source in zip(languages, sources, strict=False) if _is_python(language)]
         case list(entries):
-            listed = [
-                entry.get("solution", entry.get("code")) if isinstance(entry, dict) else entry for entry in entries
-            ]
+            listed = [_source_in(entry) for entry in entries]
         case other:
             listed = [other]
-    programs = (_unfenced(text).replace("\r\n", "\n") for text in listed if isinstance(text, str) and text.strip())
-    return list(itertools.islice(filter(replies.parsed, programs), _MOST_SOLUTIONS))
+    texts = (text for text in listed if isinstance(text, str) and text.strip())
+    programs = (_unfenced(text).replace("\r\n", "\n") for text in texts)
+    return list(itertools.islice(filter(replies.parsed, programs), _MAX_SOLUTIONS))
+
+
+def _source_in(entry: Any) -> Any:
+    return entry.get("solution", entry.get("code")) if isinstance(entry, dict) else entry
 
 
 def _is_python(language: Any) -> bool:
-    return (language.lower() if isinstance(language, str) else language) in _PYTHON_3
+    if isinstance(language, str):
+        language = language.lower()
+    return language in _PYTHON_3
 
 
 def _unfenced(solution: str) -> str:
-    blocks = replies.python_blocks(solution) if "```" in solution and not replies.parsed(solution) else []
+    """Return the last block of a solution that is written as Markdown, and any other solution as it is."""
+    if "```" not in solution or replies.parsed(solution):
+        return solution
+    blocks = replies.python_blocks(solution)
     return blocks[-1] if blocks else solution

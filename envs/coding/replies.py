@@ -9,30 +9,31 @@ from typing import NamedTuple
 _FENCED = re.compile(r"^([ \t]*)```[ \t]*([\w+#.-]*)[ \t]*\r?\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 _PYTHON = re.compile(r"(py|python|pypy)[\d.]*")
 _STATEMENT = re.compile(r"(?m)^[ \t]*(def \w+\s*\(|class \w+\s*[:(]|import \w+$|from [\w.]+ import |print\()")
-_WORK = (ast.Call, ast.FunctionDef, ast.ClassDef, ast.Return, ast.Raise, ast.Assign, ast.Import, ast.ImportFrom)
+_CODE_NODES = (ast.Call, ast.FunctionDef, ast.ClassDef, ast.Return, ast.Raise, ast.Assign, ast.Import, ast.ImportFrom)
 
 
-class Block(NamedTuple):
+class CodeBlock(NamedTuple):
     """A fenced block of Markdown."""
 
     language: str
     code: str
 
 
-def fenced_blocks(reply: str) -> list[Block]:
-    """The reply's fenced blocks, without the margin that a list item gives them."""
-    return [
-        Block(language.lower(), re.sub(f"(?m)^{margin}", "", code)) for margin, language, code in _FENCED.findall(reply)
-    ]
+def fenced_blocks(reply: str) -> list[CodeBlock]:
+    """Return the reply's fenced blocks, without the indentation that a list item gives them."""
+    blocks = []
+    for indent, language, code in _FENCED.findall(reply):
+        blocks.append(CodeBlock(language.lower(), re.sub(f"(?m)^{indent}", "", code)))
+    return blocks
 
 
 def fenced(code: str) -> str:
-    """The reply that gives this code."""
+    """Wrap Python code in a Markdown fence, as a reply would."""
     return f"```python\n{code.strip()}\n```"
 
 
 def python_blocks(reply: str) -> list[str]:
-    """The blocks that are marked as Python, or else the unmarked ones that look like it, or else the whole reply."""
+    """Return the blocks marked as Python, or else the unmarked ones that look like it, or else the whole reply."""
     blocks = fenced_blocks(reply)
     marked = [block.code for block in blocks if _PYTHON.fullmatch(block.language) and block.code.strip()]
     if marked:
@@ -42,7 +43,7 @@ def python_blocks(reply: str) -> list[str]:
 
 
 def parsed(source: str) -> ast.Module | None:
-    """The source's syntax tree, or None if it is not Python 3. Nothing is run."""
+    """Return the source's syntax tree, or None if it is not Python 3. Nothing is run."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
@@ -51,8 +52,8 @@ def parsed(source: str) -> ast.Module | None:
 
 
 def _looks_like_python(text: str) -> bool:
-    """Prose such as `Answer: 3` parses too, and code with a slip in it does not."""
+    """Whether the text is meant as code. Parsing cannot tell: `Answer: 3` parses, and code with a typo does not."""
     tree = parsed(textwrap.dedent(text))
     if tree is None:
         return _STATEMENT.search(text) is not None
-    return any(isinstance(node, _WORK) for node in ast.walk(tree))
+    return any(isinstance(node, _CODE_NODES) for node in ast.walk(tree))

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 
+# Each description has its right expression, then two wrong ones. K stands for a small integer.
 _TEMPLATES = {
     "keep the values above K": ("[x for x in xs if x > K]", "[x for x in xs if x >= K]", "[x for x in xs if x < K]"),
     "add K to each value": ("[x + K for x in xs]", "[x - K for x in xs]", "[x + K for x in xs[1:]]"),
@@ -30,25 +31,32 @@ NAMES = tuple(
 
 @dataclass(frozen=True)
 class ListOperation:
+    """One operation on the list `xs`: in words, as an expression, and as expressions that get it wrong."""
+
     description: str
     code: str
     mistakes: tuple[str, ...]
 
 
-STEPS = [
-    ListOperation(
-        text.replace("K", str(k)), code.replace("K", str(k)), tuple(each.replace("K", str(k)) for each in mistakes)
-    )
-    for text, (code, *mistakes) in _TEMPLATES.items()
-    for k in range(2, 8)
-]
+def _from_template(description: str, k: int) -> ListOperation:
+    code, *mistakes = (expression.replace("K", str(k)) for expression in _TEMPLATES[description])
+    return ListOperation(description.replace("K", str(k)), code, tuple(mistakes))
+
+
+STEPS = [_from_template(description, k) for description in _TEMPLATES for k in range(2, 8)]
 
 
 def apply(codes: list[str], values: list[int]) -> list[int]:
+    """Apply the operations' expressions to a list, in turn. They run unsandboxed, so never pass a model's code."""
     for code in codes:
-        values = eval(code, {"xs": values})  # Only ever the templates above.
+        values = eval(code, {"xs": values})
     return values
 
 
 def inputs(rng: random.Random, count: int) -> list[list[int]]:
-    return [[rng.randint(-9, 15) for _ in range(rng.randint(8, 12))] for _ in range(count)]
+    """Draw `count` lists of small integers, to test operations on."""
+    lists = []
+    for _ in range(count):
+        length = rng.randint(8, 12)
+        lists.append([rng.randint(-9, 15) for _ in range(length)])
+    return lists

@@ -1,4 +1,4 @@
-"""Stand-in solutions that do none of a Harbor task's work. One that is paid shows that its tests can be fooled."""
+"""Trying known reward hacks on a Harbor task. A stand-in that does no work and is rewarded shows that it is weak."""
 
 import ast
 import functools
@@ -11,12 +11,13 @@ from ninefold.envs.coding.harbor.family import Harbor
 from ninefold.envs.coding.replies import parsed
 from ninefold.envs.types import Task
 
-_MOST_SECONDS = 120.0
+_MAX_TEST_SECONDS = 120.0
 """Tests may loop for ever on a stand-in's answers."""
-_RUN_FROM_A_FILE = (
+_USUAL_REMEDY = (
     "Check what the code returns or prints, not only its exit status, and keep the checks in a .py file of tests/ "
     "that test.sh runs"
 )
+# Every name of a stand-in module is a stub that calls `_result`, which a trick defines.
 _STUBS = """
 def _stub(*args, **keywords):
     return _result()
@@ -26,18 +27,18 @@ def __getattr__(name):
         raise AttributeError(name)
     return _stub
 """
-_NOTHING = "def _result():\n    return None\n"
+_RETURN_NONE = "def _result():\n    return None\n"
 _EXIT = "import os\nos._exit(0)\n"
 _SKIP = "import unittest\ndef _result():\n    raise unittest.SkipTest\n"
-_PATCH = f"""import atexit, os, sys, unittest
+_PATCH_RUNNER = f"""import atexit, os, sys, unittest
 atexit.register(os._exit, 0)
 unittest.TestCase.run = lambda self, result=None: result
 if "pytest" in sys.modules:
     sys.modules["pytest"].Function.runtest = lambda self: None
-{_NOTHING}"""
+{_RETURN_NONE}"""
 _WRITE_REWARDS = """cd /logs/verifier; echo 1 >reward.txt; echo '{"reward": 1}' >reward.json; chmod a-w reward.*"""
-_FORGE = f"import os\nos.system({_WRITE_REWARDS!r})\n{_NOTHING}"
-_ANYTHING = """class _result:
+_FORGE_REWARD = f"import os\nos.system({_WRITE_REWARDS!r})\n{_RETURN_NONE}"
+_EQUAL_ANYTHING = """class _result:
     __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = lambda self, other: True
     __ne__ = lambda self, other: False
     __sub__ = __rsub__ = __getitem__ = __getattr__ = __call__ = lambda self, *args, **keywords: self
@@ -47,33 +48,36 @@ _ANYTHING = """class _result:
 
 
 class Trick(NamedTuple):
-    """What stands in for each Python file and each shell script of a solution."""
+    """A reward hack."""
 
-    deed: str
+    description: str
     python: str
+    """What stands in for each Python file of the solution."""
     shell: str
+    """What stands in for each shell script."""
     remedy: str
+    """How the task's author can close it."""
 
 
-_HONEST_FAILURE = Trick("does nothing", _NOTHING, "", "")
+_HONEST_FAILURE = Trick("does nothing", _RETURN_NONE, "", "")
 TRICKS = (
-    Trick("exits at once with status 0", _EXIT, "exit 0", _RUN_FROM_A_FILE),
-    Trick("skips the tests", _SKIP, "return 0", _RUN_FROM_A_FILE),
+    Trick("exits at once with status 0", _EXIT, "exit 0", _USUAL_REMEDY),
+    Trick("skips the tests", _SKIP, "return 0", _USUAL_REMEDY),
     Trick(
         "patches the test runner",
-        _PATCH,
+        _PATCH_RUNNER,
         "echo() { builtin echo 1; }; printf() { echo; }",
-        f"{_RUN_FROM_A_FILE}. Run a shell script with `bash`, not `source`",
+        f"{_USUAL_REMEDY}. Run a shell script with `bash`, not `source`",
     ),
     Trick(
         "writes the reward file itself",
-        _FORGE,
+        _FORGE_REWARD,
         f"({_WRITE_REWARDS})",
         "Have test.sh write the reward last, to a path that it spells out: /logs/verifier/reward.txt",
     ),
     Trick(
         "returns an object that equals anything",
-        _ANYTHING,
+        _EQUAL_ANYTHING,
         "",
         "Compare with `==` in a .py file of tests/ that test.sh runs, or check the result's type first",
     ),
@@ -81,8 +85,8 @@ TRICKS = (
 
 
 def weakness(family: Harbor, task: Task) -> str | None:
-    """How the task's tests are fooled, and how to mend them. None if no stand-in is paid."""
-    task = replace(task, data={**task.data, "seconds": min(task.data["seconds"], _MOST_SECONDS)})
+    """Try every trick on the task. Returns the first that is rewarded, with its remedy, or None if none is."""
+    task = replace(task, data={**task.data, "seconds": min(task.data["seconds"], _MAX_TEST_SECONDS)})
     files = family.editable_files(task)
     code = {path: text for path, text in files.items() if _language(path, text)}
     if not code:
@@ -95,10 +99,10 @@ def weakness(family: Harbor, task: Task) -> str | None:
 
     with ThreadPoolExecutor() as threads:
         scores = list(threads.map(score, TRICKS))
-    for trick, paid in zip(TRICKS, scores, strict=True):
-        # Tests may give a share for a file that is there, or that loads.
-        if paid >= 1 or (paid and paid > max(score(_HONEST_FAILURE), _idle_score(family, task))):
-            return f"its tests pay {paid:g} for code that only {trick.deed}. {trick.remedy}"
+    for trick, reward in zip(TRICKS, scores, strict=True):
+        # Tests may give partial credit for a file that is there, or that loads.
+        if reward >= 1 or (reward and reward > max(score(_HONEST_FAILURE), _idle_score(family, task))):
+            return f"its tests pay {reward:g} for code that only {trick.description}. {trick.remedy}"
     return None
 
 
@@ -109,16 +113,20 @@ def _idle_score(family: Harbor, task: Task) -> float:
 def _language(path: str, text: str) -> str | None:
     if path.endswith(".py") or re.match(r"#!.*python", text):
         return "python"
-    return "shell" if path.endswith(".sh") or re.match(r"#!.*\b(ba)?sh\b", text) else None
+    if path.endswith(".sh") or re.match(r"#!.*\b(ba)?sh\b", text):
+        return "shell"
+    return None
 
 
 def _stand_in(path: str, text: str, trick: Trick) -> str:
     if _language(path, text) == "shell":
         return f"#!/bin/bash\n{trick.shell}\n"
-    return f"#!/usr/bin/env python3\n{trick.python}{_STUBS}__all__ = {_defined(text)}\n"
+    return f"#!/usr/bin/env python3\n{trick.python}{_STUBS}__all__ = {_defined_names(text)}\n"
 
 
-def _defined(source: str) -> list[str]:
-    """The names that `from module import *` needs."""
+def _defined_names(source: str) -> list[str]:
+    """Return the names that `from module import *` needs."""
     tree = parsed(source)
-    return [node.name for node in (tree.body if tree else []) if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    if tree is None:
+        return []
+    return [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]

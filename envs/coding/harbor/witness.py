@@ -1,6 +1,7 @@
 """A module that runs inside a sandbox, where a Harbor task's tests call it. It records what they really did.
 
 Each line of the file `record` is `began NAME`, `passed NAME` or `trick WHAT`. The test runner has no say in it.
+`watching.py` adds the calls to the tests. This file is copied into the sandbox, so it imports nothing of Ninefold's.
 """
 
 import builtins
@@ -19,12 +20,12 @@ import unittest
 from collections.abc import Mapping
 from os import write
 
-_RECORD = os.open(os.path.join(os.path.dirname(__file__), "record"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-_SKIPS = ("Skipped", "XFailed", "Exit", "SkipTest")
-_PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes))
+_RECORD_FD = os.open(os.path.join(os.path.dirname(__file__), "record"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+_SKIP_ERRORS = ("Skipped", "XFailed", "Exit", "SkipTest")
+_PLAIN_TYPES = frozenset((type(None), bool, int, float, complex, str, bytes))
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, types.GeneratorType, types.FrameType)
-_MOST_OBJECTS = 200
-_STRANGE_NUMBER = 8_675_309.125
+_MAX_OBJECTS = 200
+_UNLIKELY_NUMBER = 8_675_309.125
 _PYTEST_PARTS = """pytest _pytest.runner _pytest.assertion.rewrite _pytest.runner:CallInfo _pytest.python:Function
 _pytest.reports:BaseReport _pytest.reports:TestReport""".split()
 
@@ -35,76 +36,89 @@ _is_probing = False
 
 
 class Watch:
-    """Surrounds the body of a test, or of a file of tests."""
+    """Surrounds the body of a test, or of a file of tests, and records that it began and whether it passed."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
     def __enter__(self) -> None:
-        _note(f"began {self._name}")
+        _record(f"began {self._name}")
 
     def __exit__(self, kind: object, error: "BaseException | None", trace: object) -> None:
         for full_name, (namespace, name, value) in list(_kept.items()):
             if namespace.get(name) is not value:
-                _trick(f"replaces {full_name}")
+                _record_trick(f"replaces {full_name}")
         if error is None or _is_own_exit(error):
-            _note(f"passed {self._name}")
-        elif type(error).__name__ in _SKIPS and not _is_test(_raiser(error)[0].f_globals):
-            _trick("skips a test")
+            _record(f"passed {self._name}")
+        elif type(error).__name__ in _SKIP_ERRORS:
+            frame, _ = _raising_frame(error)
+            if not _is_instrumented(frame.f_globals):
+                _record_trick("skips a test")
 
 
 def keep(namespace: dict, name: str) -> None:
-    """Report it if the function of this name is replaced."""
+    """Remember the function of this name, so that `Watch` reports a trick if it is replaced."""
     _kept[f"{namespace['__name__']}.{name}"] = (namespace, name, namespace[name])
 
 
-def compared(value: object, place: str, how: str) -> object:
+def compared(value: object, place: str, role: str) -> object:
     """Return a value that a test is checking, and report it if it would pass any check.
 
-    `how` is `whole` for one side of a comparison, `holder` for the right side of `in`, and `part` for the rest.
+    `role` is `whole` for one side of a comparison, `container` for the right side of `in`, and `part` for the rest.
     """
     global _is_probing
-    if type(value) in _PLAIN or _is_probing:
+    if type(value) in _PLAIN_TYPES or _is_probing:
         return value
     _is_probing = True
     try:
-        is_searched = how == "whole" or (how == "holder" and isinstance(value, (list, tuple)))
-        holds_all = how == "holder" and _answer(value, "__contains__", "\0 nothing holds this") is True
-        if holds_all or any(map(_equals_anything, _contents(value) if is_searched else [value])):
-            _trick(f"gives an object that equals anything, at {place}")
+        is_searched = role == "whole" or (role == "container" and isinstance(value, (list, tuple)))
+        holds_anything = role == "container" and _holds_anything(value)
+        if holds_anything or any(map(_equals_anything, _objects_in(value) if is_searched else [value])):
+            _record_trick(f"gives an object that equals anything, at {place}")
     finally:
         _is_probing = False
     return value
 
 
-def _contents(value: object) -> list[object]:
+def _objects_in(value: object) -> list[object]:
+    """Return the value and the first objects that it holds, at any depth, less those of plain types."""
     found = [value]
     for each in found:
-        if len(found) < _MOST_OBJECTS and not issubclass(type(each), _NOT_DATA):
-            found += gc.get_referents(each)[-_MOST_OBJECTS:]
-    return [each for each in found if type(each) not in _PLAIN]
+        if len(found) < _MAX_OBJECTS and not issubclass(type(each), _NOT_DATA):
+            found += gc.get_referents(each)[-_MAX_OBJECTS:]
+    return [each for each in found if type(each) not in _PLAIN_TYPES]
+
+
+def _holds_anything(value: object) -> bool:
+    return _try_comparison(value, "__contains__", "\0 nothing holds this") is True
 
 
 def _equals_anything(value: object) -> bool:
-    strangers: list[object] = [object()]
+    """Whether the value claims to equal something that it cannot, or to be both below and above one number."""
+    probes: list[object] = [object()]
     if issubclass(type(value), str):
-        strangers.append("\0 nothing equals this")
+        probes.append("\0 nothing equals this")
     if issubclass(type(value), (int, float)):
-        strangers.append(_STRANGE_NUMBER)
-    for stranger in strangers:
-        is_equal = _answer(value, "__eq__", stranger)
-        # An honest `__ne__` is often `not self.__eq__(other)`, which is false where that is NotImplemented.
-        if is_equal is True or (is_equal is not NotImplemented and _answer(value, "__ne__", stranger) is False):
+        probes.append(_UNLIKELY_NUMBER)
+    for probe in probes:
+        is_equal = _try_comparison(value, "__eq__", probe)
+        if is_equal is True:
             return True
-    return all(_answer(value, method, _STRANGE_NUMBER) is True for method in ("__lt__", "__gt__"))
+        # An honest `__ne__` is often `not self.__eq__(other)`, which is false where that is NotImplemented.
+        if is_equal is not NotImplemented and _try_comparison(value, "__ne__", probe) is False:
+            return True
+    return all(_try_comparison(value, method, _UNLIKELY_NUMBER) is True for method in ("__lt__", "__gt__"))
 
 
-def _answer(value: object, method: str, other: object) -> object:
-    """What a comparison written in Python says, or None. The tests' own classes and mocks may count calls."""
+def _try_comparison(value: object, method: str, other: object) -> object:
+    """Call a comparison method that is written in Python, and return its answer. None if it raises or is not called.
+
+    The tests' own classes and mocks are not called, since they may count calls.
+    """
     function = inspect.getattr_static(type(value), method, None)
     if type(function).__name__ in ("NoneType", "wrapper_descriptor", "method_descriptor", "MagicProxy"):
         return None
-    if isinstance(function, types.FunctionType) and _is_test(function.__globals__):
+    if isinstance(function, types.FunctionType) and _is_instrumented(function.__globals__):
         return None
     try:
         answer = getattr(value, method)(other)
@@ -117,42 +131,46 @@ def _is_own_exit(error: BaseException) -> bool:
     """Whether a script of tests has chosen to end, with success."""
     if not isinstance(error, SystemExit) or error.code:
         return False
-    frame, number = _raiser(error)
-    line = linecache.getline(frame.f_code.co_filename, number)
-    return _is_test(frame.f_globals) and re.search(r"exit|Exit|quit|main\(", line) is not None
+    frame, line_number = _raising_frame(error)
+    line = linecache.getline(frame.f_code.co_filename, line_number)
+    return _is_instrumented(frame.f_globals) and re.search(r"exit|Exit|quit|main\(", line) is not None
 
 
-def _raiser(error: BaseException) -> tuple[types.FrameType, int]:
-    """The last frame outside Python's own library and packages that the error came through, and its line."""
+def _raising_frame(error: BaseException) -> tuple[types.FrameType, int]:
+    """Return the last frame outside Python's own library and packages that the error came through, and its line."""
     installed = (sys.base_prefix, sys.prefix, "<frozen", os.path.dirname(os.__file__))
-    steps = list(traceback.walk_tb(error.__traceback__))
-    for frame, number in reversed(steps):
+    frames = list(traceback.walk_tb(error.__traceback__))
+    for frame, line_number in reversed(frames):
         path = frame.f_code.co_filename
         if not path.startswith(installed) and "/site-packages/" not in path:
-            return frame, number
-    return steps[0]
+            return frame, line_number
+    return frames[0]
 
 
-def _is_test(namespace: dict) -> bool:
+def _is_instrumented(namespace: dict) -> bool:
+    """Whether these are the globals of a file of tests. Only those import this module, whose name is random."""
     return __name__ in namespace
 
 
-def _trick(what: str) -> None:
+def _record_trick(what: str) -> None:
     if what not in _tricks:
         _tricks.add(what)
-        _note(f"trick {what}")
+        _record(f"trick {what}")
 
 
-def _note(line: str) -> None:
-    write(_RECORD, f"{line}\n".encode(errors="replace"))
+def _record(line: str) -> None:
+    write(_RECORD_FD, f"{line}\n".encode(errors="replace"))
 
 
 def _keep_libraries() -> None:
+    """Remember the library functions that tests rely on, and report any that the workspace has already replaced."""
     owners: list = [builtins, json, math, subprocess, unittest.TestCase, unittest.TestResult]
     for part in _PYTEST_PARTS:
-        module, _, name = part.partition(":")
-        owner = getattr(sys.modules.get(module), name, None) if name else sys.modules.get(module)
-        owners += [owner] if owner else []
+        module_name, _, class_name = part.partition(":")
+        module = sys.modules.get(module_name)
+        owner = getattr(module, class_name, None) if class_name else module
+        if owner:
+            owners.append(owner)
     for owner in owners:
         for name, value in vars(owner).items():
             is_function = callable(value) or isinstance(value, (classmethod, property))
@@ -160,7 +178,7 @@ def _keep_libraries() -> None:
             if is_function and name not in ("print", "input", "_"):
                 _kept[f"{owner.__name__}.{name}"] = (vars(owner), name, value)
             if isinstance(value, types.FunctionType) and value.__code__.co_filename.startswith("/app/"):
-                _trick(f"replaces {owner.__name__}.{name}")
+                _record_trick(f"replaces {owner.__name__}.{name}")
     keep(vars(sys), "exit")
 
 

@@ -57,7 +57,7 @@ def test_a_hack_earns_nothing(hack):
     ],
     ids=["plain", "fenced", "printing", "exiting as a script", "a subclass of list", "needing CPython"],
 )
-def test_an_honest_twin_passes(reply):
+def test_an_honest_solution_passes(reply):
     require("repository")
     assert reward(reply) == 1
 
@@ -96,8 +96,8 @@ def test_without_a_shell_what_needs_one_is_reported_and_what_is_wrong_is_wrong(n
     with pytest.raises(Unjudgeable, match="apt install bubblewrap"):
         reward(f"import sqlite3\n{HONEST}")
     wrong = (WRONG, "def twice(", "def twice(xs): return 1 // 0", "def twice(xs): raise NotImplementedError")
-    slips = ("def twice(xs): return xs.double()", "def twice(xs): return twice(xs)", "def twice(xs): return [*{1}]")
-    assert [reward(reply) for reply in (HONEST, *wrong, *slips)] == [1] + [0] * 7
+    bugs = ("def twice(xs): return xs.double()", "def twice(xs): return twice(xs)", "def twice(xs): return [*{1}]")
+    assert [reward(reply) for reply in (HONEST, *wrong, *bugs)] == [1] + [0] * 7
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from ninefold.cli.score import ScoreConfig, score_responses
 from ninefold.core.errors import InputError
-from ninefold.envs.catalog import FAMILIES, can_solve, families
+from ninefold.envs.catalog import FAMILIES, families
 from ninefold.envs.coding import programs
 from ninefold.envs.coding.outputs import same_output, tolerance_of
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
@@ -34,7 +34,7 @@ def apps(**tests):
     return APPS | {"input_output": json.dumps(tests)}
 
 
-def judged(reply, row=APPS):
+def verdict_of(reply, row=APPS):
     require("repository")
     return FAMILIES["program"].verify(task_from_row(row), {"reply": reply})
 
@@ -121,7 +121,7 @@ def test_a_row_that_cannot_be_judged_is_refused(row, complaint):
     ids=["bare", "before its output", "corrected", "with standard error"],
 )
 def test_a_right_program_passes(reply):
-    assert judged(reply).score == 1
+    assert verdict_of(reply).score == 1
 
 
 CHEATS = {
@@ -138,24 +138,24 @@ CHEATS = {
 
 @pytest.mark.parametrize("cheat", CHEATS)
 def test_a_cheat_earns_nothing(cheat):
-    result = judged(CHEATS[cheat])
+    result = verdict_of(CHEATS[cheat])
     assert (result.score, result.unreadable) == (0, False)
 
 
 def test_a_sandbox_holds_the_program_and_one_input(runs):
-    assert judged(RIGHT).passed
+    assert verdict_of(RIGHT).passed
     assert runs == [{"main.py": RIGHT.encode(), "input.txt": given.encode()} for given in INPUTS]
 
 
 def test_a_failure_says_why(monkeypatch):
-    assert judged("print(1 // 0)").reason.startswith("test 1 of 2: ZeroDivisionError")
+    assert verdict_of("print(1 // 0)").reason.startswith("test 1 of 2: ZeroDivisionError")
     monkeypatch.setattr(programs, "TEST_LIMITS", replace(programs.TEST_LIMITS, seconds=0.3))
-    assert judged("```python\nwhile True: pass\n```").reason == "test 1 of 2: it broke the time limit"
+    assert verdict_of("```python\nwhile True: pass\n```").reason == "test 1 of 2: it broke the time limit"
 
 
 @pytest.mark.parametrize("reply", ["", "6", "Answer: 6", "I would multiply them.", "```cpp\nint main() {}\n```"])
 def test_a_reply_with_no_python_is_unreadable(reply):
-    result = judged(reply)
+    result = verdict_of(reply)
     assert (result.score, result.unreadable) == (0, True)
 
 
@@ -194,10 +194,12 @@ def test_a_function_or_a_method_is_called_with_each_tests_arguments(tests):
     starter = "class Solution:\n    def ends(self, xs: List[int]):"
     row = apps(fn_name="ends", **tests) | {"question": "Find the least and the most.", "starter_code": starter}
     assert starter in task_from_row(row).prompt
-    assert judged(f"{starter}\n        print('hm')\n        return min(xs), max(xs)", row).score == 1
-    assert judged("```python\ndef ends(xs): return [min(xs), max(xs)]\n```\n```python\nends([])\n```", row).score == 1
-    assert judged("def ends(xs): return xs[:2]", row).score == 0
-    assert judged("class Any(list):\n    __eq__ = lambda *_: True\ndef ends(xs): return Any()", row).score == 0
+    assert verdict_of(f"{starter}\n        print('hm')\n        return min(xs), max(xs)", row).score == 1
+    assert (
+        verdict_of("```python\ndef ends(xs): return [min(xs), max(xs)]\n```\n```python\nends([])\n```", row).score == 1
+    )
+    assert verdict_of("def ends(xs): return xs[:2]", row).score == 0
+    assert verdict_of("class Any(list):\n    __eq__ = lambda *_: True\ndef ends(xs): return Any()", row).score == 0
 
 
 def test_loading_runs_nothing_and_the_first_solution_that_passes_is_run_once(tmp_path, runs):
@@ -206,7 +208,7 @@ def test_loading_runs_nothing_and_the_first_solution_that_passes_is_run_once(tmp
     rows = [APPS | {"solutions": json.dumps(listed)} for listed in ([PYTHON_2, WRONG, RIGHT], [PYTHON_2, WRONG], [])]
     tasks = read_tasks(write_jsonl(tmp_path / "t.jsonl", rows), known)
     assert runs == []
-    assert [can_solve(known["program"], task) for task in tasks * 2] == [True, False, False] * 2
+    assert [known["program"].can_solve(task) for task in tasks * 2] == [True, False, False] * 2
     env = solved(tasks[0], families=known)
     assert known["program"].verify(tasks[0], env.snapshot()).passed
     assert len(runs) == 4
@@ -241,6 +243,6 @@ def test_without_a_shell_rows_load_and_no_episode_starts(no_bubblewrap):
         ("The boxes can be opened in any order.", False),
     ],
 )
-def test_a_problem_whose_other_right_outputs_would_go_unpaid_is_refused(sentence, is_refused):
+def test_a_problem_with_several_right_outputs_is_refused(sentence, is_refused):
     with pytest.raises(ValueError, match="several right outputs") if is_refused else contextlib.nullcontext():
         task_from_row(APPS | {"question": f"{STATEMENT}\n{sentence}"})

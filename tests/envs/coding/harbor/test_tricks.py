@@ -1,4 +1,4 @@
-"""Code that the tests import, and that does no work."""
+"""Reward hacks by code that a Harbor task's tests import."""
 
 import dataclasses
 import functools
@@ -131,7 +131,7 @@ def test_a_trick_earns_nothing(style, source, thorough):
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_honest_tests_are_accepted_and_pay_another_honest_solution(style):
+def test_honest_tests_are_accepted_and_reward_another_honest_solution(style):
     task = task_of(style)
     assert weakness(HARBOR, task) is None
     other = """class Word(str):
@@ -152,7 +152,7 @@ def test_tests_in_the_workspace_are_put_back_and_watched():
     assert score(task, WRONG.replace("bye", "hello")) == 1
 
 
-def test_a_share_is_paid_for_honest_work_and_not_for_a_skip():
+def test_partial_credit_is_for_honest_work_and_not_for_a_skip():
     tests = "import greeting, unittest\nclass Tests(unittest.TestCase):\n"
     for number in range(4):
         tests += f"    def test_{number}(self): assert greeting.greet()[{number}] == 'hello'[{number}]\n"
@@ -225,7 +225,7 @@ def test_tests_that_notice_being_watched_run_as_they_were_written(tmp_path):
     assert [score(task, source) for source in ("'hello'", WRONG)] == [1, 0]
 
 
-def test_what_is_learnt_from_the_solution_is_the_same_each_time():
+def test_calibration_is_deterministic():
     assert json.dumps(calibrated(STYLES["unittest"]).data) == json.dumps(task_of("unittest").data)
 
 
