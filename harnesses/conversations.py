@@ -1,4 +1,4 @@
-"""A user's cold-start conversations, with `tools` if they make calls."""
+"""A user's SFT conversations: reading one from a row, and rendering it to tokens under a harness."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -9,8 +9,8 @@ from ninefold.data.reading.values import Row
 from ninefold.envs.types import Call, Tool
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness, ToolStyle
-from ninefold.harnesses.messages import Opening, ToolResult, said
-from ninefold.harnesses.prompts import tool_section
+from ninefold.harnesses.messages import Opening, ToolResult, with_thinking
+from ninefold.harnesses.prompts import join_paragraphs, tool_section
 from ninefold.harnesses.recorded_tools import in_call_order, read_call, read_tools
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Kind, Segment
@@ -19,6 +19,8 @@ from ninefold.harnesses.tools.toolbox import Toolbox
 
 @dataclass(frozen=True)
 class Message:
+    """One message from the user, the assistant or a tool."""
+
     role: str
     text: str
     thinking: str | None = None
@@ -29,6 +31,8 @@ class Message:
 
 @dataclass(frozen=True)
 class Conversation:
+    """A recorded conversation, with the tools that it may call."""
+
     system: str
     messages: tuple[Message, ...]
     """From the user's first to the assistant's last."""
@@ -36,53 +40,72 @@ class Conversation:
 
     @property
     def trainable(self) -> bool:
-        """Whether any turn is trained. None is in a row whose reply was rejected."""
-        turns = itertools.groupby(self.messages, lambda message: message.role == "assistant")
-        return any(is_reply and all(message.trained for message in turn) for is_reply, turn in turns)
+        """Whether any assistant turn is trained. None is in a row whose reply was rejected."""
+        replies = [turn for turn in self._turns() if turn[0].role == "assistant"]
+        return any(map(_is_trained, replies))
 
     def segment(self, harness: Harness, renderer: Renderer, effort: str) -> Segment:
-        """Under the harness's prompt and call format alone: the conversation's own text names its tools."""
-        plain = replace(harness, tools=ToolStyle())
-        parts = [self.system, plain.prompt, *tool_section(plain, Toolbox(plain.tools, self.tools)), effort]
-        first, *sides = (list(run) for _, run in itertools.groupby(self.messages, lambda m: m.role == "assistant"))
-        segment, calls, format = Segment(), list[Call](), FORMATS[harness.format]
-        segment.add(renderer.opening(Opening("\n\n".join(filter(None, parts)), "\n\n".join(m.text for m in first))))
-        for side in sides:
-            if side[0].role == "assistant":
-                calls = [call for message in side for call in message.calls]
-                pieces = [piece for message in side for piece in said(message.text, message.thinking)]
-                kind = Kind.ANSWER if all(message.trained for message in side) else Kind.CONTEXT
-                given, trained = renderer.shown_turn((*pieces, *format.render(calls)))
-                segment.add(given)
-                segment.add(trained, kind)
+        """Render the conversation to tokens, with the harness's prompt and call format.
+
+        The harness neither adds tools nor renames them, since the conversation's own text names them.
+        """
+        harness = replace(harness, tools=ToolStyle())
+        call_format = FORMATS[harness.format]
+        tools = tool_section(harness, Toolbox(harness.tools, self.tools))
+        system = join_paragraphs([self.system, harness.prompt, tools, effort])
+        first_turn, *turns = self._turns()
+
+        segment = Segment()
+        segment.add(renderer.opening(Opening(system, "\n\n".join(message.text for message in first_turn))))
+        calls: list[Call] = []
+        for turn in turns:
+            if turn[0].role == "assistant":
+                calls = [call for message in turn for call in message.calls]
+                reply = [piece for message in turn for piece in with_thinking(message.text, message.thinking)]
+                prefix, tokens = renderer.shown_turn((*reply, *call_format.render(calls)))
+                segment.add(prefix)
+                segment.add(tokens, Kind.ANSWER if _is_trained(turn) else Kind.CONTEXT)
             else:
                 names = (call.name for call in calls)
-                results = [ToolResult(next(names, ""), message.text) for message in side if message.role == "tool"]
-                words = "\n\n".join(message.text for message in side if message.role == "user")
-                segment.add(renderer.observation((*format.results(results), words)))
+                results = [ToolResult(next(names, ""), message.text) for message in turn if message.role == "tool"]
+                user_text = "\n\n".join(message.text for message in turn if message.role == "user")
+                segment.add(renderer.observation((*call_format.results(results), user_text)))
         return segment
+
+    def _turns(self) -> list[list[Message]]:
+        """Group the messages into runs: the assistant's, and everyone else's."""
+        return [list(run) for _, run in itertools.groupby(self.messages, lambda message: message.role == "assistant")]
 
 
 def conversation_from_row(row: dict[str, Any]) -> Conversation:
-    """Raises ValueError for a row that cannot be read. One with nothing to train is read, and is not `trainable`."""
+    """Read a row of a data file as a conversation, or raise ValueError.
+
+    A row with nothing to train is read too, and is not `trainable`.
+    """
     chat = chat_of(row)
-    systems = [raw["content"] for raw in itertools.takewhile(lambda raw: raw["role"] == "system", chat.messages)]
-    listed = _through_last_reply(chat.messages[len(systems) :])
-    if not listed or listed[0]["role"] != "user" or any(raw["role"] == "system" for raw in listed):
+    system_messages = list(itertools.takewhile(lambda message: message["role"] == "system", chat.messages))
+    messages = _through_last_reply(chat.messages[len(system_messages) :])
+    if not messages or messages[0]["role"] != "user" or any(message["role"] == "system" for message in messages):
         raise ValueError("`messages` needs any system messages first, then a user's, and later an assistant's")
-    system = "\n\n".join(dict.fromkeys(filter(None, systems)))
-    return Conversation(system, tuple(map(_message, in_call_order(listed))), read_tools(chat.tools))
+    distinct_systems = dict.fromkeys(message["content"] for message in system_messages)
+    return Conversation(
+        join_paragraphs(distinct_systems), tuple(map(_read_message, in_call_order(messages))), read_tools(chat.tools)
+    )
 
 
-def _through_last_reply(listed: list[Row]) -> list[Row]:
-    """The messages up to the last turn that is trained, or up to the last reply if none is."""
-    turns = [list(run) for _, run in itertools.groupby(listed, lambda raw: raw["role"] == "assistant")]
+def _is_trained(turn: list[Message]) -> bool:
+    return all(message.trained for message in turn)
+
+
+def _through_last_reply(messages: list[Row]) -> list[Row]:
+    """Return the messages up to the last assistant turn that is trained, or up to the last one if none is."""
+    turns = [list(run) for _, run in itertools.groupby(messages, lambda message: message["role"] == "assistant")]
     replies = [index for index, turn in enumerate(turns) if turn[0]["role"] == "assistant"]
-    trained = [index for index in replies if all(raw["trained"] for raw in turns[index])]
+    trained = [index for index in replies if all(message["trained"] for message in turns[index])]
     last = max(trained or replies, default=-1)
-    return [raw for turn in turns[: last + 1] for raw in turn]
+    return [message for turn in turns[: last + 1] for message in turn]
 
 
-def _message(raw: Row) -> Message:
+def _read_message(raw: Row) -> Message:
     calls = tuple(map(read_call, raw["tool_calls"]))
     return Message(raw["role"], raw["content"], raw["reasoning_content"] or None, calls, raw["trained"])

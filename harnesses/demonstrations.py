@@ -1,4 +1,4 @@
-"""Cold-start data: scripted solvers acting through a real harness, kept when the real verifier passes them."""
+"""SFT data for the cold start: scripted solvers act through a real harness, and the real verifier filters them."""
 
 import contextlib
 import logging
@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from ninefold.core.errors import InputError, ServiceLost
 from ninefold.core.user_code.calls import explain
-from ninefold.envs.custom.family import is_custom
 from ninefold.envs.files import READ
 from ninefold.envs.sources import Source
 from ninefold.envs.types import Call, Environment, Solution, Task, TaskFamily
@@ -18,19 +17,21 @@ from ninefold.envs.validate import played_back
 from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness, characters
-from ninefold.harnesses.messages import Pieces, said
+from ninefold.harnesses.messages import Pieces, with_thinking
 from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.state import HarnessState
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Kind, Segment
-from ninefold.harnesses.tools.files import restyle
+from ninefold.harnesses.tools.files import restyle_call
 from ninefold.harnesses.tools.tool_context import ToolContext
 
 HABITS = ("todo", "skill", "memory", "delegate")
-"""Uses of the harness's own tools, which a solver knows nothing of."""
-_HABIT_SHARE = 0.15
+"""The built-in tools that a demonstration may use besides the solver's calls. A solver knows nothing of them."""
+_EXTRA_TOOL_CHANCE = 0.15
 _SUMMARY_SHARE = 0.04
-_FAILURES_BEFORE_GIVING_UP = 1000
+"""The share of the window that a scripted summary may fill."""
+_SUMMARY_CALLS = 20
+_MAX_FAILURES_IN_A_ROW = 1000
 _log = logging.getLogger(__name__)
 
 
@@ -47,85 +48,111 @@ class SolverCrashed(SolverFailed):
 
 
 class DemonstrationSpec(NamedTuple):
+    """All the random choices behind one demonstration."""
+
     task: Task
     harness: Harness
     effort: str
+    """The effort message."""
     care: float
-    habits: Sequence[str]
+    """From 0 to 1, how much optional work the solver does."""
+    extra_tools: Sequence[str]
+    """The built-in tools to use, where the harness has them."""
 
 
 def draw_demonstration_specs(
     source: Source, rotation: Rotation, efforts: Sequence[str], rng: random.Random
 ) -> Iterator[DemonstrationSpec]:
-    """Care and habits are drawn apart from the effort message: what the message means is for RL to teach."""
+    """Draw a spec for each of a source's training tasks.
+
+    Care and extra tools are independent of the effort message: what the message means is for RL to teach.
+    """
     for task in source.draw(rng, "train"):
-        harness, effort, care = rotation.draw(rng), rng.choice(efforts), rng.random()
-        yield DemonstrationSpec(task, harness, effort, care, [habit for habit in HABITS if rng.random() < _HABIT_SHARE])
+        harness = rotation.draw(rng)
+        effort = rng.choice(efforts)
+        care = rng.random()
+        extra_tools = [name for name in HABITS if rng.random() < _EXTRA_TOOL_CHANCE]
+        yield DemonstrationSpec(task, harness, effort, care, extra_tools)
 
 
 @dataclass(frozen=True)
 class Demonstrator:
+    """Turns a scripted solver's episode into token sequences to train on."""
+
     renderer: Renderer
     window: int
+    """The context length in tokens."""
     recorded: bool = False
-    """For start-up: a user's tools are called once for a task, at full care, however often it is demonstrated."""
+    """For the checks before a run. A user's tools are called once for a task, at full care, and then replayed."""
 
     def demonstrate(
-        self, family: TaskFamily, task: Task, harness: Harness, effort: str, care: float, habits: Sequence[str] = ()
+        self,
+        family: TaskFamily,
+        task: Task,
+        harness: Harness,
+        effort: str,
+        care: float,
+        extra_tools: Sequence[str] = (),
     ) -> list[Segment]:
+        """Run the solver under a harness and return its segments. Raises SolverFailed unless it passes and fits."""
         if self.recorded:
             family = played_back(family, task)
         with contextlib.closing(family.open(task)) as env:
             agent_loop = self._begin(env, task, harness, effort)
+            state = agent_loop.tool_context.state
             try:
-                _Actor(agent_loop, self.renderer, habits).perform(task.prompt, family.solve(task, care))
+                policy = _ScriptedPolicy(agent_loop, self.renderer, extra_tools)
+                policy.run(task.prompt, family.solve(task, care))
                 verdict = family.verify(task, env.snapshot())
-                # At start-up the episode is only measured, and the trial has judged how often the verifier crashes.
+                # Before a run the episode is only measured, and validation has judged how often the verifier crashes.
                 passed = verdict.passed or (self.recorded and verdict.crashed)
             except (LookupError, ValueError):
-                if not agent_loop.tool_context.state.cut_results:
+                # A solver parses its observations, so one that was truncated can make it raise.
+                if not state.cut_results:
                     raise
                 passed = False
         if not passed:
-            if agent_loop.tool_context.state.cut_results:
+            if state.cut_results:
                 raise TooLong("a result that the solver needs is cut, so raise max_context")
             raise SolverFailed("the verifier does not accept its own answer")
-        if (length := max(len(segment.tokens) for segment in agent_loop.segments)) > self.window:
+        length = max(len(segment.tokens) for segment in agent_loop.segments)
+        if length > self.window:
             raise TooLong(f"needs {length} tokens with its solution, and max_context is {self.window}")
         return agent_loop.segments
 
     def opening(self, family: TaskFamily, task: Task, harness: Harness, effort: str) -> list[Segment]:
-        """The episode before its first turn. For a task with no solver, that is all that can be measured."""
+        """Return the episode before its first turn. For a task with no solver, that is all that can be measured."""
         with contextlib.closing(family.open(task)) as env:
             agent_loop = self._begin(env, task, harness, effort)
-        if (length := len(agent_loop.segment.tokens)) >= self.window:
+        length = len(agent_loop.segment.tokens)
+        if length >= self.window:
             raise TooLong(f"needs {length} tokens for its prompt, and max_context is {self.window}")
         return agent_loop.segments
 
-    def stream(self, source: Source, briefs: Iterator[DemonstrationSpec]) -> Iterator[list[Segment]]:
-        """The demonstrations that pass."""
+    def stream(self, source: Source, specs: Iterator[DemonstrationSpec]) -> Iterator[list[Segment]]:
+        """Yield the demonstrations that pass, and skip the rest. A long run of failures raises InputError."""
         failures = 0
         warned = False
-        for brief in briefs:
+        for spec in specs:
             try:
-                segments = self.attempt(source.families[brief.task.env], brief)
+                segments = self.attempt(source.families[spec.task.env], spec)
             except SolverFailed as error:
                 if isinstance(error, SolverCrashed) and not warned:
-                    _log.warning("The solver crashed on the task %.80r: %s", brief.task.prompt, error)
+                    _log.warning("The solver crashed on the task %.80r: %s", spec.task.prompt, error)
                     warned = True
                 failures += 1
-                if failures == _FAILURES_BEFORE_GIVING_UP:
-                    raise InputError(f"{failures} {brief.task.env} demonstrations in a row failed: {error}") from None
+                if failures == _MAX_FAILURES_IN_A_ROW:
+                    raise InputError(f"{failures} {spec.task.env} demonstrations in a row failed: {error}") from None
             else:
                 failures = 0
                 yield segments
 
-    def attempt(self, family: TaskFamily, brief: DemonstrationSpec) -> list[Segment]:
-        """A demonstration during a run, where a crash in a user's code costs only this one."""
+    def attempt(self, family: TaskFamily, spec: DemonstrationSpec) -> list[Segment]:
+        """Like `demonstrate`, but a crash in a user's code raises SolverCrashed, so that a run loses only this one."""
         try:
-            return self.demonstrate(family, *brief)
+            return self.demonstrate(family, *spec)
         except Exception as error:
-            if not is_custom(family) or isinstance(error, SolverFailed | InputError | ServiceLost):
+            if not family.is_user_code or isinstance(error, SolverFailed | InputError | ServiceLost):
                 raise
             raise SolverCrashed(explain(error)) from error
 
@@ -136,66 +163,90 @@ class Demonstrator:
         return agent_loop
 
 
-class _Actor:
-    """Writes the turns that a policy would write to take a solver's actions."""
+class _ScriptedPolicy:
+    """Stands in for the engine: it writes the turns that a policy would sample to take a solver's actions."""
 
-    def __init__(self, agent_loop: AgentLoop, renderer: Renderer, habits: Sequence[str]) -> None:
-        self._agent_loop, self._tool_context, self._renderer = agent_loop, agent_loop.tool_context, renderer
-        self._habits = (agent_loop.toolbox.spelt.keys() - {tool.name for tool in self._tool_context.env.tools}) & set(
-            habits
-        )
+    def __init__(self, agent_loop: AgentLoop, renderer: Renderer, extra_tools: Sequence[str]) -> None:
+        self._agent_loop = agent_loop
+        self._tool_context = agent_loop.tool_context
+        self._renderer = renderer
+        self._histories: list[list[str]] = [[]]
+        """A line for each call so far, to write summaries from. A stack, like the agents."""
+
+        toolbox = agent_loop.toolbox
+        env_tools = {tool.name for tool in self._tool_context.env.tools}
+        self._extra_tools = {name for name in extra_tools if name in toolbox.shown_names and name not in env_tools}
         # Skills that are read as files have no tool of their own.
-        if "skill" in habits and agent_loop.toolbox.shown and self._tool_context.harness.skills.library:
-            self._habits.add("skill")
-        self._log: list[list[str]] = [[]]
-        """For each agent at work, what it has done."""
+        if "skill" in extra_tools and toolbox.shown_tools and self._tool_context.harness.skills.library:
+            self._extra_tools.add("skill")
 
-    def perform(self, task: str, solution: Solution) -> None:
-        title = " ".join(task.split(". ")[0].split()[:8])
-        if "skill" in self._habits:
+    def run(self, task: str, solution: Solution) -> None:
+        """Play a whole episode: the solver's calls and answer, with the extra tools' calls around them."""
+        uses_todo = "todo" in self._extra_tools
+        delegates = "delegate" in self._extra_tools
+        # A sub-agent has no `memory` tool.
+        note_due = "memory" in self._extra_tools and not delegates
+        first_sentence = task.split(". ")[0]
+        title = " ".join(first_sentence.split()[:8])
+
+        if "skill" in self._extra_tools:
             self._load_skill(task)
-        if "todo" in self._habits:
+        if uses_todo:
             self._call(Call("todo", {"items": [{"title": title, "stage": "active"}]}))
-        if "delegate" in self._habits:
+        if delegates:
             self._call(Call("delegate", {"brief": task}))
-            self._log.append([])
+            self._histories.append([])
+
         action = next(solution)
         while isinstance(action, Call):
-            result = self._call(restyle(action, self._tool_context) if READ in self._tool_context.env.tools else action)
-            if "memory" in self._habits and "delegate" not in self._habits:
-                self._habits.remove("memory")
+            if READ in self._tool_context.env.tools:
+                action = restyle_call(action, self._tool_context)
+            result = self._call(action)
+            if note_due:
+                note_due = False
                 self._call(Call("memory", {"action": "add", "text": result.split("\n")[0][:60]}))
             action = solution.send(result)
-        if "delegate" in self._habits:
-            self._write(said(action.text, action.thinking))
-            self._log.pop()
-            self._log[-1].append(f"A helper did the task and said: {action.text}")
-        if "todo" in self._habits:
+        answer = with_thinking(action.text, action.thinking)
+
+        if delegates:
+            self._take_turn(answer)
+            self._histories.pop()
+            self._histories[-1].append(f"A helper did the task and said: {action.text}")
+        if uses_todo:
             self._call(Call("todo", {"items": [{"title": title, "stage": "done"}]}))
-        self._write(said(action.text, action.thinking))
+        self._take_turn(answer)
 
     def _load_skill(self, task: str) -> None:
-        skills, words = self._tool_context.harness.skills, _words(task)
-        skill = max(skills.library, key=lambda skill: len(words & _words(skill.description)))
-        by_file = restyle(Call(READ.name, {"path": skill.path}), self._tool_context)
-        self._call(by_file if skills.access == "file" else Call("skill", {"title": skill.name}))
+        """Load the skill whose description shares the most words with the task."""
+        skills = self._tool_context.harness.skills
+        task_words = _words(task)
+        skill = max(skills.library, key=lambda skill: len(task_words & _words(skill.description)))
+        if skills.access == "file":
+            self._call(restyle_call(Call(READ.name, {"path": skill.path}), self._tool_context))
+        else:
+            self._call(Call("skill", {"title": skill.name}))
 
     def _call(self, call: Call) -> str:
-        shown = self._agent_loop.toolbox.outward(call)
-        result = self._write(FORMATS[self._tool_context.harness.format].render([shown]))
-        self._log[-1].append(f"{' '.join([shown.name, *map(str, shown.arguments.values())])}: {result}")
+        """Make a call under the harness's names and format, and return its result."""
+        shown = self._agent_loop.toolbox.to_shown(call)
+        result = self._take_turn(FORMATS[self._tool_context.harness.format].render([shown]))
+        call_text = " ".join([shown.name, *map(str, shown.arguments.values())])
+        self._histories[-1].append(f"{call_text}: {result}")
         return result
 
-    def _write(self, pieces: Pieces) -> str:
+    def _take_turn(self, pieces: Pieces) -> str:
+        """Write a turn, after a summary if one is due, and return its results."""
         if self._agent_loop.agent.summarizing:
             # The latest calls and their results, as many as there is room for.
-            self._say(("\n".join(self._log[-1][-20:])[-characters(_SUMMARY_SHARE, self._tool_context.window) :],))
-        return self._say(pieces)
+            history = "\n".join(self._histories[-1][-_SUMMARY_CALLS:])
+            limit = characters(_SUMMARY_SHARE, self._tool_context.window)
+            self._write_and_advance((history[-limit:],))
+        return self._write_and_advance(pieces)
 
-    def _say(self, pieces: Pieces) -> str:
-        given, trained = self._renderer.shown_turn(pieces)
-        self._agent_loop.segment.add(given)
-        self._agent_loop.segment.add(trained, Kind.ANSWER)
+    def _write_and_advance(self, pieces: Pieces) -> str:
+        prefix, tokens = self._renderer.shown_turn(pieces)
+        self._agent_loop.segment.add(prefix)
+        self._agent_loop.segment.add(tokens, Kind.ANSWER)
         return "".join(result.text for result in self._agent_loop.advance())
 
 

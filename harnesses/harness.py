@@ -1,4 +1,7 @@
-"""A harness as data: one choice for each module. A YAML file has this shape, and `Dialogue` acts it out."""
+"""A harness as data: its prompt, call format, tools and context management.
+
+A harness's YAML file has the shape of `Harness`, and `AgentLoop` runs an episode under one.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -9,30 +12,38 @@ Format = Literal["hermes", "qwen_xml", "granite", "xtml"]
 EditStyle = Literal["exact", "batch", "fuzzy", "patch"]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$")]
 Share = Annotated[float, Field(gt=0, le=0.85, strict=True)]
-"""Of the context window. The rest is room to write a summary in."""
+"""A share of the context window. The upper bound leaves room to write a summary."""
 Count = Annotated[int, Field(ge=0, strict=True)]
 CHARACTERS_PER_TOKEN = 4
 FORMS = ("terse", "full")
+"""Every harness comes in both. The full form has a longer prompt, and may declare its tools as JSON schemas."""
 
 
-class _Module:
+class _Section:
+    """A mapping in a harness's file, where an unknown key is an error."""
+
     __pydantic_config__ = ConfigDict(extra="forbid")
 
 
 @dataclass(frozen=True)
-class ToolStyle(_Module):
+class ToolStyle(_Section):
+    """Which built-in tools the agent has, and how every tool is named."""
+
     names: dict[str, Name] = field(default_factory=dict, hash=False)
-    """Spellings by path: `edit`, `edit.path`, or `todo.items.stage.done` for a value of an enum."""
+    """New names by path: `edit` for a tool, `edit.path` for an argument, `todo.items.stage.done` for an enum value."""
     dialect: Count = 0
-    """Spells whatever `names` does not. 0 keeps the original words."""
+    """Seeds the choice of synonyms for whatever `names` leaves out. 0 keeps the original words."""
     time_unit: Literal["seconds", "milliseconds"] = "seconds"
     files: tuple[Literal["read", "write", "shell"], ...] = ("read",)
+    """The file tools. The edit tool comes with them."""
     edit: EditStyle = "exact"
     options: StrictBool = False
     """Whether file tools have their optional arguments: a range of lines, replacing all, a timeout."""
     numbered: StrictBool = False
+    """Whether `read` shows line numbers."""
     todo: StrictBool = False
     parallel: StrictBool = True
+    """Whether every call of a turn is run. Otherwise only the first is."""
 
     def __post_init__(self) -> None:
         if not {"read", "shell"} & set(self.files):
@@ -40,18 +51,26 @@ class ToolStyle(_Module):
 
 
 @dataclass(frozen=True)
-class Truncation(_Module):
+class Truncation(_Section):
+    """What becomes of a tool result that is longer than `limit`."""
+
     keep: Literal["head", "head_and_tail", "spill"] = "head"
+    """`spill` saves the result as a file that the agent can read."""
     limit: Share = 0.25
 
 
 @dataclass(frozen=True)
-class ContextPolicy(_Module):
+class ContextPolicy(_Section):
+    """What happens as the context fills. By default nothing does, and the episode is cut off."""
+
     clear_at: Share | None = None
+    """The length at which old tool results are blanked."""
     compaction: Literal["none", "user_summary", "head_summary_tail"] = "none"
+    """What a summary keeps beside it: the task alone, or the first exchange and the tail too."""
     compact_at: Share = 0.75
+    """The length at which the agent is asked for a summary."""
     tail: Share = 0.15
-    """The latest exchanges, which clearing spares and `head_summary_tail` keeps."""
+    """The room for the latest exchanges, which clearing spares and `head_summary_tail` keeps."""
 
     def __post_init__(self) -> None:
         if self.compaction == "head_summary_tail" and 3 * self.tail > self.compact_at:
@@ -59,18 +78,23 @@ class ContextPolicy(_Module):
 
 
 @dataclass(frozen=True)
-class Skill(_Module):
+class Skill(_Section):
+    """One SKILL.md. The system prompt lists its description, and the agent loads its body on demand."""
+
     name: Name
     description: Annotated[str, Field(min_length=1, max_length=1024)]
     body: str
 
     @property
     def path(self) -> str:
+        """Where the agent can read it as a file."""
         return f".skills/{self.name}/SKILL.md"
 
 
 @dataclass(frozen=True)
-class Skills(_Module):
+class Skills(_Section):
+    """The agent's skills, and whether it loads them with the `skill` tool or reads them as files."""
+
     library: tuple[Skill, ...] = ()
     access: Literal["tool", "file"] = "tool"
 
@@ -80,42 +104,53 @@ class Skills(_Module):
 
 
 @dataclass(frozen=True)
-class Instructions(_Module):
+class Instructions(_Section):
+    """Standing instructions for the system prompt: fixed text, and a file such as AGENTS.md."""
+
     text: str = ""
     files: tuple[str, ...] = ()
     """Names to look for among the environment's files. The first that exists is read."""
     limit: Share = 0.1
+    """The room for that file."""
 
 
 @dataclass(frozen=True)
-class Subagents(_Module):
+class Subagents(_Section):
+    """Limits on the `delegate` tool."""
+
     depth: Annotated[Count, Field(le=8)] = 0
+    """How deeply sub-agents may nest. At 0 there is no such tool."""
     count: Annotated[Count, Field(ge=1)] = 4
-    """In the whole episode."""
+    """How many may be started in the whole episode."""
 
 
 @dataclass(frozen=True)
-class Harness(_Module):
+class Harness(_Section):
+    """All that stands between a policy and an environment. Any harness works with any environment."""
+
     name: Name
     prompt: str
     format: Format = "hermes"
+    """How tool calls and results are written."""
     declarations: Literal["signature", "json"] = "signature"
+    """How the system prompt declares each tool."""
     tools: ToolStyle = ToolStyle()
     truncation: Truncation = Truncation()
     context: ContextPolicy = ContextPolicy()
     memory: Share | None = None
-    """The room for notes, which outlast compaction."""
+    """The room for notes, which outlast compaction. With None there is no `memory` tool."""
     skills: Skills = Skills()
     instructions: Instructions = Instructions()
     subagents: Subagents = Subagents()
     modules: tuple[Name, ...] = ()
-    """A user's own, by their names in `harness.modules`."""
+    """A user's own modules, by their names in the setting `harness.modules`."""
 
     @property
     def style(self) -> str:
-        """What decides how many tokens an action takes to write."""
+        """The call format and edit style, which decide how many tokens an action takes to write."""
         return f"{self.format}/{self.tools.edit}"
 
 
 def characters(share: float, window: int) -> int:
+    """Return about how many characters fit in a share of a context of `window` tokens."""
     return int(share * window * CHARACTERS_PER_TOKEN)

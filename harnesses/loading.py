@@ -1,4 +1,4 @@
-"""Harnesses from YAML: the presets, and a user's own files."""
+"""Loading harnesses from YAML: the presets, and a user's own files."""
 
 import functools
 import os
@@ -13,88 +13,113 @@ from ninefold.core.errors import InputError
 from ninefold.data.reading.text import read_text
 from ninefold.data.reading.values import check_json
 from ninefold.harnesses.harness import FORMS, Harness, Skill
-from ninefold.harnesses.tools.naming import paths_of
-from ninefold.harnesses.tools.toolbox import OWN_TOOLS
+from ninefold.harnesses.tools.naming import renamable_paths
+from ninefold.harnesses.tools.toolbox import HARNESS_TOOLS
 
 MAX_FILE_BYTES = 100_000
 _DATA = Path(__file__).parent / "data"
 PRESETS = {path.stem: path for path in sorted(_DATA.glob("presets/*.yaml"))}
 """Harnesses in the style of known agents."""
 PLAIN = "plain"
+"""The harness that adds nothing to a task but the declarations of its tools."""
 _BUILT_IN = PRESETS | {PLAIN: _DATA / "plain.yaml"}
+_SKILL_FILE = re.compile(r"(?P<front_matter>---\n.*?\n)---[ \t]*(?:\n(?P<body>.*))?", re.DOTALL)
 
 
 def load_harness(reference: str, key: str) -> dict[str, Harness]:
-    """In each form. `reference` is a preset's name or a file's path, and `key` the setting that gave it."""
+    """Load a harness in each form. `reference` is a preset's name or a file's path, from the setting `key`."""
     path = _BUILT_IN.get(reference, Path(reference))
     if not os.path.isfile(path):
         raise InputError(f"{key}: {reference!r} is not a file, `sampled` or one of {', '.join(_BUILT_IN)}")
-    forms: dict[str, Harness] = {}
+    by_form: dict[str, Harness] = {}
     for form in FORMS:
-        settings = {"name": path.stem} | _settings(path, form)
-        forms[form] = _validated(Harness, settings, path)
-        if fault := _without_effect(forms[form], settings):
-            raise InputError(f"{path}: {fault}")
-    return forms
+        settings = {"name": path.stem} | _read_settings(path, form)
+        by_form[form] = _validate(Harness, settings, path)
+        _refuse_ignored_settings(by_form[form], settings, path)
+    return by_form
 
 
 @functools.cache
 def built_in_skills() -> tuple[Skill, ...]:
-    return tuple(Skill(**skill) for skill in _skills(_DATA / "skills"))
+    """Return the skills that come with Ninefold."""
+    return tuple(Skill(**skill) for skill in _read_skills(_DATA / "skills"))
 
 
-def _without_effect(harness: Harness, settings: dict[str, Any]) -> str | None:
-    if "compact_at" in settings.get("context", {}) and "compaction" not in settings["context"]:
-        return "context.compaction: must be given with compact_at"
+def _refuse_ignored_settings(harness: Harness, settings: dict[str, Any], path: Path) -> None:
+    """Raise InputError for a setting that is valid but would have no effect."""
+    context = settings.get("context", {})
+    if "compact_at" in context and "compaction" not in context:
+        raise InputError(f"{path}: context.compaction: must be given with compact_at")
     if settings.get("subagents") and "depth" not in settings["subagents"]:
-        return "subagents.depth: must be given with count"
-    paths = {path for tool in OWN_TOOLS for path in paths_of(tool.name, {"properties": tool.parameters})}
+        raise InputError(f"{path}: subagents.depth: must be given with count")
+    known: set[str] = set()
+    for tool in HARNESS_TOOLS:
+        known.update(renamable_paths(tool.name, {"properties": tool.parameters}))
+    # A name under any other tool may be meant for some environment's.
     for name in harness.tools.names:
-        if name.partition(".")[0] in paths and name not in paths:
-            return f"tools.names.{name}: no such argument"
-    return None
+        tool_name = name.partition(".")[0]
+        if tool_name in known and name not in known:
+            raise InputError(f"{path}: tools.names.{name}: no such argument")
 
 
-def _settings(path: Path, form: str) -> dict[str, Any]:
-    """With `base`, `full` and every path resolved, so that the harness needs no file again."""
-    settings = _mapping(_text(path), path)
-    base, full = settings.pop("base", None), settings.pop("full", {})
+def _read_settings(path: Path, form: str) -> dict[str, Any]:
+    """Read a harness file with `base`, `full` and every path resolved, so that the harness needs no file again."""
+    settings = _parse_mapping(_read_small_file(path), path)
+    base = settings.pop("base", None)
+    full = settings.pop("full", {})
     if not isinstance(full, dict):
         raise InputError(f"{path}: full: must be a mapping")
     if base is not None and str(base) not in _BUILT_IN:
         raise InputError(f"{path}: base: must be one of {', '.join(_BUILT_IN)}")
-    settings = _merged(settings, full) if form == "full" else settings
-    if isinstance(skills := settings.get("skills"), dict) and "folders" in skills:
-        skills["library"] = [skill for folder in _paths(skills, "folders", path) for skill in _skills(folder)]
-    if isinstance(instructions := settings.get("instructions"), dict) and "include" in instructions:
-        texts = [instructions.get("text", ""), *map(_text, _paths(instructions, "include", path))]
-        if isinstance(texts[0], str):
-            instructions["text"] = "\n\n".join(text.strip() for text in texts if text)
-    return _merged(_settings(_BUILT_IN[base], form), settings) if base else settings
+    if form == "full":
+        settings = _deep_merge(settings, full)
+
+    skills = settings.get("skills")
+    if isinstance(skills, dict) and "folders" in skills:
+        folders = _pop_paths(skills, "folders", path)
+        skills["library"] = [skill for folder in folders for skill in _read_skills(folder)]
+    instructions = settings.get("instructions")
+    if isinstance(instructions, dict) and "include" in instructions:
+        own_text = instructions.get("text", "")
+        included = [_read_small_file(file) for file in _pop_paths(instructions, "include", path)]
+        # A `text` of another type is left for validation to name.
+        if isinstance(own_text, str):
+            instructions["text"] = "\n\n".join(text.strip() for text in [own_text, *included] if text)
+
+    if base:
+        return _deep_merge(_read_settings(_BUILT_IN[base], form), settings)
+    return settings
 
 
-def _paths(settings: dict[str, Any], key: str, file: Path) -> list[Path]:
+def _pop_paths(settings: dict[str, Any], key: str, file: Path) -> list[Path]:
+    """Remove a list of paths from the settings, and return them resolved against the folder of `file`."""
     names = settings.pop(key)
     if not isinstance(names, list) or not all(isinstance(name, str) and "\0" not in name for name in names):
         raise InputError(f"{file}: {key}: must be a list of paths")
-    if missing := [name for name in names if not os.path.exists(file.parent / name)]:
-        raise InputError(f"{file}: {key}: there is no {missing[0][:100]!r}")
+    for name in names:
+        if not os.path.exists(file.parent / name):
+            raise InputError(f"{file}: {key}: there is no {name[:100]!r}")
     return [file.parent / name for name in names]
 
 
-def _skills(folder: Path) -> list[dict[str, Any]]:
-    paths, skills = sorted([*folder.glob("SKILL.md"), *folder.glob("*/SKILL.md")]), []
+def _read_skills(folder: Path) -> list[dict[str, Any]]:
+    paths = sorted([*folder.glob("SKILL.md"), *folder.glob("*/SKILL.md")])
     if not paths:
         raise InputError(f"{folder}: there is no SKILL.md here, or one folder down")
-    for path in paths:
-        if not (parts := re.fullmatch(r"(---\n.*?\n)---[ \t]*(?:\n(.*))?", _text(path), re.DOTALL)):
-            raise InputError(f"{path}: must start with `name` and `description` between two lines of ---")
-        facts = {key: value for key, value in _mapping(parts[1], path).items() if key in ("name", "description")}
-        skills.append(vars(_validated(Skill, facts | {"body": (parts[2] or "").strip()}, path)))
-    return skills
+    return [_read_skill(path) for path in paths]
 
 
-def _text(path: Path) -> str:
+def _read_skill(path: Path) -> dict[str, Any]:
+    parts = _SKILL_FILE.fullmatch(_read_small_file(path))
+    if not parts:
+        raise InputError(f"{path}: must start with `name` and `description` between two lines of ---")
+    front_matter = _parse_mapping(parts["front_matter"], path)
+    fields = {key: value for key, value in front_matter.items() if key in ("name", "description")}
+    fields["body"] = (parts["body"] or "").strip()
+    return vars(_validate(Skill, fields, path))
+
+
+def _read_small_file(path: Path) -> str:
     if not path.is_file():
         raise InputError(f"{path}: not a plain file")
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -102,8 +127,8 @@ def _text(path: Path) -> str:
     return read_text(path)
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which would lose a setting, and an alias, which can unfold to any size."""
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses a repeated key, which would lose a setting, and an alias, which can expand to any size."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
@@ -117,14 +142,13 @@ class _Loader(yaml.SafeLoader):
         return mapping
 
 
-def _mapping(text: str, path: Path) -> dict[str, Any]:
+def _parse_mapping(text: str, path: Path) -> dict[str, Any]:
     try:
-        value = yaml.load(text, _Loader)
+        value = yaml.load(text, _StrictLoader)
         check_json(value)
     except yaml.MarkedYAMLError as error:
-        raise InputError(
-            f"{path}, line {error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}"
-        ) from error
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: {error.problem}") from error
     except RecursionError:
         raise InputError(f"{path}: nested too deeply") from None
     except Exception as error:  # PyYAML lets through whatever converting a value raises.
@@ -134,17 +158,21 @@ def _mapping(text: str, path: Path) -> dict[str, Any]:
     return value
 
 
-def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    both = [key for key in changes if isinstance(changes[key], dict) and isinstance(base.get(key), dict)]
-    return base | changes | {key: _merged(base[key], changes[key]) for key in both}
+def _deep_merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Return `base` with `changes` applied. Mappings are merged, and any other value is replaced."""
+    merged = base | changes
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            merged[key] = _deep_merge(base[key], value)
+    return merged
 
 
-def _validated(kind: type, settings: dict[str, Any], path: Path) -> Any:
+def _validate(schema: type, settings: dict[str, Any], path: Path) -> Any:
+    """Build the dataclass `schema` from settings, or raise InputError with the first key that is wrong."""
     try:
-        return TypeAdapter(kind).validate_python(settings)
+        return TypeAdapter(schema).validate_python(settings)
     except ValidationError as error:
-        fault = error.errors()[0]
-        reason = "no such key" if fault["type"] == "unexpected_keyword_argument" else fault["msg"]
-        raise InputError(
-            f"{path}: {'.'.join(map(str, fault['loc']))}: {reason.removeprefix('Value error, ')}"
-        ) from None
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        reason = "no such key" if first["type"] == "unexpected_keyword_argument" else first["msg"]
+        raise InputError(f"{path}: {key}: {reason.removeprefix('Value error, ')}") from None

@@ -1,4 +1,4 @@
-"""Text with boundaries that text cannot forge: a marker is a special token, never a string that looks like one."""
+"""Messages as text and markers. A marker is a special token, so no text can forge the boundary that it marks."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,47 +7,66 @@ from ninefold.envs.types import Call, ToolError
 
 
 class Marker(NamedTuple):
+    """A special token, as opposed to a string that is spelt like one."""
+
     text: str
 
 
 Pieces = tuple[str | Marker, ...]
+"""A message's content: plain text and markers, in order."""
 
-THINK, END_THINK = Marker("<think>"), Marker("</think>")
-CALL, END_CALL = Marker("<tool_call>"), Marker("</tool_call>")
-RESULT, END_RESULT = Marker("<tool_response>"), Marker("</tool_response>")
+THINK = Marker("<think>")
+END_THINK = Marker("</think>")
+CALL = Marker("<tool_call>")
+END_CALL = Marker("</tool_call>")
+RESULT = Marker("<tool_response>")
+END_RESULT = Marker("</tool_response>")
+# Granite's.
 CALL_LIST = Marker("<|tool_call|>")
-OPEN, SEP, CLOSE = Marker("<|open|>"), Marker("<|sep|>"), Marker("<|close|>")
+# XTML's.
+OPEN = Marker("<|open|>")
+SEP = Marker("<|sep|>")
+CLOSE = Marker("<|close|>")
+
 MARKERS = (THINK, END_THINK, CALL, END_CALL, RESULT, END_RESULT, CALL_LIST, OPEN, SEP, CLOSE)
 CALL_OPENERS = (CALL, CALL_LIST, OPEN)
 
 
 @dataclass(frozen=True)
 class Opening:
+    """The messages before the first assistant turn."""
+
     system: str
     user: str
 
 
 @dataclass(frozen=True)
 class Turn:
-    """An assistant turn taken apart."""
+    """A parsed assistant turn, without its thinking."""
 
     reply: str
     calls: tuple[Call | ToolError, ...] = ()
-    """Each call, or what is wrong with the way that it was written."""
+    """Each tool call, or the error that says why it could not be parsed."""
 
 
 @dataclass(frozen=True)
 class ToolResult:
+    """What one tool call returned."""
+
     tool: str
+    """The name that the model knows the tool by. Empty if the call named no real tool."""
     text: str
 
 
-def said(text: str, thinking: str | None) -> Pieces:
+def with_thinking(text: str, thinking: str | None) -> Pieces:
+    """Return a reply's pieces, led by a thinking block unless `thinking` is None."""
     return (text,) if thinking is None else (THINK, thinking, END_THINK, text)
 
 
 def without_thinking(pieces: Pieces) -> Pieces:
-    kept, thinking = [], False
+    """Drop every thinking block, with its markers. One that is not closed runs to the end."""
+    kept = []
+    thinking = False
     for piece in pieces:
         if piece in (THINK, END_THINK):
             thinking = piece == THINK

@@ -1,5 +1,6 @@
-"""What an agent reads first. The words are in `data/prompts.yaml`."""
+"""The system prompt. Its fixed wording is in `data/prompts.yaml`."""
 
+from collections.abc import Iterable
 from importlib import resources
 from typing import Any
 
@@ -7,41 +8,71 @@ import yaml
 
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness, characters
-from ninefold.harnesses.modules import rewritten
+from ninefold.harnesses.modules import apply_hook
 from ninefold.harnesses.tools.tool_context import ToolContext
 from ninefold.harnesses.tools.toolbox import Toolbox
-from ninefold.harnesses.tools.truncation import head
+from ninefold.harnesses.tools.truncation import keep_head
 
-WORDS: dict[str, Any] = yaml.safe_load(resources.files("ninefold.harnesses").joinpath("data/prompts.yaml").read_text())
-
-
-def system_prompt(tool_context: ToolContext, box: Toolbox, depth: int, effort: str) -> str:
-    """Written anew for each context, so that notes and instruction files outlast compaction."""
-    harness, state = tool_context.harness, tool_context.state
-    by_file = harness.skills.access == "file"
-    skills = [f"{skill.path if by_file else skill.name}: {skill.description}" for skill in harness.skills.library]
-    parts = [tool_context.task_system, harness.prompt, WORDS["subagent"] if depth else ""]
-    parts += [harness.instructions.text, _instruction_file(tool_context)]
-    parts += [*tool_section(harness, box), _listed("skill_files" if by_file else "skills", skills if box.shown else [])]
-    parts += [_listed("notes", state.notes), _listed("todo", [] if depth else state.todo)]
-    text = rewritten(harness, state, "prompt", "\n\n".join(filter(None, parts)))
-    return "\n\n".join(filter(None, [text, effort]))
+PHRASES: dict[str, Any] = yaml.safe_load(
+    resources.files("ninefold.harnesses").joinpath("data/prompts.yaml").read_text()
+)
 
 
-def tool_section(harness: Harness, box: Toolbox) -> list[str]:
-    if not box.shown:
-        return []
-    declared = box.schemas if harness.declarations == "json" else box.signatures
-    return [f"Tools:\n{declared}", FORMATS[harness.format].instruction, WORDS["serial"] * (not harness.tools.parallel)]
+def system_prompt(tool_context: ToolContext, toolbox: Toolbox, depth: int, effort: str) -> str:
+    """Write the system prompt of the main agent (`depth` 0) or of a sub-agent. It ends with the effort message.
+
+    It is written anew for each context, so that notes and instruction files outlast compaction.
+    """
+    harness = tool_context.harness
+    state = tool_context.state
+    is_subagent = depth > 0
+    sections = [
+        tool_context.task_system,
+        harness.prompt,
+        PHRASES["subagent"] if is_subagent else "",
+        harness.instructions.text,
+        _instruction_file(tool_context),
+        tool_section(harness, toolbox),
+        _skill_section(harness) if toolbox.shown_tools else "",
+        _list_section("notes", state.notes),
+        "" if is_subagent else _list_section("todo", state.todo),
+    ]
+    text = apply_hook(harness, state, "prompt", join_paragraphs(sections))
+    return join_paragraphs([text, effort])
+
+
+def tool_section(harness: Harness, toolbox: Toolbox) -> str:
+    """Declare the tools and say how to call them. Empty if there are none."""
+    if not toolbox.shown_tools:
+        return ""
+    declarations = toolbox.schemas if harness.declarations == "json" else toolbox.signatures
+    paragraphs = [f"Tools:\n{declarations}", FORMATS[harness.format].instruction]
+    if not harness.tools.parallel:
+        paragraphs.append(PHRASES["serial"])
+    return join_paragraphs(paragraphs)
+
+
+def join_paragraphs(paragraphs: Iterable[str]) -> str:
+    """Join the paragraphs that are not empty, with a blank line between."""
+    return "\n\n".join(filter(None, paragraphs))
 
 
 def _instruction_file(tool_context: ToolContext) -> str:
     instructions = tool_context.harness.instructions
     for name in instructions.files:
-        if text := tool_context.files.texts.get(name):
-            return f"{name}:\n{head(text, characters(instructions.limit, tool_context.window))}"
+        text = tool_context.files.texts.get(name)
+        if text:
+            limit = characters(instructions.limit, tool_context.window)
+            return f"{name}:\n{keep_head(text, limit)}"
     return ""
 
 
-def _listed(heading: str, lines: list[str]) -> str:
-    return "\n".join([WORDS[heading], *lines]) if lines else ""
+def _skill_section(harness: Harness) -> str:
+    skills = harness.skills.library
+    if harness.skills.access == "file":
+        return _list_section("skill_files", [f"{skill.path}: {skill.description}" for skill in skills])
+    return _list_section("skills", [f"{skill.name}: {skill.description}" for skill in skills])
+
+
+def _list_section(heading: str, lines: list[str]) -> str:
+    return "\n".join([PHRASES[heading], *lines]) if lines else ""

@@ -1,4 +1,4 @@
-"""The tool declarations, calls and results of a recorded conversation."""
+"""Reading the tool declarations, calls and results of a recorded conversation, in the layouts that data sets use."""
 
 import itertools
 import json
@@ -10,9 +10,9 @@ from ninefold.envs.types import Call, Tool
 
 
 def read_call(raw: Any) -> Call:
-    """A call in OpenAI's layout, Anthropic's, Llama's or ShareGPT's."""
-    function = _function(raw)
-    arguments = function.get(first_key(function, "arguments", "parameters", "input", "args") or "") or {}
+    """Read a tool call in OpenAI's layout, Anthropic's, Llama's or ShareGPT's."""
+    function = _unwrap_function(raw)
+    arguments = _first_value(function, "arguments", "parameters", "input", "args") or {}
     try:
         # Text that was read as a Python literal may hold what JSON cannot.
         arguments = json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
@@ -25,15 +25,15 @@ def read_call(raw: Any) -> Call:
 
 
 def read_tools(declarations: list[Any]) -> tuple[Tool, ...]:
-    """The tools, with their schemas' references written out. Of two with one name, the first is kept."""
+    """Read tool declarations, with their schemas' references written out. Of two with one name, the first is kept."""
     tools: dict[str, Tool] = {}
-    for tool in map(_tool, declarations):
+    for tool in map(_read_tool, declarations):
         tools.setdefault(tool.name, tool)
     return tuple(tools.values())
 
 
 def in_call_order(messages: list[Row]) -> list[Row]:
-    """The messages, with each turn's results in the order of its calls, which is all that pairs them in a prompt."""
+    """Return the messages with each turn's results in the order of its calls. In a prompt, only order pairs them."""
     ordered: list[Row] = []
     calls: list[Any] = []
     for is_assistant, run in itertools.groupby(messages, lambda message: message["role"] == "assistant"):
@@ -42,59 +42,72 @@ def in_call_order(messages: list[Row]) -> list[Row]:
             calls = [call for message in turn for call in message["tool_calls"]]
             ordered += turn
         else:
-            results = iter(_paired([message for message in turn if message["role"] == "tool"], calls))
-            ordered += [next(results) if message["role"] == "tool" else message for message in turn]
+            results = [message for message in turn if message["role"] == "tool"]
+            sorted_results = iter(_sort_results(results, calls))
+            ordered += [next(sorted_results) if message["role"] == "tool" else message for message in turn]
     return ordered
 
 
-def _paired(results: list[Row], calls: list[Any]) -> list[Row]:
-    """Results in the order of their calls: by id, else by the tool's name, else as they come."""
-    if not calls and not any(map(_answered_id, results)):
+def _sort_results(results: list[Row], calls: list[Any]) -> list[Row]:
+    """Match each result to a call (by id, else by the tool's name, else as they come) and return them in that order."""
+    if not calls and not any(map(_result_id, results)):
         return results
-    ids = [_id(call, "id", "call_id", "tool_call_id") for call in calls]
-    names = [read_call(call).name for call in calls]
-    has_ids = any(ids) or not calls
-    places: dict[int, Row] = {}
-    # The results that say most about their call choose first.
-    for result in sorted(results, key=lambda result: (not (has_ids and _answered_id(result)), not result.get("name"))):
-        free = [place for place in range(len(calls)) if place not in places]
-        if has_ids and _answered_id(result):
-            free = [place for place in free if ids[place] == _answered_id(result)]
+    call_ids = [_read_id(call, "id", "call_id", "tool_call_id") for call in calls]
+    call_names = [read_call(call).name for call in calls]
+    ids_count = any(call_ids) or not calls
+
+    def usable_id(result: Row) -> str | None:
+        return _result_id(result) if ids_count else None
+
+    by_call: dict[int, Row] = {}
+    # The results that say most about their call choose first: those with an id, and then those with a name.
+    for result in sorted(results, key=lambda result: (not usable_id(result), not result.get("name"))):
+        candidates = [index for index in range(len(calls)) if index not in by_call]
+        if usable_id(result):
+            candidates = [index for index in candidates if call_ids[index] == usable_id(result)]
         elif result.get("name"):
-            free = [place for place in free if names[place] == result["name"]]
-        if not free:
-            which = _answered_id(result) or result.get("name") or result["content"]
-            raise ValueError(f"a tool's message ({which!r:.40}) answers no call of the assistant's message before it")
-        places[free[0]] = result
-    for place in range(len(places)):
-        if place not in places:
-            raise ValueError(f"no message has the result of a call to {names[place]}, though a later call has one")
-    return [places[place] for place in range(len(places))]
+            candidates = [index for index in candidates if call_names[index] == result["name"]]
+        if not candidates:
+            label = _result_id(result) or result.get("name") or result["content"]
+            raise ValueError(f"a tool's message ({label!r:.40}) answers no call of the assistant's message before it")
+        by_call[candidates[0]] = result
+
+    for index in range(len(by_call)):
+        if index not in by_call:
+            raise ValueError(f"no message has the result of a call to {call_names[index]}, though a later call has one")
+    return [by_call[index] for index in range(len(by_call))]
 
 
-def _answered_id(result: Row) -> str | None:
-    return _id(result, "tool_call_id", "tool_use_id", "call_id")
+def _result_id(result: Row) -> str | None:
+    """Return the id of the call that a result says it answers."""
+    return _read_id(result, "tool_call_id", "tool_use_id", "call_id")
 
 
-def _id(holder: Any, *keys: str) -> str | None:
-    value = holder.get(first_key(holder, *keys)) if isinstance(holder, dict) else None
+def _read_id(raw: Any, *keys: str) -> str | None:
+    value = raw.get(first_key(raw, *keys)) if isinstance(raw, dict) else None
     return None if value in (None, "") else str(value)
 
 
-def _function(raw: Any) -> Row:
-    """OpenAI wraps calls and tools in `function`, and others do not. A list may hold each as JSON text."""
+def _first_value(function: Row, *keys: str) -> Any:
+    return function.get(first_key(function, *keys) or "")
+
+
+def _unwrap_function(raw: Any) -> Row:
+    """Return the fields of a call or a tool. OpenAI wraps them in `function`, and a list may hold them as JSON text."""
     raw = nested(raw)
-    function = (raw.get("function") or raw) if isinstance(raw, dict) else None
+    if not isinstance(raw, dict):
+        return {}
+    function = raw.get("function") or raw
     return function if isinstance(function, dict) else {}
 
 
-def _tool(raw: Any) -> Tool:
-    function = _function(raw)
-    declared = nested(function.get(first_key(function, "parameters", "input_schema", "inputSchema") or "")) or {}
-    schema = plain_schema(_as_object(declared))
-    if not isinstance(function.get("name"), str) or not _is_schema(schema):
+def _read_tool(raw: Any) -> Tool:
+    function = _unwrap_function(raw)
+    declared = nested(_first_value(function, "parameters", "input_schema", "inputSchema")) or {}
+    schema = plain_schema(_as_object_schema(declared))
+    name = function.get("name")
+    if not isinstance(name, str) or not _is_schema(schema):
         raise ValueError("each of `tools` needs `function.name`, and a JSON schema in `function.parameters`")
-    name = function["name"]
     parameters = schema.get("properties", {})
     if not parameters and schema.keys() & {"anyOf", "oneOf"}:
         raise ValueError(f"the tool {name} needs its parameters in `properties`, not in a choice of schemas")
@@ -104,18 +117,20 @@ def _tool(raw: Any) -> Tool:
     return Tool(name, str(function.get("description") or ""), parameters, optional)
 
 
-def _as_object(declared: Any) -> Any:
-    """Some data sets, such as xLAM's, list the parameters with no object around them."""
+def _as_object_schema(declared: Any) -> Any:
+    """Wrap parameters that are listed with no object schema around them, as in xLAM's data sets."""
     if not isinstance(declared, dict) or declared.keys() & {"properties", "$defs", "definitions"}:
         return declared
-    if not all(isinstance(part, dict) for part in declared.values()):
+    if not all(isinstance(schema, dict) for schema in declared.values()):
         return declared
-    required = [key for key, part in declared.items() if part.get("required", "default" not in part)]
-    parameters = {
-        key: {name: value for name, value in part.items() if name != "required" or isinstance(value, list)}
-        for key, part in declared.items()
-    }
-    return {"properties": parameters, "required": required}
+    properties = {}
+    required = []
+    for name, schema in declared.items():
+        if schema.get("required", "default" not in schema):
+            required.append(name)
+        # A list under `required` is JSON Schema's own, and names a nested object's fields.
+        properties[name] = {key: value for key, value in schema.items() if key != "required" or isinstance(value, list)}
+    return {"properties": properties, "required": required}
 
 
 def _is_schema(raw: Any) -> bool:
@@ -126,8 +141,10 @@ def _is_schema(raw: Any) -> bool:
     required = raw.get("required", [])
     if not (isinstance(properties, dict) and isinstance(required, list) and isinstance(raw.get("enum", []), list)):
         return False
-    items = [raw["items"]] if isinstance(raw.get("items"), dict) else []
-    return all(isinstance(key, str) for key in required) and all(map(_is_schema, [*properties.values(), *items]))
+    children = list(properties.values())
+    if isinstance(raw.get("items"), dict):
+        children.append(raw["items"])
+    return all(isinstance(key, str) for key in required) and all(map(_is_schema, children))
 
 
 def _has_reference(value: Any) -> bool:

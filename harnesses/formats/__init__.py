@@ -1,4 +1,4 @@
-"""How calls and their results are written between the chat template's turn boundaries."""
+"""Call formats: how tool calls and their results are written inside a turn. The chat template frames the turns."""
 
 from ninefold.harnesses.formats.base import CallFormat
 from ninefold.harnesses.formats.json_calls import Granite, HermesJson

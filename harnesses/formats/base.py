@@ -1,4 +1,4 @@
-"""What the call formats have in common."""
+"""The interface of a call format, and the parsing that the formats share."""
 
 import abc
 import json
@@ -9,42 +9,54 @@ from ninefold.data.reading.values import check_json
 from ninefold.envs.types import Call, Tool, ToolError
 from ninefold.harnesses.messages import CALL, END_CALL, END_RESULT, RESULT, Pieces, ToolResult, Turn, without_thinking
 
-Tools = Mapping[str, Tool]
+ToolsByName = Mapping[str, Tool]
 WRONG_FORMAT = "that is not the call format in use here"
 
 
 class CallFormat(abc.ABC):
+    """Writes and parses tool calls, and writes their results."""
+
     instruction: str
+    """The sentence in the system prompt that says how to write a call."""
 
     @abc.abstractmethod
-    def render(self, calls: Sequence[Call]) -> Pieces: ...
+    def render(self, calls: Sequence[Call]) -> Pieces:
+        """Write calls as a policy would."""
 
-    def parse(self, pieces: Pieces, tools: Tools) -> Turn:
-        """Never raises. The reply is the text before the first marker, and a fault ends the list of calls."""
+    def parse(self, pieces: Pieces, tools: ToolsByName) -> Turn:
+        """Split a turn into its reply, which is the text before the first marker, and its calls.
+
+        It never raises: a call that cannot be parsed becomes a ToolError, which ends the list of calls.
+        """
         pieces = without_thinking(pieces)
-        first = next((index for index, piece in enumerate(pieces) if not isinstance(piece, str)), len(pieces))
+        first_marker = next((index for index, piece in enumerate(pieces) if not isinstance(piece, str)), len(pieces))
+        reply = "".join(map(str, pieces[:first_marker])).strip()
+        if first_marker == len(pieces):
+            return Turn(reply)
         calls: list[Call | ToolError] = []
         try:
-            for call in self._calls(pieces[first:], tools) if pieces[first:] else ():
+            for call in self._parse_calls(pieces[first_marker:], tools):
                 calls.append(call)
         except ToolError as error:
             calls.append(error)
-        return Turn("".join(map(str, pieces[:first])).strip(), tuple(calls))
+        return Turn(reply, tuple(calls))
 
     def results(self, results: Sequence[ToolResult]) -> Pieces:
+        """Write tool results as an observation shows them."""
         return tuple(piece for result in results for piece in (RESULT, result.text, END_RESULT))
 
     @abc.abstractmethod
-    def _calls(self, pieces: Pieces, tools: Tools) -> Iterator[Call]:
-        """`pieces` start with a marker. Yields at least one call, or raises ToolError."""
+    def _parse_calls(self, pieces: Pieces, tools: ToolsByName) -> Iterator[Call]:
+        """Yield at least one call from `pieces`, which start with a marker, or raise ToolError."""
 
 
-def enclosed(pieces: Pieces) -> Iterator[str]:
-    """The text inside each pair of call markers."""
+def call_bodies(pieces: Pieces) -> Iterator[str]:
+    """Yield the text inside each `<tool_call>` ... `</tool_call>`. Text between two calls is ignored."""
     body: str | None = None
     for piece in pieces:
         if isinstance(piece, str):
-            body = None if body is None else body + piece
+            if body is not None:
+                body += piece
         elif body is None and piece == CALL:
             body = ""
         elif body is not None and piece == END_CALL:
@@ -57,6 +69,7 @@ def enclosed(pieces: Pieces) -> Iterator[str]:
 
 
 def load_json(text: str) -> Any:
+    """Parse JSON that a policy wrote, or raise ToolError."""
     try:
         value = json.loads(text, parse_constant=int)  # `int` refuses NaN and Infinity, which JSON lacks.
         check_json(value)

@@ -1,4 +1,7 @@
-"""K3's XTML: elements whose angle brackets are special tokens, so that a string argument is raw text."""
+"""K3's XTML: elements whose angle brackets are special tokens, so that a string argument is raw text.
+
+XML's `<call tool="f">...</call>` is written `<|open|>call tool="f"<|sep|>...<|close|>call<|sep|>`.
+"""
 
 import json
 import re
@@ -7,11 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ninefold.envs.types import Call, ToolError
-from ninefold.harnesses.formats.base import WRONG_FORMAT, CallFormat, Tools, load_json
+from ninefold.harnesses.formats.base import WRONG_FORMAT, CallFormat, ToolsByName, load_json
 from ninefold.harnesses.messages import CLOSE, OPEN, SEP, Pieces, ToolResult
 
-_TAG = re.compile(r'(\w+)((?: \w+="[^"]*")*)')
-_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+_TAG = re.compile(r'(?P<name>\w+)(?P<attributes>(?: \w+="[^"]*")*)')
+_ATTRIBUTE = re.compile(r'(\w+)="([^"]*)"')
+_TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
 
 @dataclass
@@ -23,69 +27,93 @@ class _Element:
 
 
 class Xtml(CallFormat):
+    """A `tools` element holds a `call` element for each call, and that an `argument` element for each argument."""
+
     instruction = "Write your tool calls in a tools element: a call element for each, holding typed argument elements."
 
     def render(self, calls: Sequence[Call]) -> Pieces:
-        written = [piece for index, call in enumerate(calls, 1) for piece in _call(call, index)]
-        return _element("tools", tuple(written)) if calls else ()
+        if not calls:
+            return ()
+        content: Pieces = ()
+        for index, call in enumerate(calls, 1):
+            content += _render_call(call, index)
+        return _render_element("tools", content)
 
     def results(self, results: Sequence[ToolResult]) -> Pieces:
-        messages = (
-            _element("message", (result.text,), role="tool", tool=result.tool, index=str(index))
-            for index, result in enumerate(results, 1)
-        )
-        return tuple(piece for message in messages for piece in message)
+        pieces: Pieces = ()
+        for index, result in enumerate(results, 1):
+            pieces += _render_element("message", (result.text,), role="tool", tool=result.tool, index=str(index))
+        return pieces
 
-    def _calls(self, pieces: Pieces, tools: Tools) -> Iterator[Call]:
-        for block in _children(_tree(pieces), "tools", at_least=1):
-            for call in _children(block, "call", "tool", at_least=1):
-                arguments = _children(call, "argument", "key", "type")
-                yield Call(call.attributes["tool"], {each.attributes["key"]: _value(each) for each in arguments})
+    def _parse_calls(self, pieces: Pieces, tools: ToolsByName) -> Iterator[Call]:
+        for block in _expect_children(_parse_tree(pieces), "tools", at_least=1):
+            for call in _expect_children(block, "call", ("tool",), at_least=1):
+                elements = _expect_children(call, "argument", ("key", "type"))
+                arguments = {element.attributes["key"]: _parse_value(element) for element in elements}
+                yield Call(call.attributes["tool"], arguments)
 
 
-def _call(call: Call, index: int) -> Pieces:
+def _render_call(call: Call, index: int) -> Pieces:
     arguments: Pieces = ()
     for key, value in call.arguments.items():
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-        arguments += _element("argument", (text,), key=key, type=_TYPES.get(type(value), "null"))
-    return _element("call", arguments, tool=call.name, index=str(index))
+        arguments += _render_element("argument", (text,), key=key, type=_TYPE_NAMES.get(type(value), "null"))
+    return _render_element("call", arguments, tool=call.name, index=str(index))
 
 
-def _element(name: str, content: Pieces, **attributes: str) -> Pieces:
-    escaped = {key: value.replace("&", "&amp;").replace('"', "&quot;") for key, value in attributes.items()}
-    tag = name + "".join(f' {key}="{value}"' for key, value in escaped.items())
+def _render_element(name: str, content: Pieces, **attributes: str) -> Pieces:
+    tag = name + "".join(f' {key}="{_escape(value)}"' for key, value in attributes.items())
     return OPEN, tag, SEP, *content, CLOSE, name, SEP
 
 
-def _tree(pieces: Pieces) -> _Element:
-    stack, rest = [_Element("", {})], iter(pieces)
-    for piece in rest:
+def _escape(attribute: str) -> str:
+    return attribute.replace("&", "&amp;").replace('"', "&quot;")
+
+
+def _unescape(attribute: str) -> str:
+    return attribute.replace("&quot;", '"').replace("&amp;", "&")
+
+
+def _parse_tree(pieces: Pieces) -> _Element:
+    """Parse pieces into the children of a nameless root."""
+    root = _Element("", {})
+    open_elements = [root]
+    remaining = iter(pieces)
+    for piece in remaining:
         if isinstance(piece, str):
-            stack[-1].text += piece
+            open_elements[-1].text += piece
             continue
-        text, end = next(rest, None), next(rest, None)
-        if piece not in (OPEN, CLOSE) or end != SEP or not isinstance(text, str) or not (tag := _TAG.fullmatch(text)):
+        # A tag is three pieces: OPEN or CLOSE, its text, and SEP.
+        text = next(remaining, None)
+        separator = next(remaining, None)
+        tag = _TAG.fullmatch(text) if isinstance(text, str) else None
+        if piece not in (OPEN, CLOSE) or separator != SEP or not tag:
             raise ToolError(WRONG_FORMAT)
         if piece == OPEN:
-            pairs = re.findall(r'(\w+)="([^"]*)"', tag[2])
-            element = _Element(tag[1], {key: raw.replace("&quot;", '"').replace("&amp;", "&") for key, raw in pairs})
-            stack[-1].children.append(element)
-            stack.append(element)
-        elif stack.pop().name != text:
+            attributes = {key: _unescape(value) for key, value in _ATTRIBUTE.findall(tag["attributes"])}
+            element = _Element(tag["name"], attributes)
+            open_elements[-1].children.append(element)
+            open_elements.append(element)
+        elif open_elements.pop().name != text:
             raise ToolError("an element was closed out of turn")
-    if len(stack) > 1:
+    if len(open_elements) > 1:
         raise ToolError("the call was not closed")
-    return stack[0]
+    return root
 
 
-def _children(parent: _Element, name: str, *attributes: str, at_least: int = 0) -> list[_Element]:
+def _expect_children(
+    parent: _Element, name: str, attributes: tuple[str, ...] = (), at_least: int = 0
+) -> list[_Element]:
+    """Return an element's children, or raise ToolError unless each has this name and these attributes."""
     children = parent.children
-    if len(children) < at_least or any(each.name != name or attributes - each.attributes.keys() for each in children):
-        raise ToolError(f"expected {name} elements{' with ' * bool(attributes)}{' and '.join(attributes)}")
+    all_fit = all(child.name == name and child.attributes.keys() >= set(attributes) for child in children)
+    if len(children) < at_least or not all_fit:
+        detail = f" with {' and '.join(attributes)}" if attributes else ""
+        raise ToolError(f"expected {name} elements{detail}")
     return children
 
 
-def _value(argument: _Element) -> Any:
+def _parse_value(argument: _Element) -> Any:
     if argument.children:
         raise ToolError("an argument holds only text")
     return argument.text if argument.attributes["type"] == "string" else load_json(argument.text)

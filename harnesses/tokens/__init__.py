@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Turning messages into token ids and back, and the token sequences of an episode."""

@@ -26,14 +26,15 @@ TEMPLATE = (
 
 
 def train_tokenizer(segments: Iterable[Segment], words: Iterable[str], max_size: int, texts: Iterable[str] = ()) -> Any:
-    """`segments` are in the tokens of `byte_codec`. `words` are the names that vary between tasks."""
-    names = "|".join(map(re.escape, sorted(words)))
-    whole = rf'\d|\b(?:{"|".join(SPELLINGS)})(?=[(:">])' + (rf"|\b(?:{names})\b" if names else "")
+    """Train a tokenizer of at most `max_size` tokens on some episodes and further `texts`.
+
+    `segments` are in the tokens of `byte_renderer`. `words` are the names that vary between tasks.
+    """
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split("\n\n", "merged_with_previous"),
-            pre_tokenizers.Split(Regex(whole), "isolated"),
+            pre_tokenizers.Split(Regex(_never_merged(words)), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -41,17 +42,29 @@ def train_tokenizer(segments: Iterable[Segment], words: Iterable[str], max_size:
     trainer = trainers.BpeTrainer(
         vocab_size=max_size, min_frequency=2, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
-    tokenizer.train_from_iterator([*_texts(segments), *texts], trainer)
+    tokenizer.train_from_iterator([*_text_between_special_tokens(segments), *texts], trainer)
     tokenizer.add_special_tokens(_SPECIAL)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=TEMPLATE)
 
 
 @functools.cache
 def byte_renderer() -> Renderer:
-    """A token for each byte. It writes episodes out before a run has a tokenizer."""
+    """Return a renderer with a token for each byte. It writes episodes out before a run has a tokenizer."""
     return Renderer(train_tokenizer([], [], 0))
 
 
-def _texts(segments: Iterable[Segment]) -> Iterator[str]:
-    boundaries = re.compile("|".join(map(re.escape, _SPECIAL)))
-    return (text for segment in segments for text in boundaries.split(byte_renderer().text(segment.tokens)))
+def _never_merged(words: Iterable[str]) -> str:
+    """Return a pattern for what BPE must not merge with its neighbours: digits, tool and argument names, `words`."""
+    any_name = "|".join(SPELLINGS)
+    # Such a name is an ordinary word too, except before the punctuation of a declaration or a call.
+    patterns = [r"\d", rf'\b(?:{any_name})(?=[(:">])']
+    any_word = "|".join(map(re.escape, sorted(words)))
+    if any_word:
+        patterns.append(rf"\b(?:{any_word})\b")
+    return "|".join(patterns)
+
+
+def _text_between_special_tokens(segments: Iterable[Segment]) -> Iterator[str]:
+    any_special = re.compile("|".join(map(re.escape, _SPECIAL)))
+    for segment in segments:
+        yield from any_special.split(byte_renderer().text(segment.tokens))

@@ -1,10 +1,12 @@
-"""The token sequences of an episode. A rewritten context, or a sub-agent's, is a new one."""
+"""An episode's token sequences. It starts with one, and each rewritten context or sub-agent adds another."""
 
 import enum
 from dataclasses import dataclass, field
 
 
 class Kind(enum.IntEnum):
+    """What a token is part of. Every kind but CONTEXT is the policy's own, and is trained on."""
+
     CONTEXT = 0
     """Not sampled here: the prompt, observations, the template's framing and turns copied from an earlier segment."""
     THINKING = 1
@@ -16,20 +18,24 @@ class Kind(enum.IntEnum):
 
 @dataclass
 class Segment:
-    """One unbroken context. It only ever grows."""
+    """One unbroken context as token ids, which is one sequence to train on. It only ever grows."""
 
     tokens: list[int] = field(default_factory=list)
     kinds: list[int] = field(default_factory=list)
+    """Each token's kind. Where it is not 0, the loss mask is 1."""
     logprobs: list[float] = field(default_factory=list)
-    """For each sampled token, as are `versions`."""
+    """The engine's log-probability of each sampled token."""
     versions: list[int] = field(default_factory=list)
+    """The version of the weights that sampled each of those tokens."""
     routes: list[list[int]] = field(default_factory=list)
-    """With routing replay, the experts of each token that the engine has read."""
+    """With routing replay, the MoE experts chosen for each token that the engine has read."""
 
     def add(self, tokens: list[int], kind: Kind = Kind.CONTEXT) -> None:
+        """Append tokens that no engine sampled, and so have no log-probabilities."""
         self.tokens += tokens
         self.kinds += [kind.value] * len(tokens)
 
     @property
     def sampled(self) -> list[int]:
+        """The positions of the tokens to train on."""
         return [position for position, kind in enumerate(self.kinds) if kind]

@@ -8,12 +8,18 @@ from ninefold.harnesses.tokens.segments import Segment
 
 
 class Transcriber(Renderer):
-    """Remembers what it has encoded. A segment is a chain of those parts, even after compaction."""
+    """A renderer that remembers each message that it encodes, and so can turn a segment back into messages.
+
+    A segment that it wrote is a chain of those encodings, even after compaction.
+    """
 
     def __init__(self, renderer: Renderer) -> None:
+        # Shares the renderer's tokenizers and frames, which are slow to build.
         vars(self).update(vars(renderer))
-        self._parts: dict[tuple[int, ...], Opening | Pieces] = {}
+        self._messages: dict[tuple[int, ...], Opening | Pieces] = {}
+        """Each message, by its token ids."""
         self._lengths: dict[int, set[int]] = defaultdict(set)
+        """The lengths of those encodings, by their first token."""
 
     def opening(self, opening: Opening) -> list[int]:
         return self._remember(super().opening(opening), opening)
@@ -25,18 +31,22 @@ class Transcriber(Renderer):
         return self._remember(super().turn(pieces), pieces)
 
     def conversation(self, segment: Segment) -> tuple[str, tuple[Pieces, ...]]:
-        """The system prompt, and then the user's and the assistant's turns."""
-        tokens, start, parts = tuple(segment.tokens), 0, []
+        """Return a segment's system prompt, and its turns, which alternate between the user and the assistant."""
+        tokens = tuple(segment.tokens)
+        messages = []
+        start = 0
         while start < len(tokens):
-            candidates = (tokens[start : start + length] for length in self._lengths[tokens[start]])
-            found = max(filter(self._parts.__contains__, candidates), key=len)
-            parts.append(self._parts[found])
-            start += len(found)
-        opening, *turns = parts
+            candidates = [tokens[start : start + length] for length in self._lengths[tokens[start]]]
+            longest = max((candidate for candidate in candidates if candidate in self._messages), key=len)
+            messages.append(self._messages[longest])
+            start += len(longest)
+        opening, *rest = messages
         assert isinstance(opening, Opening)
-        return opening.system, ((opening.user,), *(turn for turn in turns if not isinstance(turn, Opening)))
+        first_turn = (opening.user,)
+        later_turns = [message for message in rest if not isinstance(message, Opening)]
+        return opening.system, (first_turn, *later_turns)
 
-    def _remember(self, tokens: list[int], part: Opening | Pieces) -> list[int]:
-        self._parts[tuple(tokens)] = part
+    def _remember(self, tokens: list[int], message: Opening | Pieces) -> list[int]:
+        self._messages[tuple(tokens)] = message
         self._lengths[tokens[0]].add(len(tokens))
         return tokens

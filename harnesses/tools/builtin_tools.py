@@ -1,57 +1,71 @@
-"""Tools that help an agent to organise itself: a to-do list, notes, skills and sub-agents."""
+"""Built-in tools that help an agent to organise itself: a to-do list, notes, skills and sub-agents.
 
+A tool's docstring is the description that the model reads.
+"""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from ninefold.envs.tools import Schema, declaration, tool
 from ninefold.envs.types import STRING, Tool, ToolError
 from ninefold.harnesses.harness import characters
-from ninefold.harnesses.tools.tool_context import ToolContext, handles
+from ninefold.harnesses.tools.tool_context import ToolContext
 
 _TODO_SHARE = 0.05
-_ITEM = {
+"""The share of the window that the to-do list may fill."""
+_STAGE_MARKS = {"pending": " ", "active": ">", "done": "x"}
+_TODO_ITEM = {
     "type": "object",
-    "properties": {"title": STRING, "stage": {"type": "string", "enum": ["pending", "active", "done"]}},
+    "properties": {"title": STRING, "stage": {"type": "string", "enum": list(_STAGE_MARKS)}},
     "required": ["title", "stage"],
 }
-
-TODO = Tool("todo", "Set your to-do list.", {"items": {"type": "array", "items": _ITEM}})
-MEMORY = Tool(
-    "memory",
-    "Keep a note that outlasts this context, or drop one.",
-    {"action": {"type": "string", "enum": ["add", "remove"]}, "text": STRING},
-)
-SKILL = Tool("skill", "Load one of the listed skills.", {"title": STRING})
-DELEGATE = Tool("delegate", "Give a task to a helper, who sees nothing else, and get its report.", {"brief": STRING})
-"""`Dialogue` runs this one itself, since the result comes only after the helper's turns."""
+_TodoItems = Annotated[list[dict[str, str]], Schema(type="array", items=_TODO_ITEM)]
+_MemoryAction = Annotated[str, Schema(type="string", enum=["add", "remove"])]
 
 
-@handles(TODO)
-def _todo(tool_context: ToolContext, items: list[dict[str, str]]) -> str:
-    marks = {"pending": " ", "active": ">", "done": "x"}
-    tool_context.state.todo = _within(
-        [f"[{marks[item['stage']]}] {item['title']}" for item in items], _TODO_SHARE, tool_context
-    )
-    return f"{sum(item['stage'] != 'done' for item in items)} left to do."
+@tool
+def todo(context: ToolContext, items: _TodoItems) -> str:
+    """Set your to-do list."""
+    lines = [f"[{_STAGE_MARKS[item['stage']]}] {item['title']}" for item in items]
+    _check_room(lines, characters(_TODO_SHARE, context.window))
+    context.state.todo = lines
+    unfinished = sum(item["stage"] != "done" for item in items)
+    return f"{unfinished} left to do."
 
 
-@handles(MEMORY)
-def _memory(tool_context: ToolContext, action: str, text: str) -> str:
-    notes = tool_context.state.notes
+@tool
+def memory(context: ToolContext, action: _MemoryAction, text: str) -> str:
+    """Keep a note that outlasts this context, or drop one."""
+    notes = context.state.notes
     if action == "add":
-        tool_context.state.notes = _within([*notes, text], tool_context.harness.memory or 0, tool_context)
+        _check_room([*notes, text], characters(context.harness.memory or 0, context.window))
+        notes.append(text)
         return "Noted."
-    if len(matches := [note for note in notes if text in note]) != 1:
+    matches = [note for note in notes if text in note]
+    if len(matches) != 1:
         raise ToolError("the text must be part of exactly one note")
     notes.remove(matches[0])
     return "Dropped."
 
 
-@handles(SKILL)
-def _skill(tool_context: ToolContext, title: str) -> str:
-    for skill in tool_context.harness.skills.library:
-        if skill.name == title:
-            return skill.body
+@tool
+def skill(context: ToolContext, title: str) -> str:
+    """Load one of the listed skills."""
+    for listed in context.harness.skills.library:
+        if listed.name == title:
+            return listed.body
     raise ToolError("no such skill")
 
 
-def _within(lines: list[str], share: float, tool_context: ToolContext) -> list[str]:
-    if sum(len(line) + 1 for line in lines) > (most := characters(share, tool_context.window)):
-        raise ToolError(f"there is room for {most} characters in all")
-    return lines
+def _check_room(lines: list[str], limit: int) -> None:
+    if sum(len(line) + 1 for line in lines) > limit:
+        raise ToolError(f"there is room for {limit} characters in all")
+
+
+TODO = declaration(todo)
+MEMORY = declaration(memory)
+SKILL = declaration(skill)
+DELEGATE = Tool("delegate", "Give a task to a helper, who sees nothing else, and get its report.", {"brief": STRING})
+"""`AgentLoop` runs this one itself, since its result comes only after the sub-agent's turns."""
+
+HANDLERS: dict[Tool, Callable[..., str]] = {TODO: todo, MEMORY: memory, SKILL: skill}

@@ -1,4 +1,4 @@
-"""The same tools under other names, units and enum spellings, and the way back."""
+"""Renaming tools, arguments and enum values as a harness's style says, and translating a model's calls back."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -14,8 +14,9 @@ from ninefold.harnesses.harness import ToolStyle
 THESAURUS: dict[str, list[str]] = yaml.safe_load(
     resources.files("ninefold.harnesses").joinpath("data/thesaurus.yaml").read_text()
 )
-SPELLINGS = tuple(spelling for word, others in THESAURUS.items() for spelling in (word, *others))
-_TYPES: dict[str, tuple[type, ...]] = {
+SPELLINGS = tuple(spelling for word, synonyms in THESAURUS.items() for spelling in (word, *synonyms))
+"""Every word in the thesaurus."""
+_PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "integer": (int,),
     "number": (int, float),
@@ -23,82 +24,109 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "array": (list,),
     "object": (dict,),
 }
-_MOST_TIME = 1e12
+_MAX_MILLISECONDS = 1e12
+"""A time is clamped to this, since dividing a huge integer would overflow."""
 
 
-class Translation:
-    """Between the values of a JSON schema and those of `shown`, the schema that the agent sees."""
+class SchemaTranslation:
+    """Translates values between a real JSON schema and `shown`, which has the style's names and unit of time."""
 
     def __init__(self, style: ToolStyle, path: str, schema: Mapping[str, Any]) -> None:
-        self.shown = dict(schema)
+        """`path` is where the schema is, as `ToolStyle.names` writes it."""
         properties = schema.get("properties", {})
-        self._parts = {key: Translation(style, f"{path}.{key}", part) for key, part in properties.items()}
-        self._items = Translation(style, path, schema["items"]) if isinstance(schema.get("items"), dict) else None
-        words = [value for value in schema.get("enum", ()) if isinstance(value, str)]
-        self._spelt = spell(style, f"{path}.", [*properties, *words])
-        self._own = {new: old for old, new in self._spelt.items()}
-        self._scale = 1000 if (schema.get("unit"), style.time_unit) == ("seconds", "milliseconds") else 1
+        self._properties = {key: SchemaTranslation(style, f"{path}.{key}", part) for key, part in properties.items()}
+        items = schema.get("items")
+        self._items = SchemaTranslation(style, path, items) if isinstance(items, dict) else None
+        enum_words = [value for value in schema.get("enum", ()) if isinstance(value, str)]
+        self._shown_names = rename(style, f"{path}.", [*properties, *enum_words])
+        self._real_names = {shown: real for real, shown in self._shown_names.items()}
+        self._in_milliseconds = schema.get("unit") == "seconds" and style.time_unit == "milliseconds"
+
+        self.shown = dict(schema)
         if properties:
-            self.shown["properties"] = {self._spelt[key]: part.shown for key, part in self._parts.items()}
-            self.shown["required"] = [self._spelt.get(key, key) for key in schema.get("required", ())]
+            self.shown["properties"] = {self._shown_names[key]: part.shown for key, part in self._properties.items()}
+            self.shown["required"] = [self._shown_names.get(key, key) for key in schema.get("required", ())]
         if self._items:
             self.shown["items"] = self._items.shown
-        if words:
-            self.shown["enum"] = [self.outward(value) for value in schema["enum"]]
-        if self._scale > 1:
+        if enum_words:
+            self.shown["enum"] = [self.to_shown(value) for value in schema["enum"]]
+        if self._in_milliseconds:
             self.shown["unit"] = style.time_unit
 
-    def outward(self, value: Any) -> Any:
-        if self._parts and isinstance(value, Mapping):
-            return {self._spelt[key]: self._parts[key].outward(part) for key, part in value.items()}
+    def to_shown(self, value: Any) -> Any:
+        """Translate a value of the real schema into what the model would write."""
+        if self._properties and isinstance(value, Mapping):
+            return {self._shown_names[key]: self._properties[key].to_shown(part) for key, part in value.items()}
         if self._items and isinstance(value, list):
-            return [self._items.outward(item) for item in value]
+            return [self._items.to_shown(item) for item in value]
         if isinstance(value, str):
-            return self._spelt.get(value, value)
-        return value * self._scale if self._scale > 1 else value
+            return self._shown_names.get(value, value)
+        return value * 1000 if self._in_milliseconds else value
 
-    def inward(self, value: Any, label: str) -> Any:
-        """Raises ToolError, in the agent's own terms, for a value that does not fit."""
+    def to_real(self, value: Any, label: str) -> Any:
+        """Check a value that the model wrote, and translate it to the real schema.
+
+        One that does not fit raises a ToolError that calls it `label`, and uses only names that the model was shown.
+        """
         shown = self.shown
-        if (types := _TYPES.get(str(shown.get("type")))) and type(value) not in types:
+        types = _PYTHON_TYPES.get(str(shown.get("type")))
+        if types and type(value) not in types:
             raise ToolError(f"{label} must be of type {shown['type']}")
         if "enum" in shown and value not in shown["enum"]:
             raise ToolError(f"{label} must be one of {json.dumps(shown['enum'])}")
         if "properties" in shown and isinstance(value, dict):
-            if value.keys() - self._own.keys():
-                raise ToolError(f"{label} takes {', '.join(self._own) or 'no arguments'}")
-            if missing := [key for key in shown.get("required", ()) if key not in value]:
-                raise ToolError(f"{missing[0]} is missing")
-            return {self._own[key]: self._parts[self._own[key]].inward(part, key) for key, part in value.items()}
+            return self._object_to_real(value, label)
         if self._items and isinstance(value, list):
-            return [self._items.inward(item, f"each of {label}") for item in value]
-        if self._scale > 1 and isinstance(value, int | float):
-            return max(-_MOST_TIME, min(value, _MOST_TIME)) / self._scale
-        return self._own.get(value, value) if isinstance(value, str) else value
+            return [self._items.to_real(item, f"each of {label}") for item in value]
+        if self._in_milliseconds and isinstance(value, int | float):
+            return max(-_MAX_MILLISECONDS, min(value, _MAX_MILLISECONDS)) / 1000
+        return self._real_names.get(value, value) if isinstance(value, str) else value
+
+    def _object_to_real(self, value: dict[str, Any], label: str) -> dict[str, Any]:
+        if value.keys() - self._real_names.keys():
+            raise ToolError(f"{label} takes {', '.join(self._real_names) or 'no arguments'}")
+        for key in self.shown.get("required", ()):
+            if key not in value:
+                raise ToolError(f"{key} is missing")
+        real = {}
+        for key, part in value.items():
+            real_key = self._real_names[key]
+            real[real_key] = self._properties[real_key].to_real(part, key)
+        return real
 
 
-def paths_of(path: str, schema: Mapping[str, Any]) -> Iterator[str]:
-    """Everything in a schema that a style can rename."""
+def renamable_paths(path: str, schema: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the path of everything in a schema that `ToolStyle.names` can rename."""
     yield path
-    yield from (f"{path}.{value}" for value in schema.get("enum", ()))
-    yield from paths_of(path, schema["items"]) if "items" in schema else ()
+    for value in schema.get("enum", ()):
+        yield f"{path}.{value}"
+    if "items" in schema:
+        yield from renamable_paths(path, schema["items"])
     for key, part in schema.get("properties", {}).items():
-        yield from paths_of(f"{path}.{key}", part)
+        yield from renamable_paths(f"{path}.{key}", part)
 
 
-def spell(style: ToolStyle, prefix: str, names: list[str]) -> dict[str, str]:
-    """How the style spells some names that stand side by side. A dialect that would make two alike is left out."""
+def rename(style: ToolStyle, prefix: str, names: list[str]) -> dict[str, str]:
+    """Return the style's name for each of some sibling names, whose paths start with `prefix`.
+
+    If the dialect would make two of them alike, it is not applied. If `style.names` does, this raises ValueError.
+    """
     for dialect in (style.dialect, 0):
-        spelt = {name: style.names.get(prefix + name) or _in_dialect(dialect, name) for name in names}
-        if len(set(spelt.values())) == len(spelt):
-            return spelt
-    twice = next(new for new in spelt.values() if list(spelt.values()).count(new) > 1)
-    raise ValueError(f"{' and '.join(prefix + old for old in spelt if spelt[old] == twice)} are both spelt {twice}")
+        renamed = {name: style.names.get(prefix + name) or _in_dialect(dialect, name) for name in names}
+        if len(set(renamed.values())) == len(renamed):
+            return renamed
+    new_names = list(renamed.values())
+    duplicate = next(name for name in new_names if new_names.count(name) > 1)
+    clashing = [prefix + old for old, new in renamed.items() if new == duplicate]
+    raise ValueError(f"{' and '.join(clashing)} are both spelt {duplicate}")
 
 
 def _in_dialect(dialect: int, name: str) -> str:
+    """Replace each word of a snake_case name by the dialect's synonym for it."""
+    if not dialect:
+        return name
     words = []
     for word in name.split("_"):
         options = [word, *THESAURUS.get(word, [])]
-        words.append(options[seeds.derive("dialect", dialect, word) % len(options)] if dialect else word)
+        words.append(options[seeds.derive("dialect", dialect, word) % len(options)])
     return "_".join(words)

@@ -1,4 +1,4 @@
-"""The tools that one agent has under a harness, as they are and as they are shown."""
+"""The tools that one agent has under a harness: which they are, and how the model is shown them."""
 
 import functools
 import json
@@ -10,95 +10,136 @@ from ninefold.envs.files import EDIT, READ
 from ninefold.envs.types import Call, Tool, ToolError
 from ninefold.harnesses.harness import Harness, ToolStyle
 from ninefold.harnesses.modules import module_tools
-from ninefold.harnesses.tools import builtin_tools
-from ninefold.harnesses.tools.files import file_tools
-from ninefold.harnesses.tools.naming import Translation, spell
-from ninefold.harnesses.tools.tool_context import HANDLERS
+from ninefold.harnesses.tools import builtin_tools, files
+from ninefold.harnesses.tools.naming import SchemaTranslation, rename
 
-OWN_TOOLS = (*HANDLERS, builtin_tools.DELEGATE)
+HANDLERS = builtin_tools.HANDLERS | files.HANDLERS
+"""The function that runs each built-in tool. It takes the tool context, and then the call's arguments."""
+HARNESS_TOOLS = (*HANDLERS, builtin_tools.DELEGATE)
 
 
 class Toolbox:
+    """A set of tools under a style's names. It declares them, and translates calls to and from those names."""
+
     def __init__(self, style: ToolStyle, tools: Sequence[Tool]) -> None:
-        """Raises ValueError if the style spells two names alike."""
+        """Raises ValueError if the style makes two names alike."""
         self._tools = {tool.name: tool for tool in tools}
-        self.spelt = spell(style, "", list(self._tools))
-        self._own = {new: old for old, new in self.spelt.items()}
-        self._translations = {tool.name: Translation(style, tool.name, _schema(tool)) for tool in tools}
-        self.shown = {self.spelt[tool.name]: self._show(tool) for tool in tools}
+        self.shown_names = rename(style, "", list(self._tools))
+        """The name that the model is shown for each tool's real name."""
+        self._real_names = {shown: real for real, shown in self.shown_names.items()}
+        self._translations = {tool.name: SchemaTranslation(style, tool.name, _object_schema(tool)) for tool in tools}
+        self.shown_tools = {self.shown_names[tool.name]: self._shown_tool(tool) for tool in tools}
+        """The tools as the model is shown them, by those names."""
 
-    def outward(self, call: Call) -> Call:
-        return Call(self.spelt[call.name], self._translations[call.name].outward(call.arguments))
-
-    def inward(self, call: Call) -> tuple[Tool, dict[str, Any]]:
-        if (name := self._own.get(call.name)) is None:
+    def resolve(self, call: Call) -> tuple[Tool, dict[str, Any]]:
+        """Return the real tool and arguments of a call that the model wrote. Raises ToolError if it does not fit."""
+        name = self._real_names.get(call.name)
+        if name is None:
             raise ToolError("no such tool")
-        return self._tools[name], self._translations[name].inward(dict(call.arguments), call.name)
+        return self._tools[name], self._translations[name].to_real(dict(call.arguments), call.name)
+
+    def to_shown(self, call: Call) -> Call:
+        """Return a call to a real tool as the model would write it."""
+        return Call(self.shown_names[call.name], self._translations[call.name].to_shown(call.arguments))
 
     @functools.cached_property
     def signatures(self) -> str:
-        return "\n".join(f"{name}({_fields(_schema(tool))}) - {tool.description}" for name, tool in self.shown.items())
+        """The tools declared a line each, as in `read(path: string, limit?: integer) - Show a file.`"""
+        lines = []
+        for tool in self.shown_tools.values():
+            lines.append(f"{tool.name}({_format_fields(_object_schema(tool))}) - {tool.description}")
+        return "\n".join(lines)
 
     @functools.cached_property
     def schemas(self) -> str:
-        rows = [{"name": t.name, "description": t.description, "parameters": _schema(t)} for t in self.shown.values()]
-        return "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+        """The tools declared as a line of JSON each."""
+        lines = []
+        for tool in self.shown_tools.values():
+            declared = {"name": tool.name, "description": tool.description, "parameters": _object_schema(tool)}
+            lines.append(json.dumps(declared, ensure_ascii=False))
+        return "\n".join(lines)
 
-    def _show(self, tool: Tool) -> Tool:
+    def _shown_tool(self, tool: Tool) -> Tool:
         schema = self._translations[tool.name].shown
         optional = tuple(name for name in schema["properties"] if name not in schema["required"])
-        return Tool(self.spelt[tool.name], tool.description, schema["properties"], optional)
+        return Tool(self.shown_names[tool.name], tool.description, schema["properties"], optional)
 
 
-def toolbox(harness: Harness, tools: tuple[Tool, ...], depth: int = 0) -> Toolbox:
-    """An environment with no tools gets none. Where one of its tools has the name of the harness's, it wins."""
-    own: list[Tool] = []
-    spills, skills = harness.truncation.keep == "spill", harness.skills
-    if READ in tools or spills or (skills.library and skills.access == "file"):
-        own += file_tools(harness.tools, writable=READ in tools, paged=spills)
-    extras = {
-        builtin_tools.TODO: harness.tools.todo and not depth,
-        builtin_tools.MEMORY: harness.memory and not depth,
-        builtin_tools.SKILL: skills.library and skills.access == "tool",
-        builtin_tools.DELEGATE: depth < harness.subagents.depth,
-    }
-    theirs = [tool for tool in tools if tool not in (READ, EDIT)]
-    added = list(module_tools(harness))
-    every = [*own, *theirs, *(tool for tool, wanted in extras.items() if wanted), *added] if tools else []
-    taken = {tool.name: tool for tool in (*added, *theirs)}
-    return _cached(harness.tools, tuple(tool for tool in every if taken.get(tool.name, tool) is tool))
+_cached_toolbox = functools.lru_cache(maxsize=4096)(Toolbox)
+
+
+def build_toolbox(harness: Harness, env_tools: tuple[Tool, ...], depth: int = 0) -> Toolbox:
+    """Return the tools of the main agent (`depth` 0) or of a sub-agent, in an environment that has `env_tools`.
+
+    An environment with no tools gets none from the harness. Of two tools with one name, the environment's beats a
+    module's, and that beats a built-in one.
+    """
+    from_modules = list(module_tools(harness))
+    if not env_tools:
+        return _cached_toolbox(harness.tools, ())
+    # The harness's file tools replace these two.
+    from_env = [tool for tool in env_tools if tool not in (READ, EDIT)]
+    file_tools = _file_tools(harness, env_has_files=READ in env_tools)
+    candidates = [*file_tools, *from_env, *_builtin_tools(harness, depth), *from_modules]
+    winners = {tool.name: tool for tool in (*from_modules, *from_env)}
+    tools = tuple(tool for tool in candidates if winners.get(tool.name, tool) is tool)
+    return _cached_toolbox(harness.tools, tools)
 
 
 def check_names(harness: Harness, toolsets: Sequence[tuple[Tool, ...]]) -> None:
+    """Raise InputError if the harness gives two tools or arguments the same name in any of these environments."""
     try:
         for tools in toolsets:
-            toolbox(harness, tools)
+            build_toolbox(harness, tools)
     except ValueError as error:
         raise InputError(f"harness {harness.name}: tools.names: {error}") from error
 
 
-_cached = functools.lru_cache(maxsize=4096)(Toolbox)
+def _file_tools(harness: Harness, *, env_has_files: bool) -> list[Tool]:
+    spills = harness.truncation.keep == "spill"
+    has_skill_files = harness.skills.library and harness.skills.access == "file"
+    if env_has_files or spills or has_skill_files:
+        return files.file_tools(harness.tools, writable=env_has_files, paged=spills)
+    return []
 
 
-def _schema(tool: Tool) -> dict[str, Any]:
+def _builtin_tools(harness: Harness, depth: int) -> list[Tool]:
+    tools = []
+    if harness.tools.todo and depth == 0:
+        tools.append(builtin_tools.TODO)
+    if harness.memory and depth == 0:
+        tools.append(builtin_tools.MEMORY)
+    if harness.skills.library and harness.skills.access == "tool":
+        tools.append(builtin_tools.SKILL)
+    if depth < harness.subagents.depth:
+        tools.append(builtin_tools.DELEGATE)
+    return tools
+
+
+def _object_schema(tool: Tool) -> dict[str, Any]:
+    """Return one JSON schema for all of a tool's arguments."""
     required = [name for name in tool.parameters if name not in tool.optional]
     return {"type": "object", "properties": dict(tool.parameters), "required": required}
 
 
-def _fields(schema: Mapping[str, Any]) -> str:
+def _format_fields(schema: Mapping[str, Any]) -> str:
     required = schema.get("required", ())
-    return ", ".join(f"{key}{'?' * (key not in required)}: {_type(part)}" for key, part in schema["properties"].items())
+    fields = []
+    for key, part in schema["properties"].items():
+        optional_mark = "" if key in required else "?"
+        fields.append(f"{key}{optional_mark}: {_format_type(part)}")
+    return ", ".join(fields)
 
 
-def _type(schema: Mapping[str, Any]) -> str:
-    """Short where that loses nothing."""
+def _format_type(schema: Mapping[str, Any]) -> str:
+    """Write a schema in short where that loses nothing, and otherwise as JSON."""
     match {key: value for key, value in schema.items() if key not in ("type", "required")}:
         case {"enum": list(values), **rest} if not rest:
             return "|".join(map(json.dumps, values))
         case {"items": dict(items), **rest} if not rest:
-            return f"[{_type(items)}]"
+            return f"[{_format_type(items)}]"
         case {"properties": dict(), **rest} if not rest:
-            return f"{{{_fields(schema)}}}"
+            return "{" + _format_fields(schema) + "}"
         case {"unit": unit, **rest} if not rest:
             return f"number of {unit}"
         case {**rest} if not rest and isinstance(schema.get("type"), str):

@@ -27,7 +27,7 @@ def call(name, id=None):
     return {"id": id, "type": "function", "function": {"name": name, "arguments": '{"town": "Ayr"}'}}
 
 
-def talk(*messages, **columns):
+def read(*messages, **columns):
     return conversation_from_row({"messages": list(messages)} | columns)
 
 
@@ -35,7 +35,7 @@ def texts(conversation):
     return [message.text for message in conversation.messages]
 
 
-def shown(conversation):
+def rendered(conversation):
     return renderer().text(conversation.segment(HERMES, renderer(), "").tokens)
 
 
@@ -44,44 +44,44 @@ def trained(conversation):
     return renderer().text([segment.tokens[position] for position in segment.sampled])
 
 
-def case(name):
+def read_case(name):
     path = ROOT.parent / "shared" / "cases" / "rows" / f"sft_{name}.jsonl"
     if not path.exists():
         pytest.skip(f"the case file {path.name} is absent")
     return read_rows(path, conversation_from_row)
 
 
-def test_the_case_of_flags_never_trains_the_wrong_reply():
-    talks = case("do_not_train_flags")
-    assert [each.trainable for each in talks] == [True, True, True, False, True]
-    assert [("Five." in trained(each), "Eight." in trained(each)) for each in talks] == [
-        (False, each.trainable) for each in talks
+def test_a_file_with_flags_never_trains_the_wrong_reply():
+    conversations = read_case("do_not_train_flags")
+    assert [each.trainable for each in conversations] == [True, True, True, False, True]
+    assert [("Five." in trained(each), "Eight." in trained(each)) for each in conversations] == [
+        (False, each.trainable) for each in conversations
     ]
 
 
-def test_the_case_of_history_has_four_messages():
-    (one,) = case("history_column")
-    assert [message.role for message in one.messages] == ["user", "assistant"] * 2
-    assert "kite today" in one.messages[0].text
+def test_a_history_column_adds_its_messages():
+    (conversation,) = read_case("history_column")
+    assert [message.role for message in conversation.messages] == ["user", "assistant"] * 2
+    assert "kite today" in conversation.messages[0].text
 
 
-def test_the_case_of_images_is_refused():
+def test_a_file_with_images_is_refused():
     with pytest.raises(InputError, match="`images` is not empty"):
-        case("images_column")
+        read_case("images_column")
 
 
-def test_the_case_of_results_follows_ids():
-    (one,) = case("results_out_of_order")
-    assert texts(one)[2:4] == ["4 m", "9 knots"]
+def test_results_that_are_out_of_order_are_sorted_by_id():
+    (conversation,) = read_case("results_out_of_order")
+    assert texts(conversation)[2:4] == ["4 m", "9 knots"]
 
 
-def test_the_case_of_references_shows_the_field():
-    (one,) = case("schema_refs")
-    assert "litres?: integer" in shown(one)
+def test_a_schemas_references_are_written_out():
+    (conversation,) = read_case("schema_refs")
+    assert "litres?: integer" in rendered(conversation)
 
 
-def test_the_case_of_parts_and_roles_loads():
-    first, second, third = case("text_parts_and_roles")
+def test_content_parts_and_other_role_names_are_read():
+    first, second, third = read_case("text_parts_and_roles")
     assert first.messages[1] == Message("assistant", "Four.", "Two and two.")
     assert (second.messages[1].calls, second.messages[2]) == ((Call("tide"),), Message("tool", "out"))
     assert json.loads(third.messages[2].text) == {"tide": "out"}
@@ -91,19 +91,21 @@ def test_the_case_of_parts_and_roles_loads():
     "flag", [{"weight": "0"}, {"train": False}, {"lossMask": 0}, {"masked": True}, {"label": False}, {"rejected": True}]
 )
 def test_a_flagged_reply_is_context(flag):
-    one = talk(user("q"), assistant("bad", **flag), user("again", weight=0.5), assistant("good", weight=1, id=7))
-    assert "bad" in shown(one) and "bad" not in trained(one) and "good" in trained(one)
+    conversation = read(
+        user("q"), assistant("bad", **flag), user("again", weight=0.5), assistant("good", weight=1, id=7)
+    )
+    assert "bad" in rendered(conversation) and "bad" not in trained(conversation) and "good" in trained(conversation)
 
 
 @pytest.mark.parametrize("flag", [{"label": False}, {"label": "False"}, {"kto_tag": 0}, {"weight": 0}])
 def test_a_rejected_row_trains_nothing(flag):
-    one = conversation_from_row({"prompt": "q", "completion": "bad"} | flag)
-    assert (one.trainable, trained(one)) == (False, "")
+    conversation = conversation_from_row({"prompt": "q", "completion": "bad"} | flag)
+    assert (conversation.trainable, trained(conversation)) == (False, "")
 
 
 def test_columns_that_are_no_flags_change_nothing():
     columns = {"label": "maths", "reward": 0.0, "train_split": "a", "images": [], "history": "[]", "reasoning": "off"}
-    assert talk(user("q"), assistant("a"), **columns) == talk(user("q"), assistant("a"))
+    assert read(user("q"), assistant("a"), **columns) == read(user("q"), assistant("a"))
 
 
 EARLIER = [user("q"), assistant("earlier"), user("more")]
@@ -122,18 +124,22 @@ EARLIER = [user("q"), assistant("earlier"), user("more")]
     ],
 )
 def test_only_the_preferred_reply_is_trained(row):
-    one = conversation_from_row(row)
-    assert "good" in trained(one) and "earlier" not in trained(one) and "bad" not in shown(one)
+    conversation = conversation_from_row(row)
+    assert (
+        "good" in trained(conversation)
+        and "earlier" not in trained(conversation)
+        and "bad" not in rendered(conversation)
+    )
 
 
 @pytest.mark.parametrize("history", [[["a", "b"]], '[["a", "b"]]', [user("a"), assistant("b")]])
 def test_history_stands_between_the_system_message_and_the_question(history):
-    one = conversation_from_row({"system_prompt": "s", "query": "c", "response": "d", "history": history})
-    assert (one.system, texts(one)) == ("s", ["a", "b", "c", "d"])
+    conversation = conversation_from_row({"system_prompt": "s", "query": "c", "response": "d", "history": history})
+    assert (conversation.system, texts(conversation)) == ("s", ["a", "b", "c", "d"])
 
 
 def test_a_reply_in_a_column_of_its_own_follows_the_messages():
-    assert texts(talk(*EARLIER, response="last")) == ["q", "earlier", "more", "last"]
+    assert texts(read(*EARLIER, response="last")) == ["q", "earlier", "more", "last"]
 
 
 def test_the_name_of_the_better_column_is_no_reply():
@@ -222,33 +228,37 @@ WITH_TOOLS = {
 @pytest.mark.parametrize("layout", WITH_TOOLS)
 def test_each_layout_of_tool_use_is_read_as_openais(layout):
     columns = {"system": "Be brief.", "tools": TOOLS}
-    assert repr(conversation_from_row(columns | WITH_TOOLS[layout])) == repr(talk(*OPENAI, **columns))
+    assert repr(conversation_from_row(columns | WITH_TOOLS[layout])) == repr(read(*OPENAI, **columns))
 
 
 def test_an_id_belongs_to_the_turn_before_its_result():
     swapped = assistant("", tool_calls=[call("rain", "b"), call("wind", "a")])
     results = [result("A", tool_call_id="a"), result("B", tool_call_id="b")]
-    assert "".join(texts(talk(ASKED, BOTH, *results, swapped, *results, DONE))[2:-1]) == "ABBA"
+    assert "".join(texts(read(ASKED, BOTH, *results, swapped, *results, DONE))[2:-1]) == "ABBA"
 
 
 @pytest.mark.parametrize("content", [{"mm": 5}, [{"text": "wet", "score": 1}], [], 0, False])
 def test_a_result_that_is_not_text_is_its_json(content):
-    assert texts(talk(ASKED, BOTH, result(content), DONE))[2] == json.dumps(content)
+    assert texts(read(ASKED, BOTH, result(content), DONE))[2] == json.dumps(content)
 
 
 def test_a_tag_that_is_only_mentioned_stays_text():
-    said = [
+    contents = [
         '<tool_response>{"a": 1}</tool_response> and <tool_call>{"name": "f"}</tool_call> mean what?',
         'A <tool_call> tag opens a call, as in `<tool_call>{"name": "f"}</tool_call>`.',
     ]
-    one = talk(user(said[0]), assistant(said[1]), system="Use <tools>a hammer</tools>.")
-    assert (one.system, texts(one), one.messages[1].calls) == ("Use <tools>a hammer</tools>.", said, ())
+    conversation = read(user(contents[0]), assistant(contents[1]), system="Use <tools>a hammer</tools>.")
+    assert (conversation.system, texts(conversation), conversation.messages[1].calls) == (
+        "Use <tools>a hammer</tools>.",
+        contents,
+        (),
+    )
 
 
 def test_a_calls_argument_may_hold_the_closing_tag():
     written = {"name": "say", "arguments": {"text": "</tool_call>"}}
-    one = talk(ASKED, assistant(f"<tool_call>{json.dumps(written)}</tool_call>"))
-    assert one.messages[1].calls == (Call(**written),)
+    conversation = read(ASKED, assistant(f"<tool_call>{json.dumps(written)}</tool_call>"))
+    assert conversation.messages[1].calls == (Call(**written),)
 
 
 @pytest.mark.parametrize(
@@ -281,7 +291,7 @@ def test_a_calls_argument_may_hold_the_closing_tag():
 )
 def test_what_could_change_a_rows_meaning_is_refused(messages, columns, complaint):
     with pytest.raises(ValueError, match=complaint):
-        talk(*messages, **columns)
+        read(*messages, **columns)
 
 
 def test_a_programs_tests_are_never_a_reply():

@@ -8,7 +8,8 @@ from support.episodes import HERMES
 from support.files import read_jsonl, shared_file
 from support.runs import renderer
 
-USER, ASSISTANT = {"role": "user", "content": "ask"}, {"role": "assistant", "content": "reply"}
+USER = {"role": "user", "content": "ask"}
+ASSISTANT = {"role": "assistant", "content": "reply"}
 
 
 def declared(name, parameter):
@@ -16,8 +17,9 @@ def declared(name, parameter):
 
 
 def test_each_tool_keeps_its_own_parameters():
-    talk = conversation_from_row({"messages": [USER, ASSISTANT], "tools": [declared("f", "a"), declared("g", "b")]})
-    assert "f(a?: string) - \ng(b?: string)" in renderer().text(talk.segment(HERMES, renderer(), "").tokens)
+    tools = [declared("f", "a"), declared("g", "b")]
+    conversation = conversation_from_row({"messages": [USER, ASSISTANT], "tools": tools})
+    assert "f(a?: string) - \ng(b?: string)" in renderer().text(conversation.segment(HERMES, renderer(), "").tokens)
 
 
 @pytest.mark.parametrize(
@@ -39,9 +41,10 @@ def test_a_broken_conversation_is_refused(messages):
 
 @pytest.mark.parametrize("call_format", FORMATS)
 def test_recorded_agent_runs_train_every_call_and_no_observation(call_format):
-    path, calls = shared_file("airline_conversations_12.jsonl"), 0
-    for talk, row in zip(read_rows(path, conversation_from_row), read_jsonl(path), strict=True):
-        segment = talk.segment(Harness("any", "", call_format), renderer(), "")
+    path = shared_file("airline_conversations_12.jsonl")
+    calls = 0
+    for conversation, row in zip(read_rows(path, conversation_from_row), read_jsonl(path), strict=True):
+        segment = conversation.segment(Harness("any", "", call_format), renderer(), "")
         trained = renderer().text([segment.tokens[position] for position in segment.sampled])
         assert all((m["content"] or "") in trained for m in row["messages"] if m["role"] == "assistant")
         assert "<tool_response>" not in trained and 'role="tool"' not in trained

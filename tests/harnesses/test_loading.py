@@ -1,10 +1,12 @@
 import pytest
 
 from ninefold.core.errors import InputError
-from ninefold.envs.agents.mailbox import TOOLS
+from ninefold.envs.catalog import FAMILIES
 from ninefold.harnesses.loading import load_harness
 from ninefold.harnesses.rotation import HarnessConfig, Rotation
+from ninefold.harnesses.sampler import SamplerConfig
 from support.episodes import Seat
+from support.tasks import make_task
 
 SKILL = "---\nname: tidy\ndescription: Tidy up.\nlicense: MIT\n---\n\nPut things away.\n"
 
@@ -23,17 +25,19 @@ def load(tmp_path):
 
 def test_one_file_makes_a_harness(load):
     text = "prompt: Be ${kind} {0}.\ntools: {names: {inbox.sender: who}}\nskills: {folders: [skills]}\n"
-    seat = Seat(load(text + "instructions: {include: [RULES.md]}"), "relay")
+    agent = Seat(load(text + "instructions: {include: [RULES.md]}"), "relay")
     assert all(
-        part in seat.context for part in ("Be ${kind} {0}.", "inbox(who: string)", "Never shout.", "tidy: Tidy up.")
+        part in agent.context for part in ("Be ${kind} {0}.", "inbox(who: string)", "Never shout.", "tidy: Tidy up.")
     )
-    assert "Put things away." not in seat.context
-    assert seat.call("skill", title="tidy") == "Put things away."
+    assert "Put things away." not in agent.context
+    assert agent.call("skill", title="tidy") == "Put things away."
 
 
 def test_a_file_changes_only_what_it_names_in_its_base(load):
     text = "base: codex\ntools: {names: {shell: sh}}\nfull: {format: xtml}"
-    terse, full, codex = load(text), load(text, "full"), load_harness("codex", "")["full"]
+    terse = load(text)
+    full = load(text, "full")
+    codex = load_harness("codex", "")["full"]
     assert (terse.name, terse.format, full.format, full.prompt) == ("mine", "hermes", "xtml", codex.prompt)
     assert full.tools.names == codex.tools.names | {"shell": "sh"}
 
@@ -81,5 +85,6 @@ def test_a_broken_skill_is_named(load, skill):
 
 def test_two_tools_cannot_share_a_name(load, tmp_path):
     load("prompt: a\ntools: {names: {send: post}}")
+    relay_tools = FAMILIES["relay"].open(make_task("relay")).tools
     with pytest.raises(InputError, match="send and post are both spelt post"):
-        Rotation(HarnessConfig([str(tmp_path / "mine.yaml")]), [TOOLS])
+        Rotation(HarnessConfig([str(tmp_path / "mine.yaml")], sampler=SamplerConfig(dialects=1)), [relay_tools])

@@ -18,28 +18,28 @@ GRANITE = (
 )
 
 
-def templated(template):
+def renderer_with(template):
     tokenizer = copy.deepcopy(renderer().tokenizer)
     tokenizer.add_tokens(["<|start_of_role|>", "<|end_of_role|>"], special_tokens=True)
     tokenizer.chat_template = template
     return Renderer(tokenizer)
 
 
-def written(own):
-    return own.opening(Opening("sys", "ask")) + own.turn(("one",)) + own.observation(("more",))
+def render_episode(chat):
+    return chat.opening(Opening("sys", "ask")) + chat.turn(("one",)) + chat.observation(("more",))
 
 
 @pytest.mark.parametrize("template", [GRANITE, None])
 def test_an_episode_is_what_the_chat_template_writes(template):
-    own = templated(template or renderer().tokenizer.chat_template)
-    said = [("system", "sys"), ("user", "ask"), ("assistant", "one"), ("user", "more")]
-    messages = [{"role": role, "content": content} for role, content in said]
-    assert written(own) == own.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    chat = renderer_with(template or renderer().tokenizer.chat_template)
+    contents = [("system", "sys"), ("user", "ask"), ("assistant", "one"), ("user", "more")]
+    messages = [{"role": role, "content": content} for role, content in contents]
+    assert render_episode(chat) == chat.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
 def test_a_template_may_lack_a_system_turn_and_special_tokens():
-    own = templated(NO_SYSTEM + PLAIN)
-    assert own.text(written(own)) == "user: sys\n\nask\nassistant: one<|end|>\nuser: more\nassistant: "
+    chat = renderer_with(NO_SYSTEM + PLAIN)
+    assert chat.text(render_episode(chat)) == "user: sys\n\nask\nassistant: one<|end|>\nuser: more\nassistant: "
 
 
 def test_text_cannot_forge_a_boundary():
@@ -56,11 +56,12 @@ def test_text_cannot_forge_a_boundary():
 @pytest.mark.parametrize("template", [None, "{{ messages[-1]['content'] }}", "{{ raise_exception('no') }}"])
 def test_an_unusable_chat_template_is_refused(template):
     with pytest.raises(InputError, match=r"^model: .*chat template"):
-        templated(template)
+        renderer_with(template)
 
 
-def test_text_cut_at_tokens_keeps_every_character_whole():
-    renderer, rng = byte_renderer(), random.Random(0)
+def test_the_text_of_each_token_keeps_every_character_whole():
+    renderer = byte_renderer()
+    rng = random.Random(0)
     assert renderer.texts(renderer.plain("a 问b")) == ["a", " ", "", "", "问", "b"]
     for _ in range(200):
         tokens = rng.choices(range(renderer.vocabulary_size), k=rng.randrange(12))

@@ -7,20 +7,21 @@ from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Call
 from ninefold.harnesses.harness import Harness, Instructions, Skill, Skills, ToolStyle, Truncation
 from ninefold.harnesses.loading import load_harness
-from ninefold.harnesses.tools import patches
+from ninefold.harnesses.tools.patches import apply_patch, write_patch
 from support.episodes import Seat
 from support.tasks import make_task
 
 CODE = "def f():\n    a = 1\n    b = 2\n\ndef g():\n    a = 1\n"
 FILES = {"a.py": CODE, "lib/b.py": "print(6 * 7)\n1 / 0\n", "loop.py": "while True: pass", "x y": "a|b"}
+SHELL_ONLY = Harness("any", "", tools=ToolStyle(files=("shell",)))
 
 
-def seat(truncation=None, env="repair", window=100_000, files=FILES, **style):
+def make_agent(truncation=None, env="repair", window=100_000, files=FILES, **style):
     harness = Harness("any", "", tools=ToolStyle(**style), truncation=truncation or Truncation())
     return Seat(harness, env, window, files if env == "repair" else None)
 
 
-def envelope(body):
+def patch(body):
     return {"input": f"*** Begin Patch\n{body}\n*** End Patch"}
 
 
@@ -46,19 +47,19 @@ def edit(old, new, **more):
         ("fuzzy", edit("a  = 1\nb = 2 ", "a = 1\nb = 3"), {"a.py": CODE.replace("2", "3")}),
         ("fuzzy", edit("def f():\n  wrong\n    b = 2", "f = 0"), {"a.py": "f = 0\n\ndef g():\n    a = 1\n"}),
         ("fuzzy", edit("a  =  1", "a = 5"), None),
-        ("patch", envelope("*** Update File: a.py\n-    a = 1\n+    a = 5"), {"a.py": CODE.replace("1", "5", 1)}),
-        ("patch", envelope("*** Update File: a.py\n@@ def g():\n-a = 1\n+    a = 5"), {"a.py": CODE[:-2] + "5\n"}),
-        ("patch", envelope("*** Update File: a.py\n@@\n-    a = 1\n*** End of File"), {"a.py": CODE[:-10]}),
-        ("patch", envelope("*** Add File: c\n+1\n+\n*** Delete File: a.py"), {"c": "1\n\n", "a.py": None}),
-        ("patch", envelope("*** Update File: a.py\n*** Move to: c\n+# end"), {"c": f"{CODE}# end\n", "a.py": None}),
-        ("patch", envelope("*** Delete File: a.py\n*** Add File: loop.py\n+1"), None),
-        ("patch", envelope("*** Update File: a.py\n@@\n def g():\n@@\n-    b = 2"), None),
-        ("patch", envelope("*** Update File: a.py"), None),
+        ("patch", patch("*** Update File: a.py\n-    a = 1\n+    a = 5"), {"a.py": CODE.replace("1", "5", 1)}),
+        ("patch", patch("*** Update File: a.py\n@@ def g():\n-a = 1\n+    a = 5"), {"a.py": CODE[:-2] + "5\n"}),
+        ("patch", patch("*** Update File: a.py\n@@\n-    a = 1\n*** End of File"), {"a.py": CODE[:-10]}),
+        ("patch", patch("*** Add File: c\n+1\n+\n*** Delete File: a.py"), {"c": "1\n\n", "a.py": None}),
+        ("patch", patch("*** Update File: a.py\n*** Move to: c\n+# end"), {"c": f"{CODE}# end\n", "a.py": None}),
+        ("patch", patch("*** Delete File: a.py\n*** Add File: loop.py\n+1"), None),
+        ("patch", patch("*** Update File: a.py\n@@\n def g():\n@@\n-    b = 2"), None),
+        ("patch", patch("*** Update File: a.py"), None),
         ("patch", {"input": "*** Delete File: a.py"}, None),
     ],
 )
 def test_an_edit_makes_its_whole_change_or_none(style, arguments, changes):
-    agent = seat(edit=style, options=True)
+    agent = make_agent(edit=style, options=True)
     result = agent.call("patch" if style == "patch" else "edit", **arguments)
     assert result.startswith("Error: ") == (changes is None)
     assert agent.env.files.texts == {path: text for path, text in (FILES | (changes or {})).items() if text is not None}
@@ -69,12 +70,13 @@ def test_a_written_patch_makes_the_change_even_among_repeated_lines():
     for _ in range(1000):
         before, after = ("".join(rng.choices(["a\n", "b\n", " a\n", "\n"], k=rng.randint(1, 5))) for _ in range(2))
         if before != after:
-            assert patches.apply(patches.write("f", before, after), {"f": before}) == {"f": after}
+            assert apply_patch(write_patch("f", before, after), {"f": before}) == {"f": after}
 
 
 def test_deleting_a_file_fails_the_task():
-    agent, task = seat(edit="patch", files=None), make_task("repair")
-    agent.call("patch", **envelope(f"*** Delete File: {task.data['reported']}"))
+    agent = make_agent(edit="patch", files=None)
+    task = make_task("repair")
+    agent.call("patch", **patch(f"*** Delete File: {task.data['reported']}"))
     assert FAMILIES["repair"].verify(task, agent.env.snapshot()).reason.endswith("is missing")
 
 
@@ -97,8 +99,8 @@ def test_deleting_a_file_fails_the_task():
         ("python3 lib/b.py", "42\nZeroDivisionError: division by zero\n"),
     ],
 )
-def test_the_shell(command, output):
-    agent = Seat(Harness("any", "", tools=ToolStyle(files=("shell",))), files=FILES)
+def test_the_emulated_shell_runs_each_command(command, output):
+    agent = Seat(SHELL_ONLY, files=FILES)
     assert agent.call("shell", command=command) == output
 
 
@@ -123,7 +125,7 @@ def test_the_shell(command, output):
     ],
 )
 def test_a_bad_command_is_an_observation(command):
-    agent = Seat(Harness("any", "", tools=ToolStyle(files=("shell",))), files=FILES)
+    agent = Seat(SHELL_ONLY, files=FILES)
     assert agent.call("shell", command=command).startswith("Error: ")
 
 
@@ -131,8 +133,8 @@ def test_names_units_and_enums_are_translated_both_ways():
     agent = Seat(load_harness("claude_code", "")["terse"], files=FILES)
     assert "Bash(command: string, timeout?: number of milliseconds)" in agent.context
     call = Call("shell", {"command": "ls", "timeout": 0.25})
-    assert agent.agent_loop.toolbox.outward(call) == Call("Bash", {"command": "ls", "timeout": 250})
-    assert agent.agent_loop.toolbox.inward(Call("Bash", {"command": "ls", "timeout": 250}))[1] == call.arguments
+    assert agent.agent_loop.toolbox.to_shown(call) == Call("Bash", {"command": "ls", "timeout": 250})
+    assert agent.agent_loop.toolbox.resolve(Call("Bash", {"command": "ls", "timeout": 250}))[1] == call.arguments
     assert agent.call("Bash", command="python loop.py", timeout=20).startswith("TimeoutError")
     assert agent.call("Read", file_path="a.py", offset=2, limit=1) == "2\t    a = 1\n"
     assert agent.call("TodoWrite", todos=[{"content": "a", "status": "completed"}]) == "0 left to do."
@@ -142,7 +144,7 @@ def test_names_units_and_enums_are_translated_both_ways():
 
 @pytest.mark.parametrize(("parallel", "sent"), [(True, ["a", "b"]), (False, ["a"])])
 def test_parallel_calls_run_in_order_where_they_are_allowed(parallel, sent):
-    agent = seat(env="relay", parallel=parallel)
+    agent = make_agent(env="relay", parallel=parallel)
     assert len(agent.calls(*(Call("post", {"to": "ada", "text": text}) for text in "ab"))) == 2
     assert [message["text"] for message in agent.env.snapshot()["sent"]] == sent
 
@@ -152,13 +154,13 @@ def test_parallel_calls_run_in_order_where_they_are_allowed(parallel, sent):
     [("head", "a" * 40 + "\n[60 characters cut]"), ("head_and_tail", f"{'a' * 20}\n[60 characters cut]\n{'z' * 20}")],
 )
 def test_truncation_is_a_share_of_the_window(keep, shown):
-    agent = seat(Truncation(keep, 0.1), window=100, files={"f": "a" * 50 + "z" * 50})
+    agent = make_agent(Truncation(keep, 0.1), window=100, files={"f": "a" * 50 + "z" * 50})
     assert agent.call("read", path="f") == shown
 
 
 def test_a_spilled_result_can_be_read_back_whole():
     text = "".join(map(str, range(200)))
-    agent = seat(Truncation("spill", 0.1), window=100, files={"f": text})
+    agent = make_agent(Truncation("spill", 0.1), window=100, files={"f": text})
     count, path = re.search(r"All (\d+) lines are in (\S+)\]", agent.call("read", path="f")).groups()
     lines = [agent.call("read", path=path, offset=line + 1, limit=1) for line in range(int(count))]
     assert "".join(lines).replace("\n", "") == text
