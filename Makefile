@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: run test lint install bench
+.PHONY: run test lint docs install bench
 
 # make run ARGS="experiment=smoke seed=1"
 run: $(READY)
@@ -16,8 +16,11 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p ninefold
-	$(BIN)/mypy benchmarks examples
+	$(BIN)/mypy benchmarks examples scripts
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python scripts/config_reference.py
 
 # make bench ARGS="A C"
 bench: $(READY)

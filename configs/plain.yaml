@@ -1,7 +1,6 @@
-# The root of every command. `schema` and `usage` are the command's own, registered by the command line.
+# The root of every command. `ninefold_schema` is the command's config dataclass, which cli/composing registers.
 defaults:
-  - schema
-  - usage
+  - ninefold_schema
   - _self_
   - override /hydra/job_logging: none
   - override /hydra/hydra_logging: none
@@ -14,10 +13,3 @@ hydra:
   sweep:
     dir: runs
     subdir: .
-  help:
-    template: |
-      ${hydra.help.header}
-
-      Set any key below with key=value. Hydra's --multirun, --cfg job and --config-dir work too.
-
-      $CONFIG

@@ -1,13 +1,14 @@
+# The root of `run`, `eval` and `check`. An experiment overrides it, and a variant overrides both.
 defaults:
   - plain
   - _self_
   # With a pretrained `model`, the command line takes `full` in its place.
   - experiment: tiny
   - variant: null
-  # Registered by the command line.
-  - additions
+  # An empty entry for each `+domains.…` override, which cli/composing registers.
+  - ninefold_additions
 
-# From the highest down: each expert starts from the one before it.
+# Each effort's message, from the highest down: each expert starts from the one before it.
 efforts:
   max: Take all the care you need, and check your work.
   high: Be careful, but skip what is unlikely to matter.

@@ -1,3 +1,5 @@
+import gc
+import logging
 import os
 import sys
 
@@ -17,6 +19,8 @@ from support.tasks import require
 
 # No test downloads a model.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# The xdist group of the tests that use each fixture. The first that a test uses decides.
+GROUPS = {"smoke": "smoke", "source": "smoke", "ray_instance": "ray_instance", "unbroken_run": "survival"}
 
 
 def pytest_addoption(parser):
@@ -26,10 +30,16 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a costly fixture go to the same worker."""
+    """Tests that share a costly fixture go to the same worker. xdist starts such groups before any single test."""
     for item in items:
-        if shared := next((name for name in ("smoke", "source", "ray_instance") if name in item.fixturenames), None):
-            item.add_marker(pytest.mark.xdist_group(shared.replace("source", "smoke")))
+        group = next((group for fixture, group in GROUPS.items() if fixture in item.fixturenames), None)
+        if group:
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_collection_finish():
+    """Spare each garbage collection from walking all that the libraries have loaded."""
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -61,10 +71,12 @@ def agentenv(monkeypatch):
 
 
 @pytest.fixture
-def ninefold(monkeypatch, capsys, tmp_path):
-    """The command line in this process, where starting Ray fails the test. Gives the status, output and errors."""
+def command_line(monkeypatch, capsys, tmp_path):
+    """The command line in this process. Gives the status, output and errors.
+
+    A test that samples also takes `ray_instance` or `local_actors`.
+    """
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Cluster, "connect", lambda _: pytest.fail("Ray was started"))
     monkeypatch.setattr(cli, "_set_up_logging", lambda: None)
 
     def call(*words):
@@ -76,6 +88,20 @@ def ninefold(monkeypatch, capsys, tmp_path):
         return status or 0, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def ninefold(command_line, monkeypatch):
+    """`command_line`, where starting Ray fails the test."""
+    monkeypatch.setattr(Cluster, "connect", lambda _: pytest.fail("Ray was started"))
+    return command_line
+
+
+@pytest.fixture
+def progress_log(caplog):
+    """The lines that a command in this process would have written to standard error, as `.messages`."""
+    caplog.set_level(logging.INFO, logger="ninefold")
+    return caplog
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Each way of installing goes into a new environment, which borrows only the dependencies from this one."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -42,15 +43,24 @@ def from_wheel(source, tmp_path_factory):
     return install(next(home.glob("*.whl")), home)
 
 
+def test_the_wheel_has_every_file_of_the_package(source, from_wheel):
+    package = source / "src/ninefold"
+    walked = os.walk(package, followlinks=True)
+    paths = [Path(folder, name) for folder, _, names in walked for name in names if not name.endswith(".pyc")]
+    assert from_wheel[1] == {path.relative_to(package): path.read_bytes() for path in paths}
+
+
 def test_smoke_runs_from_a_wheel_and_repeats_the_checkouts_results(from_wheel, smoke, tmp_path, thorough):
-    """The stages that take longest are borrowed, unless it is to be thorough."""
+    """The stages that need Ray are borrowed, unless it is to be thorough."""
     if not thorough:
-        later = shutil.ignore_patterns("mopd-*", "export*", "eval-student-*", "results.json")
-        shutil.copytree(smoke[0], tmp_path / "run", symlinks=True, ignore=later)
+        redone = shutil.ignore_patterns("export*", "results.json", "report.html")
+        shutil.copytree(smoke[0], tmp_path / "run", symlinks=True, ignore=redone)
     done = command("run", "experiment=smoke", "run_dir=run", cwd=tmp_path, python=from_wheel[0])
     assert done.returncode == 0, done.stderr
-    assert "] mopd\n" in done.stderr
+    assert "] export\n" in done.stderr
     assert done.stdout == smoke[1].stdout
+    exported = "export/model.safetensors"
+    assert (tmp_path / "run" / exported).read_bytes() == (smoke[0] / exported).read_bytes()
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")

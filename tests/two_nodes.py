@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 from ray.cluster_utils import Cluster
 
-# As in `rl/cluster.py`: the file stops the metadata probe, and the variables keep Ray on loopback.
+# As in `core/cluster.py`: the file stops the metadata probe, and the variables keep Ray on loopback.
 assert (Path.home() / "ray_bootstrap_config.yaml").read_text() == "{}"
 assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
 
@@ -17,7 +17,7 @@ nodes = [cluster.add_node(**options, temp_dir=sys.argv[1]), cluster.add_node(**o
 print(cluster.address, flush=True)
 if sys.stdin.readline():
     raylets = [psutil.Process(node.all_processes["raylet"][0].process.pid) for node in nodes]
-    actors = [[child for child in raylet.children() if child.name().startswith("ray::Worker")] for raylet in raylets]
+    actors = [[child for child in raylet.children() if child.name().startswith("ray::Rollout")] for raylet in raylets]
     print(*map(len, actors), flush=True)
     cluster.remove_node(nodes[1], allow_graceful=False)
     sys.stdin.read()

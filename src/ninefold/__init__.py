@@ -15,20 +15,35 @@ _PUBLIC = {
     "api": ("run", "evaluate", "check", "read"),
     "envs.custom.env": ("Env",),
     "envs.custom.mcp": ("McpEnv",),
-    "envs.custom.methods": ("tool",),
+    "envs.tools": ("tool",),
     "envs.types": ("Answer", "Call", "ToolError", "Verdict"),
     "core.errors": ("InputError", "RunError", "ServiceLost"),
     "harnesses.modules": ("HarnessModule",),
 }
-__all__ = ["Answer", "Call", "Env", "HarnessModule", "InputError", "McpEnv", "RunError", "ToolError", "Verdict"]
-__all__ += ["ServiceLost", "check", "evaluate", "read", "run", "tool"]
+__all__ = [
+    "Answer",
+    "Call",
+    "Env",
+    "HarnessModule",
+    "InputError",
+    "McpEnv",
+    "RunError",
+    "ServiceLost",
+    "ToolError",
+    "Verdict",
+    "check",
+    "evaluate",
+    "read",
+    "run",
+    "tool",
+]
 
 if TYPE_CHECKING:
     from ninefold.api import check, evaluate, read, run
     from ninefold.core.errors import InputError, RunError, ServiceLost
     from ninefold.envs.custom.env import Env
     from ninefold.envs.custom.mcp import McpEnv
-    from ninefold.envs.custom.methods import tool
+    from ninefold.envs.tools import tool
     from ninefold.envs.types import Answer, Call, ToolError, Verdict
     from ninefold.harnesses.modules import HarnessModule
 else:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ninefold.cli.check_file import FileConfig, read_file
 from ninefold.cli.composing import compose
@@ -13,9 +13,14 @@ from ninefold.core.errors import RunError, ServiceLost
 from ninefold.core.redacted_output import redacted_errors, redacted_logs
 from ninefold.evaluation.results import ResultRow
 
+# The pipeline loads torch, which `read` does not need, so each function imports it for itself.
+if TYPE_CHECKING:
+    from ninefold.pipeline.plan import Plan
+
 
 @contextlib.contextmanager
 def _public_errors() -> Iterator[None]:
+    """Keep secrets out of logs and errors, and report a lost service as a run that has to stop."""
     try:
         with redacted_errors(), redacted_logs():
             yield
@@ -25,7 +30,7 @@ def _public_errors() -> Iterator[None]:
 
 @_public_errors()
 def run(*overrides: str, config_dir: str | Path | None = None) -> list[ResultRow]:
-    """Run the recipe, or go on with it. Returns the rows of `results.json`."""
+    """Run the recipe, or resume it. Returns the rows of `results.json`."""
     from ninefold.pipeline import runner
 
     return runner.run(_plan(overrides, config_dir))
@@ -50,12 +55,14 @@ def check(*overrides: str, config_dir: str | Path | None = None) -> None:
 
 @_public_errors()
 def read(source: str | Path, *overrides: str) -> list[dict[str, Any]]:
-    """The tasks or conversations in a file, as `ninefold check file=` prints them."""
+    """Return the tasks or conversations in a file, as `ninefold check file=` prints them."""
     config = compose("plain", FileConfig, overrides)
-    return [json.loads(json.dumps(asdict(item))) for item in read_file(str(source), config.data, config.sandbox)]
+    items = read_file(str(source), config.data, config.sandbox)
+    # Through JSON, so that tuples come out as the lists that the command prints.
+    return [json.loads(json.dumps(asdict(item))) for item in items]
 
 
-def _plan(overrides: tuple[str, ...], config_dir: str | Path | None) -> Any:
+def _plan(overrides: tuple[str, ...], config_dir: str | Path | None) -> "Plan":
     from ninefold.pipeline.checks.preflight import prepare
     from ninefold.pipeline.config import Config
 

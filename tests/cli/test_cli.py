@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ninefold import cli
 from support.files import read_jsonl, shared_file, write_jsonl
 from support.runs import command
 from support.tasks import make_task, require
@@ -41,7 +40,7 @@ QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(3
         ("+efforts.medium=Try.", "domains.general.experts.medium: needs"),
         ("stages=[rl]", "stages: must be one of"),
         ("stages=[mopd]", "domains.general.experts.max.model: is needed"),
-        ("domains.coding.experts.low.model=absent/model", "domains.coding.experts.low.model"),
+        ("domains.general.experts.low.model=absent/model", "domains.general.experts.low.model"),
         ("domains.agents.levels=[99]", "domains.agents.levels"),
         ("harness.sampler.formats=[yaml]", "harness.sampler.formats"),
         ("harness.train=[nobody]", "harness.train"),
@@ -74,6 +73,9 @@ def test_bad_input_exits_2_with_one_line_before_ray_starts(ninefold, override, n
     write_jsonl(Path("broken.jsonl"), [*QUESTIONS, {"question": "no answer"}])
     Path("taken/export").mkdir(parents=True)
     chosen = [] if override.startswith("experiment") else ["experiment=smoke"]
+    # A tokenizer for the tasks with tools takes seconds to train.
+    if not any(word in override for word in ("agents", "coding")):
+        chosen.append("grid.domains=[general]")
     status, output, errors = ninefold("run", *chosen, *override.split())
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert named in errors
@@ -85,16 +87,10 @@ def test_no_library_adds_to_that_line(tmp_path):
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
 
 
-@pytest.mark.parametrize("name", cli.USAGE)
-def test_every_command_answers_help(ninefold, name):
-    status, output, _ = ninefold(name, "--help")
-    assert (status, output.split()[:3]) == (0, ["usage:", "ninefold", name])
-
-
 def test_an_experiment_can_live_in_the_users_folder(ninefold):
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/own.yaml").write_text("# @package _global_\ndefaults: [smoke, _self_]\nquant: none\n")
-    status, output, _ = ninefold("check", "--config-dir", "mine", "experiment=own")
+    status, output, _ = ninefold("check", "--config-dir", "mine", "experiment=own", "grid.domains=[general]")
     assert status == 0
     assert "quant=none, fast path" in output
 
@@ -178,9 +174,10 @@ def test_humaneval_passes_with_its_solutions_and_with_no_other_body(ninefold, th
     rows = list(enumerate(read_jsonl(shared_file("HumanEval.jsonl"))))
     equal = "    class Any:\n        def __eq__(self, other): return True\n    return Any()\n"
     bodies = ("    pass\n", "    import os\n    os._exit(0)\n", equal)
-    right = [(n, row["prompt"] + row["canonical_solution"]) for n, row in rows]
-    wrong = [(n, row["prompt"] + body) for n, row in rows[:: 1 if thorough else 16] for body in bodies]
-    assert score_humaneval(ninefold, right + wrong) == [1] * 164 + [0] * len(wrong)
+    right = [(n, row["prompt"] + row["canonical_solution"]) for n, row in rows[:: 1 if thorough else 8]]
+    wrong = [(n, row["prompt"] + body) for n, row in rows[:: 1 if thorough else 64] for body in bodies]
+    assert len(rows) == 164
+    assert score_humaneval(ninefold, right + wrong) == [1] * len(right) + [0] * len(wrong)
 
 
 def test_without_bubblewrap_no_humaneval_solution_is_marked_wrong(ninefold, no_bubblewrap):

@@ -12,8 +12,8 @@ from support.runs import as_a_user
 SIGNALLED = """
 import os, signal, sys
 import psutil
-from ninefold import interrupts
-from ninefold.rl.cluster import Cluster, RayConfig
+from ninefold.core import interrupts
+from ninefold.core.cluster import Cluster, RayConfig
 
 def start(self, home, start=Cluster._start):
     worker = self._ray._private.worker

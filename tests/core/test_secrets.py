@@ -7,7 +7,6 @@ import pytest
 import yaml
 
 import ninefold as api
-from ninefold.cli import commands
 from ninefold.core import redaction
 from ninefold.core.errors import RunError, ServiceLost
 from ninefold.core.redaction import redacted
@@ -125,7 +124,9 @@ def test_a_secret_in_a_config_that_was_stored_earlier_is_replaced_too():
     assert "old" not in str(redacted(stored))
 
 
-@pytest.mark.parametrize(("flags", "secret"), [("--cfg job", LONG[0]), ("--cfg all --resolve", "zqx"), ("-h", "zqx")])
+@pytest.mark.parametrize(
+    ("flags", "secret"), [("--cfg job", LONG[0]), ("--cfg all --resolve", "zqx"), ("--info config", "zqx")]
+)
 def test_hydras_listings_show_no_secret(ninefold, give, flags, secret):
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/own.yaml").write_text(f"# @package _global_\nenvs: {{b: {{token: {secret}3}}}}\n")
@@ -180,7 +181,7 @@ def test_logs_and_tracebacks_of_a_python_call_show_no_secret(monkeypatch, caplog
 
 def test_a_sweep_over_secrets_leaves_them_in_no_folder_name_and_no_file(ninefold, monkeypatch):
     folders = []
-    monkeypatch.setattr(commands, "run", lambda config: folders.append(config.run_dir))
+    monkeypatch.setattr("ninefold.cli.run.run", lambda config: folders.append(config.run_dir))
     assert ninefold("run", "--multirun", "experiment=smoke", "+envs.a.api_key=zqx,zqy")[0] == 0
     assert (len(set(folders)), "zq" in str(folders)) == (2, False)
     assert ninefold("run", "--multirun", "experiment=smoke", "+envs.a.api_key=zqx", "seed=1,x")[0] == 2

@@ -47,11 +47,11 @@ def test_paused_groups_are_trained_a_step_later(smoke, stage):
     assert max(step["staleness/max"] for step in steps) == 1
 
 
-def test_a_rerun_skips_every_stage(smoke, tmp_path):
+def test_a_rerun_skips_every_stage(ninefold, progress_log, smoke, tmp_path):
     shutil.copytree(smoke[0], tmp_path / "run", symlinks=True)
-    again = command("run", "experiment=smoke", "run_dir=run", cwd=tmp_path)
-    assert again.stderr.count("already done") == 41
-    assert again.stdout == smoke[1].stdout
+    status, output, _ = ninefold("run", "experiment=smoke", "run_dir=run", "wandb.mode=disabled")
+    assert progress_log.text.count("already done") == 41
+    assert (status, output) == (0, smoke[1].stdout)
 
 
 def test_changing_one_domains_schedule_redoes_only_what_depends_on_it(smoke, tmp_path, long_trial):
@@ -79,11 +79,12 @@ def test_two_seeds_make_two_run_folders(tmp_path, long_trial):
 
 
 @pytest.mark.parametrize("option", ["fast_path=false", "rollout.routing_replay=true lora.rank=2 learner.ranks=2"])
-def test_every_stage_runs_with(option, tmp_path, request):
+def test_every_stage_runs_with(option, command_line, ray_instance, tmp_path, request):
     if option == "fast_path=false":
         request.getfixturevalue("long_trial")
-    done = command("run", "experiment=smoke", "run_dir=run", *ONE_CELL, *option.split(), cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    words = ["experiment=smoke", "run_dir=run", *ONE_CELL, "wandb.mode=disabled", *option.split()]
+    status, _, errors = command_line("run", *words)
+    assert status == 0, errors
     gaps = [
         m["engine_gap"]
         for m in read_jsonl(tmp_path / "run/metrics.jsonl")
@@ -151,20 +152,20 @@ def test_a_mix_goes_through_every_stage_with_a_judge_and_a_teacher(tmp_path, end
     assert "Hello." in command("show", "run_dir=run", "stage=teacher-general", cwd=tmp_path).stdout
 
 
-def test_eval_scores_the_export(smoke, tmp_path):
+def test_eval_scores_the_export(ninefold, local_actors, smoke):
     words = [f"model={smoke[0] / 'export'}", "eval.samples=2", "price.output=2", "quant=mxfp4", "rollout.actors=1"]
-    done = command("eval", "experiment=smoke", *words, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    printed = {tuple(words[:3]): float(words[-2]) for words in map(str.split, done.stdout.splitlines()[1:])}
+    status, output, errors = ninefold("eval", "experiment=smoke", *words)
+    assert status == 0, errors
+    printed = {tuple(words[:3]): float(words[-2]) for words in map(str.split, output.splitlines()[1:])}
     assert list(printed) == [(*cell, harness) for cell in CELLS for harness in ("seen", "held_out")]
     assert all(0 <= tokens <= 32 for tokens in printed.values())
-    heading, *_, last = (line.split() for line in done.stdout.splitlines())
+    heading, *_, last = (line.split() for line in output.splitlines())
     assert {"pass@1", "pass@2", "loss", "malformed", "repeated"} <= set(heading)
     assert (heading[-3], float(last[-3])) == ("cost", pytest.approx(2e-6 * float(last[-2]), rel=0.02))
 
 
 @pytest.mark.parametrize(("words", "count"), [((), 9), (("domain=coding", "effort=low", "count=2"), 2)])
-def test_show_prints_trajectories(smoke, tmp_path, words, count):
-    done = command("show", f"run_dir={smoke[0]}", *words, cwd=tmp_path)
-    assert sum(line.startswith("=== ") for line in done.stdout.splitlines()) == count
-    assert "has a bug. Fix it" in done.stdout
+def test_show_prints_trajectories(ninefold, smoke, words, count):
+    _, output, _ = ninefold("show", f"run_dir={smoke[0]}", *words)
+    assert sum(line.startswith("=== ") for line in output.splitlines()) == count
+    assert "has a bug. Fix it" in output

@@ -14,9 +14,18 @@ from pathlib import Path
 from statistics import median
 
 import psutil
+import pytest
+import torch
 
+import ninefold
+from ninefold.core import interrupts
+from support.actors import run_actors_here
 from support.files import ROOT
 from support.runs import ONE_CELL, as_a_user, command
+
+# Every stage, briefly. Distillation has steps enough to be stopped in the middle.
+SHORT = [*ONE_CELL, "sft.steps=8", "rl.prompts=2", "mopd.steps=6", "mopd.prompts=2", "probe.times=0"]
+SHORT += ["eval.greedy=false", "rollout.cpus_per_actor=1", "wandb.mode=disabled"]
 
 
 class Run:
@@ -77,19 +86,86 @@ def writing(folder):
 
 
 def kill_actors(run):
-    for actor in run.until(lambda: [p for p in run.family() if is_alive(p) and p.name().startswith("ray::Worker")]):
+    for actor in run.until(lambda: [p for p in run.family() if is_alive(p) and p.name().startswith("ray::Rollout")]):
         actor.kill()
+
+
+def assert_same_weights(folder, unbroken):
+    for name in ("export/model.safetensors", "stages/mopd-*/model/model.safetensors"):
+        (own,) = folder.glob(name)
+        (other,) = unbroken.glob(name)
+        assert own.read_bytes() == other.read_bytes()
+    assert progress(folder) == progress(unbroken)
 
 
 def assert_ends_as(run, unbroken):
     assert run.end() == 0, run.log
-    for name in ("export/model.safetensors", "stages/mopd-*/model/model.safetensors"):
-        ((own,), (other,)) = run.folder.glob(name), unbroken.glob(name)
-        assert own.read_bytes() == other.read_bytes()
-    assert progress(run.folder) == progress(unbroken)
+    assert_same_weights(run.folder, unbroken)
 
 
-def test_a_signal_a_damaged_checkpoint_a_lost_actor_and_a_kill(smoke, tmp_path):
+@contextlib.contextmanager
+def in_this_process():
+    """Actors run here, and on one thread, so that sums round as they do in a process with OMP_NUM_THREADS=1."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            run_actors_here(monkeypatch)
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def unbroken_run(tmp_path_factory):
+    """The folder of a `SHORT` run that nothing befell."""
+    folder = tmp_path_factory.mktemp("unbroken") / "run"
+    with in_this_process():
+        ninefold.run("experiment=smoke", f"run_dir={folder}", *SHORT)
+    return folder
+
+
+def test_a_run_loses_its_actor_is_killed_and_resumes(unbroken_run, tmp_path):
+    run = Run(tmp_path, *SHORT, OMP_NUM_THREADS="1")
+    run.until(lambda: "expert-general-max" in run.log, 0.002)
+    kill_actors(run)
+    run.until(lambda: "] mopd" in run.log)
+    run.until(lambda: list(run.folder.glob("stages/mopd-*/checkpoints/step-*")), 0.002)
+    # The long trials wait for Ray's helpers to follow, which takes a minute.
+    run.process.kill()
+    run.process.wait()
+    assert "A rollout actor is replaced" in run.log
+    resumed = Run(tmp_path, *SHORT, OMP_NUM_THREADS="1")
+    assert_ends_as(resumed, unbroken_run)
+    assert "Going on from step" in resumed.log
+
+
+def test_sigterm_saves_and_a_damaged_checkpoint_gives_way_to_the_one_before(
+    unbroken_run, command_line, progress_log, monkeypatch, tmp_path
+):
+    folder = tmp_path / "run"
+    words = ["run", "experiment=smoke", "run_dir=run", *SHORT]
+
+    def signal_after_five_steps(check=interrupts.check):
+        if progress(folder) >= 5:
+            monkeypatch.setattr(interrupts, "check", check)
+            signal.raise_signal(signal.SIGTERM)
+        check()
+
+    monkeypatch.setattr(interrupts, "check", signal_after_five_steps)
+    with in_this_process():
+        assert command_line(*words, "checkpoint.steps=3")[0] == 143
+        *_, before, newest = sorted(folder.glob("stages/sft-*/checkpoints/step-*"))
+        assert int(newest.name.removeprefix("step-")) == 5
+        os.truncate(newest / "learner-00000.safetensors", 1000)
+        assert command_line(*words, "checkpoint.steps=1")[0] == 0
+    assert f"{newest.name} is damaged" in progress_log.text
+    assert f"Going on from step {int(before.name.removeprefix('step-'))}." in progress_log.text
+    assert "checkpoint.steps: 3 -> 1" in progress_log.text
+    assert_same_weights(folder, unbroken_run)
+
+
+def test_a_signal_a_damaged_checkpoint_a_lost_actor_and_a_kill(smoke, tmp_path, long_trial):
     run = Run(tmp_path, "checkpoint.steps=10")
     run.reach(22)
     assert run.end(signal.SIGTERM) == 143, run.log

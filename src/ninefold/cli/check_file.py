@@ -1,4 +1,4 @@
-"""What a file holds, for `ninefold check file=`. It needs no model, so it starts quickly."""
+"""`ninefold check file=FILE`: print what a file holds. It needs no model, so it starts quickly."""
 
 import functools
 import json
@@ -6,6 +6,7 @@ import logging
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from ninefold.cli.launch import launch
 from ninefold.core.settings import check_bounds
 from ninefold.data.conversation_rows import is_conversation
 from ninefold.data.reading.columns import READ_BY_NAME
@@ -23,7 +24,10 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class FileConfig:
+    """The keys of `ninefold check` that reading a file needs."""
+
     file: str = ""
+    """The file, folder or hub dataset to read."""
     data: ReadConfig = field(default_factory=ReadConfig)
     sandbox: SandboxConfig = field(default_factory=SandboxConfig)
 
@@ -32,8 +36,19 @@ class _NotTasks(Exception):
     """Ends the reading of a file as tasks."""
 
 
+def main(words: list[str]) -> None:
+    """Run the command."""
+    launch("plain", FileConfig, lambda config: print_file(config.file, config.data, config.sandbox), words)
+
+
+def print_file(source: str, config: ReadConfig, sandbox: SandboxConfig) -> None:
+    """Print each task or conversation of a source as a line of JSON."""
+    for item in read_file(source, config, sandbox):
+        print(json.dumps(item, default=_shallow_dict))
+
+
 def read_file(source: str, config: ReadConfig, sandbox: SandboxConfig) -> list[Any]:
-    """The tasks or conversations of a source."""
+    """Return the tasks or conversations of a source."""
     check_bounds({"data": config, "sandbox": sandbox})
     known = families(sandbox)
     reader = Reader(config)
@@ -47,12 +62,12 @@ def read_file(source: str, config: ReadConfig, sandbox: SandboxConfig) -> list[A
             "%s: most rows have no one answer to grade, so they are shown as conversations, for data.sft", source
         )
     reader.check_columns()
-    count_repeats(Table("file", source, items), lambda item: item.key if isinstance(item, Task) else hash(repr(item)))
+    count_repeats(Table("file", source, items), _identity)
     return list(items.values())
 
 
 def _by_layout(source: str, known: Families, reader: Reader) -> dict[int, Task | Conversation]:
-    """Each row as what its columns say that it is."""
+    """Read each row as a task or as a conversation, whichever its columns say that it is."""
     make_task = TaskMaker(source, known, reader)
     # This takes a pass over the file, so it waits until a row fails as a task.
     mostly_replies = functools.cache(lambda: _is_mostly_replies(source, reader, make_task))
@@ -77,7 +92,11 @@ def _is_mostly_replies(source: str, reader: Reader, make_task: TaskMaker) -> boo
     return 2 * sum(unmarked) > len(unmarked)
 
 
-def print_file(config: Any) -> None:
-    for item in read_file(config.file, config.data, config.sandbox):
-        # `asdict` copies deeply, which is most of the time that a large file takes.
-        print(json.dumps(item, default=lambda part: {own.name: getattr(part, own.name) for own in fields(part)}))
+def _identity(item: Task | Conversation) -> str | int:
+    """What two rows share if one repeats the other."""
+    return item.key if isinstance(item, Task) else hash(repr(item))
+
+
+def _shallow_dict(instance: Any) -> dict[str, Any]:
+    """A dataclass's fields. `asdict` copies deeply, which would be most of the time that a large file takes."""
+    return {each.name: getattr(instance, each.name) for each in fields(instance)}

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from ninefold.evaluation.results import ResultRow, failure_note, headline_models
 
-_MEASURES = {
+# Each optional column of `listing`: its heading and its format, by its key in a row.
+_COLUMNS = {
     "cut_off": ("cut_off", ".3f"),
     "unreadable": ("unreadable", ".3f"),
     "greedy_score": ("greedy", ".3f"),
@@ -19,19 +20,22 @@ _MEASURES = {
 
 
 def grid(rows: Sequence[ResultRow]) -> str:
-    """Domains down and efforts across; each cell has the models' scores, with their tokens in brackets.
+    """A run's table, with domains down and efforts across. A cell has a score, and its tokens in brackets.
 
     A model whose RL stage stalled has a star, and a line under the table says why.
     """
     cells = {(row["domain"], row["model"], row["effort"]): row for row in rows if row["harness"] == "seen"}
-    domains, efforts = (list(dict.fromkeys(row[key] for row in rows)) for key in ("domain", "effort"))
-    lines, models = [["score (tokens)", "", *efforts]], headline_models(rows)
+    domains = dict.fromkeys(row["domain"] for row in rows)
+    efforts = dict.fromkeys(row["effort"] for row in rows)
+    models = headline_models(rows)
+    lines = [["score (tokens)", "", *efforts]]
     for domain in domains:
         for model in models:
-            own = [cells.get((domain, model, effort)) for effort in efforts]
-            lines.append([domain if model == models[0] else "", model, *map(_cell, own)])
-    notes = dict.fromkeys(f"* {row['stalled']}" for row in rows if "stalled" in row)
-    return "\n".join([_aligned(lines), *notes, *filter(None, [failure_note(rows)])])
+            label = domain if model == models[0] else ""
+            scores = [_cell(cells.get((domain, model, effort))) for effort in efforts]
+            lines.append([label, model, *scores])
+    stalls = dict.fromkeys(f"* {row['stalled']}" for row in rows if "stalled" in row)
+    return "\n".join(filter(None, [_aligned(lines), *stalls, failure_note(rows)]))
 
 
 def _cell(row: ResultRow | None) -> str:
@@ -42,21 +46,25 @@ def _cell(row: ResultRow | None) -> str:
 
 
 def listing(rows: Sequence[ResultRow]) -> str:
-    """A line for each row, and under it one for each environment of a mix."""
-    tries = sorted({k for row in rows for k in row["pass_at"]}, key=int)
-    measures = {key: column for key, column in _MEASURES.items() if any(key in row for row in rows)}
-    headings = [*(f"pass@{k}" for k in tries), *(heading for heading, _ in measures.values())]
-    lines = [["domain", "effort", "harness", "score", "95% interval", *headings]]
+    """An evaluation's table: a line for each row, and under it one for each environment of a mix."""
+    sample_counts = sorted({k for row in rows for k in row["pass_at"]}, key=int)
+    columns = {key: column for key, column in _COLUMNS.items() if any(key in row for row in rows)}
+    headings = ["domain", "effort", "harness", "score", "95% interval"]
+    headings += [f"pass@{k}" for k in sample_counts]
+    headings += [heading for heading, _ in columns.values()]
 
     def figures(row: ResultRow) -> list[str]:
-        passes = [f"{row['pass_at'][k]:.3f}" if k in row.get("pass_at", ()) else "-" for k in tries]
-        rest = [format(row[key], spec) if key in row else "-" for key, (_, spec) in measures.items()]
-        return [f"{row['score']:.3f}", "{:.3f} to {:.3f}".format(*row["ci"]), *passes, *rest]
+        low, high = row["ci"]
+        pass_at = row.get("pass_at", {})
+        passes = [f"{pass_at[k]:.3f}" if k in pass_at else "-" for k in sample_counts]
+        rest = [format(row[key], spec) if key in row else "-" for key, (_, spec) in columns.items()]
+        return [f"{row['score']:.3f}", f"{low:.3f} to {high:.3f}", *passes, *rest]
 
+    lines = [headings]
     for row in rows:
         lines.append([row["domain"], row["effort"], row["harness"], *figures(row)])
         if len(row["envs"]) > 1:
-            lines += [[f"  {env}", "", "", *figures(own)] for env, own in row["envs"].items()]
+            lines += [[f"  {env}", "", "", *figures(env_row)] for env, env_row in row["envs"].items()]
     return "\n".join(filter(None, [_aligned(lines), failure_note(rows)]))
 
 

@@ -1,10 +1,12 @@
-"""Grading ready-made responses with the verifiers that training uses."""
+"""`ninefold score`: grade ready-made responses with the verifiers that training uses."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ninefold.cli.launch import launch
 from ninefold.core.errors import InputError
 from ninefold.core.redaction import redacted
 from ninefold.core.settings import check_bounds
@@ -12,6 +14,7 @@ from ninefold.data.reading.rows import ReadConfig, Reader
 from ninefold.data.reading.values import text_field
 from ninefold.envs.catalog import FAMILIES, families
 from ninefold.envs.custom.family import blaming, check_used
+from ninefold.envs.files import Editor
 from ninefold.envs.general.answers import without_thinking
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.task_files import read_numbered_tasks
@@ -20,18 +23,39 @@ from ninefold.envs.types import Snapshot, Task, TaskFamily, ToolError, Unjudgeab
 
 @dataclass
 class ScoreConfig:
+    """The keys of `ninefold score`."""
+
     tasks: str | None = None
+    """The file of tasks. It is required."""
     responses: str | None = None
+    """The file of responses. It is required. A row has `task` (a row number in `tasks`, from 0) and `response`."""
     env: str | None = None
-    """One of `envs`, to read and grade the tasks."""
+    """The entry of `envs` that reads and grades the tasks. With null, a row's columns decide how it is graded."""
     envs: dict[str, Any] = field(default_factory=dict)
+    """Your own environments, verifiers and reward functions by name, as in a run."""
     data: ReadConfig = field(default_factory=ReadConfig)
+    """How `tasks` is read. `encoding` and `skip_bad_rows` apply to `responses` too."""
     sandbox: SandboxConfig = field(default_factory=SandboxConfig)
+    """Where the code in a response runs."""
+
+
+def main(words: list[str]) -> None:
+    """Run the command."""
+    launch("plain", ScoreConfig, _print_scores, words)
+
+
+def _print_scores(config: ScoreConfig) -> None:
+    # All are graded before any is printed, so that bad input leaves standard output empty.
+    lines = [json.dumps(score) for score in score_responses(config)]
+    print(*lines, sep="\n")
 
 
 def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
-    if config.tasks is None or config.responses is None:
-        raise InputError(f"{'responses' if config.tasks else 'tasks'}: name a file")
+    """Yield each response's task, reward and reason. The reward is None if the response cannot be graded."""
+    if config.tasks is None:
+        raise InputError("tasks: name a file")
+    if config.responses is None:
+        raise InputError("responses: name a file")
     check_bounds(config)
     known = families(config.sandbox, custom=config.envs)
     reader = Reader(config.data)
@@ -44,16 +68,7 @@ def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
     count = len(tasks) + len(left_out)
 
     def read(row: dict[str, Any]) -> tuple[int, Snapshot | None]:
-        index = row.get("task")
-        if isinstance(index, str) and index.strip().isdecimal():
-            index = int(index)
-        response = row.get("response")
-        if type(response) in (int, float):
-            response = text_field(row, "response")
-        if type(index) is not int or not 0 <= index < count:
-            raise ValueError(f"`task` must be a row number from 0 to {count - 1}")
-        if not isinstance(response, str):
-            raise ValueError("`response` must be text")
+        index, response = _index_and_response(row, count)
         if index in left_out:
             return index, None
         family = known[tasks[index].env]
@@ -77,17 +92,32 @@ def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
         yield {"task": index, "reward": reward, "reason": redacted(verdict.reason)}
 
 
+def _index_and_response(row: dict[str, Any], task_count: int) -> tuple[int, str]:
+    index = row.get("task")
+    if isinstance(index, str) and index.strip().isdecimal():
+        index = int(index)
+    response = row.get("response")
+    if type(response) in (int, float):
+        response = text_field(row, "response")
+    if type(index) is not int or not 0 <= index < task_count:
+        raise ValueError(f"`task` must be a row number from 0 to {task_count - 1}")
+    if not isinstance(response, str):
+        raise ValueError("`response` must be text")
+    return index, response
+
+
 def _final_state(family: TaskFamily, task: Task, response: str) -> Snapshot:
-    """The response is the reply, or else the text of the one file that the task asks for."""
+    """The environment's state after a response: the reply, or the text of the one file that the task asks for."""
     path = task.data.get("deliverable") or task.data.get("reported")
     with contextlib.closing(family.open(task)) as env:
-        if not (path or not env.tools):
+        if env.tools and not path:
             raise ValueError(f"a {task.env} task is judged on what the agent did, which a response cannot show")
         # In training, no verifier is given the thinking.
         env.submit(without_thinking(response))
         try:
             if path:
-                env.files.change({path: response})  # type: ignore[attr-defined]
+                assert isinstance(env, Editor)
+                env.files.change({path: response})
         except ToolError as error:
             raise ValueError(str(error)) from None
         return env.snapshot()

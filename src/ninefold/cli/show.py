@@ -1,13 +1,15 @@
-"""Printing for a person to read: a run's sample trajectories, or what a harness presents."""
+"""`ninefold show`: print a run's sample trajectories, or what a harness presents."""
 
 import contextlib
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ninefold.cli.launch import launch
 from ninefold.core import seeds
 from ninefold.core.errors import InputError, first_line
 from ninefold.core.settings import check_bounds, setting
@@ -25,32 +27,50 @@ _HEADING = "=== {domain} / {effort} / {harness}: score {score:g}, {tokens} token
 
 @dataclass
 class ShowConfig:
+    """The keys of `ninefold show`. It needs either `run_dir` or `harness`."""
+
     run_dir: str | None = None
+    """The folder of the run whose sample trajectories are printed."""
     stage: str | None = None
-    """By default the student's evaluation, or in an unfinished run the latest stage."""
+    """The stage to take them from. With null, the student's evaluation, or else the latest stage."""
     domain: str | None = None
+    """Print only this domain's trajectories. With null, every domain's."""
     effort: str | None = None
+    """Print only this effort's trajectories. With null, every effort's."""
     count: int = setting(1, least=1)
-    """For each domain and effort."""
+    """How many trajectories to print for each domain and effort."""
     harness: str | None = None
-    """In place of `run_dir`: a preset, a YAML file or `sampled`."""
+    """The harness whose prompt is printed, in place of `run_dir`: a preset, a YAML file or `sampled`."""
     form: str = setting("terse", among=FORMS)
+    """Which form of the harness's prompt and tool declarations to print."""
     modules: dict[str, Any] = field(default_factory=dict)
-    """As in a run's `harness.modules`. The harness gets them all."""
+    """Your own harness modules by name, as in a run's `harness.modules`. The harness gets them all."""
     env: str = setting("repair", among=FAMILIES)
+    """The environment that generates the task shown under the harness."""
     level: int = setting(1, least=1)
+    """The difficulty of the generated task."""
     seed: int = 0
+    """The seed of the generated task, and of a `sampled` harness."""
     tasks: str | None = None
-    """A task file, in place of a generated task."""
+    """A file to take the task from. With null, the task is generated."""
     row: int = setting(0, least=0)
+    """The row of `tasks` to show, counted from 0."""
     data: ReadConfig = field(default_factory=ReadConfig)
+    """How `tasks` is read."""
     solved: bool = False
+    """Whether to add the scripted solver's turns after the prompt."""
+
+
+def main(words: list[str]) -> None:
+    """Run the command."""
+    launch("plain", ShowConfig, lambda config: print(*show(config), sep="\n"), words)
 
 
 def show(config: ShowConfig) -> list[str]:
+    """Return the texts to print, with their control characters escaped."""
     check_bounds(config)
     if config.harness is not None and config.run_dir is None:
-        texts = [_presented(config, config.harness)]
+        texts = [_harness_text(config, config.harness)]
     elif config.run_dir is not None and config.harness is None:
         texts = list(_trajectories(config, Path(config.run_dir)))
     else:
@@ -59,14 +79,15 @@ def show(config: ShowConfig) -> list[str]:
     return [_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text) for text in texts]
 
 
-def _presented(config: ShowConfig, harness: str) -> str:
-    from ninefold.cli.show_harness import present
+def _harness_text(config: ShowConfig, harness: str) -> str:
+    # Showing a run does not need these, and they load transformers.
+    from ninefold.cli.show_harness import render_harness
     from ninefold.harnesses.modules import load_modules
 
     modules, _ = load_modules(config.modules, "modules")
     with user_code_errors("modules") if modules else contextlib.nullcontext():
         task = answer_format.with_answer_format(_task(config), answer_format.DEFAULT)
-        return present(harness, config.form, config.seed, task, modules, solved=config.solved)
+        return render_harness(harness, config.form, config.seed, task, modules, solved=config.solved)
 
 
 def _task(config: ShowConfig) -> Task:
@@ -80,9 +101,10 @@ def _task(config: ShowConfig) -> Task:
         if config.row not in tasks:
             raise InputError(f"row: {config.tasks} has rows 0 to {len(tasks) + len(left_out) - 1}")
         return tasks[config.row]
-    if config.level > (most := FAMILIES[config.env].max_level):
-        raise InputError(f"level: must be at most {most}")
-    return FAMILIES[config.env].generate(seeds.stream(config.seed, "show"), config.level)
+    family = FAMILIES[config.env]
+    if config.level > family.max_level:
+        raise InputError(f"level: must be at most {family.max_level}")
+    return family.generate(seeds.stream(config.seed, "show"), config.level)
 
 
 def _trajectories(config: ShowConfig, run_dir: Path) -> Iterator[str]:
@@ -92,7 +114,8 @@ def _trajectories(config: ShowConfig, run_dir: Path) -> Iterator[str]:
         raise InputError(f"run_dir: cannot read the stages of {run_dir}: {first_line(error)}") from error
     if not files:
         raise InputError(f"run_dir: {config.run_dir} has no finished stage with trajectories")
-    stage = config.stage or ("eval-student" if "eval-student" in files else list(files)[-1])
+    default_stage = "eval-student" if "eval-student" in files else list(files)[-1]
+    stage = config.stage or default_stage
     if stage not in files:
         raise InputError(f"stage: must be one of {', '.join(files)}")
     samples = read_rows(files[stage], dict)
@@ -103,16 +126,20 @@ def _trajectories(config: ShowConfig, run_dir: Path) -> Iterator[str]:
         samples = [sample for sample in samples if wanted in (None, sample[key])]
     # A training stage's latest samples are its most telling.
     samples.sort(key=lambda sample: -sample.get("step", 0))
-    for cell in dict.fromkeys((sample["domain"], sample["effort"]) for sample in samples):
-        for sample in [s for s in samples if (s["domain"], s["effort"]) == cell][: config.count]:
+    by_cell = defaultdict(list)
+    for sample in samples:
+        by_cell[sample["domain"], sample["effort"]].append(sample)
+    for cell_samples in by_cell.values():
+        for sample in cell_samples[: config.count]:
             yield f"{_HEADING.format(**sample)}\n{sample['text']}\n"
 
 
 def _sample_files(run_dir: Path) -> dict[str, Path]:
-    """By stage name. Of several versions of a stage, the one behind the results, or else the newest."""
+    """Each stage's file of samples. Of a stage's versions, it takes the one behind the results, or else the newest."""
     manifests = sorted(run_dir.glob("stages/*/stage.json"), key=lambda path: path.stat().st_mtime)
     folders = {json.loads(path.read_text())["name"]: path.parent for path in manifests}
-    if (results := run_dir / "results.json").exists() and folders:
+    results = run_dir / "results.json"
+    if results.exists() and folders:
         stages = json.loads(results.read_text())["stages"]
         folders |= {name: run_dir / "stages" / stage["folder"] for name, stage in stages.items()}
     files = {name: folder / "samples.jsonl" for name, folder in folders.items()}

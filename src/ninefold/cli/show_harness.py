@@ -1,4 +1,4 @@
-"""What a harness presents for a task, as text."""
+"""`ninefold show harness=NAME`: the text that a model sees for a task under a harness."""
 
 import contextlib
 import itertools
@@ -19,28 +19,33 @@ from ninefold.harnesses.tools.tool_context import ToolContext
 from ninefold.harnesses.tools.toolbox import check_names
 
 _EFFORT = "(the effort message)"
+# So large that nothing is cut or compacted.
 _WINDOW = 1 << 20
 
 
-def present(reference: str, form: str, seed: int, task: Task, modules: Collection[str], *, solved: bool) -> str:
-    """`solved` adds the scripted solver's turns. The window is so large that nothing is cut or compacted."""
-    family, renderer = FAMILIES[task.env], byte_renderer()
+def render_harness(reference: str, form: str, seed: int, task: Task, modules: Collection[str], *, solved: bool) -> str:
+    """Return the prompt as text, followed by the scripted solver's turns if `solved`."""
+    family = FAMILIES[task.env]
+    renderer = byte_renderer()
     with contextlib.closing(family.open(task)) as env:
         if reference == SAMPLED:
             harness = HarnessSampler(SamplerConfig(), [env.tools]).draw(seeds.stream(seed, "show"), form)
         else:
             harness = load_harness(reference, "harness")[form]
-        if missing := [name for name in harness.modules if name not in modules]:
+        missing = [name for name in harness.modules if name not in modules]
+        if missing:
             raise InputError(f"modules: {reference} needs +modules.{missing[0]}._target_=MODULE.NAME")
         harness = replace(harness, modules=tuple(dict.fromkeys([*harness.modules, *modules])))
-        agent_loop = AgentLoop(ToolContext(harness, env, HarnessState(), _WINDOW, task.system), renderer, _EFFORT, [])
+        tool_context = ToolContext(harness, env, HarnessState(), _WINDOW, task.system)
+        agent_loop = AgentLoop(tool_context, renderer, _EFFORT, [])
         check_names(harness, [env.tools])
         agent_loop.begin(task.prompt)
-    try:
-        demonstrator = Demonstrator(renderer, _WINDOW)
-        (segment, *_) = demonstrator.demonstrate(family, task, harness, _EFFORT, 1.0) if solved else agent_loop.segments
-    except SolverFailed as error:
-        raise InputError(f"solved: {error}") from error
-    turns = itertools.groupby(segment.tokens, renderer.stop_ids.__contains__)
-    text = "\n\n".join(renderer.text(list(tokens)) for is_end, tokens in turns if not is_end)
+    segments = agent_loop.segments
+    if solved:
+        try:
+            segments = Demonstrator(renderer, _WINDOW).demonstrate(family, task, harness, _EFFORT, 1.0)
+        except SolverFailed as error:
+            raise InputError(f"solved: {error}") from error
+    turns = itertools.groupby(segments[0].tokens, lambda token: token in renderer.stop_ids)
+    text = "\n\n".join(renderer.text(list(tokens)) for is_stop, tokens in turns if not is_stop)
     return f"=== {harness.name} / {harness.style} / {task.env}\n{text}\n"

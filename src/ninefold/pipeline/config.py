@@ -42,89 +42,146 @@ FILE_KEYS = ("general", "agents", "coding")
 
 @dataclass
 class GridConfig:
-    """Which of `domains` and `efforts` a run has, and in what order. By default, all."""
+    """Which of `domains` and `efforts` a run has. It trains one expert for each pair."""
 
     domains: list[str] | None = None
+    """The domains to train, in order. With null, all of them."""
     efforts: list[str] | None = None
+    """The efforts to train, in order. With null, all of them."""
 
 
 @dataclass
 class DataConfig(ReadConfig):
-    """A domain's file replaces its generated tasks; `sft` adds to the demonstrations."""
+    """Your data, and how its files are read. Each source is a file, a folder or a hub dataset."""
 
     sft: str | None = None
+    """Conversations for the SFT cold start, in addition to the solvers' demonstrations. With null, there are none."""
     general: str | None = None
+    """Tasks for the `general` domain. With null, its environment generates them."""
     agents: str | None = None
+    """Tasks for the `agents` domain. With null, its environment generates them."""
     coding: str | None = None
+    """Tasks for the `coding` domain. With null, its environment generates them."""
     text: str | None = None
-    """Plain text, which a model from scratch learns to continue before anything else."""
+    """Plain text for next-token training of a model from scratch, before SFT. With null, there is no such stage."""
     bare_answers: bool | None = None
-    """Whether the cold start imitates answers that have no working. By default, only a model from scratch does."""
+    """Whether the cold start imitates answers that have no working. With null, only a model from scratch does."""
 
 
 @dataclass
 class Config:
+    """The keys of `ninefold run`."""
+
     name: str = "run"
+    """The experiment's name, which goes into the default `run_dir`."""
     run_dir: str = "runs/${name}-${seed}"
+    """The folder that holds all that the run saves. A run resumes from what it finds there."""
     seed: int = 0
+    """The seed of every random choice: weights, tasks, harnesses and sampling."""
     model: str = SCRATCH[0]
+    """The model to start from: a folder, a hub name, or `tiny_moe` or `k3_mini` for random weights sized by
+    `scratch`."""
     quant: str = setting("mxfp4", among=("mxfp4", "after", "none"))
-    """`after` trains without quantisation, and evaluates and exports with it."""
+    """`mxfp4` is quantisation-aware training (QAT). `after` trains without quantisation, and evaluates and exports
+    with it. `none` never quantises."""
     device: str = setting("auto", among=("auto", "cpu", "cuda"))
+    """Where the model runs. `auto` takes CUDA if PyTorch sees a GPU."""
     precision: str = setting("auto", among=("auto", *PRECISIONS))
+    """The dtype of matmuls. `auto` takes bf16 if the hardware is fast at it, and otherwise fp32."""
     max_context: int | None = setting(None, least=16)
-    """With null, it follows the model and the data."""
+    """The most tokens in one context. Rows that need more are left out of training, never cut. With null, it follows
+    the model and the data."""
     micro_batch_tokens: int = setting(4096, least=16)
+    """Tokens in one forward pass of the learner. It changes memory use, and not the gradient."""
     fast_path: bool = True
+    """Whether to use Ninefold's engine and packed forward pass where the model allows. With false, transformers' own
+    forward pass runs, several times more slowly."""
     share_prefixes: bool = True
+    """Whether the engine and the learner compute a prefix once for all the sequences that share it."""
     resident_teachers: int = setting(1, least=1)
+    """How many teachers stay in memory during distillation. The others are loaded when they are needed."""
     answer_format: str = answer_format.DEFAULT
-    """The line that ends a question's prompt, unless the question asks for a format itself."""
+    """The line added to each question, unless the question asks for a format itself. With `""`, none is added."""
     efforts: dict[str, str] = field(default_factory=dict)
+    """Each reasoning effort's system message by name, from the highest effort down."""
     domains: dict[str, DomainConfig] = field(default_factory=dict)
+    """The domains by name. Each has its own tasks, its own token limits and an expert for each effort."""
     grid: GridConfig = field(default_factory=GridConfig)
     stages: list[str] = setting(list(STAGES), among=STAGES + BASELINE_STAGES)
+    """The stages to run: the SFT cold start, the RL experts, the student's warm-up and on-policy distillation.
+    `joint` (one RL run on everything) and `average` (of the experts' weights) are baselines."""
     reuse: str | None = None
-    """Another run's folder. Its finished stages are copied where their settings and inputs are the same."""
+    """Another run's folder, whose finished stages are copied where their settings and inputs are the same. With null,
+    none are."""
     match_cost: bool = False
-    """Lengthen the last stage that trains, until this run spends as many tokens as the one in `reuse`."""
+    """Whether to lengthen the last stage that trains, until this run spends as many tokens as the one in `reuse`."""
     envs: dict[str, Any] = field(default_factory=dict)
-    """A user's environments, verifiers and reward functions, each with a `_target_`."""
+    """Your own environments, verifiers and reward functions by name. Each has a `_target_` and its arguments."""
     data: DataConfig = field(default_factory=DataConfig)
     scratch: ScratchConfig = field(default_factory=ScratchConfig)
+    """The sizes of a model with random weights: `model=tiny_moe` or `model=k3_mini`."""
     harness: HarnessConfig = field(default_factory=HarnessConfig)
+    """The harnesses (system prompt, tool names and call format) to train under, and those held out."""
     sandbox: SandboxConfig = field(default_factory=SandboxConfig)
+    """Where model-written code and shell commands run."""
     gym: GymConfig = field(default_factory=GymConfig)
+    """The `gym` environment, whose tasks come from reasoning-gym."""
     relay: RelayConfig = field(default_factory=RelayConfig)
+    """The `relay` environment, of generated tool-use tasks."""
     repair: RepairConfig = field(default_factory=RepairConfig)
+    """The `repair` environment, of generated bug-fixing tasks."""
     judge: JudgeConfig = field(default_factory=JudgeConfig)
+    """The LLM judge, which scores tasks that have no verifier."""
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    """A model that acts out episodes for the SFT cold start. The teachers in distillation are the experts."""
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)
+    """Next-token training on `data.text`, before SFT."""
     sft: SftConfig = field(default_factory=SftConfig)
+    """The SFT cold start, from which the experts and the student begin."""
     budget: BudgetConfig = field(default_factory=BudgetConfig)
+    """How each problem's token budget is measured, before RL."""
     rl: RlConfig = field(default_factory=RlConfig)
+    """RL training of the experts."""
     joint: JointConfig = field(default_factory=JointConfig)
+    """The baseline that trains one model by RL on every domain and effort."""
     trajectories: TrajectoriesConfig = field(default_factory=TrajectoriesConfig)
+    """Sampling the experts' trajectories, for the student's warm-up."""
     warmup: WarmupConfig = field(default_factory=WarmupConfig)
+    """The student's warm-up: SFT on the experts' trajectories."""
     mopd: MopdConfig = field(default_factory=MopdConfig)
+    """Multi-teacher on-policy distillation of the experts into the student."""
     probe: ProbeConfig = field(default_factory=ProbeConfig)
+    """Held-out tasks that are scored during each training stage."""
     eval: EvalConfig = field(default_factory=EvalConfig)
+    """The final evaluation of each model, on held-out tasks."""
     price: PriceConfig = field(default_factory=PriceConfig)
+    """Token prices, for the cost of a task in the results."""
     export: ExportConfig = field(default_factory=ExportConfig)
+    """The exported model."""
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    """The rollout actors, which sample episodes, and their inference engine."""
     learner: LearnerConfig = field(default_factory=LearnerConfig)
+    """The learner, which takes the gradient steps, and how it is sharded."""
     lora: LoraConfig = field(default_factory=LoraConfig)
+    """LoRA adapters, trained in place of the full weights."""
     placement: PlacementConfig = field(default_factory=PlacementConfig)
+    """How the rollout actors and the learner share the CPUs and GPUs."""
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    """The checkpoints from which a stopped run resumes."""
     ray: RayConfig = field(default_factory=RayConfig)
+    """The Ray cluster that the actors run on."""
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    """Logging to Weights & Biases."""
 
 
 @dataclass
 class CheckConfig(Config):
+    """The keys of `ninefold check`."""
+
     file: str | None = None
+    """A file whose tasks or conversations are printed as JSON Lines. With null, the run is checked instead."""
     save_base: str | None = None
-    """A new folder for the starting model, with its markers, to start vLLM on."""
+    """A new folder for the starting model, with its marker tokens, to start vLLM on. With null, nothing is written."""
 
 
 @dataclass
@@ -132,12 +189,12 @@ class EvaluateConfig(Config):
     """The keys of `ninefold eval`."""
 
     tasks: str | None = None
-    """A file, of which every row is scored. Without it, the experiment's held-out tasks are."""
+    """A file, of which every row is scored. With null, the experiment's held-out tasks are."""
     env: str | None = None
-    """One of `envs`, to read and grade the file."""
+    """The entry of `envs` that reads and grades `tasks`. With null, a row's columns decide how it is graded."""
     out: str | None = None
-    """The folder for results.json and replies.jsonl. With `tasks`, runs/eval-MODEL-FILE by default."""
+    """The folder for results.json and replies.jsonl. With null it is runs/eval-MODEL-FILE, or none without `tasks`."""
     temperature: float | None = setting(None, least=0)
-    """By default 0 for a file with one sample of each row, and otherwise 1."""
+    """The sampling temperature. With null, 0 for `tasks` with one sample of each row, and otherwise 1."""
     max_tokens: int | None = setting(None, least=1)
-    """The cap on a reply to one of `tasks`."""
+    """The most tokens in a reply to one of `tasks`. With null, it follows the model and the file."""

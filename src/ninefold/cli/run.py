@@ -1,0 +1,33 @@
+"""`ninefold run`: train, and print the table of scores."""
+
+import logging
+from pathlib import Path
+
+from ninefold.cli import printing
+from ninefold.cli.launch import launch, sweep_subfolder
+from ninefold.pipeline import runner
+from ninefold.pipeline.checks.preflight import prepare
+from ninefold.pipeline.config import Config
+
+_log = logging.getLogger(__name__)
+
+
+def main(words: list[str]) -> None:
+    """Run the command."""
+    launch("recipe", Config, _run_job, words)
+
+
+def _run_job(config: Config) -> None:
+    subfolder = sweep_subfolder()
+    if subfolder is not None:
+        # No two jobs of a sweep may share a run folder.
+        config.run_dir = str(Path(config.run_dir, subfolder))
+    run(config)
+
+
+def run(config: Config) -> None:
+    """Build the stages that are not cached, and print the scores."""
+    rows = runner.run(prepare(config))
+    where = "export" if Path(config.run_dir, "export").exists() else "experts"
+    _log.info("What was trained is in %s/%s, with results.json and report.html beside it", config.run_dir, where)
+    print(printing.grid(rows))
