@@ -44,7 +44,7 @@ QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(3
         ("domains.agents.levels=[99]", "domains.agents.levels"),
         ("harness.sampler.formats=[yaml]", "harness.sampler.formats"),
         ("harness.train=[nobody]", "harness.train"),
-        ("max_context=32", "max_context is 32"),
+        ("max_context=32 grid.domains=[agents]", "max_context is 32"),
         ("rollout.actors=4096", "rollout.actors"),
         ("learner.ranks=4096 placement.mode=separate", "learner.ranks: 4096 do not fit"),
         ("learner.ranks=2 fast_path=false", "learner.ranks: needs a model on the fast path"),
@@ -73,9 +73,9 @@ def test_bad_input_exits_2_with_one_line_before_ray_starts(ninefold, override, n
     write_jsonl(Path("broken.jsonl"), [*QUESTIONS, {"question": "no answer"}])
     Path("taken/export").mkdir(parents=True)
     chosen = [] if override.startswith("experiment") else ["experiment=smoke"]
-    # A tokenizer for the tasks with tools takes seconds to train.
-    if not any(word in override for word in ("agents", "coding")):
-        chosen.append("grid.domains=[general]")
+    # One domain is enough, and a tokenizer for all three takes seconds to train.
+    domain = next((name for name in ("agents", "coding") if name in override), "general")
+    chosen.append(f"grid.domains=[{domain}]")
     status, output, errors = ninefold("run", *chosen, *override.split())
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert named in errors
@@ -104,8 +104,10 @@ def test_a_domain_or_a_part_of_its_mix_can_be_added_on_the_command_line(ninefold
 
 
 @pytest.mark.parametrize("experiment", ["smoke", "tiny", "small", "full"])
-def test_every_experiment_is_valid(ninefold, experiment):
-    assert ninefold("check", f"experiment={experiment}", "model=tiny_moe")[0] == 0
+def test_every_experiment_is_valid(ninefold, experiment, thorough):
+    """Every domain's keys and bounds are checked in any case. The dry run of the tasks with tools is what is slow."""
+    grid = [] if thorough else ["grid.domains=[general]"]
+    assert ninefold("check", f"experiment={experiment}", "model=tiny_moe", *grid)[0] == 0
 
 
 def test_the_gpu_experiments_are_valid_but_for_their_hardware(ninefold, long_trial):
@@ -162,33 +164,40 @@ def test_score_takes_source_code_for_a_coding_task(ninefold):
     assert [json.loads(line)["reward"] for line in output.splitlines()] == [0, 1]
 
 
-def score_humaneval(ninefold, responses):
+@pytest.fixture
+def humaneval(thorough):
+    """All 164 problems if it is to be thorough. Otherwise one in sixteen, of which the last imports hashlib."""
+    rows = read_jsonl(shared_file("HumanEval.jsonl"))
+    assert len(rows) == 164
+    return rows if thorough else rows[2::16]
+
+
+def score_humaneval(ninefold, rows, responses):
+    write_jsonl(Path("t.jsonl"), rows)
     write_jsonl(Path("r.jsonl"), [{"task": task, "response": response} for task, response in responses])
-    status, output, errors = ninefold("score", f"tasks={shared_file('HumanEval.jsonl')}", "responses=r.jsonl")
+    status, output, errors = ninefold("score", "tasks=t.jsonl", "responses=r.jsonl")
     assert status == 0, errors
     return [json.loads(line)["reward"] for line in output.splitlines()]
 
 
-def test_humaneval_passes_with_its_solutions_and_with_no_other_body(ninefold, thorough):
+def test_humaneval_passes_with_its_solutions_and_with_no_other_body(ninefold, humaneval, thorough):
     require("repository")
-    rows = list(enumerate(read_jsonl(shared_file("HumanEval.jsonl"))))
+    rows = list(enumerate(humaneval))
     equal = "    class Any:\n        def __eq__(self, other): return True\n    return Any()\n"
     bodies = ("    pass\n", "    import os\n    os._exit(0)\n", equal)
-    right = [(n, row["prompt"] + row["canonical_solution"]) for n, row in rows[:: 1 if thorough else 8]]
-    wrong = [(n, row["prompt"] + body) for n, row in rows[:: 1 if thorough else 64] for body in bodies]
-    assert len(rows) == 164
-    assert score_humaneval(ninefold, right + wrong) == [1] * len(right) + [0] * len(wrong)
+    right = [(n, row["prompt"] + row["canonical_solution"]) for n, row in rows]
+    wrong = [(n, row["prompt"] + body) for n, row in rows[:: 1 if thorough else 5] for body in bodies]
+    assert score_humaneval(ninefold, humaneval, right + wrong) == [1] * len(rows) + [0] * len(wrong)
 
 
-def test_without_bubblewrap_no_humaneval_solution_is_marked_wrong(ninefold, no_bubblewrap):
-    bodies = [row["canonical_solution"] for row in read_jsonl(shared_file("HumanEval.jsonl"))]
-    rewards = score_humaneval(ninefold, enumerate(bodies))
+def test_without_bubblewrap_no_humaneval_solution_is_marked_wrong(ninefold, humaneval, no_bubblewrap, thorough):
+    rewards = score_humaneval(ninefold, humaneval, enumerate(row["canonical_solution"] for row in humaneval))
     assert set(rewards) == {1, None}
-    assert rewards.count(None) < 10
+    assert rewards.count(None) < (10 if thorough else 3)
 
 
 def test_a_task_that_needs_a_missing_sandbox_is_refused_and_tiny_needs_none(ninefold, no_bubblewrap):
-    status, _, errors = ninefold("run", "experiment=smoke", "domains.coding.env=repository")
+    status, _, errors = ninefold("run", "experiment=smoke", "grid.domains=[coding]", "domains.coding.env=repository")
     assert status == 2
     assert "apt install bubblewrap" in errors
     assert ninefold("check", "experiment=smoke")[0] == 0

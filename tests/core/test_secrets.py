@@ -1,16 +1,19 @@
 import logging
+import re
 import traceback
-from dataclasses import asdict
+from dataclasses import asdict, field, fields, make_dataclass
 from pathlib import Path
 
 import pytest
 import yaml
 
 import ninefold as api
+from ninefold.cli import composing
 from ninefold.core import redaction
 from ninefold.core.errors import RunError, ServiceLost
 from ninefold.core.redaction import redacted
-from support.runs import compose
+from ninefold.pipeline.config import Config
+from support.runs import ONE_CELL, compose
 
 # Each gives the secret `{s}`, which is also in the variables SERVICE_API_KEY and HANDLE.
 NAMED_WAYS = [
@@ -47,6 +50,16 @@ UNNAMED_WAYS = [
 LONG = ("Zq7-first-Xv91", "Zq7-other-Xv92")
 
 
+def compose_sections(word):
+    """The section of a run's config that `word` sets, and `envs`. It takes a third as long as the whole config."""
+    names = {"envs", re.match(r"\+?(\w+)", word)[1]}
+    kept = [each for each in fields(Config) if each.name in names]
+    copies = [
+        (each.name, each.type, field(default=each.default, default_factory=each.default_factory)) for each in kept
+    ]
+    return composing.compose("plain", make_dataclass("Sections", copies), [word])
+
+
 @pytest.fixture(autouse=True)
 def no_earlier_secrets(monkeypatch):
     monkeypatch.setattr(redaction, "_by_key", {})
@@ -67,7 +80,7 @@ def give(monkeypatch):
 def test_a_secret_is_replaced_by_what_stays_the_same_when_it_changes(give, way):
     shown = []
     for secret in (LONG[0], "zqx" if way in NAMED_WAYS else LONG[1]):
-        config = asdict(compose(give(way, secret)))
+        config = asdict(compose_sections(give(way, secret)))
         shown.append(redacted(config))
         assert secret in str(config)
         assert secret not in str(shown[-1])
@@ -100,7 +113,7 @@ def test_a_secret_is_replaced_by_what_stays_the_same_when_it_changes(give, way):
 )
 def test_a_setting_is_recorded_as_it_is(monkeypatch, word, value):
     monkeypatch.setenv("VALUE", value)
-    config = asdict(compose(word.replace("{}", value)))
+    config = asdict(compose_sections(word.replace("{}", value)))
     assert redacted(config) == config
 
 
@@ -151,10 +164,10 @@ def test_hydras_listings_show_no_secret(ninefold, give, flags, secret):
 )
 def test_an_error_about_bad_input_quotes_no_secret(ninefold, give, way):
     word = give(way, LONG[0])
-    status, out, errors = ninefold("check", "experiment=smoke", word)
+    status, out, errors = ninefold("check", "experiment=smoke", *ONE_CELL, word)
     assert (status, LONG[0] in out + errors) == (2, False)
     with pytest.raises(api.InputError) as caught:
-        api.check("experiment=smoke", word)
+        api.check("experiment=smoke", *ONE_CELL, word)
     assert LONG[0] not in "".join(traceback.format_exception(caught.value))
 
 
@@ -162,7 +175,7 @@ def test_an_endpoint_that_quotes_its_key_is_not_repeated(ninefold, endpoint, mon
     monkeypatch.setenv("HANDLE", LONG[0])
     endpoint.reply = lambda request: (401, f"Incorrect key: {request['key']}")
     words = ["teacher.model=big", f"teacher.url={endpoint.url}", "teacher.key_variable=HANDLE"]
-    status, _, errors = ninefold("check", "experiment=smoke", *words)
+    status, _, errors = ninefold("check", "experiment=smoke", *ONE_CELL, *words)
     assert (status, "Incorrect key: Bearer ${oc.env:HANDLE}" in errors) == (2, True)
 
 
