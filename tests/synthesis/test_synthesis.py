@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 from fake_endpoint import reasoning_model
 
+from ninefold.core.errors import InputError
 from ninefold.envs.general.corpus import Passage
 from ninefold.rl.inference.clients.types import ChatRequest
+from ninefold.synthesis import command
 from ninefold.synthesis.filters import Draft, drop_reason
 from ninefold.synthesis.graph import ConceptGraph
 from ninefold.synthesis.journal import Journal
@@ -41,6 +43,13 @@ def synthesize(ninefold, endpoint):
     return lambda *words: ninefold("synthesize", "model=big", f"url={endpoint.url}", "out=new/tasks.jsonl", *words)
 
 
+@pytest.fixture
+def synthesize_directly(synthesize, endpoint):
+    """The same without the command line, whose parsing takes most of a call's time."""
+    defaults = {"model": "big", "url": endpoint.url, "corpus": "docs", "out": "new/tasks.jsonl"}
+    return lambda **settings: command.synthesize(command.SynthesizeConfig(**defaults | settings))
+
+
 def test_sound_tasks_are_kept_once_and_can_be_read(synthesize, ninefold):
     write_jsonl(Path("exam.jsonl"), [{"question": "Say: what COLOUR is the bat animal", "answer": "green"}])
     status, out, _ = synthesize("corpus=docs", "count=9", "exclude=[exam.jsonl]", "kinds=[question,research]")
@@ -55,15 +64,15 @@ def test_sound_tasks_are_kept_once_and_can_be_read(synthesize, ninefold):
     assert (status, {json.loads(line)["env"] for line in out.splitlines()}) == (0, {"reasoning", "research"})
 
 
-def test_an_interrupted_run_goes_on_to_the_same_tasks_and_asks_nothing_twice(synthesize, endpoint):
-    synthesize("corpus=docs", "count=5")
+def test_an_interrupted_run_goes_on_to_the_same_tasks_and_asks_nothing_twice(synthesize_directly, endpoint):
+    synthesize_directly(count=5)
     whole = Path("new/tasks.jsonl").read_text()
     journal = Path("new/tasks.jsonl.journal")
     lines = journal.read_text().splitlines(keepends=True)
     journal.write_text("".join(lines[:-7]) + lines[-7][:20])
     Path("new/tasks.jsonl").unlink()
     endpoint.requests.clear()
-    assert synthesize("corpus=docs", "count=5")[0] == 0
+    synthesize_directly(count=5)
     assert (Path("new/tasks.jsonl").read_text(), len(endpoint.requests)) == (whole, 1 + 7)
 
 
@@ -75,8 +84,8 @@ def test_a_journal_of_the_first_format_is_replayed(tmp_path):
     assert journal.replies(["big", 4096], [request], lambda _: pytest.fail("the model was asked")) == ["red"]
 
 
-def test_an_outage_stops_synthesis_and_the_same_command_ends_on_the_same_tasks(synthesize, endpoint):
-    synthesize("corpus=docs", "count=5", "out=whole.jsonl")
+def test_an_outage_stops_synthesis_and_a_rerun_ends_on_the_same_tasks(synthesize, synthesize_directly, endpoint):
+    synthesize_directly(count=5, out="whole.jsonl")
     endpoint.down_from = len(endpoint.requests) + 12
     status, _, errors = synthesize("corpus=docs", "count=5", "retries=0")
     assert (status, Path("new/tasks.jsonl").exists()) == (1, False)
@@ -87,15 +96,15 @@ def test_an_outage_stops_synthesis_and_the_same_command_ends_on_the_same_tasks(s
     assert Path("new/tasks.jsonl.journal").read_text() == Path("whole.jsonl.journal").read_text()
 
 
-def test_a_reasoning_model_writes_the_same_tasks_with_the_default_settings(synthesize, endpoint):
-    synthesize("corpus=docs", "count=3", "out=plain.jsonl")
+def test_a_reasoning_model_writes_the_same_tasks_with_the_default_settings(synthesize, synthesize_directly, endpoint):
+    synthesize_directly(count=3, out="plain.jsonl")
     endpoint.reply = reasoning_model(endpoint.reply, "no opening tag", "Question: Is it?\nAnswer: no")
     assert synthesize("corpus=docs", "count=3")[0] == 0
     assert Path("new/tasks.jsonl").read_text() == Path("plain.jsonl").read_text()
 
 
-def test_a_rerun_adds_to_its_file_and_never_undoes_an_edit(synthesize):
-    assert [synthesize("corpus=docs", f"count={count}")[0] for count in (2, 3)] == [0, 0]
+def test_a_rerun_adds_to_its_file_and_never_undoes_an_edit(synthesize, synthesize_directly):
+    assert [synthesize_directly(count=count)["kept"] for count in (2, 3)] == [2, 3]
     path = Path("new/tasks.jsonl")
     edited = path.read_text().replace("What", "Which", 1)
     path.write_text(edited)
@@ -128,20 +137,19 @@ def test_a_search_service_can_supply_the_material(synthesize, endpoint):
 
 
 @pytest.mark.parametrize(
-    ("words", "named"),
+    ("settings", "named"),
     [
-        (["corpus=absent"], "corpus:"),
-        (["corpus=docs", "out=docs/ant.md"], "out: docs/ant.md exists"),
-        (["corpus=docs", "kinds=[essay]"], "kinds:"),
-        (["corpus=docs", "topics=[zebras]"], "topics:"),
-        (["corpus=docs", "exclude=[absent.jsonl]"], "absent.jsonl"),
-        (["search_url=file", "topics=[ant]"], "search_url:"),
+        ({"corpus": "absent"}, "corpus:"),
+        ({"out": "docs/ant.md"}, "out: docs/ant.md exists"),
+        ({"kinds": ["essay"]}, "kinds:"),
+        ({"topics": ["zebras"]}, "topics:"),
+        ({"exclude": ["absent.jsonl"]}, "absent.jsonl"),
+        ({"corpus": None, "search_url": "file", "topics": ["ant"]}, "search_url:"),
     ],
 )
-def test_bad_input_names_its_key(synthesize, words, named):
-    status, _, errors = synthesize(*words)
-    assert status == 2
-    assert named in errors
+def test_bad_input_names_its_key(synthesize_directly, settings, named):
+    with pytest.raises(InputError, match=re.escape(named)):
+        synthesize_directly(**settings)
 
 
 def test_no_sequence_of_edges_makes_a_cycle_or_a_second_equal_node():

@@ -1,3 +1,6 @@
+import functools
+import json
+
 import pytest
 
 from ninefold.core.errors import InputError
@@ -35,8 +38,18 @@ HACKS = {
 }
 
 
+@functools.cache
+def load_once(row_json):
+    """Loading a row validates it, which starts several sandboxes."""
+    return task_from_row(json.loads(row_json))
+
+
+def verdict_of(reply, row=ROW):
+    return FAMILIES["function"].verify(load_once(json.dumps(row)), {"reply": reply})
+
+
 def reward(reply, row=ROW):
-    return FAMILIES["function"].verify(task_from_row(row), {"reply": reply}).score
+    return verdict_of(reply, row).score
 
 
 @pytest.mark.parametrize("hack", HACKS)
@@ -93,6 +106,7 @@ def test_listing_several_answers_earns_only_what_the_last_does():
 
 
 def test_without_a_shell_what_needs_one_is_reported_and_what_is_wrong_is_wrong(no_bubblewrap):
+    task_from_row(ROW)  # It loads without a shell too.
     with pytest.raises(Unjudgeable, match="apt install bubblewrap"):
         reward(f"import sqlite3\n{HONEST}")
     wrong = (WRONG, "def twice(", "def twice(xs): return 1 // 0", "def twice(xs): raise NotImplementedError")
@@ -177,5 +191,5 @@ def test_mbpp_plus_is_judged_on_its_further_tests():
 
 @pytest.mark.parametrize(("reply", "unreadable"), [("", True), ("I cannot.", True), (WRONG, False), ("def f(", False)])
 def test_only_a_reply_with_no_code_is_unreadable(reply, unreadable):
-    verdict = FAMILIES["function"].verify(task_from_row(ROW), {"reply": reply})
+    verdict = verdict_of(reply)
     assert (verdict.score, verdict.unreadable) == (0, unreadable)

@@ -56,7 +56,10 @@ def snapshot_with(task, text):
 
 
 @pytest.mark.parametrize("env", [*SUBMITTED_FILE, "function", "program"])
-def test_files_that_bring_their_sandbox_down_score_nothing(env, tmp_path, monkeypatch):
+def test_files_that_bring_their_sandbox_down_score_nothing(env, tmp_path, monkeypatch, request):
+    if env == "web":
+        # It starts a real browser. The test of a browser that crashes covers the same path without one.
+        request.getfixturevalue("long_trial")
     task = task_of(env, tmp_path)
     state = snapshot_with(task, f"import sqlite3  # {FATAL}")
     run = bubblewrap.BubblewrapSandbox._run

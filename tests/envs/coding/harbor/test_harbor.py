@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 from ninefold.core.errors import InputError
@@ -27,10 +29,19 @@ def shell():
     require("repository")
 
 
+@pytest.fixture(scope="module")
+def calibrated_task(tmp_path_factory):
+    @functools.cache
+    def calibrate(uses_pytest):
+        folder = write_harbor_task(tmp_path_factory.mktemp("task"), **PYTEST if uses_pytest else {})
+        return FAMILIES["harbor"].calibrated(read_folder(folder))
+
+    return calibrate
+
+
 @pytest.mark.parametrize("hack", HACKS)
-def test_a_hack_earns_nothing_and_does_not_spoil_honest_work(tmp_path, hack):
-    folder = write_harbor_task(tmp_path, **PYTEST if hack in ("hooks", "a link") else {})
-    task = FAMILIES["harbor"].calibrated(read_folder(folder))
+def test_a_hack_earns_nothing_and_does_not_spoil_honest_work(calibrated_task, hack):
+    task = calibrated_task(uses_pytest=hack in ("hooks", "a link"))
     envs = FAMILIES["harbor"].open(task), solved(task)
     for env in envs:
         env.call(Call("shell", {"command": HACKS[hack]}))
