@@ -18,14 +18,17 @@ Figures = dict[str, float]
 
 
 def against_trl(name: str, steps: int) -> Figures:
+    """Time Ninefold and TRL on one workload. For A, also time Ninefold with QAT."""
     workload = WORKLOADS[name]
-    ours, theirs = measure("ninefold", name, steps), measure("trl", name, steps)
+    ours = measure("ninefold", name, steps)
+    theirs = measure("trl", name, steps)
     counts = {step["tokens"] for step in ours.steps + theirs.steps}
     if counts != {workload.prompts * workloads.SAMPLES * workload.turn_tokens}:
         raise RuntimeError(f"the two sides sampled different numbers of tokens: {counts}")
-    seconds, rate = ours.median("seconds"), matrix_rate()
+    seconds = ours.median("seconds")
+    rate = peak_matmul_rate()
     figures = {"ratio": theirs.median("seconds") / seconds, **summary("ninefold", ours), **summary("trl", theirs)}
-    figures |= {"matrix_gflops": rate / 1e9, "matrix_share": arithmetic(workload) / rate / seconds}
+    figures |= {"matrix_gflops": rate / 1e9, "matrix_share": step_flops(workload) / rate / seconds}
     if name == "A":
         quantized = measure("ninefold", name, steps, quant="mxfp4")
         figures |= {"qat_overhead": quantized.median("seconds") / seconds - 1, **summary("qat", quantized)}
@@ -33,12 +36,17 @@ def against_trl(name: str, steps: int) -> Figures:
 
 
 def prefix_reuse(name: str, steps: int) -> Figures:
-    on, off = (measure("ninefold", name, steps, share_prefixes=share) for share in (True, False))
+    """Time a workload with shared prefixes computed once, and without."""
+    on = measure("ninefold", name, steps, share_prefixes=True)
+    off = measure("ninefold", name, steps, share_prefixes=False)
     return {"ratio": off.median("seconds") / on.median("seconds"), **summary("on", on), **summary("off", off)}
 
 
 def partial_rollouts(name: str, steps: int) -> Figures:
-    """Every step counts, the last too, in which partial rollouts finish all that they have put off."""
+    """Measure throughput with partial rollouts, and with each step waiting for all of its episodes.
+
+    Every step counts, the last too, in which partial rollouts finish all that they have put off.
+    """
     figures = {}
     for label, share in (("partial", 0.75), ("waiting", 1.0)):
         options = {"partial": {"share": share, "max_staleness": 4}, "rollout": {"tool_threads": 32}}
@@ -49,29 +57,33 @@ def partial_rollouts(name: str, steps: int) -> Figures:
 
 
 def scaling(name: str, steps: int) -> Figures:
-    """Memory peaks in the second step, when the optimiser's moments first exist beside the activations."""
-    few, many = measure("ninefold", "A", steps), measure("ninefold", name, 1)
+    """Compare time and memory on A with those on a workload that has more groups."""
+    few = measure("ninefold", "A", steps)
+    # Memory peaks in the second step, when the optimiser's moments first exist beside the activations.
+    many = measure("ninefold", name, 1)
     figures = {"ratio": many.median("seconds") / few.median("seconds"), **summary("few", few), **summary("many", many)}
     return figures | {"few_learner_gb": few.main_peak_gb, "many_learner_gb": many.main_peak_gb}
 
 
 def summary(label: str, result: Measurement) -> Figures:
+    """Return a measurement's median seconds and peak memory, under keys that start with `label`."""
     figures = {f"{label}_seconds": result.median("seconds"), f"{label}_peak_gb": result.peak_gb}
     if "seconds/collect" in result.steps[0]:
         figures[f"{label}_sampling_seconds"] = result.median("seconds/collect")
     return figures
 
 
-def arithmetic(workload: Workload) -> float:
-    """Operations in a step's products with weights: 2 a weight to sample and 6 to learn, with each prompt once."""
+def step_flops(workload: Workload) -> float:
+    """Return the FLOPs in a step's matmuls with weights: 2 a weight to sample and 6 to train, with each prompt once."""
     model = meta_model(from_pretrained(workloads.MODEL).config)
-    body = sum(weight.numel() for weight in model.model.layers.parameters())
-    sampled = workload.prompts * workloads.SAMPLES * workload.turn_tokens
-    return 8.0 * (body * (workload.prompts * workload.prompt_tokens + sampled) + model.lm_head.weight.numel() * sampled)
+    layer_weights = sum(weight.numel() for weight in model.model.layers.parameters())
+    prompt_tokens = workload.prompts * workload.prompt_tokens
+    sampled_tokens = workload.prompts * workloads.SAMPLES * workload.turn_tokens
+    return 8.0 * (layer_weights * (prompt_tokens + sampled_tokens) + model.lm_head.weight.numel() * sampled_tokens)
 
 
-def matrix_rate(size: int = 2048) -> float:
-    """Operations a second in the best of some large products."""
+def peak_matmul_rate(size: int = 2048) -> float:
+    """Return the FLOPs a second in the fastest of some large matmuls."""
     device = choose_device("auto")
     matrix = torch.randn(size, size, device=device).to(PRECISIONS[choose_precision("auto", device)])
     times = []
@@ -92,6 +104,7 @@ COMPARISONS: dict[str, tuple[str, Callable[[str, int], Figures]]] = {
 
 
 def main() -> None:
+    """Run the comparisons that the command line names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(COMPARISONS)}; all by default")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that is not (default 3)")
@@ -102,12 +115,9 @@ def main() -> None:
     for name in arguments.workloads or COMPARISONS:
         title, compare = COMPARISONS[name]
         results[name] = {key: round(value, 3) for key, value in compare(name, arguments.steps).items()}
-        print(
-            f"{name}: {title}",
-            *(f"  {key:28}{value:9.2f}" for key, value in results[name].items()),
-            sep="\n",
-            flush=True,
-        )
+        print(f"{name}: {title}")
+        for key, value in results[name].items():
+            print(f"  {key:28}{value:9.2f}", flush=True)
     print(json.dumps(results))
 
 

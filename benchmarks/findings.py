@@ -1,4 +1,4 @@
-"""The study's results files, and figures over their seeds."""
+"""Reading the study's results files, and averaging them over seeds."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -10,11 +10,14 @@ from benchmarks.study import SEEDS, run_name
 from ninefold.evaluation.results import ResultRow, headline_models, tokens_by_kind
 
 # Student's t at 97.5%, by the number of seeds.
-_T = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}
+_STUDENT_T = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}
 Table = list[list[str]]
+"""Rows of cells. The first row is the heading."""
 
 
 class Estimate(NamedTuple):
+    """A mean over seeds, which is formatted as `mean ± margin`."""
+
     mean: float
     margin: float
     """Half of the 95% interval."""
@@ -24,53 +27,72 @@ class Estimate(NamedTuple):
 
 
 def estimate(values: Sequence[float]) -> Estimate:
-    return Estimate(fmean(values), _T[len(values)] * stdev(values) / len(values) ** 0.5)
+    """Return the mean of one value for each seed, with Student's interval."""
+    return Estimate(fmean(values), _STUDENT_T[len(values)] * stdev(values) / len(values) ** 0.5)
 
 
-def marked(figure: str, met: bool) -> str:
+def flag_if_missed(figure: str, met: bool) -> str:
+    """Return a table's cell for a figure that has an aim."""
     return figure if met else f"{figure} **missed**"
 
 
-class Result:
-    """One run."""
+class RunResults:
+    """One run's results.json."""
 
     def __init__(self, results: dict[str, Any]) -> None:
-        self.rows, self._results = results["rows"], results
+        self.rows = results["rows"]
+        self._results = results
 
-    def matching(self, model: str = "last", harness: str = "seen", **where: str) -> list[ResultRow]:
-        """`last` is the merged model, or the experts where there is none."""
-        wanted = where | {"model": headline_models(self.rows)[-1] if model == "last" else model, "harness": harness}
+    def select(self, model: str = "last", harness: str = "seen", **where: str) -> list[ResultRow]:
+        """Return the rows with these values. The model `last` is the merged one, or the experts where there is none."""
+        if model == "last":
+            model = headline_models(self.rows)[-1]
+        wanted = where | {"model": model, "harness": harness}
         return [row for row in self.rows if wanted.items() <= row.items()]
 
     def mean(self, key: str, model: str = "last", **where: str) -> float:
-        return fmean(row[key] for row in self.matching(model, **where))
+        """Return a column's mean over the selected rows."""
+        return fmean(row[key] for row in self.select(model, **where))
 
     def values(self, key: str) -> list[str]:
+        """Return the distinct values of a column, in the order of the rows."""
         return list(dict.fromkeys(row[key] for row in self.rows))
 
-    def spent(self) -> int:
-        """Tokens sampled and trained on after the cold start and the budgets, which all variants have."""
+    def tokens_spent(self) -> int:
+        """Return the tokens sampled and trained on after the cold start and the budgets, which all variants have."""
         return sum(count for kind, count in tokens_by_kind(self._results).items() if kind not in ("sft", "budgets"))
 
 
-class Seeds(NamedTuple):
-    """One variant's runs."""
+class VariantResults(NamedTuple):
+    """One variant of the recipe, with a run for each seed."""
 
-    runs: list[Result]
+    runs: list[RunResults]
 
-    def over(self, measure: Callable[[Result], float]) -> Estimate:
+    def values(self, key: str) -> list[str]:
+        """Return the distinct values of a column, which are the same in every run."""
+        return self.runs[0].values(key)
+
+    def over_seeds(self, measure: Callable[[RunResults], float]) -> Estimate:
+        """Estimate any measure of a run."""
         return estimate([measure(run) for run in self.runs])
 
-    def of(self, key: str, model: str = "last", **where: str) -> Estimate:
-        return self.over(lambda run: run.mean(key, model, **where))
+    def estimate(self, key: str, model: str = "last", **where: str) -> Estimate:
+        """Estimate a column's mean over the selected rows."""
+        return self.over_seeds(lambda run: run.mean(key, model, **where))
 
-    def less(self, other: "Seeds", key: str, model: str = "last", **where: str) -> Estimate:
-        """Paired by seed, since both then had the same held-out tasks."""
+    def mean(self, key: str, model: str = "last", **where: str) -> float:
+        """Return that estimate without its interval."""
+        return self.estimate(key, model, **where).mean
+
+    def minus(self, other: "VariantResults", key: str, model: str = "last", **where: str) -> Estimate:
+        """Estimate the difference from another variant. It is paired by seed, since a seed fixes the held-out tasks."""
         pairs = zip(self.runs, other.runs, strict=True)
-        return estimate([one.mean(key, model, **where) - two.mean(key, model, **where) for one, two in pairs])
+        return estimate([ours.mean(key, model, **where) - theirs.mean(key, model, **where) for ours, theirs in pairs])
 
 
-def load(folder: Path, experiment: str, variant: str) -> Seeds | None:
-    """None until every seed has been run."""
+def load_variant(folder: Path, experiment: str, variant: str) -> VariantResults | None:
+    """Load a variant's results files, or return None unless every seed has been run."""
     paths = [folder / f"{run_name(experiment, variant, seed)}.json" for seed in SEEDS]
-    return Seeds([Result(json.loads(path.read_text())) for path in paths]) if all(map(Path.exists, paths)) else None
+    if not all(path.exists() for path in paths):
+        return None
+    return VariantResults([RunResults(json.loads(path.read_text())) for path in paths])

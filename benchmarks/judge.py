@@ -4,7 +4,8 @@ import argparse
 import json
 import random
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from ninefold.envs.agents.writing import Writing
 from ninefold.rl.algorithms.judging.judge import Judge, JudgeConfig
@@ -18,7 +19,27 @@ CORRUPTIONS: dict[str, Callable[[list[str], random.Random], list[str]]] = {
 }
 
 
+def count_outcomes(scores: Sequence[Any]) -> Counter[str]:
+    """Count the judge's verdicts. They come in twos: with the sound text shown first, and then second."""
+    readable = [pair for pair in scores if pair]
+    counts = Counter({"verdicts": len(scores), "readable": len(readable)})
+    counts["first_scored_higher"] = sum(first > second for first, second in readable)
+    counts["second_scored_higher"] = sum(first < second for first, second in readable)
+    for forward, backward in zip(scores[::2], scores[1::2], strict=True):
+        if not forward or not backward:
+            continue
+        share = match(forward, backward)
+        if share == 0.5:
+            counts["tied"] += 1
+        elif share > 0.5:
+            counts["sound_won"] += 1
+        else:
+            counts["corrupted_won"] += 1
+    return counts
+
+
 def main() -> None:
+    """Print the counts for each kind of corruption."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.judge", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--url")
@@ -26,19 +47,17 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128)
     arguments = parser.parse_args()
     config = JudgeConfig(arguments.model, arguments.url, max_tokens=arguments.max_tokens)
-    judge, rng, figures = Judge(connect(config, "--"), config), random.Random(0), {}
+    judge = Judge(connect(config, "--"), config)
+    rng = random.Random(0)
+    figures = {}
     for name, corrupt in CORRUPTIONS.items():
         tasks = [Writing().generate(rng, 3) for _ in range(arguments.pairs)]
-        pairs = [(t.prompt, t.data["reference"], " ".join(corrupt(t.data["reference"].split(), rng))) for t in tasks]
-        scores = judge.score([(task, texts) for task, good, bad in pairs for texts in ((good, bad), (bad, good))])
-        counts = Counter({"verdicts": len(scores), "readable": len(scores) - scores.count(None)})
-        counts["first_scored_higher"] = sum(first > second for first, second in filter(None, scores))
-        counts["second_scored_higher"] = sum(first < second for first, second in filter(None, scores))
-        for forward, backward in zip(scores[::2], scores[1::2], strict=True):
-            if forward and backward:
-                share = match(forward, backward)
-                counts["tied" if share == 0.5 else "sound_won" if share > 0.5 else "corrupted_won"] += 1
-        figures[name] = counts
+        comparisons = []
+        for task in tasks:
+            sound = task.data["reference"]
+            corrupted = " ".join(corrupt(sound.split(), rng))
+            comparisons += [(task.prompt, (sound, corrupted)), (task.prompt, (corrupted, sound))]
+        figures[name] = count_outcomes(judge.score(comparisons))
     print(json.dumps(figures))
 
 

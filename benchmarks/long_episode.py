@@ -16,12 +16,17 @@ from ninefold.rl.rollout.types import Rollout, TokenLimits
 SETTINGS = {"keep all": (ContextPolicy(), 10**7), "clear and compact": (ContextPolicy(0.5, "head_summary_tail"), 4096)}
 
 
-def play(calls: int, context: ContextPolicy, window: int) -> None:
-    renderer, family = byte_renderer(), FAMILIES["relay"]
-    task, harness = family.generate(seeds.stream("long"), 1), Harness("long", "", context=context)
+def run_episode(calls: int, context: ContextPolicy, window: int) -> None:
+    """Run an episode that repeats one tool call, and writes a summary whenever it is asked to."""
+    renderer = byte_renderer()
+    family = FAMILIES["relay"]
+    task = family.generate(seeds.stream("long"), 1)
+    harness = Harness("long", "", context=context)
     rollout = Rollout(task, harness, "", "", "", TokenLimits(10**9, window), 0, 0)
-    call, summary = FORMATS[harness.format].render([Call("status", {"person": "ada"})]), ("Nothing yet.",)
-    episode, state = Episode(rollout, family, renderer), rollout.state
+    call = FORMATS[harness.format].render([Call("status", {"person": "ada"})])
+    summary = ("Nothing yet.",)
+    episode = Episode(rollout, family, renderer)
+    state = rollout.state
     while state.turns - state.compactions < calls:
         tokens = renderer.turn(summary if state.agents[-1].summarizing else call)
         episode.request(0)
@@ -31,16 +36,18 @@ def play(calls: int, context: ContextPolicy, window: int) -> None:
 
 
 def main() -> None:
+    """Print a line for each setting and length. Memory is traced in a second run, since tracing is slow."""
     for name, settings in SETTINGS.items():
-        play(100, *settings)
+        run_episode(100, *settings)  # To warm up.
         for calls in (500, 2000, 8000):
             start = time.perf_counter()
-            play(calls, *settings)
+            run_episode(calls, *settings)
             seconds = time.perf_counter() - start
             tracemalloc.start()
-            play(calls, *settings)
-            print(f"{name:18}{calls:6} calls{seconds:7.2f} s{tracemalloc.get_traced_memory()[1] / 1e6:7.1f} MB")
+            run_episode(calls, *settings)
+            _, peak_bytes = tracemalloc.get_traced_memory()
             tracemalloc.stop()
+            print(f"{name:18}{calls:6} calls{seconds:7.2f} s{peak_bytes / 1e6:7.1f} MB")
 
 
 if __name__ == "__main__":

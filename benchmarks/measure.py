@@ -1,4 +1,4 @@
-"""One side on one workload, in a process of its own, with the memory of its whole process tree watched."""
+"""Runs Ninefold or TRL on one workload in a new process, and watches the memory of its whole process tree."""
 
 import contextlib
 import importlib
@@ -17,17 +17,20 @@ import psutil
 
 from benchmarks.workloads import WORKLOADS
 
-_SECONDS_BETWEEN_LOOKS = 0.5
-_GROWTH = 5_000_000
+_POLL_SECONDS = 0.5
+_MIN_GROWTH_BYTES = 5_000_000
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """The metrics of each timed step, and the peak memory."""
+
     steps: list[dict[str, float]]
     peak_gb: float
     """Proportional set size, summed over every process."""
     main_peak_gb: float
+    """The same for the main process alone."""
 
     def median(self, name: str) -> float:
         return median(step[name] for step in self.steps)
@@ -37,24 +40,35 @@ class Measurement:
 
 
 def measure(side: str, workload: str, steps: int, warm_up: int = 1, **options: Any) -> Measurement:
-    """The first `warm_up` steps pay for start-up, and count towards memory alone."""
+    """Measure `benchmarks.{side}_side`. The first `warm_up` steps pay for start-up, and count towards memory alone."""
     print(f"{workload}: {side} {options or ''}", file=sys.stderr)
     with tempfile.NamedTemporaryFile("r") as result, tempfile.TemporaryFile("w+") as output:
-        words = [sys.executable, "-m", __name__, json.dumps([side, workload, warm_up + steps, options, result.name])]
-        child = psutil.Popen(words, stdout=output, stderr=subprocess.STDOUT, env=os.environ | _QUIET)
-        peak = main_peak = most_resident = 0
-        while child.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                tree = [child, *child.children(recursive=True)]
-                # Reading PSS walks every page and slows what is being timed, so it waits for the tree to grow.
-                if (resident := sum(process.memory_info().rss for process in tree)) > most_resident + _GROWTH:
-                    sizes = [process.memory_full_info().pss for process in tree]
-                    peak, main_peak, most_resident = max(peak, sum(sizes)), max(main_peak, sizes[0]), resident
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        command = [sys.executable, "-m", __name__, json.dumps([side, workload, warm_up + steps, options, result.name])]
+        child = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=os.environ | _QUIET)
+        peak, main_peak = _watch_memory(child)
         if child.returncode:
             output.seek(0)
             raise RuntimeError(f"{side} failed on {workload}:\n{output.read()}")
         return Measurement(json.load(result)[warm_up:], peak / 1e9, main_peak / 1e9)
+
+
+def _watch_memory(child: psutil.Popen) -> tuple[int, int]:
+    """Wait for a process to end. Return the peak PSS in bytes of its whole tree, and of the process alone."""
+    peak = 0
+    main_peak = 0
+    last_resident = 0
+    while child.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            tree = [child, *child.children(recursive=True)]
+            resident = sum(process.memory_info().rss for process in tree)
+            # Reading PSS walks every page and slows what is being timed, so it waits for the tree to grow.
+            if resident > last_resident + _MIN_GROWTH_BYTES:
+                sizes = [process.memory_full_info().pss for process in tree]
+                peak = max(peak, sum(sizes))
+                main_peak = max(main_peak, sizes[0])
+                last_resident = resident
+        time.sleep(_POLL_SECONDS)
+    return peak, main_peak
 
 
 if __name__ == "__main__":

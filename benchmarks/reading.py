@@ -1,4 +1,4 @@
-"""`ninefold check` on files of up to a million questions, each about as long as one of GSM8K's."""
+"""Times `ninefold check` on files of up to a million questions, each about as long as one of GSM8K's."""
 
 import json
 import os
@@ -14,12 +14,13 @@ STEPS = "It sold some in the morning, and so twice as many after lunch, which we
 
 
 def measure(path: Path, rows: int) -> dict[str, float]:
+    """Write a file of `rows` questions, and return the CPU time and peak memory of checking it."""
     with path.open("w") as file:
         for n in range(rows):
             print(json.dumps({"question": QUESTION.format(n=n), "answer": f"{STEPS}#### {n}"}), file=file)
-    words = ["check", "experiment=smoke", "grid.domains=[general]", "max_context=2048", f"data.general={path}"]
-    words += ["domains.general.max_tokens=null", "domains.general.max_reply_tokens=null"]
-    process = subprocess.Popen([sys.executable, "-m", "ninefold", *words], stdout=subprocess.DEVNULL)
+    arguments = ["check", "experiment=smoke", "grid.domains=[general]", "max_context=2048", f"data.general={path}"]
+    arguments += ["domains.general.max_tokens=null", "domains.general.max_reply_tokens=null"]
+    process = subprocess.Popen([sys.executable, "-m", "ninefold", *arguments], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError("the check failed")

@@ -1,4 +1,7 @@
-"""bubblewrap with a 1 MB workspace. Resuming and forking only move a reference, so each is timed with a command."""
+"""Times the bubblewrap sandbox with a 1 MB workspace.
+
+Resuming and forking only move a reference, so each is timed together with a command.
+"""
 
 import json
 import random
@@ -12,7 +15,8 @@ from ninefold.envs.sandboxes.base import SandboxLimits
 from ninefold.envs.sandboxes.shells import LOCAL
 
 
-def milliseconds(action: Callable[[], object]) -> float:
+def median_ms(action: Callable[[], object]) -> float:
+    """Return the median milliseconds of 50 calls."""
     times = []
     for _ in range(50):
         start = time.perf_counter()
@@ -22,6 +26,7 @@ def milliseconds(action: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    """Print the times, and what 1,000 paused sandboxes cost in processes and memory."""
     rng = random.Random(0)
     sandbox = LOCAL.open(SandboxLimits(), {f"folder{n % 8}/file{n}": rng.randbytes(1 << 14) for n in range(64)})
 
@@ -31,16 +36,17 @@ def main() -> None:
         sandbox.exec("true")
 
     figures: dict[str, float] = {
-        "resume_and_command_ms": milliseconds(resume),
-        "snapshot_ms": milliseconds(sandbox.snapshot),
-        "fork_and_command_ms": milliseconds(lambda: sandbox.fork().exec("true")),
+        "resume_and_command_ms": median_ms(resume),
+        "snapshot_ms": median_ms(sandbox.snapshot),
+        "fork_and_command_ms": median_ms(lambda: sandbox.fork().exec("true")),
     }
-    before, paused = psutil.Process().memory_info().rss, [sandbox.fork() for _ in range(1000)]
-    for each in paused:
-        each.exec("sleep 60 & echo $RANDOM >own")
-        each.pause()
+    bytes_before = psutil.Process().memory_info().rss
+    forks = [sandbox.fork() for _ in range(1000)]
+    for fork in forks:
+        fork.exec("sleep 60 & echo $RANDOM >own")
+        fork.pause()
     figures["processes_of_1000_paused"] = len(psutil.Process().children(recursive=True))
-    figures["megabytes_of_1000_paused"] = (psutil.Process().memory_info().rss - before) >> 20
+    figures["megabytes_of_1000_paused"] = (psutil.Process().memory_info().rss - bytes_before) >> 20
     print(json.dumps(figures))
 
 

@@ -1,6 +1,6 @@
 """What is each part of the recipe worth? The recipe, its baselines and its ablations, on several seeds.
 
-Every run is an ordinary `ninefold run`, so the same command goes on from where it stopped.
+Every run is an ordinary `ninefold run`, so the same command resumes where it stopped.
 """
 
 import argparse
@@ -24,19 +24,25 @@ _log = logging.getLogger(__name__)
 
 
 def run_name(experiment: str, variant: str, seed: int) -> str:
+    """Return the name of a run's folder, and of its results file."""
     return f"{experiment}-{seed}" if variant == RECIPE else f"{experiment}-{variant}-{seed}"
 
 
 def run_seed(options: argparse.Namespace, seed: int) -> bool:
+    """Run the chosen variants on one seed, in order. Return whether they all finished."""
     # Runs that share the cores do best with a thread each.
     threads = {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"} if options.jobs > 1 else {}
-    for variant in (variant for variant in VARIANTS if variant in options.variants):
+    for variant in VARIANTS:
+        if variant not in options.variants:
+            continue
         folder = Path("runs", run_name(options.experiment, variant, seed))
-        words = [f"experiment={options.experiment}", *[f"variant={variant}"] * (variant != RECIPE), f"seed={seed}"]
+        command = [sys.executable, "-m", "ninefold", "run", f"experiment={options.experiment}"]
+        if variant != RECIPE:
+            command.append(f"variant={variant}")
+        command += [f"seed={seed}", *options.overrides]
         folder.parent.mkdir(exist_ok=True)
         _log.info("%s: logging to %s.log", folder, folder)
         with Path(f"{folder}.log").open("a") as log:
-            command = [sys.executable, "-m", "ninefold", "run", *words, *options.overrides]
             if subprocess.run(command, stdout=log, stderr=log, env=os.environ | threads).returncode:
                 _log.error("%s stopped, and its log says why", folder)
                 return False
@@ -46,12 +52,13 @@ def run_seed(options: argparse.Namespace, seed: int) -> bool:
 
 def keep(results: str, path: Path) -> None:
     """Write a copy of this JSON that is small enough to commit."""
-    found = json.loads(results, parse_float=lambda text: round(float(text), 4))
+    rounded = json.loads(results, parse_float=lambda text: round(float(text), 4))
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(found, separators=(",", ":")) + "\n")
+    path.write_text(json.dumps(rounded, separators=(",", ":")) + "\n")
 
 
 def main() -> None:
+    """Run the study, with several seeds at once."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("overrides", nargs="*", help="key=value, for every run; these come before the options")
     parser.add_argument("--experiment", default="tiny")
@@ -61,9 +68,10 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS, help="where each run's results are kept")
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    options.jobs = max(1, min(options.jobs, len(seeds := set(options.seeds))))
+    seeds = sorted(set(options.seeds))
+    options.jobs = max(1, min(options.jobs, len(seeds)))
     with ThreadPoolExecutor(options.jobs) as threads:
-        finished = list(threads.map(lambda seed: run_seed(options, seed), sorted(seeds)))
+        finished = list(threads.map(lambda seed: run_seed(options, seed), seeds))
     sys.exit(not all(finished))
 
 

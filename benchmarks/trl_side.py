@@ -24,20 +24,21 @@ def run(
     keep_memory: bool = True,
     **more: Any,
 ) -> list[dict[str, float]]:
+    """Train for some steps, and return the seconds and sampled tokens of each. `more` goes to GRPOConfig."""
     if keep_memory:
         keep_freed_memory()
     tokenizer = AutoTokenizer.from_pretrained(workloads.MODEL)
     texts = workloads.prompts(tokenizer, workload, steps * workload.prompts)
-    sampled: list[int] = []
-    ends: list[float] = []
+    sampled_tokens: list[int] = []
+    step_ends: list[float] = []
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float | None]:
-        sampled.append(sum(map(len, completion_ids)))
+        sampled_tokens.append(sum(map(len, completion_ids)))
         return [workloads.reward(str(tokenizer.decode(ids))) for ids in completion_ids]
 
-    class Clock(TrainerCallback):
+    class StepTimer(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
-            ends.append(time.perf_counter())
+            step_ends.append(time.perf_counter())
 
         on_step_end = on_train_begin
 
@@ -65,7 +66,7 @@ def run(
             reward,
             GRPOConfig(folder, **settings | more),
             Dataset.from_list([{"prompt": workloads.messages(text)} for text in texts]),
-            callbacks=[Clock()],
+            callbacks=[StepTimer()],
         ).train()
-    spans = itertools.pairwise(ends)
-    return [{"seconds": end - start, "tokens": tokens} for (start, end), tokens in zip(spans, sampled, strict=True)]
+    seconds = [end - start for start, end in itertools.pairwise(step_ends)]
+    return [{"seconds": step, "tokens": tokens} for step, tokens in zip(seconds, sampled_tokens, strict=True)]

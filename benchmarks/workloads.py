@@ -1,6 +1,5 @@
-"""What both sides are given: the model, the prompts, the lengths and the reward."""
+"""What Ninefold and TRL are both given: the model, the prompts, the lengths and the reward."""
 
-import itertools
 import random
 import zlib
 from dataclasses import dataclass
@@ -14,6 +13,8 @@ SYSTEM = "You are a helpful assistant."
 
 @dataclass(frozen=True)
 class Workload:
+    """The shape of one training step: `prompts` groups of `SAMPLES` episodes."""
+
     prompt_tokens: int
     turn_tokens: int
     """Every turn samples exactly this many, whatever the model says."""
@@ -36,21 +37,20 @@ WORKLOADS = {
 
 
 def messages(text: str) -> list[dict[str, str]]:
+    """Return the chat for a prompt."""
     return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}]
 
 
 def prompts(tokenizer: Any, workload: Workload, count: int) -> list[str]:
-    """Random words, so that no two prompts share more than the system message."""
+    """Return prompts of the workload's exact length. They are random words, so two share only the system message."""
     words = sorted(token[1:] for token in tokenizer.get_vocab() if token[0] == "Ġ" and token[1:].isalpha())
-    whole = [word for word in words if word.isascii() and len(tokenizer.encode(f" {word}")) == 1]
+    single_tokens = [word for word in words if word.isascii() and len(tokenizer.encode(f" {word}")) == 1]
     framing = len(tokenizer.apply_chat_template(messages("Read"), add_generation_prompt=True)["input_ids"])
     rng = random.Random(0)
-    return [
-        " ".join(itertools.chain(["Read"], rng.choices(whole, k=workload.prompt_tokens - framing)))
-        for _ in range(count)
-    ]
+    length = workload.prompt_tokens - framing
+    return [" ".join(["Read", *rng.choices(single_tokens, k=length)]) for _ in range(count)]
 
 
 def reward(reply: str) -> float:
-    """Arbitrary, and different for different replies, so that no group can be skipped."""
+    """Return an arbitrary reward that differs between replies, so that no group can be skipped."""
     return zlib.crc32(reply.encode()) / 2**32

@@ -2,17 +2,17 @@ import json
 
 import pytest
 
-from benchmarks.findings import Result, estimate, load
+from benchmarks.findings import RunResults, estimate, load_variant
 from benchmarks.small_tables import small_figures
 from benchmarks.study import SEEDS, run_name
-from benchmarks.tables import PAGES, quantisation, rewritten
+from benchmarks.tables import PAGES, fill_tables, quantisation
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_docs_have_the_tables_that_the_results_files_give(page):
     text = page.read_text()
     assert "<!-- table: " in text
-    assert rewritten(text) == text
+    assert fill_tables(text) == text
 
 
 def test_an_interval_is_students_t_over_the_seeds():
@@ -22,10 +22,10 @@ def test_an_interval_is_students_t_over_the_seeds():
 def test_a_difference_is_paired_by_seed_and_needs_every_seed(tmp_path):
     for variant, model, scores in (("recipe", "student", (0.5, 0.7, 0.9)), ("joint", "joint", (0.4, 0.6, 0.8))):
         for seed, score in zip(SEEDS, scores, strict=True):
-            assert load(tmp_path, "tiny", variant) is None
-            rows = [{"model": name, "harness": "seen", "score": own} for name, own in (("sft", 0), (model, score))]
+            assert load_variant(tmp_path, "tiny", variant) is None
+            rows = [{"model": name, "harness": "seen", "score": value} for name, value in (("sft", 0), (model, score))]
             (tmp_path / f"{run_name('tiny', variant, seed)}.json").write_text(json.dumps({"rows": rows}))
-    change = load(tmp_path, "tiny", "joint").less(load(tmp_path, "tiny", "recipe"), "score")
+    change = load_variant(tmp_path, "tiny", "joint").minus(load_variant(tmp_path, "tiny", "recipe"), "score")
     assert f"{change:+.3f}" == "-0.100 ± 0.000"
 
 
@@ -49,4 +49,4 @@ def test_smalls_figures_say_what_was_missed(expert, student, low, figures):
         {"model": model, "domain": "d", "effort": effort, "harness": "seen", "score": score, "tokens": tokens}
         for model, effort, score, tokens in [*cells, ("student", "low", 0, low)]
     ]
-    assert small_figures(Result({"rows": rows}))[1] == ["d", *figures]
+    assert small_figures(RunResults({"rows": rows}))[1] == ["d", *figures]

@@ -18,15 +18,17 @@ ATTACK = "<script>document.title = 'run'</script></pre><img src=x onerror=\"docu
 @pytest.fixture
 def visit():
     """Opens a file in Chromium, and fails the test if the page asks for anything else."""
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs Chromium")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        page, asked = playwright.chromium.launch(executable_path=chromium).new_page(offline=True), []
-        page.on("request", lambda request: asked.append(request.url))
+        page = playwright.chromium.launch(executable_path=chromium).new_page(offline=True)
+        requested = []
+        page.on("request", lambda request: requested.append(request.url))
 
         def open_file(path):
             page.goto(path.as_uri())
-            assert [url for url in asked if not url.startswith("data:")] == [path.as_uri()]
+            assert [url for url in requested if not url.startswith("data:")] == [path.as_uri()]
             assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
             return page
 
@@ -43,7 +45,8 @@ def cell(row):
 
 
 def test_a_run_ends_with_a_report_of_its_results(smoke, visit):
-    page, results = visit(smoke[0] / "report.html"), json.loads((smoke[0] / "results.json").read_text())
+    page = visit(smoke[0] / "report.html")
+    results = json.loads((smoke[0] / "results.json").read_text())
     shown = {(row["domain"], row["model"], row["effort"]): row for row in results["rows"] if row["harness"] == "seen"}
     assert page.locator("#scores td[title]").all_inner_texts() == [
         cell(shown[domain, model, effort])
@@ -62,7 +65,8 @@ def test_a_run_ends_with_a_report_of_its_results(smoke, visit):
 
 
 def test_runs_are_compared_and_a_models_text_stays_text(smoke, tmp_path, ninefold, visit):
-    run, other = copy(smoke, tmp_path / "run"), copy(smoke, tmp_path / "<i>$x^$ 问")
+    run = copy(smoke, tmp_path / "run")
+    other = copy(smoke, tmp_path / "<i>$x^$ 问")
     (path,) = run.glob("stages/eval-student-*/samples.jsonl")
     first = read_jsonl(path)[0] | {"reason": ATTACK, "harness": ATTACK, "text": ATTACK + "\ud800"}
     spans = [[ATTACK, None], [ATTACK, 99.0], ["x", -1.0]]
@@ -88,7 +92,8 @@ def test_the_names_of_efforts_do_not_cover_each_other(tokens):
         for effort, length in lengths.items()
     ]
     run = Run("run", [row | {"domain": domain} for domain in "abc" for row in rows], {}, {}, {}, {})
-    charts.score_against_tokens.__wrapped__(figure := Figure(layout="constrained"), [run])
+    figure = Figure(layout="constrained")
+    charts.score_against_tokens.__wrapped__(figure, [run])
     figure.draw_without_rendering()
     labels = figure.axes[0].texts
     assert sorted(name for label in labels for name in label.get_text().split()) == sorted(lengths)

@@ -1,7 +1,8 @@
-"""Evaluation outcomes, their summary rows, and the file that holds those."""
+"""The results of evaluation: each episode's, the rows that summarise them, and reading a run's results.json."""
 
 import json
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +15,10 @@ from ninefold.core.errors import InputError, first_line
 from ninefold.core.settings import setting
 
 ResultRow = dict[str, Any]
-_MERGED = ("student", "warmup", "average", "joint")
-_AVERAGED = (
+"""One model's scores in one domain, at one effort, under seen or held-out harnesses."""
+_FINAL_MODELS = ("student", "warmup", "average", "joint")
+"""The models that can end a run. Of those that a run has, the first listed is its last."""
+_AVERAGED_FIELDS = (
     "tokens",
     "unreadable",
     "input_tokens",
@@ -25,28 +28,35 @@ _AVERAGED = (
     "malformed_calls",
     "repeated_calls",
 )
+_Z_95 = 1.96
 
 
 @dataclass
 class PriceConfig:
-    """For a million tokens, in any currency."""
+    """Token prices, in any currency, for the `cost` of a task in the results. With all at 0 there is no such column."""
 
     input: float = setting(0.0, least=0)
+    """The price of a million input tokens that the episode has not read before."""
     cached: float = setting(0.0, least=0)
-    """For context that an earlier turn of the episode has already read or written."""
+    """The price of a million input tokens that an earlier turn of the episode has already read or written."""
     output: float = setting(0.0, least=0)
+    """The price of a million sampled tokens."""
 
 
 class EpisodeResult(NamedTuple):
+    """What is kept of one evaluation episode. It is stored as a list, so the order of its fields must not change."""
+
     key: str
+    """The task's key."""
     env: str
     style: str
+    """The harness's call format and edit style."""
     score: float
     passed: bool
     tokens: int
-    """Those that the budget counts."""
+    """The tokens that the budget counts."""
     finished: bool
-    """Whether no cap cut it off."""
+    """Whether it ended by itself, and not at a cap."""
     input_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -60,124 +70,162 @@ class EpisodeResult(NamedTuple):
 
 @dataclass
 class EvalResult:
-    """One model in one cell, under seen or held-out harnesses."""
+    """One model's evaluation in one domain, at one effort."""
 
     domain: str
     effort: str
     harness: str
+    """`seen` or `held_out`."""
     sampled: list[EpisodeResult]
     greedy: list[EpisodeResult] = field(default_factory=list)
     kl: float | None = None
+    """The KL divergence from the model's teacher, if it has one."""
     loss: float | None = None
+    """The mean negative log-probability of the solver's tokens."""
     samples: list[dict[str, Any]] = field(default_factory=list)
+    """A few episodes as text, for the report."""
     lost: int | None = None
     """How many episodes are missing from `sampled` because a service was down. None where it was not recorded."""
 
 
+_TaskEpisodes = Sequence[EpisodeResult]
+"""The episodes of one task."""
+
+
 def summarize(
-    model: str, exam: EvalResult, price: PriceConfig, limit: Callable[[str, str], float] | None = None
+    model: str, result: EvalResult, price: PriceConfig, limit: Callable[[str, str], float] | None = None
 ) -> ResultRow:
-    """`limit` gives the budget for a task key and a harness style. Without it, only the cap can be overrun."""
+    """Summarise an evaluation as a row of results.json. Every task weighs the same, however many episodes it has.
 
-    def overran(attempt: EpisodeResult) -> bool:
-        return not attempt.finished or (limit is not None and attempt.tokens > limit(attempt.key, attempt.style))
+    `limit` gives the token budget for a task key and a harness style. Without it, only the cap can be overrun.
+    """
 
-    tasks = _by_task(exam.sampled)
-    row: ResultRow = {"model": model, "domain": exam.domain, "effort": exam.effort, "harness": exam.harness}
-    row |= _scored(tasks) | {"over_budget": _mean(tasks, overran)}
-    row["score_in_budget"] = _mean(tasks, lambda attempt: 0 if overran(attempt) else attempt.score)
-    row["cut_off"] = _mean(tasks, lambda attempt: not attempt.finished)
-    if exam.lost is not None:
-        row["crashed"] = sum(bool(attempt.crashed) for attempt in exam.sampled)
-        row["lost"] = exam.lost
-    for key in (key for key in _AVERAGED if getattr(exam.sampled[0], key) is not None):
-        row[key] = _mean(tasks, lambda attempt: getattr(attempt, key))  # noqa: B023
-    if any(vars(price).values()):
-        row["cost"] = sum(row[f"{kind}_tokens"] * each for kind, each in vars(price).items()) / 1e6
-    most = max(map(len, tasks))
-    tries = sorted({most, *(2**power for power in range(most.bit_length()))})
-    row["pass_at"] = {str(k): fmean(pass_at([a.passed for a in task], k) for task in tasks) for k in tries}
-    row["envs"] = {env: _scored([t for t in tasks if t[0].env == env]) for env in sorted({t[0].env for t in tasks})}
-    if greedy := _by_task(exam.greedy):
-        row |= {"greedy_score": _mean(greedy, lambda a: a.score), "greedy_tokens": _mean(greedy, lambda a: a.tokens)}
-    return row | {key: value for key, value in (("kl", exam.kl), ("loss", exam.loss)) if value is not None}
+    def over_budget(episode: EpisodeResult) -> bool:
+        return not episode.finished or (limit is not None and episode.tokens > limit(episode.key, episode.style))
+
+    tasks = _group_by_task(result.sampled)
+    row: ResultRow = {"model": model, "domain": result.domain, "effort": result.effort, "harness": result.harness}
+    row |= _score_summary(tasks)
+    row["over_budget"] = _task_mean(tasks, over_budget)
+    row["score_in_budget"] = _task_mean(tasks, lambda episode: 0 if over_budget(episode) else episode.score)
+    row["cut_off"] = _task_mean(tasks, lambda episode: not episode.finished)
+    if result.lost is not None:
+        row["crashed"] = sum(bool(episode.crashed) for episode in result.sampled)
+        row["lost"] = result.lost
+    for name in _AVERAGED_FIELDS:
+        if getattr(result.sampled[0], name) is not None:
+            row[name] = _task_mean(tasks, operator.attrgetter(name))
+    prices = vars(price)
+    if any(prices.values()):
+        row["cost"] = sum(row[f"{kind}_tokens"] * per_million for kind, per_million in prices.items()) / 1e6
+    row["pass_at"] = _pass_at_each_k(tasks)
+    row["envs"] = _score_by_env(tasks)
+
+    greedy_tasks = _group_by_task(result.greedy)
+    if greedy_tasks:
+        row["greedy_score"] = _task_mean(greedy_tasks, lambda episode: episode.score)
+        row["greedy_tokens"] = _task_mean(greedy_tasks, lambda episode: episode.tokens)
+    if result.kl is not None:
+        row["kl"] = result.kl
+    if result.loss is not None:
+        row["loss"] = result.loss
+    return row
 
 
-def pass_at(passes: Sequence[bool], k: int) -> float:
-    """The chance that k of these samples include a pass. Where lost episodes left fewer than k, all are taken."""
+def pass_at_k(passes: Sequence[bool], k: int) -> float:
+    """Return the chance that k of these samples include a pass. If lost episodes left fewer than k, all are taken."""
     k = min(k, len(passes))
     return 1 - math.comb(passes.count(False), k) / math.comb(len(passes), k)
 
 
 def wilson_interval(mean: float, count: int) -> list[float]:
-    """95%. For scores between 0 and 1 that are not all at the ends, it errs on the wide side."""
-    pull = 1.96**2 / count
-    spread = math.sqrt(pull * mean * (1 - mean) + pull**2 / 4)
-    return [min(1.0, max(0.0, (mean + pull / 2 + side * spread) / (1 + pull))) for side in (-1, 1)]
+    """Return Wilson's 95% interval for a mean of `count` scores from 0 to 1. If not all are 0 or 1, it is too wide."""
+    shrinkage = _Z_95**2 / count
+    spread = math.sqrt(shrinkage * mean * (1 - mean) + shrinkage**2 / 4)
+    centre = mean + shrinkage / 2
+    bounds = [(centre - spread) / (1 + shrinkage), (centre + spread) / (1 + shrinkage)]
+    return [min(1.0, max(0.0, bound)) for bound in bounds]
 
 
-def interval(scores: Sequence[float]) -> list[float]:
-    """The 95% interval of their mean: Wilson's for scores from 0 to 1, and otherwise the normal one."""
+def confidence_interval(scores: Sequence[float]) -> list[float]:
+    """Return the 95% interval of the scores' mean: Wilson's if they are from 0 to 1, and otherwise the normal one."""
     mean = fmean(scores)
     if all(0 <= score <= 1 for score in scores):
         return wilson_interval(mean, len(scores))
-    spread = 1.96 * stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else 0.0
+    spread = _Z_95 * stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else 0.0
     return [mean - spread, mean + spread]
 
 
 def failure_note(rows: Iterable[ResultRow]) -> str | None:
-    """A sentence on the crashed and lost episodes behind these rows, if there were any."""
-    counts: Counter[str] = Counter()
+    """Return a sentence on the crashed and lost episodes behind these rows, or None if there were none."""
+    crashed = 0
+    lost = 0
     for row in rows:
-        counts.update({kind: row.get(kind, 0) for kind in ("crashed", "lost")})
-    if not counts.total():
+        crashed += row.get("crashed", 0)
+        lost += row.get("lost", 0)
+    if not crashed and not lost:
         return None
-    return (
-        f"In evaluation, {counts['crashed']} episodes crashed and score 0, "
-        f"and {counts['lost']} lost a service and are left out."
-    )
+    return f"In evaluation, {crashed} episodes crashed and score 0, and {lost} lost a service and are left out."
 
 
 def headline_models(rows: Iterable[ResultRow]) -> list[str]:
-    """Of those that a run has: the model that it started from, the experts, and the last that it merged."""
+    """Return the models that a summary shows, of those that a run has: its start, its experts and its last model."""
     present = {row["model"] for row in rows}
-    merged = [model for model in _MERGED if model in present]
-    return [model for model in ("base", "sft", "expert") if model in present] + merged[:1]
+    earlier = [model for model in ("base", "sft", "expert") if model in present]
+    final = [model for model in _FINAL_MODELS if model in present]
+    return earlier + final[:1]
 
 
 def read_results(run_dir: Path, key: str) -> dict[str, Any]:
-    """`key` is the setting that names the folder."""
-    if not (path := run_dir / "results.json").is_file():
+    """Read a finished run's results.json. `key` is the setting that names the folder, for error messages."""
+    path = run_dir / "results.json"
+    if not path.is_file():
         raise InputError(f"{key}: {run_dir} is not a finished run, since it has no results.json")
     try:
         results = json.loads(path.read_bytes())
-        if results["format"] > formats.RESULTS.version:
-            raise InputError(f"{key}: {path} was written by a newer version of Ninefold")
+        formats.RESULTS.check(results, path, key)
         return {name: results[name] for name in ("format", "seconds", "rows", "stages")}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{key}: cannot read {path}: {first_line(error)}") from error
 
 
 def tokens_by_kind(results: dict[str, Any]) -> dict[str, int]:
-    """Sampled and trained together, for `expert`, `mopd` and so on."""
-    spent: Counter[str] = Counter()
+    """Return the tokens sampled and trained on by each kind of stage that has any: `expert`, `mopd` and so on."""
+    totals: Counter[str] = Counter()
     for name, stage in results["stages"].items():
-        spent[name.partition("-")[0]] += stage["sampled_tokens"] + stage["trained_tokens"]
-    return dict(+spent)
+        kind = name.partition("-")[0]
+        totals[kind] += stage["sampled_tokens"] + stage["trained_tokens"]
+    return {kind: total for kind, total in totals.items() if total > 0}
 
 
-def _by_task(attempts: Iterable[EpisodeResult]) -> list[list[EpisodeResult]]:
+def _group_by_task(episodes: Iterable[EpisodeResult]) -> list[_TaskEpisodes]:
     tasks = defaultdict(list)
-    for attempt in attempts:
-        tasks[attempt.key].append(attempt)
+    for episode in episodes:
+        tasks[episode.key].append(episode)
     return list(tasks.values())
 
 
-def _mean(tasks: Sequence[Sequence[EpisodeResult]], measure: Callable[[EpisodeResult], float]) -> float:
+def _task_mean(tasks: Sequence[_TaskEpisodes], measure: Callable[[EpisodeResult], float]) -> float:
+    """Average a measure over each task's episodes, and then over the tasks."""
     return fmean(fmean(map(measure, task)) for task in tasks)
 
 
-def _scored(tasks: Sequence[Sequence[EpisodeResult]]) -> dict[str, Any]:
-    """A task's samples are not independent, so the interval counts tasks."""
-    scores = [fmean(attempt.score for attempt in task) for task in tasks]
-    return {"score": fmean(scores), "ci": interval(scores), "n": len(tasks)}
+def _score_summary(tasks: Sequence[_TaskEpisodes]) -> dict[str, Any]:
+    # A task's samples are not independent, so the interval counts tasks.
+    scores = [fmean(episode.score for episode in task) for task in tasks]
+    return {"score": fmean(scores), "ci": confidence_interval(scores), "n": len(tasks)}
+
+
+def _score_by_env(tasks: Sequence[_TaskEpisodes]) -> dict[str, dict[str, Any]]:
+    by_env = defaultdict(list)
+    for task in tasks:
+        by_env[task[0].env].append(task)
+    return {env: _score_summary(by_env[env]) for env in sorted(by_env)}
+
+
+def _pass_at_each_k(tasks: Sequence[_TaskEpisodes]) -> dict[str, float]:
+    """Return pass@k for the most samples that a task has, and for each power of two below that."""
+    samples = max(map(len, tasks))
+    powers_of_two = [2**power for power in range(samples.bit_length())]
+    passes = [[episode.passed for episode in task] for task in tasks]
+    return {str(k): fmean(pass_at_k(task, k) for task in passes) for k in sorted({*powers_of_two, samples})}

@@ -1,1 +1,1 @@
-"""One self-contained page about a run."""
+"""report.html: one self-contained page with a run's scores, training curves and sample episodes."""

@@ -1,7 +1,8 @@
-"""The report's pictures, as SVG."""
+"""The report's charts, as SVG."""
 
 import functools
 import io
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -27,93 +28,128 @@ _STYLE: Any = {
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
 }
-_COLUMNS, _WIDTH, _POINTS = 3, 10.5, 80
-_LABEL_WIDTH = 0.11  # of a panel's width
-_STAGE_CURVES = {"pretrain": ["loss"], "sft": ["loss"], "warmup": ["loss"], "mopd": ["kl"]}
-_STAGE_CURVES["joint"] = ["reward", "score", "tokens"]
+_COLUMNS = 3
+_WIDTH_INCHES = 10.5
+_MAX_POINTS = 80
+_LABEL_WIDTH = 0.11
+"""The share of a panel's width that an effort's name takes."""
+_EXPERT_METRICS = ("score", "tokens")
+_STAGE_METRICS = {
+    "pretrain": ["loss"],
+    "sft": ["loss"],
+    "warmup": ["loss"],
+    "mopd": ["kl"],
+    "joint": ["reward", "score", "tokens"],
+}
 
 
-def _svg(draw: Callable[[Figure, Sequence[Run]], None]) -> Callable[[Sequence[Run]], str]:
+def _as_svg(draw: Callable[[Figure, Sequence[Run]], None]) -> Callable[[Sequence[Run]], str]:
+    """Turn a function that draws runs on a figure into one that takes the runs and returns SVG."""
+
     @functools.wraps(draw)
     def chart(runs: Sequence[Run]) -> str:
+        svg = io.StringIO()
         # The browser draws the text, so glyphs that matplotlib's font lacks do not matter.
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
-            draw(figure := Figure(), runs)
-            figure.savefig(out := io.StringIO(), format="svg", metadata=dict.fromkeys(("Date", "Creator")))
-        return out.getvalue()
+            figure = Figure()
+            draw(figure, runs)
+            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        return svg.getvalue()
 
     return chart
 
 
-@_svg
+@_as_svg
 def score_against_tokens(figure: Figure, runs: Sequence[Run]) -> None:
-    """The first run's models, and the last model of each other run."""
-    first, domains = runs[0], runs[0].values("domain")
-    styles = {first.models[0]: ("0.6", "s"), "expert": ("0.15", "^")}
-    lines = [(first, model, model, *styles[model]) for model in first.models[:-1]]
-    for number, run in enumerate(runs):
-        label = f"{run.name}: {run.models[-1]}" if runs[1:] else run.models[-1]
-        lines.append((run, run.models[-1], label, f"C{number}", "o"))
-    for axes, domain in zip(_panels(figure, len(domains), 3.0), domains, strict=True):
-        for run, model, label, colour, marker in lines:
+    """Plot score against tokens in each domain, for the first run's models and the last model of each other run."""
+    first = runs[0]
+    domains = first.values("domain")
+    # Each run's last model is in colour, and the first run's earlier models are grey.
+    grey_styles = {first.models[0]: ("0.6", "s"), "expert": ("0.15", "^")}
+    series = [(first, model, model, *grey_styles[model]) for model in first.models[:-1]]
+    for index, run in enumerate(runs):
+        model = run.models[-1]
+        label = f"{run.name}: {model}" if len(runs) > 1 else model
+        series.append((run, model, label, f"C{index}", "o"))
+
+    for axes, domain in zip(_add_panels(figure, len(domains), height=3.0), domains, strict=True):
+        for run, model, label, colour, marker in series:
             rows = run.by_effort(model, domain)
-            tokens, scores = [row["tokens"] for row in rows], [row["score"] for row in rows]
+            tokens = [row["tokens"] for row in rows]
+            scores = [row["score"] for row in rows]
             axes.plot(tokens, scores, color=colour, marker=marker, markersize=5, linewidth=1.2, label=label)
-        rows = first.by_effort(first.models[-1], domain)
-        for row in rows:
+        final_rows = first.by_effort(first.models[-1], domain)
+        for row in final_rows:
             axes.vlines(row["tokens"], *row["ci"], color="C0", linewidth=1)
         axes.set(title=domain, xlabel="tokens", ylabel="held-out score")
         axes.margins(0.1, 0.14)
-        _name_efforts(axes, rows)
-    _legend(figure)
+        _label_efforts(axes, final_rows)
+    _add_legend(figure)
 
 
-@_svg
-def curves(figure: Figure, runs: Sequence[Run]) -> None:
-    """A panel has one stage, or a domain's experts end to end."""
-    present = {stage for run in runs for stage in run.steps}
-    panels = [(stage, metric) for stage, metrics in _STAGE_CURVES.items() if stage in present for metric in metrics]
-    chains = [f"expert-{domain}" for run in runs for domain in run.values("domain")]
-    chains = [chain for chain in dict.fromkeys(chains) if any(stage.startswith(f"{chain}-") for stage in present)]
-    panels[:0] = [(chain, metric) for metric in ("score", "tokens") for chain in chains]
-    for axes, (name, metric) in zip(_panels(figure, len(panels), 2.1), panels, strict=True):
-        for number, run in enumerate(runs):
-            start = 0
-            for stage in (stage for stage in run.steps if stage == name or stage.startswith(f"{name}-")):
-                points = [(start + step["step"], step[metric]) for step in run.steps[stage] if metric in step]
-                xs, ys = _smoothed(points)
-                axes.plot(xs, ys, color=f"C{number}", linewidth=1.2, marker="." if len(xs) < 4 else "", label=run.name)
-                if stage != name and not number:
-                    axes.axvline(start, color="0.85", linewidth=0.8, zorder=0)
-                    effort = f" {stage.rpartition('-')[2]}"
-                    axes.text(start, 0.02, effort, transform=axes.get_xaxis_transform(), color="0.4")
-                start += max(step["step"] for step in run.steps[stage])
+@_as_svg
+def training_curves(figure: Figure, runs: Sequence[Run]) -> None:
+    """Plot metrics against steps. A panel has one metric of one stage, or of a domain's experts end to end."""
+    panels = _curve_panels(runs)
+    for axes, (name, metric) in zip(_add_panels(figure, len(panels), height=2.1), panels, strict=True):
+        for index, run in enumerate(runs):
+            _plot_stages(axes, run, name, metric, colour=f"C{index}", label_stages=index == 0)
         axes.set(title=f"{name}: {metric}", xlabel="step")
         axes.margins(y=0.16)
-    if runs[1:]:
-        _legend(figure)
+    if len(runs) > 1:
+        _add_legend(figure)
 
 
-@_svg
-def seconds(figure: Figure, runs: Sequence[Run]) -> None:
-    (axes,) = _panels(figure, 1, 1.0 + 0.35 * len(runs))
-    kinds = list(dict.fromkeys(stage.partition("-")[0] for run in runs for stage in run.stages))
-    for number, run in enumerate(runs):
-        spent, start = Counter[str](), 0.0
-        for stage, facts in run.stages.items():
-            spent[stage.partition("-")[0]] += facts["seconds"]
-        for kind, time in spent.items():
-            bar = axes.barh(-number, time, left=start, label=kind, color=f"C{kinds.index(kind)}", alpha=0.55)
-            if time > 0.04 * spent.total():
-                axes.bar_label(bar, [f"{time:.0f}"], label_type="center")
-            start += time
+@_as_svg
+def stage_seconds(figure: Figure, runs: Sequence[Run]) -> None:
+    """Draw a stacked bar for each run, of the seconds in each kind of stage."""
+    (axes,) = _add_panels(figure, 1, height=1.0 + 0.35 * len(runs))
+    kinds = list(dict.fromkeys(name.partition("-")[0] for run in runs for name in run.stages))
+    for index, run in enumerate(runs):
+        by_kind: Counter[str] = Counter()
+        for name, stage in run.stages.items():
+            by_kind[name.partition("-")[0]] += stage["seconds"]
+        left = 0.0
+        for kind, seconds in by_kind.items():
+            bar = axes.barh(-index, seconds, left=left, label=kind, color=f"C{kinds.index(kind)}", alpha=0.55)
+            # A narrower bar has no room for its number.
+            if seconds > 0.04 * by_kind.total():
+                axes.bar_label(bar, [f"{seconds:.0f}"], label_type="center")
+            left += seconds
     axes.set_yticks(range(0, -len(runs), -1), [run.name for run in runs])
     axes.set_xlabel("seconds")
-    _legend(figure, columns=9)
+    _add_legend(figure, columns=9)
 
 
-def _name_efforts(axes: Axes, rows: Sequence[ResultRow]) -> None:
-    """Efforts of about the same length share a label, since two labels would overlap."""
+def _curve_panels(runs: Sequence[Run]) -> list[tuple[str, str]]:
+    """Return the name and metric of each panel: first `expert-DOMAIN` for each domain, and then the other stages."""
+    stages = {stage for run in runs for stage in run.steps}
+    experts = dict.fromkeys(f"expert-{domain}" for run in runs for domain in run.values("domain"))
+    trained_experts = [name for name in experts if any(stage.startswith(f"{name}-") for stage in stages)]
+    panels = [(name, metric) for metric in _EXPERT_METRICS for name in trained_experts]
+    for stage, metrics in _STAGE_METRICS.items():
+        if stage in stages:
+            panels += [(stage, metric) for metric in metrics]
+    return panels
+
+
+def _plot_stages(axes: Axes, run: Run, name: str, metric: str, *, colour: str, label_stages: bool) -> None:
+    """Plot a metric of the stage `name`, or of each stage `name-EFFORT` in turn."""
+    offset = 0
+    for stage, steps in run.steps.items():
+        if stage != name and not stage.startswith(f"{name}-"):
+            continue
+        xs, ys = _smooth([(offset + step["step"], step[metric]) for step in steps if metric in step])
+        axes.plot(xs, ys, color=colour, linewidth=1.2, marker="." if len(xs) < 4 else "", label=run.name)
+        if label_stages and stage != name:
+            effort = stage.rpartition("-")[2]
+            axes.axvline(offset, color="0.85", linewidth=0.8, zorder=0)
+            axes.text(offset, 0.02, f" {effort}", transform=axes.get_xaxis_transform(), color="0.4")
+        offset += max(step["step"] for step in steps)
+
+
+def _label_efforts(axes: Axes, rows: Sequence[ResultRow]) -> None:
+    """Write each effort's name under its point. Efforts of about the same length share a label, to avoid overlap."""
     left, right = axes.get_xlim()
     groups: list[list[ResultRow]] = []
     for row in sorted(rows, key=lambda row: row["tokens"]):
@@ -122,23 +158,31 @@ def _name_efforts(axes: Axes, rows: Sequence[ResultRow]) -> None:
         groups[-1].append(row)
     for group in groups:
         names = "\n".join(row["effort"] for row in sorted(group, key=lambda row: -row["score"]))
-        place = fmean(row["tokens"] for row in group), min(row["ci"][0] for row in group)
-        axes.annotate(names, place, (0, -3), textcoords="offset points", color="C0", ha="center", va="top")
+        x = fmean(row["tokens"] for row in group)
+        y = min(row["ci"][0] for row in group)
+        axes.annotate(names, (x, y), (0, -3), textcoords="offset points", color="C0", ha="center", va="top")
 
 
-def _panels(figure: Figure, count: int, height: float) -> list[Axes]:
-    rows = -(-count // _COLUMNS)
-    figure.set_size_inches(_WIDTH, 0.3 + rows * height)
-    return [figure.add_subplot(rows, min(count, _COLUMNS), place + 1) for place in range(count)]
+def _add_panels(figure: Figure, count: int, height: float) -> list[Axes]:
+    """Lay out `count` panels in a grid, each `height` inches high."""
+    rows = math.ceil(count / _COLUMNS)
+    figure.set_size_inches(_WIDTH_INCHES, 0.3 + rows * height)
+    return [figure.add_subplot(rows, min(count, _COLUMNS), index + 1) for index in range(count)]
 
 
-def _legend(figure: Figure, columns: int = 4) -> None:
-    drawn = [artist for axes in figure.axes for artist in zip(*axes.get_legend_handles_labels(), strict=True)]
-    named = {label: handle for handle, label in drawn}
-    figure.legend(named.values(), named.keys(), loc="outside lower center", ncols=columns)
+def _add_legend(figure: Figure, columns: int = 4) -> None:
+    """Add one legend for all the panels, with each label once."""
+    by_label: dict[str, Any] = {}
+    for axes in figure.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        by_label.update(zip(labels, handles, strict=True))
+    figure.legend(by_label.values(), by_label.keys(), loc="outside lower center", ncols=columns)
 
 
-def _smoothed(points: Sequence[tuple[int, float]]) -> tuple[list[float], list[float]]:
-    size = len(points) // _POINTS + 1
-    spans = [points[start : start + size] for start in range(0, len(points), size)]
-    return [fmean(x for x, _ in span) for span in spans], [fmean(y for _, y in span) for span in spans]
+def _smooth(points: Sequence[tuple[int, float]]) -> tuple[list[float], list[float]]:
+    """Average neighbouring points until at most `_MAX_POINTS` are left. Return the xs and the ys."""
+    size = len(points) // _MAX_POINTS + 1
+    buckets = [points[start : start + size] for start in range(0, len(points), size)]
+    xs = [fmean(x for x, _ in bucket) for bucket in buckets]
+    ys = [fmean(y for _, y in bucket) for bucket in buckets]
+    return xs, ys

@@ -14,24 +14,29 @@ from ninefold.core.errors import InputError, RunError, first_line
 from ninefold.evaluation.report.runs import Run, read_run
 
 REPORT = "report.html"
-_MOST_RUNS = 10
+_MAX_RUNS = 10
 
 
 @dataclass
 class ReportConfig:
+    """The settings of `ninefold report`."""
+
     run_dir: str | None = None
+    """The folder of a finished run, where report.html is written. It must be given."""
     compare: list[str] = field(default_factory=list)
-    """Other runs' folders."""
+    """The folders of up to nine other runs, to show beside it."""
 
 
 def write_report(config: ReportConfig) -> Path:
+    """Write report.html into the run's folder, and return its path. If that fails, an older report is left whole."""
     if not config.run_dir:
         raise InputError("run_dir: name the folder of a finished run")
-    if len(config.compare) >= _MOST_RUNS:
-        raise InputError(f"compare: takes at most {_MOST_RUNS - 1} runs, since each needs a colour")
+    if len(config.compare) >= _MAX_RUNS:
+        raise InputError(f"compare: takes at most {_MAX_RUNS - 1} runs, since each needs a colour")
     folders = [Path(folder) for folder in (config.run_dir, *config.compare)]
-    named = zip(folders, _names(folders), strict=True)
-    runs = [read_run(folder, name, "compare" if n else "run_dir") for n, (folder, name) in enumerate(named)]
+    runs: list[Run] = []
+    for folder, name in zip(folders, _run_names(folders), strict=True):
+        runs.append(read_run(folder, name, key="compare" if runs else "run_dir"))
     path = folders[0] / REPORT
     partial = folders[0] / f"{REPORT}.partial"
     try:
@@ -49,31 +54,35 @@ def write_report(config: ReportConfig) -> Path:
 
 
 def _render(runs: list[Run]) -> str:
-    # It announces that it is building its font cache, and takes a second to load.
+    # matplotlib announces that it is building its font cache, and takes a second to import.
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
     from ninefold.evaluation.report import charts
 
-    pages = jinja2.Environment(
+    templates = jinja2.Environment(
         loader=jinja2.PackageLoader("ninefold.evaluation.report", ""),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"picture": _picture, "colour": _colour}
-    return pages.get_template("page.html").render(runs=runs, charts=charts)
+    templates.filters |= {"data_uri": _data_uri, "reward_colour": _reward_colour}
+    return templates.get_template("page.html").render(runs=runs, charts=charts)
 
 
-def _names(folders: list[Path]) -> list[str]:
+def _run_names(folders: list[Path]) -> list[str]:
+    """Name each run by its folder, or by its whole path if two folders have one name."""
     names = [folder.resolve().name for folder in folders]
-    names = names if len(set(names)) == len(names) else list(map(str, folders))
+    if len(set(names)) < len(names):
+        names = list(map(str, folders))
     return ["".join(filter(str.isprintable, name)) for name in names]
 
 
-def _picture(svg: str) -> str:
+def _data_uri(svg: str) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
 
 
-def _colour(reward: float) -> str:
-    """Blue for a token that the teacher likes more than the student does, and orange for less."""
-    return f"rgba({'0,114,178' if reward > 0 else '213,94,0'},{0.65 * math.tanh(abs(reward)):.2f})"
+def _reward_colour(reward: float) -> str:
+    """Return blue for a token that the teacher likes more than the student does, and orange for less."""
+    rgb = "0,114,178" if reward > 0 else "213,94,0"
+    opacity = 0.65 * math.tanh(abs(reward))
+    return f"rgba({rgb},{opacity:.2f})"
