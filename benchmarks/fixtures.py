@@ -23,6 +23,8 @@ _ORDINARY_TOKEN = 1000
 
 
 class SlowTool(SingleTurnEnv):
+    """An environment whose one tool takes a fixed time."""
+
     tools = (Tool("search", "Search."),)
 
     def __init__(self, seconds: float) -> None:
@@ -35,6 +37,8 @@ class SlowTool(SingleTurnEnv):
 
 
 class Chatter(Reasoning):
+    """Tasks whose reward is a hash of the reply."""
+
     def open(self, task: Task) -> SlowTool:
         return SlowTool(task.data["tool_seconds"])
 
@@ -44,10 +48,12 @@ class Chatter(Reasoning):
 
 @dataclass(frozen=True)
 class FixedTurns(Harness):
+    """A harness that says how many turns its episode takes."""
+
     turns: int = 1
 
 
-class FixedDialogue(AgentLoop):
+class FixedAgentLoop(AgentLoop):
     """Treats every turn but the last as a tool call."""
 
     def system_prompt(self) -> str:
@@ -64,7 +70,9 @@ class FixedLengths:
     """Ends a turn when it has its length, by writing the end of turn over its last token."""
 
     def __init__(self, engine: Engine, workload: Workload, end_of_turn: int, observation_tokens: int) -> None:
-        self._engine, self._workload, self._end_of_turn = engine, workload, end_of_turn
+        self._engine = engine
+        self._workload = workload
+        self._end_of_turn = end_of_turn
         self._period = workload.turn_tokens + observation_tokens
 
     def submit(self, request: GenerationRequest) -> None:
@@ -86,8 +94,10 @@ class FixedLengths:
 
 
 def worker_for(workload: Workload) -> type[RolloutWorker]:
+    """Return a rollout actor whose turns have the workload's length."""
+
     class FixedWorker(RolloutWorker):
-        agent_loop = FixedDialogue
+        agent_loop = FixedAgentLoop
 
         def engine(self, policy: Policy, stop_ids: Any) -> Engine:
             observation = self._renderer.observation(FORMATS["hermes"].results([ToolResult("search", OBSERVATION)]))
@@ -97,5 +107,6 @@ def worker_for(workload: Workload) -> type[RolloutWorker]:
 
 
 def turns_of(workload: Workload, seed: int) -> int:
+    """Return how many turns the episode with this seed takes."""
     chance = 1 - random.Random(seeds.derive("turns", seed)).random()
     return min(workload.turns, int(1 / chance)) if workload.long_tail else workload.turns

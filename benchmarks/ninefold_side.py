@@ -1,4 +1,4 @@
-"""Ninefold's real step: the expert stage's course and loop, Ray actors, weight publication and the optimiser."""
+"""Ninefold's real step: the RL stage's own algorithm and loop, Ray actors, the weight sync and the optimiser."""
 
 import json
 import math
@@ -16,19 +16,22 @@ from ninefold.harnesses.rotation import Rotation
 from ninefold.pipeline.checks.model_support import policy_spec
 from ninefold.pipeline.config import Config
 from ninefold.rl.algorithms.budgets import Budgets
-from ninefold.rl.algorithms.policy_gradient import PolicyGradient, Problems, RlConfig
-from ninefold.rl.algorithms.workbench import Workbench
+from ninefold.rl.algorithms.policy_gradient import PolicyGradient, Problems, RlConfig, budgeted_rollouts
 from ninefold.rl.models.base import from_pretrained
 from ninefold.rl.models.hardware import choose_device, keep_freed_memory
-from ninefold.rl.models.policy import Policy
+from ninefold.rl.models.store import ModelStore
 from ninefold.rl.rollout.buffer import PartialConfig
 from ninefold.rl.rollout.manager import RolloutManager
+from ninefold.rl.rollout.prompts import Prompt, PromptBuilder
 from ninefold.rl.rollout.types import Rollout, TokenLimits
 from ninefold.rl.rollout.worker import RolloutConfig
+from ninefold.rl.training.algorithm import TrainBatch
 from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints
-from ninefold.rl.training.learners.local import LocalLearner
-from ninefold.rl.training.loop import TrainBatch, train
+from ninefold.rl.training.learners.local import LocalBackend
+from ninefold.rl.training.learners.scoring import trained_tokens
+from ninefold.rl.training.loop import train
 from ninefold.rl.training.optim.optimizers import OptimConfig
+from ninefold.rl.training.resumption import Resumption
 from ninefold.rl.training.tracking import Tracker, WandbConfig
 
 _CONTEXT = 4096
@@ -41,6 +44,7 @@ def run(
     rollout: dict[str, Any] | None = None,
     **settings: Any,
 ) -> list[dict[str, float]]:
+    """Train on a workload, and return each step's metrics."""
     keep_freed_memory()
     rl = RlConfig(workload.prompts, workloads.SAMPLES, partial=PartialConfig(**partial or {}))
     rl.optim = OptimConfig("adamw", workloads.LEARNING_RATE)
@@ -48,38 +52,38 @@ def run(
     actors: dict[str, Any] = {"actors": 1, "cpus_per_actor": local_cpus()}
     config = Config(max_context=_CONTEXT, rollout=RolloutConfig(**actors | (rollout or {})), **defaults | settings)
     base = from_pretrained(workloads.MODEL)
-    policy = Policy(policy_spec(config, base, choose_device("auto")))
-    learner = LocalLearner(policy, base.weights(), rl.optim, steps)
+    spec = policy_spec(config, base, choose_device("auto"))
+    learner = LocalBackend(ModelStore(base)).learner(None, spec, rl.optim, steps)
     # Paused groups let a step draw more than its prompts.
     texts = workloads.prompts(base.renderer.tokenizer, workload, 2 * steps * workload.prompts)
     tasks = [Task("chatter", text, text, {"tool_seconds": workload.tool_seconds}) for text in texts]
+    problems = {"any": Problems(tasks, Budgets(dict.fromkeys(texts, _CONTEXT), {}))}
+    taus = {("any", "any"): [1.0] * steps}
 
-    class Bench(Workbench):
-        def rollout(self, cell: Any, task: Task, harness: Any, group: int, seed: int, *_: Any, **__: Any) -> Rollout:
+    class FixedPrompts(PromptBuilder):
+        def rollout(self, prompt: Prompt, group: int, seed: int, *_: Any, **__: Any) -> Rollout:
             harness = fixtures.FixedTurns("fixed", workloads.SYSTEM, turns=fixtures.turns_of(workload, seed))
-            return Rollout(task, harness, cell[0], cell[1], "", TokenLimits(_CONTEXT, _CONTEXT), group, seed)
+            return Rollout(prompt.task, harness, *prompt.cell, "", TokenLimits(_CONTEXT, _CONTEXT), group, seed)
 
-    class Counted(PolicyGradient):
-        def weigh(self, batch: list[Rollout]) -> TrainBatch:
-            lesson = super().weigh(batch)
-            trained = sum(len(row.trained) for row in lesson.rows)
-            if trained != sum(rollout.sampled for rollout in batch):
+    class Checked(PolicyGradient):
+        def build_batch(self, rollouts: list[Rollout], step: int) -> TrainBatch:
+            batch = super().build_batch(rollouts, step)
+            trained = trained_tokens(batch.samples)
+            if trained != sum(rollout.sampled for rollout in rollouts):
                 raise RuntimeError("a group was skipped")
-            if {row.trained[0] for row in lesson.rows} != {workload.prompt_tokens}:
+            if {sample.trained[0] for sample in batch.samples} != {workload.prompt_tokens}:
                 raise RuntimeError("a prompt is not of the workload's length")
-            return replace(lesson, metrics=lesson.metrics | {"tokens": trained})
+            return replace(batch, metrics=batch.metrics | {"tokens": trained})
 
     with tempfile.TemporaryDirectory() as folder, Cluster(config.ray) as cluster:
-        claim = Resources(known(config.rollout.cpus_per_actor), policy.spec.device == "cuda")
-        families, worker = {"chatter": fixtures.Chatter()}, fixtures.worker_for(workload)
-        pool = RolloutManager(config.rollout, cluster, claim, base.renderer, families, worker=worker)
-        tracker = Tracker(WandbConfig("disabled"), Path(folder), base.renderer, {})
-        bench = Bench(
-            0, policy, base.renderer, pool, Rotation(config.harness, []), {}, {}, _CONTEXT, config.probe, tracker
-        )
-        problems = Problems(tasks, Budgets(dict.fromkeys(texts, _CONTEXT), {}))
-        course = Counted(bench, rl, {"any": problems}, {("any", "any"): [1.0] * steps})
-        with tracker.stage("ninefold") as log:
-            train(learner, course, list, 0, log, Checkpoints(CheckpointConfig(minutes=math.inf), Path(folder)))
+        resources = Resources(known(config.rollout.cpus_per_actor), spec.device == "cuda")
+        families = {"chatter": fixtures.Chatter()}
+        worker = fixtures.worker_for(workload)
+        manager = RolloutManager(config.rollout, cluster, resources, base.renderer, families, worker=worker)
+        prompts = FixedPrompts(0, Rotation(config.harness, []), {}, {}, _CONTEXT)
+        data = budgeted_rollouts(rl, prompts, manager, problems, taus)
+        with Tracker(WandbConfig("disabled"), Path(folder), base.renderer, {}).stage("ninefold") as log:
+            resumption = Resumption(Checkpoints(CheckpointConfig(minutes=math.inf), Path(folder)), data, learner, log)
+            train(data, Checked(rl.loss, taus, problems), learner, manager, resumption, log, probe=lambda step: None)
         logged = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     return [step | {"seconds": step["seconds/collect"] + step["seconds/learn"]} for step in logged]

@@ -10,21 +10,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cold_start import EFFORT, cold_start
+from benchmarks.cold_start import EFFORT, build_stages, cold_start, fingerprints
 from benchmarks.study import QUANTISATION, RESULTS, keep
 from ninefold.core import formats
-from ninefold.evaluation.evaluate import EvalConfig, load_exams
+from ninefold.evaluation.evaluate import EvalConfig, EvalOptions, load_results
 from ninefold.evaluation.results import ResultRow, summarize
 from ninefold.pipeline.checks.preflight import prepare
-from ninefold.pipeline.recipe import Recipe
+from ninefold.pipeline.stages.cold_start import sft_stage
+from ninefold.pipeline.stages.evaluation import evaluation_stage
 from ninefold.rl.rollout.domains import DomainConfig, ExpertConfig
 
-# `after` examines the model that `none` trained.
+# `after` evaluates the model that `none` trained.
 ARMS = ("none", "after", "mxfp4")
-_EXAMS = {"functions": EvalConfig(192, loss_tasks=64), "questions": EvalConfig(128, loss_tasks=128)}
+_EVALUATIONS = {"functions": EvalConfig(192, loss_tasks=64), "questions": EvalConfig(128, loss_tasks=128)}
 
 
 def rows(quant: str, options: argparse.Namespace) -> list[ResultRow]:
+    """Train and evaluate one arm."""
     common: dict[str, Any] = {"experts": {EFFORT: ExpertConfig()}}
     config = cold_start(
         options.folder / ("qat" if quant == "mxfp4" else "plain"),
@@ -42,14 +44,15 @@ def rows(quant: str, options: argparse.Namespace) -> list[ResultRow]:
         },
         stages=["sft"],
     )
-    plan, found = prepare(config), []
-    with plan.workbench() as bench:
-        sft = Recipe(plan, bench).sft()
-        for domain, size in _EXAMS.items():
-            recipe = Recipe(replace(plan, config=replace(plan.config, eval=size)), bench)
-            (exam,) = load_exams(recipe.exam(domain, sft, [(domain, EFFORT)], loss=True).path)
-            found.append(summarize(quant, exam, config.price))
-    return found
+    plan = prepare(config)
+    sft = sft_stage(plan, fingerprints(plan))
+    evaluations = []
+    for domain, sizes in _EVALUATIONS.items():
+        sized = replace(plan, config=replace(plan.config, eval=sizes))
+        cells = [(domain, EFFORT)]
+        evaluations.append(evaluation_stage(sized, fingerprints(sized), domain, sft, cells, EvalOptions(loss=True)))
+    finished = build_stages(plan, evaluations)
+    return [summarize(quant, load_results(finished[stage.name].path)[0], config.price) for stage in evaluations]
 
 
 def main() -> None:

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ninefold.rl.algorithms.workbench import Workbench
-from ninefold.rl.models.checkpoint import save_checkpoint
+from ninefold.rl.models.store import ModelStore
 
 
-def run_average(bench: Workbench, experts: Sequence[Path], folder: Path) -> None:
-    """Masters are averaged, and quantised afterwards as any others are."""
-    mean = {name: weight / len(experts) for name, weight in bench.weights(experts[0]).items()}
+def save_average(store: ModelStore, experts: Sequence[Path], folder: Path) -> None:
+    """Write the mean of the experts' master weights. It is quantised afterwards, as any other model is."""
+    mean = {name: weight / len(experts) for name, weight in store.load(experts[0]).items()}
     for expert in experts[1:]:
-        for name, weight in bench.weights(expert).items():
+        for name, weight in store.load(expert).items():
             mean[name].add_(weight, alpha=1 / len(experts))
-    save_checkpoint(folder / "model", bench.policy.spec.config, mean, bench.renderer)
+    store.save_whole(folder, mean)

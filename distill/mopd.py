@@ -1,90 +1,95 @@
 """Multi-teacher on-policy distillation: the student samples, and its cell's teacher rewards each token."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import torch
 
 from ninefold.core import seeds
+from ninefold.core.cursor import epochs
 from ninefold.core.settings import known, setting
-from ninefold.distill.teachers import Teachers, log_ratios
+from ninefold.distill.teachers import log_ratios
 from ninefold.rl.algorithms.losses import LossConfig, policy_loss
-from ninefold.rl.algorithms.metrics import describe
-from ninefold.rl.algorithms.sft import epochs
-from ninefold.rl.algorithms.workbench import Cell, Workbench
+from ninefold.rl.algorithms.metrics import rollout_metrics
 from ninefold.rl.models.packing import TrainingSample
-from ninefold.rl.models.policy import Policy
-from ninefold.rl.rollout.buffer import PartialConfig, RolloutBuffer
+from ninefold.rl.rollout.buffer import PartialConfig, RolloutBuffer, RolloutGenerator
+from ninefold.rl.rollout.prompts import Cell, PromptBuilder
 from ninefold.rl.rollout.types import Rollout, scored
-from ninefold.rl.training.loop import TrainBatch
+from ninefold.rl.training.algorithm import TrainBatch
+from ninefold.rl.training.learners.base import LoadedModel
 from ninefold.rl.training.optim.optimizers import OptimConfig
 
 
 @dataclass
 class MopdConfig:
+    """Multi-teacher on-policy distillation, which merges the experts into one student."""
+
     steps: int | None = setting(100, least=1)
+    """Optimiser steps. With null, it follows the size of the data."""
     prompts: int = setting(36, least=1)
+    """Prompts in each step, over all domains and efforts."""
     samples: int = setting(4, least=1)
+    """Rollouts of each prompt."""
     temperature: float = setting(1.0, above=0)
+    """The sampling temperature. Student and teachers divide their logits by it too."""
     r_max: float = setting(5.0, above=0)
+    """A token's reward, log teacher - log student, is clipped to plus or minus this."""
     partial: PartialConfig = field(default_factory=PartialConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
 
 
-def teach(rollouts: list[Rollout], student: Policy, teachers: Teachers, r_max: float, temperature: float) -> TrainBatch:
-    """Rows whose advantages are the token rewards: clip(log teacher - log student, -r_max, r_max)."""
-    rows: list[TrainingSample] = []
-    metrics, kept = describe(rollouts), scored(rollouts)
-    for cell in teachers.loaded_first((rollout.domain, rollout.effort) for rollout in kept):
-        own = [row for r in kept if (r.domain, r.effort) == cell for row in r.rows()]
-        if not own:
-            continue
-        gaps = log_ratios(student, teachers[cell], own, temperature)
-        rows += [replace(row, advantages=gap.clamp(-r_max, r_max).tolist()) for row, gap in zip(own, gaps, strict=True)]
-        name, flat = "-".join(cell), torch.cat(gaps)
-        metrics[f"teacher/{name}/kl"] = -float(flat.mean())
-        metrics[f"teacher/{name}/clip_rate"] = float((flat.abs() > r_max).float().mean())
-    metrics["kl"] = fmean([value for name, value in metrics.items() if name.endswith("/kl")] or [0.0])
-    return TrainBatch(rows, metrics, rollouts)
-
-
 class Distillation:
-    def __init__(self, bench: Workbench, config: MopdConfig, teachers: Teachers) -> None:
+    """The algorithm of distillation. A token's advantage is clip(log teacher - log student, -r_max, r_max)."""
+
+    def __init__(self, config: MopdConfig, student: LoadedModel, teachers: Mapping[Cell, Path]) -> None:
         self.loss = policy_loss(config.loss)
-        self._bench, self._config, self._teachers = bench, config, teachers
-        self._rng = seeds.stream(bench.seed, "mopd")
-        tasks = {name: domain.source.draw(self._rng, "train") for name, domain in bench.domains.items()}
-        weighted = [name for name, domain in bench.domains.items() for _ in range(domain.config.distill_weight)]
-        domains = epochs(weighted, self._rng)
-        self._prompts = bench.prompts(((name, next(tasks[name])) for name in domains), list(bench.efforts), self._rng)
-        steps = known(config.steps)
-        self._backlog = RolloutBuffer(config.partial, config.prompts, config.samples, steps, self._draw, bench.sample)
+        self._config = config
+        self._student = student
+        self._teachers = teachers
 
-    def collect(self, step: int) -> list[Rollout]:
-        return self._backlog.collect(step)
+    def build_batch(self, rollouts: list[Rollout], step: int) -> TrainBatch:
+        r_max = self._config.r_max
+        by_cell: dict[Cell, list[TrainingSample]] = defaultdict(list)
+        for rollout in scored(rollouts):
+            by_cell[rollout.domain, rollout.effort] += rollout.rows()
+        cells = sorted(cell for cell, own in by_cell.items() if own)
 
-    def weigh(self, batch: list[Rollout]) -> TrainBatch:
-        student = self._bench.policy
-        lesson = teach(batch, student, self._teachers, self._config.r_max, self._config.temperature)
-        return replace(lesson, metrics=lesson.metrics | self._backlog.describe(batch, student.version))
+        # Going back and forth, a step begins with the teachers that the step before left in memory.
+        ratios = {
+            cell: log_ratios(self._student, self._teachers[cell], by_cell[cell], self._config.temperature)
+            for cell in (reversed(cells) if step % 2 else cells)
+        }
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._backlog.state_dict()
+        samples = []
+        metrics = rollout_metrics(rollouts)
+        kls = []
+        for cell in cells:
+            for sample, ratio in zip(by_cell[cell], ratios[cell], strict=True):
+                samples.append(replace(sample, advantages=ratio.clamp(-r_max, r_max).tolist()))
+            name = "-".join(cell)
+            flat = torch.cat(ratios[cell])
+            kls.append(-float(flat.mean()))
+            metrics[f"teacher/{name}/kl"] = kls[-1]
+            metrics[f"teacher/{name}/clip_rate"] = float((flat.abs() > r_max).float().mean())
+        metrics["kl"] = fmean(kls or [0.0])
+        return TrainBatch(samples, metrics)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._backlog.load_state_dict(state)
 
-    def _draw(self, number: int) -> list[Rollout]:
-        return self._bench.group(next(self._prompts), number, self._rng, self._config.samples, self._config.temperature)
+def student_rollouts(config: MopdConfig, prompts: PromptBuilder, generator: RolloutGenerator) -> RolloutBuffer:
+    """Make distillation's data source: groups from every cell, with each domain as often as its `distill_weight`."""
+    rng = seeds.stream(prompts.seed, "mopd")
+    tasks = {name: domain.source.draw(rng, "train") for name, domain in prompts.domains.items()}
+    weighted = [name for name, domain in prompts.domains.items() for _ in range(domain.config.distill_weight)]
+    drawn = ((name, next(tasks[name])) for name in epochs(weighted, rng))
+    upcoming = prompts.at_each_effort(drawn, list(prompts.efforts), rng)
 
+    def draw(number: int, step: int) -> list[Rollout]:
+        return prompts.group(next(upcoming), number, rng, config.samples, config.temperature)
 
-def run_mopd(
-    bench: Workbench, config: MopdConfig, start: Path, experts: Mapping[Cell, Path], resident: int, folder: Path
-) -> None:
-    teachers = Teachers(experts, bench.policy.spec, bench.renderer, resident, bench.weights)
-    learner = bench.learner(bench.weights(start), config.optim, known(config.steps), config.temperature)
-    bench.train("mopd", learner, Distillation(bench, config, teachers), bench.cells, folder)
+    return RolloutBuffer(
+        config.partial, generator, draw, prompts=config.prompts, samples=config.samples, steps=known(config.steps)
+    )

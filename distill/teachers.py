@@ -1,77 +1,34 @@
-"""The experts as teachers, loaded from disk as they are needed."""
+"""The experts as teachers. They are scored where the student's weights are, so here each is only a folder."""
 
 import json
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import torch
+from torch import Tensor
 
 from ninefold.core.errors import InputError
 from ninefold.harnesses.tokens.renderer import Renderer
-from ninefold.rl.algorithms.workbench import Cell
-from ninefold.rl.models.checkpoint import load_weights
 from ninefold.rl.models.packing import TrainingSample
-from ninefold.rl.models.policy import Policy, PolicySpec, Weights
-
-
-class Teachers:
-    def __init__(
-        self,
-        folders: Mapping[Cell, Path],
-        spec: PolicySpec,
-        renderer: Renderer,
-        resident: int,
-        load: Callable[[Path], Weights] = load_weights,
-    ) -> None:
-        """At most `resident` teachers are in memory at once."""
-        for folder in folders.values():
-            _check_vocabulary(folder, renderer)
-        self._folders, self._spec, self._resident, self._load = folders, spec, resident, load
-        self._loaded: OrderedDict[Cell, Policy] = OrderedDict()
-
-    def __getitem__(self, cell: Cell) -> Policy:
-        """Valid until another teacher is asked for, which may be loaded into the same memory."""
-        if cell not in self._loaded:
-            full = len(self._loaded) == self._resident
-            policy = self._loaded.popitem(last=False)[1] if full else Policy(self._spec)
-            policy.load(self._load(self._folders[cell]))
-            self._loaded[cell] = policy
-        self._loaded.move_to_end(cell)
-        return self._loaded[cell]
-
-    def loaded_first(self, cells: Iterable[Cell]) -> list[Cell]:
-        return sorted(set(cells), key=lambda cell: (cell not in self._loaded, cell))
+from ninefold.rl.training.learners.base import LoadedModel
 
 
 def log_ratios(
-    student: Policy, teacher: Policy, rows: Sequence[TrainingSample], temperature: float = 1.0
-) -> list[torch.Tensor]:
-    """log teacher - log student, for each row's trained tokens."""
-    # Both sides score the very same packing, or MXFP8 rounding would turn kernel noise into reward.
-    pairs = zip(teacher.logprobs(rows, temperature), student.logprobs(rows, temperature), strict=True)
-    return [taught - learnt for taught, learnt in pairs]
+    student: LoadedModel, teacher: Path, samples: Sequence[TrainingSample], temperature: float = 1.0
+) -> list[Tensor]:
+    """Return log teacher - log student, for each sample's trained tokens."""
+    teacher_logprobs = student.logprobs(samples, temperature, teacher)
+    student_logprobs = student.logprobs(samples, temperature)
+    return [theirs - own for theirs, own in zip(teacher_logprobs, student_logprobs, strict=True)]
 
 
-@torch.no_grad()
-def divergence(student: Policy, teacher: Policy, rows: Sequence[TrainingSample]) -> float:
-    """KL(student || teacher) over the whole vocabulary, averaged over the rows' trained positions."""
-    total = 0.0
-    for batch in student.packs(rows):
-        own_features, taught_features = student.network.features(batch), teacher.network.features(batch)
-        for chunk in student.chunks(batch):
-            own, taught = student.distributions(own_features[chunk]), teacher.distributions(taught_features[chunk])
-            total += float((own.exp() * (own - taught)).sum())
-    return total / max(1, sum(len(row.trained) for row in rows))
-
-
-def _check_vocabulary(folder: Path, renderer: Renderer) -> None:
-    """A teacher scores the student's ids, so each id must mean the same to both. Equal sizes prove nothing."""
-    saved = json.loads((folder / "tokenizer.json").read_bytes())
+def check_vocabulary(teacher: Path, renderer: Renderer) -> None:
+    """Refuse a teacher to which an id means something else than to the student. Equal sizes prove nothing."""
+    saved = json.loads((teacher / "tokenizer.json").read_bytes())
     own = json.loads(renderer.tokenizer.backend_tokenizer.to_str())
+    if _vocabulary(saved) != _vocabulary(own):
+        raise InputError(f"{teacher}: the teacher's vocabulary differs from the student's")
 
-    def tokens(tokenizer: dict) -> tuple[object, dict[int, str]]:
-        return tokenizer["model"]["vocab"], {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
 
-    if tokens(saved) != tokens(own):
-        raise InputError(f"{folder}: the teacher's vocabulary differs from the student's")
+def _vocabulary(tokenizer: dict[str, Any]) -> tuple[object, dict[int, str]]:
+    return tokenizer["model"]["vocab"], {token["id"]: token["content"] for token in tokenizer["added_tokens"]}

@@ -18,55 +18,67 @@ from ninefold.rl.rollout.types import Rollout, Stop
 
 @dataclass
 class BudgetConfig:
+    """How b0, each problem's base token budget, is measured on the cold-start model."""
+
     tasks: int | None = setting(None, least=1)
     """Limits a domain with no file to a pool of this many problems. With null, each group gets a new one."""
     samples: int = setting(8, least=1)
+    """Rollouts of each problem."""
     percentile: float = setting(100.0, least=0, most=100)
+    """b0 is this percentile of the lengths of a problem's correct rollouts."""
     floor: int = setting(2, least=1)
+    """The smallest b0, in tokens."""
 
 
 @dataclass(frozen=True)
 class Budgets:
+    """b0 for each of a domain's problems. A rollout's budget is tau * b0, scaled for its harness's style."""
+
     base: dict[str, float]
     """By task key, for a harness style of average length."""
     style_factors: dict[str, float]
+    """How long episodes are under each harness style, against the average."""
     fallbacks: int = 0
     """How many problems had no correct sample."""
     lengths: dict[str, float] = field(default_factory=dict)
     """l0, by task key: the median tokens in a reply, from which the judge's limit on length is reckoned."""
 
     def limit(self, key: str, style: str, tau: float) -> int:
-        """The most tokens that are within tau * b0."""
+        """Return the most tokens that are within tau * b0."""
         # 0.7 * 10 must come to 7, however the product rounds.
         return math.floor(tau * self.base[key] * self.style_factors.get(style, 1.0) + 1e-9)
 
     def extended(self, more: "Budgets") -> "Budgets":
-        """These budgets, with those of further problems."""
+        """Return these budgets with those of further problems."""
         fallbacks = self.fallbacks + more.fallbacks
         return Budgets(self.base | more.base, self.style_factors, fallbacks, self.lengths | more.lengths)
 
     def save(self, folder: Path) -> None:
-        (folder / "budgets.json").write_text(json.dumps({"format": formats.BUDGETS.version, **asdict(self)}))
+        (folder / "budgets.json").write_text(json.dumps(formats.BUDGETS.stamped(asdict(self))))
 
     @classmethod
     def load(cls, folder: Path) -> "Budgets":
         saved = json.loads((folder / "budgets.json").read_text())
+        formats.BUDGETS.check(saved, folder)
         return cls(saved["base"], saved["style_factors"], saved["fallbacks"], saved["lengths"])
 
 
-def estimate(rollouts: Sequence[Rollout], config: BudgetConfig, like: Budgets | None = None) -> Budgets:
-    """A problem with no correct sample takes the median b0 of its like, or else its own samples' lengths.
+def estimate(rollouts: Sequence[Rollout], config: BudgetConfig, earlier: Budgets | None = None) -> Budgets:
+    """Work out b0 from the cold-start model's rollouts.
 
-    `like` supplies the style factors, so that held-out problems are measured with training's.
+    A problem with no correct sample takes the median b0 of its environment and level, or else its own lengths.
+    `earlier` supplies the style factors, so that held-out problems are measured with training's.
     """
     by_task: dict[str, list[Rollout]] = defaultdict(list)
     for rollout in rollouts:
         by_task[rollout.task.key].append(rollout)
     correct = {
-        key: [r for r in group if r.stop is Stop.FINISHED and r.verdict and r.verdict.passed]
+        key: [
+            rollout for rollout in group if rollout.stop is Stop.FINISHED and rollout.verdict and rollout.verdict.passed
+        ]
         for key, group in by_task.items()
     }
-    factors = like.style_factors if like else _style_factors(list(correct.values()))
+    factors = earlier.style_factors if earlier else _style_factors(list(correct.values()))
 
     def percentile(samples: list[Rollout]) -> float:
         lengths = [rollout.spent / factors.get(rollout.harness.style, 1.0) for rollout in samples]

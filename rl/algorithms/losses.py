@@ -1,4 +1,4 @@
-"""Per-token losses. Each takes flat tensors over the trained tokens of a micro-batch."""
+"""Per-token losses. Each takes flat tensors over some trained tokens, and the learner averages over the whole step."""
 
 from dataclasses import dataclass
 
@@ -11,28 +11,41 @@ from ninefold.rl.training.learners.base import Loss
 
 @dataclass
 class LossConfig:
+    """The policy-gradient loss. Its ratio is a token's probability now, over that when it was sampled."""
+
     kind: str = setting("recipe", among=("recipe", "grpo"))
+    """`recipe` clamps the ratio on both sides and penalises its squared log. `grpo` is PPO's clipped loss, and in RL
+    also divides advantages by their group's standard deviation."""
     ratio_low: float = setting(0.5, above=0, most=1)
+    """For `recipe`: a token whose ratio is below this gets no policy gradient."""
     ratio_high: float = setting(2.0, least=1)
+    """For `recipe`: a token whose ratio is above this gets no policy gradient."""
     log_ratio_penalty: float = setting(0.01, least=0)
+    """For `recipe`: the weight of the squared log-ratio."""
     grpo_clip: float = setting(0.2, above=0, most=1)
+    """For `grpo`: PPO's epsilon."""
 
 
 def policy_loss(config: LossConfig) -> Loss:
-    def recipe(logprobs: Tensor, sampling: Tensor, advantages: Tensor) -> Tensor:
-        log_ratio = logprobs - sampling
+    """Return the loss of RL and of on-policy distillation."""
+
+    def recipe(logprobs: Tensor, sampling_logprobs: Tensor, advantages: Tensor) -> Tensor:
+        log_ratio = logprobs - sampling_logprobs
         # Outside the band the clamp passes no gradient, whatever the advantage's sign.
         ratio = _ratio(log_ratio).clamp(config.ratio_low, config.ratio_high)
         return config.log_ratio_penalty * log_ratio.square() - ratio * advantages
 
-    def grpo(logprobs: Tensor, sampling: Tensor, advantages: Tensor) -> Tensor:
-        ratio = _ratio(logprobs - sampling)
-        return -torch.minimum(ratio * advantages, ratio.clamp(1 - config.grpo_clip, 1 + config.grpo_clip) * advantages)
+    def grpo(logprobs: Tensor, sampling_logprobs: Tensor, advantages: Tensor) -> Tensor:
+        ratio = _ratio(logprobs - sampling_logprobs)
+        unclipped = ratio * advantages
+        clipped = ratio.clamp(1 - config.grpo_clip, 1 + config.grpo_clip) * advantages
+        return -torch.minimum(unclipped, clipped)
 
-    return recipe if config.kind == "recipe" else grpo
+    return {"recipe": recipe, "grpo": grpo}[config.kind]
 
 
-def imitation_loss(logprobs: Tensor, sampling: Tensor, advantages: Tensor) -> Tensor:
+def imitation_loss(logprobs: Tensor, sampling_logprobs: Tensor, advantages: Tensor) -> Tensor:
+    """Cross-entropy: the loss of SFT and pretraining."""
     return -logprobs
 
 

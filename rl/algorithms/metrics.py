@@ -8,7 +8,8 @@ from ninefold.rl.algorithms.rewards import by_group, reward
 from ninefold.rl.rollout.types import Rollout, over_budget, scored
 
 
-def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
+def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """Return a step's rewards, lengths and failures. Means leave out the episodes that were lost."""
     failures: dict[str, float] = {
         "crashed": sum(rollout.crashed for rollout in rollouts),
         "lost": sum(rollout.lost for rollout in rollouts),
@@ -16,7 +17,8 @@ def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
     kept = scored(rollouts)
     if not kept:
         return failures
-    rewards, ids = [reward(rollout) for rollout in kept], [rollout.group for rollout in kept]
+    rewards = [reward(rollout) for rollout in kept]
+    groups = [rollout.group for rollout in kept]
     overruns = [over_budget(rollout) for rollout in kept]
     metrics = {
         "tokens": fmean(rollout.spent for rollout in kept),
@@ -28,8 +30,8 @@ def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
         "over_budget": fmean(overruns),
         "cut_off": fmean(rollout.cut_off for rollout in kept),
         "unreadable": fmean(rollout.unreadable for rollout in kept),
-        "groups_all_equal": fmean(len(set(group)) == 1 for group in by_group(rewards, ids).values()),
-        "groups_all_over_budget": fmean(all(group) for group in by_group(overruns, ids).values()),
+        "groups_all_equal": fmean(len(set(group)) == 1 for group in by_group(rewards, groups).values()),
+        "groups_all_over_budget": fmean(all(group) for group in by_group(overruns, groups).values()),
         "episodes": len(kept),
         **failures,
     }
@@ -37,14 +39,14 @@ def describe(rollouts: Sequence[Rollout]) -> dict[str, float]:
 
 
 def _scores(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    """Distillation does not call the judge, so there an environment that needs one has no score."""
+    """Return mean rewards and scores. Distillation does not call the judge, so judged tasks have none."""
     waiting = {rollout.task.env for rollout in rollouts if rollout.verdict and rollout.verdict.provisional}
-    scored = [rollout for rollout in rollouts if rollout.task.env not in waiting]
-    if not scored:
+    final = [rollout for rollout in rollouts if rollout.task.env not in waiting]
+    if not final:
         return {}
-    metrics = {"reward": fmean(map(reward, scored)), "score": fmean(rollout.score for rollout in scored)}
-    for name in sorted({rollout.harness.name for rollout in scored}):
-        metrics[f"harness/{name}/score"] = fmean(r.score for r in scored if r.harness.name == name)
-    for name in sorted({rollout.task.env for rollout in scored}):
-        metrics[f"env/{name}/score"] = fmean(r.score for r in scored if r.task.env == name)
+    metrics = {"reward": fmean(map(reward, final)), "score": fmean(rollout.score for rollout in final)}
+    for name in sorted({rollout.harness.name for rollout in final}):
+        metrics[f"harness/{name}/score"] = fmean(r.score for r in final if r.harness.name == name)
+    for name in sorted({rollout.task.env for rollout in final}):
+        metrics[f"env/{name}/score"] = fmean(r.score for r in final if r.task.env == name)
     return metrics

@@ -1,7 +1,7 @@
 """Next-token training on plain text, for a model that starts from random weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,7 @@ from numpy.typing import NDArray
 from ninefold.core import seeds
 from ninefold.core.settings import setting
 from ninefold.harnesses.tokens.renderer import Renderer
-from ninefold.rl.algorithms.losses import imitation_loss
-from ninefold.rl.algorithms.workbench import Workbench
 from ninefold.rl.models.packing import TrainingSample
-from ninefold.rl.models.policy import Weights
-from ninefold.rl.training.learners.base import Loss
-from ninefold.rl.training.loop import TrainBatch
 from ninefold.rl.training.optim.optimizers import OptimConfig
 
 MAX_BYTES = 200 << 20
@@ -28,45 +23,47 @@ def _cosine() -> OptimConfig:
 
 @dataclass
 class PretrainConfig:
+    """Next-token training on `data.text`, before the cold start."""
+
     steps: int = setting(500, least=1)
+    """Optimiser steps."""
     batch_tokens: int = setting(4096, least=2)
+    """Tokens in each step."""
     contexts: list[int] = setting([128, 256, 512], least=2)
-    """Each takes an equal share of the steps, in this order."""
+    """Context lengths, in tokens. Each takes an equal share of the steps, in this order."""
     optim: OptimConfig = field(default_factory=_cosine)
 
 
 def pieces(text: str) -> list[str]:
-    """A tokenizer is slow on one long text."""
+    """Cut a text into pieces, since a tokenizer is slow on one long text."""
     return [text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS)]
 
 
 def encode(text: str, renderer: Renderer) -> NDArray[np.int32]:
+    """Tokenize a long text."""
     return np.concatenate([np.array(renderer.plain(piece), dtype=np.int32) for piece in pieces(text)])
 
 
-class Pretraining:
-    """Windows from anywhere in the text. They depend on the step alone, so there is no state to save."""
+class PretrainingData:
+    """The data source of pretraining: windows from anywhere in the text, which depend on the step alone."""
 
     def __init__(self, config: PretrainConfig, tokens: NDArray[np.int32], seed: int) -> None:
-        self.loss: Loss = imitation_loss
-        self._config, self._tokens, self._seed = config, tokens, seed
+        self._config = config
+        self._tokens = tokens
+        self._seed = seed
 
-    def collect(self, step: int) -> list[TrainingSample]:
-        config, rng = self._config, seeds.stream(self._seed, "pretrain", step)
+    def take(self, step: int) -> list[TrainingSample]:
+        config = self._config
+        rng = seeds.stream(self._seed, "pretrain", step)
         length = config.contexts[step * len(config.contexts) // config.steps]
         starts = rng.choices(range(len(self._tokens) - length + 1), k=max(1, config.batch_tokens // length))
         return [TrainingSample(self._tokens[start : start + length].tolist(), range(1, length)) for start in starts]
 
-    def weigh(self, batch: list[TrainingSample]) -> TrainBatch:
-        return TrainBatch(batch, {"context": len(batch[0].tokens)})
+    def describe(self, taken: Sequence[TrainingSample]) -> dict[str, float]:
+        return {"context": len(taken[0].tokens)}
 
     def state_dict(self) -> dict[str, Any]:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
-
-
-def run_pretraining(bench: Workbench, config: PretrainConfig, start: Weights, text: str, folder: Path) -> None:
-    course = Pretraining(config, encode(text, bench.renderer), bench.seed)
-    bench.train("pretrain", bench.learner(start, config.optim, config.steps), course, [], folder)
+        """There is no state to restore."""

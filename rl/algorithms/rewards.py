@@ -8,11 +8,12 @@ from ninefold.rl.rollout.types import Rollout, over_budget
 
 
 def reward(rollout: Rollout) -> float:
+    """Return the verifier's score, or -1 for a rollout that went over its token budget."""
     return rollout.limits.overrun_reward if over_budget(rollout) else rollout.score
 
 
 def training_rewards(rollouts: Sequence[Rollout]) -> list[float]:
-    """Each rollout's reward. On a scale that goes below 0, no crash or overrun gets more than its group's least."""
+    """Return each rollout's reward. On a scale below 0, no crash or overrun gets more than its group's least."""
     failed = [rollout.crashed or over_budget(rollout) for rollout in rollouts]
     least: dict[int, float] = defaultdict(float)
     for rollout, has_failed in zip(rollouts, failed, strict=True):
@@ -25,16 +26,19 @@ def training_rewards(rollouts: Sequence[Rollout]) -> list[float]:
 
 
 def advantages(rewards: Sequence[float], groups: Sequence[int], *, normalize: bool = False) -> list[float]:
-    """Each reward less its group's mean. GRPO, unlike the recipe, also divides by the group's deviation."""
-    members = by_group(rewards, groups)
+    """Return each reward less its group's mean. With `normalize`, as in GRPO, divide by the group's deviation."""
     # The mean of equal floats need not equal them, and such a group must give exactly zero.
-    varied = {group: values for group, values in members.items() if len(set(values)) > 1}
+    varied = {group: values for group, values in by_group(rewards, groups).items() if len(set(values)) > 1}
     means = {group: fmean(values) for group, values in varied.items()}
     scales = {group: stdev(values) + 1e-6 if normalize else 1.0 for group, values in varied.items()}
-    return [(value - means[g]) / scales[g] if g in varied else 0.0 for value, g in zip(rewards, groups, strict=True)]
+    return [
+        (value - means[group]) / scales[group] if group in varied else 0.0
+        for value, group in zip(rewards, groups, strict=True)
+    ]
 
 
 def by_group(values: Sequence[float], groups: Sequence[int]) -> dict[int, list[float]]:
+    """Gather values by the group that each belongs to."""
     members: dict[int, list[float]] = defaultdict(list)
     for value, group in zip(values, groups, strict=True):
         members[group].append(value)

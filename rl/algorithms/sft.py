@@ -1,62 +1,80 @@
-"""The cold start: imitation of verified demonstrations, and of the user's own conversations."""
+"""Supervised fine-tuning, and the cold start's data: verified demonstrations, and the user's own conversations."""
 
 import functools
 import itertools
-import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ninefold.core import seeds
-from ninefold.core.cursor import Cursor
+from ninefold.core.cursor import Cursor, epochs
 from ninefold.core.errors import InputError
-from ninefold.core.settings import known, setting
+from ninefold.core.settings import setting
 from ninefold.harnesses.conversations import Conversation
 from ninefold.harnesses.demonstrations import Demonstrator, draw_demonstration_specs
+from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.rl.algorithms.losses import imitation_loss
-from ninefold.rl.algorithms.workbench import Workbench
 from ninefold.rl.models.packing import TrainingSample
-from ninefold.rl.models.policy import Weights
+from ninefold.rl.rollout.prompts import PromptBuilder
+from ninefold.rl.training.algorithm import TrainBatch
 from ninefold.rl.training.learners.base import Loss
-from ninefold.rl.training.loop import TrainBatch
 from ninefold.rl.training.optim.optimizers import OptimConfig
 
-T = TypeVar("T")
+Segments = list[Segment]
+"""One episode's tokens."""
 
 
 @dataclass
 class SftConfig:
+    """The cold start: supervised fine-tuning before RL."""
+
     steps: int | None = setting(500, least=1)
+    """Optimiser steps. With null, it follows the size of the data."""
     file_batch: int = setting(8, least=1)
     """Conversations from `data.sft` in each step."""
     optim: OptimConfig = field(default_factory=OptimConfig)
 
 
-class Stream:
-    """`count` episodes a step. Only `draws` is random, so that going back to a place in it writes no episode."""
+class SFT:
+    """The algorithm of the cold start, the warm-up and pretraining: cross-entropy on the given samples."""
+
+    def __init__(self) -> None:
+        self.loss: Loss = imitation_loss
+
+    def build_batch(self, samples: list[TrainingSample], step: int) -> TrainBatch:
+        return TrainBatch(samples)
+
+
+class EpisodeStream:
+    """An endless stream of episodes to imitate, of which each step takes `per_step`."""
 
     def __init__(
-        self, draws: Iterator[Any], count: int, write: Callable[[Iterator[Any]], Iterator[list[Segment]]] = iter
+        self, draws: Iterator[Any], per_step: int, render: Callable[[Iterator[Any]], Iterator[Segments]] = iter
     ) -> None:
-        self.cursor, self.count = Cursor(draws), count
-        self.episodes = write(self.cursor)
+        """`render` turns `draws` into episodes. Only `draws` is random, so resuming renders no episode again."""
+        self.per_step = per_step
+        self.cursor = Cursor(draws)
+        self.episodes = render(self.cursor)
 
 
-class SFT:
-    def __init__(self, streams: Sequence[Stream]) -> None:
-        self.loss: Loss = imitation_loss
+class SftData:
+    """The data source of SFT. Each step has some episodes from every stream."""
+
+    def __init__(self, streams: Sequence[EpisodeStream]) -> None:
         self._streams = streams
 
-    def collect(self, step: int) -> list[TrainingSample]:
-        episodes = [episode for stream in self._streams for episode in itertools.islice(stream.episodes, stream.count)]
+    def take(self, step: int) -> list[TrainingSample]:
+        episodes: list[Segments] = []
+        for stream in self._streams:
+            episodes += itertools.islice(stream.episodes, stream.per_step)
         if not episodes:
             raise InputError("data.sft: with no file, solution or teacher's episode, the cold start has nothing")
         return [TrainingSample(segment.tokens, segment.sampled) for episode in episodes for segment in episode]
 
-    def weigh(self, batch: list[TrainingSample]) -> TrainBatch:
-        return TrainBatch(batch)
+    def describe(self, taken: Sequence[TrainingSample]) -> dict[str, float]:
+        return {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"drawn": [stream.cursor.position for stream in self._streams]}
@@ -66,34 +84,28 @@ class SFT:
             stream.cursor.seek(position)
 
 
-def epochs(items: Sequence[T], rng: random.Random) -> Iterator[T]:
-    while items:
-        yield from rng.sample(items, len(items))
+def conversation_stream(
+    conversations: Sequence[Conversation], per_step: int, prompts: PromptBuilder, renderer: Renderer
+) -> EpisodeStream:
+    """Stream the user's conversations, each under a random harness and effort."""
+    rng = seeds.stream(prompts.seed, "sft")
+    efforts = list(prompts.efforts.values())
+
+    def draws() -> Iterator[tuple[Conversation, Harness, str]]:
+        for conversation in epochs(conversations, rng):
+            yield conversation, prompts.rotation.draw(rng), rng.choice(efforts)
+
+    def render(drawn: Iterator[tuple[Conversation, Harness, str]]) -> Iterator[Segments]:
+        for conversation, harness, effort in drawn:
+            yield [conversation.segment(harness, renderer, effort)]
+
+    return EpisodeStream(draws(), per_step, render)
 
 
-def run_sft(
-    bench: Workbench,
-    config: SftConfig,
-    start: Weights,
-    conversations: Sequence[Conversation],
-    taught: Sequence[tuple[list[list[Segment]], int]],
-    folder: Path,
-    context: int | None = None,
-) -> None:
-    """`taught` has a teacher's episodes for each domain, and how many of them a step takes.
-
-    Demonstrations are written for a window of `context` tokens, which by default is the bench's.
-    """
-    efforts, rng = list(bench.efforts.values()), seeds.stream(bench.seed, "sft")
-    talks = ((talk, bench.rotation.draw(rng), rng.choice(efforts)) for talk in epochs(conversations, rng))
-    streams = [Stream(talks, config.file_batch, lambda drawn: ([t.segment(h, bench.renderer, e)] for t, h, e in drawn))]
-    for name, domain in bench.domains.items():
-        briefs = draw_demonstration_specs(
-            domain.sft_source, bench.rotation, efforts, seeds.stream(bench.seed, "sft", name)
-        )
-        write = functools.partial(Demonstrator(bench.renderer, context or bench.max_context).stream, domain.sft_source)
-        streams.append(Stream(briefs, domain.config.sft_batch, write))
-    for number, (episodes, count) in enumerate(taught):
-        streams.append(Stream(epochs(episodes, seeds.stream(bench.seed, "taught", number)), count))
-    learner = bench.learner(start, config.optim, known(config.steps))
-    bench.train("sft", learner, SFT(streams), bench.cells, folder)
+def demonstration_stream(name: str, prompts: PromptBuilder, renderer: Renderer, context: int) -> EpisodeStream:
+    """Stream a domain's scripted solutions, written to fit in `context` tokens."""
+    domain = prompts.domains[name]
+    rng = seeds.stream(prompts.seed, "sft", name)
+    specs = draw_demonstration_specs(domain.sft_source, prompts.rotation, list(prompts.efforts.values()), rng)
+    render = functools.partial(Demonstrator(renderer, context).stream, domain.sft_source)
+    return EpisodeStream(specs, domain.config.sft_batch, render)

@@ -2,6 +2,8 @@
 
 import enum
 import json
+import logging
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -16,6 +18,7 @@ _NEARLY_ALL = 0.9
 _NEARLY_ALL_EQUAL = 0.95
 _SOLVED_SCORE = 0.8
 _CLEAR_GAIN = 0.2
+_log = logging.getLogger(__name__)
 
 
 class Stall(enum.Enum):
@@ -29,8 +32,26 @@ class Stall(enum.Enum):
     ALL_ALIKE = enum.auto()
 
 
+class StallMonitor:
+    """Watches a running RL stage's metrics, and warns once of each kind of stall."""
+
+    def __init__(self, domain: Domain, effort: str) -> None:
+        self._domain = domain
+        self._effort = effort
+        self._recent: deque[dict[str, float]] = deque(maxlen=WINDOW)
+        # A model that has learnt its tasks is no cause for alarm half-way through.
+        self._reported = {Stall.SOLVED}
+
+    def __call__(self, metrics: dict[str, float]) -> None:
+        self._recent.append(metrics)
+        stall = stall_of(self._recent) if len(self._recent) == WINDOW else None
+        if stall and stall not in self._reported:
+            self._reported.add(stall)
+            _log.warning("The last %d steps taught little: %s", WINDOW, advice(stall, self._domain, self._effort))
+
+
 def stall_of(steps: Sequence[dict[str, float]]) -> Stall | None:
-    """The stall that these steps' metrics show, if any."""
+    """Return the stall that these steps' metrics show, if any."""
 
     def mean(metric: str) -> float:
         return fmean([step[metric] for step in steps if metric in step] or [0.0])
@@ -53,7 +74,7 @@ def stall_of(steps: Sequence[dict[str, float]]) -> Stall | None:
 
 
 def diagnose(stage: Path, domain: Domain, effort: str) -> str | None:
-    """Why a finished RL stage learnt nothing or ended badly, with the key to change. None for a sound stage."""
+    """Say why a finished RL stage learnt nothing or ended badly, with the key to change. None for a sound stage."""
     if not (stage / METRICS).exists():
         return None
     logged = map(json.loads, (stage / METRICS).read_text().splitlines())
@@ -70,7 +91,7 @@ def diagnose(stage: Path, domain: Domain, effort: str) -> str | None:
 
 
 def advice(stall: Stall, domain: Domain, effort: str) -> str:
-    """The cause in words, and the keys that bear on it."""
+    """Put a stall in words, with the keys that bear on it."""
     tasks = domain.file_key or f"domains.{domain.name}.levels"
     match stall:
         case Stall.CRASHED:

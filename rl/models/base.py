@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ninefold.core.errors import InputError, first_line
 from ninefold.harnesses.messages import Marker
 from ninefold.harnesses.tokens.renderer import Renderer, add_markers
-from ninefold.rl.models.checkpoint import load_model, weights_of
-from ninefold.rl.models.policy import Weights, check_supported
+from ninefold.rl.models.checkpoint import load_model, own_rows, weights_of
+from ninefold.rl.models.policy import BUILDING, Weights, check_supported
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 # For a model with none. A role is named only after the end token, which no text can spell.
@@ -27,24 +28,34 @@ _PLAIN_TEMPLATE = (
 
 @dataclass(frozen=True)
 class StartingModel:
+    """A model's config and tokenizer, with a way to get its weights. It holds none itself."""
+
     config: Any
     renderer: Renderer
-    weights: Callable[[], Weights]
+    weights: Callable[..., Weights]
+    """Reads the weights, or draws random ones. For a model with a folder, it may be given a device mesh."""
     folder: Path | None = None
     new_markers: frozenset[Marker | None] = frozenset()
-    """Those that the model has never been trained on."""
+    """The markers that the model has never been trained on."""
+
+    def load(self, mesh: DeviceMesh | None = None) -> Weights:
+        """Return the weights. With a `mesh`, only this rank's rows of each."""
+        if self.folder:
+            return self.weights(mesh)
+        # Random weights come from torch's one generator, which another stage's thread must not draw from meanwhile.
+        with BUILDING:
+            return {name: own_rows(weight, mesh) for name, weight in self.weights().items()}
 
 
 def from_pretrained(name: str, *, markers: bool = True) -> StartingModel:
-    """A model from a folder or the hub. Without `markers`, its vocabulary stays as it is."""
-    try:
-        folder = Path(name) if Path(name).is_dir() else Path(snapshot_download(name, allow_patterns=_MODEL_FILES))
-    except (OSError, ValueError) as error:
-        raise InputError(f"model: {name!r} is neither a folder nor a model on the hub: {first_line(error)}") from error
+    """Open a model from a folder or the hub. Without `markers`, its vocabulary stays as it is."""
+    is_on_hub = not Path(name).is_dir()
+    folder = _download(name) if is_on_hub else Path(name)
     if not any(folder.glob("*.safetensors")):
         raise InputError(f"model: {name} has no .safetensors weights")
     try:
-        config, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+        config = AutoConfig.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
     except (OSError, ValueError) as error:
         raise InputError(f"model: cannot read {name}: {first_line(error)}") from error
     check_supported(config, quantize=False)
@@ -53,26 +64,45 @@ def from_pretrained(name: str, *, markers: bool = True) -> StartingModel:
     packed = vars(config).pop("quantization_config", None)
     if packed and packed.get("quant_method") != "compressed-tensors":
         raise InputError(f"model: cannot train from weights quantised by {packed.get('quant_method')}")
+
     new_rows = add_markers(tokenizer) if markers else {}
     renderer = Renderer(tokenizer, _stop_ids(folder, config))
     config.vocab_size = max(config.vocab_size, renderer.vocabulary_size)
-    weights = functools.partial(_load_with_markers, folder, config.vocab_size, new_rows)
+    hub_name = name if is_on_hub else None
+    weights = functools.partial(_load_with_markers, folder.absolute(), hub_name, config.vocab_size, new_rows)
     return StartingModel(config, renderer, weights, folder, frozenset(map(renderer.marker, new_rows)))
+
+
+def _download(name: str, revision: str | None = None) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_MODEL_FILES))
+    except (OSError, ValueError) as error:
+        raise InputError(f"model: {name!r} is neither a folder nor a model on the hub: {first_line(error)}") from error
 
 
 def _stop_ids(folder: Path, config: Any) -> list[int]:
     ids = config.eos_token_id
     with contextlib.suppress(OSError):
         ids = GenerationConfig.from_pretrained(folder).eos_token_id or ids
-    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+    if ids is None:
+        return []
+    return [ids] if isinstance(ids, int) else list(ids)
 
 
 @torch.no_grad()
-def _load_with_markers(folder: Path, rows: int, new_rows: dict[int, list[int]]) -> Weights:
-    model = load_model(folder)
-    model.resize_token_embeddings(rows, mean_resizing=False)
+def _load_with_markers(
+    folder: Path, hub_name: str | None, rows: int, new_rows: dict[int, list[int]], mesh: DeviceMesh | None = None
+) -> Weights:
+    """`new_rows` has each new marker's id, with the ids of the tokens that used to spell it."""
+    if not folder.is_dir():
+        if hub_name is None:
+            raise InputError(f"model: {folder} is not a folder on this node, and every rank reads the model from it")
+        # A rank on another node has its own hub cache. A snapshot's folder is named by its commit.
+        folder = _download(hub_name, folder.name)
+    with BUILDING:
+        model = load_model(folder, mesh, whole_embeddings=True)
+        model.resize_token_embeddings(rows, mean_resizing=False)
     for table in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
         for row, parts in new_rows.items():
-            # A marker starts as the mean of the tokens that used to spell it.
             table[row] = table[parts].mean(0)
-    return weights_of(model)
+    return weights_of(model, mesh)

@@ -1,46 +1,107 @@
 """Master weights on disk, as ordinary transformers folders."""
 
+import contextlib
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig, GenerationConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.modeling_utils import LoadStateDictConfig
 
 from ninefold.core.errors import InputError
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.policy import BUILDING, Weights, meta_model, saved_tensors
 
 
-def load_model(location: str | Path) -> Any:
-    """In fp32. An MXFP4 export is unpacked."""
-    packed = getattr(AutoConfig.from_pretrained(location), "quantization_config", None)
-    options = {"quantization_config": CompressedTensorsConfig(dequantize=True)} if packed else {}
+def load_model(location: str | Path, mesh: DeviceMesh | None = None, *, whole_embeddings: bool = False) -> Any:
+    """Load a transformers model in fp32. An MXFP4 export is unpacked.
+
+    With a `mesh`, matrices are sharded by rows, and this rank reads only its own. `whole_embeddings` excepts the
+    embeddings and the head. An MXFP4 export is always read whole.
+    """
+    config = AutoConfig.from_pretrained(location)
+    is_packed = bool(getattr(config, "quantization_config", None))
+    if mesh is None or is_packed:
+        model, missing = _load_whole(location, is_packed)
+    else:
+        model, missing = _load_sharded(Path(location), config, mesh, whole_embeddings)
+    if missing:
+        raise InputError(f"model: {location} has no weights for {min(missing)}")
+    return model
+
+
+def weights_of(model: Any, mesh: DeviceMesh | None = None) -> dict[str, Tensor]:
+    """Return a model's saved tensors in fp32. With a `mesh`, only this rank's rows of each."""
+    return {name: own_rows(weight.detach(), mesh).float() for name, weight in saved_tensors(model).items()}
+
+
+def load_weights(location: str | Path, mesh: DeviceMesh | None = None) -> dict[str, Tensor]:
+    """Read a folder's weights in fp32. With a `mesh`, only this rank's rows of each."""
+    return weights_of(load_model(location, mesh), mesh)
+
+
+def own_rows(weight: Tensor, mesh: DeviceMesh | None) -> Tensor:
+    """Return the rows of a weight that FSDP2 gives this rank. With no mesh, that is all of them."""
+    if mesh is None:
+        return weight
+    if isinstance(weight, DTensor):
+        return weight.to_local()
+    rows_per_rank = -(-len(weight) // mesh.size())
+    start = mesh.get_local_rank() * rows_per_rank
+    return weight[start : start + rows_per_rank]
+
+
+def save_checkpoint(folder: Path, config: Any, weights: Weights, renderer: Renderer) -> None:
+    """Write a folder that plain transformers loads, with the tokenizer and the tokens that end a turn."""
+    model = meta_model(config, dtype=torch.float32)
+    model.load_state_dict({name: value.cpu() for name, value in weights.items()}, strict=False, assign=True)
+    model.tie_weights()
+    stop_ids = sorted(renderer.stop_ids)
+    model.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=renderer.end_of_turn)
+    model.save_pretrained(folder)
+    renderer.tokenizer.save_pretrained(folder)
+
+
+def _load_whole(location: str | Path, is_packed: bool) -> tuple[Any, set[str]]:
+    options = {"quantization_config": CompressedTensorsConfig(dequantize=True)} if is_packed else {}
     with BUILDING, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You passed `quantization_config`")
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             location, dtype=torch.float32, output_loading_info=True, **options
         )
     model, report = loaded
-    if report["missing_keys"]:
-        raise InputError(f"model: {location} has no weights for {min(report['missing_keys'])}")
-    return model
+    return model, set(report["missing_keys"])
 
 
-def weights_of(model: Any) -> dict[str, torch.Tensor]:
-    return {name: weight.detach().float() for name, weight in saved_tensors(model).items()}
-
-
-def load_weights(location: str | Path) -> dict[str, torch.Tensor]:
-    return weights_of(load_model(location))
-
-
-def save_checkpoint(folder: Path, config: Any, weights: Weights, renderer: Renderer) -> None:
+def _load_sharded(folder: Path, config: Any, mesh: DeviceMesh, whole_embeddings: bool) -> tuple[Any, set[str]]:
+    """transformers renames and fuses the stored tensors, and reads only the local rows of a sharded parameter."""
     model = meta_model(config, dtype=torch.float32)
-    model.load_state_dict({name: value.cpu() for name, value in weights.items()}, strict=False, assign=True)
-    model.tie_weights()
-    model.generation_config = GenerationConfig(
-        eos_token_id=sorted(renderer.stop_ids), pad_token_id=renderer.end_of_turn
-    )
-    model.save_pretrained(folder)
-    renderer.tokenizer.save_pretrained(folder)
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    for module in model.modules():
+        if not (whole_embeddings and module in tables):
+            _shard_matrices(module, mesh)
+    conversions: Any = get_model_conversion_mapping(model)
+    settings = LoadStateDictConfig(dtype=torch.float32, weight_mapping=conversions)
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(safe_open(path, "pt")) for path in sorted(folder.glob("model*.safetensors"))]
+        stored = {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
+        report, _ = convert_and_load_state_dict_in_model(model, stored, settings)
+    model.tie_weights(missing_keys=report.missing_keys)
+    return model, {name for name, weight in saved_tensors(model).items() if weight.is_meta}
+
+
+def _shard_matrices(module: nn.Module, mesh: DeviceMesh) -> None:
+    for name, weight in list(module.named_parameters(recurse=False)):
+        # Fused experts cannot be put together from no rows, and a vector is not worth the trouble.
+        rows_per_rank = -(-len(weight) // mesh.size())
+        if weight.ndim > 1 and rows_per_rank * (mesh.size() - 1) < len(weight):
+            rows = own_rows(weight.detach(), mesh)
+            sharded = DTensor.from_local(rows, mesh, [Shard(0)], shape=weight.shape, stride=weight.stride())
+            setattr(module, name, nn.Parameter(sharded))

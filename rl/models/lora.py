@@ -1,6 +1,6 @@
 """LoRA. peft lays adapters out, starts them and names their files; the policy runs on the merged weights.
 
-Merging first is what lets QAT quantise the weight that will be served, and leaves engines none the wiser.
+Merging first is what lets QAT quantise the weight that will be served, and engines need know nothing of adapters.
 """
 
 import functools
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from transformers.pytorch_utils import Conv1D
 
 from ninefold.core.errors import InputError
@@ -25,14 +26,17 @@ ADAPTER = "adapter_model.safetensors"
 
 @dataclass
 class LoraConfig:
+    """Training low-rank adapters in place of the whole model."""
+
     rank: int = setting(0, least=0)
-    """0 trains every weight."""
+    """The adapters' rank. 0 trains every weight."""
     alpha: float = setting(16.0, above=0)
+    """An adapter's product is scaled by alpha / rank."""
 
 
 @dataclass(frozen=True, eq=False)
 class Adapted(Mapping[str, Tensor]):
-    """Weights that are merged as each is asked for."""
+    """Base weights with an adapter. Each weight is merged when it is asked for."""
 
     base: Weights
     factors: Weights
@@ -43,7 +47,8 @@ class Adapted(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.pairs:
             return self.base[name]
-        delta = self._delta(name, *(self.factors[factor] for factor in self.pairs[name]))
+        a, b = (self.factors[factor] for factor in self.pairs[name])
+        delta = self._delta(name, a, b)
         return delta + self.base[name].to(delta.device)
 
     def __iter__(self) -> Iterator[str]:
@@ -58,88 +63,117 @@ class Adapted(Mapping[str, Tensor]):
     def __bool__(self) -> bool:
         return True
 
-    def absorb(self, name: str, gradient: Tensor) -> None:
-        """Add to the factors' `grad` what follows from a merged weight's gradient."""
-        if factors := [self.factors[factor] for factor in self.pairs.get(name, ())]:
-            with torch.enable_grad():
-                leaves = [factor.detach().requires_grad_() for factor in factors]
-                slopes = torch.autograd.grad(self._delta(name, *leaves), leaves, gradient.to(leaves[0].dtype))
-            for factor, slope in zip(factors, slopes, strict=True):
-                factor.grad += slope  # type: ignore[operator]
+    def accumulate(self, name: str, gradient: Tensor) -> None:
+        """Backpropagate a merged weight's gradient to its factors, and add it to their `grad`."""
+        if name not in self.pairs:
+            return
+        factors = [self.factors[factor] for factor in self.pairs[name]]
+        with torch.enable_grad():
+            leaves = [factor.detach().requires_grad_() for factor in factors]
+            gradients = torch.autograd.grad(self._delta(name, *leaves), leaves, gradient.to(leaves[0].dtype))
+        for factor, own in zip(factors, gradients, strict=True):
+            factor.grad += own  # type: ignore[operator]
 
     def _delta(self, name: str, a: Tensor, b: Tensor) -> Tensor:
-        """In peft's layouts, for fused experts, a lookup table and a plain matrix."""
-        if len(shape := self.base[name].shape) == 3:
-            return (self.scale * b).unflatten(1, (-1, shape[0])).permute(2, 0, 1) @ a.unflatten(0, (shape[0], -1))
-        return a.T @ (self.scale * b).T if "lora_embedding" in self.pairs[name][0] else (self.scale * b) @ a
+        """Multiply the factors, in peft's layouts for fused experts, embeddings and plain matrices."""
+        shape = self.base[name].shape
+        scaled = self.scale * b
+        if len(shape) == 3:
+            experts = shape[0]
+            return scaled.unflatten(1, (-1, experts)).permute(2, 0, 1) @ a.unflatten(0, (experts, -1))
+        if "lora_embedding" in self.pairs[name][0]:
+            return a.T @ scaled.T
+        return scaled @ a
 
 
 def trained_part(weights: Weights) -> Weights:
+    """Return what a learner updates: the adapter's factors if there are any, or else every weight."""
     return weights.factors if isinstance(weights, Adapted) else weights
 
 
 def with_trained(weights: Weights, trained: Weights) -> Weights:
+    """Return `weights` with its `trained_part` replaced."""
     return replace(weights, factors=trained) if isinstance(weights, Adapted) else trained
 
 
 class Lora:
-    """Every adapter of a run, over one copy of the base weights."""
+    """Makes, loads and saves a run's adapters, which all share one copy of the base weights."""
 
     def __init__(self, config: LoraConfig, base: StartingModel, name: str, seed: int) -> None:
         import peft
 
-        model, self._base = meta_model(base.config), base
+        self._base = base
+        model = meta_model(base.config)
         if any(isinstance(each, Conv1D) or getattr(each, "is_transposed", False) for each in model.modules()):
             raise InputError(
                 f"lora.rank: {base.config.model_type} stores its weights transposed, which is not supported"
             )
-        # The tables are adapted too, or the policy could never learn to write a new marker.
-        kinds = {key: type(module) for key, module in model.named_modules()}
-        matrices = [key for key, weight in model.named_parameters() if weight.ndim == 2]
-        modules = [key.removesuffix(".weight") for key in matrices if ".gate." not in key and ".router." not in key]
-        modules = [key for key in modules if issubclass(kinds.get(key, object), nn.Linear | nn.Embedding)]
-        experts = [key for key, weight in model.named_parameters() if weight.ndim == 3 and ".experts." in key]
-        settings: Any = {"target_modules": modules, "target_parameters": experts or None, "lora_alpha": config.alpha}
-        self._config = peft.LoraConfig(r=config.rank, task_type="CAUSAL_LM", **settings)
-        factors, pairs = dict[str, Tensor](), dict[str, tuple[str, str]]()
+        settings: Any = _targets(model) | {"r": config.rank, "lora_alpha": config.alpha}
+        self._config = peft.LoraConfig(task_type="CAUSAL_LM", **settings)
+        factors: dict[str, Tensor] = {}
+        pairs: dict[str, tuple[str, str]] = {}
         with BUILDING, warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             for key, layer in peft.get_peft_model(model, self._config).named_modules():
                 if isinstance(layer, peft.tuners.lora.LoraLayer):
-                    own = _started(key, layer)
-                    weight = key.removeprefix("base_model.model.").replace(".base_layer", "")
-                    pairs[f"{weight}.{getattr(layer, 'parameter_name', 'weight')}"] = min(own), max(own)
+                    own = _initial_factors(key, layer)
+                    module = key.removeprefix("base_model.model.").replace(".base_layer", "")
+                    pairs[f"{module}.{getattr(layer, 'parameter_name', 'weight')}"] = (min(own), max(own))
                     factors |= own
         self._config.base_model_name_or_path = name
-        self._blank = Adapted({}, factors, pairs, config.alpha / config.rank)
+        self._initial = Adapted({}, factors, pairs, config.alpha / config.rank)
 
     @property
     def factors(self) -> Weights:
         """The adapter as it starts. Unlike `start`, this loads no model."""
-        return self._blank.factors
+        return self._initial.factors
 
-    def start(self) -> Adapted:
-        return replace(self._blank, base=self._weights)
+    def start(self, mesh: DeviceMesh | None = None) -> Adapted:
+        """Return the base weights with a new adapter. With a `mesh`, the base has only this rank's rows."""
+        return replace(self._initial, base=self._whole_base if mesh is None else self._base.load(mesh))
 
-    def load(self, folder: Path) -> Adapted:
-        return replace(self.start(), factors=load_file(folder / ADAPTER))
+    def load(self, folder: Path, mesh: DeviceMesh | None = None) -> Adapted:
+        """Return the base weights with the adapter that `save` wrote."""
+        return replace(self.start(mesh), factors=load_file(folder / ADAPTER))
 
     def save(self, folder: Path, weights: Weights) -> None:
+        """Write an adapter, as peft would."""
         self._base.renderer.tokenizer.save_pretrained(folder)
         self._config.save_pretrained(str(folder))
         save_file({name: factor.cpu() for name, factor in trained_part(weights).items()}, folder / ADAPTER)
 
     @functools.cached_property
-    def _weights(self) -> Weights:
-        """In bf16 where that loses nothing."""
-        weights = dict(self._base.weights())
+    def _whole_base(self) -> Weights:
+        """The base weights, in bf16 where that loses nothing."""
+        weights = dict(self._base.load())
         for name, weight in weights.items():
-            weights[name] = short if torch.equal((short := weight.bfloat16()).float(), weight) else weight
+            short = weight.bfloat16()
+            if torch.equal(short.float(), weight):
+                weights[name] = short
         return weights
 
 
-def _started(key: str, layer: Any) -> dict[str, Tensor]:
-    """The layer's new factors, under the names that they have in peft's files."""
+def _targets(model: nn.Module) -> dict[str, Any]:
+    """What peft is to adapt: every matrix but the routers. Without the embeddings, no new marker could be learnt."""
+    module_types = {key: type(module) for key, module in model.named_modules()}
+    modules = []
+    experts = []
+    for key, weight in model.named_parameters():
+        module = key.removesuffix(".weight")
+        is_router = ".gate." in key or ".router." in key
+        if (
+            weight.ndim == 2
+            and not is_router
+            and issubclass(module_types.get(module, object), nn.Linear | nn.Embedding)
+        ):
+            modules.append(module)
+        elif weight.ndim == 3 and ".experts." in key:
+            experts.append(key)
+    return {"target_modules": modules, "target_parameters": experts or None}
+
+
+def _initial_factors(key: str, layer: Any) -> dict[str, Tensor]:
+    """Initialise a layer's factors, and return them under the names that they have in peft's files."""
     for holder in (layer.lora_A, layer.lora_B, layer.lora_embedding_A, layer.lora_embedding_B):
         holder.to_empty(device="cpu")
     layer.reset_lora_parameters("default", init_lora_weights=True)

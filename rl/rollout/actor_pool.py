@@ -31,11 +31,14 @@ class _Job:
 
     @property
     def fatal(self) -> frozenset[str]:
+        """The steps that have ended actors often enough to be blamed."""
         return frozenset(step for step, count in self.losses.items() if step and count >= _LOSSES_TO_BLAME)
 
 
 @dataclass
 class _Slot:
+    """One place in the pool, with its present actor and what that is doing."""
+
     actor: Any
     call: Any = None
     job: _Job | None = None
@@ -47,7 +50,7 @@ class _Slot:
 
 
 class ActorPool:
-    """A fixed number of actors. One counts as hung after `seconds` with no progress, however long its job is."""
+    """A fixed number of Ray actors. One counts as hung after `seconds` with no progress, however long its job is."""
 
     def __init__(self, cluster: Cluster, spawn: Callable[[int], Any], size: int, seconds: float, retries: int) -> None:
         self._cluster = cluster
@@ -55,75 +58,76 @@ class ActorPool:
         self._size = size
         self._seconds = seconds
         self._retries = retries
-        self._seats: list[_Slot] = []
+        self._slots: list[_Slot] = []
         self._spec: object = None
         self._losses_in_a_row = 0
 
-    def work(self, spec: object, starts: Sequence[Callable[[Any, Heartbeat], Any]]) -> list[Any]:
-        """Each of `starts` begins a call on an actor that has built `spec`. Returns their results in order."""
-        if not self._seats or spec is not self._spec:
-            actors = [seat.actor for seat in self._seats] or map(self._spawn, range(self._size))
-            self._seats = [_Slot(actor, actor.build.remote(spec)) for actor in actors]
+    def run(self, spec: object, starts: Sequence[Callable[[Any, Heartbeat], Any]]) -> list[Any]:
+        """Run jobs, and return their results in order. Each of `starts` begins a call on an actor built for `spec`."""
+        if not self._slots or spec != self._spec:
+            actors = [slot.actor for slot in self._slots] or map(self._spawn, range(self._size))
+            self._slots = [_Slot(actor, actor.build.remote(spec)) for actor in actors]
             self._spec = spec
         jobs = [_Job(start) for start in starts]
         waiting = deque(jobs)
         self._losses_in_a_row = 0
         while not all(job.done for job in jobs):
             interrupts.check()
-            for seat in self._seats:
-                if seat.call is None and waiting:
-                    self._begin(seat, waiting.popleft())
-            ready = self._cluster.ready([seat.call for seat in self._seats if seat.call], _SECONDS_BETWEEN_LOOKS)
-            for number, seat in enumerate(self._seats):
-                if seat.call is None or (seat.call not in ready and not self._is_hung(seat)):
+            for slot in self._slots:
+                if slot.call is None and waiting:
+                    self._begin(slot, waiting.popleft())
+            ready = self._cluster.ready([slot.call for slot in self._slots if slot.call], _SECONDS_BETWEEN_LOOKS)
+            for number, slot in enumerate(self._slots):
+                if slot.call is None or (slot.call not in ready and not self._is_hung(slot)):
                     continue
                 try:
-                    self._finish(seat)
+                    self._finish(slot)
                 except ActorLost as error:
-                    waiting.extendleft([seat.job] if seat.job else [])
+                    if slot.job:
+                        waiting.appendleft(slot.job)
                     self._replace(number, error)
         return [job.result for job in jobs]
 
     def shutdown(self) -> None:
-        while self._seats:
-            self._cluster.kill(self._seats.pop().actor)
+        while self._slots:
+            self._cluster.kill(self._slots.pop().actor)
 
-    def _begin(self, seat: _Slot, job: _Job) -> None:
-        seat.job = job
-        seat.note = None
-        seat.since = time.monotonic()
-        seat.call = job.start(seat.actor, Heartbeat(seat.key, traced=bool(job.losses), fatal=job.fatal))
+    def _begin(self, slot: _Slot, job: _Job) -> None:
+        slot.job = job
+        slot.note = None
+        slot.since = time.monotonic()
+        slot.call = job.start(slot.actor, Heartbeat(slot.key, traced=bool(job.losses), fatal=job.fatal))
 
-    def _is_hung(self, seat: _Slot) -> bool:
-        note = self._cluster.read_note(seat.key)
-        if note != seat.note:
-            seat.note = note
-            seat.since = time.monotonic()
-        return time.monotonic() >= seat.since + self._seconds
+    def _is_hung(self, slot: _Slot) -> bool:
+        note = self._cluster.read_note(slot.key)
+        if note != slot.note:
+            slot.note = note
+            slot.since = time.monotonic()
+        return time.monotonic() >= slot.since + self._seconds
 
-    def _finish(self, seat: _Slot) -> None:
-        (result,) = self._cluster.wait([seat.call], _SECONDS_BETWEEN_LOOKS)
-        if seat.job:
-            seat.job.result = result
-            seat.job.done = True
+    def _finish(self, slot: _Slot) -> None:
+        (result,) = self._cluster.wait([slot.call], _SECONDS_BETWEEN_LOOKS)
+        if slot.job:
+            slot.job.result = result
+            slot.job.done = True
             self._losses_in_a_row = 0
-            self._cluster.drop_note(seat.key)
-        seat.call = None
-        seat.job = None
+            self._cluster.drop_note(slot.key)
+        slot.call = None
+        slot.job = None
 
     def _replace(self, number: int, error: ActorLost) -> None:
-        seat = self._seats[number]
-        self._cluster.kill(seat.actor)
+        slot = self._slots[number]
+        self._cluster.kill(slot.actor)
         self._losses_in_a_row += 1
-        if seat.job:
-            step = step_of(self._cluster.read_note(seat.key))
-            seat.job.losses[step] += 1
-            if step in seat.job.fatal:
+        if slot.job:
+            step = step_of(self._cluster.read_note(slot.key))
+            slot.job.losses[step] += 1
+            if step in slot.job.fatal:
                 # The job will now get further.
                 self._losses_in_a_row = 0
-        self._cluster.drop_note(seat.key)
+        self._cluster.drop_note(slot.key)
         if self._losses_in_a_row > self._retries * self._size:
             raise RunError(f"{self._losses_in_a_row} rollout actors were lost in a row: {first_line(error)}") from error
         _log.warning("A rollout actor is replaced, and its work sent again: %s", first_line(error))
         actor = self._spawn(number)
-        self._seats[number] = _Slot(actor, actor.build.remote(self._spec))
+        self._slots[number] = _Slot(actor, actor.build.remote(self._spec))

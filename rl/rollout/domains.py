@@ -1,48 +1,63 @@
-"""A domain: its tasks, its limits, and the schedule of its chain of experts."""
+"""A domain: its tasks, its token limits, and its chain of experts."""
 
 from dataclasses import dataclass, field
 
-from ninefold.core.settings import known, setting
+from ninefold.core.settings import setting
 from ninefold.envs.sources import Mixed
 
 
 @dataclass
 class ExpertConfig:
+    """One expert: a domain at one effort. It starts from the expert of the effort before."""
+
     steps: int | None = setting(100, least=1)
+    """RL steps. With null, it follows the size of the data."""
     tau: float = setting(1.0, above=0)
-    """The budget multiplier that the expert ends on."""
+    """The budget multiplier that the expert ends on. A rollout's token budget is tau * b0."""
     tau_start: float | None = setting(None, above=0)
-    """By default, the previous expert's `tau`."""
+    """The budget multiplier that the expert starts from. With null, the previous expert's `tau`."""
     anneal_share: float = setting(0.5, above=0, most=1)
+    """The share of the steps over which the multiplier moves from `tau_start` to `tau`."""
     model: str | None = None
     """A folder or hub model to take as this expert, in place of training one."""
 
 
 @dataclass
 class PartConfig:
-    """One environment in a mix. What it leaves unset comes from its domain."""
+    """One environment in a domain's mix."""
 
     weight: float = setting(1.0, above=0)
+    """How often this environment is drawn, against the others in the mix."""
     file: str | None = None
-    """Tasks in place of generated ones."""
+    """A file of tasks. With null, the environment generates them."""
     held_out: str | None = None
-    """Tasks for evaluation, in place of one in five of `file`."""
+    """A file of tasks for evaluation. With null, one row in five of `file` is held out."""
     levels: list[int] | None = setting(None, least=1)
+    """Difficulty levels of generated tasks, for RL and evaluation. With null, the domain's."""
     sft_levels: list[int] | None = setting(None, least=1)
+    """Difficulty levels of the cold start's demonstrations. With null, the domain's."""
     max_tokens: int | None = setting(None, least=1)
+    """The cap on an episode's sampled tokens. With null, the domain's."""
     max_reply_tokens: int | None = setting(None, least=1)
+    """The cap on an episode's sampled tokens outside thinking. With null, the domain's."""
 
 
 @dataclass
 class DomainConfig:
+    """One domain: where its tasks come from, and how long their episodes may be."""
+
     env: str | None = "reasoning"
-    """With null, a domain that has no file or mix is left out of the run."""
+    """A built-in environment, or one of `envs`. With null, a domain that has no file or mix is left out of the run."""
     mix: dict[str, PartConfig] = field(default_factory=dict)
     """Several environments by name, in place of `env`."""
     file: str | None = None
+    """A file, folder or hub dataset of tasks. With null, the environment generates them."""
     held_out: str | None = None
+    """A file of tasks for evaluation. With null, one row in five of `file` is held out."""
     levels: list[int] = setting([1], least=1)
+    """Difficulty levels of generated tasks, for RL and evaluation."""
     sft_levels: list[int] = setting([1], least=1)
+    """Difficulty levels of the cold start's demonstrations."""
     sft_batch: int = setting(8, least=0)
     """Demonstrations in each SFT step."""
     distill_weight: int = setting(1, least=1, most=1000)
@@ -52,39 +67,38 @@ class DomainConfig:
     max_tokens: int | None = setting(None, least=1)
     """The cap on an episode's sampled tokens. With null, it follows the model and the data."""
     max_reply_tokens: int | None = setting(None, least=1)
+    """The cap on an episode's sampled tokens outside thinking. With null, there is none."""
     budget_percentile: float | None = setting(None, least=0, most=100)
-    """In place of `budget.percentile`."""
+    """This domain's own `budget.percentile`. With null, the run's."""
     experts: dict[str, ExpertConfig] = field(default_factory=dict)
+    """The domain's expert for each effort."""
 
     def caps(self, env: str) -> tuple[int | None, int | None]:
-        """The caps on all sampled tokens, and on those outside thinking."""
+        """Return an environment's caps on all sampled tokens, and on those outside thinking."""
         part = self.mix.get(env, PartConfig())
         return part.max_tokens or self.max_tokens, part.max_reply_tokens or self.max_reply_tokens
 
     def cap_key(self, domain: str, env: str, cap: str) -> str:
-        """The key that sets an environment's `max_tokens` or `max_reply_tokens`."""
+        """Return the key that sets an environment's `max_tokens` or `max_reply_tokens`."""
         in_mix = getattr(self.mix.get(env), cap, None) is not None
         return f"domains.{domain}.mix.{env}.{cap}" if in_mix else f"domains.{domain}.{cap}"
 
 
 @dataclass(frozen=True)
 class Domain:
+    """A domain whose tasks have been read."""
+
     name: str
     config: DomainConfig
     source: Mixed
+    """The tasks of RL, distillation and evaluation."""
     sft_source: Mixed
+    """The tasks that the cold start is shown."""
     with_tools: frozenset[str] = frozenset()
     """The environments whose tasks have tools."""
     file_key: str | None = None
     """The setting that names its first file, if it has one."""
 
     def counts(self, env: str) -> str:
-        """What the budget counts in an environment's tasks."""
+        """Return what the budget counts in an environment's tasks."""
         return "all" if env in self.with_tools else self.config.counts
-
-
-def multiplier(config: ExpertConfig, previous: float, step: int) -> float:
-    """A straight line to `tau`, which is reached after `anneal_share` of the steps and then held."""
-    start = previous if config.tau_start is None else config.tau_start
-    progress = (step + 1) / (config.anneal_share * known(config.steps))
-    return config.tau if progress >= 1 else start + (config.tau - start) * progress

@@ -1,4 +1,4 @@
-"""A rollout brought to life: its environment opened, and sampled tokens turned into actions."""
+"""A running rollout: its environment is open, and the tokens sampled for it are turned into actions."""
 
 import contextlib
 import json
@@ -39,12 +39,12 @@ class Episode:
         family: TaskFamily,
         renderer: Renderer,
         agent_loop: type[AgentLoop] = AgentLoop,
-        watch: Heartbeat | None = None,
+        heartbeat: Heartbeat | None = None,
     ) -> None:
         self.rollout = rollout
         self._family = family
         self._renderer = renderer
-        self._watch = watch or Heartbeat()
+        self._heartbeat = heartbeat or Heartbeat()
         self._env: Environment | None = None
         # Running counts, so that a turn costs the same however long the episode is.
         self._counts = Counter(kind for segment in rollout.segments for kind in segment.kinds if kind)
@@ -56,13 +56,19 @@ class Episode:
         return self._agent_loop.segment
 
     def request(self, id: int) -> GenerationRequest:
-        """Asks for no more tokens than could reach the nearest limit; if they do not, the next request goes on."""
-        rollout, segment, index = self.rollout, self._agent_loop.segment, self._agent_loop.agent.segment
+        """Return the next request to the engine, for no more tokens than could reach the nearest limit."""
+        rollout = self.rollout
+        segment = self._agent_loop.segment
+        index = self._agent_loop.agent.segment
         seed = seeds.derive(rollout.seed, index) if index else rollout.seed
-        return GenerationRequest(id, segment.tokens, self._room(), seed, rollout.temperature, len(segment.routes))
+        return GenerationRequest(
+            id, segment.tokens, self._tokens_left(), seed, rollout.temperature, len(segment.routes)
+        )
 
     def accept(self, completion: Completion) -> None:
-        segment, start = self._agent_loop.segment, self._agent_loop.agent.turn_start
+        """Append sampled tokens. If they end a turn, the agent loop acts on it and appends the observation."""
+        segment = self._agent_loop.segment
+        start = self._agent_loop.agent.turn_start
         segment.tokens += completion.tokens
         segment.logprobs += completion.logprobs
         segment.versions += completion.versions
@@ -76,7 +82,7 @@ class Episode:
         self._stop_at_limits()
 
     def close(self) -> None:
-        """Keep the environment's state, and have it judged if the episode is over."""
+        """Keep the environment's state, and have it verified if the episode is over."""
         if self._env is None:
             return
         if self.rollout.stop not in (Stop.CRASHED, Stop.LOST):
@@ -91,7 +97,8 @@ class Episode:
     def _open(self, agent_loop: type[AgentLoop]) -> None:
         rollout = self.rollout
         name = rollout.task.env
-        env = self._env = retried(f"opening {name}", lambda: self._family.open(rollout.task))
+        env = retried(f"opening {name}", lambda: self._family.open(rollout.task))
+        self._env = env
         snapshot = rollout.snapshot
         if snapshot is not None:
             retried(f"restoring {name}", lambda: env.restore(snapshot))
@@ -121,33 +128,36 @@ class Episode:
             rollout.crash = verdict.reason
 
     def _kinds(self, turn: list[int]) -> Iterator[int]:
+        """Label each of a turn's tokens as thinking, answer, call or boundary."""
         channel = Kind.THINKING if self._renderer.opens_thinking else Kind.ANSWER
         for token in turn:
             kind = Kind.BOUNDARY if token in self._renderer.stop_ids else channel
-            if marker := self._renderer.marker(token):
+            marker = self._renderer.marker(token)
+            if marker:
                 kind, channel = _SWITCHES.get((channel, marker), (channel, channel))
             yield int(kind)
 
-    def _room(self) -> int:
-        limits, counts = self.rollout.limits, self._counts
-        rooms = [limits.max_tokens - counts.total(), limits.max_context - len(self._agent_loop.segment.tokens)]
+    def _tokens_left(self) -> int:
+        limits = self.rollout.limits
+        counts = self._counts
+        left = [limits.max_tokens - counts.total(), limits.max_context - len(self._agent_loop.segment.tokens)]
         # These two may be met exactly, so it takes one token more to know that they are broken.
         if limits.budget is not None:
-            rooms.append(limits.budget + 1 - limits.spent(counts[Kind.THINKING], counts.total()))
+            left.append(limits.budget + 1 - limits.spent(counts[Kind.THINKING], counts.total()))
         if limits.max_reply_tokens is not None:
-            rooms.append(limits.max_reply_tokens + 1 - counts[Kind.ANSWER] - counts[Kind.CALL])
-        return min(rooms)
+            left.append(limits.max_reply_tokens + 1 - counts[Kind.ANSWER] - counts[Kind.CALL])
+        return min(left)
 
     def _stop_at_limits(self) -> None:
         rollout = self.rollout
-        if rollout.stop is None and self._room() <= 0:
+        if rollout.stop is None and self._tokens_left() <= 0:
             over = rollout.limits.budget is not None and rollout.spent > rollout.limits.budget
             rollout.stop = Stop.BUDGET if over else Stop.CAP
 
     def _guarded(self, step: str, action: Callable[[], None]) -> None:
         rollout = self.rollout
         try:
-            with self._watch.step(f"{step} {rollout.domain} {rollout.effort} {rollout.seed} {rollout.state.turns}"):
+            with self._heartbeat.step(f"{step} {rollout.domain} {rollout.effort} {rollout.seed} {rollout.state.turns}"):
                 action()
         except ServiceLost as error:
             rollout.lose(first_line(error))

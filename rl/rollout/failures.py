@@ -14,8 +14,8 @@ _PROMPT_CHARACTERS = 80
 _log = logging.getLogger(__name__)
 
 
-class Failures:
-    """Reviews each batch as it comes back."""
+class FailureMonitor:
+    """Logs each batch's failed episodes, and stops the run if they point to an outage."""
 
     def __init__(self, max_lost: float) -> None:
         self._max_lost = max_lost

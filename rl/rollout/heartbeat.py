@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_NOTES = 1.0
 
 @dataclass
 class Heartbeat:
-    """The actor's end, sent with each job. A *step* is one entry into an episode's environment."""
+    """Posts an actor's progress to the driver. Here a *step* is one entry into an episode's environment."""
 
     key: str | None = None
     """Where notes are posted. With None, nobody is watching."""
@@ -26,11 +26,13 @@ class Heartbeat:
     _last: float = field(default=0.0, repr=False)
 
     def progress(self) -> None:
+        """Say that the actor is alive, unless it has just done so."""
         if time.monotonic() - self._last >= _SECONDS_BETWEEN_NOTES:
             self._post(None)
 
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:
+        """Guard one step. Raises CallFailed for one that is known to end its actor."""
         if name in self.fatal:
             raise CallFailed("its environment or verifier ended the actor's process, or hung beyond interruption")
         if self.traced:
@@ -50,5 +52,5 @@ class Heartbeat:
 
 
 def step_of(note: str | None) -> str | None:
-    """The step that an actor was in when it posted `note`."""
+    """Return the step that an actor was in when it posted `note`."""
     return json.loads(note)[1] if note else None

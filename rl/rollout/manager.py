@@ -1,79 +1,103 @@
-"""The driver's side of sampling: publishes weights to the actors and deals whole groups out to them."""
+"""The driver's side of sampling: it syncs weights to the actors, and shards groups of rollouts over them."""
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-
-import torch
 
 from ninefold.core.cluster import Cluster, Resources
 from ninefold.core.redaction import redacted
 from ninefold.core.user_code.targets import Target
-from ninefold.envs.custom.family import is_custom
 from ninefold.envs.types import TaskFamily
 from ninefold.harnesses.tokens.renderer import Renderer
-from ninefold.rl.models.policy import Policy
 from ninefold.rl.rollout.actor_pool import ActorPool
 from ninefold.rl.rollout.buffer import PauseCondition, in_groups
-from ninefold.rl.rollout.failures import Failures
+from ninefold.rl.rollout.failures import FailureMonitor
 from ninefold.rl.rollout.heartbeat import Heartbeat
 from ninefold.rl.rollout.types import Rollout
-from ninefold.rl.rollout.weight_sync import DiskWeightSync
+from ninefold.rl.rollout.weight_sync import ObjectStoreWeightSync, WeightHandle, WeightSync
 from ninefold.rl.rollout.worker import RolloutConfig, RolloutWorker
+
+Generate = Callable[[Sequence[Rollout]], list[Rollout]]
+"""Runs rollouts to their end, and returns them in the same order."""
 
 
 class RolloutManager:
-    """Actors start with the first rollout, so a run that has nothing left to sample never pays for Ray."""
+    """Runs rollouts on Ray actors, under the weights that it was last given.
+
+    Actors start with the first rollout, so a run that has nothing left to sample never starts Ray.
+    """
 
     def __init__(
         self,
         config: RolloutConfig,
         cluster: Cluster,
-        claim: Resources,
+        resources: Resources,
         renderer: Renderer,
         families: Mapping[str, TaskFamily],
-        shelf: DiskWeightSync | None = None,
+        sync: WeightSync | None = None,
         worker: type[RolloutWorker] = RolloutWorker,
         modules: Mapping[str, Target] | None = None,
     ) -> None:
-        """With a `shelf`, weights are published there, for servers."""
+        """`resources` is for each actor. `sync` must suit `worker`, and by default is through Ray's object store."""
 
-        def spawn(seat: int) -> Any:
-            return cluster.spawn(worker, (config, renderer, families, seat, modules), claim)
+        def spawn(slot: int) -> Any:
+            return cluster.spawn(worker, (config, renderer, families, slot, modules), resources)
 
-        self._config, self._cluster, self._shelf = config, cluster, shelf
-        self._crew = ActorPool(cluster, spawn, config.actors, config.timeout, config.retries)
+        self._config = config
         self._families = families
-        self._failures = Failures(config.max_lost)
+        self._sync = sync or ObjectStoreWeightSync(cluster)
+        self._actors = ActorPool(cluster, spawn, config.actors, config.timeout, config.retries)
+        self._failures = FailureMonitor(config.max_lost)
+        self._weights: WeightHandle | None = None
 
-    def run(self, policy: Policy, rollouts: Sequence[Rollout], quota: PauseCondition | None = None) -> list[Rollout]:
-        """Play the rollouts under the policy's present weights, to their end or until `quota` is met. Order is kept."""
-        shelf, groups = self._shelf, in_groups(rollouts)
-        weights = shelf.put(policy) if shelf else self._cluster.share(policy.flat.view(torch.uint8).cpu().numpy())
+    @property
+    def weights(self) -> WeightHandle:
+        """The weights that rollouts are sampled under."""
+        if self._weights is None:
+            raise RuntimeError("there are no weights to sample under; call update_weights first")
+        return self._weights
 
-        def job(hand: list[Rollout], actor: Any, watch: Heartbeat) -> Any:
-            return actor.run.remote(weights, policy.version, hand, quota or PauseCondition(), watch)
+    def update_weights(self, weights: WeightHandle) -> None:
+        """Sample under these weights from now on. They are copied only when there is something to sample."""
+        self._weights = weights
 
-        # Hands do not depend on which actors are alive, so losing one changes no result.
-        width = min(self._config.actors, len(groups))
-        jobs = [functools.partial(job, list(itertools.chain(*groups[seat::width]))) for seat in range(width)]
-        returned = [iter(hand) for hand in self._crew.work(policy.spec, jobs)]
-        played = [next(returned[index % width]) for index, group in enumerate(groups) for _ in group]
-        self.review([new for old, new in zip(rollouts, played, strict=True) if new.stop and not old.stop])
-        return played
+    def release_weights(self) -> None:
+        """Let go of the weights, so that their model can be freed."""
+        self._weights = None
+        self._sync.clear()
+
+    def generate(self, rollouts: Sequence[Rollout], pause: PauseCondition | None = None) -> list[Rollout]:
+        """Run rollouts to their end, or until `pause` is met, and return them in the same order."""
+        weights = self.weights
+        location = self._sync.put(weights)
+
+        def start(shard: list[Rollout], actor: Any, heartbeat: Heartbeat) -> Any:
+            return actor.run.remote(location, weights.version, shard, pause or PauseCondition(), heartbeat)
+
+        # Groups are sharded by index, so losing an actor changes no result.
+        groups = in_groups(rollouts)
+        count = min(self._config.actors, len(groups))
+        shards = [list(itertools.chain(*groups[index::count])) for index in range(count)]
+        returned = self._actors.run(weights.spec, [functools.partial(start, shard) for shard in shards])
+
+        remaining = [iter(shard) for shard in returned]
+        results = [next(remaining[index % count]) for index, group in enumerate(groups) for _ in group]
+        self.review([new for old, new in zip(rollouts, results, strict=True) if new.stop and not old.stop])
+        return results
 
     def review(self, ended: Sequence[Rollout]) -> None:
-        """Make these episodes fit to store, and log their failures. Raises ServiceLost if too many are lost."""
+        """Hide secrets in episodes that have ended, and log their failures. Raises ServiceLost if too many are lost."""
         for rollout in ended:
-            if is_custom(self._families[rollout.task.env]) or rollout.crash:
+            if self._families[rollout.task.env].is_user_code or rollout.crash:
                 _hide_secrets(rollout)
         self._failures.review(ended)
 
     def shutdown(self) -> None:
         """Free the actors' resources. New ones start when there is more to sample."""
-        self._crew.shutdown()
+        self.release_weights()
+        self._actors.shutdown()
 
 
 def _hide_secrets(rollout: Rollout) -> None:

@@ -11,29 +11,41 @@ from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.rollout.types import Rollout
 
 SAMPLES = "samples.jsonl"
+TRAJECTORIES = "trajectories.jsonl"
 
 
 def record(rollout: Rollout, renderer: Renderer, values: Iterable[float] | None = None) -> dict[str, Any]:
-    """With a value for each sampled token, `spans` has the text in pieces, each with its value or None."""
+    """Return a rollout as text with its score, for people to read.
+
+    Given a value for each sampled token, it also has `spans`: the text in pieces, each with its value or None.
+    """
     verdict = rollout.verdict
-    reason = verdict.reason if verdict else f"it could not be judged: {rollout.crash}"
-    return {
-        "format": formats.TRAJECTORY.version,
+    if verdict is None:
+        reason = f"it could not be judged: {rollout.crash}"
+    elif rollout.cut_off and verdict.unreadable:
+        reason = "cut off"
+    else:
+        reason = verdict.reason
+    fields = {
         "domain": rollout.domain,
         "effort": rollout.effort,
         "harness": rollout.harness.name,
         "score": verdict and verdict.score,
-        "reason": "cut off" if rollout.cut_off and verdict and verdict.unreadable else reason,
+        "reason": reason,
         "tokens": rollout.spent,
         "stop": str(rollout.stop),
         "text": redacted("\n\n".join(renderer.text(segment.tokens) for segment in rollout.segments)),
-    } | ({} if values is None else {"spans": _spans(rollout, renderer, iter(values))})
+    }
+    if values is not None:
+        fields["spans"] = _spans(rollout, renderer, iter(values))
+    return formats.TRAJECTORY.stamped(fields)
 
 
 def _spans(rollout: Rollout, renderer: Renderer, values: Iterator[float]) -> list[list[Any]]:
     spans: list[list[Any]] = []
     for number, segment in enumerate(rollout.segments):
-        spans += [["\n\n", None]] * bool(number)
+        if number:
+            spans.append(["\n\n", None])
         for kind, text in zip(segment.kinds, renderer.texts(segment.tokens), strict=True):
             if kind:
                 spans.append([text, round(next(values), 3)])
@@ -45,10 +57,17 @@ def _spans(rollout: Rollout, renderer: Renderer, values: Iterator[float]) -> lis
 
 
 def write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """Write JSON Lines, with secrets hidden."""
     with path.open("w") as file:
         file.writelines(redacted(json.dumps(row)) + "\n" for row in rows)
 
 
-def read_rollouts(path: Path) -> list[Rollout]:
-    with path.open() as file:
+def write_trajectories(stage: Path, rollouts: Iterable[Rollout]) -> None:
+    """Store whole rollouts in a stage's folder, for a later stage to train on."""
+    write_lines(stage / TRAJECTORIES, (rollout.to_dict() for rollout in rollouts))
+
+
+def read_trajectories(stage: Path) -> list[Rollout]:
+    """Read what `write_trajectories` stored."""
+    with (stage / TRAJECTORIES).open() as file:
         return [Rollout.from_dict(json.loads(line)) for line in file]

@@ -16,8 +16,11 @@ from ninefold.rl.models.packing import TrainingSample
 
 
 class Stop(enum.StrEnum):
+    """Why a rollout ended."""
+
     FINISHED = "finished"
     BUDGET = "budget"
+    """Stopped as soon as it passed its token budget."""
     CAP = "cap"
     """Cut off by a limit on sampled tokens, the reply or the context."""
     CRASHED = "crashed"
@@ -28,6 +31,8 @@ class Stop(enum.StrEnum):
 
 @dataclass(frozen=True)
 class TokenLimits:
+    """A rollout's token budget, and the caps that cut it off."""
+
     max_tokens: int
     """The absolute cap on sampled tokens."""
     max_context: int
@@ -44,6 +49,8 @@ class TokenLimits:
 
 @dataclass
 class Rollout:
+    """One episode: its prompt, the tokens so far, its environment's state, and at the end its verdict."""
+
     task: Task
     harness: Harness
     domain: str
@@ -51,10 +58,12 @@ class Rollout:
     effort_message: str
     limits: TokenLimits
     group: int
+    """Rollouts of one prompt share a number, and are compared with one another."""
     seed: int
     temperature: float = 1.0
     """0 is greedy."""
     segments: list[Segment] = field(default_factory=list)
+    """Its token ids. Each context has a segment, so compaction or a sub-agent starts another."""
     state: HarnessState = field(default_factory=HarnessState)
     snapshot: Snapshot | None = None
     stop: Stop | None = None
@@ -65,10 +74,12 @@ class Rollout:
     """Why it crashed or was lost."""
 
     def count(self, *kinds: Kind) -> int:
+        """Count the tokens of these kinds."""
         return sum(segment.kinds.count(kind.value) for segment in self.segments for kind in kinds)
 
     @property
     def sampled(self) -> int:
+        """How many tokens the policy has sampled."""
         return sum(len(segment.logprobs) for segment in self.segments)
 
     @property
@@ -113,20 +124,29 @@ class Rollout:
         return self.stop is Stop.FINISHED and self.verdict is not None and self.verdict.unreadable
 
     def rows(self, advantage: float = 0.0) -> list[TrainingSample]:
-        """One for each segment in which anything was sampled. They share the episode's advantage."""
-        segments = [segment for segment in self.segments if segment.logprobs]
-        return [
-            TrainingSample(s.tokens, s.sampled, [advantage] * len(s.logprobs), s.logprobs, s.routes) for s in segments
-        ]
+        """Return a training sample for each segment in which anything was sampled. All share the advantage."""
+        samples = []
+        for segment in self.segments:
+            if segment.logprobs:
+                advantages = [advantage] * len(segment.logprobs)
+                samples.append(
+                    TrainingSample(segment.tokens, segment.sampled, advantages, segment.logprobs, segment.routes)
+                )
+        return samples
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": formats.TRAJECTORY.version, **asdict(self)}
+        return formats.TRAJECTORY.stamped(asdict(self))
 
     def outcome(self) -> dict[str, Any]:
-        """What playing it has added."""
-        verdict = self.verdict and asdict(self.verdict)
-        played = {"segments": list(map(vars, self.segments)), "state": asdict(self.state), "verdict": verdict}
-        return played | {"snapshot": self.snapshot, "stop": self.stop, "crash": self.crash}
+        """Return what running it has added, as JSON-ready data."""
+        return {
+            "segments": list(map(vars, self.segments)),
+            "state": asdict(self.state),
+            "verdict": self.verdict and asdict(self.verdict),
+            "snapshot": self.snapshot,
+            "stop": self.stop,
+            "crash": self.crash,
+        }
 
     def with_outcome(self, outcome: dict[str, Any]) -> "Rollout":
         return _READER.validate_python(vars(self) | outcome)
@@ -134,10 +154,10 @@ class Rollout:
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Rollout":
         fields = dict(saved)
-        if (found := fields.pop("format", None)) != formats.TRAJECTORY.version:
-            raise ValueError(
-                f"the trajectory has format {found}; this version of Ninefold reads format {formats.TRAJECTORY.version}"
-            )
+        found = fields.pop("format", None)
+        expected = formats.TRAJECTORY.version
+        if found != expected:
+            raise ValueError(f"the trajectory has format {found}; this version of Ninefold reads format {expected}")
         return _READER.validate_python(fields)
 
 
@@ -145,14 +165,16 @@ _READER = TypeAdapter(Rollout)
 
 
 def over_budget(rollout: Rollout) -> bool:
+    """Tell whether a rollout spent more than its budget, or was cut off."""
     budget = rollout.limits.budget
     return rollout.stop in (Stop.BUDGET, Stop.CAP) or (budget is not None and rollout.spent > budget)
 
 
 def passed(rollout: Rollout) -> bool:
+    """Tell whether a rollout solved its task within its budget."""
     return rollout.verdict is not None and rollout.verdict.passed and not over_budget(rollout)
 
 
 def scored(rollouts: Sequence[Rollout]) -> list[Rollout]:
-    """Those with a score. An episode that lost a service is neither trained on nor part of a baseline."""
+    """Return the rollouts that have a score. One that lost a service is neither trained on nor part of a baseline."""
     return [rollout for rollout in rollouts if rollout.verdict is not None]

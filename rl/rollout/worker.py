@@ -18,13 +18,9 @@ from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.modules import INSTALLED
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.inference.engine import Engine
-from ninefold.rl.inference.hf_engine import HFEngine
-from ninefold.rl.inference.hybrid_cache import HybridCache, hybrid_capacity
-from ninefold.rl.inference.kv_cache import TreeCache, capacity
-from ninefold.rl.inference.tree_engine import TreeEngine
+from ninefold.rl.inference.engines import build_engine
 from ninefold.rl.inference.vllm.client import VllmClient, VllmConfig
 from ninefold.rl.inference.vllm.engine import VllmEngine
-from ninefold.rl.models.forward.decoder import is_hybrid
 from ninefold.rl.models.hardware import keep_freed_memory
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.rollout.buffer import PauseCondition
@@ -35,16 +31,20 @@ from ninefold.rl.rollout.types import Rollout
 
 @dataclass
 class RolloutConfig:
+    """The Ray actors that sample episodes."""
+
     actors: int = setting(2, least=1)
+    """How many actors sample at once. Each has its own engine."""
     cpus_per_actor: int | None = setting(1, least=1)
-    """With null, the actors share out this machine's cores."""
+    """Cores for each actor. With null, the actors share out this machine's."""
     cache_megabytes: float | None = setting(1024.0, above=0)
-    """Each actor's key-value cache, which limits how many rollouts run at once. With null, it follows the model."""
+    """Each actor's KV cache, which limits how many rollouts run at once. With null, it follows the model."""
     tool_threads: int = setting(0, least=0, most=1024)
     """Tool calls that an actor runs while it goes on sampling. With 0 it waits for each, and a run repeats exactly."""
     routing_replay: bool = False
+    """Whether the learner sends each token to the same routed experts as the engine did."""
     timeout: float = setting(3600.0, above=0)
-    """After this many seconds with no progress, an actor counts as hung."""
+    """After this many seconds with no progress, an actor or a rank counts as hung."""
     call_timeout: float = setting(300.0, above=0)
     """Seconds for one call of your own tool, verifier or reward function. After that, its episode scores 0."""
     retries: int = setting(3, least=0)
@@ -64,39 +64,51 @@ def run_episodes(
     engine: Engine,
     families: Mapping[str, TaskFamily],
     renderer: Renderer,
-    enough: Callable[[], bool] = lambda: False,
+    should_pause: Callable[[], bool] = lambda: False,
     tool_threads: int = 0,
     agent_loop: type[AgentLoop] = AgentLoop,
-    watch: Heartbeat | None = None,
+    heartbeat: Heartbeat | None = None,
 ) -> None:
-    """Advance the rollouts in place, until all have ended or `enough` says to pause the rest."""
-    watch = watch or Heartbeat()
-    episodes = [Episode(r, families[r.task.env], renderer, agent_loop, watch) for r in rollouts if r.stop is None]
-    ready, sampling = list(range(len(episodes))), 0
-    acting: dict[Future[None], int] = {}
+    """Advance the rollouts in place, turn by turn, until all have ended or `should_pause` says to stop."""
+    heartbeat = heartbeat or Heartbeat()
+    episodes = [
+        Episode(rollout, families[rollout.task.env], renderer, agent_loop, heartbeat)
+        for rollout in rollouts
+        if rollout.stop is None
+    ]
+    # An episode waits for its next turn, or is in the engine, or has a tool call running in a thread.
+    waiting = list(range(len(episodes)))
+    in_engine = 0
+    in_tools: dict[Future[None], int] = {}
     # Leaving the executor waits for the calls in flight, so no environment is saved half-way through one.
-    with ThreadPoolExecutor(tool_threads) if tool_threads else contextlib.nullcontext() as tools:
+    with ThreadPoolExecutor(tool_threads) if tool_threads else contextlib.nullcontext() as threads:
         while True:
-            for id in ready:
-                if episodes[id].rollout.stop is None:
-                    engine.submit(episodes[id].request(id))
-                    sampling += 1
-            if not (sampling or acting) or enough():
+            for index in waiting:
+                if episodes[index].rollout.stop is None:
+                    engine.submit(episodes[index].request(index))
+                    in_engine += 1
+            if not (in_engine or in_tools) or should_pause():
                 break
-            ready = []
-            if sampling:
-                watch.progress()
-            for completion in engine.step() if sampling else ():
-                sampling -= 1
-                if tools:
-                    acting[tools.submit(episodes[completion.id].accept, completion)] = completion.id
-                else:
-                    episodes[completion.id].accept(completion)
-                    ready.append(completion.id)
-            for call in wait(acting, 0 if sampling else None, FIRST_COMPLETED).done if acting else ():
-                call.result()
-                ready.append(acting.pop(call))
-    for call in acting:
+            waiting = []
+
+            if in_engine:
+                heartbeat.progress()
+                for completion in engine.step():
+                    in_engine -= 1
+                    episode = episodes[completion.id]
+                    if threads:
+                        in_tools[threads.submit(episode.accept, completion)] = completion.id
+                    else:
+                        episode.accept(completion)
+                        waiting.append(completion.id)
+
+            if in_tools:
+                timeout = 0 if in_engine else None
+                for call in wait(in_tools, timeout, FIRST_COMPLETED).done:
+                    call.result()
+                    waiting.append(in_tools.pop(call))
+
+    for call in in_tools:
         call.result()
     for completion in engine.abort():
         episodes[completion.id].accept(completion)
@@ -105,6 +117,8 @@ def run_episodes(
 
 
 class RolloutWorker:
+    """A rollout actor with a built-in engine. Each call brings it the weights, and the rollouts to run under them."""
+
     agent_loop = AgentLoop
 
     def __init__(
@@ -112,71 +126,68 @@ class RolloutWorker:
         config: RolloutConfig,
         renderer: Renderer,
         families: Mapping[str, TaskFamily],
-        seat: int = 0,
+        slot: int = 0,
         modules: Mapping[str, Target] | None = None,
     ) -> None:
         INSTALLED.update(modules or {})
         config.limit_calls()
         torch.set_num_threads(known(config.cpus_per_actor))
         keep_freed_memory()
-        self._config, self._renderer, self._families, self._seat = config, renderer, families, seat
+        self._config = config
+        self._renderer = renderer
+        self._families = families
+        self._slot = slot
 
     def build(self, spec: PolicySpec) -> None:
+        """Make the engine for a kind of model."""
         self._policy = Policy(spec)
         self._engine = self.engine(self._policy, self._renderer.stop_ids)
 
     def engine(self, policy: Policy, stop_ids: Collection[int]) -> Engine:
-        config = self._config
-        if not policy.spec.fast_path:
-            return HFEngine(policy, stop_ids)
-        spec = policy.spec
-        megabytes = known(config.cache_megabytes)
-        if is_hybrid(spec.config):
-            cache: TreeCache = HybridCache(spec, *hybrid_capacity(spec, megabytes))
-        else:
-            cache = TreeCache(spec, capacity(spec, megabytes))
-        return TreeEngine(policy, stop_ids, cache, config.routing_replay)
+        return build_engine(policy, stop_ids, known(self._config.cache_megabytes), self._config.routing_replay)
 
     def run(
-        self, weights: Any, version: int, rollouts: list[Rollout], quota: PauseCondition, watch: Heartbeat
+        self, weights: Any, version: int, rollouts: list[Rollout], pause: PauseCondition, heartbeat: Heartbeat
     ) -> list[Rollout]:
-        """On a CPU, the policy runs straight from Ray's shared memory."""
+        """Run rollouts under these weights. On a CPU, the policy runs straight from Ray's shared memory."""
         # That memory is read-only, which torch warns of although it only reads.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             self._policy.update_weights(torch.from_numpy(weights), version)
-        self._play(rollouts, quota, watch)
+        self._run_rollouts(rollouts, pause, heartbeat)
         # Ray can then put the next version in the same pages.
         self._policy.release()
         return rollouts
 
-    def _play(self, rollouts: list[Rollout], quota: PauseCondition, watch: Heartbeat) -> None:
-        RULES.expendable = watch.key is not None
-        live = [rollout for rollout in rollouts if rollout.stop is None]
-        unpausable = {r.group for r in live if not getattr(self._families[r.task.env], "can_pause", True)}
-        enough = replace(quota, due=quota.due | unpausable).watch(rollouts)
-        # A loss can be traced to one episode only if no other is in its environment.
-        threads = 0 if watch.traced else self._config.tool_threads
-        limits = {getattr(self._families[env], "most_open", None) for env in {rollout.task.env for rollout in live}}
-        size = min(filter(None, limits), default=len(rollouts))
-        for start in range(0, len(live), size):
-            if not (start and enough()):
-                batch = live[start : start + size]
-                run_episodes(
-                    batch, self._engine, self._families, self._renderer, enough, threads, self.agent_loop, watch
-                )
+    def _run_rollouts(self, rollouts: list[Rollout], pause: PauseCondition, heartbeat: Heartbeat) -> None:
+        RULES.expendable = heartbeat.key is not None
+        running = [rollout for rollout in rollouts if rollout.stop is None]
+        families = [self._families[rollout.task.env] for rollout in running]
+        unpausable = {rollout.group for rollout, family in zip(running, families, strict=True) if not family.can_pause}
+        should_pause = replace(pause, due=pause.due | unpausable).watch(rollouts)
+        # A lost actor can be traced to one episode only if no other is in its environment.
+        threads = 0 if heartbeat.traced else self._config.tool_threads
+        at_once = min((family.most_open for family in families if family.most_open), default=len(rollouts))
+        for start in range(0, len(running), at_once):
+            if start and should_pause():
+                break
+            batch = running[start : start + at_once]
+            run_episodes(
+                batch, self._engine, self._families, self._renderer, should_pause, threads, self.agent_loop, heartbeat
+            )
 
 
 class VllmWorker(RolloutWorker):
-    """Has a server to itself, since a pause stops all of a server's requests."""
+    """A rollout actor that samples on a vLLM server. It has one to itself, since a pause stops all its requests."""
 
     def build(self, spec: PolicySpec) -> None:
         vllm = self._config.vllm
-        server = VllmClient(vllm.urls[self._seat], self._config.timeout)
-        self._engine = self._vllm = VllmEngine(server, self._renderer.stop_ids, vllm.concurrency)
+        client = VllmClient(vllm.urls[self._slot], self._config.timeout)
+        self._vllm = VllmEngine(client, self._renderer.stop_ids, vllm.concurrency)
+        self._engine = self._vllm
 
     def run(
-        self, weights: Path, version: int, rollouts: list[Rollout], quota: PauseCondition, watch: Heartbeat
+        self, weights: Path, version: int, rollouts: list[Rollout], pause: PauseCondition, heartbeat: Heartbeat
     ) -> list[Rollout]:
         self._vllm.update_weights(weights, version)
-        self._play(rollouts, quota, watch)
+        self._run_rollouts(rollouts, pause, heartbeat)
         return rollouts

@@ -1,18 +1,17 @@
-"""What an unfinished stage keeps, so that it can go on. It is all JSON and safetensors: nothing is unpickled."""
+"""Checkpoints on disk, from which an unfinished stage resumes. They are JSON and safetensors, never pickles."""
 
 import itertools
 import json
 import logging
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ninefold.core import formats, interrupts
-from ninefold.core.disk import PARTIAL, digest_files, flush, remove_matching, write_atomically
-from ninefold.core.errors import InputError
+from ninefold.core import formats
+from ninefold.core.disk import PARTIAL, digest_files, flush, remove_matching
 from ninefold.core.settings import setting
 from ninefold.rl.rollout.types import Rollout
 
@@ -29,26 +28,35 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class CheckpointConfig:
+    """How often an unfinished stage is saved. It is also saved on Ctrl-C or SIGTERM."""
+
     minutes: float = setting(10.0, above=0)
+    """A stage that trains saves a checkpoint after this many minutes."""
     steps: int | None = setting(None, least=1)
-    """Also after every this many steps."""
+    """It also saves after every this many steps. With null, only the time counts."""
     keep: int = setting(2, least=1)
+    """How many of a stage's latest checkpoints are kept."""
     rollouts: int = setting(2048, least=1)
-    """A stage that only samples saves after each batch of this many."""
+    """A stage that only samples saves after each batch of this many rollouts."""
 
 
 class Checkpoints:
-    """Of a stage that trains. Each is written aside and then renamed, so it is whole or absent."""
+    """Writes and finds a training stage's checkpoints. Each is written aside and renamed, so it is whole or absent."""
 
     def __init__(self, config: CheckpointConfig, stage: Path) -> None:
-        self._config, self._folder, self._last = config, stage / FOLDER, time.monotonic()
+        self._config = config
+        self._folder = stage / FOLDER
+        self._last = time.monotonic()
 
     def due(self, step: int) -> bool:
+        """Tell whether enough time or steps have passed for another checkpoint."""
         config = self._config
-        return time.monotonic() - self._last >= 60 * config.minutes or bool(config.steps and step % config.steps == 0)
+        if config.steps and step % config.steps == 0:
+            return True
+        return time.monotonic() - self._last >= 60 * config.minutes
 
     def save(self, step: int, state: dict[str, Any], write: Callable[[Path], None]) -> None:
-        """`state` may hold rollouts. `write` adds the learner's files."""
+        """Write a checkpoint, and remove the oldest. `state` may hold rollouts. `write` adds the learner's files."""
         final = self._folder / f"step-{step:09}"
         partial = self._folder / "partial"
         if final.exists():
@@ -57,9 +65,7 @@ class Checkpoints:
         try:
             partial.mkdir(parents=True, exist_ok=True)
             write(partial)
-            (partial / _STATE).write_text(
-                json.dumps({"format": formats.CHECKPOINT.version, **state}, default=Rollout.to_dict)
-            )
+            (partial / _STATE).write_text(json.dumps(formats.CHECKPOINT.stamped(state), default=Rollout.to_dict))
             (partial / _DIGEST).write_text(_digest(partial))
             flush(partial.iterdir())
             partial.rename(final)
@@ -71,10 +77,13 @@ class Checkpoints:
         self._last = time.monotonic()
 
     def latest(self) -> tuple[Path, dict[str, Any]] | None:
+        """Return the newest undamaged checkpoint's folder and state, if there is one."""
         for path in _newest_first(self._folder):
             if _is_whole(path):
                 _log.info("Going on from step %d.", int(path.name.removeprefix("step-")))
-                return path, _known(json.loads((path / _STATE).read_text()), path)
+                state = json.loads((path / _STATE).read_text())
+                formats.CHECKPOINT.check(state, path)
+                return path, state
             # Its weights may be sound, and the only ones, so they stay until the stage has finished.
             aside = path
             while aside.exists():
@@ -98,44 +107,6 @@ def keep_only_latest(stage: Path) -> int:
     return sum(remove_matching(path, _CHECKPOINT_FILE) for path in (*older, stage / FOLDER / "partial"))
 
 
-class RolloutCache:
-    """Of a stage that only samples. It asks for the same batches each time, and gets the finished ones from disk."""
-
-    def __init__(self, stage: Path, size: int) -> None:
-        self._folder, self._size, self._calls = stage / FOLDER, size, itertools.count()
-
-    def play(self, rollouts: Sequence[Rollout], play: Callable[[Sequence[Rollout]], list[Rollout]]) -> list[Rollout]:
-        call, played = next(self._calls), list[Rollout]()
-        # A short tail joins the batch before it. Alone, one broken task would look like a broken environment.
-        starts = range(0, max(len(rollouts) - self._size // 2, min(len(rollouts), 1)), self._size)
-        for start, end in itertools.pairwise([*starts, len(rollouts)]):
-            interrupts.check()
-            batch = rollouts[start:end]
-            path = self._folder / f"batch-{call}-{start}-{len(batch)}.json"
-            if (saved := self._read(path)) is None:
-                done = play(batch)
-                self._folder.mkdir(exist_ok=True)
-                # Tasks and harnesses are drawn again for nothing, so only outcomes are kept.
-                write_atomically(
-                    path, json.dumps({"format": formats.CHECKPOINT.version, "rollouts": [r.outcome() for r in done]})
-                )
-                played += done
-                if end < len(rollouts):
-                    _log.info("Sampled %d of %d episodes.", end, len(rollouts))
-            else:
-                played += map(Rollout.with_outcome, batch, saved)
-        return played
-
-    def _read(self, path: Path) -> list[dict[str, Any]] | None:
-        try:
-            return list(_known(json.loads(path.read_bytes()), path)["rollouts"])
-        except FileNotFoundError:
-            return None
-        except ValueError:
-            _log.warning("The checkpoint %s is damaged, so its rollouts are sampled again.", path)
-            return None
-
-
 def _newest_first(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("step-*") if _STEP.fullmatch(path.name)), reverse=True)
 
@@ -146,9 +117,3 @@ def _is_whole(checkpoint: Path) -> bool:
 
 def _digest(checkpoint: Path) -> str:
     return digest_files([checkpoint / _STATE, *checkpoint.glob("learner-*.safetensors")])
-
-
-def _known(saved: dict[str, Any], path: Path) -> dict[str, Any]:
-    if saved["format"] > formats.CHECKPOINT.version:
-        raise InputError(f"run_dir: {path} was written by a newer version of Ninefold")
-    return saved

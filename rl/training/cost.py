@@ -11,19 +11,26 @@ _FILE = "cost.json"
 
 
 class Cost(NamedTuple):
+    """The tokens that a stage sampled, and those that it trained on."""
+
     sampled: int = 0
     trained: int = 0
 
     @classmethod
     def of_steps(cls, stage: Path) -> "Cost":
-        steps = list(map(json.loads, (stage / METRICS).read_text().splitlines()))
-        return cls(*(sum(step.get(f"{kind}_tokens", 0) for step in steps) for kind in cls._fields))
+        """Add up a training stage's logged steps."""
+        steps = [json.loads(line) for line in (stage / METRICS).read_text().splitlines()]
+        sampled = sum(step.get("sampled_tokens", 0) for step in steps)
+        trained = sum(step.get("trained_tokens", 0) for step in steps)
+        return cls(sampled, trained)
 
     @classmethod
     def load(cls, stage: Path) -> "Cost":
-        """A stage that only measures a model costs nothing."""
-        saved = json.loads((stage / _FILE).read_text()) if (stage / _FILE).exists() else {}
-        return cls(*(saved.get(kind, 0) for kind in cls._fields))
+        """Read a finished stage's cost. One that only measures a model has none."""
+        if not (stage / _FILE).exists():
+            return cls()
+        saved = json.loads((stage / _FILE).read_text())
+        return cls(saved.get("sampled", 0), saved.get("trained", 0))
 
     def save(self, stage: Path) -> None:
-        (stage / _FILE).write_text(json.dumps({"format": formats.COST.version, **self._asdict()}))
+        (stage / _FILE).write_text(json.dumps(formats.COST.stamped(self._asdict())))

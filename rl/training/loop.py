@@ -1,93 +1,42 @@
-"""The one training loop. SFT, RL and distillation differ only in the course that they hand it."""
+"""The one training loop. Pretraining, SFT, RL and distillation differ only in their data source and algorithm."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
 
-from ninefold.core import interrupts
-from ninefold.core.errors import ServiceLost
-from ninefold.rl.models.packing import TrainingSample
-from ninefold.rl.rollout.types import Rollout
-from ninefold.rl.training.checkpoints import Checkpoints
-from ninefold.rl.training.learners.base import Learner, Loss
-from ninefold.rl.training.tracking import StageLog
-
-Batch = TypeVar("Batch")
-
-
-@dataclass(frozen=True)
-class TrainBatch:
-    rows: Sequence[TrainingSample]
-    metrics: dict[str, float] = field(default_factory=dict)
-    rollouts: Sequence[Rollout] = ()
-
-
-class Algorithm(Protocol[Batch]):
-    loss: Loss
-
-    def collect(self, step: int) -> Batch:
-        """Where rows come from. Sampling first publishes the learner's latest weights to the actors."""
-
-    def weigh(self, batch: Batch) -> TrainBatch:
-        """How much each token counts."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """Taken before every step, so it must be cheap, and later work must not change it."""
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+from ninefold.rl.rollout.manager import RolloutManager
+from ninefold.rl.training.algorithm import Algorithm, DataSource, Item
+from ninefold.rl.training.learners.base import Learner
+from ninefold.rl.training.resumption import Resumption
+from ninefold.rl.training.tracking import StageLog, throughput
 
 
 def train(
+    data: DataSource[Item],
+    algorithm: Algorithm[Item],
     learner: Learner,
-    course: Algorithm[Batch],
-    probe: Callable[[], list[Rollout]],
-    probes: int,
+    rollouts: RolloutManager,
+    resumption: Resumption,
     log: StageLog,
-    checkpoints: Checkpoints,
+    probe: Callable[[int], None],
 ) -> None:
-    """`probe` samples held-out tasks. It is called `probes` times, evenly spaced, the last after the last step."""
-    first, steps = _resume(learner, course, log, checkpoints), learner.steps
-    for step in log.progress(first, steps):
-        state = {"step": step, "version": learner.policy.version, "course": course.state_dict(), "log": log.mark()}
-        if first < step < steps and checkpoints.due(step):
-            checkpoints.save(step, state, learner.save)
-        try:
-            interrupts.check()
-            if step and step * probes // steps > (step - 1) * probes // steps:
-                log.held_out(step, probe())
-            if step == steps:
-                break
-            start = time.perf_counter()
-            batch = course.collect(step)
-            collected = time.perf_counter()
-            lesson = course.weigh(batch)
-        except (interrupts.Interrupted, ServiceLost):
-            # The learner has not moved since `state` was taken.
-            checkpoints.save(step, state, learner.save)
-            raise
-        metrics = lesson.metrics | learner.step(lesson.rows, course.loss)
-        log.step(step + 1, metrics | _throughput(lesson, collected - start, time.perf_counter() - collected))
+    """Train for `learner.steps` steps, from the latest checkpoint. `probe` may log held-out scores between steps."""
+    first_step = resumption.restore()
+    rollouts.update_weights(learner.publish())
 
+    for step in log.progress(first_step, learner.steps):
+        with resumption.save_point(step):
+            probe(step)
+            started = time.perf_counter()
+            groups = data.take(step)  # For RL: whole groups, sampled under recent weights.
+            taken = time.perf_counter()
+            batch = algorithm.build_batch(groups, step)  # Rewards, advantages, teachers' scores.
 
-def _resume(learner: Learner, course: Algorithm[Any], log: StageLog, checkpoints: Checkpoints) -> int:
-    if not (latest := checkpoints.latest()):
-        log.rewind(0, [])
-        return 0
-    path, state = latest
-    learner.load(path)
-    learner.policy.version = state["version"]
-    course.load_state_dict(state["course"])
-    log.rewind(*state["log"])
-    return int(state["step"])
+        metrics = batch.metrics | data.describe(groups)
+        metrics |= learner.step(batch.samples, algorithm.loss)
+        rollouts.update_weights(learner.publish())
 
+        metrics |= throughput(metrics, batch.samples, taken - started, time.perf_counter() - taken)
+        log.step(step + 1, metrics)
 
-def _throughput(lesson: TrainBatch, collecting: float, learning: float) -> dict[str, float]:
-    sampled, trained = sum(r.sampled for r in lesson.rollouts), sum(len(row.trained) for row in lesson.rows)
-    return {
-        "sampled_tokens": sampled,
-        "trained_tokens": trained,
-        "seconds/collect": collecting,
-        "seconds/learn": learning,
-        "tokens_per_second": (sampled or trained) / (collecting + learning),
-    }
+    with resumption.save_point(learner.steps):
+        probe(learner.steps)

@@ -1,4 +1,4 @@
-"""The one door to wandb. The same metrics go to `metrics.jsonl`, and progress to standard error."""
+"""Logging metrics to wandb and to `metrics.jsonl`, and progress to standard error. Only this module imports wandb."""
 
 import contextlib
 import json
@@ -21,8 +21,10 @@ from ninefold.core.errors import first_line
 from ninefold.core.redaction import redacted
 from ninefold.core.settings import setting
 from ninefold.harnesses.tokens.renderer import Renderer
+from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.rollout.records import record
 from ninefold.rl.rollout.types import Rollout, scored
+from ninefold.rl.training.learners.scoring import trained_tokens
 
 METRICS = "metrics.jsonl"
 RESULTS = "results"
@@ -36,14 +38,17 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class WandbConfig:
+    """Logging to Weights & Biases."""
+
     mode: str = setting("auto", among=("auto", "online", "offline", "disabled"))
     """`auto` follows WANDB_MODE; without it, online if there is a login and offline if not."""
     project: str | None = None
-    """By default WANDB_PROJECT, or else `ninefold`."""
+    """The wandb project. With null, WANDB_PROJECT, or else `ninefold`."""
     entity: str | None = None
+    """The wandb user or team. With null, wandb's own default."""
 
 
-class _Run:
+class _SafeRun:
     """A wandb run that cannot fail. After its first error it does nothing."""
 
     def __init__(self, start: Callable[[], Any]) -> None:
@@ -60,21 +65,29 @@ class _Run:
 
 
 class StageLog:
-    def __init__(self, stage: str, run: _Run, shared: Path, own: Path | None, renderer: Renderer) -> None:
+    """One stage's log: its wandb run, its progress bar, and its lines in the run's metrics file and in its own."""
+
+    def __init__(self, stage: str, run: _SafeRun, shared: Path, own: Path | None, renderer: Renderer) -> None:
         self.samples: list[dict[str, Any]] = []
-        self._stage, self._run, self._shared, self._own, self._renderer = stage, run, shared, own, renderer
+        """A few held-out episodes from each probe, as text."""
+        self._stage = stage
+        self._run = run
+        self._shared = shared
+        self._own = own
+        self._renderer = renderer
         self._bar: tqdm[Any] | None = None
 
     def progress(self, first: int, steps: int) -> Iterator[int]:
-        """From `first` up to and including `steps`."""
+        """Yield `range(first, steps)`, with a progress bar."""
         interval = 0.5 if sys.stderr.isatty() else 30
         options: dict[str, Any] = {"mininterval": interval, "maxinterval": interval, "dynamic_ncols": True}
         with tqdm(range(first, steps), self._stage, steps, initial=first, **options) as self._bar:
             yield from self._bar
-        yield steps
 
     def mark(self) -> tuple[int, list[dict[str, Any]]]:
-        return self._own.stat().st_size if self._own else 0, list(self.samples)
+        """Return the log's present extent, for `rewind`."""
+        size = self._own.stat().st_size if self._own else 0
+        return size, list(self.samples)
 
     def rewind(self, size: int, samples: list[dict[str, Any]]) -> None:
         """Forget the steps since a `mark`, which are about to be taken again."""
@@ -84,19 +97,20 @@ class StageLog:
                 file.truncate(min(size, file.tell()))
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Log a step's metrics."""
+        line = json.dumps(formats.METRICS.stamped({"stage": self._stage, "step": step, **metrics}))
         for path in filter(None, (self._shared, self._own)):
             with path.open("a") as file:
-                file.write(
-                    json.dumps({"format": formats.METRICS.version, "stage": self._stage, "step": step, **metrics})
-                    + "\n"
-                )
+                file.write(line + "\n")
         self._run.do(lambda run: run.log({"step": step, **metrics}))
         shown = {name: f"{metrics[name]:.3g}" for name in _SHOWN if name in metrics}
         if self._bar is not None and shown:
             self._bar.set_postfix(shown, refresh=False)
 
     def held_out(self, step: int, rollouts: Sequence[Rollout]) -> None:
-        metrics, kept = {}, scored(rollouts)
+        """Log a probe's scores by domain, and keep a few of its episodes."""
+        metrics = {}
+        kept = scored(rollouts)
         for domain in dict.fromkeys(rollout.domain for rollout in kept):
             own = [rollout for rollout in kept if rollout.domain == domain]
             metrics[f"held_out/{domain}/score"] = fmean(rollout.score for rollout in own)
@@ -111,15 +125,21 @@ class Tracker:
     """One wandb group for the pipeline, and one run in it for each stage that logs."""
 
     def __init__(self, config: WandbConfig, run_dir: Path, renderer: Renderer, settings: dict[str, Any]) -> None:
-        self._config, self._run_dir, self._renderer, self._settings = config, run_dir, renderer, settings
+        self._config = config
+        self._run_dir = run_dir
+        self._renderer = renderer
+        self._settings = settings
 
     @contextlib.contextmanager
     def stage(self, name: str, folder: Path | None = None) -> Iterator[StageLog]:
-        run, status = _Run(lambda: self._start(name, folder)), 1
+        """Open a stage's log. With a `folder`, its metrics are also written there."""
+        run = _SafeRun(lambda: self._start(name, folder))
+        status = 1
         log = StageLog(name, run, self._run_dir / METRICS, folder and folder / METRICS, self._renderer)
         try:
             yield log
-            if rows := [[sample[column] for column in _TABLE_COLUMNS] for sample in log.samples]:
+            rows = [[sample[column] for column in _TABLE_COLUMNS] for sample in log.samples]
+            if rows:
                 run.do(lambda run: run.log({"trajectories": _wandb().Table(list(_TABLE_COLUMNS), redacted(rows))}))
             status = 0
         finally:
@@ -140,12 +160,13 @@ class Tracker:
             with self.stage(RESULTS) as log:
                 log.step(0, metrics)
         elif os.environ.get("WANDB_RUN_ID"):
-            run = _Run(lambda: self._start(RESULTS, None))
+            run = _SafeRun(lambda: self._start(RESULTS, None))
             run.do(lambda run: run.log({"step": 0, **metrics}))
             run.do(lambda run: run.finish())
 
     def _start(self, name: str, folder: Path | None) -> Any:
-        wandb, mode = _wandb(), self._config.mode
+        wandb = _wandb()
+        mode = self._config.mode
         if mode == "auto":
             mode = os.environ.get("WANDB_MODE") or ("online" if wandb.login(prompt=False, verify=False) else "offline")
         # The system monitor knows a cloud metadata address, and a run contacts only what the user configured.
@@ -174,6 +195,21 @@ class Tracker:
             "job_type": given("WANDB_JOB_TYPE") or stage.partition("-")[0],
             "dir": given("WANDB_DIR") or self._run_dir,
         }
+
+
+def throughput(
+    metrics: Mapping[str, float], samples: Sequence[TrainingSample], taking: float, learning: float
+) -> dict[str, float]:
+    """Return a step's token counts and speed, given its seconds in taking data and in learning from it."""
+    sampled = metrics.get("sampled_tokens", 0)
+    trained = trained_tokens(samples)
+    return {
+        "sampled_tokens": sampled,
+        "trained_tokens": trained,
+        "seconds/collect": taking,
+        "seconds/learn": learning,
+        "tokens_per_second": (sampled or trained) / (taking + learning),
+    }
 
 
 def _tag(*parts: str) -> str:

@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from ninefold.core.errors import InputError
-from ninefold.distill.mopd import teach
-from ninefold.distill.teachers import Teachers, divergence
+from ninefold.distill.mopd import Distillation, MopdConfig
+from ninefold.distill.teachers import check_vocabulary
 from ninefold.distill.warmup import paired
 from ninefold.rl.models.checkpoint import save_checkpoint
 from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.models.store import ModelStore
+from ninefold.rl.training.learners.local import LocalBackend, LocalModel
 from support.episodes import ended
 from support.models import fixed_policy, make_policy, random_weights
 from support.runs import renderer
@@ -19,9 +21,8 @@ from support.runs import renderer
 CELLS = [(domain, effort) for domain in ("general", "agents", "coding") for effort in ("max", "high", "low")]
 
 
-class GivenTeachers(dict):
-    def loaded_first(self, cells):
-        return sorted(set(cells))
+def distil(rollouts, student, teachers, step=0, **settings):
+    return Distillation(MopdConfig(**settings), student, teachers).build_batch(rollouts, step)
 
 
 def said(tokens, cell=CELLS[0], group=0):
@@ -46,29 +47,31 @@ def folders(tmp_path_factory):
 def test_token_rewards_are_log_ratios_clipped_at_both_ends():
     student = fixed_policy([math.log(p) for p in (0.01, 0.2, 0.79)])
     teacher = fixed_policy([math.log(p) for p in (0.59, 0.4, 0.01)])
-    lesson = teach([said([0, 1, 2])], student, GivenTeachers({CELLS[0]: teacher}), r_max=2.0, temperature=1.0)
-    assert lesson.rows[0].advantages == pytest.approx([2, math.log(2), -2])
-    assert lesson.metrics["teacher/general-max/clip_rate"] == pytest.approx(2 / 3)
-    assert lesson.metrics["teacher/general-max/kl"] == pytest.approx(-math.log(59 * 2 / 79) / 3)
+    batch = distil([said([0, 1, 2])], LocalModel(student, {"teacher": teacher}), {CELLS[0]: "teacher"}, r_max=2.0)
+    assert batch.samples[0].advantages == pytest.approx([2, math.log(2), -2])
+    assert batch.metrics["teacher/general-max/clip_rate"] == pytest.approx(2 / 3)
+    assert batch.metrics["teacher/general-max/kl"] == pytest.approx(-math.log(59 * 2 / 79) / 3)
 
 
 def test_a_teacher_that_is_the_student_gives_no_reward_at_any_temperature(folders):
-    teachers = Teachers(folders, expert(0).spec, renderer(), resident=1)
-    lesson = teach([said([5, 6, 7]), said([5, 9])], expert(0), teachers, r_max=5.0, temperature=0.5)
-    assert [list(row.advantages) for row in lesson.rows] == [[0, 0, 0], [0, 0]]
+    student = LocalBackend(ModelStore(None)).load(folders[CELLS[0]], expert(0).spec)
+    batch = distil([said([5, 6, 7]), said([5, 9])], student, folders, temperature=0.5)
+    assert [list(sample.advantages) for sample in batch.samples] == [[0, 0, 0], [0, 0]]
 
 
 @pytest.mark.parametrize("resident", [1, 2, 9])
-def test_each_rollout_is_scored_by_its_own_cells_teacher(folders, resident):
-    student, row = expert(9), [TrainingSample([1, 5, 6], [1, 2])]
-    expected = [(expert(index).logprobs(row, 1.0)[0] - student.logprobs(row, 1.0)[0]).tolist() for index in range(9)]
-    teachers = Teachers(folders, student.spec, renderer(), resident)
-    for _ in range(2):
+def test_each_rollout_is_scored_by_its_own_cells_teacher(folders, resident, monkeypatch):
+    student = LocalBackend(ModelStore(None), resident).load(folders[CELLS[0]], expert(0).spec)
+    sample = [TrainingSample([1, 5, 6], [1, 2])]
+    expected = [(expert(index).logprobs(sample, 1.0)[0] - student.logprobs(sample)[0]).tolist() for index in range(9)]
+    loads, load = [], ModelStore.load
+    monkeypatch.setattr(ModelStore, "load", lambda *given: loads.append(given) or load(*given))
+    for step in range(2):
         rollouts = [said([5, 6], cell, group) for group, cell in enumerate(CELLS)]
-        order = teachers.loaded_first(CELLS)
-        rows = teach(rollouts, student, teachers, r_max=50.0, temperature=1.0).rows
-        assert [row.advantages for row in rows] == [expected[CELLS.index(c)] for c in order]
-    assert len({id(teachers[cell]) for cell in CELLS}) == resident
+        samples = distil(rollouts, student, folders, step, r_max=50.0).samples
+        assert [sample.advantages for sample in samples] == [expected[CELLS.index(cell)] for cell in sorted(CELLS)]
+    assert len(loads) == 18 - resident
+    assert len({id(student._teacher(folder)) for folder in folders.values()}) == resident
 
 
 def test_a_teacher_with_two_ids_swapped_is_refused(folders, tmp_path):
@@ -78,13 +81,15 @@ def test_a_teacher_with_two_ids_swapped_is_refused(folders, tmp_path):
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     path.write_text(json.dumps(tokenizer))
     with pytest.raises(InputError, match="vocabulary differs"):
-        Teachers({CELLS[0]: path.parent}, expert(0).spec, renderer(), resident=1)
+        check_vocabulary(path.parent, renderer())
 
 
-def test_divergence_is_the_students_kl_to_the_teacher_for_each_token():
+def test_kl_is_the_students_kl_to_the_teacher_for_each_token():
     student, teacher = (fixed_policy(torch.tensor(p).log().tolist()) for p in ([0.5, 0.5], [0.9, 0.1]))
     rows = [TrainingSample([0, 1, 1], [1, 2]), TrainingSample([0, 0], [1])]
-    assert divergence(student, teacher, rows) == pytest.approx(0.5 * math.log(0.5 / 0.9) + 0.5 * math.log(5))
+    assert LocalModel(student, {"teacher": teacher}).kl(rows, "teacher") == pytest.approx(
+        0.5 * math.log(0.5 / 0.9) + 0.5 * math.log(5)
+    )
 
 
 def test_the_warm_up_shows_one_task_at_every_effort_even_if_an_expert_lost_some():

@@ -20,8 +20,8 @@ ROWS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(30)]
 @pytest.fixture
 def sampled(monkeypatch):
     """Each batch that the actors are given, as it comes back."""
-    batches, run = [], RolloutManager.run
-    monkeypatch.setattr(RolloutManager, "run", lambda *given: batches.append(run(*given)) or batches[-1])
+    batches, run = [], RolloutManager.generate
+    monkeypatch.setattr(RolloutManager, "generate", lambda *given: batches.append(run(*given)) or batches[-1])
     return batches
 
 

@@ -11,14 +11,14 @@ from ninefold.rl.rollout.heartbeat import Heartbeat
 
 
 def run_actors_here(monkeypatch):
-    def work(crew, spec, starts):
-        worker = crew._spawn(0)
+    def run(pool, spec, starts):
+        worker = pool._spawn(0)
         worker.build(spec)
         actor = SimpleNamespace(run=SimpleNamespace(remote=lambda *given: worker.run(*copy.deepcopy(given))))
         return [start(actor, Heartbeat()) for start in starts]
 
     # An actor sets this for its whole process, and sums then round differently.
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    monkeypatch.setattr(ActorPool, "work", work)
+    monkeypatch.setattr(ActorPool, "run", run)
     monkeypatch.setattr(Cluster, "spawn", lambda _, kind, arguments, claim: kind(*arguments))
     monkeypatch.setattr(Cluster, "share", lambda _, value: value)

@@ -11,6 +11,7 @@ from ninefold.pipeline.cache.fingerprint import named
 from ninefold.pipeline.cache.folders import StageFolders
 from ninefold.pipeline.cache.stage_cache import StageCache
 from ninefold.pipeline.config import Config
+from ninefold.pipeline.graph import Stage, StageGraph
 from ninefold.pipeline.run_folder import outputs, ownership
 from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints
 
@@ -64,15 +65,22 @@ def run_toy(run_dir, toy=Toy(), reuse=None):
     rows = [{"model": "student", "domain": "d", "effort": "e", "harness": "seen", "score": toy.price, "tokens": 1}]
     tracker = SimpleNamespace(results=lambda rows, changed: None)
     with ownership.locked(run_dir), ownership.recorded(run_dir, asdict(config)):
-        store = StageCache(StageFolders(run_dir, reuse))
-        store.plan(lambda: _stages(store, toy, built))
-        outputs.publish(config, tracker, store, rows, *_stages(store, toy, built))
+        cache = StageCache(StageFolders(run_dir, reuse))
+        graph = _graph(toy, built)
+        cache.plan(graph)
+
+        def obtain(stage, inputs, _):
+            return cache.obtain(stage.name, stage.fingerprint, inputs, lambda folder: stage.build(folder, inputs))
+
+        finished = graph.run(obtain, [None])
+        experts = {("general", effort): finished[f"expert-general-{effort}"] for effort in toy.efforts}
+        outputs.publish(config, tracker, cache.folders, finished, rows, finished.get("export"), experts)
     return built
 
 
-def _stages(store, toy, built):
-    def stage(name, setting, inputs):
-        def build(folder):
+def _graph(toy, built):
+    def stage(name, setting, sources):
+        def build(folder, inputs):
             built.append(name)
             read = [(each.path / "model" / WEIGHTS).read_text() for each in inputs]
             assert all(text.startswith("weights ") and text.endswith(" end") for text in read)
@@ -88,15 +96,15 @@ def _stages(store, toy, built):
             (folder / "model" / WEIGHTS).write_text(weights_text(name, setting, read, noise))
             (folder / "samples.jsonl").write_text("{}\n")
 
-        return store.stage(name, named({f"{name}.setting": setting}), inputs, build)
+        return Stage(name, sources, named({f"{name}.setting": setting}), build)
 
+    graph = StageGraph()
     sft = stage("sft", toy.sft, [])
-    experts = {("general", effort): stage(f"expert-general-{effort}", toy.expert, [sft]) for effort in toy.efforts}
-    exported = None
+    experts = [stage(f"expert-general-{effort}", toy.expert, [sft]) for effort in toy.efforts]
+    graph.add(experts)
+    graph.products = {expert.name: toy.student is not None for expert in experts}
     if toy.student is not None:
-        exported = stage("export", 0, [stage("mopd", toy.student, [sft, *experts.values()])])
-        store.require(exported)
-        stage("eval", toy.exam, [exported])
-    for expert in experts.values():
-        store.require(expert, may_be_pruned=exported is not None)
-    return exported, experts
+        export = stage("export", 0, [stage("mopd", toy.student, [sft, *experts])])
+        graph.add([stage("eval", toy.exam, [export])])
+        graph.products["export"] = False
+    return graph

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from ninefold.core.settings import setting
 from ninefold.rl.inference.clients.types import ChatRequest, ClientConfig, LLMClient, plain
 
-LOWEST, HIGHEST = 1, 5
+LOWEST = 1
+HIGHEST = 5
 Case = tuple[str, Sequence[str]]
 """A task, and one or two texts written for it."""
 _LABELS = "AB"
@@ -20,29 +21,37 @@ _RECORD = "Now score by your rubric, from {lowest} (worst) to {highest} (best). 
 
 @dataclass
 class JudgeConfig(ClientConfig):
+    """The LLM judge, which scores the tasks that no verifier can."""
+
     max_tokens: int = setting(384, least=16)
-    """For the rubric and the assessment."""
+    """The most tokens for the judge's rubric and assessment."""
     sigma: float = setting(1.5, above=0)
     """A text longer than this many times the cold start's loses unread."""
     opponents: int | None = setting(None, least=2)
-    """How many of its group each text meets, rounded down to an even number. By default, all."""
+    """How many of its group each text meets, rounded down to an even number. With null, all."""
 
 
 @dataclass(frozen=True)
 class Judge:
-    chat: LLMClient
+    """Asks a model to score texts, in two turns: a rubric with an assessment, and then the scores."""
+
+    client: LLMClient
     config: JudgeConfig
 
     def score(self, cases: Sequence[Case]) -> list[tuple[int, ...] | None]:
-        """A score for each text; or None where the judge wrote no rubric, or no scores that can be read.
+        """Return a score for each text of each case, or None where the judge wrote no rubric or readable scores.
 
         Raises ServiceLost if the judge's service is down, so None is never the result of an outage.
         """
         firsts = [ChatRequest(_SYSTEM, ((_present(*case),),), self.config.max_tokens) for case in cases]
-        rubrics = dict(enumerate(map(plain, self.chat.answer(firsts))))
-        seconds = {n: _record(firsts[n], rubric, len(cases[n][1])) for n, rubric in rubrics.items() if rubric}
-        records = dict(zip(seconds, map(plain, self.chat.answer(list(seconds.values()))), strict=True))
-        return [_read(records.get(n, ""), len(texts)) for n, (_, texts) in enumerate(cases)]
+        rubrics = map(plain, self.client.answer(firsts))
+        seconds = {
+            index: _ask_for_scores(firsts[index], rubric, len(cases[index][1]))
+            for index, rubric in enumerate(rubrics)
+            if rubric
+        }
+        replies = dict(zip(seconds, map(plain, self.client.answer(list(seconds.values()))), strict=True))
+        return [_parse_scores(replies.get(index, ""), len(texts)) for index, (_, texts) in enumerate(cases)]
 
 
 def _present(task: str, texts: Sequence[str]) -> str:
@@ -52,7 +61,7 @@ def _present(task: str, texts: Sequence[str]) -> str:
     return "\n\n".join([f"Task: {quoted[0]}", *shown, _RUBRIC])
 
 
-def _record(first: ChatRequest, rubric: str, count: int) -> ChatRequest:
+def _ask_for_scores(first: ChatRequest, rubric: str, count: int) -> ChatRequest:
     every = itertools.product(range(LOWEST, HIGHEST + 1), repeat=count)
     request = _RECORD.format(lowest=LOWEST, highest=HIGHEST, form=_line(["score"] * count))
     return replace(first, turns=(*first.turns, (rubric,), (request,)), choices=tuple(map(_line, every)))
@@ -62,7 +71,7 @@ def _line(scores: Sequence[object]) -> str:
     return ", ".join(f"{label}: {score}" for label, score in zip(_LABELS, scores, strict=False))
 
 
-def _read(record: str, count: int) -> tuple[int, ...] | None:
+def _parse_scores(record: str, count: int) -> tuple[int, ...] | None:
     found = re.findall(r"\b([AB])\b[*\s]*[:=][*\s]*(\d+(?:\.\d+)?(?:\s*(?:-|or|to)\s*\d)?)", record)
     scale = list(map(str, range(LOWEST, HIGHEST + 1)))
     if sorted(label for label, _ in found) != list(_LABELS[:count]) or any(score not in scale for _, score in found):

@@ -11,8 +11,11 @@ from ninefold.envs.types import Verdict
 from ninefold.harnesses.tokens.segments import Kind
 from ninefold.rl.algorithms.judging.judge import HIGHEST, LOWEST, Judge
 from ninefold.rl.rollout.buffer import in_groups
+from ninefold.rl.rollout.manager import Generate
 from ninefold.rl.rollout.types import Rollout, over_budget, scored
 
+Points = dict[int, list[float]]
+"""What each text, by its rollout's `id`, won in each of its matches."""
 _UNREADABLE = "the judge gave it no readable score"
 _log = logging.getLogger(__name__)
 
@@ -25,22 +28,56 @@ def judge_groups(judge: Judge, rollouts: Sequence[Rollout], lengths: Mapping[str
     """
     groups = [group for group in in_groups(scored(rollouts)) if any(map(_is_waiting, group))]
     entrants = [rollout for group in groups for rollout in group]
-    admitted = {id(r) for r in entrants if _is_waiting(r) and not over_budget(r)}
-    long = {id(r) for r in entrants if r.count(Kind.ANSWER) > judge.config.sigma * lengths[r.task.key]}
-    fit = admitted - long
-    matches = [pair for group in groups for pair in _pairings(group, judge.config.opponents)]
-    read = [(one, other) for one, other in matches if id(one) in fit and id(other) in fit]
-    points: dict[int, list[float]] = defaultdict(list)
+    admitted = [rollout for rollout in entrants if _is_waiting(rollout) and not over_budget(rollout)]
+    eligible = {
+        id(rollout)
+        for rollout in admitted
+        if rollout.count(Kind.ANSWER) <= judge.config.sigma * lengths[rollout.task.key]
+    }
+
+    points: Points = defaultdict(list)
+    contested = []
+    for group in groups:
+        for one, other in _pairings(group, judge.config.opponents):
+            if id(one) in eligible and id(other) in eligible:
+                contested.append((one, other))
+            else:
+                # A text that is not eligible loses unread.
+                points[id(one)].append(id(one) in eligible)
+                points[id(other)].append(id(other) in eligible)
+    scores, unscored = _play_matches(judge, contested, points)
+
+    for rollout in filter(_is_waiting, entrants):
+        own = points[id(rollout)]
+        if id(rollout) in unscored:
+            rollout.fail(_UNREADABLE)
+        elif own:
+            rollout.verdict = Verdict(fmean(own), f"won {sum(own):g} of {len(own)} matches")
+        else:
+            rollout.lose("the rest of its group was lost, so it had no match")
+    if not groups:
+        return {}
+    return {
+        "judge/verdicts": len(scores),
+        "judge/unreadable": scores.count(None),
+        "judge/too_long": len(admitted) - len(eligible),
+    }
+
+
+def _play_matches(
+    judge: Judge, matches: Sequence[tuple[Rollout, Rollout]], points: Points
+) -> tuple[list[tuple[int, ...] | None], set[int]]:
+    """Judge each match in both orders, and add to `points`. Returns the scores, and the texts that never got one."""
+    cases = []
     for one, other in matches:
-        if not {id(one), id(other)} <= fit:
-            points[id(one)].append(id(one) in fit)
-            points[id(other)].append(id(other) in fit)
-    cases = [(a.task.full_prompt, (_text(a), _text(b))) for one, other in read for a, b in ((one, other), (other, one))]
+        cases.append((one.task.full_prompt, (_text(one), _text(other))))
+        cases.append((other.task.full_prompt, (_text(other), _text(one))))
     scores = judge.score(cases)
-    shown = {id(rollout): rollout for pair in read for rollout in pair}
+
+    shown = {id(rollout): rollout for pair in matches for rollout in pair}
     unscored = dict(shown)
     dropped = []
-    for (one, other), forward, backward in zip(read, scores[::2], scores[1::2], strict=True):
+    for (one, other), forward, backward in zip(matches, scores[::2], scores[1::2], strict=True):
         # One order alone would bring the position bias back.
         if forward and backward:
             won = match(forward, backward)
@@ -50,6 +87,7 @@ def judge_groups(judge: Judge, rollouts: Sequence[Rollout], lengths: Mapping[str
             unscored.pop(id(other), None)
         else:
             dropped += [(one, other), (other, one)]
+
     # A text that cannot be scored even alone is to blame for its matches, and loses them.
     alone = judge.score([(rollout.task.full_prompt, (_text(rollout),)) for rollout in unscored.values()])
     blamed = {key for key, rating in zip(unscored, alone, strict=True) if rating is None}
@@ -58,16 +96,7 @@ def judge_groups(judge: Judge, rollouts: Sequence[Rollout], lengths: Mapping[str
             points[id(one)].append(1)
             unscored.pop(id(one), None)
     _check_readable(list(unscored.values()), list(shown.values()))
-    for rollout in filter(_is_waiting, entrants):
-        own = points[id(rollout)]
-        if id(rollout) in unscored:
-            rollout.fail(_UNREADABLE)
-        elif own:
-            rollout.verdict = Verdict(fmean(own), f"won {sum(own):g} of {len(own)} matches")
-        else:
-            rollout.lose("the rest of its group was lost, so it had no match")
-    counts = {"verdicts": len(scores), "unreadable": scores.count(None), "too_long": len(admitted & long)}
-    return {f"judge/{name}": count for name, count in counts.items()} if groups else {}
+    return scores, set(unscored)
 
 
 def judge_each(judge: Judge, rollouts: Sequence[Rollout]) -> None:
@@ -84,13 +113,25 @@ def judge_each(judge: Judge, rollouts: Sequence[Rollout]) -> None:
             rollout.fail(_UNREADABLE)
 
 
+def with_judge(generate: Generate, judge: Judge | None) -> Generate:
+    """Extend `generate`, so that the judge rates each rollout that its verifier leaves to it."""
+
+    def generate_and_judge(rollouts: Sequence[Rollout]) -> list[Rollout]:
+        finished = generate(rollouts)
+        if judge:
+            judge_each(judge, finished)
+        return finished
+
+    return generate_and_judge
+
+
 def match(forward: Sequence[int], backward: Sequence[int]) -> float:
-    """The share won by the text that came first in `forward`, and second in `backward`."""
+    """Return the share won by the text that came first in `forward`, and second in `backward`."""
     return (_result(*forward) + 1 - _result(*backward)) / 2
 
 
 def _check_readable(unscored: Sequence[Rollout], shown: Sequence[Rollout]) -> None:
-    """A text or a brief can put the judge off. If most texts do, of several briefs, the judge does not work."""
+    """Stop if the judge does not work. One text or task may confuse it, but not most texts of several tasks."""
     if len(unscored) > len(shown) / 2 and len({rollout.task.key for rollout in unscored}) > 1:
         raise ServiceLost(
             f"judge: it gave no readable scores to {len(unscored)} of {len(shown)} texts. "
@@ -99,10 +140,10 @@ def _check_readable(unscored: Sequence[Rollout], shown: Sequence[Rollout]) -> No
 
 
 def _pairings(group: Sequence[Rollout], opponents: int | None) -> list[tuple[Rollout, Rollout]]:
-    """Seated in a ring, each meets its nearest neighbours."""
+    """Pair each member of a group with its nearest neighbours in a ring."""
     reach = len(group) if opponents is None else opponents // 2
-    seats = itertools.combinations(range(len(group)), 2)
-    return [(group[i], group[j]) for i, j in seats if min(j - i, len(group) + i - j) <= reach]
+    pairs = itertools.combinations(range(len(group)), 2)
+    return [(group[i], group[j]) for i, j in pairs if min(j - i, len(group) + i - j) <= reach]
 
 
 def _result(first: int, second: int) -> float:

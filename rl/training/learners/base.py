@@ -1,67 +1,93 @@
-"""What a learner is: master weights and an optimiser. It knows rows and a loss, and no algorithm."""
+"""The interfaces to wherever the weights are: a loaded model, a learner, and the backend that makes both.
 
-from collections.abc import Callable, Iterator, Sequence
+`local.py` keeps the weights in this process, and `sharded.py` on FSDP2 ranks. No algorithm can tell which it has.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from ninefold.core.settings import setting
-from ninefold.rl.models.packing import MicroBatch, TrainingSample
-from ninefold.rl.models.policy import Policy, Weights
+from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.models.policy import PolicySpec
+from ninefold.rl.models.store import ModelSource, ModelStore
+from ninefold.rl.rollout.weight_sync import WeightHandle
+from ninefold.rl.training.optim.optimizers import OptimConfig
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""(log-probabilities, sampling log-probabilities, advantages) to a loss for each token."""
+"""Maps (log-probabilities, sampling log-probabilities, advantages) to a loss. Each has one entry per trained token."""
 
 
 @dataclass
 class LearnerConfig:
+    """Where the master weights and the optimiser live."""
+
     ranks: int = setting(1, least=1)
-    """More than one shards the learner over Ray workers, by FSDP2."""
+    """With 1, the learner is in the main process. More shard it over that many Ray workers, by FSDP2."""
     cpus_per_rank: int = setting(1, least=1)
+    """PyTorch threads for each rank."""
     recompute: bool = False
     """Activation checkpointing: keep each layer's input, and compute the rest again in the backward pass."""
 
 
-class Learner(Protocol):
-    policy: Policy
-    """Kept equal to `weights`."""
+class LoadedModel(Protocol):
+    """A model's weights in memory, ready to be sampled from and to score tokens."""
+
+    def publish(self) -> WeightHandle:
+        """Return a handle to the present weights, for the rollout manager."""
+
+    def logprobs(
+        self, samples: Sequence[TrainingSample], temperature: float = 1.0, teacher: Path | None = None
+    ) -> list[Tensor]:
+        """Return the log-probabilities of each sample's trained tokens, under this model or the teacher in a folder.
+
+        Both are computed on the same micro-batches, or MXFP8 rounding would turn kernel noise into reward.
+        """
+
+    def kl(self, samples: Sequence[TrainingSample], teacher: Path) -> float:
+        """Return KL(this model || teacher) over the whole vocabulary, averaged over the trained positions."""
+
+
+class Learner(LoadedModel, Protocol):
+    """Master weights with their optimiser. It knows samples and a loss, and no algorithm."""
+
     steps: int
-    weights: Weights
+    """The length of the learning-rate schedule."""
+    version: int
+    """Goes up by one with each update."""
 
-    def step(self, rows: Sequence[TrainingSample], loss: Loss) -> dict[str, float]:
-        """One update on the mean loss of the rows' trained tokens. With no such tokens, only the schedule moves."""
+    def step(self, samples: Sequence[TrainingSample], loss: Loss) -> dict[str, float]:
+        """Make one update on the mean loss of the trained tokens. With no such tokens, only the schedule moves."""
 
-    def save(self, folder: Path) -> None: ...
+    def save_state(self, folder: Path) -> None:
+        """Write the master weights and the optimiser's state, to resume from."""
 
-    def load(self, folder: Path) -> None: ...
+    def load_state(self, folder: Path, version: int) -> None:
+        """Restore what `save_state` wrote, with any number of ranks."""
 
-
-@dataclass(frozen=True)
-class Chunk:
-    """Some of a pack's trained tokens, few enough that their logits are small."""
-
-    span: slice
-    targets: Tensor
-    sampling: Tensor
-    advantages: Tensor
-
-    def sums(self, policy: Policy, loss: Loss, temperature: float, features: Tensor) -> dict[str, Tensor]:
-        logprobs, entropies = policy.score(features, self.targets, temperature)
-        values = {"loss": loss(logprobs, self.sampling, self.advantages), "entropy": entropies}
-        if len(self.sampling):
-            values["engine_gap"] = (logprobs.detach() - self.sampling).abs()
-        return {name: value.sum() for name, value in values.items()}
+    def save_model(self, store: ModelStore, folder: Path) -> None:
+        """Write the trained model, or its adapter."""
 
 
-def chunks(policy: Policy, batch: MicroBatch) -> Iterator[Chunk]:
-    like = torch.empty(0, dtype=policy.master_dtype, device=policy.device)
-    sampling = like.new_tensor([value for row in batch.rows for value in row.sampling_logprobs])
-    advantages = like.new_tensor([value for row in batch.rows for value in row.advantages])
-    return (Chunk(span, batch.targets[span], sampling[span], advantages[span]) for span in policy.chunks(batch))
+class Backend(Protocol):
+    """The place where a stage's weights live. It holds one model at a time, with that model's teachers."""
 
+    def load(self, source: ModelSource, spec: PolicySpec) -> LoadedModel:
+        """Load a model that will not be trained."""
 
-def means(sums: Sequence[dict[str, float]], count: int) -> dict[str, float]:
-    return {name: sum(each[name] for each in sums) / count for name in sums[0]}
+    def learner(
+        self, source: ModelSource, spec: PolicySpec, optim: OptimConfig, steps: int, temperature: float = 1.0
+    ) -> Learner:
+        """Load a model to train. Its logits are divided by `temperature`, as they were in sampling."""
+
+    def run(self, job: Callable[[], None]) -> None:
+        """Run a job that needs a whole model in memory, such as an export. It must pickle, and use absolute paths."""
+
+    def start(self) -> None:
+        """Take the backend's resources now. Otherwise it does when it is first used."""
+
+    def shutdown(self) -> None:
+        """Give the backend's resources back."""

@@ -1,93 +1,199 @@
-"""The learner in this process."""
+"""The backend that keeps the weights in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ninefold.core.cluster import Cluster
+from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.flat import Layout
 from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.lora import Adapted, trained_part, with_trained
 from ninefold.rl.models.packing import MicroBatch, TrainingSample
-from ninefold.rl.models.policy import Policy, Weights
-from ninefold.rl.training.learners.base import Loss, chunks, means
+from ninefold.rl.models.policy import Policy, PolicySpec, Weights
+from ninefold.rl.models.store import ModelSource, ModelStore
+from ninefold.rl.rollout.weight_sync import WeightHandle, as_bytes, write_served
+from ninefold.rl.training.learners.base import Loss
+from ninefold.rl.training.learners.scoring import kl_sums, loss_chunks, token_means, trained_tokens
+from ninefold.rl.training.learners.teacher_cache import TeacherCache
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from ninefold.rl.training.optim.updater import Updater
 
 
-class LocalLearner:
+class LocalModel:
+    """A `LoadedModel` in this process."""
+
+    def __init__(self, policy: Policy, teachers: TeacherCache[Policy] | None = None) -> None:
+        self.policy = policy
+        self.spec = policy.spec
+        self.version = 0
+        self._teachers = teachers
+
+    def publish(self) -> WeightHandle:
+        return WeightHandle(self, self.version)
+
+    def share_weights(self, cluster: Cluster) -> Any:
+        return cluster.share(as_bytes(self.policy.flat))
+
+    def write_weights(self, folder: Path, renderer: Renderer) -> None:
+        write_served(folder, self.policy, renderer)
+
+    def logprobs(
+        self, samples: Sequence[TrainingSample], temperature: float = 1.0, teacher: Path | None = None
+    ) -> list[Tensor]:
+        policy = self._teacher(teacher) if teacher else self.policy
+        return policy.logprobs(samples, temperature)
+
+    @torch.no_grad()
+    def kl(self, samples: Sequence[TrainingSample], teacher: Path) -> float:
+        total = 0.0
+        for batch in self.policy.packs(samples):
+            total = sum(kl_sums(self.policy, self._teacher(teacher), batch), total)
+        return total / max(1, trained_tokens(samples))
+
+    def _teacher(self, folder: Path) -> Policy:
+        assert self._teachers is not None
+        return self._teachers[folder]
+
+
+class LocalLearner(LocalModel):
+    """A `Learner` in this process. The policy is its working copy, which it keeps equal to the master weights."""
+
     def __init__(
-        self, policy: Policy, weights: Weights, config: OptimConfig, steps: int, temperature: float = 1.0
+        self,
+        policy: Policy,
+        weights: Weights,
+        config: OptimConfig,
+        steps: int,
+        temperature: float = 1.0,
+        teachers: TeacherCache[Policy] | None = None,
     ) -> None:
-        """Starts from a copy of `weights`. Of adapted ones, it copies and trains only the adapter."""
-        self.policy, self.steps, self._temperature = policy, steps, temperature
-        start, layout = trained_part(weights), policy.layout
+        """Start from a copy of `weights`. With LoRA, only the adapter is copied and trained."""
+        super().__init__(policy, teachers)
+        self.steps = steps
+        self._temperature = temperature
+
+        initial = trained_part(weights)
+        layout = policy.layout
         if isinstance(weights, Adapted):
-            layout = Layout({name: factor.shape for name, factor in start.items()}, str)
+            layout = Layout({name: factor.shape for name, factor in initial.items()}, str)
         flat = torch.zeros(layout.size, dtype=policy.master_dtype, device=policy.device)
-        self.masters, self._gradient = layout.named(flat), torch.empty_like(flat)
+        self.masters = layout.named(flat)
+        self._gradient = torch.empty_like(flat)
+        self._gradient_blocks = layout.blocks(self._gradient)
         for name, gradient in layout.named(self._gradient).items():
-            self.masters[name].copy_(start[name]).grad = gradient
-        self._totals, self.weights = layout.blocks(self._gradient), with_trained(weights, self.masters)
+            self.masters[name].copy_(initial[name])
+            self.masters[name].grad = gradient
+
+        self.weights = with_trained(weights, self.masters)
         self._updater = Updater(config, policy.spec.config, self.masters, steps)
         policy.load(self.weights)
 
-    def step(self, rows: Sequence[TrainingSample], loss: Loss) -> dict[str, float]:
+    def step(self, samples: Sequence[TrainingSample], loss: Loss) -> dict[str, float]:
         def backward(stats: ForwardStats) -> tuple[dict[str, float], float]:
-            metrics = self.backward(rows, loss, stats)
+            metrics = self.backward(samples, loss, stats)
             # In pieces, since one fp32 sum over a whole model loses digits.
-            return metrics, float(torch.nn.utils.get_total_norm(self._gradient.split(1 << 20)))
+            norm = torch.nn.utils.get_total_norm(self._gradient.split(1 << 20))
+            return metrics, float(norm)
 
-        metrics = self._updater.step(backward if any(row.trained for row in rows) else None)
+        metrics = self._updater.step(backward if trained_tokens(samples) else None)
         if "grad_norm" in metrics:
             self.policy.load(self.weights)
+            self.version += 1
         return metrics
 
     def backward(
-        self, rows: Sequence[TrainingSample], loss: Loss, stats: ForwardStats | None = None
+        self, samples: Sequence[TrainingSample], loss: Loss, stats: ForwardStats | None = None
     ) -> dict[str, float]:
-        """Leave the gradient in the masters' `grad`."""
+        """Leave the mean loss's gradient in the masters' `grad`, and return the metrics."""
         # Dividing by the whole batch's count makes the result the same under any split into micro-batches.
-        count, sums = sum(len(row.trained) for row in rows), list[dict[str, float]]()
+        tokens = trained_tokens(samples)
+        sums: list[dict[str, float]] = []
         self._gradient.zero_()
-        with self.policy.draining(self._absorb):
-            for batch in self.policy.packs(rows, replay=True):
+        with self.policy.draining(self._accumulate):
+            for batch in self.policy.packs(samples, replay=True):
                 batch.stats = stats
-                sums += self._backward(batch, loss, count)
-        return means(sums, count)
+                sums += self._backward_micro_batch(batch, loss, tokens)
+        return token_means(sums, tokens)
 
-    def save(self, folder: Path) -> None:
+    def save_state(self, folder: Path) -> None:
         self._updater.save(folder)
 
-    def load(self, folder: Path) -> None:
+    def load_state(self, folder: Path, version: int) -> None:
         self._updater.load(folder)
         self.policy.load(self.weights)
+        self.version = version
 
-    def _backward(self, batch: MicroBatch, loss: Loss, count: int) -> list[dict[str, float]]:
-        features, slopes, sums = self.policy.network.features(batch), [], []
+    def save_model(self, store: ModelStore, folder: Path) -> None:
+        store.save(folder, trained_part(self.weights))
+
+    def _backward_micro_batch(self, batch: MicroBatch, loss: Loss, tokens: int) -> list[dict[str, float]]:
+        features = self.policy.network.features(batch)
+        feature_gradients = []
+        sums = []
         # On the fast path the head runs forward and backward in here, so a batch's logits never exist all at once.
-        for chunk in chunks(self.policy, batch):
-            part = features[chunk.span].detach().requires_grad_()
-            values = chunk.sums(self.policy, loss, self._temperature, part)
-            (values["loss"] / count).backward()
-            assert part.grad is not None
-            slopes.append(part.grad)
+        for chunk in loss_chunks(self.policy, batch):
+            chunk_features = features[chunk.span].detach().requires_grad_()
+            values = chunk.sums(self.policy, loss, self._temperature, chunk_features)
+            (values["loss"] / tokens).backward()
+            assert chunk_features.grad is not None
+            feature_gradients.append(chunk_features.grad)
             sums.append({name: float(value.detach()) for name, value in values.items()})
-        features.backward(torch.cat(slopes))
+        features.backward(torch.cat(feature_gradients))
         return sums
 
-    def _absorb(self, block: str, gradient: Tensor) -> None:
+    def _accumulate(self, block: str, gradient: Tensor) -> None:
+        """Add the gradient of one block of the working copy to the masters'."""
         if isinstance(self.weights, Adapted):
             for name, part in self.policy.layout.members(block, gradient.to_dense()).items():
-                self.weights.absorb(name, part)
-        elif gradient.is_sparse:
-            total = self._totals[block]
+                self.weights.accumulate(name, part)
+            return
+        total = self._gradient_blocks[block]
+        if gradient.is_sparse:
             total.index_add_(0, gradient._indices()[0], gradient._values().to(total.dtype))
         elif gradient.is_cpu:
             # A CPU first converts the whole addend to the total's type, so pieces keep that copy in its cache.
-            pieces = (whole.reshape(-1).split(1 << 18) for whole in (self._totals[block], gradient))
-            for into, piece in zip(*pieces, strict=True):
+            total_pieces = total.reshape(-1).split(1 << 18)
+            for into, piece in zip(total_pieces, gradient.reshape(-1).split(1 << 18), strict=True):
                 into += piece
         else:
-            self._totals[block] += gradient
+            total += gradient
+
+
+class LocalBackend:
+    """A `Backend` in this process. A model's memory is freed when its stage lets go of it."""
+
+    def __init__(self, store: ModelStore, resident_teachers: int = 1) -> None:
+        self._store = store
+        self._resident_teachers = resident_teachers
+
+    def load(self, source: ModelSource, spec: PolicySpec) -> LocalModel:
+        policy = Policy(spec)
+        policy.load(self._store.load(source))
+        return LocalModel(policy, self._teacher_cache(spec))
+
+    def learner(
+        self, source: ModelSource, spec: PolicySpec, optim: OptimConfig, steps: int, temperature: float = 1.0
+    ) -> LocalLearner:
+        weights = self._store.load(source)
+        return LocalLearner(Policy(spec), weights, optim, steps, temperature, self._teacher_cache(spec))
+
+    def run(self, job: Callable[[], None]) -> None:
+        job()
+
+    def start(self) -> None:
+        """There is nothing to start."""
+
+    def shutdown(self) -> None:
+        """There is nothing to stop."""
+
+    def _teacher_cache(self, spec: PolicySpec) -> TeacherCache[Policy]:
+        def load(folder: Path, evicted: Policy | None) -> Policy:
+            teacher = evicted or Policy(spec)
+            teacher.load(self._store.load(folder))
+            return teacher
+
+        return TeacherCache(self._resident_teachers, load)

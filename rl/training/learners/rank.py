@@ -1,187 +1,226 @@
-"""One Ray worker of the sharded learner. FSDP2 gives it some rows of every weight, and gathers a layer at a time."""
+"""What runs inside one Ray worker of the sharded backend."""
 
 import datetime
 import functools
+import gc
+import logging
+import logging.handlers
 import os
-import re
 import socket
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from ninefold.rl.models.forward.decoder import Decoder, Layer, layer_weights
+from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.forward_stats import ForwardStats
+from ninefold.rl.models.hardware import return_freed_memory
 from ninefold.rl.models.lora import Adapted
 from ninefold.rl.models.packing import MicroBatch, TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
-from ninefold.rl.training.learners.base import Loss, chunks, means
-from ninefold.rl.training.optim.optimizers import OptimConfig, Sharding
+from ninefold.rl.models.store import ModelSource, ModelStore
+from ninefold.rl.rollout.weight_sync import as_bytes, write_served
+from ninefold.rl.training.learners.base import Loss
+from ninefold.rl.training.learners.fsdp import FsdpModel, RowSharding
+from ninefold.rl.training.learners.scoring import batch_logprobs, kl_sums, loss_chunks, token_means
+from ninefold.rl.training.learners.teacher_cache import TeacherCache
+from ninefold.rl.training.optim.optimizers import OptimConfig
 from ninefold.rl.training.optim.updater import Updater
 
-Arrays = dict[str, NDArray[Any]]
-_FILLER = [TrainingSample([0, 0], [1])]
+Share = Sequence[Sequence[TrainingSample] | None]
+"""One rank's micro-batches. Ranks gather each layer together, so one that has too few is padded with None."""
+_PADDING = [TrainingSample([0, 0], [1])]
 
 
 class Rank:
+    """One rank. It reads its own rows of each model from disk, and the driver calls all ranks together."""
+
     def __init__(self, rank: int, ranks: int, threads: int, seconds: float) -> None:
         torch.set_num_threads(threads)
-        self._rank, self._ranks, self._timeout = rank, ranks, datetime.timedelta(seconds=seconds)
-        self._store: distributed.TCPStore | None = None
+        self._rank = rank
+        self._ranks = ranks
+        self._timeout = datetime.timedelta(seconds=seconds)
+        self._rendezvous: distributed.TCPStore | None = None
+        self._loaded: _LoadedShards | None = None
 
     def host(self, address: Callable[[], str]) -> tuple[str, int]:
-        """Open the meeting point. Left to itself, torch would listen on every interface."""
+        """Open the rendezvous store, and return its address. Left to itself, torch would listen on every interface."""
         listener = socket.create_server((address(), 0))
         host, port = listener.getsockname()
-        self._store = distributed.TCPStore(
+        self._rendezvous = distributed.TCPStore(
             host, port, self._ranks, True, self._timeout, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         return host, port
 
     def join(self, host: str, port: int, device: str) -> None:
+        """Join the process group."""
         if host.startswith("127."):
             os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-        store = self._store or distributed.TCPStore(host, port, self._ranks, False, self._timeout)
+        rendezvous = self._rendezvous or distributed.TCPStore(host, port, self._ranks, False, self._timeout)
         backend = "nccl" if device == "cuda" else "gloo"
-        distributed.init_process_group(backend, None, self._timeout, self._ranks, self._rank, store)
+        distributed.init_process_group(backend, None, self._timeout, self._ranks, self._rank, rendezvous)
         self._mesh = init_device_mesh(device, (self._ranks,))
 
-    def begin(
-        self,
-        spec: PolicySpec,
-        arrays: Arrays,
-        adapter: Adapted | None,
-        config: OptimConfig,
-        steps: int,
-        temperature: float,
-    ) -> None:
-        """`adapter` has no tensors: it says which of `arrays` are its factors."""
-        self._policy, self._temperature = Policy(spec, weightless=True), temperature
-        layers: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for name, array in arrays.items():
-            number = re.search(r"\.layers\.(\d+)\.", name)
-            # Ray's shared memory is read-only, which torch warns of although FSDP only copies from it.
-            with warnings.catch_warnings(action="ignore", category=UserWarning):
-                layers[int(number[1]) if number else -1][name] = torch.from_numpy(array)
-        self._root, *units = (_Unit(self._policy, layers[number], adapter) for number in sorted(layers))
-        self._root.layers = nn.ModuleList(units)
-        for unit in (*units, self._root):
-            fully_shard(unit, mesh=self._mesh)
+    def load(self, store: ModelStore, source: ModelSource, spec: PolicySpec, resident_teachers: int) -> None:
+        """Replace whatever is loaded with this rank's rows of a model."""
+        self._unload()
 
-        def through(index: int, layer: Layer, hidden: Tensor) -> Any:
-            return units[index](lambda weights, hidden: layer(layer_weights(weights)[index], hidden), hidden)
+        def load_teacher(folder: Path, evicted: FsdpModel | None) -> FsdpModel:
+            weights = store.load(folder, self._mesh)
+            if evicted is None or evicted.has_adapter != isinstance(weights, Adapted):
+                gc.collect()
+                return FsdpModel(spec, weights, self._mesh)
+            evicted.load(weights)
+            return evicted
 
-        assert isinstance(self._policy.network, Decoder)
-        self._policy.network.through = through
-        self._shards: dict[str, Any] = {
-            name: shard for unit in (self._root, *units) for name, shard in unit.named().items() if shard.requires_grad
-        }
+        model = FsdpModel(spec, store.load(source, self._mesh), self._mesh)
+        self._loaded = _LoadedShards(model, TeacherCache(resident_teachers, load_teacher))
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the loaded model."""
+        return getattr(self._loaded, method)(*arguments)
+
+    def share_weights(self) -> tuple[None, NDArray[Any] | None]:
+        """Return the working copy from the first rank. The driver fetches only the None, to see errors."""
+        assert self._loaded is not None
+        flat = self._loaded.model.gather_working_copy()
+        return None, None if flat is None else as_bytes(flat)
+
+    def run(self, job: Callable[[], None]) -> list[tuple[int, str]]:
+        """Unload the model, and on the first rank run the job. Returns what it logged, for the driver to show."""
+        self._unload()
+        if self._rank != 0:
+            return []
+        records = logging.handlers.BufferingHandler(sys.maxsize)
+        logger = logging.getLogger("ninefold")
+        logger.addHandler(records)
+        try:
+            job()
+        finally:
+            logger.removeHandler(records)
+        return [(record.levelno, record.getMessage()) for record in records.buffer]
+
+    def _unload(self) -> None:
+        self._loaded = None
+        # FSDP's modules are in reference cycles.
+        gc.collect()
+        return_freed_memory()
+
+
+class _LoadedShards:
+    """A rank's rows of one stage's model and teachers, with their optimiser if the stage trains."""
+
+    def __init__(self, model: FsdpModel, teachers: TeacherCache[FsdpModel]) -> None:
+        self.model = model
+        self._teachers = teachers
+        self._rank = distributed.get_rank()
+        self._ranks = distributed.get_world_size()
+
+    @torch.no_grad()
+    def logprobs(self, share: Share, temperature: float, teacher: Path | None) -> list[dict[int, NDArray[Any]]]:
+        """Return, for each real micro-batch, its samples' log-probabilities by their index in it."""
+        model = self._teachers[teacher] if teacher else self.model
+        results = []
+        for batch, is_real in self._micro_batches(share):
+            by_sample = model.call(functools.partial(batch_logprobs, model.policy, batch, temperature))
+            if is_real:
+                results.append({index: values.numpy() for index, values in by_sample.items()})
+        return results
+
+    @torch.no_grad()
+    def kl_sum(self, share: Share, folder: Path) -> float:
+        teacher = self._teachers[folder]
+        total = 0.0
+        for batch, is_real in self._micro_batches(share):
+            compute = functools.partial(kl_sums, self.model.policy, teacher.policy, batch)
+            sums = self.model.call(functools.partial(teacher.call, compute))
+            if is_real:
+                total += sum(sums)
+        return total
+
+    def write_weights(self, folder: Path, renderer: Renderer) -> None:
+        flat = self.model.gather_working_copy()
+        if flat is not None:
+            policy = Policy(replace(self.model.policy.spec, device="cpu"), weightless=True)
+            policy.update_weights(flat, 0)
+            write_served(folder, policy, renderer)
+
+    def begin_training(self, config: OptimConfig, steps: int, temperature: float) -> None:
+        self._temperature = temperature
+        self._shards = self.model.trained_shards
         self._masters = {name: shard.detach().to_local() for name, shard in self._shards.items()}
-        sharding = _Rows(self._rank, self._ranks, {self._masters[name]: s for name, s in self._shards.items()})
-        self._updater = Updater(config, spec.config, self._masters, steps, sharding)
+        shard_of = {self._masters[name]: shard for name, shard in self._shards.items()}
+        sharding = RowSharding(self._rank, self._ranks, shard_of)
+        self._updater = Updater(config, self.model.policy.spec.config, self._masters, steps, sharding)
 
-    def step(
-        self, batches: Sequence[Sequence[TrainingSample]], rounds: int, count: int, loss: Loss
-    ) -> dict[str, float]:
-        """`count` is the trained tokens of all ranks. Each runs `rounds` micro-batches, as they gather together."""
+    def step(self, share: Share, tokens: int, loss: Loss) -> dict[str, float]:
+        """`tokens` is the count of trained tokens on all ranks."""
+        return self._updater.step(functools.partial(self._backward, share, tokens, loss) if tokens else None)
 
-        def backward(stats: ForwardStats) -> tuple[dict[str, float], float]:
-            self._root.zero_grad()
-            sums, measured = list[dict[str, float]](), ForwardStats(stats.balance, stats.threshold)
-            for number in range(rounds):
-                real = number < len(batches)
-                (batch,) = self._policy.packs(batches[number] if real else _FILLER, replay=True, whole=True)
-                batch.stats = measured if real else None
-                total = self._root(
-                    functools.partial(self._loss, batch, loss if real else lambda logprobs, *_: logprobs, sums, real)
-                )
-                # FSDP takes the mean over ranks.
-                (total * (real * self._ranks / count)).backward()
-            for name, master in self._masters.items():
-                gradient = self._shards[name].grad
-                master.grad = torch.zeros_like(master) if gradient is None else gradient.to_local()
-            square = sum(
-                float(torch.linalg.vector_norm(m.grad, dtype=torch.float64)) ** 2 for m in self._masters.values()
-            )
-            every: list[Any] = [None] * self._ranks
-            distributed.all_gather_object(every, (sums, square, measured))
-            all_sums, squares, all_measured = zip(*every, strict=True)
-            for each in all_measured:
-                stats.absorb(each)
-            return means([each for own in all_sums for each in own], count), sum(squares) ** 0.5
-
-        return self._updater.step(backward if count else None)
-
-    def masters(self) -> Arrays:
-        return {name: master.cpu().numpy() for name, master in self._masters.items()}
-
-    def save(self, folder: Path) -> None:
+    def save_state(self, folder: Path) -> None:
         self._updater.save(folder)
 
-    def load(self, folder: Path) -> None:
+    def load_state(self, folder: Path) -> None:
         self._updater.load(folder)
 
-    def _loss(
-        self, batch: MicroBatch, loss: Loss, sums: list[dict[str, float]], real: bool, outer: dict[str, Tensor]
-    ) -> Any:
-        policy = self._policy
-        policy.network.bind(outer)
+    def save_model(self, store: ModelStore, folder: Path) -> None:
+        trained = self.model.gather_trained()
+        if trained is not None:
+            store.save(folder, trained)
+
+    def _micro_batches(self, share: Share, *, replay: bool = False) -> Iterator[tuple[MicroBatch, bool]]:
+        """Yield each micro-batch with whether it is real, and not padding."""
+        for samples in share:
+            (batch,) = self.model.policy.packs(samples or _PADDING, replay=replay, whole=True)
+            yield batch, samples is not None
+
+    def _backward(self, share: Share, tokens: int, loss: Loss, stats: ForwardStats) -> tuple[dict[str, float], float]:
+        """Fill the masters' gradients and `stats`, and return all ranks' metrics and the gradient's norm."""
+        self.model.zero_grad()
+        own_stats = ForwardStats(stats.balance, stats.threshold)
+        own_sums: list[dict[str, float]] = []
+        for batch, is_real in self._micro_batches(share, replay=True):
+            batch.stats = own_stats if is_real else None
+            total, sums = self.model.call(functools.partial(self._loss, batch, loss if is_real else _padding_loss))
+            if is_real:
+                own_sums += sums
+            # FSDP takes the mean over ranks.
+            scale = self._ranks / tokens if is_real else 0.0
+            (total * scale).backward()
+
+        own_square = 0.0
+        for name, master in self._masters.items():
+            gradient = self._shards[name].grad
+            master.grad = torch.zeros_like(master) if gradient is None else gradient.to_local()
+            own_square += float(torch.linalg.vector_norm(master.grad, dtype=torch.float64)) ** 2
+
+        gathered: list[Any] = [None] * self._ranks
+        distributed.all_gather_object(gathered, (own_sums, own_square, own_stats))
+        sums_by_rank, squares, stats_by_rank = zip(*gathered, strict=True)
+        for rank_stats in stats_by_rank:
+            stats.absorb(rank_stats)
+        all_sums = [chunk for sums in sums_by_rank for chunk in sums]
+        return token_means(all_sums, tokens), sum(squares) ** 0.5
+
+    def _loss(self, batch: MicroBatch, loss: Loss) -> tuple[Any, list[dict[str, float]]]:
+        """Return a micro-batch's summed loss, and each chunk's sums."""
+        policy = self.model.policy
         features = policy.network.features(batch)
         # Logits are computed again in the backward pass, so that a batch's never exist all at once.
-        parts = [
+        chunks = [
             checkpoint(chunk.sums, policy, loss, self._temperature, features[chunk.span], use_reentrant=False)
-            for chunk in chunks(policy, batch)
+            for chunk in loss_chunks(policy, batch)
         ]
-        sums += [{name: float(value.detach()) for name, value in part.items()} for part in parts if real]
-        return sum(part["loss"] for part in parts)
+        sums = [{name: float(value.detach()) for name, value in chunk.items()} for chunk in chunks]
+        return sum(chunk["loss"] for chunk in chunks), sums
 
 
-class _Unit(nn.Module):
-    """Weights that FSDP gathers together. They are merged and quantised while they are whole."""
-
-    def __init__(self, policy: Policy, tensors: Mapping[str, Tensor], adapter: Adapted | None) -> None:
-        super().__init__()
-        self._policy, self._names, self._adapter = policy, list(tensors), adapter
-        self.held = nn.ParameterList(
-            nn.Parameter(tensor.to(policy.master_dtype), not adapter or name not in policy.parameters)
-            for name, tensor in tensors.items()
-        )
-
-    def named(self) -> dict[str, Tensor]:
-        return dict(zip(self._names, self.held, strict=True))
-
-    def forward(self, compute: Callable[..., Any], *inputs: Tensor) -> Any:
-        def run(*inputs: Tensor) -> Any:
-            held = self.named()
-            base = {name: weight for name, weight in held.items() if name in self._policy.parameters}
-            weights = replace(self._adapter, base=base, factors=held) if self._adapter else base
-            return compute(self._policy.working(weights), *inputs)
-
-        return checkpoint(run, *inputs, use_reentrant=False) if inputs and self._policy.spec.recompute else run(*inputs)
-
-
-class _Rows(Sharding):
-    def __init__(self, rank: int, ranks: int, shards: Mapping[Tensor, DTensor]) -> None:
-        self.rank, self._ranks, self._shards = rank, ranks, shards
-
-    def shape(self, master: Tensor) -> torch.Size:
-        return self._shards[master].shape
-
-    def rows(self, master: Tensor) -> range:
-        start = self.rank * -(-self.shape(master)[0] // self._ranks)
-        return range(start, start + len(master))
-
-    def whole(self, master: Tensor, own: Tensor) -> Tensor:
-        like = self._shards[master]
-        spread = DTensor.from_local(own, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-        return spread.full_tensor()
+def _padding_loss(logprobs: Tensor, sampling_logprobs: Tensor, advantages: Tensor) -> Tensor:
+    return logprobs

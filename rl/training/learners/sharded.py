@@ -1,114 +1,189 @@
-"""The driver's side of the sharded learner: it deals micro-batches to the ranks, and gathers what they trained."""
+"""The driver's side of the sharded backend. It sends samples and paths to the ranks, and never holds a weight."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ninefold.core.cluster import ActorLost, Cluster, Resources, node_address
 from ninefold.core.errors import RunError, first_line
-from ninefold.rl.models.lora import Adapted, with_trained
-from ninefold.rl.models.packing import TrainingSample
-from ninefold.rl.models.policy import Policy, Weights
+from ninefold.harnesses.tokens.renderer import Renderer
+from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
+from ninefold.rl.models.policy import PolicySpec
+from ninefold.rl.models.store import ModelSource, ModelStore
+from ninefold.rl.rollout.weight_sync import WeightHandle
 from ninefold.rl.training.learners.base import LearnerConfig, Loss
-from ninefold.rl.training.learners.rank import Arrays, Rank
+from ninefold.rl.training.learners.rank import Rank, Share
+from ninefold.rl.training.learners.scoring import trained_tokens
 from ninefold.rl.training.optim.optimizers import OptimConfig
+
+_log = logging.getLogger(__name__)
 
 
 class LearnerGroup:
-    """The ranks. They start with the first stage that trains, and serve every later one."""
+    """The ranks, as Ray actors. They start when they are first called, and serve every later stage."""
 
-    def __init__(self, config: LearnerConfig, cluster: Cluster, claim: Resources, device: str, seconds: float) -> None:
-        self.size, self.cluster = config.ranks, cluster
-        self._config, self._claim, self._device, self._seconds = config, claim, device, seconds
+    def __init__(
+        self, config: LearnerConfig, cluster: Cluster, resources: Resources, device: str, seconds: float
+    ) -> None:
+        """`resources` is for each rank. One that gives no answer in `seconds` counts as lost."""
+        self.size = config.ranks
+        self._config = config
+        self._cluster = cluster
+        self._resources = resources
+        self._device = device
+        self._seconds = seconds
         self._ranks: list[Any] = []
 
-    @property
-    def started(self) -> bool:
-        return bool(self._ranks)
+    def start(self) -> None:
+        if self._ranks:
+            return
+        settings = (self.size, self._config.cpus_per_rank, self._seconds)
+        self._ranks = [self._cluster.spawn(Rank, (rank, *settings), self._resources) for rank in range(self.size)]
+        (address,) = self._wait([self._ranks[0].host.remote(node_address)])
+        self._wait([rank.join.remote(*address, self._device) for rank in self._ranks])
 
-    def call(self, method: str, *arguments: Any, each: Sequence[Any] = ()) -> list[Any]:
-        """On every rank. `each` has a first argument for each."""
-        try:
-            self._start()
-            firsts = [(own,) for own in each] or [()] * self.size
-            calls = [getattr(r, method).remote(*own, *arguments) for r, own in zip(self._ranks, firsts, strict=True)]
-            try:
-                return self.cluster.wait(calls, self._seconds)
-            except RuntimeError:
-                # When a rank dies, the others' collectives may fail first.
-                self.cluster.check_alive(self._ranks)
-                raise
-        except ActorLost as error:
-            raise RunError(f"a rank of the learner was lost: {first_line(error)}") from error
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        """Call a method of `Rank` on every rank."""
+        self.start()
+        return self._wait([getattr(rank, method).remote(*arguments) for rank in self._ranks])
+
+    def call_model(self, method: str, *arguments: Any, shares: Sequence[Share] | None = None) -> list[Any]:
+        """Call a method of the loaded model on every rank. Each of `shares` is one rank's first argument."""
+        if shares is None:
+            return self.call("call", method, *arguments)
+        pairs = zip(self._ranks, shares, strict=True)
+        return self._wait([rank.call.remote(method, share, *arguments) for rank, share in pairs])
+
+    def share_weights(self) -> Any:
+        """Have the ranks put the working copy in Ray's object store, and return its reference."""
+        calls = [rank.share_weights.options(num_returns=2).remote() for rank in self._ranks]
+        self._wait([done for done, _ in calls])
+        return calls[0][1]
 
     def shutdown(self) -> None:
         while self._ranks:
-            self.cluster.kill(self._ranks.pop())
+            self._cluster.kill(self._ranks.pop())
 
-    def _start(self) -> None:
-        if not self._ranks:
-            settings = (self.size, self._config.cpus_per_rank, self._seconds)
-            self._ranks = [self.cluster.spawn(Rank, (rank, *settings), self._claim) for rank in range(self.size)]
-            (meeting,) = self.cluster.wait([self._ranks[0].host.remote(node_address)], self._seconds)
-            self.cluster.wait([rank.join.remote(*meeting, self._device) for rank in self._ranks], self._seconds)
+    def _wait(self, calls: list[Any]) -> list[Any]:
+        with _lost_rank_stops_the_run():
+            try:
+                return self._cluster.wait(calls, self._seconds)
+            except RuntimeError:
+                # When a rank dies, the others' collectives may fail first.
+                self._cluster.check_alive(self._ranks)
+                raise
 
 
-class ShardedLearner:
+class ShardedModel:
+    """A `LoadedModel` on the ranks. It is valid until the backend loads another."""
+
+    def __init__(self, group: LearnerGroup, spec: PolicySpec) -> None:
+        self.spec = spec
+        self.version = 0
+        self._group = group
+
+    def publish(self) -> WeightHandle:
+        return WeightHandle(self, self.version)
+
+    def share_weights(self, cluster: Cluster) -> Any:
+        return self._group.share_weights()
+
+    def write_weights(self, folder: Path, renderer: Renderer) -> None:
+        self._group.call_model("write_weights", folder.resolve(), renderer)
+
+    def logprobs(
+        self, samples: Sequence[TrainingSample], temperature: float = 1.0, teacher: Path | None = None
+    ) -> list[Tensor]:
+        batches = self._micro_batches(samples)
+        by_rank = self._group.call_model(
+            "logprobs", temperature, teacher and teacher.resolve(), shares=self._shares(batches)
+        )
+        results = [torch.zeros(0)] * len(samples)
+        for rank, scored in enumerate(by_rank):
+            for batch, by_sample in zip(batches[rank :: self._group.size], scored, strict=True):
+                for index, values in by_sample.items():
+                    results[batch.members[index]] = torch.tensor(values)
+        return results
+
+    def kl(self, samples: Sequence[TrainingSample], teacher: Path) -> float:
+        sums = self._group.call_model("kl_sum", teacher.resolve(), shares=self._shares(self._micro_batches(samples)))
+        return sum(sums) / max(1, trained_tokens(samples))
+
+    def _micro_batches(self, samples: Sequence[TrainingSample], *, replay: bool = False) -> list[MicroBatch]:
+        return list(pack(samples, self.spec.micro_batch_tokens, self.spec.share_prefixes, replay, torch.device("cpu")))
+
+    def _shares(self, batches: Sequence[MicroBatch]) -> list[Share]:
+        """Deal the micro-batches to the ranks in turn."""
+        ranks = self._group.size
+        padded = [batch.rows for batch in batches] + [None] * (-len(batches) % ranks)
+        return [padded[rank::ranks] for rank in range(ranks)]
+
+
+class ShardedLearner(ShardedModel):
+    """A `Learner` on the ranks."""
+
     def __init__(
-        self,
-        team: LearnerGroup,
-        policy: Policy,
-        weights: Weights,
-        config: OptimConfig,
-        steps: int,
-        temperature: float = 1.0,
+        self, group: LearnerGroup, spec: PolicySpec, config: OptimConfig, steps: int, temperature: float
     ) -> None:
-        self.policy, self.steps, self.weights, self._team = policy, steps, weights, team
-        tensors, adapter = weights, None
-        if isinstance(weights, Adapted):
-            tensors, adapter = {**weights.base, **weights.factors}, replace(weights, base={}, factors={})
-        arrays = {name: tensor.to("cpu", policy.master_dtype).numpy() for name, tensor in tensors.items()}
-        team.call("begin", policy.spec, team.cluster.share(arrays), adapter, config, steps, temperature)
-        policy.load(weights)
+        super().__init__(group, spec)
+        self.steps = steps
+        group.call_model("begin_training", config, steps, temperature)
 
-    def step(self, rows: Sequence[TrainingSample], loss: Loss) -> dict[str, float]:
-        batches, size = [batch.rows for batch in self.policy.packs(rows, replay=True)], self._team.size
-        hands, count = [batches[rank::size] for rank in range(size)], sum(len(row.trained) for row in rows)
-        metrics: dict[str, float] = self._team.call("step", len(hands[0]), count, loss, each=hands)[0]
+    def step(self, samples: Sequence[TrainingSample], loss: Loss) -> dict[str, float]:
+        shares = self._shares(self._micro_batches(samples, replay=True))
+        metrics: dict[str, float] = self._group.call_model("step", trained_tokens(samples), loss, shares=shares)[0]
         if "grad_norm" in metrics:
-            self._gather()
+            self.version += 1
         return metrics
 
-    def save(self, folder: Path) -> None:
-        self._team.call("save", folder.resolve())
+    def save_state(self, folder: Path) -> None:
+        self._group.call_model("save_state", folder.resolve())
 
-    def load(self, folder: Path) -> None:
-        self._team.call("load", folder.resolve())
-        self._gather()
+    def load_state(self, folder: Path, version: int) -> None:
+        self._group.call_model("load_state", folder.resolve())
+        self.version = version
 
-    def _gather(self) -> None:
-        # The last step's copy goes before the next one comes.
-        self.weights = with_trained(self.weights, {})
-        self.weights = with_trained(self.weights, _Joined(self._team.call("masters")))
-        self.policy.load(self.weights)
+    def save_model(self, store: ModelStore, folder: Path) -> None:
+        self._group.call_model("save_model", store, folder.resolve())
 
 
-class _Joined(Mapping[str, Tensor]):
-    """The ranks' rows stay in Ray's shared memory, and a weight is put together when it is asked for."""
+class ShardedBackend:
+    """A `Backend` on FSDP2 ranks. Every rank must see the run folder and the model's at the driver's paths."""
 
-    def __init__(self, shards: Sequence[Arrays]) -> None:
-        self._shards = shards
+    def __init__(self, group: LearnerGroup, store: ModelStore, resident_teachers: int = 1) -> None:
+        self._group = group
+        self._store = store
+        self._resident_teachers = resident_teachers
 
-    def __getitem__(self, name: str) -> Tensor:
-        return torch.from_numpy(np.concatenate([shard[name] for shard in self._shards]))
+    def load(self, source: ModelSource, spec: PolicySpec) -> ShardedModel:
+        self._group.call("load", self._store, source and source.resolve(), spec, self._resident_teachers)
+        return ShardedModel(self._group, spec)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._shards[0])
+    def learner(
+        self, source: ModelSource, spec: PolicySpec, optim: OptimConfig, steps: int, temperature: float = 1.0
+    ) -> ShardedLearner:
+        self.load(source, spec)
+        return ShardedLearner(self._group, spec, optim, steps, temperature)
 
-    def __len__(self) -> int:
-        return len(self._shards[0])
+    def run(self, job: Callable[[], None]) -> None:
+        for level, message in self._group.call("run", job)[0]:
+            _log.log(level, "%s", message)
+
+    def start(self) -> None:
+        self._group.start()
+
+    def shutdown(self) -> None:
+        self._group.shutdown()
+
+
+@contextlib.contextmanager
+def _lost_rank_stops_the_run() -> Iterator[None]:
+    try:
+        yield
+    except ActorLost as error:
+        raise RunError(f"a rank of the learner was lost: {first_line(error)}") from error

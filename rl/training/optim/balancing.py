@@ -7,7 +7,7 @@ from ninefold.rl.models.forward_stats import BINS
 
 
 def quantiles(histogram: Tensor, share: float) -> Tensor:
-    """For each expert, the margin that `share` of the tokens are below. Within a bin they count as evenly spread."""
+    """Return each expert's margin that `share` of the tokens are below. Within a bin they count as evenly spread."""
     up_to = histogram.double().cumsum(1)
     target = share * up_to[:, -1:]
     bins = torch.searchsorted(up_to, target)
@@ -16,12 +16,12 @@ def quantiles(histogram: Tensor, share: float) -> Tensor:
 
 
 def next_bias(bias: Tensor, histogram: Tensor, experts_per_token: int) -> Tensor:
-    """The margins include the old bias, which keeps them near 0 and so inside the histogram."""
+    """Return a router's new bias. The margins include the old one, which keeps them near 0 and in the histogram."""
     moved = bias - quantiles(histogram, 1 - experts_per_token / len(bias)).to(bias)
     return moved - moved.mean()
 
 
 def busiest(histogram: Tensor) -> float:
-    """The largest load, as a multiple of the mean."""
+    """Return the busiest expert's load, as a multiple of the mean."""
     loads = histogram[:, BINS // 2 :].sum(1).double()
     return float(loads.max() / loads.mean().clamp(min=1e-9))

@@ -13,45 +13,54 @@ from ninefold.rl.models.hardware import has_fast_bf16
 from ninefold.rl.models.policy import Weights
 from ninefold.rl.training.optim.heads import head_rows
 
-# Lookup tables, routers and convolutions are not maps between hidden states, which is what Muon is for.
+# Embeddings, routers and convolutions are not maps between hidden states, which is what Muon is for.
 _NOT_FOR_MUON = ("embed_tokens", "lm_head", ".gate.", ".router.", "conv1d", "A_log")
 
 
 @dataclass
 class OptimConfig:
+    """A stage's optimiser and learning-rate schedule."""
+
     kind: str = setting("muon", among=("muon", "adamw"))
+    """With `muon`, the hidden layers' matrices use Muon and everything else AdamW."""
     lr: float | None = setting(1e-5, above=0)
-    """With null, it follows the size of the model."""
+    """The peak learning rate. With null, it follows the size of the model."""
     momentum: float = setting(0.9, least=0, most=0.999)
+    """Muon's momentum, and AdamW's beta1. beta2 is 0.99."""
     weight_decay: float = setting(0.0, least=0)
+    """Decoupled weight decay. Vectors, such as norms and biases, have none."""
     max_grad_norm: float = setting(1.0, above=0)
+    """The gradient is clipped to this norm."""
     max_skipped: int = setting(5, least=1)
     """A step whose loss or gradient is not finite is skipped. This many in a row stop the run."""
     warmup_steps: int = setting(0, least=0)
+    """The learning rate rises linearly over this many steps."""
     decay_share: float = setting(0.0, least=0, most=1)
-    """The rate falls towards zero over this last share of the steps."""
+    """The learning rate falls towards zero over this last share of the steps."""
     decay: str = setting("linear", among=("linear", "cosine"))
+    """The shape of that fall."""
     per_head: bool = False
     """Muon takes each head's part of the query, key and value weights as a matrix of its own."""
     qk_clip: float | None = setting(None, above=0)
-    """After a step, a head whose attention logits passed this is scaled back to it."""
+    """QK-Clip: after a step, a head whose attention logits passed this is scaled back to it. null turns it off."""
     balance: bool = False
     """After a step, routers that have a bias set it by quantile balancing."""
 
 
 class Sharding:
-    """Which rows of each weight this process holds. As it stands, all of them."""
+    """Tells the optimiser which rows of each weight this process holds. This base class holds them all."""
 
     rank = 0
 
     def shape(self, master: Tensor) -> torch.Size:
+        """Return the whole weight's shape."""
         return master.shape
 
     def rows(self, master: Tensor) -> range:
         return range(len(master))
 
     def whole(self, master: Tensor, own: Tensor) -> Tensor:
-        """From every process's part of something that is shaped like `master`."""
+        """Gather every process's part of a tensor that is sharded as `master` is."""
         return own
 
 
@@ -59,6 +68,7 @@ WHOLE = Sharding()
 
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
+    """Return the learning rate at a step: a warm-up, a plateau, and then a decay."""
     rising = (step + 1) / (config.warmup_steps + 1)
     falling = (steps - step) / (config.decay_share * steps) if config.decay_share else 1.0
     if config.decay == "cosine" and falling < 1:
@@ -69,25 +79,28 @@ def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
 def build_optimizers(
     config: OptimConfig, model: Any, masters: Weights, sharding: Sharding = WHOLE
 ) -> list[torch.optim.Optimizer]:
-    """`model` is a transformers config."""
-    matrices, tables, vectors = dict[Tensor, int | None](), list[Tensor](), list[Tensor]()
+    """Return AdamW, and Muon if any weight is for it. `model` is a transformers config."""
+    for_muon: dict[Tensor, int | None] = {}
+    matrices = []
+    vectors = []
     for name, weight in masters.items():
-        if weight.ndim > 1 and config.kind == "muon" and not any(part in name for part in _NOT_FOR_MUON):
-            matrices[weight] = head_rows(model, name) if config.per_head else None
+        if weight.ndim < 2:
+            vectors.append(weight)
+        elif config.kind == "muon" and not any(part in name for part in _NOT_FOR_MUON):
+            for_muon[weight] = head_rows(model, name) if config.per_head else None
         else:
-            (vectors if weight.ndim < 2 else tables).append(weight)
-    groups = [{"params": tables, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+            matrices.append(weight)
+    groups = [{"params": matrices, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
     adamw = torch.optim.AdamW(groups, known(config.lr), (config.momentum, 0.99), fused=True)
-    return (
-        [adamw, Muon(matrices, known(config.lr), config.momentum, config.weight_decay, sharding)]
-        if matrices
-        else [adamw]
-    )
+    if not for_muon:
+        return [adamw]
+    return [adamw, Muon(for_muon, known(config.lr), config.momentum, config.weight_decay, sharding)]
 
 
 class Muon(torch.optim.Optimizer):
-    """torch.optim.Muon refuses fused experts [experts, out, in]; this treats each as a matrix of its own.
+    """The Muon optimiser, which orthogonalises each matrix's momentum.
 
+    torch.optim.Muon refuses fused experts [experts, out, in], and this treats each as a matrix of its own.
     Updates are scaled to AdamW's size, so one learning rate serves both.
     """
 
@@ -123,14 +136,16 @@ class Muon(torch.optim.Optimizer):
     def _direction(self, weight: Any, momentum: float) -> Tensor:
         if not self.state[weight]:
             self.state[weight]["momentum"] = torch.zeros_like(weight)
-        own = weight.grad.lerp(self.state[weight]["momentum"].lerp_(weight.grad, 1 - momentum), momentum)
-        return self._sharding.whole(weight, own)
+        average = self.state[weight]["momentum"].lerp_(weight.grad, 1 - momentum)
+        nesterov = weight.grad.lerp(average, momentum)
+        return self._sharding.whole(weight, nesterov)
 
 
 def _batches(weights: list[Tensor], sharding: Sharding) -> Iterator[list[Tensor]]:
-    """Small weights of one shape go together, since each alone would be all overhead."""
+    """Batch small weights of one shape, since each alone would be all overhead."""
     for shape in dict.fromkeys(map(sharding.shape, weights)):
-        alike, size = [w for w in weights if sharding.shape(w) == shape], max(1, (1 << 20) // shape.numel())
+        alike = [weight for weight in weights if sharding.shape(weight) == shape]
+        size = max(1, (1 << 20) // shape.numel())
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 

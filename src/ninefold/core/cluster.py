@@ -1,4 +1,4 @@
-"""The one door to Ray: a private instance on loopback, or the cluster at a given address."""
+"""Ray, as a private instance on loopback or the cluster at a given address. Only this module imports it."""
 
 import contextlib
 import logging
@@ -21,7 +21,10 @@ _NOTES = "ninefold"
 
 @dataclass
 class RayConfig:
+    """The Ray cluster that runs rollout actors and the learner's ranks."""
+
     address: str | None = None
+    """A cluster to join, such as `auto` or `HOST:6379`. With null, a private Ray starts on loopback."""
 
 
 class Resources(NamedTuple):
@@ -36,11 +39,12 @@ class ActorLost(Exception):
 
 
 def local_cpus() -> int:
+    """Count the cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def node_address() -> str:
-    """Inside an actor, the address at which Ray knows its node."""
+    """Inside an actor, return the address at which Ray knows its node."""
     import ray
 
     own = ray.get_runtime_context().get_node_id()
@@ -55,11 +59,12 @@ def post_note(key: str, text: str) -> None:
 
 
 class Cluster:
-    """A context manager that connects when it is first needed. A connection that was open already is left open."""
+    """A connection to Ray, made when it is first needed. As a context manager it closes only what it opened."""
 
     def __init__(self, config: RayConfig, gpus: Sequence[str] | None = None) -> None:
         """`gpus` are those that a private Ray may use, if not all."""
-        self._address, self._gpus = config.address, gpus
+        self._address = config.address
+        self._gpus = gpus
         self._stack = contextlib.ExitStack()
         self._ray: Any = None
 
@@ -70,7 +75,7 @@ class Cluster:
         self._stack.close()
 
     def connect(self) -> Any:
-        """From the main thread the first time, since Ray's processes end with the thread that starts them."""
+        """Start or join Ray. Do it first from the main thread, since Ray's processes end with their thread."""
         if self._ray is not None:
             return self._ray
         # Ray reads these when it is imported. With auto-connect, a stray call would start it without our settings.
@@ -100,17 +105,20 @@ class Cluster:
         return ray
 
     def nodes(self) -> list[Resources]:
+        """Return what each live node offers."""
         offers = [node["Resources"] for node in self.connect().nodes() if node["Alive"]]
         return [Resources(offer.get("CPU", 0), offer.get("GPU", 0)) for offer in offers]
 
-    def spawn(self, kind: type, arguments: Sequence[Any], claim: Resources) -> Any:
-        options = {"num_cpus": claim.cpus, "num_gpus": claim.gpus, "scheduling_strategy": "SPREAD"}
+    def spawn(self, kind: type, arguments: Sequence[Any], resources: Resources) -> Any:
+        """Start an actor of the class `kind`."""
+        options = {"num_cpus": resources.cpus, "num_gpus": resources.gpus, "scheduling_strategy": "SPREAD"}
         return self.connect().remote(kind).options(**options).remote(*arguments)
 
     def kill(self, actor: Any) -> None:
         self._ray.kill(actor)
 
     def share(self, value: Any) -> Any:
+        """Put a value in Ray's object store, and return its reference."""
         return self.connect().put(value)
 
     def read_note(self, key: str) -> str | None:
@@ -126,10 +134,11 @@ class Cluster:
         internal_kv._internal_kv_del(key, namespace=_NOTES)
 
     def ready(self, calls: list[Any], seconds: float) -> list[Any]:
-        """One of the calls that have ended, or none in that time."""
+        """Wait for one of the calls to end, and return it. After `seconds`, return none."""
         return list(self._ray.wait(calls, timeout=seconds)[0])
 
     def wait(self, calls: list[Any], seconds: float) -> list[Any]:
+        """Return the calls' results. Raises ActorLost if an actor dies, or takes longer than `seconds`."""
         errors = self._ray.exceptions
         try:
             return list(self._ray.get(calls, timeout=seconds))

@@ -1,16 +1,24 @@
-"""A position in a seeded stream, which a checkpoint can store."""
+"""Streams of training data that repeat, and that a checkpoint can return to."""
 
-from collections.abc import Iterator
+import random
+from collections.abc import Iterator, Sequence
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 
+def epochs(items: Sequence[T], rng: random.Random) -> Iterator[T]:
+    """Yield the items for ever, shuffled anew for each epoch."""
+    while items:
+        yield from rng.sample(items, len(items))
+
+
 class Cursor(Generic[T]):
-    """A place in a seeded stream. Drawing again up to it restores the stream's random state too."""
+    """An iterator that counts its position in a seeded stream."""
 
     def __init__(self, items: Iterator[T]) -> None:
-        self._items, self.position = items, 0
+        self._items = items
+        self.position = 0
 
     def __iter__(self) -> "Cursor[T]":
         return self
@@ -21,5 +29,6 @@ class Cursor(Generic[T]):
         return item
 
     def seek(self, position: int) -> None:
+        """Skip forward. Drawing the same items again restores the stream's random state too."""
         while self.position < position:
             next(self)

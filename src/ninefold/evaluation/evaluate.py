@@ -1,175 +1,216 @@
-"""Sampling a model on held-out tasks."""
+"""Scoring a model on held-out tasks, with no token budget."""
 
 import contextlib
 import itertools
 import json
 import operator
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ninefold.core import formats, seeds
 from ninefold.core.errors import ServiceLost
 from ninefold.core.settings import setting
-from ninefold.distill.teachers import Teachers, divergence, log_ratios
-from ninefold.envs.catalog import can_be_shown
+from ninefold.distill.teachers import log_ratios
 from ninefold.envs.types import Task
 from ninefold.evaluation.results import EpisodeResult, EvalResult
 from ninefold.harnesses.demonstrations import DemonstrationSpec, Demonstrator, SolverFailed
+from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Segment
-from ninefold.rl.algorithms.workbench import Cell, Workbench
 from ninefold.rl.models.packing import TrainingSample
-from ninefold.rl.models.policy import Policy
 from ninefold.rl.rollout.buffer import in_groups
+from ninefold.rl.rollout.manager import Generate
+from ninefold.rl.rollout.prompts import Cell, PromptBuilder
 from ninefold.rl.rollout.records import SAMPLES, record, write_lines
 from ninefold.rl.rollout.types import Rollout, Stop, scored
+from ninefold.rl.training.learners.base import LoadedModel
 
+_FILE = "exams.json"
 _SAMPLES_PER_CELL = 4
 
 
 @dataclass
 class EvalConfig:
+    """Evaluation of each model on held-out tasks."""
+
     tasks: int = setting(256, least=1)
+    """Held-out tasks for each domain."""
     side_tasks: int | None = setting(None, least=1)
-    """The warm-up, the export and held-out harnesses get only the first so many."""
+    """The warm-up, the export and held-out harnesses get only the first so many tasks. With null, all."""
     samples: int = setting(1, least=1)
-    """For each task. More than one adds pass@k."""
+    """Rollouts of each task. More than one adds pass@k."""
     greedy: bool = True
+    """Whether each task is also run with greedy decoding."""
     kl_tasks: int = setting(128, least=1)
+    """Tasks on which a merged model's KL to its teacher is measured."""
     loss_tasks: int = setting(64, least=0)
+    """Tasks on which the starting model's loss on the scripted solution is measured."""
     expert_harnesses: bool = False
-    """Examine the experts under held-out harnesses too."""
+    """Whether the experts are evaluated under held-out harnesses too."""
 
 
-def evaluate(
-    bench: Workbench,
-    config: EvalConfig,
-    cells: Sequence[Cell],
-    *,
-    temperature: float = 1.0,
-    greedy: bool = False,
-    loss: bool = False,
-    held_out_harnesses: bool = False,
-    side: bool = False,
-    teachers: Teachers | None = None,
-    played: list[Rollout] | None = None,
-) -> list[EvalResult]:
-    """Examine the bench's policy, with no budget.
+@dataclass(frozen=True)
+class EvalOptions:
+    """What one evaluation measures, beside the sampled score. The names are stored in fingerprints."""
 
-    `teachers` adds the KL to each cell's. `played` receives the rollouts behind the scores.
-    """
-    held_out_harnesses = held_out_harnesses and bench.rotation.holds_out
-    exams = []
-    for domain, group in itertools.groupby(cells, operator.itemgetter(0)):
-        own, tasks = list(group), bench.tasks(domain, "held_out", config.tasks)[: config.side_tasks if side else None]
-        seen = _sit(bench, own, tasks, played, temperature=temperature, samples=config.samples)
-        best = _sit(bench, own, tasks if greedy and config.greedy else [], temperature=0)
-        few = tasks[: config.side_tasks] if held_out_harnesses else []
-        unseen = _sit(bench, own, few, played, held_out_harness=True, temperature=temperature, samples=config.samples)
-        for cell in own:
-            teacher = teachers[cell] if teachers else None
-            exams.append(exam := _exam(bench, cell, "seen", seen[cell], teacher))
-            exam.greedy = list(map(_attempt, scored(best[cell])))
-            if loss:
-                exam.loss = _loss(bench, cell, tasks[: config.loss_tasks])
-            if teacher:
-                firsts = _one_for_each_task(scored(seen[cell]))
-                rows = [row for rollout in firsts[: config.kl_tasks] for row in rollout.rows()]
-                exam.kl = divergence(bench.policy, teacher, rows)
-            if held_out_harnesses:
-                exams.append(_exam(bench, cell, "held_out", unseen[cell], teacher))
-    return exams
+    greedy: bool = False
+    loss: bool = False
+    held_out_harnesses: bool = False
+    side: bool = False
+    """Take only `side_tasks`."""
 
 
-def save_exams(folder: Path, exams: Sequence[EvalResult]) -> None:
-    (folder / "exams.json").write_text(
-        json.dumps({"format": formats.EVALUATION.version, "exams": [asdict(exam) for exam in exams]})
-    )
-    write_lines(folder / SAMPLES, (sample for exam in exams for sample in exam.samples))
+@dataclass(frozen=True)
+class Evaluator:
+    """Evaluates one loaded model."""
+
+    config: EvalConfig
+    prompts: PromptBuilder
+    renderer: Renderer
+    model: LoadedModel
+    generate: Generate
+    """Samples from the model, and has the judge score what is left to it."""
+    temperature: float = 1.0
+    teachers: Mapping[Cell, Path] = field(default_factory=dict)
+    """With these, each cell's result has the KL to its teacher."""
+
+    def evaluate(self, cells: Sequence[Cell], options: EvalOptions) -> list[EvalResult]:
+        """Return each cell's result under the training harnesses, and under held-out ones if that is asked for."""
+        results = []
+        for domain, own_cells in itertools.groupby(cells, operator.itemgetter(0)):
+            tasks = self.prompts.tasks(domain, "held_out", self.config.tasks)
+            if options.side:
+                tasks = tasks[: self.config.side_tasks]
+            results += self._evaluate_domain(list(own_cells), tasks, options)
+        return results
+
+    def _evaluate_domain(self, cells: list[Cell], tasks: Sequence[Task], options: EvalOptions) -> list[EvalResult]:
+        config = self.config
+        greedy_tasks = tasks if options.greedy and config.greedy else []
+        has_held_out = options.held_out_harnesses and self.prompts.rotation.holds_out
+        held_out_tasks = tasks[: config.side_tasks] if has_held_out else []
+
+        seen = self._sample(cells, tasks, self.temperature, config.samples)
+        greedy = self._sample(cells, greedy_tasks, temperature=0, samples=1)
+        held_out = self._sample(cells, held_out_tasks, self.temperature, config.samples, held_out_harness=True)
+
+        results = []
+        for cell in cells:
+            result = self._result(cell, "seen", seen[cell])
+            result.greedy = [_episode_result(rollout) for rollout in scored(greedy[cell])]
+            if options.loss:
+                result.loss = self._solver_loss(cell, tasks[: config.loss_tasks])
+            if cell in self.teachers:
+                rollouts = _one_for_each_task(scored(seen[cell]))[: config.kl_tasks]
+                samples = [sample for rollout in rollouts for sample in rollout.rows()]
+                result.kl = self.model.kl(samples, self.teachers[cell])
+            results.append(result)
+            if has_held_out:
+                results.append(self._result(cell, "held_out", held_out[cell]))
+        return results
+
+    def _sample(
+        self, cells: list[Cell], tasks: Sequence[Task], temperature: float, samples: int, held_out_harness: bool = False
+    ) -> dict[Cell, list[Rollout]]:
+        rollouts = []
+        for cell in cells:
+            rollouts += self.prompts.for_evaluation(
+                cell, tasks, held_out_harness=held_out_harness, temperature=temperature, samples=samples
+            )
+        # A task's efforts go side by side, so that they share a system prompt and wait once for the longest.
+        rollouts.sort(key=lambda rollout: rollout.group)
+        finished = self.generate(rollouts) if rollouts else []
+        return {cell: [rollout for rollout in finished if (rollout.domain, rollout.effort) == cell] for cell in cells}
+
+    def _result(self, cell: Cell, harness: str, finished: list[Rollout]) -> EvalResult:
+        rollouts = scored(finished)
+        if not rollouts:
+            raise ServiceLost(f"every episode of the evaluation in {cell[0]} lost a service: {finished[0].crash}")
+        shown = []
+        for rollout in _one_for_each_task(rollouts)[:_SAMPLES_PER_CELL]:
+            samples = rollout.rows()
+            ratios = None
+            if samples and cell in self.teachers:
+                ratios = torch.cat(log_ratios(self.model, self.teachers[cell], samples)).tolist()
+            shown.append(record(rollout, self.renderer, ratios))
+        episodes = [_episode_result(rollout) for rollout in rollouts]
+        return EvalResult(*cell, harness, episodes, samples=shown, lost=len(finished) - len(rollouts))
+
+    def _solver_loss(self, cell: Cell, tasks: Sequence[Task]) -> float | None:
+        """Return the mean negative log-probability of the scripted solver's tokens, or None with no solver."""
+        domain, effort = cell
+        prompts = self.prompts
+        demonstrator = Demonstrator(self.renderer, prompts.max_context)
+        segments: list[Segment] = []
+        for task in tasks:
+            rng = seeds.stream(prompts.seed, "loss", task.key)
+            family = prompts.domains[domain].source.families[task.env]
+            if family.can_be_shown(task):
+                spec = DemonstrationSpec(task, prompts.rotation.draw(rng), prompts.efforts[effort], rng.random(), ())
+                with contextlib.suppress(SolverFailed):
+                    segments += demonstrator.attempt(family, spec)
+        samples = [TrainingSample(segment.tokens, segment.sampled) for segment in segments if segment.sampled]
+        return -float(torch.cat(self.model.logprobs(samples)).mean()) if samples else None
 
 
-def load_exams(folder: Path) -> list[EvalResult]:
-    return [
-        EvalResult(**exam | {key: [EpisodeResult(*attempt) for attempt in exam[key]] for key in ("sampled", "greedy")})
-        for exam in json.loads((folder / "exams.json").read_text())["exams"]
-    ]
+def save_results(folder: Path, results: Sequence[EvalResult]) -> None:
+    """Store an evaluation in its stage's folder."""
+    saved = formats.EVALUATION.stamped({"exams": [asdict(result) for result in results]})
+    (folder / _FILE).write_text(json.dumps(saved))
+    write_lines(folder / SAMPLES, (sample for result in results for sample in result.samples))
+
+
+def load_results(folder: Path) -> list[EvalResult]:
+    """Read what `save_results` stored."""
+    saved = json.loads((folder / _FILE).read_text())
+    formats.EVALUATION.check(saved, folder)
+    results = []
+    for fields in saved["exams"]:
+        episodes = {key: [EpisodeResult(*episode) for episode in fields[key]] for key in ("sampled", "greedy")}
+        results.append(EvalResult(**fields | episodes))
+    return results
 
 
 def billed(segments: Sequence[Segment]) -> tuple[int, int, int]:
-    """Input, cached and output tokens, as a service would count them if each turn were a request."""
-    read = cached = written = 0
+    """Count input, cached and output tokens, as a service would if each turn were a request."""
+    inputs = 0
+    cached = 0
+    outputs = 0
     for segment in segments:
-        known = position = 0
-        for sampled, run in itertools.groupby(segment.kinds, bool):
+        prefix = 0
+        position = 0
+        for is_sampled, run in itertools.groupby(segment.kinds, bool):
             length = len(list(run))
-            if sampled:
-                read, cached, written = read + position - known, cached + known, written + length
-                known = position + length
+            if is_sampled:
+                inputs += position - prefix
+                cached += prefix
+                outputs += length
+                prefix = position + length
             position += length
-    return read, cached, written
-
-
-def _sit(
-    bench: Workbench, cells: list[Cell], tasks: Sequence[Task], sink: list[Rollout] | None = None, **options: Any
-) -> dict[Cell, list[Rollout]]:
-    """A task's efforts are sampled side by side, so they share a system prompt and wait once for the longest."""
-    rollouts = [rollout for cell in cells for rollout in bench.exam(cell, tasks, **options)]
-    played = bench.assess(sorted(rollouts, key=lambda rollout: rollout.group)) if rollouts else []
-    if sink is not None:
-        sink += played
-    return {cell: [rollout for rollout in played if (rollout.domain, rollout.effort) == cell] for cell in cells}
-
-
-def _exam(
-    bench: Workbench, cell: Cell, harness: str, played: list[Rollout], teacher: Policy | None = None
-) -> EvalResult:
-    rollouts = scored(played)
-    if not rollouts:
-        raise ServiceLost(f"every episode of the evaluation in {cell[0]} lost a service: {played[0].crash}")
-    samples = []
-    for rollout in _one_for_each_task(rollouts)[:_SAMPLES_PER_CELL]:
-        rows = rollout.rows()
-        ratios = torch.cat(log_ratios(bench.policy, teacher, rows)).tolist() if teacher and rows else None
-        samples.append(record(rollout, bench.renderer, ratios))
-    return EvalResult(*cell, harness, list(map(_attempt, rollouts)), samples=samples, lost=len(played) - len(rollouts))
+    return inputs, cached, outputs
 
 
 def _one_for_each_task(rollouts: list[Rollout]) -> list[Rollout]:
     return [group[0] for group in in_groups(rollouts)]
 
 
-def _attempt(rollout: Rollout) -> EpisodeResult:
-    task, state, verdict = rollout.task, rollout.state, rollout.verdict
+def _episode_result(rollout: Rollout) -> EpisodeResult:
+    verdict = rollout.verdict
     assert verdict is not None
     return EpisodeResult(
-        task.key,
-        task.env,
+        rollout.task.key,
+        rollout.task.env,
         rollout.harness.style,
         verdict.score,
         verdict.passed,
         rollout.spent,
         rollout.stop not in (Stop.BUDGET, Stop.CAP),
         *billed(rollout.segments),
-        state.calls,
-        state.malformed_calls,
-        state.repeated_calls,
+        rollout.state.calls,
+        rollout.state.malformed_calls,
+        rollout.state.repeated_calls,
         rollout.unreadable,
         rollout.crashed,
     )
-
-
-def _loss(bench: Workbench, cell: Cell, tasks: Sequence[Task]) -> float | None:
-    """The mean negative log-probability of the solver's tokens, or None with no solver."""
-    demonstrator, families = Demonstrator(bench.renderer, bench.max_context), bench.domains[cell[0]].source.families
-    rows: list[TrainingSample] = []
-    for task in tasks:
-        rng = seeds.stream(bench.seed, "loss", task.key)
-        if can_be_shown(family := families[task.env], task):
-            with contextlib.suppress(SolverFailed):
-                brief = DemonstrationSpec(task, bench.rotation.draw(rng), bench.efforts[cell[1]], rng.random(), ())
-                rows += [TrainingSample(each.tokens, each.sampled) for each in demonstrator.attempt(family, brief)]
-    rows = [row for row in rows if row.trained]
-    return -float(torch.cat(bench.policy.logprobs(rows, 1.0)).mean()) if rows else None

@@ -5,6 +5,7 @@ import logging
 import re
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,16 +18,19 @@ from ninefold.core.settings import check_bounds
 from ninefold.data.reading.rows import check_source
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.custom.family import check_used
-from ninefold.evaluation.evaluate import evaluate
-from ninefold.evaluation.results import ResultRow, summarize
+from ninefold.evaluation.evaluate import EvalOptions, Evaluator
+from ninefold.evaluation.results import EvalResult, ResultRow, summarize
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.pipeline.checks.preflight import prepare
 from ninefold.pipeline.config import EvaluateConfig, GridConfig
 from ninefold.pipeline.plan import Plan
+from ninefold.pipeline.workers import cluster_for, open_workers
+from ninefold.rl.algorithms.judging.tournament import with_judge
 from ninefold.rl.models.scratch import SCRATCH
 from ninefold.rl.rollout.domains import DomainConfig, ExpertConfig
 from ninefold.rl.rollout.records import record
 from ninefold.rl.rollout.types import Rollout
+from ninefold.rl.training.rollout_cache import RolloutCache
 
 REPLIES = "replies.jsonl"
 _RESULTS = "results.json"
@@ -49,35 +53,38 @@ def evaluate_model(config: EvaluateConfig) -> list[ResultRow]:
     weights = "quantised to MXFP4" if spec.quantize else "as it is"
     _log.info("Scoring %s %s, in %s, at temperature %g.", config.model, weights, spec.precision, temperature)
     start = time.perf_counter()
-    played: list[Rollout] = []
-    with replace(plan, spec=spec).workbench() as bench, tempfile.TemporaryDirectory() as scratch:
-        bench.policy.load(plan.base.weights())
-        whole_file = config.tasks is not None
-        exams = evaluate(
-            bench.saving(Path(scratch)),
-            replace(config.eval, tasks=len(_row_numbers(plan)), side_tasks=None) if whole_file else config.eval,
-            bench.cells,
-            temperature=temperature,
-            greedy=temperature > 0 and not whole_file,
-            loss=True,
-            held_out_harnesses=True,
-            played=played,
-        )
-    rows = [summarize(config.model, exam, config.price) for exam in exams]
+    results, rollouts = _evaluate(plan, config, temperature)
+    rows = [summarize(config.model, result, config.price) for result in results]
     if out:
         settings = {key: getattr(config, key) for key in ("model", "tasks", "seed", "quant")}
         settings |= {"temperature": temperature, "precision": spec.precision}
-        results = {
-            "format": formats.RESULTS.version,
-            "seconds": time.perf_counter() - start,
-            "rows": rows,
-            "stages": {},
-        }
-        replies = "".join(json.dumps(reply) + "\n" for reply in _replies(plan, played))
+        facts = {"seconds": time.perf_counter() - start, "rows": rows, "stages": {}, "eval": settings}
+        replies = "".join(json.dumps(reply) + "\n" for reply in _replies(plan, rollouts))
         write_atomically(out / REPLIES, redacted(replies))
-        write_atomically(out / _RESULTS, redacted(json.dumps(results | {"eval": settings}, indent=1)))
+        write_atomically(out / _RESULTS, redacted(json.dumps(formats.RESULTS.stamped(facts), indent=1)))
         _log.info("The results, and every reply with its verdict, are in %s", out)
     return rows
+
+
+def _evaluate(plan: Plan, config: EvaluateConfig, temperature: float) -> tuple[list[EvalResult], list[Rollout]]:
+    """Return the results, and the rollouts behind the sampled scores."""
+    is_whole_file = config.tasks is not None
+    sizes = replace(config.eval, tasks=len(_row_numbers(plan)), side_tasks=None) if is_whole_file else config.eval
+    options = EvalOptions(greedy=temperature > 0 and not is_whole_file, loss=True, held_out_harnesses=True)
+    kept: list[Rollout] = []
+    with cluster_for(plan) as cluster, open_workers(plan, cluster) as workers, tempfile.TemporaryDirectory() as scratch:
+        model = workers.backend.load(None, plan.examined)
+        workers.rollouts.update_weights(model.publish())
+        in_batches = RolloutCache(Path(scratch), config.checkpoint.rollouts, workers.rollouts.generate)
+        generate = with_judge(in_batches.generate, plan.judge)
+
+        def generate_and_keep(rollouts: Sequence[Rollout]) -> list[Rollout]:
+            finished = generate(rollouts)
+            kept.extend(rollout for rollout in finished if rollout.temperature == temperature)
+            return finished
+
+        evaluator = Evaluator(sizes, plan.prompts, plan.base.renderer, model, generate_and_keep, temperature)
+        return evaluator.evaluate(plan.prompts.cells, options), kept
 
 
 def _temperature(config: EvaluateConfig) -> float:
@@ -151,10 +158,10 @@ def _row_numbers(plan: Plan) -> dict[str, int]:
     }
 
 
-def _replies(plan: Plan, played: list[Rollout]) -> list[dict[str, Any]]:
+def _replies(plan: Plan, rollouts: list[Rollout]) -> list[dict[str, Any]]:
     """In the file's order, and with the `task` and `response` that `ninefold score` reads."""
     numbers = _row_numbers(plan)
-    replies = [{"task": numbers.get(rollout.task.key)} | _reply(rollout, plan.base.renderer) for rollout in played]
+    replies = [{"task": numbers.get(rollout.task.key)} | _reply(rollout, plan.base.renderer) for rollout in rollouts]
     return sorted(replies, key=lambda reply: (reply["domain"], reply["effort"], reply["task"] or 0))
 
 

@@ -1,142 +1,137 @@
-"""The order of the stages."""
+"""Running a plan: build the stages that the run folder lacks, and publish the results."""
 
+import contextlib
+import functools
 import logging
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from ninefold.core import interrupts
-from ninefold.core.cluster import Cluster
-from ninefold.evaluation.evaluate import load_exams
+from ninefold.evaluation.evaluate import load_results
 from ninefold.evaluation.results import ResultRow, summarize
 from ninefold.pipeline.cache import migration
-from ninefold.pipeline.cache.folders import Artifact
+from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
+from ninefold.pipeline.cache.folders import Artifact, StageFolders
+from ninefold.pipeline.cache.forecast import Forecast
 from ninefold.pipeline.cache.stage_cache import StageCache
 from ninefold.pipeline.checks.disk_needs import DiskNeeds, estimate
+from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
-from ninefold.pipeline.recipe import Recipe
+from ninefold.pipeline.recipe import Recipe, build_recipe
 from ninefold.pipeline.run_folder import ownership
 from ninefold.pipeline.run_folder.outputs import publish
+from ninefold.pipeline.workers import Workers, cluster_for, open_workers
 from ninefold.rl.algorithms.budgets import Budgets
-from ninefold.rl.algorithms.workbench import Cell, Workbench
+from ninefold.rl.algorithms.stalls import diagnose
 
 _log = logging.getLogger(__name__)
 
 
-class _Outcome(NamedTuple):
-    experts: dict[Cell, Artifact]
-    exported: Artifact | None
-    exams: list[tuple[str, Artifact]]
-    budgets: dict[str, Artifact]
-    """Of the held-out tasks."""
+@dataclass(frozen=True)
+class Outlook:
+    """What a run would do: its stages with their state in the cache, and the disk that they need."""
+
+    stages: Forecast
+    disk: DiskNeeds
+
+    def __str__(self) -> str:
+        return f"{self.stages}\n{self.disk}"
 
 
 def run(plan: Plan) -> list[ResultRow]:
     """Bring the run folder up to date with the plan, and return the rows of its `results.json`."""
     run_dir = Path(plan.config.run_dir)
-    with ownership.locked(run_dir), interrupts.deferred(), plan.cluster() as cluster, plan.workbench(cluster) as bench:
-        recipe = Recipe(plan, bench)
-        needs = _foresee(plan, bench, recipe)
-        _log.info("%s", needs)
+    with ownership.locked(run_dir), interrupts.deferred():
+        recipe, cache = recipe_and_cache(plan)
+        outlook = _outlook(plan, recipe, cache)
+        _log.info("%s", outlook.disk)
         migration.upgrade(run_dir, asdict(plan.config))
         with ownership.recorded(run_dir, asdict(plan.config)):
-            is_parallel = plan.placement.chains > 1
-            together = partial(_train_chains_together, plan, cluster, recipe.store) if is_parallel else None
-            outcome = _stages(plan, bench, recipe, together)
-            rows = _rows(plan, outcome, recipe.stalls)
-            publish(plan.config, bench.tracker, recipe.store, rows, outcome.exported, outcome.experts)
+            finished = _obtain_stages(plan, recipe, cache, outlook.stages)
+            rows = _result_rows(plan, recipe, finished)
+            export = finished[recipe.export.name] if recipe.export else None
+            experts = {cell: finished[stage.name] for cell, stage in recipe.experts.items()}
+            publish(plan.config, plan.tracker, cache.folders, finished, rows, export, experts)
     return rows
 
 
-def check(plan: Plan) -> DiskNeeds:
-    """What the run would add to the disk. It writes nothing, and refuses a run that cannot fit."""
-    with plan.workbench(weightless=True) as bench:
-        return _foresee(plan, bench, Recipe(plan, bench))
+def check(plan: Plan) -> Outlook:
+    """Work out what the run would do. It writes nothing, and refuses a run that cannot fit on the disk."""
+    return _outlook(plan, *recipe_and_cache(plan))
 
 
-def _foresee(plan: Plan, bench: Workbench, recipe: Recipe) -> DiskNeeds:
-    needs = estimate(plan, recipe.store.plan(partial(_stages, plan, bench, recipe)))
-    needs.check()
-    if needs.peak > needs.free:
+def recipe_and_cache(plan: Plan) -> tuple[Recipe, StageCache]:
+    """Lay out a plan's stages, and open the cache in its run folder."""
+    config = plan.config
+    folders = StageFolders(Path(config.run_dir), Path(config.reuse) if config.reuse else None)
+    cache = StageCache(folders, migration.FirstRelease(plan, folders).differences)
+    return build_recipe(plan, Fingerprints(plan, folders.digests)), cache
+
+
+def obtain_stage(cache: StageCache, stage: Stage, inputs: list[Artifact], workers: Workers) -> Artifact:
+    """Return a stage from the cache, after building it on these workers if it is not there."""
+
+    def build(folder: Path) -> None:
+        by_name = {each.name: each for each in inputs}
+        try:
+            stage.build(StageJob(stage.name, folder, by_name, workers.backend, workers.rollouts))
+        finally:
+            workers.rollouts.release_weights()
+
+    return cache.obtain(stage.name, stage.fingerprint, inputs, build)
+
+
+def _outlook(plan: Plan, recipe: Recipe, cache: StageCache) -> Outlook:
+    forecast = cache.plan(recipe.graph)
+    disk = estimate(plan, forecast.missing)
+    disk.check()
+    if disk.peak > disk.free:
         _log.warning("The disk has too little room for checkpoints. Lower checkpoint.keep, or the run may stop, full.")
-    return needs
+    return Outlook(forecast, disk)
 
 
-def _stages(
-    plan: Plan,
-    bench: Workbench,
-    recipe: Recipe,
-    together: Callable[[Artifact, dict[str, Artifact]], None] | None = None,
-) -> _Outcome:
-    stages, cells = plan.config.stages, bench.cells
-    first, start = ("sft", recipe.sft()) if "sft" in stages else ("base", recipe.base())
-    budgets = {d: recipe.budgets(d, start) for d in bench.domains if plan.measures_budgets(d)}
-    if together:
-        bench.shutdown()
-        together(start, budgets)
-    experts: dict[Cell, Artifact] = {}
-    for domain in bench.domains:
-        experts |= recipe.chain(domain, start, budgets.get(domain))
-    merged: dict[str, Artifact] = {}
-    if "joint" in stages:
-        merged["joint"] = recipe.joint(start, budgets)
-    if "average" in stages:
-        merged["average"] = recipe.average(list(experts.values()))
-    if "warmup" in stages:
-        merged["warmup"] = recipe.warmup(start, experts)
-    if "mopd" in stages:
-        merged["student"] = recipe.mopd(merged.get("warmup", start), experts)
-    # Several experts that were not merged leave no one model to export.
-    exported = recipe.export([start, *experts.values(), *merged.values()][-1]) if merged or len(experts) < 2 else None
-    if exported:
-        recipe.store.require(exported)
-    for expert in experts.values():
-        recipe.store.require(expert, may_be_pruned=exported is not None)
+def _obtain_stages(plan: Plan, recipe: Recipe, cache: StageCache, forecast: Forecast) -> dict[str, Artifact]:
+    def obtain(stage: Stage, inputs: list[Artifact], workers: Workers) -> Artifact:
+        finished = obtain_stage(cache, stage, inputs, workers)
+        stall = _stall(plan, finished)
+        if stall:
+            _log.warning("%s", stall)
+        return finished
 
-    exams = [(first, recipe.exam(first, start, cells, greedy=True, loss=True))]
-    for cell, expert in experts.items():
-        name, unseen = "-".join(("expert", *cell)), plan.config.eval.expert_harnesses
-        exams.append(("expert", recipe.exam(name, expert, [cell], greedy=True, held_out_harnesses=unseen)))
-    teachers = experts if len(experts) == len(cells) else None
-    for name, model in merged.items():
-        final = name != "warmup" or "student" not in merged
-        exam = recipe.exam(name, model, cells, teachers, greedy=final, held_out_harnesses=final, side=not final)
-        exams.append((name, exam))
-    if exported:
-        exams.append(("export", recipe.exam("export", exported, cells, served=True, side=True)))
-    return _Outcome(experts, exported, exams, {d: recipe.eval_budgets(d, start, like) for d, like in budgets.items()})
+    at_once = plan.placement.chains if any(forecast.missing.values()) else 1
+    with cluster_for(plan) as cluster, contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(open_workers(plan, cluster)) for _ in range(at_once)]
+        if at_once > 1:
+            # Ray must start from the main thread, and every rank must have its GPU before any actor starts.
+            cluster.connect()
+            for each in workers:
+                each.backend.start()
+        return recipe.graph.run(obtain, workers)
 
 
-def _rows(plan: Plan, outcome: _Outcome, stalls: dict[str, str]) -> list[ResultRow]:
-    budgets, rows = {domain: Budgets.load(artifact.path) for domain, artifact in outcome.budgets.items()}, []
-    for model, artifact in outcome.exams:
-        for exam in load_exams(artifact.path):
-            tau = plan.config.domains[exam.domain].experts[exam.effort].tau
-            limit = partial(budgets[exam.domain].limit, tau=tau) if exam.domain in budgets else None
-            row = summarize(model, exam, plan.config.price, limit)
-            stall = stalls.get(f"expert-{exam.domain}-{exam.effort}" if model == "expert" else model)
+def _stall(plan: Plan, stage: Artifact) -> str | None:
+    """Say why an RL stage learnt nothing. Other stages, and those that learnt, give None."""
+    cells = {f"expert-{domain}-{effort}": (domain, effort) for domain, effort in plan.prompts.cells}
+    cells["joint"] = plan.prompts.cells[-1]
+    if stage.name not in cells:
+        return None
+    domain, effort = cells[stage.name]
+    cause = diagnose(stage.path, plan.domains[domain], effort)
+    return cause and f"{stage.name} {cause}"
+
+
+def _result_rows(plan: Plan, recipe: Recipe, finished: Mapping[str, Artifact]) -> list[ResultRow]:
+    budgets = {domain: Budgets.load(finished[stage.name].path) for domain, stage in recipe.held_out_budgets.items()}
+    rows = []
+    for model, stage in recipe.evaluations:
+        trained = stage.inputs[0]
+        stall = _stall(plan, finished[trained.name])
+        for result in load_results(finished[stage.name].path):
+            limit = None
+            if result.domain in budgets:
+                tau = plan.config.domains[result.domain].experts[result.effort].tau
+                limit = functools.partial(budgets[result.domain].limit, tau=tau)
+            row = summarize(model, result, plan.config.price, limit)
             rows.append(row | {"stalled": stall} if stall else row)
     return rows
-
-
-def _train_chains_together(
-    plan: Plan, cluster: Cluster, store: StageCache, sft: Artifact, budgets: dict[str, Artifact]
-) -> None:
-    """Each domain has a thread, with actors and a learner of its own. If one fails, the others save and stop."""
-
-    def train(domain: str) -> None:
-        try:
-            with plan.workbench(cluster) as bench:
-                Recipe(plan, bench, store.fork()).chain(domain, sft, budgets.get(domain))
-        except Exception:
-            interrupts.request()
-            raise
-
-    cluster.connect()
-    with ThreadPoolExecutor(plan.placement.chains) as threads:
-        chains = [threads.submit(train, domain) for domain in plan.domains if plan.trains_experts(domain)]
-    if errors := [error for chain in chains if (error := chain.exception())]:
-        raise min(errors, key=lambda error: isinstance(error, interrupts.Interrupted))

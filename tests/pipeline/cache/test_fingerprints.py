@@ -47,9 +47,9 @@ def rerun(home, monkeypatch, caplog):
         (folder / "model").mkdir()
         (folder / "model/model.safetensors").write_text(folder.name)
 
-    stage = StageCache.stage
-    monkeypatch.setattr(StageCache, "stage", lambda *given: stage(*given[:-1], write))
-    monkeypatch.setattr(runner, "_rows", lambda *_: [])
+    obtain = StageCache.obtain
+    monkeypatch.setattr(StageCache, "obtain", lambda *given: obtain(*given[:-1], write))
+    monkeypatch.setattr(runner, "_result_rows", lambda *_: [])
     monkeypatch.setattr("ninefold.rl.training.tracking.Tracker._start", lambda *_: None)
     without_reports(monkeypatch)
     caplog.set_level("INFO", "ninefold")
@@ -177,7 +177,7 @@ def test_the_server_that_an_mcp_environment_starts_counts(home, command):
     def environment(server):
         Path("my_server.py").write_text(server)
         importlib.invalidate_caches()
-        return Custom("own", Target("envs.own", {"_target_": "my_env.Own"})).identity
+        return Custom("own", Target("envs.own", {"_target_": "my_env.Own"})).fingerprint
 
     start = f"lambda self: McpEnv.__init__(self, ['python', *{command.split()}])"
     Path("my_env.py").write_text(f"from ninefold import McpEnv\nclass Own(McpEnv): __init__ = {start}")

@@ -1,5 +1,6 @@
 """Run folders that the first release wrote."""
 
+import functools
 import json
 import re
 import tarfile
@@ -12,8 +13,9 @@ from ninefold.cli.show import ShowConfig, show
 from ninefold.evaluation.report.page import ReportConfig, write_report
 from ninefold.pipeline import runner
 from ninefold.pipeline.cache import migration, versions
-from ninefold.pipeline.recipe import Recipe
+from ninefold.pipeline.graph import StageGraph
 from ninefold.pipeline.run_folder.pruning import PruneConfig, prune
+from ninefold.pipeline.workers import cluster_for, open_workers
 from support.files import ROOT
 from support.runs import command, smoke_plan
 
@@ -50,9 +52,7 @@ def plan_in(run_dir, **changes):
 
 def to_train(plan):
     """The stages that a run would build, apart from evaluations."""
-    with plan.workbench(weightless=True) as bench:
-        recipe = Recipe(plan, bench)
-        planned = recipe.store.plan(lambda: runner._stages(plan, bench, recipe))
+    planned = runner.check(plan).stages.missing
     return {name for name, is_built in planned.items() if is_built and not name.startswith("eval-")}
 
 
@@ -102,13 +102,14 @@ def test_an_old_stage_is_checked_before_it_is_taken(released, same_grader):
 
 def test_an_interrupted_stage_goes_on_from_its_checkpoint(released, same_grader, local_actors, caplog, monkeypatch):
     run_dir = released("interrupted")
-    monkeypatch.setattr(Recipe, "export", lambda *_: None)
-    monkeypatch.setattr(Recipe, "exam", lambda *_, **__: None)
-    monkeypatch.setattr(Recipe, "eval_budgets", lambda *_: None)
     plan = plan_in(run_dir, wandb=replace(smoke_plan().config.wandb, mode="disabled"))
     caplog.set_level("INFO", "ninefold")
-    with plan.workbench() as bench:
-        runner._stages(plan, bench, Recipe(plan, bench))
+    recipe, cache = runner.recipe_and_cache(plan)
+    assert cache.plan(recipe.graph).stages["mopd"].state == "to resume"
+    graph = StageGraph()
+    graph.add([recipe.graph.stages["mopd"]])
+    with open_workers(plan, cluster_for(plan)) as workers:
+        graph.run(functools.partial(runner.obtain_stage, cache), [workers])
     assert (caplog.text.count("already done"), "Going on from step 1." in caplog.text) == (23, True)
     assert len(list(run_dir.glob("stages/mopd-*"))) == len(list(run_dir.glob("stages/mopd-*/stage.json"))) == 1
 
@@ -129,7 +130,7 @@ def test_an_old_configs_secret_is_neither_printed_nor_kept(released, monkeypatch
     run_dir = released("interrupted")
     secrets = {"envs.own.reward.phrase": "open sesame", "judge.url": "https://me:hunter2@host/v1"}
     edit(run_dir / "stages/last_config.json", lambda last: last["keys"].update(secrets))
-    monkeypatch.setattr(Recipe, "budgets", lambda recipe, *given: given[1] if recipe.store.is_planning else 1 / 0)
+    monkeypatch.setattr(runner, "obtain_stage", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         runner.run(plan_in(run_dir))
     assert "envs.own.reward.phrase" in caplog.text

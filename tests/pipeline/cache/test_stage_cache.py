@@ -25,7 +25,7 @@ def output(stage):
 
 
 def only(run_dir, fingerprint, text="", reuse=None):
-    return StageCache(StageFolders(run_dir, reuse)).stage("only", fingerprint, [], writes(text))
+    return StageCache(StageFolders(run_dir, reuse)).obtain("only", fingerprint, [], writes(text))
 
 
 def settings(defaults, **values):
@@ -37,8 +37,8 @@ def settings(defaults, **values):
 def test_a_stage_is_redone_only_when_its_settings_or_inputs_change(tmp_path):
     def run(first, second, text):
         cache = StageCache(StageFolders(tmp_path))
-        source = cache.stage("first", named({"a": first}), [], writes(str(first)))
-        return output(cache.stage("second", named({"b": second}), [source], writes(text)))
+        source = cache.obtain("first", named({"a": first}), [], writes(str(first)))
+        return output(cache.obtain("second", named({"b": second}), [source], writes(text)))
 
     assert [run(1, 1, "a"), run(1, 1, "b"), run(1, 2, "c"), run(2, 1, "d"), run(1, 1, "e")] == list("aacda")
 
@@ -83,7 +83,7 @@ def test_an_interrupted_stage_starts_again_with_no_output_and_loses_no_file(tmp_
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        StageCache(StageFolders(tmp_path)).stage("only", {}, [], interrupted)
+        StageCache(StageFolders(tmp_path)).obtain("only", {}, [], interrupted)
     stage = only(tmp_path, {}, "whole")
     assert list(stage.files) == ["out.json"]
     assert (stage.path / "notes.txt").read_text() == "mine"
@@ -96,7 +96,7 @@ def test_a_stages_seconds_add_up_its_attempts(tmp_path, monkeypatch):
 
     monkeypatch.setattr(stage_cache, "time", SimpleNamespace(perf_counter=iter([0, 5, 100, 107]).__next__))
     with pytest.raises(RunError):
-        StageCache(StageFolders(tmp_path)).stage("only", {}, [], stopped)
+        StageCache(StageFolders(tmp_path)).obtain("only", {}, [], stopped)
     assert only(tmp_path, {}).seconds == 12
 
 

@@ -17,6 +17,7 @@ from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.pipeline.checks import sizing
 from ninefold.pipeline.checks.preflight import prepare
 from ninefold.pipeline.config import Config, EvaluateConfig
+from ninefold.rl.rollout.prompts import Prompt
 from support.episodes import HERMES
 from support.files import write_jsonl
 from support.models import model_config
@@ -188,10 +189,9 @@ def test_a_question_that_asks_for_a_format_is_answered_in_it_and_told_no_other(p
 def test_the_budget_counts_the_calls_of_a_general_task_that_has_tools():
     words = [f"+domains.general.mix.{env}.weight=1" for env in ("reasoning", "research")]
     plan = prepare(compose(GENERAL, *words, "domains.general.max_reply_tokens=null", "max_context=2048"))
-    with plan.workbench() as bench:
-        task = bench.tasks("general", "train", 1)[0]
-        envs = [replace(task, env=env) for env in ("reasoning", "research")]
-        limits = [bench.rollout(("general", "max"), task, HERMES, 0, 0).limits for task in envs]
+    task = plan.prompts.tasks("general", "train", 1)[0]
+    prompts = [Prompt(("general", "max"), replace(task, env=env), HERMES) for env in ("reasoning", "research")]
+    limits = [plan.prompts.rollout(prompt, 0, 0).limits for prompt in prompts]
     assert [own.spent(thinking=2, sampled=30) for own in limits] == [2, 30]
 
 

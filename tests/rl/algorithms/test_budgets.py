@@ -3,7 +3,8 @@ import pytest
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.state import HarnessState
 from ninefold.rl.algorithms.budgets import BudgetConfig, Budgets, estimate
-from ninefold.rl.rollout.domains import ExpertConfig, multiplier
+from ninefold.rl.algorithms.curriculum import multiplier
+from ninefold.rl.rollout.domains import ExpertConfig
 from ninefold.rl.rollout.types import Stop
 from support.episodes import ended
 

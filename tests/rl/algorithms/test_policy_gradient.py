@@ -5,55 +5,67 @@ from types import SimpleNamespace
 import pytest
 
 from ninefold.rl.algorithms.budgets import Budgets
-from ninefold.rl.algorithms.policy_gradient import JointConfig, PolicyGradient, Problems, RlConfig, _log, joint_schedule
+from ninefold.rl.algorithms.curriculum import joint_taus
+from ninefold.rl.algorithms.losses import LossConfig
+from ninefold.rl.algorithms.policy_gradient import (
+    JointConfig,
+    PolicyGradient,
+    Problems,
+    RlConfig,
+    budgeted_rollouts,
+    joint_steps,
+)
+from ninefold.rl.algorithms.stalls import StallMonitor
 from ninefold.rl.rollout.domains import DomainConfig, ExpertConfig
 from support.episodes import ended
 from support.runs import smoke_plan
 
 
-def course():
-    with smoke_plan().workbench() as bench:
-        return PolicyGradient(bench, RlConfig(), {"coding": Problems([], Budgets({}, {}))}, {("coding", "low"): [1.0]})
+def algorithm(monitor=None):
+    return PolicyGradient(LossConfig(), {("coding", "low"): [1.0]}, {}, monitor=monitor)
 
 
 def test_advantages_use_the_override_and_leave_out_lost_episodes_and_equal_groups():
     varied = [ended(1, 2, budget=3), ended(1, 4, budget=3), ended(0, 3, budget=3), ended(None)]
-    lesson = course().weigh([*varied, ended(1, group=1), ended(1, group=1)])
-    assert [row.advantages for row in lesson.rows] == [[1] * 2, [-1] * 4, [0] * 3]
+    batch = algorithm().build_batch([*varied, ended(1, group=1), ended(1, group=1)], 0)
+    assert [sample.advantages for sample in batch.samples] == [[1] * 2, [-1] * 4, [0] * 3]
 
 
 def test_a_step_whose_only_whole_group_is_lost_teaches_nothing():
-    lesson = course().weigh([ended(None)] * 2)
-    assert (lesson.rows, lesson.metrics["lost"]) == ([], 2)
+    batch = algorithm().build_batch([ended(None)] * 2, 0)
+    assert (batch.samples, batch.metrics["lost"]) == ([], 2)
 
 
-def test_groups_that_stay_wholly_over_budget_bring_a_warning(monkeypatch):
-    warnings, starving = [], course()
-    monkeypatch.setattr(_log, "warning", lambda message, *values: warnings.append(message % values))
+def test_groups_that_stay_wholly_over_budget_bring_a_warning(caplog):
+    starving = algorithm(StallMonitor(smoke_plan().domains["coding"], "low"))
+    caplog.clear()
     for _ in range(5):
-        assert not warnings
-        assert starving.weigh([ended(1, 9, budget=3)] * 2).rows == []
-    assert "Raise domains.coding.experts.low.tau" in warnings[0]
+        assert not caplog.messages
+        assert starving.build_batch([ended(1, 9, budget=3)] * 2, 0).samples == []
+    assert "Raise domains.coding.experts.low.tau" in caplog.messages[0]
 
 
 def test_the_joint_model_follows_each_chain_as_far_as_each_efforts_expert():
     experts = {"max": ExpertConfig(1, 4.0), "high": ExpertConfig(2, 2.0, anneal_share=1), "low": ExpertConfig(1, 1.0)}
-    domains = {"d": SimpleNamespace(config=DomainConfig(experts=experts))}
-    bench = SimpleNamespace(domains=domains, efforts=experts, cells=[("d", effort) for effort in experts])
-    assert list(joint_schedule(bench, JointConfig()).values()) == [[4, 4, 4, 4], [4, 3, 2, 2], [4, 3, 2, 1]]
-    assert joint_schedule(bench, JointConfig(8))["d", "low"] == [4, 4, 3, 3, 2, 2, 1, 1]
-    assert joint_schedule(bench, JointConfig(1))["d", "low"] == [1]
+    domains = {"d": DomainConfig(experts=experts)}
+
+    def taus(config):
+        return joint_taus(domains, list(experts), joint_steps(config, domains))
+
+    assert list(taus(JointConfig()).values()) == [[4, 4, 4, 4], [4, 3, 2, 2], [4, 3, 2, 1]]
+    assert taus(JointConfig(8))["d", "low"] == [4, 4, 3, 3, 2, 2, 1, 1]
+    assert taus(JointConfig(1))["d", "low"] == [1]
 
 
 @pytest.mark.parametrize(("budgets", "limits"), [(True, [20, 10, 5] * 3), (False, [None] * 9)])
 def test_a_joint_step_sets_each_task_at_every_effort_with_that_efforts_budget(budgets, limits):
-    with smoke_plan().workbench() as bench:
-        bench = replace(bench, pool=SimpleNamespace(run=lambda _, rollouts, __: [finish(r) for r in rollouts]))
-        tasks = {domain: bench.tasks(domain, "train", 4) for domain in bench.domains}
-        pools = {domain: Problems(own, Budgets({task.key: 10 for task in own}, {})) for domain, own in tasks.items()}
-        taus = dict(zip(bench.cells, itertools.cycle([[2], [1], [0.5]])))
-        firsts = PolicyGradient(bench, RlConfig(9, 2, budgets=budgets), pools, taus).collect(0)[::2]
-    assert [(rollout.domain, rollout.effort) for rollout in firsts] == bench.cells
+    prompts = smoke_plan().prompts
+    generator = SimpleNamespace(generate=lambda rollouts, _: [finish(rollout) for rollout in rollouts])
+    tasks = {domain: prompts.tasks(domain, "train", 4) for domain in prompts.domains}
+    problems = {domain: Problems(own, Budgets({task.key: 10 for task in own}, {})) for domain, own in tasks.items()}
+    taus = dict(zip(prompts.cells, itertools.cycle([[2], [1], [0.5]])))
+    firsts = budgeted_rollouts(RlConfig(9, 2, budgets=budgets), prompts, generator, problems, taus).take(0)[::2]
+    assert [(rollout.domain, rollout.effort) for rollout in firsts] == prompts.cells
     assert len({(rollout.task.key, rollout.harness) for rollout in firsts}) == 3
     assert [rollout.limits.budget for rollout in firsts] == limits
 

@@ -3,16 +3,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ninefold.rl.algorithms.pretraining import PretrainConfig, Pretraining, encode
+from ninefold.rl.algorithms.pretraining import PretrainConfig, PretrainingData, encode
 from support.files import ROOT, read_jsonl
 from support.runs import ONE_CELL, command, renderer
 
 
 def test_the_context_grows_in_stages_and_the_tokens_in_a_step_do_not():
-    course = Pretraining(PretrainConfig(steps=6, batch_tokens=16, contexts=[4, 8, 16]), np.arange(100), 0)
-    batches = [course.collect(step) for step in range(6)]
+    data = PretrainingData(PretrainConfig(steps=6, batch_tokens=16, contexts=[4, 8, 16]), np.arange(100), 0)
+    batches = [data.take(step) for step in range(6)]
     assert [(len(rows), len(rows[0].tokens)) for rows in batches] == [(4, 4)] * 2 + [(2, 8)] * 2 + [(1, 16)] * 2
-    assert batches[0] != batches[1] == course.collect(1)
+    assert batches[0] != batches[1] == data.take(1)
 
 
 def test_text_is_kept_whole_and_cannot_spell_a_marker():

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from ninefold.envs.types import Verdict
-from ninefold.rl.algorithms.metrics import describe
+from ninefold.rl.algorithms.metrics import rollout_metrics
 from ninefold.rl.algorithms.rewards import advantages, reward, training_rewards
 from ninefold.rl.rollout.types import Stop, scored
 from support.episodes import ended
@@ -36,14 +36,14 @@ def test_only_grpo_divides_by_the_deviation():
 def test_a_lost_episode_is_dropped_and_counted():
     rollouts = [ended(score) for score in (1, 3, 2, None)]
     assert advantages([reward(rollout) for rollout in scored(rollouts)], [0] * 3) == [-1, 1, 0]
-    assert (describe(rollouts)["reward"], describe(rollouts)["lost"]) == (2, 1)
+    assert (rollout_metrics(rollouts)["reward"], rollout_metrics(rollouts)["lost"]) == (2, 1)
 
 
 def test_a_text_that_no_judge_has_read_is_in_no_score():
     text = ended()
     text.task, text.verdict = replace(text.task, env="writing"), Verdict(1.0, provisional=True)
-    assert describe([text, ended(0.0)])["score"] == 0
-    assert "score" not in describe([text])
+    assert rollout_metrics([text, ended(0.0)])["score"] == 0
+    assert "score" not in rollout_metrics([text])
 
 
 @pytest.mark.parametrize(("wrong", "expected"), [(0.25, [0.25, 0, -1]), (-0.5, [-0.5, -0.5, -1]), (-7, [-7, -7, -7])])
@@ -56,6 +56,6 @@ def test_neither_a_crash_nor_an_overrun_beats_a_wrong_answer(wrong, expected):
 
 def test_group_shares():
     lengths = {0: (9, 9), 1: (2, 9), 2: (2, 2), 3: (2, 9)}
-    metrics = describe([ended(1.0, n, group=group, budget=5) for group, pair in lengths.items() for n in pair])
+    metrics = rollout_metrics([ended(1.0, n, group=group, budget=5) for group, pair in lengths.items() for n in pair])
     assert (metrics["score"], metrics["reward"], metrics["over_budget"]) == (1, 0, 0.5)
     assert (metrics["groups_all_equal"], metrics["groups_all_over_budget"]) == (0.5, 0.25)

@@ -4,19 +4,33 @@ from dataclasses import replace
 
 import pytest
 
+from ninefold.core.disk import Digests
 from ninefold.core.errors import RunError, ServiceLost
 from ninefold.envs.catalog import FAMILIES
 from ninefold.harnesses.demonstrations import HABITS, Demonstrator
 from ninefold.harnesses.harness import ContextPolicy, Harness, Subagents
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.harnesses.tokens.transcript import Transcriber
+from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.checks.preflight import prepare
-from ninefold.rl.algorithms.teacher_episodes import TeacherConfig, run_teacher
-from ninefold.rl.rollout.records import read_rollouts
+from ninefold.pipeline.graph import StageJob
+from ninefold.pipeline.stages.cold_start import teacher_stage
+from ninefold.pipeline.workers import cluster_for, open_workers
+from ninefold.rl.rollout.records import read_trajectories
 from support.files import write_jsonl
 from support.pretrained import pretrained
 from support.runs import compose
 from support.tasks import make_task
+
+
+def taught(plan, domain, folder, episodes):
+    """Build the teacher's stage in a folder, and return the episodes that it kept."""
+    plan = replace(plan, config=replace(plan.config, teacher=replace(plan.config.teacher, episodes=episodes)))
+    stage = teacher_stage(plan, Fingerprints(plan, Digests(folder / "digests.json")), domain, plan.teacher)
+    folder.mkdir(exist_ok=True)
+    with open_workers(plan, cluster_for(plan)) as workers:
+        stage.build(StageJob(stage.name, folder, {}, *workers))
+    return read_trajectories(folder)
 
 
 def test_every_context_reads_back_as_its_conversation_through_compaction_and_a_sub_agent():
@@ -46,28 +60,21 @@ def test_what_the_verifier_passes_is_kept_in_the_students_tokens(endpoint, tmp_p
     words = ["~domains.general", "~domains.coding", "domains.agents.env=finance", "domains.agents.max_tokens=300"]
     words += ["harness.sampler.dialects=1", "harness.sampler.formats=[hermes]", "max_context=2048"]
     plan = prepare(compose(*words, "teacher.model=big", f"teacher.url={endpoint.url}"))
-    endpoint.reply, config = teach, TeacherConfig(episodes=12)
+    endpoint.reply = teach
+    kept = taught(plan, "agents", tmp_path / "whole", 12)
+    asked = [r["messages"][1]["content"] for r in endpoint.requests[1:] if len(r["messages"]) == 2]
+    assert 0 < len(kept) == sum("to paid" in task for task in asked) < 12
+    (segment,) = kept[0].segments
+    trained = plan.base.renderer.text([segment.tokens[position] for position in segment.sampled])
+    assert trained.startswith("<think>One call.</think><tool_call>")
+    assert trained.endswith("</tool_call><|end|>Done.<|end|>")
 
-    def taught(bench, name):
-        (tmp_path / name).mkdir()
-        run_teacher(bench, config, plan.teacher, "agents", tmp_path / name)
-        return read_rollouts(tmp_path / name / "trajectories.jsonl")
-
-    with plan.workbench() as bench:
-        kept = taught(bench, "whole")
-        asked = [r["messages"][1]["content"] for r in endpoint.requests[1:] if len(r["messages"]) == 2]
-        assert 0 < len(kept) == sum("to paid" in task for task in asked) < 12
-        (segment,) = kept[0].segments
-        trained = bench.renderer.text([segment.tokens[position] for position in segment.sampled])
-        assert trained.startswith("<think>One call.</think><tool_call>")
-        assert trained.endswith("</tool_call><|end|>Done.<|end|>")
-
-        domain = bench.domains["agents"]
-        capped = replace(bench, domains={"agents": replace(domain, config=replace(domain.config, max_tokens=9))})
-        assert taught(capped, "capped") == []
-        endpoint.reply = lambda request: {"content": "No.", "refusal": "No."}
-        with pytest.raises(RunError, match="did not answer"):
-            taught(bench, "refused")
+    domain = plan.domains["agents"]
+    capped = replace(plan, domains={"agents": replace(domain, config=replace(domain.config, max_tokens=9))})
+    assert taught(capped, "agents", tmp_path / "capped", 12) == []
+    endpoint.reply = lambda request: {"content": "No.", "refusal": "No."}
+    with pytest.raises(RunError, match="did not answer"):
+        taught(plan, "agents", tmp_path / "refused", 12)
 
 
 def test_a_teacher_that_does_not_think_never_teaches_a_reasoning_model_to_stop(endpoint, tmp_path):
@@ -76,9 +83,7 @@ def test_a_teacher_that_does_not_think_never_teaches_a_reasoning_model_to_stop(e
     words += [f"data.general={write_jsonl(tmp_path / 'q.jsonl', rows)}"]
     plan = prepare(compose(*words, "teacher.model=big", f"teacher.url={endpoint.url}", experiment="full"))
     endpoint.reply = lambda request: "Answer: 0"
-    with plan.workbench() as bench:
-        run_teacher(bench, TeacherConfig(episodes=1), plan.teacher, "general", tmp_path)
-    (rollout,) = read_rollouts(tmp_path / "trajectories.jsonl")
+    (rollout,) = taught(plan, "general", tmp_path / "stage", 1)
     (segment,) = rollout.segments
     assert plan.base.renderer.text(segment.tokens).endswith("<think></think>Answer: 0</s>")
     assert plan.base.renderer.text([segment.tokens[place] for place in segment.sampled]) == "Answer: 0</s>"
@@ -93,14 +98,10 @@ def teach(endpoint, tmp_path):
     plan = prepare(compose(*words, "teacher.model=big", f"teacher.url={endpoint.url}", experiment="full"))
 
     def run(name, episodes):
-        (tmp_path / name).mkdir(exist_ok=True)
-        run_teacher(bench, TeacherConfig(episodes=episodes), plan.teacher, "general", tmp_path / name)
-        return [
-            bench.renderer.text(r.segments[0].tokens) for r in read_rollouts(tmp_path / name / "trajectories.jsonl")
-        ]
+        kept = taught(plan, "general", tmp_path / name, episodes)
+        return [plan.base.renderer.text(rollout.segments[0].tokens) for rollout in kept]
 
-    with plan.workbench() as bench:
-        yield run
+    return run
 
 
 @pytest.mark.parametrize("flaw", [{"finish_reason": "length"}, {"finish_reason": "content_filter"}, {"refusal": "No."}])

@@ -4,15 +4,23 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ninefold.rl.algorithms.losses import imitation_loss
+from ninefold.rl.models.base import StartingModel
 from ninefold.rl.models.checkpoint import weights_of
-from ninefold.rl.models.lora import with_trained
+from ninefold.rl.models.lora import Lora, LoraConfig, with_trained
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.mx import fake_quantize
 from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.optimizers import OptimConfig
-from support.models import make_lora, make_policy, model_config, random_weights
+from support.models import make_policy, model_config, random_weights
+from support.runs import renderer
 
 ROWS = [TrainingSample(list(range(12)), range(1, 12))]
+
+
+def make_lora(config):
+    return Lora(
+        LoraConfig(rank=2, alpha=4), StartingModel(config, renderer(), lambda: random_weights(config)), "base", 0
+    )
 
 
 def moved(lora):

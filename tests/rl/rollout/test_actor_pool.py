@@ -14,7 +14,7 @@ def work(ray_instance):
             # So that the imports are not timed.
             self.kind = Heartbeat
 
-        def run(self, number, mark, fate, watch):
+        def run(self, number, mark, fate, heartbeat):
             import os
             import time
 
@@ -24,10 +24,10 @@ def work(ray_instance):
                 mark.write_text(mark.read_text() + "again" if mark.exists() else "once")
                 for _ in range(30):
                     time.sleep(0.2)
-                    watch.progress()
+                    heartbeat.progress()
             elif fate == "dies in a step":
                 try:
-                    with watch.step("the step"):
+                    with heartbeat.step("the step"):
                         os._exit(1)
                 except CallFailed:
                     return "failed", number
@@ -38,13 +38,13 @@ def work(ray_instance):
 
     def work(fates, mark, seconds=60, retries=1):
         def start(number, fate):
-            return lambda actor, watch: actor.run.remote(number, mark, fate, watch)
+            return lambda actor, heartbeat: actor.run.remote(number, mark, fate, heartbeat)
 
-        crew = ActorPool(ray_instance, lambda _: ray_instance.spawn(Hand, (), Resources()), 1, seconds, retries)
+        pool = ActorPool(ray_instance, lambda _: ray_instance.spawn(Hand, (), Resources()), 1, seconds, retries)
         try:
-            return crew.work("built", [start(number, fate) for number, fate in enumerate(fates)])
+            return pool.run("built", [start(number, fate) for number, fate in enumerate(fates)])
         finally:
-            crew.shutdown()
+            pool.shutdown()
 
     return work
 

@@ -19,10 +19,10 @@ from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.types import Task
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.modules import load_modules
-from ninefold.rl.algorithms.metrics import describe
+from ninefold.rl.algorithms.metrics import rollout_metrics
 from ninefold.rl.algorithms.rewards import reward
 from ninefold.rl.rollout.buffer import PauseCondition
-from ninefold.rl.rollout.failures import Failures
+from ninefold.rl.rollout.failures import FailureMonitor
 from ninefold.rl.rollout.heartbeat import Heartbeat
 from ninefold.rl.rollout.types import Stop
 from ninefold.rl.rollout.worker import RolloutConfig, RolloutWorker, run_episodes
@@ -79,7 +79,7 @@ def test_a_reward_that_fails_costs_one_episode(moods, mood, words):
     failed, sound = rewarded(mood, "fine")
     assert [(failed.score, failed.crashed), (sound.score, sound.crashed)] == [(0, True), (1, False)]
     assert words in failed.crash
-    assert [describe([failed, sound])[key] for key in ("score", "crashed", "lost")] == [0.5, 1, 0]
+    assert [rollout_metrics([failed, sound])[key] for key in ("score", "crashed", "lost")] == [0.5, 1, 0]
 
 
 @pytest.mark.parametrize("threads", [0, 2])
@@ -151,7 +151,7 @@ def test_a_service_that_stays_down_is_waited_for_once_and_its_episodes_are_left_
     rollouts = run("down", "down", "down", "fine")
     assert [rollout.lost for rollout in rollouts] == [True, True, True, False]
     assert len(got) == 4 + 1 + 1
-    assert [describe(rollouts)[key] for key in ("score", "crashed", "lost")] == [1, 0, 3]
+    assert [rollout_metrics(rollouts)[key] for key in ("score", "crashed", "lost")] == [1, 0, 3]
 
 
 @pytest.mark.parametrize(("lost", "total", "stops"), [(5, 100, False), (6, 100, True), (1, 8, False), (1, 1, True)])
@@ -161,9 +161,9 @@ def test_past_a_small_share_of_lost_episodes_the_run_stops(lost, total, stops, c
         rollout.lose("the database is down")
     if stops:
         with pytest.raises(ServiceLost, match=r"rollout.max_lost=0.05.*'Task 0.': the database is down"):
-            Failures(0.05).review(batch)
+            FailureMonitor(0.05).review(batch)
     else:
-        Failures(0.05).review(batch)
+        FailureMonitor(0.05).review(batch)
         assert f"{lost} of {total} episodes lost a service" in caplog.text
 
 
@@ -171,14 +171,14 @@ def test_one_task_that_cannot_start_does_not_stop_the_run():
     batch = [make_rollout() for _ in range(8)] + [ended(key=str(number // 8)) for number in range(120)]
     for rollout in batch[:8]:
         rollout.fail("start() raised")
-    assert Failures(0.05).review(batch) is None
+    assert FailureMonitor(0.05).review(batch) is None
     with pytest.raises(ServiceLost, match="8 of 128 episodes could not start"):
-        Failures(0).review(batch)
+        FailureMonitor(0).review(batch)
 
 
 def test_a_raise_on_the_empty_reply_to_a_prompt_that_does_not_fit_is_an_ordinary_crash(moods):
     (rollout,) = rewarded("raises", max_context=2)
-    Failures(0).review([rollout])
+    FailureMonitor(0).review([rollout])
     assert (rollout.sampled, rollout.crashed) == (0, True)
 
 
@@ -194,11 +194,11 @@ def test_a_graders_outage_stops_the_run_even_if_it_is_not_declared(moods, call_r
     (rollout,) = rewarded("asks")
     assert (rollout.score, rollout.crashed) == (0, True)
     with pytest.raises(ServiceLost, match="met a network error") if stops else contextlib.nullcontext():
-        Failures(0.05).review([rollout])
+        FailureMonitor(0.05).review([rollout])
 
 
 def test_a_whole_batch_of_crashes_goes_on_and_each_cause_is_logged_with_its_task(moods, caplog):
-    failures = Failures(0.05)
+    failures = FailureMonitor(0.05)
     for _ in range(9):
         failures.review(rewarded("raises", "raises"))
     failures.review(rewarded("raises", "exits"))

@@ -15,13 +15,14 @@ from ninefold.rl.rollout.heartbeat import Heartbeat
 from ninefold.rl.rollout.manager import RolloutManager
 from ninefold.rl.rollout.types import Stop
 from ninefold.rl.rollout.worker import RolloutConfig, RolloutWorker, run_episodes
+from ninefold.rl.training.learners.local import LocalModel
 from support.episodes import ScriptedEngine, after_steps, make_rollout
 from support.models import make_policy, random_weights
 from support.runs import renderer
 
 JOINER = """
 import sys
-from ninefold.rl.cluster import Claim, Cluster, RayConfig
+from ninefold.core.cluster import Cluster, RayConfig, Resources
 
 class Locator:
     def node(self):
@@ -29,45 +30,60 @@ class Locator:
         return ray.get_runtime_context().get_node_id()
 
 with Cluster(RayConfig(sys.argv[1])) as cluster:
-    actor = cluster.spawn(Locator, (), Claim())
+    actor = cluster.spawn(Locator, (), Resources())
     print(cluster.wait([actor.node.remote()], 120)[0])
 """
 
 
 @pytest.fixture(scope="module")
-def pool(ray_instance):
-    pool = RolloutManager(RolloutConfig(actors=2), ray_instance, Resources(), renderer(), FAMILIES)
-    yield pool
-    pool.shutdown()
+def manager(ray_instance):
+    manager = RolloutManager(RolloutConfig(actors=2), ray_instance, Resources(), renderer(), FAMILIES)
+    yield manager
+    manager.shutdown()
 
 
-def samples(pool, policy):
-    return pool.run(policy, [make_rollout(group=seed // 4, seed=seed, max_tokens=6) for seed in range(8)])
+def generate(manager, policy, *arguments):
+    model = LocalModel(policy)
+    model.version = 7
+    manager.update_weights(model.publish())
+    return manager.generate(*arguments)
 
 
-def test_samples_differ_across_actors_and_a_rerun_repeats_them(pool):
+def samples(manager, policy):
+    return generate(manager, policy, [make_rollout(group=seed // 4, seed=seed, max_tokens=6) for seed in range(8)])
+
+
+def test_samples_differ_across_actors_and_a_rerun_repeats_them(manager):
     policy = make_policy(vocabulary=renderer().vocabulary_size)
     policy.load({name: torch.zeros_like(parameter) for name, parameter in policy.parameters.items()})
-    first, again = ([tuple(r.segments[0].tokens) for r in samples(pool, policy)] for _ in range(2))
+    first, again = ([tuple(r.segments[0].tokens) for r in samples(manager, policy)] for _ in range(2))
     assert len(set(first)) == 8
     assert again == first
 
 
-def test_actors_sample_from_the_latest_weights(pool):
+def test_actors_sample_from_the_latest_weights(manager):
     policy = make_policy("qwen3_moe", renderer().vocabulary_size)
-    samples(pool, policy)
+    samples(manager, policy)
     policy.load(random_weights(policy.spec.config, seed=1))
-    rollouts = samples(pool, policy)
+    rollouts = samples(manager, policy)
     assert [rollout.seed for rollout in rollouts] == list(range(8))
     for rollout in rollouts:
-        assert set(rollout.segments[0].versions) == {policy.version}
+        assert set(rollout.segments[0].versions) == {7}
         assert policy.logprobs(rollout.rows(), 1.0)[0].tolist() == pytest.approx(rollout.segments[0].logprobs, abs=1e-4)
 
 
-def test_actors_pause_at_the_quota(pool):
+def test_a_handle_never_gives_a_later_versions_weights(manager):
+    model = LocalModel(make_policy())
+    manager.update_weights(model.publish())
+    model.version += 1
+    with pytest.raises(RuntimeError, match="version 0 of the weights was replaced by 1"):
+        manager.generate([make_rollout()])
+
+
+def test_actors_pause_when_the_condition_is_met(manager):
     rollouts = [make_rollout(group=group, seed=group, max_tokens=1 if group < 2 else 400) for group in range(4)]
-    played = pool.run(make_policy(vocabulary=renderer().vocabulary_size), rollouts, PauseCondition(0.5))
-    assert [(rollout.stop is None, rollout.sampled) for rollout in played] == [(False, 1)] * 2 + [(True, 1)] * 2
+    finished = generate(manager, make_policy(vocabulary=renderer().vocabulary_size), rollouts, PauseCondition(0.5))
+    assert [(rollout.stop is None, rollout.sampled) for rollout in finished] == [(False, 1)] * 2 + [(True, 1)] * 2
 
 
 def test_actors_record_routes_for_replay():
@@ -82,29 +98,29 @@ def test_actors_record_routes_for_replay():
     assert len(rollout.segments[0].routes) == len(rollout.segments[0].tokens) - 1
 
 
-def test_an_environment_that_cannot_start_stops_the_run(pool):
+def test_an_environment_that_cannot_start_stops_the_run(manager):
     broken = [make_rollout(Task("relay", f"key {group}", "The prompt.", {}), group=group) for group in range(2)]
     sound = [make_rollout(group=group, max_tokens=3) for group in (2, 3)]
     with pytest.raises(ServiceLost, match=r"2 of 4 episodes could not start.*relay task 'The prompt.': KeyError"):
-        pool.run(make_policy(vocabulary=renderer().vocabulary_size), broken + sound)
+        generate(manager, make_policy(vocabulary=renderer().vocabulary_size), broken + sound)
 
 
 def test_a_reward_that_ends_the_process_costs_one_episode(ray_instance, long_trial, caplog):
     entry = {"reward": {"_target_": "own_code.moody"}}
     known = families(SandboxConfig(), custom={"own": entry})
-    pool = RolloutManager(RolloutConfig(actors=1, call_timeout=1), ray_instance, Resources(), renderer(), known)
+    manager = RolloutManager(RolloutConfig(actors=1, call_timeout=1), ray_instance, Resources(), renderer(), known)
     moods = ["fine", "dies", "freezes", "fine"]
     rollouts = [make_rollout(Task("own", m, m, {}), group=n, seed=n, max_tokens=2) for n, m in enumerate(moods)]
     try:
-        played = pool.run(make_policy(vocabulary=renderer().vocabulary_size), rollouts)
+        finished = generate(manager, make_policy(vocabulary=renderer().vocabulary_size), rollouts)
     finally:
-        pool.shutdown()
-    assert [(rollout.score, rollout.crashed) for rollout in played] == [(1, False), (0, True), (0, True), (1, False)]
-    assert all(rollout.sampled for rollout in played)
+        manager.shutdown()
+    assert [(rollout.score, rollout.crashed) for rollout in finished] == [(1, False), (0, True), (0, True), (1, False)]
+    assert all(rollout.sampled for rollout in finished)
     assert "task 'dies': its environment or verifier ended the actor's process" in caplog.text
 
 
-def test_math_verify_grades_inside_an_actor(pool):
+def test_math_verify_grades_inside_an_actor(manager):
     rollout, script = make_rollout(question_task("Halve one.", "0.5")), renderer().turn(("\\boxed{\\frac{1}{2}}",))
     run_episodes([rollout], ScriptedEngine(script), FAMILIES, renderer(), after_steps(len(script) - 1))
     # All that is left for the actor's policy to say is the end of the turn.
@@ -112,7 +128,7 @@ def test_math_verify_grades_inside_an_actor(pool):
     weights = {name: torch.ones_like(p) * ("proj" not in name) for name, p in policy.parameters.items()}
     weights["lm_head.weight"][renderer().end_of_turn] = 2
     policy.load(weights)
-    (done,) = pool.run(policy, [rollout])
+    (done,) = generate(manager, policy, [rollout])
     assert (done.stop, done.score) == (Stop.FINISHED, 1)
 
 

@@ -7,8 +7,9 @@ import pytest
 from ninefold.core.errors import InputError, RunError
 from ninefold.core.formats import StoredFormat
 from ninefold.pipeline.run_folder import ownership
-from ninefold.rl.training import checkpoints, tracking
-from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints, RolloutCache
+from ninefold.rl.training import tracking
+from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints, clear
+from ninefold.rl.training.rollout_cache import RolloutCache
 from ninefold.rl.training.tracking import Tracker, WandbConfig
 from support.episodes import ended, make_rollout
 from support.files import read_jsonl
@@ -31,7 +32,9 @@ def test_old_checkpoints_are_pruned(tmp_path):
 @pytest.mark.parametrize("name", [WEIGHTS, "state.json", "sha256"])
 def test_a_truncated_checkpoint_is_named_and_the_one_before_is_used(tmp_path, name, monkeypatch):
     warnings, checkpoints = [], saved(tmp_path, 1, 2)
-    monkeypatch.setattr(checkpoints._log, "warning", lambda message, *values: warnings.append(message % values))
+    monkeypatch.setattr(
+        "ninefold.rl.training.checkpoints._log.warning", lambda message, *values: warnings.append(message % values)
+    )
     os.truncate((newest := checkpoints.latest()[0]) / name, 5)
     assert checkpoints.latest()[1]["step"] == 1
     assert f"{newest} is damaged" in warnings[0]
@@ -44,7 +47,7 @@ def test_a_users_files_among_checkpoints_are_left(tmp_path):
     (newest / "notes.txt").write_text("mine")
     assert saved(tmp_path).latest()[0] == newest
     assert saved(tmp_path, 2, 3, 4).latest()[1]["step"] == 4
-    checkpoints.clear(tmp_path)
+    clear(tmp_path)
     left = {path for path in tmp_path.rglob("*") if path.is_file()}
     assert left == {newest / "notes.txt", best / WEIGHTS, best / "state.json", best / "sha256"}
 
@@ -71,18 +74,18 @@ def test_a_run_folder_has_one_process_at_a_time(tmp_path):
         pass
 
 
-def test_a_sampling_stage_plays_again_only_what_it_lost(tmp_path):
-    played, done = [], [ended(group=group) for group in range(5)]
+def test_a_sampling_stage_samples_again_only_what_it_lost(tmp_path):
+    sampled, done = [], [ended(group=group) for group in range(5)]
     fresh = [make_rollout(rollout.task, group=rollout.group) for rollout in done]
 
-    def play(batch):
-        played.extend(rollout.group for rollout in batch)
+    def generate(batch):
+        sampled.extend(rollout.group for rollout in batch)
         return [done[rollout.group] for rollout in batch]
 
-    assert RolloutCache(tmp_path, 2).play(fresh, play) == done
+    assert RolloutCache(tmp_path, 2, generate).generate(fresh) == done
     os.truncate(tmp_path / "checkpoints/batch-0-2-3.json", 9)
-    assert RolloutCache(tmp_path, 2).play(fresh, play) == done
-    assert played == [0, 1, 2, 3, 4, 2, 3, 4]
+    assert RolloutCache(tmp_path, 2, generate).generate(fresh) == done
+    assert sampled == [0, 1, 2, 3, 4, 2, 3, 4]
 
 
 @pytest.mark.parametrize("broken", ["init", "log", "finish"])

@@ -2,7 +2,7 @@
 
 That release named a stage's folder by a hash of a positional list of its settings, and wrote the list in `stage.json`.
 This module makes the list that it would have made for today's stage. If the two agree, and no fix since then touches
-the stage, the store takes the folder as it is, with any checkpoint, and adds a fingerprint to it.
+the stage, the cache takes the folder as it is, with any checkpoint, and adds a fingerprint to it.
 """
 
 import dataclasses
@@ -24,14 +24,15 @@ from ninefold.core.settings import known
 from ninefold.envs.agents.writing import Writing
 from ninefold.envs.general.corpus import documents
 from ninefold.envs.task_files import is_harbor
+from ninefold.envs.types import Task
 from ninefold.pipeline.cache.fingerprint import Fingerprint, default_of, describe_change
 from ninefold.pipeline.cache.folders import FINGERPRINT, MANIFEST, METRICS, STAGES, Artifact, StageFolders
 from ninefold.pipeline.datasets import Part
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.run_folder import ownership
-from ninefold.pipeline.tables import Table, TaskTable, as_read
-from ninefold.rl.algorithms.policy_gradient import joint_schedule, schedule
-from ninefold.rl.algorithms.workbench import Workbench
+from ninefold.pipeline.tables import Table, TaskTable
+from ninefold.rl.algorithms.curriculum import expert_taus, joint_taus
+from ninefold.rl.algorithms.policy_gradient import joint_steps
 from ninefold.rl.inference.clients.types import ClientConfig
 from ninefold.rl.models.base import StartingModel
 from ninefold.rl.models.hardware import choose_precision
@@ -64,7 +65,7 @@ def upgrade(run_dir: Path, config: dict[str, Any]) -> None:
         return
     keys = last["keys"]
     write_atomically(
-        run_dir / _PRECISION, json.dumps({"format": formats.FIRST_PRECISION.version, "precision": keys["precision"]})
+        run_dir / _PRECISION, json.dumps(formats.FIRST_PRECISION.stamped({"precision": keys["precision"]}))
     )
     given = ownership.keys_of(config)
     shown = ownership.keys_of(redacted(config))
@@ -72,7 +73,7 @@ def upgrade(run_dir: Path, config: dict[str, Any]) -> None:
         if _MAY_BE_SECRET.fullmatch(key) and isinstance(value, str | list):
             is_same = key in given and (value == given[key] or shown.get(key) != given[key])
             keys[key] = shown.get(key) if is_same else HIDDEN
-    write_atomically(run_dir / ownership.LAST_RUN, json.dumps({"format": formats.LAST_RUN.version, "keys": keys}))
+    write_atomically(run_dir / ownership.LAST_RUN, json.dumps(formats.LAST_RUN.stamped({"keys": keys})))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,15 +86,16 @@ class _Key:
 
 
 class FirstRelease:
-    def __init__(self, plan: Plan, bench: Workbench, folders: StageFolders) -> None:
+    """Compares the first release's stage folders with the stages of a plan."""
+
+    def __init__(self, plan: Plan, folders: StageFolders) -> None:
         self._plan = plan
         self._config = plan.config
-        self._bench = bench
         self._folders = folders
         self._tables: dict[Table[Any], _Key] = {}
 
     def differences(self, folder: Path, name: str, fingerprint: Fingerprint, inputs: Sequence[Artifact]) -> list[str]:
-        """Why a folder with no stored fingerprint cannot serve as this stage. If it can, there is nothing."""
+        """List why a folder with no stored fingerprint cannot serve as this stage. If it can, the list is empty."""
         manifest = read_json(folder / MANIFEST)
         if (folder / MANIFEST).exists() and "shared" not in (manifest or {}):
             return [f"{folder / FINGERPRINT} is missing or damaged"]
@@ -133,8 +135,8 @@ class FirstRelease:
             yield "RL now draws on every row of a file, and on new generated tasks unless budget.tasks is set"
         if "the export's type" in fingerprint and fingerprint["the export's type"].value != "bfloat16":
             yield "a model that ran in fp32 is now exported in fp32"
-        if "precision" in fingerprint and (used := self._precision(folder)) != self._plan.spec.precision:
-            yield describe_change("precision", used, fingerprint["precision"])
+        if "precision" in fingerprint and self._precision(folder) != self._plan.spec.precision:
+            yield describe_change("precision", self._precision(folder), fingerprint["precision"])
 
     def _untouched(self, version: str, folder: Path, name: str, fingerprint: Fingerprint) -> bool:
         """Whether the first fix since the release cannot have changed this stage's result."""
@@ -218,10 +220,12 @@ class FirstRelease:
             case ["expert", domain, effort] if (domain, effort) in plan.given:
                 return self._model(f"domains.{domain}.experts.{effort}.model", plan.given[domain, effort])
             case ["expert", domain, effort]:
-                taus = _Key(f"domains.{domain}.experts.{effort}", [schedule(self._bench, (domain, effort))])
+                own_taus = expert_taus(config.domains[domain], list(config.efforts), effort)
+                taus = _Key(f"domains.{domain}.experts.{effort}", [own_taus])
                 return [self._rl(), replay, taus, self._tasks([domain])]
             case ["joint"]:
-                taus = _Key("joint.steps or a tau", list(joint_schedule(self._bench, config.joint).values()))
+                by_cell = joint_taus(config.domains, list(config.efforts), joint_steps(config.joint, config.domains))
+                taus = _Key("joint.steps or a tau", list(by_cell.values()))
                 return [self._rl(), replay, taus, self._tasks(plan.domains)]
             case ["trajectories", domain, _]:
                 weight = _Key(f"domains.{domain}.distill_weight", config.domains[domain].distill_weight)
@@ -285,14 +289,14 @@ class FirstRelease:
     def _part(self, domain: str, part: Part, levels: str) -> list[Any]:
         if part.tables:
             return list(map(self._table, part.tables))
-        settings = _Key(part.family.name, getattr(part.family, "config", None))
+        settings = _Key(part.family.name, part.family.config)
         own = _Key(f"domains.{domain}.{levels}", getattr(part.config, levels))
         return [_Key(f"domains.{domain}.env", part.family.name), settings, own]
 
     def _table(self, table: Table[Any]) -> _Key:
         if table not in self._tables:
             digest = hashlib.sha256()
-            for row in map(as_read, table) if isinstance(table, TaskTable) else table:
+            for row in map(_as_read, table) if isinstance(table, TaskTable) else table:
                 digest.update(repr(row).encode())
             files = self._folders.digests.total(_beside(table)) if isinstance(table, TaskTable) else ""
             self._tables[table] = _Key(f"{table.key} ({redacted(table.source)})", digest.hexdigest() + files, _READERS)
@@ -306,6 +310,13 @@ class FirstRelease:
         for kind in graders:
             identity = [identity, kind, _target(f"envs.{env}.{kind}", entry[kind])]
         return _Key(f"envs.{env}", identity)
+
+
+def _as_read(task: Task) -> Task:
+    """Return a task without what was learnt by trying it out on this machine."""
+    if task.env != "harbor":
+        return task
+    return dataclasses.replace(task, data={key: value for key, value in task.data.items() if key != "reference"})
 
 
 def _beside(table: TaskTable) -> list[Path]:
@@ -369,7 +380,8 @@ def _compare(now: Any, stored: Any, key: str, hint: str = "") -> Iterator[str]:
     elif isinstance(now, list | tuple) and isinstance(stored, list) and len(now) == len(stored):
         for one, other in zip(now, stored, strict=True):
             yield from _compare(one, other, key)
-    elif (now := _plain(now)) != stored:
+    elif _plain(now) != stored:
+        now = _plain(now)
         is_secret = isinstance(stored, str) and redacted({key: now}) != {key: now}
         if all(value is None or (isinstance(value, int | float) and abs(value) < 1e9) for value in (stored, now)):
             yield f"{key}: {json.dumps(stored)} -> {json.dumps(now)}"

@@ -1,7 +1,7 @@
 """The stage cache. A stage is built once for each fingerprint, in a folder of its own, and is never overwritten."""
 
-import copy
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 
 from ninefold.core import formats, interrupts
 from ninefold.core.disk import read_json, write_atomically
-from ninefold.core.errors import InputError, RunError, ServiceLost
+from ninefold.core.errors import RunError, ServiceLost
 from ninefold.pipeline.cache import fingerprint as fingerprints
 from ninefold.pipeline.cache.fingerprint import Fingerprint
 from ninefold.pipeline.cache.folders import (
@@ -29,6 +29,8 @@ from ninefold.pipeline.cache.folders import (
     StageFolders,
     output_files,
 )
+from ninefold.pipeline.cache.forecast import Forecast, StageForecast, State, listed
+from ninefold.pipeline.graph import StageGraph
 from ninefold.rl.models.hardware import return_freed_memory
 from ninefold.rl.training import checkpoints
 
@@ -36,7 +38,6 @@ SCRATCH = "scratch"
 """A folder in which a build may put what it needs only until it ends."""
 _ATTEMPTS = ".attempts.json"
 """The time spent on a stage that was stopped."""
-_REASONS_SHOWN = 4
 _log = logging.getLogger(__name__)
 
 Comparison = Callable[[Path, str, Fingerprint, Sequence[Artifact]], list[str]]
@@ -61,44 +62,23 @@ class StageCache:
 
     def __init__(self, folders: StageFolders, compare_older: Comparison | None = None) -> None:
         self.folders = folders
-        self.used: dict[str, Artifact] = {}
         self._compare_older = compare_older
+        self._graph = StageGraph()
         self._inputs_of_work: set[str] = set()
-        self._products: dict[str, bool] = {}
-        self._planned: dict[str, bool] | None = None
-        self._total = 0
+        """The stages from which something has still to be built."""
+        self._positions = itertools.count(1)
 
-    def plan(self, ask: Callable[[], object]) -> dict[str, bool]:
-        """Call `ask`, which asks for every stage, and write nothing.
-
-        Returns the stages that the run folder lacks, each with whether it must be built rather than copied.
-        """
+    def plan(self, graph: StageGraph) -> Forecast:
+        """Work out which of a graph's stages are cached, and which pruned ones are needed again. It writes nothing."""
+        self._graph = graph
         # A pruned stage that turns out to be needed makes more work, which may need more pruned stages.
         while True:
-            known = len(self._inputs_of_work) + len(self._products)
-            planned = self._planned = {}
-            ask()
-            self._planned = None
-            self._total = len(self.used)
-            self.used.clear()
-            if known == len(self._inputs_of_work) + len(self._products):
-                return planned
+            known = len(self._inputs_of_work)
+            forecast = self._forecast(graph)
+            if len(self._inputs_of_work) == known:
+                return forecast
 
-    @property
-    def is_planning(self) -> bool:
-        return self._planned is not None
-
-    def require(self, stage: Artifact, *, may_be_pruned: bool = False) -> None:
-        """While planning, mark a stage whose model is handed to the user. It is redone if that is damaged or gone."""
-        self._products[stage.name] = may_be_pruned
-
-    def fork(self) -> "StageCache":
-        """The same store for another thread, which counts its own stages."""
-        other = copy.copy(self)
-        other.used = {}
-        return other
-
-    def stage(
+    def obtain(
         self, name: str, fingerprint: Fingerprint, inputs: Sequence[Artifact], build: Callable[[Path], None]
     ) -> Artifact:
         """Return the finished stage with this fingerprint and these inputs. If there is none, `build` makes it.
@@ -106,40 +86,56 @@ class StageCache:
         It gets a folder with no output, but perhaps an earlier attempt's checkpoints and metrics.
         Its outputs are the `model/` folder and the JSON files that it leaves there.
         """
-        fingerprint = dict(fingerprint)
-        for each in inputs:
-            fingerprint |= fingerprints.content(f"its input {each.name}", each.digest)
-        if self._planned is not None:
-            self.used[name] = self._foresee(name, fingerprint, inputs, self._planned)
-            return self.used[name]
+        fingerprint = _with_inputs(fingerprint, inputs)
         found = self._find(name, fingerprint, inputs)
-        position = f"{len(self.used) + 1}/{self._total}" if self._total else len(self.used) + 1
-        _log.info("[%s] %s%s", position, name, self._status(found))
+        self._announce(name, found)
         if found.finished and self._is_own(found.finished.path):
             stage = self._reuse(found.finished, fingerprint)
         else:
             interrupts.check()
             folder = self._begin(found.unfinished or self._free_folder(name, fingerprint), fingerprint)
-            stage = self._borrow(found.finished, folder) if found.finished else self._build(name, folder, inputs, build)
+            stage = (
+                self._copy_from_other_run(found.finished, folder)
+                if found.finished
+                else self._build(name, folder, inputs, build)
+            )
             checkpoints.clear(folder)
         self.folders.digests.save()
-        self.used[name] = stage
         return stage
 
-    def _foresee(
-        self, name: str, fingerprint: Fingerprint, inputs: Sequence[Artifact], planned: dict[str, bool]
-    ) -> Artifact:
-        awaits_input = any(planned.get(each.name) for each in inputs)
-        finished = None if awaits_input else self._find(name, fingerprint, inputs).finished
-        if finished:
-            if not self._is_own(finished.path):
-                planned[name] = False
-            return finished
-        planned[name] = True
-        self._inputs_of_work.update(each.name for each in inputs)
-        return Artifact(name, self.folders.run_dir / STAGES / name, {})
+    def _forecast(self, graph: StageGraph) -> Forecast:
+        finished: dict[str, Artifact] = {}
+        states = {}
+        for stage in graph:
+            found = _Found()
+            if all(each.name in finished for each in stage.inputs):
+                inputs = [finished[each.name] for each in stage.inputs]
+                found = self._find(stage.name, _with_inputs(stage.fingerprint, inputs), inputs)
+            if found.finished:
+                finished[stage.name] = found.finished
+            else:
+                self._inputs_of_work.update(each.name for each in stage.inputs)
+            states[stage.name] = StageForecast(self._state(found), found.reasons)
+        return Forecast(graph, states)
+
+    def _state(self, found: _Found) -> State:
+        if found.finished:
+            return State.CACHED if self._is_own(found.finished.path) else State.COPY
+        if found.unfinished:
+            return State.RESUME
+        return State.REDO if found.reasons else State.RUN
+
+    def _announce(self, name: str, found: _Found) -> None:
+        status = ""
+        if found.finished:
+            status = ": already done"
+        elif found.reasons:
+            status = f": redone, because {listed(found.reasons)}"
+        total = f"/{len(self._graph)}" if self._graph else ""
+        _log.info("[%d%s] %s%s", next(self._positions), total, name, status)
 
     def _find(self, name: str, fingerprint: Fingerprint, inputs: Sequence[Artifact]) -> _Found:
+        """Look through the stage's folders, in this run and then in the one that it reuses."""
         found = _Found()
         faults: list[str] = []
         misses: list[list[str]] = []
@@ -148,34 +144,37 @@ class StageCache:
             for folder in self.folders.named(name, run):
                 if not any(folder.glob("[!.]*")):
                     continue
-                if differences := self._differences(folder, name, fingerprint, inputs):
+                differences = self._differences(folder, name, fingerprint, inputs)
+                if differences:
                     misses.append(differences)
-                elif stage := self.folders.read(folder):
+                    continue
+                stage = self.folders.read(folder)
+                if stage:
                     matches.append(stage)
                 elif (folder / MANIFEST).exists():
                     faults.append(f"files in {folder} are missing or damaged")
                 elif self._is_own(folder):
                     found.unfinished = folder
             for stage in sorted(matches, key=lambda stage: -stage.finished):
-                if fault := self._fault(stage):
-                    faults.append(fault)
-                else:
+                fault = self._fault(stage)
+                if fault is None:
                     return _Found(stage, found.unfinished)
+                faults.append(fault)
         if not found.unfinished:
             found.reasons = faults[:1] or min(misses, key=len, default=[])
         return found
 
     def _differences(self, folder: Path, name: str, fingerprint: Fingerprint, inputs: Sequence[Artifact]) -> list[str]:
-        if stored := read_json(folder / FINGERPRINT):
-            if stored["format"] > formats.FINGERPRINT.version:
-                raise InputError(f"run_dir: {folder} was written by a newer version of Ninefold")
+        stored = read_json(folder / FINGERPRINT)
+        if stored:
+            formats.FINGERPRINT.check(stored, folder)
             return fingerprints.differences(stored, fingerprint)
         if self._compare_older:
             return self._compare_older(folder, name, fingerprint, inputs)
         return [f"{folder / FINGERPRINT} is missing or damaged"]
 
     def _fault(self, stage: Artifact) -> str | None:
-        """Why a finished stage cannot serve this run."""
+        """Say why a finished stage cannot serve this run."""
         for place in self.folders.faults(stage):
             path = stage.path / place
             if place in LOGS or (place.startswith(f"{MODEL}/") and not self._needs(stage, path)):
@@ -185,18 +184,13 @@ class StageCache:
         return None
 
     def _needs(self, stage: Artifact, model_file: Path) -> bool:
+        """Tell whether the run needs a file of a stage's model, which is missing or damaged."""
         if stage.name in self._inputs_of_work:
             return True
-        return stage.name in self._products and (model_file.exists() or not self._products[stage.name])
-
-    def _status(self, found: _Found) -> str:
-        if found.finished:
-            return ": already done"
-        if not found.reasons:
-            return ""
-        hidden = len(found.reasons) - _REASONS_SHOWN
-        more = f"; and {hidden} more" if hidden > 0 else ""
-        return f": redone, because {'; '.join(found.reasons[:_REASONS_SHOWN])}{more}"
+        if stage.name not in self._graph.products:
+            return False
+        was_pruned = self._graph.products[stage.name] and not model_file.exists()
+        return not was_pruned
 
     def _is_own(self, folder: Path) -> bool:
         return folder.parent == self.folders.run_dir / STAGES
@@ -213,11 +207,13 @@ class StageCache:
         return stage
 
     def _free_folder(self, name: str, fingerprint: Fingerprint) -> Path:
-        """A damaged stage, or one made under an earlier default, may have the name that the hash gives."""
+        """Name a new folder. A damaged stage, or one made under an earlier default, may have the hash's own name."""
         label = fingerprints.short_hash(fingerprint)
-        while any((folder := self.folders.run_dir / STAGES / f"{name}-{label}").glob("[!.]*")):
+        while True:
+            folder = self.folders.run_dir / STAGES / f"{name}-{label}"
+            if not any(folder.glob("[!.]*")):
+                return folder
             label = hashlib.sha256(label.encode()).hexdigest()[:12]
-        return folder
 
     def _begin(self, folder: Path, fingerprint: Fingerprint) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
@@ -228,14 +224,15 @@ class StageCache:
                 _log.warning("%s is in an unfinished stage, so it is moved to %s", path, self.folders.kept.add(path))
         return folder
 
-    def _borrow(self, source: Artifact, folder: Path) -> Artifact:
+    def _copy_from_other_run(self, source: Artifact, folder: Path) -> Artifact:
         self.folders.mend(replace(source, path=folder), source.files)
         return self.folders.finish(source.name, folder, source.files, source.seconds)
 
     def _build(self, name: str, folder: Path, inputs: Sequence[Artifact], build: Callable[[Path], None]) -> Artifact:
         for each in inputs:
             self.folders.mend(each, each.files)
-            if lost := [place for place in self.folders.faults(each) if place not in LOGS]:
+            lost = [place for place in self.folders.faults(each) if place not in LOGS]
+            if lost:
                 raise RunError(f"{each.path / lost[0]} was removed or altered, and {name} needs it")
         return_freed_memory()
         earlier = (read_json(folder / _ATTEMPTS) or {}).get("seconds", 0.0)
@@ -255,3 +252,11 @@ class StageCache:
         stage = self.folders.finish(name, folder, self.folders.outputs(folder), seconds)
         (folder / _ATTEMPTS).unlink(missing_ok=True)
         return stage
+
+
+def _with_inputs(fingerprint: Fingerprint, inputs: Sequence[Artifact]) -> Fingerprint:
+    """An input counts by what it holds, so one that is redone with the same result redoes nothing after it."""
+    whole = dict(fingerprint)
+    for each in inputs:
+        whole |= fingerprints.content(f"its input {each.name}", each.digest)
+    return whole

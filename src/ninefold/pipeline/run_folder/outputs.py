@@ -12,11 +12,10 @@ from ninefold.core.disk import Kept, write_beside
 from ninefold.core.redaction import redacted
 from ninefold.evaluation.report.page import REPORT, ReportConfig, write_report
 from ninefold.evaluation.results import ResultRow
-from ninefold.pipeline.cache.folders import METRICS, Artifact
-from ninefold.pipeline.cache.stage_cache import StageCache
+from ninefold.pipeline.cache.folders import METRICS, Artifact, StageFolders
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.run_folder.model_copies import ModelCopies
-from ninefold.rl.algorithms.workbench import Cell
+from ninefold.rl.rollout.prompts import Cell
 from ninefold.rl.training.cost import Cost
 from ninefold.rl.training.tracking import Tracker
 
@@ -26,39 +25,38 @@ _log = logging.getLogger(__name__)
 def publish(
     config: Config,
     tracker: Tracker,
-    store: StageCache,
+    folders: StageFolders,
+    stages: Mapping[str, Artifact],
     rows: list[ResultRow],
     exported: Artifact | None,
     experts: Mapping[Cell, Artifact],
 ) -> None:
-    """`results.json` is replaced last but for the report, so a run that is killed in here publishes again."""
+    """Write a finished run's outputs at the top of its folder.
+
+    `results.json` is replaced last but for the report, so a run that is killed in here publishes again.
+    """
     run_dir = Path(config.run_dir)
-    kept = store.folders.kept
-    copies = ModelCopies(store.folders)
+    kept = folders.kept
+    copies = ModelCopies(folders)
     copies.show_export(exported)
     copies.show_experts({"-".join(cell): expert for cell, expert in experts.items()})
-    store.folders.digests.save()
+    folders.digests.save()
 
-    seconds = sum(each.seconds for each in store.used.values())
-    stages = {name: _facts(each) for name, each in store.used.items()}
-    results = json.dumps(
-        {"format": formats.RESULTS.version, "seconds": seconds, "rows": rows, "stages": stages}, indent=1
-    )
+    seconds = sum(each.seconds for each in stages.values())
+    facts = {name: _facts(each) for name, each in stages.items()}
+    results = json.dumps(formats.RESULTS.stamped({"seconds": seconds, "rows": rows, "stages": facts}), indent=1)
     path = run_dir / "results.json"
-    _replace(
-        run_dir / "config.json",
-        json.dumps({"format": formats.RESULTS.version, **redacted(asdict(config))}, indent=1),
-        kept,
-    )
+    _replace(run_dir / "config.json", json.dumps(formats.RESULTS.stamped(redacted(asdict(config))), indent=1), kept)
     changed = not _holds(path, results)
     if changed:
         # The run's own file has also had steps that were taken again, and stages that were replaced.
-        logs = [each.path / METRICS for each in store.used.values()]
+        logs = [each.path / METRICS for each in stages.values()]
         _replace(run_dir / METRICS, "".join(log.read_text() for log in logs if log.exists()), kept)
         if os.path.lexists(run_dir / REPORT):
             kept.add(run_dir / REPORT)
     tracker.results(rows, changed=changed)
-    if old := _replace(path, results, kept):
+    old = _replace(path, results, kept)
+    if old:
         _log.warning("The results are replaced. The old ones are in %s, and the folders that it names.", old)
     if not (run_dir / REPORT).exists():
         write_report(ReportConfig(config.run_dir))

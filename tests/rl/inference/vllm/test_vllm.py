@@ -16,9 +16,10 @@ from ninefold.rl.models.base import from_pretrained
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.rollout.weight_sync import DiskWeightSync, write_served
+from ninefold.rl.training.learners.local import LocalModel
 from support.files import read_jsonl
 from support.models import make_policy
-from support.runs import ONE_CELL, command, renderer
+from support.runs import ONE_CELL, renderer
 
 CONTEXT = list(range(40, 80))
 
@@ -36,15 +37,15 @@ def served(request, tmp_path):
     real = request.config.getoption("--vllm")
     url, folder = real or (request.getfixturevalue("fake").url, str(tmp_path / "base"))
     base = from_pretrained(folder)
-    policy, shelf = (
-        Policy(PolicySpec(base.config, base.renderer.vocabulary_size, False)),
-        DiskWeightSync(tmp_path / "shelf", base.renderer),
-    )
+    policy = Policy(PolicySpec(base.config, base.renderer.vocabulary_size, False))
+    model = LocalModel(policy)
+    sync = DiskWeightSync(tmp_path / "served", base.renderer)
 
     def engine_on(weights, stop_ids=()):
         policy.load(weights)
+        model.version += 1
         engine = VllmEngine(VllmClient(url, 120), stop_ids, 4)
-        engine.update_weights(shelf.put(policy), policy.version)
+        engine.update_weights(sync.put(model.publish()), model.version)
         return engine
 
     # A real server multiplies in bf16.
@@ -63,7 +64,7 @@ def test_log_probabilities_are_the_learners_at_the_same_temperature(served):
     done = complete(served.engine_on(served.base.weights()), GenerationRequest(0, CONTEXT, 8, 0, 0.7))
     (own,) = served.policy.logprobs([TrainingSample(CONTEXT + done.tokens, range(40, 48))], 0.7)
     assert done.logprobs == pytest.approx(own.tolist(), abs=served.tolerance)
-    assert done.versions == [served.policy.version] * 8
+    assert done.versions == [1] * 8
 
 
 def test_new_weights_take_effect_on_a_prompt_that_was_cached(served):
@@ -109,13 +110,14 @@ def test_a_server_that_goes_away_stops_the_run_with_its_address(fake):
         complete(VllmEngine(VllmClient(fake.url, 120), (), 1), GenerationRequest(0, CONTEXT, 2, 0, 1.0))
 
 
-def test_every_stage_samples_on_a_server(ninefold):
+def test_every_stage_samples_on_a_server(ninefold, local_actors):
     words = ["experiment=smoke", *ONE_CELL, "rl.prompts=2", "rl.samples=2", "mopd.prompts=2", "budget.tasks=2"]
+    words += ["wandb.mode=disabled", "sft.steps=2", "eval.tasks=2", "probe.times=0", "trajectories.per_expert=2"]
     assert ninefold("check", *words, "save_base=base")[0] == 0
     with FakeVllm("base") as server:
-        done = command("run", *words, "run_dir=run", f"rollout.vllm.urls=[{server.url}]", cwd=Path.cwd())
+        status, _, errors = ninefold("run", *words, "run_dir=run", f"rollout.vllm.urls=[{server.url}]")
         server.shutdown()
-    assert done.returncode == 0, done.stderr
+    assert status == 0, errors
     gaps = [m["engine_gap"] for m in read_jsonl(Path("run/metrics.jsonl")) if "engine_gap" in m]
     assert 0 < max(gaps) < 0.1
     assert not Path("run/stages/served").exists()

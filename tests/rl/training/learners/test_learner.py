@@ -5,7 +5,6 @@ import torch
 
 from ninefold.core.errors import RunError
 from ninefold.rl.algorithms.losses import LossConfig, imitation_loss, policy_loss
-from ninefold.rl.models import policy
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.optimizers import OptimConfig
@@ -48,7 +47,7 @@ def test_fast_gradients_equal_those_of_transformers(family, precision, quantize,
 
 def test_chunks_of_the_head_and_micro_batches_change_no_gradient(monkeypatch):
     whole = gradients(make_learner(), grouped_rows())
-    monkeypatch.setattr(policy, "_LOGITS_AT_ONCE", 32 * 8)
+    monkeypatch.setattr("ninefold.rl.models.policy._LOGITS_AT_ONCE", 32 * 8)
     learner = make_learner(micro_batch_tokens=100)
     assert [len(learner.policy.chunks(batch)) > 1 for batch in learner.policy.packs(grouped_rows())] == [True, True]
     assert (gradients(learner, grouped_rows()) - whole).abs().max() < 1e-12
@@ -116,8 +115,8 @@ def test_a_restored_learner_goes_on_as_the_unbroken_one(kind, tmp_path, device):
     unbroken, restored = (make_learner(config=config, steps=4, device=device) for _ in range(2))
     for _ in range(2):
         unbroken.step(rows, imitation_loss)
-    unbroken.save(tmp_path)
-    restored.load(tmp_path)
+    unbroken.save_state(tmp_path)
+    restored.load_state(tmp_path, unbroken.version)
     for _ in range(2):
         assert restored.step(rows, imitation_loss) == pytest.approx(unbroken.step(rows, imitation_loss), rel=1e-12)
 

@@ -1,90 +1,202 @@
+import contextlib
+import functools
+import logging
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ninefold.core.cluster import Resources
 from ninefold.core.errors import RunError
 from ninefold.rl.algorithms.losses import LossConfig, policy_loss
+from ninefold.rl.models.base import StartingModel, from_pretrained
+from ninefold.rl.models.checkpoint import load_model, load_weights, save_checkpoint
+from ninefold.rl.models.lora import Lora, LoraConfig
 from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.models.policy import Policy, PolicySpec
+from ninefold.rl.models.store import ModelStore
 from ninefold.rl.training.learners.base import LearnerConfig
-from ninefold.rl.training.learners.local import LocalLearner
-from ninefold.rl.training.learners.sharded import LearnerGroup, ShardedLearner
+from ninefold.rl.training.learners.local import LocalBackend
+from ninefold.rl.training.learners.sharded import LearnerGroup, ShardedBackend
 from ninefold.rl.training.optim.optimizers import OptimConfig
-from support.models import grouped_rows, make_lora, make_policy, random_weights
+from support.models import grouped_rows, model_config, random_weights
+from support.pretrained import pretrained
+from support.runs import renderer
 
 LOSS = policy_loss(LossConfig())
 # Three micro-batches of different sizes: two for one rank, and one for the other.
-ROWS = [*grouped_rows(), TrainingSample([31] * 60, [59], [1.0], [-3.0])]
+SAMPLES = [*grouped_rows(), TrainingSample([31] * 60, [59], [1.0], [-3.0])]
 
 
 @pytest.fixture(scope="module")
-def team(ray_instance):
-    team = LearnerGroup(LearnerConfig(ranks=2), ray_instance, Resources(), "cpu", 300)
-    yield team
-    team.shutdown()
+def group(ray_instance):
+    group = LearnerGroup(LearnerConfig(ranks=2), ray_instance, Resources(), "cpu", 300)
+    yield group
+    group.shutdown()
 
 
-def learners(team, family, kind, adapted=False, optim=None, **spec):
-    """One process, and two ranks. 33 rows do not divide evenly between them."""
-    one, two = (make_policy(family, 33, micro_batch_tokens=100, **spec) for _ in range(2))
-    weights = make_lora(one.spec.config).start() if adapted else random_weights(one.spec.config)
-    config = OptimConfig(kind, lr=1e-2, weight_decay=0.1, max_grad_norm=0.1, **optim or {})
-    return LocalLearner(one, weights, config, 5), ShardedLearner(team, two, weights, config, 5)
+@pytest.fixture
+def pair(group, ray_instance, tmp_path):
+    """Makes a model on disk, and its backends in one process and on two ranks. 33 rows do not divide evenly."""
+
+    def make(family, adapted=False, precision="fp64", quantize=True, **options):
+        config = model_config(family, 33)
+        save_checkpoint(tmp_path / "base", config, random_weights(config), renderer())
+        base = StartingModel(config, renderer(), functools.partial(load_weights, tmp_path / "base"), tmp_path / "base")
+        store = ModelStore(base, Lora(LoraConfig(rank=2, alpha=4), base, "base", 0) if adapted else None)
+        spec = PolicySpec(config, 33, quantize, precision, micro_batch_tokens=100, **options)
+        backends = [LocalBackend(store), ShardedBackend(group, store)]
+        return SimpleNamespace(store=store, spec=spec, backends=backends, folder=tmp_path, cluster=ray_instance)
+
+    return make
 
 
-def flat(learner):
-    return torch.cat([learner.weights[name].flatten().double() for name in sorted(learner.weights)])
+def learners(models, kind="adamw", **optim):
+    config = OptimConfig(kind, lr=1e-2, weight_decay=0.1, max_grad_norm=0.1, **optim)
+    return [backend.learner(None, models.spec, config, 5) for backend in models.backends]
 
 
-def assert_same_step(one, two, rows=ROWS):
-    before = flat(one)
-    assert two.step(rows, LOSS) == pytest.approx(one.step(rows, LOSS), rel=1e-6)
-    assert (flat(one) - before).norm() > 0.01
-    assert (flat(two) - flat(one)).abs().max() < 1e-7
-    assert (two.policy.flat - one.policy.flat)[: 1 << 10].abs().max() < 1e-7
+def masters(models, learner):
+    folder = models.folder / type(learner).__name__
+    folder.mkdir(exist_ok=True)
+    learner.save_state(folder)
+    files = [load_file(path) for path in sorted(folder.iterdir())]
+    return {key: torch.cat([file[key] for file in files]) for key in files[0] if key.startswith("master/")}
+
+
+def published(models, learner):
+    """The weights as a rollout actor gets them: merged and quantised."""
+    (data,) = models.cluster.wait([learner.publish().share(models.cluster)], 60)
+    policy = Policy(models.spec, weightless=True)
+    policy.update_weights(torch.tensor(data), 0)
+    return policy.parameters
+
+
+def assert_same_step(models, one, two, samples=SAMPLES):
+    before = masters(models, one)
+    assert two.step(samples, LOSS) == pytest.approx(one.step(samples, LOSS), rel=1e-6)
+    after = masters(models, one)
+    assert sum((after[name] - before[name]).norm() for name in after) > 0.01
+    torch.testing.assert_close(masters(models, two), after, rtol=0, atol=1e-7)
+    torch.testing.assert_close(published(models, two), published(models, one), rtol=0, atol=1e-7)
+    assert two.version == one.version
 
 
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
 @pytest.mark.parametrize(
-    ("family", "options"),
+    ("family", "options", "optim"),
     [
-        ("llama", {}),
-        ("qwen3_moe", {"recompute": True}),
-        ("granitemoe", {"adapted": True}),
-        ("k3_mini", {"optim": {"per_head": True, "qk_clip": 1.0, "balance": True}}),
+        ("llama", {}, {}),
+        ("qwen3_moe", {"recompute": True}, {}),
+        ("granitemoe", {"adapted": True}, {}),
+        ("k3_mini", {}, {"per_head": True, "qk_clip": 1.0, "balance": True}),
     ],
 )
-def test_two_ranks_with_uneven_batches_make_one_ranks_update_under_qat(team, family, kind, options):
-    one, two = learners(team, family, kind, **options)
-    assert len(list(one.policy.packs(ROWS))) == 3
-    assert_same_step(one, two)
-    assert_same_step(one, two)
-    assert_same_step(one, two, ROWS[-1:])
+def test_two_ranks_with_uneven_batches_make_one_ranks_update_under_qat(pair, family, kind, options, optim):
+    models = pair(family, **options)
+    one, two = learners(models, kind, **optim)
+    assert len(list(one.policy.packs(SAMPLES))) == 3
+    assert_same_step(models, one, two)
+    assert_same_step(models, one, two)
+    assert_same_step(models, one, two, SAMPLES[-1:])
+    assert any(not torch.equal(weight, one.weights[name]) for name, weight in published(models, two).items())
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "k3_mini"])
-def test_the_compiled_kernels_work_under_checkpointing(team, family):
-    one, two = learners(team, family, "adamw", precision="fp32", quantize=False, recompute=True)
-    assert two.step(ROWS, LOSS) == pytest.approx(one.step(ROWS, LOSS), rel=1e-3)
+def test_the_compiled_kernels_work_under_checkpointing(pair, family):
+    one, two = learners(pair(family, precision="fp32", quantize=False, recompute=True))
+    assert two.step(SAMPLES, LOSS) == pytest.approx(one.step(SAMPLES, LOSS), rel=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
 @pytest.mark.parametrize("saver", [0, 1], ids=["one to two", "two to one"])
-def test_a_checkpoint_loads_at_another_world_size(team, kind, saver, tmp_path):
-    pair = learners(team, "qwen3_moe", kind)
-    pair[saver].step(ROWS, LOSS)
-    pair[saver].save(tmp_path)
-    assert len(list(tmp_path.iterdir())) == saver + 1
-    pair[1 - saver].load(tmp_path)
-    assert_same_step(*pair)
+def test_a_checkpoint_loads_at_another_world_size(pair, kind, saver, tmp_path):
+    models = pair("qwen3_moe")
+    both = learners(models, kind)
+    both[saver].step(SAMPLES, LOSS)
+    (tmp_path / "state").mkdir()
+    both[saver].save_state(tmp_path / "state")
+    assert len(list((tmp_path / "state").iterdir())) == saver + 1
+    both[1 - saver].load_state(tmp_path / "state", 1)
+    assert_same_step(models, *both)
 
 
-def test_a_rank_lost_within_a_step_stops_the_run_with_a_message(team):
+@pytest.mark.parametrize("adapted", [False, True])
+def test_ranks_score_teachers_and_save_models_as_one_process_does(pair, adapted, tmp_path):
+    models = pair("qwen3_moe", adapted)
+    one, two = learners(models)
+    assert_same_step(models, one, two)
+    for learner in (one, two):
+        learner.save_model(models.store, tmp_path / f"saved-{learner is two}")
+        learner.publish().write(tmp_path / f"served-{learner is two}", renderer())
+    for kind in ("saved", "served"):
+        by_one, by_two = (dict(models.store.load(tmp_path / f"{kind}-{is_two}")) for is_two in (False, True))
+        torch.testing.assert_close(by_two, by_one, rtol=0, atol=1e-6)
+
+    models.store.save_whole(tmp_path / "other", random_weights(models.spec.config, seed=1))
+    # Scoring between updates must leave no weights gathered, and one teacher's place serves the next.
+    for teacher in (tmp_path / "saved-False", tmp_path / "other", tmp_path / "base"):
+        assert_same_step(models, one, two)
+        assert two.kl(SAMPLES, teacher) == pytest.approx(one.kl(SAMPLES, teacher), rel=1e-6)
+        assert one.kl(SAMPLES, teacher) > 1e-4
+        for scorer in (teacher, None):
+            torch.testing.assert_close(two.logprobs(SAMPLES, 0.7, scorer), one.logprobs(SAMPLES, 0.7, scorer))
+
+
+def test_a_job_runs_once_on_a_rank_and_its_warnings_reach_the_driver(pair, caplog):
+    def job():
+        logging.getLogger("ninefold.any").warning("rank %d of %d", distributed.get_rank(), distributed.get_world_size())
+
+    pair("llama").backends[1].run(job)
+    assert caplog.messages == ["rank 0 of 2"]
+
+
+@contextlib.contextmanager
+def last_of_three():
+    """The mesh of the last of three ranks, with no others to talk to."""
+    distributed.init_process_group("fake", store=FakeStore(), rank=2, world_size=3)
+    try:
+        yield init_device_mesh("cpu", (3,))
+    finally:
+        distributed.destroy_process_group()
+
+
+def last_third(weights):
+    return {name: weight[2 * -(-len(weight) // 3) :] for name, weight in weights.items()}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoe", "k3_mini", "kimi_linear"])
+def test_a_rank_reads_only_its_own_rows(family, tied, tmp_path):
+    config = model_config(family, 33, tie_word_embeddings=tied)
+    weights = random_weights(config)
+    save_checkpoint(tmp_path, config, weights, renderer())
+    with last_of_three() as mesh:
+        torch.testing.assert_close(load_weights(tmp_path, mesh), last_third(weights), rtol=0, atol=0)
+        read = [getattr(weight, "to_local", weight.detach)() for weight in load_model(tmp_path, mesh).parameters()]
+    # Four experts leave the last of three ranks none, so those are read whole.
+    most = 0.9 if family == "granitemoe" else 0.4
+    assert sum(map(torch.numel, read)) < most * sum(map(torch.numel, weights.values()))
+
+
+def test_a_rank_gets_its_rows_of_the_new_markers(tmp_path):
+    pretrained(tmp_path / "model")
+    base = from_pretrained(str(tmp_path / "model"))
+    assert base.new_markers
+    with last_of_three() as mesh:
+        torch.testing.assert_close(base.load(mesh), last_third(base.load()), rtol=0, atol=0)
+
+
+def test_a_rank_lost_within_a_step_stops_the_run_with_a_message(pair, group):
     def fatal(*arguments):
-        return os._exit(1) if torch.distributed.get_rank() else LOSS(*arguments)
+        return os._exit(1) if distributed.get_rank() else LOSS(*arguments)
 
-    _, sharded = learners(team, "llama", "adamw")
+    _, sharded = learners(pair("llama"))
     with pytest.raises(RunError, match="a rank of the learner was lost"):
-        sharded.step(ROWS, fatal)
-    team.shutdown()
+        sharded.step(SAMPLES, fatal)
+    group.shutdown()

@@ -1,0 +1,44 @@
+"""Reading and writing the models that a run's stages hand to one another."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from ninefold.rl.models.base import StartingModel
+from ninefold.rl.models.checkpoint import load_weights, save_checkpoint
+from ninefold.rl.models.lora import ADAPTER, Lora
+from ninefold.rl.models.policy import Weights
+
+ModelSource = Path | None
+"""The folder of a model that a stage saved, or None for the model that the run starts from."""
+
+
+@dataclass(frozen=True)
+class ModelStore:
+    """A run's models on disk: whole transformers folders, or LoRA adapters over the starting model.
+
+    It holds no weights until it is asked for some, so it can be sent to the ranks.
+    """
+
+    base: StartingModel
+    lora: Lora | None = None
+
+    def load(self, source: ModelSource, mesh: DeviceMesh | None = None) -> Weights:
+        """Return a model's master weights. With a `mesh`, this rank's rows of each, though an adapter stays whole."""
+        if source is None:
+            return self.lora.start(mesh) if self.lora else self.base.load(mesh)
+        if self.lora and (source / ADAPTER).exists():
+            return self.lora.load(source, mesh)
+        return load_weights(source, mesh)
+
+    def save(self, folder: Path, trained: Weights) -> None:
+        """Write what a learner trains: all the weights, or with LoRA the adapter's factors."""
+        if self.lora:
+            self.lora.save(folder, trained)
+        else:
+            self.save_whole(folder, trained)
+
+    def save_whole(self, folder: Path, weights: Weights) -> None:
+        """Write a transformers folder. An adapter is merged in."""
+        save_checkpoint(folder, self.base.config, weights, self.base.renderer)

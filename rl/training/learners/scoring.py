@@ -1,0 +1,68 @@
+"""What both learners compute on one micro-batch: its loss, its log-probabilities, and its KL to a teacher."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ninefold.rl.models.packing import MicroBatch, TrainingSample
+from ninefold.rl.models.policy import Policy
+from ninefold.rl.training.learners.base import Loss
+
+
+@dataclass(frozen=True)
+class LossChunk:
+    """Some of a micro-batch's trained tokens, few enough that their logits are small."""
+
+    span: slice
+    targets: Tensor
+    sampling_logprobs: Tensor
+    advantages: Tensor
+
+    def sums(self, policy: Policy, loss: Loss, temperature: float, features: Tensor) -> dict[str, Tensor]:
+        """Return the loss and the metrics, each summed over these tokens."""
+        logprobs, entropies = policy.score(features, self.targets, temperature)
+        values = {"loss": loss(logprobs, self.sampling_logprobs, self.advantages), "entropy": entropies}
+        if len(self.sampling_logprobs):
+            values["engine_gap"] = (logprobs.detach() - self.sampling_logprobs).abs()
+        return {name: value.sum() for name, value in values.items()}
+
+
+def loss_chunks(policy: Policy, batch: MicroBatch) -> Iterator[LossChunk]:
+    """Split a micro-batch's trained tokens, so that its logits never exist all at once."""
+    like = torch.empty(0, dtype=policy.master_dtype, device=policy.device)
+    sampling_logprobs = like.new_tensor([value for sample in batch.rows for value in sample.sampling_logprobs])
+    advantages = like.new_tensor([value for sample in batch.rows for value in sample.advantages])
+    for span in policy.chunks(batch):
+        yield LossChunk(span, batch.targets[span], sampling_logprobs[span], advantages[span])
+
+
+def token_means(sums: Sequence[dict[str, float]], tokens: int) -> dict[str, float]:
+    """Turn the chunks' sums into means over all of a step's trained tokens."""
+    return {name: sum(chunk[name] for chunk in sums) / tokens for name in sums[0]}
+
+
+def trained_tokens(samples: Sequence[TrainingSample]) -> int:
+    """Count the tokens that have a loss."""
+    return sum(len(sample.trained) for sample in samples)
+
+
+def batch_logprobs(policy: Policy, batch: MicroBatch, temperature: float) -> dict[int, Tensor]:
+    """Return the log-probabilities of each sample's trained tokens, by the sample's index before packing."""
+    features = policy.network.features(batch)
+    chunks = [policy.score(features[span], batch.targets[span], temperature)[0] for span in policy.chunks(batch)]
+    by_sample = torch.cat(chunks).cpu().split([len(sample.trained) for sample in batch.rows])
+    return dict(zip(batch.members, by_sample, strict=True))
+
+
+def kl_sums(student: Policy, teacher: Policy, batch: MicroBatch) -> list[float]:
+    """Return KL(student || teacher), summed over each chunk of a micro-batch's trained positions."""
+    student_features = student.network.features(batch)
+    teacher_features = teacher.network.features(batch)
+    sums = []
+    for span in student.chunks(batch):
+        student_logprobs = student.distributions(student_features[span])
+        teacher_logprobs = teacher.distributions(teacher_features[span])
+        sums.append(float((student_logprobs.exp() * (student_logprobs - teacher_logprobs)).sum()))
+    return sums

@@ -1,0 +1,56 @@
+"""Saving and restoring a training stage's whole state: the learner, the position in the data, and the log."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from ninefold.core import interrupts
+from ninefold.core.errors import ServiceLost
+from ninefold.rl.training.algorithm import DataSource
+from ninefold.rl.training.checkpoints import Checkpoints
+from ninefold.rl.training.learners.base import Learner
+from ninefold.rl.training.tracking import StageLog
+
+_DATA = "course"
+"""The key under which checkpoints store the data source's state."""
+
+
+class Resumption:
+    """Lets the training loop be stopped, and go on later with the very same result."""
+
+    def __init__(self, checkpoints: Checkpoints, data: DataSource[Any], learner: Learner, log: StageLog) -> None:
+        self._checkpoints = checkpoints
+        self._data = data
+        self._learner = learner
+        self._log = log
+        self._first_step = 0
+
+    def restore(self) -> int:
+        """Load the latest checkpoint, if there is one, and return the step to go on from."""
+        latest = self._checkpoints.latest()
+        if latest is None:
+            self._log.rewind(0, [])
+            return 0
+        folder, state = latest
+        self._learner.load_state(folder, state["version"])
+        self._data.load_state_dict(state[_DATA])
+        self._log.rewind(*state["log"])
+        self._first_step = int(state["step"])
+        return self._first_step
+
+    @contextlib.contextmanager
+    def save_point(self, step: int) -> Iterator[None]:
+        """Guard the work before a step's update, which must leave the learner as it is.
+
+        The state on entry is saved if a checkpoint is due, or if the work is interrupted or loses a service.
+        """
+        learner = self._learner
+        state = {"step": step, "version": learner.version, _DATA: self._data.state_dict(), "log": self._log.mark()}
+        if self._first_step < step < learner.steps and self._checkpoints.due(step):
+            self._checkpoints.save(step, state, learner.save_state)
+        try:
+            interrupts.check()
+            yield
+        except (interrupts.Interrupted, ServiceLost):
+            self._checkpoints.save(step, state, learner.save_state)
+            raise

@@ -1,0 +1,102 @@
+"""The stages that make the model from which RL starts: pretraining, a teacher's episodes, and SFT."""
+
+import functools
+from pathlib import Path
+
+from ninefold.core import seeds
+from ninefold.core.cursor import epochs
+from ninefold.core.settings import known
+from ninefold.pipeline.cache.fingerprint import named, section
+from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
+from ninefold.pipeline.graph import Stage, StageJob
+from ninefold.pipeline.plan import Plan
+from ninefold.pipeline.stages.common import train_and_save
+from ninefold.rl.algorithms.pretraining import PretrainingData, encode
+from ninefold.rl.algorithms.sft import SFT, EpisodeStream, SftData, conversation_stream, demonstration_stream
+from ninefold.rl.algorithms.teacher_episodes import TeacherAgent, kept_episodes, teacher_rollouts
+from ninefold.rl.inference.clients.types import LLMClient
+from ninefold.rl.models.store import ModelStore
+from ninefold.rl.rollout.records import SAMPLES, read_trajectories, record, write_lines, write_trajectories
+from ninefold.rl.rollout.types import scored
+from ninefold.rl.training.rollout_cache import RolloutCache
+
+_TEACHER_BATCH = 64
+_TEACHER_SAMPLES = 8
+
+
+def base_stage(plan: Plan, parts: Fingerprints) -> Stage:
+    """The starting model as it came, with its markers. It stands in for SFT in a run that has none."""
+
+    def build(job: StageJob) -> None:
+        job.backend.run(functools.partial(_save_starting_model, plan.models, job.model_folder))
+
+    fingerprint = parts.stage("base") | parts.model(plan.base) | parts.adapters()
+    if plan.lora:
+        fingerprint |= named({"seed": plan.config.seed})
+    return Stage("base", [], fingerprint, build)
+
+
+def pretrain_stage(plan: Plan, parts: Fingerprints) -> Stage:
+    """Next-token training on `data.text`."""
+    config = plan.config
+
+    def build(job: StageJob) -> None:
+        data = PretrainingData(config.pretrain, encode(plan.data.text, plan.base.renderer), config.seed)
+        learner = job.backend.learner(None, plan.spec, config.pretrain.optim, config.pretrain.steps)
+        train_and_save(plan, job, data, SFT(), learner, probed=[])
+
+    fingerprint = parts.stage("pretrain") | parts.policy() | parts.model(plan.base)
+    fingerprint |= section("pretrain", config.pretrain) | parts.file("data.text", str(config.data.text))
+    return Stage("pretrain", [], fingerprint, build)
+
+
+def teacher_stage(plan: Plan, parts: Fingerprints, domain: str, client: LLMClient) -> Stage:
+    """A teacher model's episodes in one domain, for SFT to imitate."""
+    config = plan.config.teacher
+    renderer = plan.base.renderer
+
+    def build(job: StageJob) -> None:
+        agent = TeacherAgent(config, client, renderer, plan.data.families, job.rollouts.review)
+        cache = RolloutCache(job.folder, _TEACHER_BATCH, agent.generate)
+        attempted = cache.generate(teacher_rollouts(config, plan.prompts, domain))
+        kept = kept_episodes(domain, attempted)
+        write_trajectories(job.folder, kept)
+        shown = (kept or scored(attempted))[:_TEACHER_SAMPLES]
+        write_lines(job.folder / SAMPLES, (record(rollout, renderer) for rollout in shown))
+
+    # The episodes are stored in the student's tokens.
+    fingerprint = parts.stage("teacher") | parts.chat("teacher", config, without=["batch"]) | parts.tokenizer
+    fingerprint |= parts.episodes([domain], of_policy=False, judged=False)
+    return Stage(f"teacher-{domain}", [], fingerprint, build)
+
+
+def sft_stage(plan: Plan, parts: Fingerprints) -> Stage:
+    """The cold start: SFT on the user's conversations, the solvers' demonstrations and a teacher's episodes."""
+    config = plan.config
+    renderer = plan.base.renderer
+    conversations = plan.data.conversations
+    pretrained = [pretrain_stage(plan, parts)] if plan.data.text else []
+    taught = [teacher_stage(plan, parts, domain, plan.teacher) for domain in plan.domains] if plan.teacher else []
+
+    def build(job: StageJob) -> None:
+        streams = [conversation_stream(list(conversations or ()), config.sft.file_batch, plan.prompts, renderer)]
+        streams += [demonstration_stream(domain, plan.prompts, renderer, plan.sft_context) for domain in plan.domains]
+        for number, teacher in enumerate(taught):
+            episodes = [rollout.segments for rollout in read_trajectories(job.folder_of(teacher))]
+            shuffled = epochs(episodes, seeds.stream(config.seed, "taught", number))
+            streams.append(EpisodeStream(shuffled, config.teacher.batch))
+        start = job.model_of(pretrained[0]) if pretrained else None
+        learner = job.backend.learner(start, plan.spec, config.sft.optim, known(config.sft.steps))
+        train_and_save(plan, job, SftData(streams), SFT(), learner, plan.prompts.cells)
+
+    fingerprint = parts.stage("sft") | parts.policy() | parts.model(plan.base) | parts.prompts
+    fingerprint |= section("sft", config.sft) | parts.demonstrations() | named({"max_context": plan.sft_context})
+    if conversations:
+        fingerprint |= parts.table("data.sft", conversations)
+    if plan.teacher:
+        fingerprint |= named({"teacher.batch": config.teacher.batch})
+    return Stage("sft", taught + pretrained, fingerprint, build)
+
+
+def _save_starting_model(store: ModelStore, folder: Path) -> None:
+    store.save(folder, store.lora.factors if store.lora else store.load(None))

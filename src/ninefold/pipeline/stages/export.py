@@ -1,0 +1,60 @@
+"""The stage that writes a model for serving."""
+
+import functools
+import gc
+from pathlib import Path
+
+import torch
+
+from ninefold.core import seeds
+from ninefold.pipeline.cache.fingerprint import named, section
+from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
+from ninefold.pipeline.cache.folders import MODEL
+from ninefold.pipeline.cache.stage_cache import SCRATCH
+from ninefold.pipeline.graph import Stage, StageJob
+from ninefold.pipeline.plan import Plan
+from ninefold.rl.models.export import describe_efforts, export, export_dtype
+from ninefold.rl.models.hardware import return_freed_memory
+from ninefold.rl.models.store import ModelStore
+
+
+def export_stage(plan: Plan, parts: Fingerprints, student: Stage) -> Stage:
+    """The student with any adapter merged in, quantised as it was evaluated."""
+    config = plan.config
+    dtype = export_dtype(plan.examined)
+
+    def build(job: StageJob) -> None:
+        write = functools.partial(
+            _write_export,
+            plan.models,
+            job.model_of(student),
+            job.folder.absolute(),
+            quantized=plan.examined.quantize,
+            packed=config.export.format == "mxfp4",
+            dtype=dtype,
+        )
+        job.backend.run(write)
+        system_prompt = plan.rotation.draw(seeds.stream(config.seed, "export")).prompt
+        describe_efforts(job.model_folder, system_prompt, config.efforts)
+
+    fingerprint = parts.stage("export") | section("export", config.export) | parts.adapters() | parts.prompts
+    fingerprint |= named({"quant": config.quant, "seed": config.seed})
+    fingerprint |= named({"the export's type": str(dtype).removeprefix("torch.")})
+    return Stage("export", [student], fingerprint, build)
+
+
+def _write_export(
+    store: ModelStore, model: Path, folder: Path, *, quantized: bool, packed: bool, dtype: torch.dtype
+) -> None:
+    _make_room()
+    if store.lora:
+        store.save_whole(folder / SCRATCH, store.load(model))
+        model = folder / SCRATCH
+        _make_room()
+    export(model, folder / MODEL, quantized=quantized, packed=packed, dtype=dtype)
+
+
+def _make_room() -> None:
+    """An export may hold a whole model in fp32, and earlier ones may linger in reference cycles."""
+    gc.collect()
+    return_freed_memory()

@@ -1,0 +1,67 @@
+"""The processes that build a stage: a backend that holds its weights, and rollout actors that sample from them."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ninefold.core.cluster import Cluster
+from ninefold.pipeline.cache.folders import STAGES
+from ninefold.pipeline.plan import Plan
+from ninefold.rl.models.hardware import keep_freed_memory
+from ninefold.rl.rollout.manager import RolloutManager
+from ninefold.rl.rollout.weight_sync import DiskWeightSync
+from ninefold.rl.rollout.worker import RolloutWorker, VllmWorker
+from ninefold.rl.training.learners.base import Backend
+from ninefold.rl.training.learners.local import LocalBackend
+from ninefold.rl.training.learners.sharded import LearnerGroup, ShardedBackend
+from ninefold.rl.training.placement import gpus_for_ray
+
+
+class Workers(NamedTuple):
+    """What one running stage has to itself. No process starts until it is needed."""
+
+    backend: Backend
+    rollouts: RolloutManager
+
+
+def cluster_for(plan: Plan) -> Cluster:
+    """Return the run's Ray cluster, not yet connected."""
+    gpus = gpus_for_ray(plan.config.placement, "cuda") if plan.spec.device == "cuda" else None
+    return Cluster(plan.config.ray, gpus)
+
+
+@contextlib.contextmanager
+def open_workers(plan: Plan, cluster: Cluster) -> Iterator[Workers]:
+    """Make one set of workers, and shut it down afterwards."""
+    keep_freed_memory()
+    backend = _backend(plan, cluster)
+    rollouts = _rollout_manager(plan, cluster)
+    with contextlib.ExitStack() as stack:
+        stack.callback(backend.shutdown)
+        stack.callback(rollouts.shutdown)
+        yield Workers(backend, rollouts)
+
+
+def _backend(plan: Plan, cluster: Cluster) -> Backend:
+    config = plan.config
+    if config.learner.ranks == 1:
+        return LocalBackend(plan.models, config.resident_teachers)
+    group = LearnerGroup(config.learner, cluster, plan.placement.rank, plan.spec.device, config.rollout.timeout)
+    return ShardedBackend(group, plan.models, config.resident_teachers)
+
+
+def _rollout_manager(plan: Plan, cluster: Cluster) -> RolloutManager:
+    config = plan.config
+    renderer = plan.base.renderer
+    uses_vllm = bool(config.rollout.vllm.urls)
+    return RolloutManager(
+        config.rollout,
+        cluster,
+        plan.placement.actor,
+        renderer,
+        plan.data.families,
+        sync=DiskWeightSync(Path(config.run_dir, STAGES, "served"), renderer) if uses_vllm else None,
+        worker=VllmWorker if uses_vllm else RolloutWorker,
+        modules=plan.rotation.modules,
+    )
