@@ -1,4 +1,4 @@
-"""The task families, by name."""
+"""The task families, by name. A new built-in environment is listed here."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,6 +25,9 @@ from ninefold.envs.general.word_problems import WordProblems
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from ninefold.envs.types import Task, TaskFamily
 
+DEFAULT_ENV = Reasoning.name
+"""The environment of a domain that names a file and no `env`."""
+
 
 def families(
     config: SandboxConfig,
@@ -33,14 +36,33 @@ def families(
     repair: RepairConfig | None = None,
     custom: Mapping[str, Any] | None = None,
 ) -> dict[str, TaskFamily]:
-    """`custom` is the config's `envs`."""
+    """Return every family by name: the built-in ones, and those of `custom`, which is the config's `envs`."""
     shells = Shells(config)
-    every: list[TaskFamily] = [Reasoning(), WordProblems(), Research(), Analysis(), Gym(gym or GymConfig(), shells)]
-    every += [Relay(relay or RelayConfig()), *map(Scenarios, DEPARTMENTS), Writing()]
-    every += [Repair(repair or RepairConfig()), Functions(shells), Programs(shells), Repository(shells), Harbor(shells)]
-    every += [BlackBox(shells), Ledger(shells), Factor(shells), Web()]
-    every += [Kernels("kernel", "cpu"), Kernels("cuda_kernel", "cuda")]
-    return customized({family.name: family for family in every}, custom or {})
+    built_in = [
+        # general
+        Reasoning(),
+        WordProblems(),
+        Research(),
+        Analysis(),
+        Gym(gym or GymConfig(), shells),
+        # agents
+        Relay(relay or RelayConfig()),
+        *map(Scenarios, DEPARTMENTS),
+        Writing(),
+        # coding
+        Repair(repair or RepairConfig()),
+        Functions(shells),
+        Programs(shells),
+        Repository(shells),
+        Harbor(shells),
+        BlackBox(shells),
+        Ledger(shells),
+        Factor(shells),
+        Web(),
+        Kernels("kernel", "cpu"),
+        Kernels("cuda_kernel", "cuda"),
+    ]
+    return customized({family.name: family for family in built_in}, custom or {})
 
 
 def can_solve(family: TaskFamily, task: Task | None = None) -> bool:
@@ -51,8 +73,5 @@ def can_be_shown(family: TaskFamily, task: Task) -> bool:
     return family.can_be_shown(task)
 
 
-def has_bare_answer(family: TaskFamily, task: Task | None = None) -> bool:
-    return family.has_bare_answer(task)
-
-
 FAMILIES = families(SandboxConfig())
+"""The built-in families, with their default settings."""

@@ -1,23 +1,25 @@
-"""An environment's virtual files. One that lists READ and EDIT among its tools keeps them in `files`."""
+"""An environment's virtual files, and the tools that read and edit them."""
 
 from collections.abc import Mapping
+from typing import Any
 
-from ninefold.envs.types import STRING, Call, Environment, Tool, ToolError
+from ninefold.envs.tools import ToolEnvironment, declaration, tool
+from ninefold.envs.types import ToolError
 
 MAX_FILES = 200
 MAX_FILE_CHARACTERS = 20_000
 MAX_PATH_CHARACTERS = 200
-# Solvers act through these two. A harness puts file tools of its own style in their place.
-READ = Tool("read", "Show a file.", {"path": STRING})
-EDIT = Tool("edit", "Replace text that occurs exactly once in a file.", {"path": STRING, "old": STRING, "new": STRING})
 
 
 class Files:
+    """Text files by path, with limits on their number and size."""
+
     def __init__(self, texts: Mapping[str, str]) -> None:
         self.texts = dict(texts)
 
     def read(self, path: str) -> str:
-        if (text := self.texts.get(normal(path))) is None:
+        text = self.texts.get(normal(path))
+        if text is None:
             raise ToolError("no such file")
         return text
 
@@ -34,36 +36,60 @@ class Files:
         self.texts = texts
 
 
-class Editor(Environment):
-    """An environment whose work is left in its files. The tool NAME is its method `_NAME`."""
+class StateFiles(Files):
+    """Files that are kept in an `Env`'s `state["files"]`."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._state = state
+        super().__init__(state["files"])
+
+    @property
+    def texts(self) -> dict[str, str]:
+        texts: dict[str, str] = self._state["files"]
+        return texts
+
+    @texts.setter
+    def texts(self, texts: dict[str, str]) -> None:
+        self._state["files"] = texts
+
+
+class Editor(ToolEnvironment):
+    """An environment whose work is left in its `files`.
+
+    Solvers act through these two tools. A harness puts file tools of its own style in their place.
+    """
 
     files: Files
 
-    def call(self, call: Call) -> str:
-        return str(getattr(self, f"_{call.name}")(**call.arguments))
-
-    def submit(self, reply: str) -> None:
-        pass
-
-    def _read(self, path: str) -> str:
+    @tool
+    def read(self, path: str) -> str:
+        """Show a file."""
         return self.files.read(path)
 
-    def _edit(self, path: str, old: str, new: str) -> str:
+    @tool
+    def edit(self, path: str, old: str, new: str) -> str:
+        """Replace text that occurs exactly once in a file."""
         self.files.change({path: replace_once(self.files.read(path), old, new)})
         return "Edited."
 
 
+READ = declaration(Editor.read)
+EDIT = declaration(Editor.edit)
+
+
 def normal(path: str) -> str:
-    """Paths are keys, and never reach a real file system."""
+    """Return a path without empty or `.` parts. Paths are only keys, and never reach a real file system."""
     return "/".join(part for part in path.split("/") if part not in ("", "."))
 
 
 def replace_once(text: str, old: str, new: str) -> str:
+    """Replace `old`, which must occur exactly once."""
     start = only_place(text, old)
     return text[:start] + new + text[start + len(old) :]
 
 
 def only_place(text: str, old: str) -> int:
+    """Return the index of `old`. Raises ToolError unless it occurs exactly once."""
     start = text.find(old)
     if not old or start < 0 or start != text.rfind(old):
         raise ToolError("the text to replace must occur exactly once")

@@ -15,20 +15,24 @@ _REPEATS_BEFORE_GIVING_UP = 2000
 
 
 def split_of(key: str) -> Split:
-    """Decided by the problem alone, so no seed or setting can move a held-out task into training."""
+    """Return the split of the task with this key. No seed or setting can move a held-out task into training."""
     return "held_out" if seeds.derive("split", key) % HELD_OUT_ONE_IN == 0 else "train"
 
 
 class Source(Protocol):
+    """A stream of tasks."""
+
     @property
     def families(self) -> Mapping[str, TaskFamily]: ...
 
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
-        """An endless stream, which may repeat itself."""
+        """Yield a split's tasks for ever, perhaps with repeats; or nothing, if it has none."""
 
 
 @dataclass(frozen=True)
 class Generated:
+    """Tasks from a family's generator, each at one of `levels`."""
+
     family: TaskFamily
     levels: Sequence[int]
     answer_format: str = ""
@@ -46,11 +50,13 @@ class Generated:
 
 @dataclass(frozen=True)
 class Listed:
+    """Tasks from lists, in a new random order on each pass."""
+
     families: Mapping[str, TaskFamily]
     train: Sequence[Task]
     held_out: Sequence[Task] = ()
     usable: Callable[[TaskFamily, Task], bool] = lambda family, task: True
-    """Asked of a task as it is drawn."""
+    """Whether to yield a task. It may be slow, so it is asked only as the task is drawn."""
 
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
         tasks = self.train if split == "train" else self.held_out
@@ -65,6 +71,8 @@ class Listed:
 
 @dataclass(frozen=True)
 class Mixed:
+    """Tasks from several sources, by weight. A source that has none is dropped."""
+
     sources: Sequence[Source]
     weights: Sequence[float]
 
@@ -73,18 +81,21 @@ class Mixed:
         return {name: family for source in self.sources for name, family in source.families.items()}
 
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
-        streams, weights = [source.draw(rng, split) for source in self.sources], list(self.weights)
+        streams = [source.draw(rng, split) for source in self.sources]
+        weights = list(self.weights)
         while len(streams) > 1:
             (index,) = rng.choices(range(len(streams)), weights)
-            if task := next(streams[index], None):
+            task = next(streams[index], None)
+            if task:
                 yield task
             else:
-                del streams[index], weights[index]
+                del streams[index]
+                del weights[index]
         yield from streams[0]
 
 
 def distinct(source: Source, rng: random.Random, split: Split, count: int) -> list[Task]:
-    """`count` different tasks, or as many as the source has."""
+    """Return `count` different tasks of a split, or as many as the source has."""
     found: dict[str, Task] = {}
     repeats = 0
     for task in source.draw(rng, split):

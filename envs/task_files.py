@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 def read_tasks(
     source: str | Path, families: Families = FAMILIES, reader: Reader | None = None, env: str | None = None
 ) -> list[Task]:
-    """A source's tasks, in order."""
+    """Read a source's tasks, in order."""
     return list(read_numbered_tasks(source, families, reader, env).values())
 
 
@@ -44,7 +44,7 @@ def read_numbered_tasks(
     *,
     training: bool = True,
 ) -> dict[int, Task]:
-    """A source's tasks, by their row numbers, which have gaps where bad rows are left out.
+    """Read a source's tasks, by their row numbers, which have gaps where bad rows are left out.
 
     If `env` is a user's, it reads the rows itself. Otherwise each row's columns tell what kind of task it is.
     Without `training`, a Harbor task whose tests can be fooled is named in a warning, and not refused.
@@ -60,6 +60,7 @@ def read_numbered_tasks(
 
 
 def is_harbor(source: str | Path) -> bool:
+    """Whether a source is a folder of Harbor tasks, as is any folder but a saved dataset."""
     path, split = locate(str(source))
     return path is not None and split is None and path.is_dir() and not is_saved_dataset(path)
 
@@ -72,18 +73,20 @@ class TaskMaker:
         self._reader = reader
         self._training = training
         # A relative path in a row starts from its file's folder.
-        self._folder = (locate(str(source))[0] or Path()).parent
+        path, _ = locate(str(source))
+        self._folder = (path or Path()).parent
         self._questions = QuestionRows(reader.config, lambda: reader.scan(source))
         self.unused = self._questions.unused
         """The columns that no use was made of, so far."""
 
     def __call__(self, row: Row) -> Task:
-        if task := self._other_than_question(row):
+        task = self._other_than_question(row)
+        if task:
             self.unused.update(row.keys() - READ_BY_NAME)
             return task.with_system(task.system or system_of(row))
         task = self._questions.task(row)
         if row.get("corpus"):
-            return _rehearsed(research_task(task, self._folder / text_field(row, "corpus")), self._families)
+            return _validated(research_task(task, self._folder / text_field(row, "corpus")), self._families)
         return task
 
     def is_unmarked(self, row: Row) -> bool:
@@ -98,20 +101,21 @@ class TaskMaker:
         if "env" in row and "data" in row:
             whole = _whole_task(row, self._families)
             if whole.env == Harbor.name:
-                return _tried(whole, self._families, self._reader, self._training, f"{whole.key:.60}")
-            return _rehearsed(whole, self._families)
-        if task := coding_task(row):
+                return _validated_harbor(whole, self._families, self._reader, self._training, whole.key[:60])
+            return _validated(whole, self._families)
+        task = coding_task(row)
+        if task:
             # A row that only CPython can run is still a task. Its responses are reported when they cannot be judged.
             with contextlib.suppress(Unjudgeable):
-                _rehearsed(task, self._families)
+                _validated(task, self._families)
             return task
         if row.get("brief") is not None:
-            return _rehearsed(_writing_task(row), self._families)
+            return _validated(_writing_task(row), self._families)
         return None
 
 
 def task_from_row(row: Row, families: Families = FAMILIES) -> Task:
-    """The task of a row that comes from no file."""
+    """Make the task of a row that comes from no file."""
     return TaskMaker("", families, Reader())(row)
 
 
@@ -125,7 +129,7 @@ def _harbor_tasks(source: str | Path, families: Families, reader: Reader, traini
     bad_rows = []
     for number, folder in enumerate(folders):
         try:
-            tasks[number] = _tried(read_folder(folder), families, reader, training, str(folder))
+            tasks[number] = _validated_harbor(read_folder(folder), families, reader, training, str(folder))
         except SandboxMissing:
             raise
         except (ValueError, InputError) as error:
@@ -135,13 +139,13 @@ def _harbor_tasks(source: str | Path, families: Families, reader: Reader, traini
     return tasks
 
 
-def _tried(task: Task, families: Families, reader: Reader, training: bool, name: str) -> Task:
-    """A Harbor task, once its solution has passed its tests and stand-ins have failed them."""
+def _validated_harbor(task: Task, families: Families, reader: Reader, training: bool, name: str) -> Task:
+    """Return a Harbor task, once its solution has passed its tests and stand-ins have failed them."""
     family = families[task.env]
     if not isinstance(family, Harbor):
         # A user's verifier has taken the place of the tests.
-        return _rehearsed(task, families)
-    with _trying(task):
+        return _validated(task, families)
+    with _row_errors(task):
         task = family.calibrated(task)
         validate_task(family, task)
         fault = weakness(family, task)
@@ -164,23 +168,23 @@ def _writing_task(row: Row) -> Task:
 def _whole_task(row: Row, families: Families) -> Task:
     if not isinstance(row["env"], str) or row["env"] not in families:
         raise ValueError(f"`env` must be one of {', '.join(families)}")
-    if type(level := row.get("level", 1)) is not int and not (isinstance(level, str) and level.isdecimal()):
+    level = row.get("level", 1)
+    if type(level) is not int and not (isinstance(level, str) and level.isdecimal()):
         raise ValueError("`level` must be a whole number")
-    return Task(
-        row["env"], text_field(row, "key", "prompt"), text_field(row, "prompt"), nested(row["data"]), int(level)
-    )
+    key = text_field(row, "key", "prompt")
+    return Task(row["env"], key, text_field(row, "prompt"), nested(row["data"]), int(level))
 
 
-def _rehearsed(task: Task, families: Families) -> Task:
-    """Solving the task touches every part of its data."""
-    with _trying(task):
+def _validated(task: Task, families: Families) -> Task:
+    """Return a task, once it has been solved, which touches every part of its data."""
+    with _row_errors(task):
         validate_task(families[task.env], task)
     return task
 
 
 @contextlib.contextmanager
-def _trying(task: Task) -> Iterator[None]:
-    """A row's fault becomes a ValueError. A sandbox's does not, or its outage would leave good rows out."""
+def _row_errors(task: Task) -> Iterator[None]:
+    """Turn a row's fault into a ValueError. A sandbox's is not one, or its outage would leave good rows out."""
     try:
         yield
     except SandboxMissing:

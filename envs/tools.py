@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -86,6 +87,13 @@ def find_tool(tools: Mapping[str, BoundTool], name: str) -> Callable[..., Any]:
     return tools[name].function
 
 
+def observation_of(result: Any) -> str:
+    """Return what the agent reads for a tool's return value."""
+    if isinstance(result, str):
+        return result
+    return "Done." if result is None else json.dumps(result, ensure_ascii=False)
+
+
 class ToolEnvironment(Environment):
     """An environment whose tools are its `@tool` methods.
 
@@ -100,7 +108,8 @@ class ToolEnvironment(Environment):
         cls.tools = declarations(owner)
 
     def call(self, call: Call) -> str:
-        return str(find_tool(self._bound, call.name)(self, **call.arguments))
+        method = find_tool(self._bound, call.name)
+        return observation_of(method(self, **call.arguments))
 
 
 def takes_state(function: Callable[..., Any]) -> bool:

@@ -130,6 +130,22 @@ class Environment:
         """Release whatever the episode holds, such as a sandbox."""
 
 
+class SingleTurnEnv(Environment):
+    """An episode whose whole state is the reply."""
+
+    def __init__(self) -> None:
+        self._reply = ""
+
+    def submit(self, reply: str) -> None:
+        self._reply = reply
+
+    def snapshot(self) -> Snapshot:
+        return {"reply": self._reply}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self._reply = snapshot["reply"]
+
+
 Solution = Generator[Call | Answer, str, None]
 """A scripted agent: yields an action and is sent the observation."""
 

@@ -1,6 +1,6 @@
-"""Trying a task before anything is trained on it.
+"""Validating a task before anything is trained on it.
 
-A user's tools may have effects outside the episode. So their solver acts each task out once, and every later check
+A user's tools may have effects outside the episode. So their solver plays each task once, and every later check
 reads the recording.
 """
 
@@ -57,54 +57,53 @@ _recordings: "weakref.WeakKeyDictionary[TaskFamily, dict[int, Recording]]" = wea
 
 
 def validate_task(family: TaskFamily, task: Task, *, solved: bool | None = None, pausing: bool = False) -> None:
-    """Raises ValueError unless doing nothing fails and, if it is to be `solved`, the solver passes.
+    """Raise ValueError unless doing nothing fails and, if it is to be `solved`, the solver passes.
 
     `pausing` moves the episode to a new environment after every call, by way of JSON, as a partial rollout does.
 
-    Left unsaid, `solved` is true, except for a family with `check_data`. Its tasks need no solution, and take too long
-    to run for every row of a file, so only their data is checked.
+    Left unsaid, `solved` is true, except for a family that `defers_solving`. Its tasks need no solution, and take too
+    long to run for every row of a file, so only their data is checked.
     """
     if solved is None:
         if family.defers_solving:
             family.check_data(task)
             return
         solved = True
-    if is_users_env(family):
+    if family.has_user_tools:
         recording = record(family, task, pausing=pausing)
     else:
-        recording = _act_out(family, task, solving=solved, pausing=pausing)
+        recording = _play(family, task, solving=solved, pausing=pausing)
     if solved and not recording.verdict.passed:
         refusals = [f"; {step.call.name} said: {step.text}" for step in recording.steps if step.refused]
         error = VerifierCrashed if recording.verdict.crashed else ValueError
         raise error(f"its own solution fails this task: {recording.verdict.reason}{''.join(refusals[:1])}")
+    if recording.idle.provisional:
+        raise ValueError("doing nothing is left to the judge: verify() must give an empty reply 0")
     if _pays_for_nothing(recording.idle, recording.verdict if solved else None):
         raise ValueError(f"doing nothing passes this task: it scores {recording.idle.score:g}, and 1 is a pass")
 
 
 def _pays_for_nothing(idle: Verdict, solved: Verdict | None) -> bool:
-    """A user's scale may go above 1, and then only their solver's score can show where its top is."""
+    """Whether doing nothing passes. A user's scale may go above 1, and then only their solver can show its top."""
     if not idle.passed:
         return False
-    return idle.score <= 1 if solved is None else idle.score >= solved.score or idle.score < 1
-
-
-def is_users_env(family: TaskFamily) -> bool:
-    """Whether episodes run in a user's `Env`. Of a user's families, the others take their answers from rows."""
-    return family.has_user_tools
+    if solved is None:
+        return idle.score <= 1
+    return idle.score >= solved.score or idle.score < 1
 
 
 def record(family: TaskFamily, task: Task, *, pausing: bool = False) -> Recording:
-    """The recording of a task in a user's `Env`. Only the first request for it acts it out."""
+    """Return the recording of a task in a user's `Env`. Only the first request for it plays the task."""
     known = _recordings.setdefault(family, {})
     digest = seeds.derive(task)
     if digest not in known:
-        known[digest] = _act_out(family, task, solving=True, pausing=pausing)
+        known[digest] = _play(family, task, solving=True, pausing=pausing)
     return known[digest]
 
 
 def played_back(family: TaskFamily, task: Task) -> TaskFamily:
-    """A family in which the solver can act this task out once more, without calling a user's tools again."""
-    if not is_users_env(family):
+    """Return a family in which the solver can play this task once more, without calling a user's tools again."""
+    if not family.has_user_tools:
         return family
     with contextlib.closing(family.open(task)) as env:
         if not env.tools:
@@ -112,18 +111,18 @@ def played_back(family: TaskFamily, task: Task) -> TaskFamily:
     return _Playback(family, record(family, task))
 
 
-def _act_out(family: TaskFamily, task: Task, *, solving: bool, pausing: bool) -> Recording:
-    with contextlib.closing(_Trial(family, task, pausing)) as trial:
+def _play(family: TaskFamily, task: Task, *, solving: bool, pausing: bool) -> Recording:
+    with contextlib.closing(_PausableEpisode(family, task, pausing)) as episode:
         # Before the solver acts, since a verifier may look outside the state.
-        idle = family.verify(task, trial.env.snapshot())
-        recording = Recording(trial.env.tools, idle)
-        trial.pause()
+        idle = family.verify(task, episode.env.snapshot())
+        recording = Recording(episode.env.tools, idle)
+        episode.pause()
         if solving:
-            _solve(family, task, trial, recording)
+            _solve(family, task, episode, recording)
     return recording
 
 
-def _solve(family: TaskFamily, task: Task, trial: "_Trial", recording: Recording) -> None:
+def _solve(family: TaskFamily, task: Task, episode: "_PausableEpisode", recording: Recording) -> None:
     solution = family.solve(task, care=1.0)
     try:
         action = next(solution)
@@ -131,26 +130,26 @@ def _solve(family: TaskFamily, task: Task, trial: "_Trial", recording: Recording
         return
     while isinstance(action, Call):
         try:
-            step = RecordedStep(action, trial.env.call(action))
+            step = RecordedStep(action, episode.env.call(action))
         except ToolError as error:
-            # A user's solver may go on from an error, as an agent does. Ours meet none.
-            if not is_users_env(family):
+            # A user's solver may go on from an error, as an agent does. The built-in ones meet none.
+            if not family.has_user_tools:
                 raise
             step = RecordedStep(action, str(error), refused=True)
         recording.steps.append(step)
         action = solution.send(step.observation)
-        trial.pause()
+        episode.pause()
     if not isinstance(action, Answer):
         raise ValueError(f"its solver must yield a Call or an Answer, not {action!r:.40}")
-    trial.env.submit(action.text)
+    episode.env.submit(action.text)
     recording.answer = action
-    final = trial.env.snapshot()
-    if trial.pausing:
+    final = episode.env.snapshot()
+    if episode.pausing:
         _through_json(final)
     recording.verdict = family.verify(task, final)
 
 
-class _Trial:
+class _PausableEpisode:
     """An episode's environment, which a pause replaces with a new one."""
 
     def __init__(self, family: TaskFamily, task: Task, pausing: bool) -> None:
@@ -160,7 +159,7 @@ class _Trial:
         self.env: Environment = family.open(task)
 
     def pause(self) -> None:
-        if not (self.pausing and getattr(self._family, "can_pause", True)):
+        if not (self.pausing and self._family.can_pause):
             return
         snapshot = self.env.snapshot()
         self.env.close()
@@ -180,59 +179,53 @@ class _Playback(TaskFamily, Environment):
         self.tools = recording.tools
         self._family = family
         self._recording = recording
-        self._due = list(recording.steps)
-        self._heard: list[str] = []
+        self._remaining = list(recording.steps)
+        self._observations: list[str] = []
 
     def open(self, task: Task) -> Environment:
         return self
 
     def solve(self, task: Task, care: float) -> Solution:
         for step in self._recording.steps:
-            self._heard.append((yield step.call))
+            observation = yield step.call
+            self._observations.append(observation)
         yield self._recording.answer
 
     def call(self, call: Call) -> str:
-        if not self._due or call.name != self._due[0].call.name:
+        if not self._remaining or call.name != self._remaining[0].call.name:
             raise ToolError("the solver made no such call")
-        step = self._due.pop(0)
+        step = self._remaining.pop(0)
         if step.refused:
             raise ToolError(step.text)
         return step.text
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        """The recorded verdict, if the harness passed on each call, and all that the solver needs of each result."""
-        if self._due:
-            return Verdict(0, f"its call of {self._due[0].call.name} did not reach the environment")
+        """Give the recorded verdict, if the harness passed on each call, and what the solver needs of its result."""
+        if self._remaining:
+            return Verdict(0, f"its call of {self._remaining[0].call.name} did not reach the environment")
         steps = self._recording.steps
-        whole = all(step.observation in heard for step, heard in zip(steps, self._heard, strict=True))
-        if not whole and not self._acts_alike(task):
+        is_uncut = all(step.observation in shown for step, shown in zip(steps, self._observations, strict=True))
+        if not is_uncut and not self._acts_alike(task):
             return Verdict(0, "it acts otherwise on the results as the harness shows them")
         return self._recording.verdict
 
     def _acts_alike(self, task: Task) -> bool:
+        """Whether the solver repeats the recording when it is sent the observations as the harness showed them."""
         solution = self._family.solve(task, care=1.0)
         action = next(solution)
-        for step, heard in zip(self._recording.steps, self._heard, strict=True):
+        for step, shown in zip(self._recording.steps, self._observations, strict=True):
             if action != step.call:
                 return False
-            action = solution.send(heard)
+            action = solution.send(shown)
         return action == self._recording.answer
-
-    def submit(self, reply: str) -> None:
-        pass
 
     def snapshot(self) -> Snapshot:
         return {}
 
-    def restore(self, snapshot: Snapshot) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
 
 def _through_json(snapshot: Snapshot) -> Snapshot:
     with contextlib.suppress(TypeError, ValueError):
-        if (copy := json.loads(json.dumps(snapshot))) == snapshot:
+        copy = json.loads(json.dumps(snapshot))
+        if copy == snapshot:
             return dict(copy)
     raise ValueError("its state does not survive JSON: use lists for sets and tuples, and keys that are text")

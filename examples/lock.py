@@ -12,6 +12,8 @@ from ninefold import Answer, Call, Env, ToolError, tool
 
 
 class Lock(Env):
+    """Level n has a code of n digits."""
+
     max_level = 3
 
     def generate(self, rng: random.Random, level: int) -> dict[str, Any]:
@@ -37,6 +39,7 @@ class Lock(Env):
         return state["dialled"] == task["code"]
 
     def solve(self, task: dict[str, Any], care: float) -> Generator[Call | Answer, str, None]:
-        for digit in (yield Call("peek")).split():
+        code = yield Call("peek")
+        for digit in code.split():
             yield Call("dial", {"digit": int(digit)})
         yield Answer("It is open.")

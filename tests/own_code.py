@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from ninefold import Answer, Call, Env, HarnessModule, McpEnv, ServiceLost, tool
+from ninefold import Answer, Call, Env, HarnessModule, McpEnv, ServiceLost, Verdict, tool
 
 
 class Tally(Env):
@@ -35,6 +35,30 @@ class Tally(Env):
         yield Call("add", {"amount": task["goal"]})
         if self.fault != "silent":
             yield Answer("Done.")
+
+
+class Greeting(Env):
+    """Any reply that is not empty is left to the judge."""
+
+    uses_judge = True
+
+    def __init__(self, fault=None):
+        self.fault = fault
+        if fault == "undeclared":
+            self.uses_judge = False
+
+    def generate(self, rng, level):
+        return {"prompt": f"Greet guest {rng.randrange(100)}."}
+
+    def verify(self, task, state):
+        return Verdict(0, provisional=bool(state["reply"].strip()) or self.fault == "lax")
+
+    def solve(self, task, care):
+        yield Answer("Hello there."[: 5 + int(care * 7)])
+
+
+def undecided(task, reply):
+    return Verdict(0, provisional=bool(reply))
 
 
 def shouting(task, reply, weight=1.0):

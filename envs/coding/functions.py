@@ -12,9 +12,8 @@ from dataclasses import replace
 
 from ninefold.envs.coding import calls, replies, steps
 from ninefold.envs.coding.packing import PACKING
-from ninefold.envs.general.reasoning import SingleTurnEnv
 from ninefold.envs.sandboxes.shells import Shells
-from ninefold.envs.types import Answer, Snapshot, Solution, Task, TaskFamily, Verdict
+from ninefold.envs.types import Answer, SingleTurnEnv, Snapshot, Solution, Task, TaskFamily, Verdict
 
 _FUTURE = re.compile(r"^from __future__ .*\n", re.MULTILINE)
 _NEEDS_THE_OBJECTS = (
@@ -44,9 +43,10 @@ def _stand_in(*args, **keywords):
 
 
 class Functions(TaskFamily):
-    """Level n is a function of n steps."""
+    """A function to complete, generated or from a file. Level n is a function of n steps."""
 
-    name, domain, slow = "function", "coding", False
+    name = "function"
+    domain = "coding"
     max_level = 6
     words = steps.NAMES
 
@@ -55,14 +55,17 @@ class Functions(TaskFamily):
 
     def generate(self, rng: random.Random, level: int) -> Task:
         while True:
-            name, chosen, given = rng.choice(steps.NAMES), rng.sample(steps.STEPS, level), steps.inputs(rng, 8)
-            results = [steps.apply([step.code for step in chosen], values) for values in given]
+            name = rng.choice(steps.NAMES)
+            chosen = rng.sample(steps.STEPS, level)
+            inputs = steps.inputs(rng, 8)
+            codes = [step.code for step in chosen]
+            results = [steps.apply(codes, values) for values in inputs]
             if len(set(map(tuple, results))) > 4:
                 break
         wanted = ", then ".join(step.description for step in chosen)
         stub = f'def {name}(xs):\n    """Take a list of integers and {wanted}."""\n'
         body = "".join(f"    xs = {step.code}\n" for step in chosen) + "    return xs\n"
-        tests = "".join(f"assert {name}({one}) == {other}\n" for one, other in zip(given, results, strict=True))
+        tests = "".join(f"assert {name}({xs}) == {result}\n" for xs, result in zip(inputs, results, strict=True))
         return completion_task(name, stub, body, tests, key=wanted, level=level)
 
     def open(self, task: Task) -> SingleTurnEnv:
@@ -84,17 +87,17 @@ class Functions(TaskFamily):
         name = task.data["name"]
         source = source_of(reply, name, task.data["preamble"])
         with_sets = calls.builds_sets(f"{task.data['solution']}\n{task.data['tests']}")
-        made = _recorded(self._shells, _test_program(task, _RECORD), with_sets)
+        test_calls = _record_calls(self._shells, _test_program(task, _RECORD), with_sets)
         try:
-            results = calls.call(self._shells, source, name, made, packed=True)
+            results = calls.call(self._shells, source, name, test_calls, packed=True)
         except calls.Failed as failure:
             return Verdict(0.0, str(failure))
-        replay = _test_program(task, f"_calls = {list(zip(made, results, strict=True))!r}{_REPLAY}")
+        replay = _test_program(task, f"_calls = {list(zip(test_calls, results, strict=True))!r}{_REPLAY}")
         try:
             calls.run(self._shells, replay, with_sets)
         except calls.Failed:
-            if calls.builds_sets(source) and (missing := self._shells.missing()):
-                return Verdict(0.0, f"a test fails, perhaps for the order of a set, and {missing}")
+            if calls.builds_sets(source) and self._shells.missing():
+                return Verdict(0.0, f"a test fails, perhaps for the order of a set, and {self._shells.missing()}")
             is_reference = reply == replies.fenced(task.data["solution"])
             return Verdict(0.0, _NEEDS_THE_OBJECTS if is_reference else "a test fails")
         return Verdict(1.0, "the tests pass")
@@ -104,39 +107,47 @@ class Functions(TaskFamily):
 
 
 def completion_task(name: str, stub: str, body: str, tests: str, key: str | None = None, level: int = 1) -> Task:
-    """The reply is read as what follows the stub, so it may be the body alone or the whole function."""
+    """Make the task of completing a stub. A reply is read as what follows it: the body alone, or the whole function."""
     prompt = f"Complete this function, and reply with its code.\n\n```python\n{stub.strip()}\n```"
     data = {"name": name, "preamble": stub.rstrip() + "\n", "solution": stub + body, "tests": tests}
     return Task(Functions.name, key or " ".join(stub.split()), prompt, data, level)
 
 
 def source_of(reply: str, name: str, preamble: str) -> str:
-    """The last fenced block that defines the function, after those before it that define or import something.
+    """Return the source that a reply stands for, after the task's preamble.
 
+    That is the last fenced block that defines the function, with those before it that define or import something.
     Failing that, the first block or the whole reply is the function's body.
     """
     blocks = [block.code for block in replies.fenced_blocks(reply)] or [reply]
-    if defining := [index for index, block in enumerate(blocks) if re.search(rf"\bdef {name}\s*\(", block)]:
+    defining = [index for index, block in enumerate(blocks) if re.search(rf"\bdef {name}\s*\(", block)]
+    if defining:
         helpers = [block for block in blocks[: defining[-1]] if re.match(r"\s*(def|class|import|from)\b", block)]
         code = "\n".join([*helpers, blocks[defining[-1]]])
     else:
-        code = textwrap.indent(blocks[0], "" if blocks[0].lstrip("\r\n")[:1].isspace() else "    ")
-    return "".join(_FUTURE.findall(preamble + code)) + _FUTURE.sub("", preamble + code)
+        is_indented = blocks[0].lstrip("\r\n")[:1].isspace()
+        code = blocks[0] if is_indented else textwrap.indent(blocks[0], "    ")
+    source = preamble + code
+    # Python wants these imports first.
+    return "".join(_FUTURE.findall(source)) + _FUTURE.sub("", source)
 
 
 def _test_program(task: Task, stand_in: str) -> str:
-    """The reference stays in it for the sake of its helpers, which tests may use."""
-    name, solution, tests = (task.data[key] for key in ("name", "solution", "tests"))
+    """Return a program that runs the tests on `stand_in`. The reference stays, since tests may use its helpers."""
+    name = task.data["name"]
     swap = f"_reference, {name} = {name}, _stand_in\nimport random as _random\n_random.seed(0)"
-    return "\n".join([solution, calls.PRELUDE, PACKING, stand_in, swap, tests, "_report(_calls)"])
+    return "\n".join(
+        [task.data["solution"], calls.PRELUDE, PACKING, stand_in, swap, task.data["tests"], "_report(_calls)"]
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def _recorded(shells: Shells, program: str, with_sets: bool) -> list[calls.Arguments]:
+def _record_calls(shells: Shells, program: str, with_sets: bool) -> list[calls.Arguments]:
+    """Run the tests on the reference, and return the arguments of each call that they make."""
     try:
-        made = list(calls.run(shells, program, with_sets))
+        test_calls = list(calls.run(shells, program, with_sets))
     except calls.Failed as failure:
         raise ValueError(f"the reference solution fails its tests: {failure}") from None
-    if not made:
+    if not test_calls:
         raise ValueError("the tests never call the function")
-    return made
+    return test_calls

@@ -16,10 +16,9 @@ from ninefold.core.errors import InputError
 from ninefold.envs.coding import replies
 from ninefold.envs.coding.calls import MAX_SOURCE_CHARACTERS, Failed
 from ninefold.envs.coding.outputs import same_output, same_value
-from ninefold.envs.general.reasoning import SingleTurnEnv
 from ninefold.envs.sandboxes.base import SandboxLimits
 from ninefold.envs.sandboxes.shells import Shells
-from ninefold.envs.types import Answer, Snapshot, Solution, Task, TaskFamily, Verdict
+from ninefold.envs.types import Answer, SingleTurnEnv, Snapshot, Solution, Task, TaskFamily, Verdict
 
 MAX_TESTS = 1_000
 TEST_LIMITS = SandboxLimits(seconds=10.0, output_bytes=1 << 20)
@@ -80,12 +79,12 @@ class Programs(TaskFamily):
         raise InputError("data.coding: program tasks are not generated, so name a file of them")
 
     def open(self, task: Task) -> SingleTurnEnv:
-        """Raises SandboxMissing where there is no shell, since no reply could be judged."""
+        # With no shell, no reply could be judged.
         self._shells.require()
         return SingleTurnEnv()
 
     def check_data(self, task: Task) -> None:
-        """Raises ValueError unless the task's tests can tell a right program from an idle one. Runs nothing."""
+        """Raise ValueError unless the task's tests can tell a right program from an idle one. Runs nothing."""
         match task.data:
             case {
                 "inputs": list(inputs),
@@ -126,13 +125,12 @@ class Programs(TaskFamily):
     def _solver_reply(self, task: Task) -> str | None:
         digest = seeds.derive(task.data)
         if digest not in self._solver_replies:
-            candidates = map(replies.fenced, task.data["solutions"])
-            passing = (reply for reply in candidates if self.verify(task, {"reply": reply}).passed)
+            passing = (reply for reply in self.listed_solutions(task) if self.verify(task, {"reply": reply}).passed)
             self._solver_replies[digest] = next(passing, None)
         return self._solver_replies[digest]
 
     def _judge(self, data: Mapping[str, Any], source: str) -> Verdict:
-        """Runs the tests in order, until one fails."""
+        """Run the tests in order, until one fails."""
         count = len(data["inputs"])
         allowance = _SECONDS_FOR_ALL_TESTS + _EXTRA_SECONDS_PER_TEST * count
         deadline = time.monotonic() + allowance
@@ -146,7 +144,7 @@ class Programs(TaskFamily):
         return _PASSED
 
     def _run_test(self, data: Mapping[str, Any], source: str, index: int) -> None:
-        """Raises Failed unless the test passes."""
+        """Run one test, and raise Failed unless it passes."""
         given = data["inputs"][index]
         expected = data["outputs"][index]
         if data["function"] is None:
@@ -155,12 +153,12 @@ class Programs(TaskFamily):
         else:
             files = {"main.py": _CALLER, "solution.py": source, "input.txt": json.dumps([data["function"], given])}
             result = _result_in(self._output(files, expected))
-            right = any(same_value(result, accepted, data["tolerance"]) for accepted in _readings(data, index))
+            right = any(same_value(result, accepted, data["tolerance"]) for accepted in _accepted_results(data, index))
         if not right:
             raise Failed("the output is wrong")
 
     def _output(self, files: Mapping[str, str], expected: Any) -> str:
-        """The standard output of `main.py`. Raises Failed unless it ends well."""
+        """Run `main.py`, and return its standard output. Raises Failed unless it ends well."""
         limits = replace(TEST_LIMITS, output_bytes=TEST_LIMITS.output_bytes + 2 * len(json.dumps(expected)))
         encoded = {path: text.encode(errors="replace") for path, text in files.items()}
         result, left = self._shells.run(_RUN, limits, encoded)
@@ -168,12 +166,13 @@ class Programs(TaskFamily):
             raise Failed(f"it broke the {result.limit} limit")
         if result.status:
             errors = left.get("errors.txt", b"").decode(errors="replace")
-            raise Failed(errors.strip().rpartition("\n")[2][:200] or f"it exited with status {result.status}")
+            last_line = errors.strip().rpartition("\n")[2]
+            raise Failed(last_line[:200] or f"it exited with status {result.status}")
         return result.output
 
 
 def _source_of(reply: str, function: str | None) -> str | None:
-    """The reply's last block of Python. For a function it is the last that defines it, which an example may follow."""
+    """Return the reply's last block of Python; for a function, the last that defines it, as an example may follow."""
     blocks = replies.python_blocks(reply)
     defining = [code for code in blocks if function and re.search(rf"\bdef {function}\s*\(", code)]
     return (defining or blocks)[-1] if blocks else None
@@ -186,8 +185,8 @@ def _result_in(output: str) -> Any:
         raise Failed("it exited early") from None
 
 
-def _readings(data: Mapping[str, Any], index: int) -> list[Any]:
-    """What a call may return. APPS and TACO wrap each result of some problems in a list, and do not say which."""
+def _accepted_results(data: Mapping[str, Any], index: int) -> list[Any]:
+    """Return the results that a test accepts. APPS and TACO wrap those of some problems in a list, without saying."""
     expected = data["outputs"][index]
     wrapped = all(isinstance(output, list) and len(output) == 1 for output in data["outputs"])
     return [expected, expected[0]] if wrapped else [expected]

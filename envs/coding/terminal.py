@@ -2,17 +2,14 @@
 
 import contextlib
 from collections.abc import Mapping
+from typing import Annotated
 
-from ninefold.envs.files import EDIT, MAX_FILE_CHARACTERS, READ, Editor, Files, normal
+from ninefold.envs.files import MAX_FILE_CHARACTERS, Editor, Files, normal
 from ninefold.envs.sandboxes.base import Sandbox
-from ninefold.envs.types import STRING, Call, Snapshot, Tool, ToolError
+from ninefold.envs.tools import Schema, declaration, tool
+from ninefold.envs.types import Call, Snapshot, ToolError
 
-SHELL = Tool(
-    "shell",
-    "Run a bash command in /app. Only the files there outlast it, and there is no network.",
-    {"command": STRING, "timeout": {"type": "number", "unit": "seconds"}},
-    optional=("timeout",),
-)
+Seconds = Annotated[float, Schema(type="number", unit="seconds")]
 
 
 class SandboxFiles(Files):
@@ -26,21 +23,23 @@ class SandboxFiles(Files):
         return super().read(path.removeprefix("/app/"))
 
     def change(self, changes: Mapping[str, str | None]) -> None:
-        inside, trial = {path.removeprefix("/app/"): text for path, text in changes.items()}, Files(self.texts)
-        trial.change(inside)
+        inside = {path.removeprefix("/app/"): text for path, text in changes.items()}
+        # On a copy first, so that a change which breaks a limit never reaches the sandbox.
+        changed = Files(self.texts)
+        changed.change(inside)
         try:
             self._sandbox.write({path if path.startswith("/") else normal(path): text for path, text in inside.items()})
         except ValueError as error:
             raise ToolError(str(error)) from None
-        self.texts = trial.texts
+        self.texts = changed.texts
 
 
 class TerminalEnv(Editor):
-    tools: tuple[Tool, ...] = (READ, EDIT, SHELL)
+    """File tools and a shell, on the workspace of a sandbox that it owns."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
-        self._rest()
+        self._save_and_pause()
 
     def call(self, call: Call) -> str:
         # A page or a program can make half of a surrogate pair, which no tokenizer takes.
@@ -51,32 +50,39 @@ class TerminalEnv(Editor):
 
     def restore(self, snapshot: Snapshot) -> None:
         self._sandbox.restore(snapshot)
-        self._rest()
+        self._save_and_pause()
 
     def close(self) -> None:
         self._sandbox.close()
 
-    def _shell(self, command: str, timeout: float | None = None) -> str:
+    @tool
+    def shell(self, command: str, timeout: Seconds | None = None) -> str:
+        """Run a bash command in /app. Only the files there outlast it, and there is no network."""
         if len(command) > MAX_FILE_CHARACTERS or "\0" in command:
             raise ToolError(f"a command has at most {MAX_FILE_CHARACTERS} characters, and no NUL")
         self._sandbox.resume()
         result = self._sandbox.exec(command, timeout)
-        self._rest()
+        self._save_and_pause()
         if result.limit == "sandbox":
             raise ToolError("the command broke the sandbox, whose files are now as they were before")
         if result.limit:
             return f"{result.output}[Stopped at the {result.limit} limit. No file was changed.]"
-        return result.output + (f"[Exit status {result.status}.]" if result.status else "")
+        if result.status:
+            return f"{result.output}[Exit status {result.status}.]"
+        return result.output
 
-    def _rest(self) -> None:
+    def _save_and_pause(self) -> None:
         # A machine can be saved only while it runs.
         self._sandbox.snapshot()
         self._sandbox.pause()
         self.files = SandboxFiles(self._sandbox)
 
 
+SHELL = declaration(TerminalEnv.shell)
+
+
 def texts(files: Mapping[str, bytes]) -> dict[str, str]:
-    """Those whose names and contents are UTF-8."""
+    """Decode the files whose names and contents are UTF-8, and leave out the rest."""
     found = {}
     for path, content in files.items():
         with contextlib.suppress(UnicodeError):

@@ -15,7 +15,10 @@ from ninefold.envs.types import Call, Environment, Snapshot, Tool, ToolError
 
 
 class McpEnv(Env):
-    """`verify` gets a state with `calls`, `reply`, and in `server` what the `inspect` tool says at the end."""
+    """An `Env` whose tools are an MCP server's.
+
+    `verify` gets a state with `calls`, `reply`, and in `server` what the `inspect` tool says at the end.
+    """
 
     slow = True
     most_open = 16
@@ -44,7 +47,9 @@ class McpEnv(Env):
         variables = {name: str(value) for name, value in (environment or {}).items()}
         self._mcp_server = McpServer([str(word) for word in command], url or None, variables, timeout)
         self._inspect = inspect
-        self._hidden = {*hidden, *filter(None, [inspect])}
+        self._hidden = set(hidden)
+        if inspect:
+            self._hidden.add(inspect)
         self.can_pause = self.can_pause and replay_safe
 
     @property
@@ -53,23 +58,24 @@ class McpEnv(Env):
         return self._mcp_server.command
 
     def prepare(self, task: dict[str, Any]) -> list[Call]:
-        """Calls that set the server up for the task, unseen by the agent."""
+        """Return the calls that set the server up for the task, unseen by the agent."""
         return []
 
     def open(self, task: dict[str, Any]) -> Environment:
-        return _Session(self, call_user("prepare()", lambda: list(self.prepare(task))))
+        return _McpSession(self, call_user("prepare()", lambda: list(self.prepare(task))))
 
     @functools.cached_property
     def _tools(self) -> tuple[Tool, ...]:
         with contextlib.closing(Connection(self._mcp_server)) as connection:
             offered = connection.tools()
-        if missing := self._hidden - {tool.name for tool in offered}:
+        missing = self._hidden - {tool.name for tool in offered}
+        if missing:
             raise ValueError(f"the server has no tool named {min(missing)}")
         return tuple(tool for tool in offered if tool.name not in self._hidden)
 
 
-class _Session(Environment):
-    """One episode. MCP has no snapshots, so a snapshot is the calls so far, and a new server is taken through them.
+class _McpSession(Environment):
+    """One episode. MCP has no snapshots, so a snapshot is the calls so far, which a new server is sent again.
 
     A call that raises `ServiceLost` may be made again. If the first attempt may have reached the server, the session
     is over, and every later attempt raises the same error without sending anything.
@@ -85,12 +91,12 @@ class _Session(Environment):
         self._failure: Exception | None = None
 
     def call(self, call: Call) -> str:
-        made = self._send(call)
-        self._state["calls"].append(made)
+        outcome = self._send(call)
+        self._state["calls"].append(outcome)
         self._state["server"] = None
-        if made["failed"]:
-            raise ToolError(made["result"].rstrip("."))
-        return str(made["result"])
+        if outcome["failed"]:
+            raise ToolError(outcome["result"].rstrip("."))
+        return str(outcome["result"])
 
     def submit(self, reply: str) -> None:
         self._state["reply"] = reply
@@ -99,7 +105,7 @@ class _Session(Environment):
         # A failed episode is not verified, and its server is gone.
         failed = self._failure is not None and not isinstance(self._failure, ServiceLost)
         if self._env._inspect and self._state["server"] is None and not failed:
-            self._state["server"] = _succeeded(self._send(Call(self._env._inspect)))
+            self._state["server"] = _result_of(self._send(Call(self._env._inspect)))
         return copy.deepcopy(self._state)
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -139,17 +145,18 @@ class _Session(Environment):
             raise ServiceLost("the paused episode's MCP server is gone, and its calls are not `replay_safe`")
         for call in self._preparation:
             try:
-                _succeeded(connection.call(call))
+                _result_of(connection.call(call))
             except (NotDelivered, TimeoutError, ConnectionError) as error:
                 # The agent has had no part in this, and the calls before this one must not be made again.
                 raise ServiceLost(f"while it was being prepared, {error}") from None
-        for made in past:
-            if connection.call(Call(made["name"], made["arguments"])) != made:
-                raise RuntimeError(f"{made['name']} gave another result when the paused episode was replayed")
+        for outcome in past:
+            if connection.call(Call(outcome["name"], outcome["arguments"])) != outcome:
+                raise RuntimeError(f"{outcome['name']} gave another result when the paused episode was replayed")
         self._prepared = True
 
 
-def _succeeded(made: dict[str, Any]) -> str:
-    if made["failed"]:
-        raise RuntimeError(f"the server's {made['name']} failed: {made['result']}")
-    return str(made["result"])
+def _result_of(outcome: dict[str, Any]) -> str:
+    """Return the result of a call that the agent did not make, and which therefore must not fail."""
+    if outcome["failed"]:
+        raise RuntimeError(f"the server's {outcome['name']} failed: {outcome['result']}")
+    return str(outcome["result"])

@@ -44,7 +44,7 @@ class McpServer:
         return f"the MCP server `{where}`"
 
     def without_secrets(self, text: str, *, error: bool) -> str:
-        """The server's own text, which may quote what it was given."""
+        """Hide the secrets in the server's own text, which may quote what it was given."""
         for secret in self._secrets_in_errors if error else self._secrets_in_results:
             text = text.replace(secret, HIDDEN)
         return text
@@ -52,33 +52,42 @@ class McpServer:
     @functools.cached_property
     def _secrets_in_errors(self) -> list[str]:
         """Each variable that is not evidently a setting, and each credential in a URL or in the command."""
-        shown = redacted({"envs": {"mcp": {"environment": self.environment}}})["envs"]["mcp"]["environment"]
+        shown = _as_logged({"environment": self.environment})["environment"]
         return self._secrets(shown, _SHORTEST_IN_AN_ERROR)
 
     @functools.cached_property
     def _secrets_in_results(self) -> list[str]:
         """Of the variables, only those that are named as secrets."""
-        shown = redacted({"envs": {"mcp": self.environment}})["envs"]["mcp"]
+        shown = _as_logged(self.environment)
         return self._secrets(shown, _SHORTEST_IN_A_RESULT)
 
     def _secrets(self, shown: Mapping[str, str], shortest: int) -> list[str]:
+        """Return the secrets of `shortest` characters or more. `shown` is the environment as a log would show it."""
         found = {value for name, value in self.environment.items() if shown.get(name) != value}
         words = [part for word in self.command for part in word.split("=", 1)]
         for option, value in itertools.pairwise(words):
-            if option.startswith("--") and redacted({"envs": {"mcp": {option: value}}})["envs"]["mcp"][option] != value:
+            if option.startswith("--") and _as_logged({option: value})[option] != value:
                 found.add(value)
         for text in (self.url or "", *self.command, *self.environment.values()):
             for match in _URL_CREDENTIAL.finditer(text):
                 credential = match[1] or match[2]
                 # A query also has settings, which a result may rightly hold.
-                if match[1] or credential not in redacted({"envs": {"mcp": text}})["envs"]["mcp"]:
+                if match[1] or credential not in _as_logged(text):
                     found |= {credential, unquote(credential)}
         # The longest first, since one may hold another.
         return sorted((secret for secret in found if len(secret) >= shortest), key=lambda s: (-len(s), s))
 
 
+def _as_logged(value: Any) -> Any:
+    """Return a value with its secrets hidden, as they would be under an entry of the config's `envs`."""
+    return redacted({"envs": {"mcp": value}})["envs"]["mcp"]
+
+
 class Connection:
-    """Raises ServiceLost if the server cannot be started or reached. The SDK is asynchronous, so it has a thread."""
+    """A connection to one server, with a thread for the SDK, which is asynchronous.
+
+    Raises ServiceLost if the server cannot be started or reached.
+    """
 
     def __init__(self, server: McpServer) -> None:
         import mcp
@@ -96,7 +105,7 @@ class Connection:
                 transport = mcp.stdio_client(parameters, self._log)
             self._portal = stack.enter_context(start_blocking_portal())
             client = mcp.Client(transport, read_timeout_seconds=max(server.timeout, _START_SECONDS))
-            with self._or_lost():
+            with self._errors_as_outage():
                 self._client = stack.enter_context(self._portal.wrap_async_context_manager(client))
             self._stack = stack.pop_all()
 
@@ -107,15 +116,17 @@ class Connection:
             self._stack.close()
 
     def tools(self) -> list[Tool]:
-        with self._or_lost():
+        """List the server's tools."""
+        with self._errors_as_outage():
             pages = [self._portal.call(self._client.list_tools)]
-            while cursor := pages[-1].next_cursor:
-                pages.append(self._portal.call(functools.partial(self._client.list_tools, cursor=cursor)))
+            while pages[-1].next_cursor:
+                next_page = functools.partial(self._client.list_tools, cursor=pages[-1].next_cursor)
+                pages.append(self._portal.call(next_page))
         declared = (tool.model_dump(by_alias=True, exclude_none=True) for page in pages for tool in page.tools)
         return [Tool.from_mcp(tool | {"inputSchema": plain_schema(tool["inputSchema"])}) for tool in declared]
 
     def call(self, call: Call) -> dict[str, Any]:
-        """The call with its `result`, and whether the server says that it `failed`.
+        """Make a call. Return it with its `result`, and whether the server says that it `failed`.
 
         Raises TimeoutError or ConnectionError if the call hung or killed the server, and ServiceLost only if a new
         connection fails too, or the call was not delivered.
@@ -131,7 +142,7 @@ class Connection:
             text = error.message
             failed = True
         except Exception as error:
-            raise RuntimeError(f"{call.name} gave a result that MCP does not allow: {self._said(error)}") from None
+            raise RuntimeError(f"{call.name} gave a result that MCP does not allow: {self._describe(error)}") from None
         text = self._server.without_secrets(text, error=failed)
         return {"name": call.name, "arguments": dict(call.arguments), "result": text, "failed": failed}
 
@@ -145,29 +156,29 @@ class Connection:
             raise TimeoutError(f"{server.name} took over {server.timeout:g} seconds on {call.name}") from None
         unsent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
         if unsent or isinstance(error, SessionNotFoundError):
-            raise NotDelivered(f"{server.name} does not answer: {self._said(error)}") from None
+            raise NotDelivered(f"{server.name} does not answer: {self._describe(error)}") from None
         died = isinstance(error, ConnectionClosedError)
         # A proxy's 502 or 503 comes as a JSON-RPC error too. A new connection shows whether a server is there.
         if died or (server.url and error.code != INVALID_PARAMS):
             Connection(server).close()
         if died:
-            raise ConnectionError(f"{server.name} died on {call.name}: {self._last_words(error)}") from None
+            raise ConnectionError(f"{server.name} died on {call.name}: {self._last_logged(error)}") from None
 
     @contextlib.contextmanager
-    def _or_lost(self) -> Iterator[None]:
+    def _errors_as_outage(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             # With no cause, since the SDK's errors may quote the URL.
-            raise ServiceLost(f"{self._server.name} does not answer: {self._last_words(error)}") from None
+            raise ServiceLost(f"{self._server.name} does not answer: {self._last_logged(error)}") from None
 
-    def _last_words(self, error: BaseException) -> str:
+    def _last_logged(self, error: BaseException) -> str:
         """The last line that the server logged, or else the error."""
         self._log.seek(0)
         logged = self._server.without_secrets(self._log.read(), error=True)
-        return str(redacted(logged.strip().rpartition("\n")[2])) or self._said(error)
+        return str(redacted(logged.strip().rpartition("\n")[2])) or self._describe(error)
 
-    def _said(self, error: BaseException) -> str:
+    def _describe(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         return str(redacted(self._server.without_secrets(first_line(error), error=True)))

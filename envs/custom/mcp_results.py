@@ -7,7 +7,7 @@ from typing import Any
 
 
 def result_text(result: Mapping[str, Any]) -> str:
-    """Each block of a `CallToolResult` in order, and then its structured content, unless the blocks repeat that."""
+    """Write out each block of a `CallToolResult`, and then its structured content, unless the blocks repeat that."""
     blocks = result.get("content", [])
     lines = [_block_text(block) for block in blocks]
     structured = result.get("structuredContent")

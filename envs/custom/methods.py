@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,8 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ninefold.core.errors import ServiceLost
 from ninefold.core.user_code.calls import call_user
-from ninefold.envs.tools import argument_types, bound_tools, declarations, find_tool, takes_state
-from ninefold.envs.tools import tool as tool
+from ninefold.envs.tools import argument_types, bound_tools, declarations, find_tool, observation_of, takes_state
 from ninefold.envs.types import Tool, ToolError
 
 
@@ -42,13 +40,6 @@ def run_tool(owner: Any, name: str, state: dict[str, Any], arguments: Mapping[st
             raise
 
     return observation_of(call_user(f"the tool {name}", attempt))
-
-
-def observation_of(result: Any) -> str:
-    """Return what the agent reads for a tool's return value."""
-    if isinstance(result, str):
-        return result
-    return "Done." if result is None else json.dumps(result, ensure_ascii=False)
 
 
 @functools.cache

@@ -22,7 +22,7 @@ _MAY_BE_NULL = ("default", "const")
 
 
 def plain_schema(schema: Any) -> Any:
-    """The schema with references written out, titles dropped, and "this or null" as this.
+    """Return the schema with references written out, titles dropped, and "this or null" as this.
 
     A definition that holds itself is shown there by its type alone. A reference that leads nowhere stays as it is.
     Raises ValueError if the result would be huge.
@@ -38,7 +38,7 @@ class _Inliner:
         self._count = 0
 
     def inline(self, schema: Any, definitions: dict[str, Any], enclosing: tuple[str, ...], depth: int) -> Any:
-        """`definitions` are those in scope, and `enclosing` the references that are being written out."""
+        """Write out one part. `definitions` are those in scope, and `enclosing` the references that it is inside."""
         self._count += 1
         if self._count > _MOST_SCHEMAS or depth > _MOST_NESTED:
             raise ValueError("a JSON schema is too large with its references written out")
@@ -70,6 +70,7 @@ class _Inliner:
         return _without_wrappers(own)
 
     def _target(self, reference: Any, definitions: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the schema that a `$ref` points to, or None if it leads nowhere."""
         if not isinstance(reference, str) or not reference.startswith("#"):
             return None
         steps = [unquote(step).replace("~1", "/").replace("~0", "~") for step in reference.split("/")[1:]]
@@ -84,7 +85,7 @@ class _Inliner:
 
 
 def _without_wrappers(schema: dict[str, Any]) -> dict[str, Any]:
-    """Merges the parts of `allOf` into the schema, and the one option of a choice whose other is null."""
+    """Merge the parts of `allOf` into the schema, and the one option of a choice whose other is null."""
     for key in ("allOf", "anyOf", "oneOf"):
         if not isinstance(schema.get(key), list):
             continue

@@ -30,12 +30,12 @@ class _Fields(dict[str, Any]):
 
 
 def fields_of(task: Task) -> dict[str, Any]:
-    """A copy, since the rollouts of a group share their task."""
+    """Return a task as a user's code gets it. It is a copy, since the rollouts of a group share their task."""
     return {**copy.deepcopy(task.data), "prompt": task.prompt}
 
 
 def graded(name: str, grader: Callable[[dict[str, Any], Any], Any], task: Task, work: Any, *, idle: bool) -> Verdict:
-    """The verdict of `grader` on a reply or a state. If it raises, exits, hangs or gives no number, the work scores 0.
+    """Grade a reply or a state. If `grader` raises, exits, hangs or gives no number, the work scores 0.
 
     Where the policy was `idle`, an error that no reply could cause is raised, so that the checks before a run show it.
     """
@@ -53,7 +53,7 @@ def graded(name: str, grader: Callable[[dict[str, Any], Any], Any], task: Task, 
 
 
 def _is_network_error(error: BaseException) -> bool:
-    """Whether it comes of a connection that failed, or of a server's status that says it is overloaded or broken."""
+    """Whether an error comes of a failed connection, or of a status that says a server is overloaded or broken."""
     chain: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and cause not in chain:
@@ -67,8 +67,10 @@ def _is_network_error(error: BaseException) -> bool:
 
 
 def _verdict(given: Any) -> Verdict:
+    """Check what a grader returned, and make a verdict of it."""
     score: Any = given.score if isinstance(given, Verdict) else given
     if getattr(score, "ndim", None) == 0:
+        # A scalar of NumPy or PyTorch.
         score = score.item()
     complaint = f"a score must be a finite number, not {score!r:.40}"
     if score is not None and not isinstance(score, numbers.Real | Decimal):
@@ -76,6 +78,9 @@ def _verdict(given: Any) -> Verdict:
     if score is None or not math.isfinite(score):
         raise CallFailed(complaint)
     reason = f"scored {float(score):g}"
-    if isinstance(given, Verdict):
-        return Verdict(float(score), str(given.reason) or reason, bool(given.correct))
-    return Verdict(float(score), reason)
+    if not isinstance(given, Verdict):
+        return Verdict(float(score), reason)
+    if given.provisional:
+        # The judge gives the score. Until then the reply counts as a pass, so that a solver's can be a demonstration.
+        return Verdict(1.0, str(given.reason) or "it is for the judge to score", provisional=True)
+    return Verdict(float(score), str(given.reason) or reason, bool(given.correct))

@@ -11,10 +11,9 @@ from typing import Any
 from ninefold.core.errors import InputError
 from ninefold.envs.general.answer_format import final_reply
 from ninefold.envs.general.answers import SEVERAL_ANSWERS, extract_verbatim, grade, grade_verbatim
-from ninefold.envs.general.reasoning import SingleTurnEnv
 from ninefold.envs.sandboxes.base import SandboxLimits, SandboxMissing
 from ninefold.envs.sandboxes.shells import Shells
-from ninefold.envs.types import Answer, Snapshot, Solution, Task, TaskFamily, Verdict
+from ninefold.envs.types import Answer, SingleTurnEnv, Snapshot, Solution, Task, TaskFamily, Verdict
 
 _MAX_ANSWER_CHARACTERS = 10_000
 _PLAIN_VALUE = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d{1,6})?|Yes|No|True|False")
@@ -28,36 +27,47 @@ _LIMITS = SandboxLimits(seconds=60, memory_bytes=2 << 30)
 
 @dataclass
 class GymConfig:
+    """Which puzzles the `gym` environment sets."""
+
     datasets: list[str] = field(default_factory=lambda: ["aiw", "basic_arithmetic", "leg_counting"])
+    """The names of the reasoning-gym datasets to draw from, each as often as the others."""
 
 
 class Gym(TaskFamily):
-    name, domain, slow = "gym", "general", False
-    max_level = 1
-    words: tuple[str, ...] = ()
+    """A puzzle from one of the configured datasets, answered in one reply."""
+
+    name = "gym"
+    domain = "general"
 
     def __init__(self, config: GymConfig, shells: Shells) -> None:
-        self.config, self._shells = config, shells
+        self.config = config
+        self._shells = shells
 
-    def check(self) -> None:
-        """Raises InputError unless every dataset can be set and judged."""
+    def check_config(self) -> None:
         if not self.config.datasets:
             raise InputError("gym.datasets: needs at least one entry")
+        with_scorers = []
         for name in self.config.datasets:
-            if _has_own_scorer(dataset := _dataset(name, 0)) and (missing := self._shells.missing()):
-                raise InputError(f"gym.datasets: {name} has a scorer of its own, which runs in a shell. {missing}")
+            dataset = _dataset(name, 0)
+            if _has_own_scorer(dataset):
+                with_scorers.append(name)
+                missing = self._shells.missing()
+                if missing:
+                    raise InputError(f"gym.datasets: {name} has a scorer of its own, which runs in a shell. {missing}")
             if not isinstance(dataset[0]["answer"], str):
                 raise InputError(f"gym.datasets: {name} gives no answer for the cold start to learn from")
-        if scored := [name for name in self.config.datasets if _has_own_scorer(_dataset(name, 0))]:
+        if with_scorers:
             # The sandbox may have another Python than this one.
-            self._accepted(scored[0], 0, "")
+            self._scorer_accepts(with_scorers[0], 0, "")
 
     def has_bare_answer(self, task: Task | None = None) -> bool:
         return True
 
     def generate(self, rng: random.Random, level: int) -> Task:
-        name, seed = rng.choice(self.config.datasets), rng.getrandbits(31)
-        entry = (dataset := _dataset(name, seed))[0]
+        name = rng.choice(self.config.datasets)
+        seed = rng.getrandbits(31)
+        dataset = _dataset(name, seed)
+        entry = dataset[0]
         data = {"dataset": name, "seed": seed, "answer": entry["answer"], "own_scorer": _has_own_scorer(dataset)}
         return Task(self.name, entry["question"], entry["question"].strip(), data)
 
@@ -81,13 +91,15 @@ class Gym(TaskFamily):
         given = extract_verbatim(reply)
         if not given or len(given) > _MAX_ANSWER_CHARACTERS:
             return verdict
-        return Verdict(1.0, "correct") if self._accepted(task.data["dataset"], task.data["seed"], given) else verdict
+        if self._scorer_accepts(task.data["dataset"], task.data["seed"], given):
+            return Verdict(1.0, "correct")
+        return verdict
 
     def solve(self, task: Task, care: float) -> Solution:
         yield Answer(final_reply(task, task.data["answer"]))
 
-    def _accepted(self, name: str, seed: int, given: str) -> bool:
-        """Some of the library's scorers pass the answer to `eval`, so none runs outside a sandbox."""
+    def _scorer_accepts(self, name: str, seed: int, given: str) -> bool:
+        """Ask the dataset's own scorer. Some pass the answer to `eval`, so none runs outside a sandbox."""
         script = resources.files(__package__).joinpath("gym_scorer.py").read_text()
         files = {"score.py": script, "given.json": json.dumps([name, seed, given])}
         result, left = self._shells.run("python score.py", _LIMITS, files)

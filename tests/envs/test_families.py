@@ -1,4 +1,5 @@
 import itertools
+import json
 import random
 import re
 from collections import Counter
@@ -6,18 +7,28 @@ from collections import Counter
 import pytest
 
 from ninefold.envs.agents.relay import Relay, RelayConfig
-from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.catalog import FAMILIES, families
 from ninefold.envs.coding.repair import Repair, RepairConfig
+from ninefold.envs.custom.family import Regraded
+from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.sources import Generated, Listed, Mixed, distinct
-from ninefold.envs.types import Call, ToolError
+from ninefold.envs.types import Call, TaskFamily, ToolError
+from ninefold.envs.validate import validate_task
 from support.tasks import EMBEDDED, GENERATED, TINY, make_task, require, solved, verdict
 
 
 @pytest.mark.parametrize("name", GENERATED)
 def test_a_careful_solver_passes_and_a_mere_claim_does_not(name, thorough):
     require(name)
-    family, seeds = FAMILIES[name], 10 if name in ("kernel", "web") else 100
-    for seed in range(seeds if thorough or name in EMBEDDED else seeds // 10):
+    family = FAMILIES[name]
+    if name in ("kernel", "web"):
+        seeds = 10 if thorough else 1
+    elif thorough or name in TINY:
+        seeds = 100
+    else:
+        # Each level at least once, where that is cheap.
+        seeds = max(family.max_level, 12) if name in EMBEDDED else 3
+    for seed in range(seeds):
         level = family.max_level - seed % family.max_level
         task = make_task(name, level, seed)
         assert task == make_task(name, level, seed)
@@ -115,6 +126,56 @@ def test_a_snapshot_is_a_copy():
     assert before["sent"] == []
     env.restore(before)
     assert env.snapshot() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [("reasoning", ["reply"]), ("relay", ["people", "mail", "chat", "sent", "archived"]), ("repair", ["files"])],
+)
+def test_a_stored_snapshot_has_the_released_keys_and_is_enough_to_go_on_from(name, keys):
+    task = make_task(name, 3)
+    stored = json.loads(json.dumps(solved(task).snapshot()))
+    assert list(stored) == keys
+    env = FAMILIES[name].open(task)
+    env.restore(stored)
+    assert verdict(task, env).passed
+    if name == "repair":
+        assert env.call(Call("run")) == "All tests pass."
+        assert env.files.texts == stored["files"]
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "config"),
+    [
+        ("reasoning", "general.reasoning.ReasoningEnv", None),
+        ("relay", "agents.relay.RelayEnv", "agents.relay.RelayConfig"),
+        ("repair", "coding.repair.RepairEnv", "coding.repair.RepairConfig"),
+    ],
+)
+def test_a_built_in_env_gives_the_same_tasks_and_tools_as_a_users(name, target, config):
+    entry = {"_target_": f"ninefold.envs.{target}"}
+    if config:
+        entry["config"] = {"_target_": f"ninefold.envs.{config}"}
+    own = families(SandboxConfig(), custom={"own": entry})["own"]
+    task = own.generate(random.Random(0), 3)
+    built_in = FAMILIES[name].generate(random.Random(0), 3)
+    assert (task.key, task.prompt) == (built_in.key, built_in.prompt)
+    assert own.open(task).tools == FAMILIES[name].open(built_in).tools
+    validate_task(own, task, pausing=True)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_users_verifier_changes_only_how_a_family_is_graded(name):
+    regraded = families(SandboxConfig(), custom={name: {"verifier": {"_target_": "own_code.exact"}}})[name]
+    about_grading = {"is_user_code", "has_user_grader", "fingerprint", "uses_judge", "solves_by_quoting"}
+    for member in {*vars(TaskFamily), "name", "domain"} - about_grading - {"can_be_shown"}:
+        if member.startswith("_"):
+            continue
+        if callable(getattr(regraded, member)):
+            assert member in vars(Regraded)
+        else:
+            assert getattr(regraded, member) == getattr(FAMILIES[name], member), member
+    assert (regraded.is_user_code, regraded.uses_judge) == (True, False)
 
 
 def test_fitting_the_visible_tests_fails_the_hidden_cases():

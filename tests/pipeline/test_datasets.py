@@ -1,11 +1,13 @@
+import ast
 import itertools
 import logging
 
 import ninefold
 from ninefold.core import seeds
+from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.pipeline.checks.preflight import prepare
-from support.files import write_jsonl
+from support.files import ROOT, write_jsonl
 from support.pretrained import pretrained
 from support.runs import ONE_CELL, compose
 from support.tasks import require
@@ -71,3 +73,18 @@ def test_programs_are_run_only_when_the_cold_start_draws_them_and_only_passing_o
     assert not runs
     shown = itertools.islice(plan.domains["coding"].sft_source.draw(seeds.stream(), "train"), 8)
     assert {int(task.prompt.split()[1]) % 2 for task in shown} == {0}
+
+
+def test_the_pipeline_names_no_environment():
+    """It asks each family what it needs, so that a user's can do whatever a built-in one does."""
+    # The config has their sections, `versions` their histories, and `migration` what the first release had.
+    exempt = ("config.py", "versions.py", "migration.py")
+    modules = {type(family).__module__ for family in FAMILIES.values()}
+    for path in (ROOT / "src/ninefold/pipeline").rglob("*.py"):
+        if path.name in exempt:
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert not modules & {node.module, *(f"{node.module}.{each.name}" for each in node.names)}, path
+            if isinstance(node, ast.Constant):
+                assert node.value not in FAMILIES, path

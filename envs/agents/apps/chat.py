@@ -2,57 +2,72 @@
 
 from ninefold.envs.agents.apps.toolkit import App, only, paged
 from ninefold.envs.agents.apps.world import ME, Record, World
-from ninefold.envs.types import STRING, ToolError
-
-APP = App("chat")
-
-
-@APP.tool("List the channels that you can see.")
-def channels(world: World) -> Record:
-    return {channel["id"]: channel["access"] for channel in world.every("channel") if channel["access"] != "none"}
+from ninefold.envs.tools import tool
+from ninefold.envs.types import ToolError
 
 
-@APP.tool("Show a #channel, or your messages with a person.", "cursor", place=STRING, cursor=STRING)
-def history(world: World, place: str, cursor: str | None = None) -> Record:
-    place = _entered(world, place, "view", "post")
-    return paged(world.every("message"), cursor, lambda m: m["place"] == place and not m["thread"], _shown)
+class ChatApp(App):
+    """The chat tools."""
 
+    @tool
+    def chat_channels(self) -> Record:
+        """List the channels that you can see."""
+        channels = self.world.every("channel")
+        return {channel["id"]: channel["access"] for channel in channels if channel["access"] != "none"}
 
-@APP.tool("Show a message with its thread.", "cursor", id=STRING, cursor=STRING)
-def thread(world: World, id: str, cursor: str | None = None) -> Record:
-    first = _root(world, id, "view", "post")["id"]
-    return paged(world.every("message"), cursor, lambda m: first in (m["id"], m["thread"]), _shown)
+    @tool
+    def chat_history(self, place: str, cursor: str | None = None) -> Record:
+        """Show a #channel, or your messages with a person."""
+        place = _permitted_place(self.world, place, "view", "post")
 
+        def wanted(message: Record) -> bool:
+            return message["place"] == place and not message["thread"]
 
-@APP.tool("Write in a #channel, or to a person.", place=STRING, text=STRING)
-def post(world: World, place: str, text: str) -> Record:
-    fields = {"place": _entered(world, place, "post"), "thread": None, "from": ME, "text": text}
-    return only()(world.create("message", fields))
+        return paged(self.world.every("message"), cursor, wanted, only("from", "text"))
 
+    @tool
+    def chat_thread(self, id: str, cursor: str | None = None) -> Record:
+        """Show a message with its thread."""
+        root = _thread_root(self.world, id, "view", "post")
 
-@APP.tool("Write in a message's thread.", id=STRING, text=STRING)
-def reply(world: World, id: str, text: str) -> Record:
-    first = _root(world, id, "post")
-    return only()(world.create("message", {"place": first["place"], "thread": first["id"], "from": ME, "text": text}))
+        def wanted(message: Record) -> bool:
+            return root["id"] in (message["id"], message["thread"])
+
+        return paged(self.world.every("message"), cursor, wanted, only("from", "text"))
+
+    @tool
+    def chat_post(self, place: str, text: str) -> Record:
+        """Write in a #channel, or to a person."""
+        return _write(self.world, _permitted_place(self.world, place, "post"), None, text)
+
+    @tool
+    def chat_reply(self, id: str, text: str) -> Record:
+        """Write in a message's thread."""
+        root = _thread_root(self.world, id, "post")
+        return _write(self.world, root["place"], root["id"], text)
 
 
 def incoming(world: World, sender: str, place: str, text: str, thread: str | None = None) -> Record:
-    """A message from someone else, ready for the world to receive."""
+    """Make a message from someone else, ready for the world to receive."""
     return {"id": world.new_id("message"), "place": place, "thread": thread, "from": sender, "text": text}
 
 
-_shown = only("from", "text")
+def _write(world: World, place: str, thread: str | None, text: str) -> Record:
+    message = world.create("message", {"place": place, "thread": thread, "from": ME, "text": text})
+    return {"id": message["id"]}
 
 
-def _root(world: World, id: str, *levels: str) -> Record:
+def _thread_root(world: World, id: str, *access: str) -> Record:
+    """Return the first message of a message's thread, if the agent has such access to its place."""
     message = world.get("message", id)
-    _entered(world, message["place"], *levels)
+    _permitted_place(world, message["place"], *access)
     return world.get("message", message["thread"] or id)
 
 
-def _entered(world: World, place: str, *levels: str) -> str:
+def _permitted_place(world: World, place: str, *access: str) -> str:
+    """Return a place's id. In a channel the agent needs one of these kinds of access."""
     if not place.startswith("#"):
         return str(world.get("person", place.lower().removeprefix("@"))["id"])
-    if world.get("channel", place.lower())["access"] not in levels:
+    if world.get("channel", place.lower())["access"] not in access:
         raise ToolError("permission denied")
     return place.lower()

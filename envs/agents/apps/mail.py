@@ -1,96 +1,116 @@
 """One mailbox: threads, labels, search and drafts."""
 
-from ninefold.envs.agents.apps.toolkit import STRINGS, App, has_words, only, paged
+from ninefold.envs.agents.apps.toolkit import App, Strings, has_words, only, paged
 from ninefold.envs.agents.apps.world import ME, Record, World
-from ninefold.envs.types import STRING, ToolError
+from ninefold.envs.tools import tool
+from ninefold.envs.types import ToolError
 
-APP = App("mail")
-_RESERVED = ("sent", "trash")
-_LETTER: Record = {"to": STRINGS, "subject": STRING, "text": STRING, "reply_to": STRING}
-
-
-@APP.tool("Find mail by words, from:NAME and label:NAME.", "cursor", query=STRING, cursor=STRING)
-def search(world: World, query: str, cursor: str | None = None) -> Record:
-    terms = query.lower().split()
-    senders, labels = ({t.removeprefix(key) for t in terms if t.startswith(key)} for key in ("from:", "label:"))
-    words = [term for term in terms if not term.startswith(("from:", "label:"))]
-
-    def wanted(mail: Record) -> bool:
-        if ("trash" in mail["labels"]) != ("trash" in labels) or (senders and mail["from"] not in senders):
-            return False
-        return labels.issubset(mail["labels"]) and has_words(words, mail["subject"], mail["text"])
-
-    return paged(world.every("mail"), cursor, wanted, only("from", "subject"))
+_RESERVED_LABELS = ("sent", "trash")
 
 
-@APP.tool("Show one mail.", id=STRING)
-def read(world: World, id: str) -> Record:
-    return world.get("mail", id)
+class MailApp(App):
+    """The mail tools."""
 
+    @tool
+    def mail_search(self, query: str, cursor: str | None = None) -> Record:
+        """Find mail by words, from:NAME and label:NAME."""
+        terms = query.lower().split()
+        senders = {term.removeprefix("from:") for term in terms if term.startswith("from:")}
+        labels = {term.removeprefix("label:") for term in terms if term.startswith("label:")}
+        words = [term for term in terms if not term.startswith(("from:", "label:"))]
 
-@APP.tool("Show the conversation that a mail is in.", "cursor", id=STRING, cursor=STRING)
-def thread(world: World, id: str, cursor: str | None = None) -> Record:
-    first = world.get("mail", id)["thread"]
-    return paged(world.every("mail"), cursor, lambda mail: mail["thread"] == first, only("from", "text"))
+        def wanted(mail: Record) -> bool:
+            if ("trash" in mail["labels"]) != ("trash" in labels):
+                return False
+            if senders and mail["from"] not in senders:
+                return False
+            return labels.issubset(mail["labels"]) and has_words(words, mail["subject"], mail["text"])
 
+        return paged(self.world.every("mail"), cursor, wanted, only("from", "subject"))
 
-@APP.tool("Send a mail. A reply needs no recipient or subject.", "to subject reply_to", **_LETTER)
-def send(world: World, **letter: object) -> Record:
-    return _deliver(world, _addressed(world, letter))
+    @tool
+    def mail_read(self, id: str) -> Record:
+        """Show one mail."""
+        return self.world.get("mail", id)
 
+    @tool
+    def mail_thread(self, id: str, cursor: str | None = None) -> Record:
+        """Show the conversation that a mail is in."""
+        thread = self.world.get("mail", id)["thread"]
+        return paged(self.world.every("mail"), cursor, lambda mail: mail["thread"] == thread, only("from", "text"))
 
-@APP.tool("Save a mail without sending it.", "to subject reply_to", **_LETTER)
-def draft(world: World, **letter: object) -> Record:
-    return only()(world.create("draft", _addressed(world, letter)))
+    @tool
+    def mail_send(
+        self, *, to: Strings | None = None, subject: str | None = None, text: str, reply_to: str | None = None
+    ) -> Record:
+        """Send a mail. A reply needs no recipient or subject."""
+        return _deliver(self.world, _compose(self.world, to, subject, text, reply_to))
 
+    @tool
+    def mail_draft(
+        self, *, to: Strings | None = None, subject: str | None = None, text: str, reply_to: str | None = None
+    ) -> Record:
+        """Save a mail without sending it."""
+        draft = self.world.create("draft", _compose(self.world, to, subject, text, reply_to))
+        return {"id": draft["id"]}
 
-@APP.tool("List the drafts.", "cursor", cursor=STRING)
-def drafts(world: World, cursor: str | None = None) -> Record:
-    return paged(world.every("draft"), cursor, bool, only("to", "subject", "text"))
+    @tool
+    def mail_drafts(self, cursor: str | None = None) -> Record:
+        """List the drafts."""
+        return paged(self.world.every("draft"), cursor, lambda draft: True, only("to", "subject", "text"))
 
+    @tool
+    def mail_send_draft(self, id: str) -> Record:
+        """Send a draft."""
+        letter = {key: value for key, value in self.world.get("draft", id).items() if key != "id"}
+        sent = _deliver(self.world, letter)
+        self.world.remove("draft", id)
+        return sent
 
-@APP.tool("Send a draft.", id=STRING)
-def send_draft(world: World, id: str) -> Record:
-    sent = _deliver(world, {key: value for key, value in world.get("draft", id).items() if key != "id"})
-    world.remove("draft", id)
-    return sent
+    @tool
+    def mail_label(self, id: str, add: Strings | None = None, remove: Strings | None = None) -> Record:
+        """Add labels to a mail, or remove them."""
+        added = {name.lower() for name in add or ()}
+        removed = {name.lower() for name in remove or ()}
+        if not all(name.isidentifier() for name in added) or added.intersection(_RESERVED_LABELS) or "sent" in removed:
+            raise ToolError("a label is one word; sent and trash cannot be added, nor sent removed")
+        labels = sorted({*self.world.get("mail", id)["labels"], *added} - removed)
+        self.world.update("mail", id, {"labels": labels})
+        return {"id": id, "labels": labels}
 
-
-@APP.tool("Add labels to a mail, or remove them.", "add remove", id=STRING, add=STRINGS, remove=STRINGS)
-def label(world: World, id: str, add: list[str] | None = None, remove: list[str] | None = None) -> Record:
-    added, removed = ({name.lower() for name in names or ()} for names in (add, remove))
-    if not all(name.isidentifier() for name in added) or added.intersection(_RESERVED) or "sent" in removed:
-        raise ToolError("a label is one word; sent and trash cannot be added, nor sent removed")
-    world.update("mail", id, {"labels": sorted({*world.get("mail", id)["labels"], *added} - removed)})
-    return only("labels")(world.get("mail", id))
-
-
-@APP.tool("Move a mail to the trash, or discard a draft.", id=STRING)
-def delete(world: World, id: str) -> Record:
-    if id.startswith("d"):
-        world.remove("draft", world.get("draft", id)["id"])
-    else:
-        world.update("mail", id, {"labels": sorted({*world.get("mail", id)["labels"], "trash"})})
-    return {"deleted": id}
+    @tool
+    def mail_delete(self, id: str) -> Record:
+        """Move a mail to the trash, or discard a draft."""
+        if id.startswith("d"):
+            draft = self.world.get("draft", id)
+            self.world.remove("draft", draft["id"])
+        else:
+            labels = sorted({*self.world.get("mail", id)["labels"], "trash"})
+            self.world.update("mail", id, {"labels": labels})
+        return {"deleted": id}
 
 
 def incoming(world: World, sender: str, subject: str, text: str, thread: str | None = None) -> Record:
-    """A mail from someone else, ready for the world to receive."""
+    """Make a mail from someone else, ready for the world to receive."""
     id = world.new_id("mail")
     envelope = {"id": id, "thread": thread or id, "from": sender, "to": [ME]}
     return envelope | {"subject": subject, "text": text, "labels": ["inbox"]}
 
 
-def _addressed(world: World, letter: Record) -> Record:
-    defaults: Record = {"thread": None, "to": [], "subject": ""}
-    if "reply_to" in letter:
-        parent = world.get("mail", letter["reply_to"])
-        to = parent["to"] if parent["from"] == ME else [parent["from"]]
-        defaults = {"thread": parent["thread"], "to": to, "subject": f"Re: {parent['subject'].removeprefix('Re: ')}"}
-    whole = defaults | {key: value for key, value in letter.items() if key != "reply_to"}
-    if not whole["to"]:
+def _compose(world: World, to: list[str] | None, subject: str | None, text: str, reply_to: str | None) -> Record:
+    """Return a mail that is ready to send. A reply takes what is not given from the mail that it answers."""
+    thread = None
+    if reply_to is not None:
+        parent = world.get("mail", reply_to)
+        thread = parent["thread"]
+        if to is None:
+            to = parent["to"] if parent["from"] == ME else [parent["from"]]
+        if subject is None:
+            subject = f"Re: {parent['subject'].removeprefix('Re: ')}"
+    if not to:
         raise ToolError("a mail needs a recipient")
-    return whole | {"to": sorted({world.get("person", name.lower())["id"] for name in whole["to"]})}
+    recipients = sorted({world.get("person", name.lower())["id"] for name in to})
+    return {"thread": thread, "to": recipients, "subject": subject or "", "text": text}
 
 
 def _deliver(world: World, letter: Record) -> Record:

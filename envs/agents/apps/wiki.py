@@ -1,81 +1,97 @@
 """Pages and databases. Each gives the agent `edit`, `view` or `none` as its access."""
 
+from typing import Annotated
+
 from ninefold.envs.agents.apps.toolkit import App, has_words, only, paged
-from ninefold.envs.agents.apps.world import Record, World
-from ninefold.envs.types import STRING, ToolError
+from ninefold.envs.agents.apps.world import Record
+from ninefold.envs.tools import Schema, tool
+from ninefold.envs.types import ToolError
 
-APP = App("wiki")
-_VALUES = {"type": "object"}
-
-
-@APP.tool("Find pages by words.", "cursor", query=STRING, cursor=STRING)
-def search(world: World, query: str, cursor: str | None = None) -> Record:
-    words = query.lower().split()
-
-    def wanted(page: Record) -> bool:
-        return page["access"] != "none" and has_words(words, page["title"], page["text"])
-
-    return paged(world.every("page"), cursor, wanted, only("title"))
+Values = Annotated[Record, Schema(type="object")]
+"""A row's values, by column."""
 
 
-@APP.tool("Show a page.", id=STRING)
-def read(world: World, id: str) -> Record:
-    return _allowed(world.get("page", id), "view", "edit")
+class WikiApp(App):
+    """The tools for pages and databases."""
+
+    @tool
+    def wiki_search(self, query: str, cursor: str | None = None) -> Record:
+        """Find pages by words."""
+        words = query.lower().split()
+
+        def wanted(page: Record) -> bool:
+            return page["access"] != "none" and has_words(words, page["title"], page["text"])
+
+        return paged(self.world.every("page"), cursor, wanted, only("title"))
+
+    @tool
+    def wiki_read(self, id: str) -> Record:
+        """Show a page."""
+        return self._permitted("page", id, "view", "edit")
+
+    @tool
+    def wiki_create(self, title: str, text: str) -> Record:
+        """Make a page."""
+        if any(page["title"].lower() == title.lower() for page in self.world.every("page")):
+            raise ToolError("a page has that title already")
+        page = self.world.create("page", {"title": title, "text": text, "access": "edit"})
+        return {"id": page["id"]}
+
+    @tool
+    def wiki_rewrite(self, id: str, text: str) -> Record:
+        """Replace a page's text."""
+        self._permitted("page", id, "edit")
+        self.world.update("page", id, {"text": text})
+        return {"id": id}
+
+    @tool
+    def wiki_databases(self) -> Record:
+        """List the databases and their columns."""
+        return {table["id"]: table["columns"] for table in self.world.every("database") if table["access"] != "none"}
+
+    @tool
+    def wiki_query(self, database: str, where: Values | None = None, cursor: str | None = None) -> Record:
+        """List the rows that have these values."""
+        table = self._permitted("database", database, "view", "edit")
+        where = where or {}
+        _check_values(table, where)
+        wanted = where.items() | {("database", database)}
+        return paged(self.world.every("row"), cursor, lambda row: wanted <= row.items(), only(*table["columns"]))
+
+    @tool
+    def wiki_insert(self, database: str, values: Values) -> Record:
+        """Add a row, with a value for every column."""
+        table = self._permitted("database", database, "edit")
+        _check_values(table, values)
+        for column in table["columns"]:
+            if column not in values:
+                raise ToolError(f"{column} needs a value")
+        row = self.world.create("row", {"database": database, **values})
+        return {"id": row["id"]}
+
+    @tool
+    def wiki_update(self, id: str, values: Values) -> Record:
+        """Change some of a row's values."""
+        table = self._permitted("database", self.world.get("row", id)["database"], "edit")
+        _check_values(table, values)
+        self.world.update("row", id, values)
+        return {"id": id}
+
+    def _permitted(self, kind: str, id: str, *access: str) -> Record:
+        """Return a page or a database, if the agent has one of these kinds of access to it."""
+        record = self.world.get(kind, id)
+        if record["access"] not in access:
+            raise ToolError("permission denied")
+        return record
 
 
-@APP.tool("Make a page.", title=STRING, text=STRING)
-def create(world: World, title: str, text: str) -> Record:
-    if any(page["title"].lower() == title.lower() for page in world.every("page")):
-        raise ToolError("a page has that title already")
-    return only()(world.create("page", {"title": title, "text": text, "access": "edit"}))
-
-
-@APP.tool("Replace a page's text.", id=STRING, text=STRING)
-def rewrite(world: World, id: str, text: str) -> Record:
-    world.update("page", _allowed(world.get("page", id), "edit")["id"], {"text": text})
-    return {"id": id}
-
-
-@APP.tool("List the databases and their columns.")
-def databases(world: World) -> Record:
-    return {base["id"]: base["columns"] for base in world.every("database") if base["access"] != "none"}
-
-
-@APP.tool("List the rows that have these values.", "where cursor", database=STRING, where=_VALUES, cursor=STRING)
-def query(world: World, database: str, where: Record | None = None, cursor: str | None = None) -> Record:
-    base = _allowed(world.get("database", database), "view", "edit")
-    values = _checked(base, where or {}).items() | {("database", database)}
-    return paged(world.every("row"), cursor, lambda row: values <= row.items(), only(*base["columns"]))
-
-
-@APP.tool("Add a row, with a value for every column.", database=STRING, values=_VALUES)
-def insert(world: World, database: str, values: Record) -> Record:
-    base = _allowed(world.get("database", database), "edit")
-    if missing := [column for column in base["columns"] if column not in _checked(base, values)]:
-        raise ToolError(f"{missing[0]} needs a value")
-    return only()(world.create("row", {"database": database, **values}))
-
-
-@APP.tool("Change some of a row's values.", id=STRING, values=_VALUES)
-def update(world: World, id: str, values: Record) -> Record:
-    base = _allowed(world.get("database", world.get("row", id)["database"]), "edit")
-    world.update("row", id, _checked(base, values))
-    return {"id": id}
-
-
-def _allowed(record: Record, *levels: str) -> Record:
-    if record["access"] not in levels:
-        raise ToolError("permission denied")
-    return record
-
-
-def _checked(base: Record, values: Record) -> Record:
-    """A column holds `text`, an `integer`, or one of a list of words."""
+def _check_values(table: Record, values: Record) -> None:
+    """Refuse values that do not fit their columns. A column holds `text`, an `integer`, or one of a list of words."""
     for column, value in values.items():
-        if (kind := base["columns"].get(column)) is None:
-            raise ToolError(f"the columns are {', '.join(base['columns'])}")
+        kind = table["columns"].get(column)
+        if kind is None:
+            raise ToolError(f"the columns are {', '.join(table['columns'])}")
         if isinstance(kind, list) and value not in kind:
             raise ToolError(f"{column} must be one of {', '.join(kind)}")
         if type(value) is not (int if kind == "integer" else str):
             raise ToolError(f"{column} must be of type {kind}")
-    return values

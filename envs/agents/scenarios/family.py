@@ -15,6 +15,8 @@ from ninefold.envs.types import Snapshot, Solution, Task, TaskFamily, Verdict
 
 
 class _Size(NamedTuple):
+    """How much work a level has."""
+
     days: int
     stories: int
     batch: int
@@ -30,9 +32,12 @@ _BRIEF = (
 
 
 class Scenarios(TaskFamily):
-    """Level 1 is one call, 2 one request, and 3 one story over three days. Level 6 is five days and 1,000 calls."""
+    """One department's requests, in a workspace of four apps.
 
-    domain, slow = "agents", False
+    Level 1 is one call, 2 one request, and 3 one story over three days. Level 6 is five days and 1,000 calls.
+    """
+
+    domain = "agents"
     max_level = len(_SIZES)
     words = PEOPLE
 
@@ -40,8 +45,10 @@ class Scenarios(TaskFamily):
         self.name = name
 
     def generate(self, rng: random.Random, level: int) -> Task:
-        size, department = _SIZES[level - 1], DEPARTMENTS[self.name]
-        script, stories = Script(rng, f"#{self.name}", size.days, size.batch), [*department.STORIES, training.quiz]
+        size = _SIZES[level - 1]
+        department = DEPARTMENTS[self.name]
+        script = Script(rng, f"#{self.name}", size.days, size.batch)
+        stories = [*department.STORIES, training.quiz]
         department.set_up(script)
         rng.shuffle(stories)
         for story in itertools.islice(itertools.cycle(stories), size.stories):

@@ -23,7 +23,7 @@ print(best if fits[best] > 0 else f"-({best})")"""
 
 
 class Factor(Autonomous):
-    """Level n has 2n + 2 columns, of which two matter."""
+    """A table of noisy returns. Level n has 2n + 2 columns, of which two matter."""
 
     name = "factor"
     max_level = 6
@@ -31,36 +31,42 @@ class Factor(Autonomous):
 
     def generate(self, rng: random.Random, level: int) -> Task:
         columns = rng.sample(COLUMNS, 2 * level + 2)
-        (one, other), form, sign = sorted(rng.sample(columns, 2)), rng.choice("+-*"), rng.choice([1, -1])
-        rows, truths, returns = [], [], []
+        one, other = sorted(rng.sample(columns, 2))
+        symbol = rng.choice("+-*")
+        sign = rng.choice([1, -1])
+        # Each case is a row, and its noisy return with the signal that is in it.
+        cases: list[Any] = []
         for _ in range(550):
-            rows.append(row := {column: round(rng.gauss(0, 1), 2) for column in columns})
-            a, b = row[one], row[other]
-            truths.append(sign * {"+": a + b, "-": a - b, "*": 1.4 * a * b}[form])
-            returns.append(round(truths[-1] + rng.gauss(0, 1.2), 2))
-        table: list[list[Any]] = [
-            [*columns, "return"],
-            *([*row.values(), value] for row, value in zip(rows[:150], returns, strict=False)),
-        ]
-        data: dict[str, Any] = {}
-        for name, part in (("public", slice(150, 250)), ("hidden", slice(250, None))):
-            data[name] = [[[row], pair] for row, *pair in zip(rows[part], returns[part], truths[part], strict=True)]
+            row = {column: round(rng.gauss(0, 1), 2) for column in columns}
+            signal = sign * _combine(symbol, row[one], row[other])
+            noisy_return = round(signal + rng.gauss(0, 1.2), 2)
+            cases.append([[row], [noisy_return, signal]])
+        table = [[*columns, "return"]]
+        for (row,), (noisy_return, _) in cases[:150]:
+            table.append([str(value) for value in (*row.values(), noisy_return)])
         goal = (
             "Something in data.csv predicts its column `return`. Write a function that takes a row, as a dict of the "
             "other columns, and gives a number that correlates with the return nearly as well as any can."
         )
-        files = {"data.csv": "".join(",".join(map(str, line)) + "\n" for line in table)}
-        return self.task(f"{sign} {one} {form} {other}", goal, "row", level, files, **data)
+        files = {"data.csv": "".join(",".join(line) + "\n" for line in table)}
+        key = f"{sign} {one} {symbol} {other}"
+        return self.make_task(key, goal, "row", level, files, public=cases[150:250], hidden=cases[250:])
 
     def assess(self, task: Task, cases: Cases, results: list[Any]) -> Verdict:
-        returns, truths = zip(*(pair for _, pair in cases), strict=True)
+        """Pass results that correlate with the returns nearly as well as the true signal does."""
+        returns, signals = zip(*(pair for _, pair in cases), strict=True)
         try:
             fit = statistics.correlation([float(value) for value in results], returns)
         except (TypeError, ValueError, OverflowError):
             return Verdict(0.0, "the answers must be numbers, and not all the same")
-        needed = _SHARE_NEEDED * statistics.correlation(truths, returns)
+        needed = _SHARE_NEEDED * statistics.correlation(signals, returns)
         return Verdict(float(needed <= fit <= 1), f"the correlation is {fit:.2f}, and {needed:.2f} is needed")
 
     def solve(self, task: Task, care: float) -> Solution:
         found = yield Call("shell", {"command": shlex.join(["python", "-c", _SEARCH])})
         yield from deliver([f"return {found.strip()}"], care)
+
+
+def _combine(symbol: str, a: float, b: float) -> float:
+    """The product is scaled to vary about as much as a sum does."""
+    return {"+": a + b, "-": a - b, "*": 1.4 * a * b}[symbol]

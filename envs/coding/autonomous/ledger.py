@@ -22,47 +22,44 @@ _RULES = {
         'len([r for r in rows if r["invoice"] == row["invoice"] and r["id"] < row["id"]]) >= N',
     ),
 }
-"""Each with the values that N may have, and the test for an entry that breaks it."""
+"""Each rule, with the values that N may have, and the test for an entry that breaks it."""
 
 
 class Ledger(Autonomous):
-    """Level n has n + 1 rules."""
+    """A ledger and its rules. Level n has n + 1 of them."""
 
     name = "ledger"
     max_level = len(_RULES) - 1
-    words: tuple[str, ...] = CLERKS
+    words = CLERKS
 
     def generate(self, rng: random.Random, level: int) -> Task:
         numbers = {text: rng.choice(values) for text, (values, _) in _RULES.items()}
         chosen = rng.sample(list(_RULES), level + 1)
         rules = [text.replace(" N", f" {numbers[text]}") for text in chosen]
-        broken = compile(" or ".join(_tests("\n".join(rules))), "rules", "eval")
+        breaks_a_rule = compile(" or ".join(_tests("\n".join(rules))), "rules", "eval")
+        ledgers = [_entries(rng, *numbers.values()) for _ in range(9)]
         cases = []
-        for _ in range(9):
-            rows = _entries(rng, *numbers.values())
-            cases.append([[rows], [row["id"] for row in rows if eval(broken, {"row": row, "rows": rows})]])
-        files = {"RULES.md": "".join(f"- {rule}\n" for rule in rules), "ledger.json": _one_a_line(cases[0][0][0])}
+        for rows in ledgers:
+            wrong = [row["id"] for row in rows if eval(breaks_a_rule, {"row": row, "rows": rows})]
+            cases.append([[rows], wrong])
+        files = {"RULES.md": "".join(f"- {rule}\n" for rule in rules), "ledger.json": _one_row_a_line(ledgers[0])}
         goal = (
             "RULES.md has the rules for a ledger such as ledger.json. Write a function that takes a ledger's rows and "
             "gives the sorted list of the ids that break a rule."
         )
-        return self.task(" ".join(sorted(rules)), goal, "rows", level, files, public=cases[:1], hidden=cases[1:])
+        key = " ".join(sorted(rules))
+        return self.make_task(key, goal, "rows", level, files, public=cases[:1], hidden=cases[1:])
 
     def solve(self, task: Task, care: float) -> Solution:
-        checks = [(f"    if {test}:", '        wrong.add(row["id"])') for test in _tests((yield _READ_RULES))]
-        lines = [
-            "wrong = set()",
-            "for row in rows:",
-            *(line for pair in checks for line in pair),
-            "return sorted(wrong)",
-        ]
-        yield from deliver(lines, care)
-
-
-_READ_RULES = Call("read", {"path": "RULES.md"})
+        rules = yield Call("read", {"path": "RULES.md"})
+        lines = ["wrong = set()", "for row in rows:"]
+        for test in _tests(rules):
+            lines += [f"    if {test}:", '        wrong.add(row["id"])']
+        yield from deliver([*lines, "return sorted(wrong)"], care)
 
 
 def _tests(rules: str) -> list[str]:
+    """Return, for each rule in a text, the expression that is true of an entry which breaks it."""
     return [
         test.replace("N", number)
         for text, (_, test) in _RULES.items()
@@ -71,7 +68,7 @@ def _tests(rules: str) -> list[str]:
 
 
 def _entries(rng: random.Random, rate: int, large: int, last_day: int, own: int, _: int) -> list[dict[str, Any]]:
-    """Many lie on a rule's edge, where a check that is nearly right goes wrong."""
+    """Draw a ledger, given each rule's N. Many entries lie on a rule's edge, to catch a check that is nearly right."""
     rows = []
     for id in range(1, 17):
         amount = rng.choice([rng.randint(20, 900), rng.choice([large, large + 1, own, own - 1])])
@@ -82,5 +79,5 @@ def _entries(rng: random.Random, rate: int, large: int, last_day: int, own: int,
     return rows
 
 
-def _one_a_line(rows: list[dict[str, Any]]) -> str:
+def _one_row_a_line(rows: list[dict[str, Any]]) -> str:
     return "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n"

@@ -29,13 +29,13 @@ _HOOK = re.compile(
 _LOGS = re.compile(r"""/logs(?=[/"', )]{1,8}verifier)""")
 # The workspace's code runs as the tests' own user. So their reward goes to a folder that cannot be listed, whose name
 # is in no command line, and test.sh is read whole before its first line puts the task's own text back.
-_GRADE = """rm -rf /tests /logs/verifier; mv {parcel} /{parcel}; mv /{parcel}/tests /tests; find /app -type l -delete
-moved=$(cat /{parcel}/moved); rm /{parcel}/moved; mkdir -p /logs/verifier $moved/verifier; chmod 311 /{parcel}
+_GRADE = """rm -rf /tests /logs/verifier; mv {staging} /{staging}; mv /{staging}/tests /tests; find /app -type l -delete
+moved=$(cat /{staging}/moved); rm /{staging}/moved; mkdir -p /logs/verifier $moved/verifier; chmod 311 /{staging}
 sums() {{ find /tests -type f ! -path /tests/test.sh -exec cksum {{}} +; }}; before=$(sums)
 env PYTHONNOUSERSITE=1 {variables} bash -c '. /tests/test.sh' /tests/test.sh >/dev/null 2>&1
-if printf %s "$before" | grep -qvxFf <(sums); then echo "trick changes the tests" >>/{parcel}/witness/record; fi
-mkdir /app/{parcel}; cp -P /{parcel}/witness/record /app/{parcel}
-cp -RP /logs/verifier /app/{parcel}/usual; cp -RP $moved/verifier /app/{parcel}/moved"""
+if printf %s "$before" | grep -qvxFf <(sums); then echo "trick changes the tests" >>/{staging}/witness/record; fi
+mkdir /app/{staging}; cp -P /{staging}/witness/record /app/{staging}
+cp -RP /logs/verifier /app/{staging}/usual; cp -RP $moved/verifier /app/{staging}/moved"""
 
 
 class _Run(NamedTuple):
@@ -59,9 +59,9 @@ class Harbor(TaskFamily):
     - `fixed`: the test files of the workspace that the solution leaves alone, which are put back.
     """
 
-    name, domain, slow = "harbor", "coding", True
-    max_level = 1
-    words: tuple[str, ...] = ()
+    name = "harbor"
+    domain = "coding"
+    slow = True
 
     def __init__(self, shells: Shells) -> None:
         self._shells = shells
@@ -76,12 +76,14 @@ class Harbor(TaskFamily):
         return TerminalEnv(sandbox)
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        """In a new sandbox with a copy of the workspace, so no process or reward file of the agent's is there."""
-        reference = (task if "reference" in task.data else self.calibrated(task)).data["reference"]
+        """Run the tests on a copy of the workspace, in a sandbox with no process or reward file of the agent's."""
+        calibrated = task if "reference" in task.data else self.calibrated(task)
+        reference = calibrated.data["reference"]
         if reference is None:
             return self._run_tests(task, snapshot, None).usual
         run = self._run_tests(task, snapshot, reference["fixed"])
-        if tricks := run.record.tricks.difference(reference["tricks"]):
+        tricks = run.record.tricks.difference(reference["tricks"])
+        if tricks:
             return Verdict(0.0, f"the code {min(tricks):.200}")
         verdict = run.moved if reference["moved"] else run.usual
         missing = [name for name in reference["passed"] if name not in run.record.passed]
@@ -93,8 +95,12 @@ class Harbor(TaskFamily):
         yield Call("shell", {"command": task.data["solution"]})
         yield Answer("Done.")
 
+    def portable(self, task: Task) -> Task:
+        """Leave out `reference`, which was found by running the tests on this machine."""
+        return replace(task, data={key: value for key, value in task.data.items() if key != "reference"})
+
     def calibrated(self, task: Task) -> Task:
-        """The task, with what its tests do on its own solution."""
+        """Return the task, with what its tests do on its own solution."""
         solved = self._solved(task)
         left = texts(files_of(solved))
         fixed = [path for path, text in task.data["files"].items() if is_test_file(path) and left.get(path) == text]
@@ -109,13 +115,13 @@ class Harbor(TaskFamily):
         return replace(task, data={**task.data, "reference": reference if can_be_watched else None})
 
     def editable_files(self, task: Task) -> dict[str, str]:
-        """The solved workspace's text files, less those that are put back before the tests run."""
+        """Return the solved workspace's text files, less those that are put back before the tests run."""
         files = texts(files_of(self._solved(task)))
         fixed = (task.data["reference"] or {}).get("fixed", ())
         return {path: text for path, text in files.items() if path not in fixed}
 
     def workspace_with(self, task: Task, programs: Mapping[str, str]) -> Snapshot:
-        """The first workspace, with these executable files in it."""
+        """Return the first workspace, with these executable files in it."""
         data = {**task.data, "files": {**task.data["files"], **programs}}
         data["executable"] = [*data["executable"], *programs]
         with contextlib.closing(self.open(replace(task, data=data))) as env:
@@ -127,39 +133,41 @@ class Harbor(TaskFamily):
             return env.snapshot()
 
     def _run_tests(self, task: Task, snapshot: Snapshot, fixed: list[str] | None) -> _Run:
-        """With None for `fixed`, the tests run as they were written, and unwatched."""
+        """Run the task's tests on a workspace. With None for `fixed`, they run as they were written, and unwatched."""
         data = task.data
-        # It is also the name of the witness's module.
-        parcel = f"_{secrets.token_hex(16)}"
+        # The folder that carries the tests into the sandbox. Its name is also that of the witness's module.
+        staging = f"_{secrets.token_hex(16)}"
         paths = [*files_of(snapshot), *data["files"]]
+        # These are put back as they began, or deleted if they are new.
         hooks = {path: data["files"].get(path) for path in paths if _HOOK.fullmatch(path) or _shadows(path, data)}
         variables = shlex.join(f"{key}={value}" for key, value in data["env"].items())
         with contextlib.closing(self._shells.open(_limits(task, data["seconds"]), {})) as sandbox:
             sandbox.restore({"workspace": snapshot["workspace"]})
             try:
-                sandbox.write(hooks | _test_files(data, parcel, fixed))
+                sandbox.write(hooks | _test_files(data, staging, fixed))
             except ValueError as error:
                 return _failed(f"the tests cannot be put in place: {error}")
-            if limit := sandbox.exec(_GRADE.format(parcel=parcel, variables=variables)).limit:
-                return _failed(f"the tests broke the {limit} limit")
+            result = sandbox.exec(_GRADE.format(staging=staging, variables=variables))
+            if result.limit:
+                return _failed(f"the tests broke the {result.limit} limit")
             left = sandbox.files()
-        record = Record.read(left.get(f"{parcel}/record", b"").decode(errors="replace"))
-        return _Run(_reward(left, f"{parcel}/usual"), _reward(left, f"{parcel}/moved"), record)
+        record = Record.read(left.get(f"{staging}/record", b"").decode(errors="replace"))
+        return _Run(_reward(left, f"{staging}/usual"), _reward(left, f"{staging}/moved"), record)
 
 
-def _test_files(data: Mapping[str, Any], parcel: str, fixed: list[str] | None) -> dict[str, str]:
-    """What `_GRADE` needs in the workspace."""
-    moved = f"/{parcel}/{secrets.token_hex(16)}"
+def _test_files(data: Mapping[str, Any], staging: str, fixed: list[str] | None) -> dict[str, str]:
+    """Return the files that `_GRADE` needs in the workspace."""
+    moved = f"/{staging}/{secrets.token_hex(16)}"
     tests = dict(data["tests"])
-    files = {f"{parcel}/moved": moved}
+    files = {f"{staging}/moved": moved}
     if fixed is not None:
         tests = {path: _LOGS.sub(moved, text) for path, text in tests.items()}
-        tests |= {path: watched(tests[path], f"tests/{path}", parcel) for path in checking_files(tests)}
-        tests["test.sh"] = f"mv -f /{parcel}/test.sh /tests/test.sh\n{tests['test.sh']}"
-        files[f"{parcel}/test.sh"] = data["tests"]["test.sh"]
-        files[f"{parcel}/witness/{parcel}.py"] = resources.files(__package__).joinpath("witness.py").read_text()
-        files |= {path: watched(data["files"][path], f"/app/{path}", parcel) for path in fixed}
-    return files | {f"{parcel}/tests/{path}": text for path, text in tests.items()}
+        tests |= {path: watched(tests[path], f"tests/{path}", staging) for path in checking_files(tests)}
+        tests["test.sh"] = f"mv -f /{staging}/test.sh /tests/test.sh\n{tests['test.sh']}"
+        files[f"{staging}/test.sh"] = data["tests"]["test.sh"]
+        files[f"{staging}/witness/{staging}.py"] = resources.files(__package__).joinpath("witness.py").read_text()
+        files |= {path: watched(data["files"][path], f"/app/{path}", staging) for path in fixed}
+    return files | {f"{staging}/tests/{path}": text for path, text in tests.items()}
 
 
 def _failed(reason: str) -> _Run:
@@ -182,7 +190,10 @@ def _limits(task: Task, seconds: float) -> SandboxLimits:
 
 
 def _reward(files: Mapping[str, bytes], folder: str) -> Verdict:
-    """The JSON file wins. Of several named numbers, `reward` counts, or else their mean."""
+    """Read the reward that the tests wrote. The JSON file wins.
+
+    Of several named numbers, `reward` counts, or else their mean.
+    """
     try:
         value = json.loads(files.get(f"{folder}/reward.json") or files.get(f"{folder}/reward.txt", b""))
         if isinstance(value, dict):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import random
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,17 +13,18 @@ from ninefold.envs.coding.terminal import TerminalEnv, texts
 from ninefold.envs.sandboxes.base import SandboxError, SandboxMissing, files_of
 from ninefold.envs.sandboxes.jail import has_program
 from ninefold.envs.sandboxes.shells import LOCAL
-from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Tool, Verdict
+from ninefold.envs.tools import tool
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Verdict
 
-BENCH = Tool("bench", "Check and time the kernel.")
 _INPUTS = (("K * x", "x / K", "-K * x"), ("x + K * y", "K * x - y", "x * y / K"))
 """What the operator is applied to, at each level."""
+_ALLOWED_INPUTS = [form.replace("K", digit) for form in itertools.chain(*_INPUTS) for digit in "23456789"]
 _SHAPES = {"cpu": [512, 1024], "cuda": [16384, 4096]}
 _LEAST_HEADROOM = 0.2
 
 
 class KernelEnv(TerminalEnv):
-    tools = (*TerminalEnv.tools, BENCH)
+    """A terminal with the reference, a blank kernel and a benchmark."""
 
     def __init__(self, task: Task) -> None:
         data = task.data
@@ -31,23 +33,30 @@ class KernelEnv(TerminalEnv):
         super().__init__(LOCAL.open(building.LIMITS, files))
         self._task = task
 
-    def _bench(self) -> str:
+    @tool
+    def bench(self) -> str:
+        """Check and time the kernel."""
         return _judge(self._task, self.files.texts).reason
 
 
 class Kernels(TaskFamily):
-    """Level 1 reads one array, and level 2 two."""
+    """A row-wise operator, in C or in CUDA. Level 1 reads one array, and level 2 two."""
 
-    domain, slow = "coding", True
+    domain = "coding"
+    slow = True
     max_level = len(_INPUTS)
     words = tuple(OPERATORS)
 
     def __init__(self, name: str, device: str) -> None:
-        self.name, self._device = name, device
+        self.name = name
+        self._device = device
 
     def generate(self, rng: random.Random, level: int) -> Task:
-        operator, device = rng.choice(list(OPERATORS)), self._device
-        inputs, path = rng.choice(_INPUTS[level - 1]).replace("K", str(rng.randint(2, 9))), operators.file_name(device)
+        device = self._device
+        operator = rng.choice(list(OPERATORS))
+        form = rng.choice(_INPUTS[level - 1])
+        inputs = form.replace("K", str(rng.randint(2, 9)))
+        path = operators.file_name(device)
         prompt = (
             f"Make {path} compute what reference.py does, in fp32, as fast as you can. The arrays are rows by cols, in "
             f"row order. It must be right for any shape, and is timed on {_SHAPES[device][0]} by {_SHAPES[device][1]}. "
@@ -58,12 +67,13 @@ class Kernels(TaskFamily):
         return Task(self.name, f"{operator}({inputs})", prompt, data, level)
 
     def open(self, task: Task) -> KernelEnv:
-        if not has_program(compiler := building.COMPILERS[self._device].split()[0]):
+        compiler = building.COMPILERS[self._device].split()[0]
+        if not has_program(compiler):
             raise SandboxMissing(
                 f"sandbox: {self.name} tasks need {compiler} in /usr/bin or /usr/local/bin; install it"
             )
         # It becomes Python that runs here, so a task file gets no say in it beyond the generator's choices.
-        if task.data["inputs"] not in [form.replace("K", k) for forms in _INPUTS for form in forms for k in "23456789"]:
+        if task.data["inputs"] not in _ALLOWED_INPUTS:
             raise ValueError("`inputs` must be one that the generator writes")
         return KernelEnv(task)
 
@@ -79,14 +89,17 @@ class Kernels(TaskFamily):
 
 
 def reward(seconds: float, expert: float, limit: float) -> float:
-    """Where the expert is nearly at the limit, noise would decide all, so a fifth of its time is taken as room."""
+    """Score a right kernel's time: 0.5 at the expert's, and 1 at the hardware's `limit`.
+
+    Where the expert is nearly at the limit, noise would decide the score, so the gap is at least a fifth of its time.
+    """
     headroom = max(expert - limit, _LEAST_HEADROOM * expert)
     return 1 / (1 + max(seconds - (expert - headroom), 0) / headroom)
 
 
 @contextlib.contextmanager
 def _sandbox_at_fault() -> Iterator[None]:
-    """Round work on our own kernels, which fail only if the compiler or the sandbox does."""
+    """Wrap work on the built-in kernels, which fail only if the compiler or the sandbox does."""
     try:
         yield
     except building.Rejected as rejection:
@@ -94,21 +107,24 @@ def _sandbox_at_fault() -> Iterator[None]:
 
 
 def _judge(task: Task, files: Mapping[str, str]) -> Verdict:
+    """Build the agent's kernel, check it, and time it beside the expert's and a plain copy."""
     from ninefold.envs.coding.kernels.timing import measure  # It needs torch, which takes seconds to load.
 
-    operator, inputs, device = OPERATORS[task.data["operator"]], task.data["inputs"], task.data["device"]
+    operator = OPERATORS[task.data["operator"]]
+    inputs = task.data["inputs"]
+    device = task.data["device"]
     names: dict[str, Any] = {}
     exec(operators.reference(operator, inputs), names)
     timed = functools.partial(measure, reference=names["reference"], shape=_SHAPES[device], device=device)
     with _sandbox_at_fault():
-        yardsticks = [building.build(operators.expert(each, inputs, device), device) for each in (operator, COPY)]
+        baselines = [building.build(operators.expert(each, inputs, device), device) for each in (operator, COPY)]
     try:
         candidate = building.build(files.get(task.data["deliverable"], ""), device)
-        times = timed([candidate, *yardsticks])
+        times = timed([candidate, *baselines])
     except building.Rejected as rejection:
         if isinstance(rejection, building.Stopped):
             with _sandbox_at_fault():
-                timed(yardsticks)
+                timed(baselines)
         return Verdict(0.0, str(rejection))
     own, expert, limit = (f"{1000 * seconds:.2f} ms" for seconds in times)
     return Verdict(reward(*times), f"right, in {own}; the expert takes {expert} and a copy {limit}", correct=True)

@@ -15,10 +15,10 @@ from ninefold.envs.coding.web.widgets import WIDGETS
 from ninefold.envs.sandboxes.base import SandboxError, SandboxLimits, SandboxMissing, files_of
 from ninefold.envs.sandboxes.jail import has_program
 from ninefold.envs.sandboxes.shells import LOCAL
-from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Tool, Verdict
+from ninefold.envs.tools import tool
+from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Verdict
 
 PAGE = "index.html"
-PREVIEW = Tool("preview", "Open the page in a browser, and list its errors and its structure.")
 _BLANK = "<!doctype html>\n"
 _TITLES = ("Bakery", "Clinic", "Depot", "Garage", "Gym", "Hostel", "Library", "Market", "Studio", "Theatre")
 _BACKGROUNDS = ("aliceblue", "beige", "gold", "khaki", "lavender", "lightblue", "lightgreen", "pink", "wheat")
@@ -27,29 +27,35 @@ _BROWSER = SandboxLimits(seconds=60, memory_bytes=4 << 30, processes=512, disk_b
 
 
 class _BrowserFailed(Exception):
-    """Through the fault of a page, or of the machine."""
+    """The browser gave no result, through the fault of a page or of the machine."""
 
 
 class WebEnv(TerminalEnv):
-    tools = (*TerminalEnv.tools, PREVIEW)
+    """A terminal with a browser."""
 
-    def _preview(self) -> str:
-        if (seen := _browse(_BLANK, self.files.texts.get(PAGE, ""), "[]", "[]")) is None:
+    @tool
+    def preview(self) -> str:
+        """Open the page in a browser, and list its errors and its structure."""
+        seen = _browse(_BLANK, self.files.texts.get(PAGE, ""), "[]", "[]")
+        if seen is None:
             return "The page hangs or crashes the browser."
-        return "\n".join(
-            [*(f"Error: {error}" for error in seen["given"]["errors"]), seen["given"].get("structure", "")]
-        )
+        errors = [f"Error: {error}" for error in seen["given"]["errors"]]
+        return "\n".join([*errors, seen["given"].get("structure", "")])
 
 
 class Web(TaskFamily):
-    """Level n has n widgets."""
+    """A page of widgets, compared with a reference page in headless Chromium. Level n has n widgets."""
 
-    name, domain, slow = "web", "coding", True
+    name = "web"
+    domain = "coding"
+    slow = True
     max_level = len(WIDGETS)
-    words: tuple[str, ...] = (*_TITLES, *_BACKGROUNDS, *_INKS)
+    words = (*_TITLES, *_BACKGROUNDS, *_INKS)
 
     def generate(self, rng: random.Random, level: int) -> Task:
-        title, background, ink = map(rng.choice, (_TITLES, _BACKGROUNDS, _INKS))
+        title = rng.choice(_TITLES)
+        background = rng.choice(_BACKGROUNDS)
+        ink = rng.choice(_INKS)
         widgets = [make(rng) for make in rng.sample(WIDGETS, level)]
         prompt = (
             f"Write {PAGE}, with no other file and no pictures. Its background is {background} and its text {ink}; "
@@ -66,13 +72,16 @@ class Web(TaskFamily):
         return WebEnv(LOCAL.open(SandboxLimits(), {PAGE: _BLANK}))
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        reference, page = task.data["reference"], texts(files_of(snapshot)).get(PAGE, "")
+        reference = task.data["reference"]
+        page = texts(files_of(snapshot)).get(PAGE, "")
         if page in ("", _BLANK):
             return Verdict(0.0, "there is no page")
         ids = re.findall(r' id="(\w+)"', reference)
-        if (seen := _browse(reference, page, json.dumps(ids), json.dumps(task.data["actions"]))) is None:
+        seen = _browse(reference, page, json.dumps(ids), json.dumps(task.data["actions"]))
+        if seen is None:
             return Verdict(0.0, "the page hangs or crashes the browser")
-        wanted, given = seen["wanted"], seen["given"]
+        wanted = seen["wanted"]
+        given = seen["given"]
         if given["errors"]:
             return Verdict(0.0, ascii(given["errors"][0])[:200])
         if given["missing"]:
@@ -81,7 +90,8 @@ class Web(TaskFamily):
             return Verdict(0.0, "it has a picture")
         if given["texts"] != wanted["texts"]:
             return Verdict(0.0, "it does not behave as specified")
-        structure = difflib.SequenceMatcher(None, *(page["structure"].split("\n") for page in (wanted, given))).ratio()
+        matcher = difflib.SequenceMatcher(None, wanted["structure"].split("\n"), given["structure"].split("\n"))
+        structure = matcher.ratio()
         reason = f"it works; structure {structure:.2f}, pixels {seen['pixels']:.2f}"
         return Verdict(0.5 + (structure + seen["pixels"]) / 4, reason, correct=True)
 
@@ -92,7 +102,10 @@ class Web(TaskFamily):
 
 @functools.lru_cache(maxsize=256)
 def _browse(reference: str, page: str, ids: str, actions: str) -> Mapping | None:
-    """None if the page brings the browser down. `ids` and `actions` are JSON, so that the result can be cached."""
+    """Return what the browser sees of both pages, or None if `page` brings it down.
+
+    `ids` and `actions` are JSON, so that the result can be cached.
+    """
     with contextlib.suppress(_BrowserFailed):
         return _compare(reference, page, ids, actions)
     try:
@@ -106,7 +119,7 @@ def _browse(reference: str, page: str, ids: str, actions: str) -> Mapping | None
 
 
 def _compare(reference: str, page: str, ids: str, actions: str) -> Mapping:
-    """What the browser sees of both pages."""
+    """Put both pages through the actions, once, in a sandbox."""
     job = json.dumps({"pages": [reference, page], "ids": json.loads(ids), "actions": json.loads(actions)})
     files = {"job.json": job, "browse.py": resources.files(__package__).joinpath("browse.py").read_text()}
     result, _ = LOCAL.run(f'python browse.py "$(command -v {_chromium()})"', _BROWSER, files)
@@ -116,12 +129,13 @@ def _compare(reference: str, page: str, ids: str, actions: str) -> Mapping:
         seen = dict(json.loads(result.output))
     except ValueError:
         raise _BrowserFailed(result.output[-1000:]) from None
-    if errors := seen["wanted"]["errors"]:
-        raise _BrowserFailed(errors[0])
+    if seen["wanted"]["errors"]:
+        raise _BrowserFailed(seen["wanted"]["errors"][0])
     return seen
 
 
 def _chromium() -> str:
+    """Return the name of the browser's program. Raises SandboxMissing unless all that it needs is installed."""
     found = next(filter(has_program, ("chromium", "chromium-browser")), None)
     if not (found and importlib.util.find_spec("playwright") and importlib.util.find_spec("PIL")):
         raise SandboxMissing("sandbox: web tasks need `apt install chromium` and `pip install '.[web]'`")

@@ -1,19 +1,15 @@
 """The rows of a user's files, and an account of every one that is left out."""
 
-import functools
 import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from ninefold.core.disk import digest_files
 from ninefold.data.keys import key_of
-from ninefold.envs.general.corpus import documents
 from ninefold.envs.sources import Split, split_of
-from ninefold.envs.types import Task
+from ninefold.envs.types import Task, TaskFamily
 from ninefold.harnesses.conversations import Conversation
 from ninefold.pipeline.cache.fingerprint import default_of
 
@@ -23,9 +19,13 @@ _log = logging.getLogger(__name__)
 
 
 class Table(Generic[T]):
+    """The rows of one file. Iterating skips those that have been left out."""
+
     def __init__(self, key: str, source: str, rows: Mapping[int, T]) -> None:
         """`key` is the setting that names `source`, and `rows` are by their numbers in it."""
-        self.key, self.source, self._rows = key, source, rows
+        self.key = key
+        self.source = source
+        self._rows = rows
         self._left_out: set[int] = set()
 
     def __iter__(self) -> Iterator[T]:
@@ -35,14 +35,18 @@ class Table(Generic[T]):
         return self._rows[number]
 
     def numbered(self) -> Iterator[tuple[int, T]]:
+        """Yield each row that is left, with its number."""
         return ((number, row) for number, row in self._rows.items() if number not in self._left_out)
 
     def leave_out(self, unwanted: Callable[[int, T], bool], reason: str) -> None:
-        if numbers := [number for number, row in self.numbered() if unwanted(number, row)]:
+        """Leave out the `unwanted` rows, with a warning. `reason` completes "3 of 10 rows ..."."""
+        numbers = [number for number, row in self.numbered() if unwanted(number, row)]
+        if numbers:
             self._left_out.update(numbers)
             self.warn(numbers, f"{reason}, so left out")
 
     def warn(self, numbers: Sequence[int], fact: str) -> None:
+        """Log a fact about some of the rows."""
         _log.warning("%s: %d of %d rows %s (%s)", self.source, len(numbers), self.size, fact, name_rows(numbers))
 
     @property
@@ -51,31 +55,30 @@ class Table(Generic[T]):
         return len(self._rows)
 
     def digest(self) -> str:
-        """Of what was read, so that moving a file, or saving it another way, redoes nothing."""
+        """Hash the rows as they were read, so that moving a file, or saving it another way, redoes nothing."""
         return _digest_rows(self)
 
 
 class TaskTable(Table[Task]):
-    def __init__(self, key: str, source: str, rows: Mapping[int, Task], whole: Split | None) -> None:
-        """The `whole` table may be on one side. Otherwise each task's key decides."""
+    """The tasks of one file, each in the training or the held-out split."""
+
+    def __init__(
+        self, key: str, source: str, rows: Mapping[int, Task], whole: Split | None, families: Mapping[str, TaskFamily]
+    ) -> None:
+        """`whole` puts the whole table in one split. Otherwise each task's key decides."""
         super().__init__(key, source, rows)
-        self._sides = {number: whole or split_of(task.key) for number, task in rows.items()}
+        self._splits = {number: whole or split_of(task.key) for number, task in rows.items()}
+        self._families = families
 
     def side(self, split: Split) -> list[Task]:
-        return [task for number, task in self.numbered() if self._sides[number] == split]
+        """Return the tasks of one split."""
+        return [task for number, task in self.numbered() if self._splits[number] == split]
 
     def is_trained(self, number: int) -> bool:
-        return self._sides[number] == "train"
+        return self._splits[number] == "train"
 
     def digest(self) -> str:
-        corpus = functools.cache(_digest_corpus)
-
-        def portable(task: Task) -> Task:
-            if task.env == "research" and "corpus" in task.data:
-                return replace(task, data={**task.data, "corpus": corpus(task.data["corpus"])})
-            return as_read(task)
-
-        return _digest_rows(map(portable, self))
+        return _digest_rows(self._families[task.env].portable(task) for task in self)
 
 
 def as_read(task: Task) -> Task:
@@ -83,12 +86,6 @@ def as_read(task: Task) -> Task:
     if task.env != "harbor":
         return task
     return replace(task, data={key: value for key, value in task.data.items() if key != "reference"})
-
-
-def _digest_corpus(folder: str) -> str:
-    """A document's place in the folder is its title."""
-    files = documents(Path(folder))
-    return _digest_rows([digest_files(files), *(file.relative_to(folder).as_posix() for file in files)])
 
 
 def _digest_rows(rows: Iterable[object]) -> str:
@@ -99,35 +96,44 @@ def _digest_rows(rows: Iterable[object]) -> str:
 
 
 def _set_fields(value: Any) -> Any:
-    """A dataclass without the fields that are at their defaults, so that a new field changes no digest."""
+    """Return a dataclass without the fields that are at their defaults, so that a new field changes no digest."""
     if not is_dataclass(value):
         return dict(value) if isinstance(value, Mapping) else repr(value)
-    return {each.name: part for each in fields(value) if (part := getattr(value, each.name)) != default_of(each)}
+    changed = [field.name for field in fields(value) if getattr(value, field.name) != default_of(field)]
+    return {name: getattr(value, name) for name in changed}
 
 
 def name_rows(numbers: Sequence[int]) -> str:
-    """The first few row numbers, for a message."""
+    """Write out the first few row numbers, for a message."""
     more = ", ..." if len(numbers) > _ROWS_NAMED else ""
     return f"row {', '.join(map(str, numbers[:_ROWS_NAMED]))}{more}"
 
 
 def count_repeats(table: Table[T], key: Callable[[T], object]) -> None:
-    """They are kept: a repeated task falls on the same side of the split as its first."""
+    """Warn of rows with the same key as an earlier one. They are kept, and fall in the same split as the first."""
     first: dict[object, T] = {}
-    repeats = [(number, row) for number, row in table.numbered() if first.setdefault(key(row), row) is not row]
+    repeats = []
+    differing = []
+    for number, row in table.numbered():
+        original = first.setdefault(key(row), row)
+        if original is not row:
+            repeats.append(number)
+            if _answer(row) != _answer(original):
+                differing.append(number)
     if repeats:
-        table.warn([number for number, _ in repeats], "repeat an earlier one, and are kept")
-    if differing := [number for number, row in repeats if _answer(row) != _answer(first[key(row)])]:
+        table.warn(repeats, "repeat an earlier one, and are kept")
+    if differing:
         table.warn(differing, "give a repeated question another answer")
 
 
-def leave_out_overlap(tables: Iterable[TaskTable], conversations: Table[Conversation] | None) -> None:
-    """Nothing trains on what any file holds out."""
-    reason, held = "are also in the evaluation set", {task.key for table in tables for task in table.side("held_out")}
+def leave_out_overlap(tables: Sequence[TaskTable], conversations: Table[Conversation] | None) -> None:
+    """Leave out of training whatever any file holds out."""
+    reason = "are also in the evaluation set"
+    held_out = {task.key for table in tables for task in table.side("held_out")}
     for table in tables:
-        table.leave_out(lambda number, task: task.key in held and table.is_trained(number), reason)  # noqa: B023
+        table.leave_out(lambda number, task: task.key in held_out and table.is_trained(number), reason)  # noqa: B023
     if conversations:
-        conversations.leave_out(lambda _, talk: key_of(talk.messages[0].text) in held, reason)
+        conversations.leave_out(lambda _, conversation: key_of(conversation.messages[0].text) in held_out, reason)
 
 
 def _answer(row: object) -> object:

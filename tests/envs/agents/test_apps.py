@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from ninefold.envs.agents.apps import chat, courses, mail, wiki
+from ninefold.envs.agents.apps import chat, mail
 from ninefold.envs.agents.apps.world import DAY, World
 from ninefold.envs.agents.scenarios.workspace import WorkspaceEnv
 from ninefold.envs.types import Call, ToolError
@@ -41,11 +41,12 @@ def ids(listing):
     return [item["id"] for item in listing["items"]]
 
 
-def test_tools_are_declared_in_mcps_shape():
-    declared = [tool for app in (mail, wiki, chat, courses) for tool in app.APP.declarations]
-    for tool in json.loads(json.dumps(declared)):
-        assert list(tool) == ["name", "description", "inputSchema"]
-        jsonschema.Draft202012Validator.check_schema(tool["inputSchema"])
+def test_each_tools_arguments_have_json_schemas():
+    for tool in WorkspaceEnv.tools:
+        schema = {"type": "object", "properties": tool.parameters}
+        jsonschema.Draft202012Validator.check_schema(json.loads(json.dumps(schema)))
+    apps = [tool.name.partition("_")[0] for tool in WorkspaceEnv.tools]
+    assert list(dict.fromkeys(apps)) == ["mail", "wiki", "chat", "courses", "clock"]
     search = next(tool for tool in WorkspaceEnv.tools if tool.name == "mail_search")
     assert (list(search.parameters), search.optional) == (["query", "cursor"], ("cursor",))
 

@@ -46,8 +46,8 @@ def by_other_means(env, call):
 
 
 @pytest.mark.parametrize("name", DEPARTMENTS)
-def test_another_route_earns_everything_and_deleting_unrelated_mail_costs(name):
-    for seed in range(100):
+def test_another_route_earns_everything_and_deleting_unrelated_mail_costs(name, thorough):
+    for seed in range(100 if thorough else 10):
         task = make_task(name, 1 + seed % 5, seed)
         env = solved(task, route=by_other_means)
         assert verdict(task, env).score == 1

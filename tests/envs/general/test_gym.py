@@ -117,7 +117,7 @@ def test_a_plain_value_is_not_left_to_a_scorer_that_pays_for_a_wrong_one(name, n
 
 
 def test_what_cannot_be_set_or_judged_is_refused(no_bubblewrap):
-    Gym(GymConfig(), LOCAL).check()
+    Gym(GymConfig(), LOCAL).check_config()
     for name, reason in (("nonesuch", "cannot use 'nonesuch'"), ("countdown", "bubblewrap")):
         with pytest.raises(InputError, match=f"gym.datasets: .*{reason}"):
-            Gym(GymConfig([name]), LOCAL).check()
+            Gym(GymConfig([name]), LOCAL).check_config()

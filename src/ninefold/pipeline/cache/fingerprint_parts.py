@@ -9,9 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from ninefold.core.disk import Digests
-from ninefold.envs.agents.writing import Writing
-from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.custom.family import Regraded, is_custom
 from ninefold.envs.general.answer_format import with_answer_format
 from ninefold.envs.types import Task, TaskFamily
 from ninefold.harnesses.loading import PLAIN
@@ -31,16 +28,17 @@ _CALL_TIMEOUT = "rollout.call_timeout"
 
 
 class Fingerprints:
-    """Makes the entries that several stages share. A file counts by what it holds, and never by where it is."""
+    """Builds the fingerprint entries that stages share. A file counts by what it holds, and never by where it is."""
 
     def __init__(self, plan: Plan, digests: Digests) -> None:
         self._plan = plan
         self._config = plan.config
         self._digests = digests
         # Each stage asks again, and a table may have a million rows.
-        self._rows = functools.cache(lambda table: table.digest())
+        self._table_digest = functools.cache(lambda table: table.digest())
 
     def stage(self, kind: str) -> Fingerprint:
+        """The version of this kind of stage."""
         return version(f"the {kind} stage", versions.STAGES.get(kind, []))
 
     def policy(self) -> Fingerprint:
@@ -51,8 +49,10 @@ class Fingerprints:
         return entries | self.adapters()
 
     def adapters(self) -> Fingerprint:
-        """An adapter means nothing without the model under it."""
-        return section("lora", self._config.lora) | self.model(self._plan.base) if self._plan.lora else {}
+        """The LoRA settings, with the base model, without which an adapter means nothing."""
+        if not self._plan.lora:
+            return {}
+        return section("lora", self._config.lora) | self.model(self._plan.base)
 
     @functools.cached_property
     def prompts(self) -> Fingerprint:
@@ -62,6 +62,7 @@ class Fingerprints:
         entries = version("the prompt", versions.PROMPTS) | named({"efforts": list(config.efforts)})
         entries |= named({f"efforts.{effort}": message for effort, message in config.efforts.items()})
         entries |= section("harness", config.harness, without=("train", "held_out", "modules"))
+        # A harness file counts by the name that it was loaded under, and not by its path.
         names = iter(rotation.named)
         for side in ("train", "held_out"):
             listed = [each if each == SAMPLED else next(names) for each in getattr(config.harness, side)]
@@ -78,6 +79,7 @@ class Fingerprints:
         return entries
 
     def model(self, base: StartingModel, key: str = "model") -> Fingerprint:
+        """A starting model: its files, or the settings that build it from scratch."""
         if base.folder:
             tokens = named({"the vocabulary's size": base.renderer.vocabulary_size})
             return self._folder(key, base.folder) | tokens
@@ -86,22 +88,25 @@ class Fingerprints:
 
     @functools.cached_property
     def tokenizer(self) -> Fingerprint:
+        """The tokenizer and its chat template."""
         tokenizer = self._plan.base.renderer.tokenizer
         text = json.dumps([tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template])
         source = self._plan.base.folder or "trained on the run's tasks"
         return content("the tokenizer", hashlib.sha256(text.encode()).hexdigest(), source)
 
     def chat(self, key: str, config: ClientConfig, without: Iterable[str] = ()) -> Fingerprint:
-        """A judge or a teacher."""
+        """A judge or a teacher: its model and its settings, less how it is reached."""
         entries = section(key, config, without=(*_TRANSPORT, *without))
         if not config.url and Path(str(config.model)).is_dir():
             return entries | self._folder(f"{key}.model", Path(str(config.model)))
         return entries | named({f"{key}.model": config.model})
 
     def table(self, key: str, table: Table[Any]) -> Fingerprint:
-        return content(key, self._rows(table), table.source)
+        """A file's rows, as they were read."""
+        return content(key, self._table_digest(table), table.source)
 
     def file(self, key: str, path: str) -> Fingerprint:
+        """A file's bytes."""
         return content(key, self._digests.of(Path(path)), path)
 
     def episodes(
@@ -121,19 +126,11 @@ class Fingerprints:
         entries = self.policy() if of_policy else named({"seed": self._config.seed})
         entries |= self.prompts | named({"max_context": self._config.max_context, "domains": names})
         for name in names:
-            domain = self._plan.domains[name]
+            families = self._plan.domains[name].source.families.values()
             entries |= self._tasks(name, "levels", held_out)
-            for env, family in domain.source.families.items():
-                where = f"domains.{name}.mix.{env}" if len(domain.source.families) > 1 else f"domains.{name}"
-                limits = zip(("max_tokens", "max_reply_tokens"), domain.config.caps(env), strict=True)
-                entries |= named({f"{where}.{key}": value for key, value in (*limits, ("counts", domain.counts(env)))})
-                if graded and not isinstance(family, Regraded):
-                    entries |= version(f"the {env} grader", versions.GRADERS.get(env, []))
-                if is_custom(family) or self._plan.rotation.modules:
-                    entries |= {_CALL_TIMEOUT: section("rollout", self._config.rollout)[_CALL_TIMEOUT]}
-                if family.slow and family.name in FAMILIES:
-                    entries |= section("sandbox", self._config.sandbox, without=("url", "lifetime"))
-            if graded and judged and self._plan.judge and Writing.name in domain.source.families:
+            for family in families:
+                entries |= self._episode_settings(name, family, graded)
+            if graded and judged and self._plan.judge and any(family.uses_judge for family in families):
                 entries |= self.chat("judge", self._config.judge)
         return entries
 
@@ -148,13 +145,31 @@ class Fingerprints:
             entries |= named({"data.bare_answers": False})
         return entries
 
+    def _episode_settings(self, domain_name: str, family: TaskFamily, graded: bool) -> Fingerprint:
+        """The limits, the grader and the sandbox of one family's episodes in a domain."""
+        domain = self._plan.domains[domain_name]
+        env = family.name
+        where = f"domains.{domain_name}.mix.{env}" if len(domain.source.families) > 1 else f"domains.{domain_name}"
+        max_tokens, max_reply_tokens = domain.config.caps(env)
+        entries = named({f"{where}.max_tokens": max_tokens, f"{where}.max_reply_tokens": max_reply_tokens})
+        entries |= named({f"{where}.counts": domain.counts(env)})
+        if graded and not family.has_user_grader:
+            entries |= version(f"the {env} grader", versions.GRADERS.get(env, []))
+        if family.is_user_code or self._plan.rotation.modules:
+            entries[_CALL_TIMEOUT] = section("rollout", self._config.rollout)[_CALL_TIMEOUT]
+        if family.uses_sandbox:
+            entries |= section("sandbox", self._config.sandbox, without=("url", "lifetime"))
+        return entries
+
     def _withholds(self, part: Part) -> bool:
+        """Whether any of a part's solutions is kept from the cold start for being a bare answer."""
         data = self._plan.data
         if part.tables:
             return any(data.withholds(data.families[task.env], task) for task in part.tables[0])
         return data.withholds(part.family)
 
     def _tasks(self, domain: str, levels: str, held_out: bool) -> Fingerprint:
+        """Where a domain's tasks come from. `levels` is the key that applies: `levels` or `sft_levels`."""
         parts = self._plan.data.parts[domain]
         entries: Fingerprint = {}
         if len(parts) > 1:
@@ -173,21 +188,27 @@ class Fingerprints:
             if len(part.tables) > 1:
                 # To training it matters only that the first file is not split.
                 entries |= named({f"{where}.held_out": "a file"})
-                entries |= self.table(f"{where}.held_out", part.tables[1]) if held_out else {}
+                if held_out:
+                    entries |= self.table(f"{where}.held_out", part.tables[1])
             return entries
         entries |= named({f"{where}.env": part.family.name, f"{where}.{levels}": getattr(part.config, levels)})
-        if settings := getattr(part.family, "config", None):
-            entries |= section(part.family.name, settings)
+        if part.family.config:
+            entries |= section(part.family.name, part.family.config)
+        # `answer_format` counts only for the environments whose prompts it changes.
         blank = Task(part.family.name, "", "", {})
         if with_answer_format(blank, self._config.answer_format) != blank:
             entries |= named({"answer_format": self._config.answer_format})
         return entries
 
     def _environment(self, family: TaskFamily) -> Fingerprint:
-        target = self._config.envs.get(family.name, {}).get("_target_")
-        bases = [kind.__name__ for kind in getattr(target and pkgutil.resolve_name(target), "__mro__", ())]
-        entries = named(dict(family.fingerprint))
-        for name in sorted(versions.ENVIRONMENTS.keys() & {family.name, *bases}):
+        """A user's code, and the versions of the environment or of the classes that a user's extends."""
+        names = {family.name}
+        target_name = self._config.envs.get(family.name, {}).get("_target_")
+        target = pkgutil.resolve_name(target_name) if target_name else None
+        if isinstance(target, type):
+            names.update(base.__name__ for base in target.__mro__)
+        entries = named(family.fingerprint)
+        for name in sorted(versions.ENVIRONMENTS.keys() & names):
             entries |= version(f"the {name} environment", versions.ENVIRONMENTS[name])
         return entries
 

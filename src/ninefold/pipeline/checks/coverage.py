@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 def log_coverage(config: Config, data: Data, domains: Mapping[str, Domain]) -> None:
-    """A line for each file. A part of a mix gets its expected share of the draws."""
+    """Log a line for each file. A part of a mix gets its expected share of the draws."""
     sft_steps = known(config.sft.steps) if "sft" in config.stages else 0
     for name, domain in domains.items():
         parts = zip(data.parts[name], domain.source.sources, domain.sft_source.sources, strict=True)
@@ -28,9 +28,10 @@ def log_coverage(config: Config, data: Data, domains: Mapping[str, Domain]) -> N
             uses = []
             if sft_steps:
                 draws = weight * sft_steps * domain.config.sft_batch
-                uses.append(_cold_start(data, tasks, shown, draws))
-            if draws := weight * _rl_draws(config, domain):
-                uses.append(f"RL draws {_share(draws, len(tasks.train))}.")
+                uses.append(_describe_cold_start(data, tasks, shown, draws))
+            rl_draws = weight * _rl_draws(config, domain)
+            if rl_draws:
+                uses.append(f"RL draws {_share(rl_draws, len(tasks.train))}.")
             held_out = len(tasks.held_out)
             # A repeated row is scored once.
             scored = min(weight * config.eval.tasks, len({task.key for task in tasks.held_out}))
@@ -42,14 +43,16 @@ def log_coverage(config: Config, data: Data, domains: Mapping[str, Domain]) -> N
         _log.info("data.sft: the cold start takes %s.", _share(sft_steps * config.sft.file_batch, rows))
 
 
-def _cold_start(data: Data, tasks: Listed, shown: Listed, draws: float) -> str:
-    words = f"The cold start takes {_share(draws, len(shown.train), len(tasks.train))}."
-    if bare := sum(data.withholds(tasks.families[task.env], task) for task in tasks.train):
-        words += f" It passes over {bare} with no worked solution, unless data.bare_answers=true."
-    return words
+def _describe_cold_start(data: Data, tasks: Listed, shown: Listed, draws: float) -> str:
+    sentence = f"The cold start takes {_share(draws, len(shown.train), len(tasks.train))}."
+    bare = sum(data.withholds(tasks.families[task.env], task) for task in tasks.train)
+    if bare:
+        sentence += f" It passes over {bare} with no worked solution, unless data.bare_answers=true."
+    return sentence
 
 
 def _rl_draws(config: Config, domain: Domain) -> int:
+    """Return how many of a domain's tasks RL draws: for all its experts, or for the joint baseline if more."""
     draws = 0
     if "experts" in config.stages:
         trained = [expert for expert in domain.config.experts.values() if expert.model is None]
@@ -60,7 +63,7 @@ def _rl_draws(config: Config, domain: Domain) -> int:
 
 
 def _share(draws: float, usable: int, total: int | None = None) -> str:
-    """As in `320 of 792 (40%)`, or `792 of 792 (100%), 2.5 times over`."""
+    """Describe how many rows are used, as in `320 of 792 (40%)`, or `792 of 792 (100%), 2.5 times over`."""
     total = total or usable
     used = min(math.ceil(draws), usable)
     repeats = f", {draws / usable:.1f} times over" if 0 < usable < draws else ""

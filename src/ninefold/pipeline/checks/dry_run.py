@@ -9,12 +9,7 @@ from typing import NamedTuple
 
 from ninefold.core.errors import InputError
 from ninefold.core.user_code.targets import user_code_errors
-from ninefold.envs.catalog import can_solve
-from ninefold.envs.coding.programs import Programs
-from ninefold.envs.coding.replies import fenced
-from ninefold.envs.custom.family import is_custom
 from ninefold.envs.general.answer_format import with_answer_format
-from ninefold.envs.general.reasoning import Reasoning
 from ninefold.envs.types import Task, TaskFamily, Unjudgeable
 from ninefold.harnesses.conversations import Conversation
 from ninefold.harnesses.demonstrations import Demonstrator, SolverFailed, TooLong
@@ -55,8 +50,20 @@ class Measurements:
     conversation: int = 0
 
 
+class _Cap(NamedTuple):
+    """A limit that training would put on what the policy writes."""
+
+    key: str
+    tokens: int
+    reply_only: bool
+    """Whether it leaves thinking out."""
+
+    def counted(self, size: Size) -> int:
+        return size.reply if self.reply_only else size.written
+
+
 class DryRun:
-    """Acts each task out with its solver, in a context of `window` tokens."""
+    """Plays each task with its solver, in a context of `window` tokens, to measure it."""
 
     def __init__(self, config: Config, base: StartingModel, rotation: Rotation, window: int, *, training: bool) -> None:
         self._config = config
@@ -72,15 +79,15 @@ class DryRun:
         self._too_long = f"need more than {limit} tokens"
 
     def check(self, data: Data, examples: Mapping[str, list[Examples]]) -> Measurements:
-        """Rows that are too long are counted, and left out of training. Anything else that does not fit is refused."""
+        """Measure the data. Rows that are too long are left out of training, and any other misfit is refused."""
         self._check_text(data.text)
         self._check_skills()
         found = Measurements()
         if data.conversations:
             found.conversation = self._longest_conversation(data.conversations)
-        for domain, own in examples.items():
-            for each in own:
-                key = domain, each.family.name
+        for domain, domain_examples in examples.items():
+            for each in domain_examples:
+                key = (domain, each.family.name)
                 found.tasks[key] = _largest([found.tasks.get(key, Size()), self._measure_tasks(domain, each)])
         return found
 
@@ -95,15 +102,17 @@ class DryRun:
     def _check_skills(self) -> None:
         for harness in self._harnesses:
             limit = characters(harness.truncation.limit, self._window)
-            if long := [skill.name for skill in harness.skills.library if len(skill.body) > limit]:
-                words = "Harness %s cuts results at %d characters, and the skill %s is longer."
-                _log.warning(words, harness.name, limit, long[0])
+            too_long = [skill.name for skill in harness.skills.library if len(skill.body) > limit]
+            if too_long:
+                message = "Harness %s cuts results at %d characters, and the skill %s is longer."
+                _log.warning(message, harness.name, limit, too_long[0])
 
     def _longest_conversation(self, table: Table[Conversation]) -> int:
-        lengths = {
-            row: max(len(talk.segment(harness, self._renderer, self._effort).tokens) for harness in self._harnesses)
-            for row, talk in table.numbered()
-        }
+        """Leave out the conversations that do not fit, and return the length of the longest that does."""
+        lengths = {}
+        for row, conversation in table.numbered():
+            segments = (conversation.segment(harness, self._renderer, self._effort) for harness in self._harnesses)
+            lengths[row] = max(len(segment.tokens) for segment in segments)
         table.leave_out(lambda row, _: lengths[row] > self._window, self._too_long)
         kept = [lengths[row] for row, _ in table.numbered()]
         if not kept:
@@ -111,6 +120,7 @@ class DryRun:
         return max(kept)
 
     def _measure_tasks(self, domain: str, examples: Examples) -> Size:
+        """Return the largest size of a family's tasks: a file's every row, or the generated examples."""
         harnesses = self._harnesses
         if not examples.tools:
             # With no tools, harnesses differ only in the length of their prompts.
@@ -124,31 +134,33 @@ class DryRun:
             largest = _largest([self._size(where, family, task, harnesses) for task in tasks])
         except TooLong as error:
             raise InputError(f"{where}: {error}") from error
-        for key, cap, part in self._caps(domain, family):
+        for cap in self._caps(domain, family):
             # A built-in environment may be capped below its most careful solution, but not below its calls.
-            binding = is_custom(family) or (examples.tools and part == "reply")
-            if binding and getattr(largest, part) > cap:
+            binding = family.is_user_code or (examples.tools and cap.reply_only)
+            if binding and cap.counted(largest) > cap.tokens:
                 raise InputError(
-                    f"{key}: is {cap}, and solving a {family.name} task takes {getattr(largest, part)} tokens. "
-                    "Raise it, or set it to null"
+                    f"{cap.key}: is {cap.tokens}, and solving a {family.name} task takes {cap.counted(largest)} "
+                    "tokens. Raise it, or set it to null"
                 )
         return largest
 
     def _measure_table(self, domain: str, examples: Examples, table: TaskTable, harnesses: list[Harness]) -> Size:
+        """Return the largest size among a file's rows of one family, and deal with those that do not fit."""
         family = examples.family
         caps = self._caps(domain, family)
         frame = self._prompt_length(harnesses[0]) + len(self._effort.encode()) + _FRAMING
-        can_skip = family.name == Reasoning.name and not is_custom(family) and not harnesses[0].modules
-        turns = itertools.cycle(harnesses)
+        can_skip = family.solves_by_quoting and not harnesses[0].modules
+        # Each row of a slow family is played under only one harness, in turn.
+        harness_cycle = itertools.cycle(harnesses)
         sizes: dict[int, Size] = {}
         too_long = set()
         for row, task in table.numbered():
             if task.env != family.name:
                 continue
-            if can_skip and row >= TASKS_TO_TRY and self._surely_fits(task, frame, caps):
+            if can_skip and row >= TASKS_TO_TRY and self._surely_fits(family, task, frame, caps):
                 continue
             try:
-                chosen = [next(turns)] if family.slow else harnesses
+                chosen = [next(harness_cycle)] if family.slow else harnesses
                 sizes[row] = self._size(f"{table.source}, row {row}", family, task, chosen)
             except TooLong:
                 too_long.add(row)
@@ -160,18 +172,23 @@ class DryRun:
             # With no cold start a solution is never trained, and leaving its row out would make the file easier.
             largest = largest._replace(written=self._window)
             too_long = {row for row in too_long if not self._prompt_fits(family, table[row], harnesses[0])}
-        table.leave_out(lambda row, _: row in too_long and table.is_trained(row), self._too_long)
-        # Leaving the longest rows out of an evaluation would raise its score.
-        if scored := sorted(row for row in too_long if not table.is_trained(row)):
-            table.warn(scored, f"{self._too_long}, and are held out, so they are scored even if cut off")
-        for key, cap, part in caps:
-            if cut := [row for row, size in sizes.items() if getattr(size, part) > cap]:
+        self._leave_out(table, too_long)
+        for cap in caps:
+            cut = [row for row, size in sizes.items() if cap.counted(size) > cap.tokens]
+            if cut:
                 raise InputError(
-                    f"{key}: is {cap}, which would cut the answers that {len(cut)} of the {table.size} rows of "
-                    f"{table.source} give ({name_rows(cut)}). The longest takes {getattr(largest, part)} tokens. "
+                    f"{cap.key}: is {cap.tokens}, which would cut the answers that {len(cut)} of the {table.size} rows "
+                    f"of {table.source} give ({name_rows(cut)}). The longest takes {cap.counted(largest)} tokens. "
                     "Raise it, or set it to null"
                 )
         return largest
+
+    def _leave_out(self, table: TaskTable, too_long: set[int]) -> None:
+        """Leave these rows out of training. Held-out ones stay, since losing the longest would raise the score."""
+        table.leave_out(lambda row, _: row in too_long and table.is_trained(row), self._too_long)
+        held_out = sorted(row for row in too_long if not table.is_trained(row))
+        if held_out:
+            table.warn(held_out, f"{self._too_long}, and are held out, so they are scored even if cut off")
 
     def _prompt_fits(self, family: TaskFamily, task: Task, harness: Harness) -> bool:
         try:
@@ -180,38 +197,45 @@ class DryRun:
             return False
         return True
 
-    def _caps(self, domain: str, family: TaskFamily) -> list[tuple[str, int, str]]:
-        """The caps that training would apply, each with its key and the part of a `Size` that it limits."""
+    def _caps(self, domain: str, family: TaskFamily) -> list[_Cap]:
+        if not self._training:
+            return []
         config = self._config.domains[domain]
-        caps = zip(("max_tokens", "max_reply_tokens"), config.caps(family.name), ("written", "reply"), strict=True)
-        return [
-            (config.cap_key(domain, family.name, name), cap, part) for name, cap, part in caps if cap and self._training
-        ]
+        max_tokens, max_reply_tokens = config.caps(family.name)
+        caps = []
+        if max_tokens:
+            caps.append(_Cap(config.cap_key(domain, family.name, "max_tokens"), max_tokens, False))
+        if max_reply_tokens:
+            caps.append(_Cap(config.cap_key(domain, family.name, "max_reply_tokens"), max_reply_tokens, True))
+        return caps
 
-    def _surely_fits(self, task: Task, frame: int, caps: list[tuple[str, int, str]]) -> bool:
-        """No token is less than a byte, so most questions need never be encoded."""
+    def _surely_fits(self, family: TaskFamily, task: Task, frame: int, caps: list[_Cap]) -> bool:
+        """Whether a task fits by its bytes alone. No token is less than a byte, so most need never be encoded."""
         prompt = len(task.full_prompt.encode())
-        solution = len("\n".join([task.data["answer"], *task.data["steps"]]).encode()) + _FRAMING
-        room = min(SHORT, *(cap for _, cap, _ in caps), self._window - frame - prompt)
+        solution = max(len(text.encode()) for text in family.listed_solutions(task)) + _FRAMING
+        room = min(SHORT, *(cap.tokens for cap in caps), self._window - frame - prompt)
         return prompt <= SHORT and solution <= room
 
     def _size(self, where: str, family: TaskFamily, task: Task, harnesses: Sequence[Harness]) -> Size:
-        if task.env == Programs.name:
-            return self._program_size(family, task, harnesses[0])
+        """Measure a task under each harness. Raises TooLong if it does not fit the window."""
+        if family.defers_solving:
+            return self._untried_size(family, task, harnesses[0])
         return _largest([self._count(self._episode(where, family, task, harness)) for harness in harnesses])
 
-    def _program_size(self, family: TaskFamily, task: Task, harness: Harness) -> Size:
-        """By its shortest solution, untried, since running every row's tests would take hours."""
+    def _untried_size(self, family: TaskFamily, task: Task, harness: Harness) -> Size:
+        """Measure a task by its shortest listed solution, since running every row's tests would take hours."""
         (opening,) = self._demonstrator.opening(family, task, harness, self._effort)
-        written = min((len(self._renderer.plain(fenced(source))) + 1 for source in task.data["solutions"]), default=0)
+        written = min((len(self._renderer.plain(text)) + 1 for text in family.listed_solutions(task)), default=0)
         if len(opening.tokens) + written > self._window:
             raise TooLong
         return Size(len(opening.tokens), written, written)
 
     def _episode(self, where: str, family: TaskFamily, task: Task, harness: Harness) -> list[Segment]:
-        with user_code_errors(where, TooLong) if is_custom(family) or harness.modules else contextlib.nullcontext():
+        """Return the solver's episode at full care; or, if there is no solver, the prompt alone."""
+        has_user_code = family.is_user_code or harness.modules
+        with user_code_errors(where, TooLong) if has_user_code else contextlib.nullcontext():
             try:
-                if not can_solve(family, task):
+                if not family.can_solve(task):
                     return self._demonstrator.opening(family, task, harness, self._effort)
                 return self._demonstrator.demonstrate(family, task, harness, self._effort, 1.0)
             except TooLong:
@@ -225,6 +249,7 @@ class DryRun:
         return Size(read, written, sum(map(self._reply_length, segments)))
 
     def _reply_length(self, segment: Segment) -> int:
+        """Count the tokens that the policy writes outside thinking."""
         length = 0
         thinking = False
         for token, written in zip(segment.tokens, segment.kinds, strict=True):
@@ -240,4 +265,5 @@ class DryRun:
 
 
 def _largest(sizes: Sequence[Size]) -> Size:
+    """Return the largest of each length."""
     return Size(*map(max, zip(*sizes, strict=True)))

@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 
 def narrowed(config: Config) -> Config:
-    """The config with only the cells that `grid` chooses, and an expert for each."""
+    """Return the config with only the cells that `grid` chooses, and an expert for each."""
     used = {env for domain in config.domains.values() for env in domain.mix or [domain.env]}
     check_used(config.envs.keys() - FAMILIES.keys(), used, f"domains.{next(iter(config.domains), 'NAME')}.env")
     efforts = _chosen(config, "efforts")
@@ -29,7 +29,8 @@ def narrowed(config: Config) -> Config:
         if getattr(config.data, name) is not None and name not in domains:
             raise InputError(f"data.{name}: there is no such domain in this run")
     for name in domains:
-        if unknown := config.domains[name].experts.keys() - config.efforts.keys():
+        unknown = config.domains[name].experts.keys() - config.efforts.keys()
+        if unknown:
             raise InputError(f"domains.{name}.experts.{min(unknown)}: is not in `efforts`; grid.efforts leaves one out")
     cells = {name: {effort: _expert(config, name, effort) for effort in efforts} for name in domains}
     return replace(
@@ -40,46 +41,55 @@ def narrowed(config: Config) -> Config:
 
 
 def given_experts(config: Config, student: StartingModel) -> dict[tuple[str, str], StartingModel]:
-    """Those that name a `model`. They run in the student's place, so they must have its shape and its tokens."""
+    """Open the experts that name a `model`, by domain and effort."""
     given: dict[tuple[str, str], StartingModel] = {}
     for name, domain in config.domains.items():
         for effort, expert in domain.experts.items():
             key = f"domains.{name}.experts.{effort}.model"
             if expert.model is None:
-                if config.lora.rank and "experts" in config.stages and any(cell[0] == name for cell in given):
+                follows_given = any(given_domain == name for given_domain, _ in given)
+                if config.lora.rank and "experts" in config.stages and follows_given:
                     raise InputError(f"{key}: is needed, since LoRA cannot go on from a given expert")
                 continue
             try:
-                given[name, effort] = own = from_pretrained(expert.model)
+                given[name, effort] = from_pretrained(expert.model)
             except InputError as error:
                 raise InputError(f"{key}: {str(error).removeprefix('model: ')}") from error
-            if own.renderer.tokenizer.get_vocab() != student.renderer.tokenizer.get_vocab():
-                raise InputError(f"{key}: its vocabulary differs from that of model={config.model}")
-            if own.renderer.end_of_turn != student.renderer.end_of_turn:
-                # It would take the student's way of ending a turn for a mistake, and teach it never to stop.
-                theirs, ours = (base.renderer.text([base.renderer.end_of_turn]) for base in (own, student))
-                raise InputError(f"{key}: its turns end in {theirs}, and those of model={config.model} in {ours}")
-            if _shape(own) != _shape(student):
-                raise InputError(f"{key}: its architecture differs from that of model={config.model}")
+            _check_like_student(key, given[name, effort], student, config.model)
     return given
 
 
-def _shape(base: StartingModel) -> list[object]:
-    sizes = {name: weight.shape for name, weight in saved_tensors(meta_model(base.config)).items()}
-    return [
-        sizes,
-        *(getattr(base.config, key, None) for key in ("model_type", "num_attention_heads", "rope_parameters")),
-    ]
+def _check_like_student(key: str, expert: StartingModel, student: StartingModel, student_name: str) -> None:
+    """A given expert runs in the student's place, so it must have the student's tokens and architecture."""
+    if expert.renderer.tokenizer.get_vocab() != student.renderer.tokenizer.get_vocab():
+        raise InputError(f"{key}: its vocabulary differs from that of model={student_name}")
+    if expert.renderer.end_of_turn != student.renderer.end_of_turn:
+        # It would take the student's way of ending a turn for a mistake, and teach it never to stop.
+        its_end = expert.renderer.text([expert.renderer.end_of_turn])
+        students_end = student.renderer.text([student.renderer.end_of_turn])
+        raise InputError(f"{key}: its turns end in {its_end}, and those of model={student_name} in {students_end}")
+    if _architecture(expert) != _architecture(student):
+        raise InputError(f"{key}: its architecture differs from that of model={student_name}")
+
+
+def _architecture(base: StartingModel) -> list[object]:
+    """Return the shapes of a model's weights, and the settings that shapes do not show."""
+    shapes = {name: weight.shape for name, weight in saved_tensors(meta_model(base.config)).items()}
+    settings = [getattr(base.config, key, None) for key in ("model_type", "num_attention_heads", "rope_parameters")]
+    return [shapes, *settings]
 
 
 def _chosen(config: Config, key: str) -> list[str]:
-    every, chosen = getattr(config, key), getattr(config.grid, key)
+    """Return the names that `grid` chooses among `key`, which is "domains" or "efforts"."""
+    every = getattr(config, key)
+    chosen = getattr(config.grid, key)
     names = list(every if chosen is None else chosen)
     if not names or len(set(names)) < len(names) or not set(names) <= set(every):
         raise InputError(f"grid.{key}: needs one or more of {', '.join(every) or f'`{key}`'}, each once")
     # Names go into the names of folders, with a hyphen between them.
-    if odd := [name for name in names if not re.fullmatch(r"\w{1,40}", name)]:
-        raise InputError(f"{key}.{odd[0]}: a name must be up to 40 letters, digits and underscores")
+    for name in names:
+        if not re.fullmatch(r"\w{1,40}", name):
+            raise InputError(f"{key}.{name}: a name must be up to 40 letters, digits and underscores")
     return names
 
 
@@ -90,8 +100,9 @@ def _has_tasks(config: Config, name: str) -> bool:
 
 
 def _expert(config: Config, domain: str, effort: str) -> ExpertConfig:
-    if own := config.domains[domain].experts.get(effort):
-        return own
+    """Return a cell's schedule: its own, or else that of the first domain with one for this effort."""
+    if effort in config.domains[domain].experts:
+        return config.domains[domain].experts[effort]
     for name, other in config.domains.items():
         if effort in other.experts:
             _log.info("domains.%s.experts.%s is not set, so it has the schedule of %s's", domain, effort, name)

@@ -13,8 +13,6 @@ from ninefold.core.cluster import Cluster, Resources, local_cpus
 from ninefold.core.errors import InputError
 from ninefold.core.settings import check_bounds, known
 from ninefold.core.user_code.targets import user_code_errors
-from ninefold.envs.agents.writing import Writing
-from ninefold.envs.custom.family import is_custom
 from ninefold.harnesses.conversations import Conversation
 from ninefold.harnesses.demonstrations import Demonstrator, draw_demonstration_specs
 from ninefold.harnesses.loading import PLAIN
@@ -57,16 +55,20 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
         ownership.check_inputs(Path(config.run_dir), asdict(config))
     device = choose_device(config.device)
     placement = _placement(config, device)
+
+    # The tasks, and what they need: harnesses, a judge and a teacher.
     data = Data(config, training=training)
-    examples = examples_of(data)
-    every = list(itertools.chain(*examples.values()))
-    with_tools = frozenset(each.family.name for each in every if each.tools)
-    rotation = Rotation(config.harness, [each.tools for each in every])
-    judged = any(each.family.name == Writing.name and not is_custom(each.family) for each in every)
-    judge = Judge(connect(config.judge, "judge.", device), config.judge) if judged else None
+    examples_by_domain = examples_of(data)
+    examples = list(itertools.chain(*examples_by_domain.values()))
+    with_tools = frozenset(each.family.name for each in examples if each.tools)
+    rotation = Rotation(config.harness, [each.tools for each in examples])
+    uses_judge = any(each.family.uses_judge for each in examples)
+    judge = Judge(connect(config.judge, "judge.", device), config.judge) if uses_judge else None
     teacher = connect(config.teacher, "teacher.", device) if config.teacher.model or config.teacher.url else None
+
+    # The model.
     if config.model in SCRATCH:
-        base = _new_model(config, data, every, rotation)
+        base = _new_model(config, data, examples, rotation)
     else:
         base = from_pretrained(config.model, markers=bool(with_tools) or _needs_markers(config))
     if not config.harness.rotate:
@@ -76,19 +78,23 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     spec = policy_spec(config, base, device)
     given = given_experts(config, base) if training else {}
 
+    # The lengths, from measuring the tasks.
     window = sizing.widest_context(config, base)
-    most = sizing.model_context(base)
-    if most and window > most:
-        raise InputError(f"max_context: the model takes at most {most} tokens")
-    measured = DryRun(config, base, rotation, window, training=training).check(data, examples)
+    model_context = sizing.model_context(base)
+    if model_context and window > model_context:
+        raise InputError(f"max_context: the model takes at most {model_context} tokens")
+    measured = DryRun(config, base, rotation, window, training=training).check(data, examples_by_domain)
     sft_context = sizing.sft_context(config, base, measured, with_tools)
     config = sizing.with_lengths(config, base, measured, with_tools)
     config = sizing.with_cache(config, spec)
     check_cache(config, spec)
     for url in config.rollout.vllm.urls:
         VllmClient(url, config.rollout.timeout).check(known(config.max_context), base.renderer.vocabulary_size)
+
+    # The schedule, from the rows that are left.
     if training:
-        config = sizing.with_steps(config, data.sources(), sum(1 for _ in data.conversations or ()))
+        conversations = sum(1 for _ in data.conversations or ())
+        config = sizing.with_steps(config, data.sources(), conversations)
         config = matched(sizing.with_rates(config, base))
     domains = data.domains(config.domains, with_tools)
     if training:
@@ -102,12 +108,13 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
 
 
 def _new_model(config: Config, data: Data, examples: list[Examples], rotation: Rotation) -> StartingModel:
-    """Random weights, with a tokenizer trained on the run's own text."""
+    """Build a model of random weights, with a tokenizer trained on the run's own text."""
     words = {word for each in examples for word in each.family.words}
     lines = data.text[:_TOKENIZER_CHARACTERS].splitlines(keepends=True)
     sources = data.sources().values()
-    with user_code_errors("envs") if config.envs or config.harness.modules else contextlib.nullcontext():
-        corpus = list(_corpus(config, sources, data.conversations or (), rotation))
+    has_user_code = config.envs or config.harness.modules
+    with user_code_errors("envs") if has_user_code else contextlib.nullcontext():
+        corpus = list(_tokenizer_corpus(config, sources, data.conversations or (), rotation))
     tokenizer = train_tokenizer(corpus, words, config.scratch.max_vocabulary, lines)
     seed = seeds.derive(config.seed, "weights")
     return from_scratch(config.model, config.scratch, tokenizer, known(config.max_context), seed)
@@ -127,7 +134,7 @@ def _has_cold_start(config: Config, domains: dict[str, Domain]) -> bool:
 
 
 def _without_idle_cold_start(config: Config, data: Data, domains: dict[str, Domain]) -> Config:
-    """A pretrained model whose data has only bare answers goes straight to RL."""
+    """Drop the `sft` stage of a pretrained model whose data has only bare answers, so that it goes straight to RL."""
     later = [stage for stage in config.stages if stage != "sft"]
     if later == config.stages or not later or config.model in SCRATCH or _has_cold_start(config, domains):
         return config
@@ -140,6 +147,7 @@ def _without_idle_cold_start(config: Config, data: Data, domains: dict[str, Doma
 
 
 def _check_stages(config: Config, domains: dict[str, Domain]) -> None:
+    """Refuse a list of stages in which one lacks its input, or which leaves the cold start's data unused."""
     if "sft" in config.stages and not _has_cold_start(config, domains):
         raise InputError(
             "data.sft: no domain has a solver and an sft_batch, so the cold start needs a file, a teacher or "
@@ -152,15 +160,17 @@ def _check_stages(config: Config, domains: dict[str, Domain]) -> None:
             _log.warning("`stages` leaves out sft, so this starts from `model`. To go on from the cold start, list it.")
     if "experts" not in config.stages and {"average", "warmup", "mopd"} & set(config.stages):
         for name, domain in config.domains.items():
-            if missing := [effort for effort, expert in domain.experts.items() if expert.model is None]:
-                raise InputError(f"domains.{name}.experts.{missing[0]}.model: is needed, unless `stages` has experts")
+            for effort, expert in domain.experts.items():
+                if expert.model is None:
+                    raise InputError(f"domains.{name}.experts.{effort}.model: is needed, unless `stages` has experts")
 
 
 def _check_settings(config: Config) -> None:
     for key in ("stages", "model", "run_dir"):
         if not getattr(config, key):
             raise InputError(f"{key}: must not be empty")
-    if urls := config.rollout.vllm.urls:
+    urls = config.rollout.vllm.urls
+    if urls:
         if not config.rollout.actors == len(urls) == len(set(urls)):
             raise InputError(
                 f"rollout.actors: each needs a server of its own in rollout.vllm.urls, which has {len(urls)}"
@@ -172,6 +182,7 @@ def _check_settings(config: Config) -> None:
 
 
 def _placement(config: Config, device: str) -> Placement:
+    """Share the machines out. A cluster at `ray.address` is asked what it has."""
     nodes = [Resources(local_cpus(), len(gpus_for_ray(config.placement, device)))]
     if config.ray.address is not None:
         with Cluster(config.ray) as cluster:
@@ -183,14 +194,16 @@ def _placement(config: Config, device: str) -> Placement:
     return placement
 
 
-def _corpus(
+def _tokenizer_corpus(
     config: Config, sources: Iterable[Sources], conversations: Iterable[Conversation], rotation: Rotation
 ) -> Iterator[Segment]:
-    efforts, rng = list(config.efforts.values()), seeds.stream(config.seed, "tokenizer")
+    """Yield some demonstrations of each domain, and some conversations, to train a tokenizer on."""
+    efforts = list(config.efforts.values())
+    rng = seeds.stream(config.seed, "tokenizer")
     demonstrator = Demonstrator(byte_renderer(), _UNLIMITED, recorded=True)
     for tasks, shown in sources:
         episodes = demonstrator.stream(shown, draw_demonstration_specs(shown, rotation, efforts, rng))
         slow = any(family.slow for family in tasks.families.values())
         yield from itertools.chain(*itertools.islice(episodes, affordable(_TOKENIZER_DEMONSTRATIONS, slow)))
-    talks = itertools.islice(conversations, _TOKENIZER_DEMONSTRATIONS)
-    yield from (talk.segment(rotation.draw(rng), byte_renderer(), rng.choice(efforts)) for talk in talks)
+    for conversation in itertools.islice(conversations, _TOKENIZER_DEMONSTRATIONS):
+        yield conversation.segment(rotation.draw(rng), byte_renderer(), rng.choice(efforts))
