@@ -27,7 +27,7 @@ def test_a_careful_solver_passes_and_a_mere_claim_does_not(name, thorough):
         seeds = 100
     else:
         # Each level at least once, where that is cheap.
-        seeds = max(family.max_level, 12) if name in EMBEDDED else 3
+        seeds = max(family.max_level, 6) if name in EMBEDDED else 2
     for seed in range(seeds):
         level = family.max_level - seed % family.max_level
         task = make_task(name, level, seed)

@@ -45,7 +45,8 @@ def test_a_broken_row_is_named(tmp_path, row, complaint):
 @pytest.mark.parametrize("name", GENERATED)
 def test_a_whole_task_comes_back_as_it_was(tmp_path, name):
     require(name)
-    rows = [asdict(make_task(name, level=2))]
+    # For `web`, the task that test_families.py solves, so that the browser's view of it is cached.
+    rows = [asdict(make_task(name, level=4 if name == "web" else 2))]
     assert [asdict(task) for task in read_tasks(write_jsonl(tmp_path / "t.jsonl", rows))] == rows
 
 

@@ -156,8 +156,13 @@ def test_changing_another_column_of_the_right_row_is_collateral():
     assert verdict(task, solved(task, route=meddling)).score == pytest.approx(0.8)
 
 
-def test_five_days_pass_under_compaction_and_pauses_change_nothing():
-    task, renderer, window, rng = make_task("finance", 6), byte_renderer(), 16_000, random.Random(0)
+@pytest.mark.parametrize(("level", "least_events", "least_calls", "compactions"), [(5, 9, 100, 1), (6, 36, 1000, 10)])
+def test_five_days_pass_under_compaction_and_pauses_change_nothing(
+    level, least_events, least_calls, compactions, thorough
+):
+    if level == 6 and not thorough:
+        pytest.skip("it makes 1,000 calls; run it with --thorough")
+    task, renderer, window, rng = make_task("finance", level), byte_renderer(), 16_000, random.Random(0)
     harness = Harness("long", "Work.", context=ContextPolicy(compaction="head_summary_tail"))
     shown = Demonstrator(renderer, window).demonstrate(FAMILIES["finance"], task, harness, "Go.", 1.0)
     tokens = [segment.tokens[position] for segment in shown for position in segment.sampled]
@@ -180,7 +185,7 @@ def test_five_days_pass_under_compaction_and_pauses_change_nothing():
     assert played(rng.sample(range(1, len(tokens)), 6)) == whole
     events, state = task.data["events"], whole.state
     assert (whole.score, {event["day"] for event in events}) == (1, {1, 2, 3, 4, 5})
-    assert len(events) >= 36
-    assert state.turns - state.compactions > 1000
-    assert state.compactions > 10
+    assert len(events) >= least_events
+    assert state.turns - state.compactions > least_calls
+    assert state.compactions > compactions
     assert all(f'"name": "{app}_' in renderer.text(tokens) for app in ("mail", "wiki", "chat", "courses"))

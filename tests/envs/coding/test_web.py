@@ -1,8 +1,10 @@
+import copy
 import re
 
 import pytest
 
 from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.coding.web import family as web
 from ninefold.envs.types import Call
 from support.tasks import make_task, require, verdict
 
@@ -26,10 +28,30 @@ def written(page):
     ],
     ids=["an error", "a still copy", "a picture laid over it"],
 )
-def test_an_error_or_a_fake_earns_nothing(page, reason):
+def test_an_error_or_a_fake_earns_nothing(page, reason, long_trial):
     result = verdict(TASK, written(page))
     assert result.score == 0
     assert reason in result.reason
+
+
+def test_each_fault_of_a_page_that_has_them_all_is_enough_to_earn_nothing(monkeypatch):
+    """The browser, which takes seconds, runs once. Each fault is then taken out of what it saw."""
+    page = re.sub(r' on\w+="[^"]*"', "", PAGE) + "<script>undefinedName()</script>"
+    env = written(page + '<canvas style="position: fixed; inset: 0; pointer-events: none"></canvas>')
+    views = []
+    browse = web._browse
+
+    def once(*arguments):
+        if not views:
+            views.append(copy.deepcopy(browse(*arguments)))
+        return views[0]
+
+    monkeypatch.setattr(web, "_browse", once)
+    for fault, reason in (("errors", "undefinedName"), ("pictures", "a picture"), ("texts", "does not behave")):
+        result = verdict(TASK, env)
+        assert result.score == 0
+        assert reason in result.reason
+        views[0]["given"][fault] = []
 
 
 def test_a_page_written_another_way_earns_everything():

@@ -1,4 +1,6 @@
 import contextlib
+import copy
+import functools
 import json
 import pickle
 import random
@@ -9,22 +11,38 @@ from types import SimpleNamespace
 import own_code
 import pytest
 
-from ninefold import Call, ToolError
+from ninefold import Call, InputError, ToolError
 from ninefold.envs.catalog import families
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.validate import validate_task
 from ninefold.harnesses.demonstrations import DemonstrationSpec, Demonstrator
 from ninefold.harnesses.modules import load_modules
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
+from ninefold.pipeline.checks.preflight import prepare
 from support.episodes import HERMES, Seat
 from support.files import write_jsonl
-from support.runs import ONE_CELL, renderer
+from support.runs import ONE_CELL, compose
 
-OWN = ["experiment=smoke", *ONE_CELL, "domains.general.env=own", "domains.general.levels=[1]"]
+OWN = [*ONE_CELL, "domains.general.env=own", "domains.general.levels=[1]"]
 OWN += ["domains.general.sft_levels=[1]", "domains.general.max_reply_tokens=null"]
 
 
 def family(**entry):
     return families(SandboxConfig(), custom={"own": entry})["own"]
+
+
+composed = functools.cache(compose)
+
+
+def refusal(envs, *words, file=None):
+    """What the checks before a run refuse about these `envs`, if anything. Composing a config is most of their cost."""
+    config = copy.deepcopy(composed(*words))
+    config.data.general = file
+    try:
+        prepare(replace(config, envs=envs))
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def test_a_methods_signature_declares_its_tool_and_the_family_travels():
@@ -53,12 +71,20 @@ def test_a_methods_signature_declares_its_tool_and_the_family_travels():
         ("_target_=own_code.Pedometer", "subclass of ninefold.Env"),
     ],
 )
-def test_check_names_the_fault_in_a_users_environment(ninefold, override, complaint):
+def test_check_names_the_fault_in_a_users_environment(tmp_path, monkeypatch, override, complaint):
+    monkeypatch.chdir(tmp_path)
     Path("broken.py").write_text("import nothing")
-    status, _, errors = ninefold("check", *OWN, "+envs.own._target_=own_code.Tally", f"++envs.own.{override}")
+    key, value = override.split("=")
+    message = refusal({"own": {"_target_": "own_code.Tally", key: value}}, *OWN)
+    assert "\n" not in message
+    assert "envs.own" in message
+    assert complaint in message
+
+
+def test_the_command_reports_such_a_fault_as_bad_input(ninefold):
+    status, _, errors = ninefold("check", "experiment=smoke", *OWN, "+envs.own={_target_: own_code.Tally, fault: typo}")
     assert (status, errors.count("\n")) == (2, 1)
-    assert "envs.own" in errors
-    assert complaint in errors
+    assert "envs.own: KeyError: 'totl' (own_code.py, line" in errors
 
 
 def test_a_reward_function_and_a_verifier_grade_responses(ninefold):
@@ -74,11 +100,11 @@ def test_a_reward_function_and_a_verifier_grade_responses(ninefold):
 
 
 @pytest.mark.parametrize("more", [{}, {"answer": "not shouted"}])
-def test_prompts_with_no_passing_answers_can_have_rl_and_no_cold_start(ninefold, more):
-    write_jsonl(Path("t.jsonl"), [{"prompt": f"say {n}"} | more for n in range(30)])
-    words = ["check", *OWN, "+envs.own.reward._target_=own_code.shouting", "data.general=t.jsonl"]
-    assert "leave sft out of `stages`" in ninefold(*words)[2]
-    assert ninefold(*words, "stages=[experts]")[0] == 0
+def test_prompts_with_no_passing_answers_can_have_rl_and_no_cold_start(tmp_path, more):
+    file = str(write_jsonl(tmp_path / "t.jsonl", [{"prompt": f"say {n}"} | more for n in range(30)]))
+    envs = {"own": {"reward": {"_target_": "own_code.shouting"}}}
+    assert "leave sft out of `stages`" in refusal(envs, *OWN, file=file)
+    assert refusal(envs, *OWN, "stages=[experts]", file=file) is None
 
 
 @pytest.mark.parametrize(
@@ -91,19 +117,17 @@ def test_prompts_with_no_passing_answers_can_have_rl_and_no_cold_start(ninefold,
         ("unbound", None),
     ],
 )
-def test_check_refuses_a_reward_whose_fault_no_reply_causes(ninefold, reward, complaint):
-    write_jsonl(Path("t.jsonl"), [{"prompt": f"say {n}", "answer": n} for n in range(30)])
-    words = [f"+envs.own.reward._target_=own_code.{reward}", "data.general=t.jsonl", "stages=[experts]"]
-    status, _, errors = ninefold("check", *OWN, *words)
-    assert (status == 2 and complaint in errors) if complaint else status == 0
+def test_check_refuses_a_reward_whose_fault_no_reply_causes(tmp_path, reward, complaint):
+    file = str(write_jsonl(tmp_path / "t.jsonl", [{"prompt": f"say {n}", "answer": n} for n in range(30)]))
+    message = refusal({"own": {"reward": {"_target_": f"own_code.{reward}"}}}, *OWN, "stages=[experts]", file=file)
+    assert complaint in message if complaint else message is None
 
 
 @pytest.mark.parametrize("every", [1, 7])
-def test_check_bears_a_reward_that_fails_now_and_then_but_not_always(ninefold, every, caplog):
+def test_check_bears_a_reward_that_fails_now_and_then_but_not_always(every, caplog):
     own_code.ASKED.clear()
-    words = ["+envs.reasoning.reward._target_=own_code.patchy", f"+envs.reasoning.reward.every={every}"]
-    status, _, errors = ninefold("check", "experiment=smoke", *ONE_CELL, *words)
-    assert status == (2 if every == 1 else 0), errors
+    message = refusal({"reasoning": {"reward": {"_target_": "own_code.patchy", "every": every}}}, *ONE_CELL)
+    assert (message is not None) == (every == 1), message
     assert "raised SystemExit(1) (own_code.py, line" in caplog.text
 
 
@@ -112,14 +136,14 @@ def test_a_demonstration_in_which_a_tool_crashes_is_passed_over(caplog):
     task = sound.generate(random.Random(0), 1)
     briefs = [DemonstrationSpec(replace(task, env=env), HERMES, "Go.", 1.0, ()) for env in ("broken", "sound")]
     source = SimpleNamespace(families={"broken": broken, "sound": sound})
-    assert len(list(Demonstrator(renderer(), 2000).stream(source, iter(briefs)))) == 1
+    assert len(list(Demonstrator(byte_renderer(), 8192).stream(source, iter(briefs)))) == 1
     assert "KeyError: 'totl' (own_code.py, line" in caplog.text
 
 
-@pytest.mark.parametrize(("wrong", "right", "status"), [(-1, 2, 0), (1, 5, 0), (2, 10, 0), (1, 1, 2)])
-def test_a_scale_may_go_above_1_but_must_not_pay_nothing_as_much_as_a_solution(ninefold, wrong, right, status):
-    entry = f"+envs.reasoning.reward={{_target_: own_code.scaled, wrong: {wrong}, right: {right}}}"
-    assert ninefold("check", "experiment=smoke", *ONE_CELL, entry)[0] == status
+@pytest.mark.parametrize(("wrong", "right", "refused"), [(-1, 2, False), (1, 5, False), (2, 10, False), (1, 1, True)])
+def test_a_scale_may_go_above_1_but_must_not_pay_nothing_as_much_as_a_solution(wrong, right, refused):
+    reward = {"_target_": "own_code.scaled", "wrong": wrong, "right": right}
+    assert (refusal({"reasoning": {"reward": reward}}, *ONE_CELL) is not None) == refused
 
 
 def test_a_reward_is_asked_about_a_row_once_and_rows_with_one_question_are_told_apart():
@@ -140,15 +164,20 @@ def test_a_harness_module_has_its_say_its_tools_and_its_state():
     assert seat.state.modules == {"pedometer": {"calls": 3}}
 
 
-def test_an_mcp_server_backs_an_environment_and_a_pause_replays_its_calls():
+def test_an_mcp_server_backs_an_environment_and_a_pause_replays_its_calls(thorough):
     own = family(_target_="own_code.Notes")
-    validate_task(own, task := own.generate(random.Random(0), 1), pausing=True)
+    task = own.generate(random.Random(0), 1)
+    if thorough:
+        # Each pause starts the SDK's server again. test_outside_effects.py does this with a lighter one.
+        validate_task(own, task, pausing=True)
     with contextlib.closing(own.open(task)) as env:
         assert [tool.name for tool in env.tools] == ["keep", "luck"]
         with pytest.raises(ToolError, match="text"):
             env.call(Call("keep"))
         assert env.call(Call("keep", {"text": "a"})) == "2 kept"
-        env.restore(env.snapshot())
+        snapshot = env.snapshot()
+        assert json.loads(snapshot["server"]) == ["first", "a"]
+        env.restore(snapshot)
         assert env.call(Call("keep", {"text": "b"})) == "3 kept"
         env.call(Call("luck"))
         env.restore(env.snapshot())

@@ -18,16 +18,19 @@ def judge(request):
     return "A: 4, B: 4" if "B: score" in asked else "A: 4"
 
 
-def test_the_judge_scores_it_in_training_and_in_evaluation(tmp_path, endpoint, local_actors):
+def test_the_judge_scores_it_in_training_and_in_evaluation(tmp_path, endpoint, local_actors, thorough):
     endpoint.reply = judge
     words = [*GREETING, "judge.model=big", f"judge.url={endpoint.url}", f"run_dir={tmp_path}", "wandb.mode=disabled"]
-    words += ["stages=[sft,experts]", "sft.steps=12", "rl.steps=1", "rl.prompts=4", "rl.samples=3"]
+    words += ["stages=[sft,experts]", "sft.steps=12", "rl.steps=1", "rl.prompts=4", "rl.samples=3", "probe.times=0"]
     rows = api.run(*words)
     (step,) = [row for row in read_jsonl(tmp_path / "metrics.jsonl") if "judge/verdicts" in row]
     assert step["judge/verdicts"] > 0
     assert (step["judge/unreadable"], step["crashed"]) == (0, 0)
     assert {row["score"] for row in rows} == {0.75}
     assert "Greet guest" in endpoint.requests[-1]["messages"][1]["content"]
+
+    if not thorough:
+        return
 
     # The judge is part of the stage's fingerprint.
     asked = len(endpoint.requests)

@@ -103,7 +103,11 @@ def mean_rewards(tasks):
 @pytest.mark.parametrize(
     "source", ["reasoning", "word_problem", "research", "analysis", "gym", gsm8k, svamp, multiple_choice]
 )
-def test_no_shortcut_averages_over_a_twentieth(source):
-    rewards = mean_rewards(source() if callable(source) else generated(source))
+def test_no_shortcut_averages_over_a_twentieth(source, thorough):
+    tasks = source() if callable(source) else generated(source)
+    if source is multiple_choice and not thorough:
+        # These are the slowest to grade, and their kinds repeat after six.
+        tasks = tasks[:6]
+    rewards = mean_rewards(tasks)
     assert len(rewards) > 40
     assert {name: reward for name, reward in rewards.items() if reward > 0.05} == {}
