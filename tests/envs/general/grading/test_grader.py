@@ -265,8 +265,9 @@ def test_numbers_and_words_need_no_child_process(monkeypatch):
         " 'answer:x",
     ],
 )
-def test_a_long_hostile_reply_is_graded_on_a_bounded_answer(piece):
-    reply = piece * (200_000 // len(piece)) + "\nAnswer: 7"
+def test_a_long_hostile_reply_is_graded_on_a_bounded_answer(piece, thorough):
+    characters = 200_000 if thorough else 20_000
+    reply = piece * (characters // len(piece)) + "\nAnswer: 7"
     for verdict in (grade(reply, "8"), grade_verbatim(reply, "8")):
         assert (verdict.score, len(verdict.reason) < 600) == (0, True)
 
