@@ -1,7 +1,9 @@
 """Master weights on disk, as ordinary transformers folders."""
 
 import contextlib
+import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig, GenerationConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    convert_and_load_state_dict_in_model,
+)
 from transformers.modeling_utils import LoadStateDictConfig
 
 from ninefold.core.errors import InputError
@@ -83,11 +90,16 @@ def _load_whole(location: str | Path, is_packed: bool) -> tuple[Any, set[str]]:
 def _load_sharded(folder: Path, config: Any, mesh: DeviceMesh, whole_embeddings: bool) -> tuple[Any, set[str]]:
     """transformers renames and fuses the stored tensors, and reads only the local rows of a sharded parameter."""
     model = meta_model(config, dtype=torch.float32)
-    tables = (model.get_input_embeddings(), model.get_output_embeddings())
-    for module in model.modules():
-        if not (whole_embeddings and module in tables):
-            _shard_matrices(module, mesh)
     conversions: Any = get_model_conversion_mapping(model)
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    for prefix, module in model.named_modules():
+        if whole_embeddings and module in tables:
+            continue
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if _can_read_by_rows(f"{prefix}.{name}", weight, conversions, mesh.size()):
+                rows = own_rows(weight.detach(), mesh)
+                sharded = DTensor.from_local(rows, mesh, [Shard(0)], shape=weight.shape, stride=weight.stride())
+                setattr(module, name, nn.Parameter(sharded))
     settings = LoadStateDictConfig(dtype=torch.float32, weight_mapping=conversions)
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(safe_open(path, "pt")) for path in sorted(folder.glob("model*.safetensors"))]
@@ -97,11 +109,23 @@ def _load_sharded(folder: Path, config: Any, mesh: DeviceMesh, whole_embeddings:
     return model, {name for name, weight in saved_tensors(model).items() if weight.is_meta}
 
 
-def _shard_matrices(module: nn.Module, mesh: DeviceMesh) -> None:
-    for name, weight in list(module.named_parameters(recurse=False)):
-        # Fused experts cannot be put together from no rows, and a vector is not worth the trouble.
-        rows_per_rank = -(-len(weight) // mesh.size())
-        if weight.ndim > 1 and rows_per_rank * (mesh.size() - 1) < len(weight):
-            rows = own_rows(weight.detach(), mesh)
-            sharded = DTensor.from_local(rows, mesh, [Shard(0)], shape=weight.shape, stride=weight.stride())
-            setattr(module, name, nn.Parameter(sharded))
+def _can_read_by_rows(name: str, weight: Tensor, conversions: Sequence[Any], ranks: int) -> bool:
+    """Tell whether a rank's rows of a weight can be made from the same rows of the tensors on disk."""
+    rows_per_rank = -(-len(weight) // ranks)
+    # A vector is not worth the trouble, and fused experts cannot be put together from no rows.
+    if weight.ndim < 2 or rows_per_rank * (ranks - 1) >= len(weight):
+        return False
+    operations = [
+        operation
+        for conversion in conversions
+        if isinstance(conversion, WeightConverter) and any(re.search(own, name) for own in conversion.target_patterns)
+        for operation in conversion.operations
+    ]
+    return all(map(_keeps_rows, operations))
+
+
+def _keeps_rows(operation: object) -> bool:
+    """Stacking experts does, and joining along another dimension. Joining rows would mix the ranks' up."""
+    if isinstance(operation, MergeModulelist):
+        return operation.dim == 0
+    return isinstance(operation, Concatenate) and operation.dim > 0
