@@ -8,8 +8,7 @@ from typing import Any
 from benchmarks import workloads
 from benchmarks.workloads import Workload
 from ninefold.core import seeds
-from ninefold.envs.general.reasoning import Reasoning, SingleTurnEnv
-from ninefold.envs.types import Call, Snapshot, Task, Tool, Verdict
+from ninefold.envs.types import Call, SingleTurnEnv, Snapshot, Task, TaskFamily, Tool, Verdict
 from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness
@@ -36,8 +35,11 @@ class SlowTool(SingleTurnEnv):
         return OBSERVATION
 
 
-class Chatter(Reasoning):
+class Chatter(TaskFamily):
     """Tasks whose reward is a hash of the reply."""
+
+    name = "chatter"
+    domain = "any"
 
     def open(self, task: Task) -> SlowTool:
         return SlowTool(task.data["tool_seconds"])

@@ -23,7 +23,7 @@ from ninefold.envs.general.reasoning import Reasoning
 from ninefold.envs.general.research import Research
 from ninefold.envs.general.word_problems import WordProblems
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
-from ninefold.envs.types import Task, TaskFamily
+from ninefold.envs.types import TaskFamily
 
 DEFAULT_ENV = Reasoning.name
 """The environment of a domain that names a file and no `env`."""
@@ -63,14 +63,6 @@ def families(
         Kernels("cuda_kernel", "cuda"),
     ]
     return customized({family.name: family for family in built_in}, custom or {})
-
-
-def can_solve(family: TaskFamily, task: Task | None = None) -> bool:
-    return family.can_solve(task)
-
-
-def can_be_shown(family: TaskFamily, task: Task) -> bool:
-    return family.can_be_shown(task)
 
 
 FAMILIES = families(SandboxConfig())

@@ -260,10 +260,6 @@ def check_used(entries: Collection[str], used: Collection[str | None], key: str)
         raise InputError(f"envs.{name}: nothing uses it; set {key}={name}")
 
 
-def is_custom(family: TaskFamily) -> bool:
-    return family.is_user_code
-
-
 def blaming(family: TaskFamily, where: str) -> contextlib.AbstractContextManager[None]:
     """Report an error in a user's family as bad input at `where`. One in a built-in family keeps its traceback."""
     return user_code_errors(where) if family.is_user_code else contextlib.nullcontext()

@@ -4,7 +4,6 @@ import functools
 import re
 from collections.abc import Sequence
 
-from ninefold.data.keys import key_of
 from ninefold.envs.general.answers import grade
 from ninefold.envs.general.grading import extraction, prose
 from ninefold.envs.general.grading.extraction import extract
@@ -26,12 +25,6 @@ class Unmarked(ValueError):
 
     def __init__(self) -> None:
         super().__init__("the answer must be one line, or end in `#### x`, `A: x`, `Answer: x` or `\\boxed{x}`")
-
-
-def question_task(question: str, solution: str) -> Task:
-    """The task of a question whose `solution` is a bare answer, or worked steps that end in a marked one."""
-    answer, steps = answer_and_steps(solution)
-    return answered_task(key_of(question), question, [answer], steps)
 
 
 def answered_task(key: str, prompt: str, answers: Sequence[str], steps: list[str]) -> Task:

@@ -11,7 +11,6 @@ from ninefold.envs.env_family import EnvFamily
 from ninefold.envs.general.answer_format import final_reply
 from ninefold.envs.general.answers import grade_task
 from ninefold.envs.types import Answer, Solution, Task, Verdict
-from ninefold.envs.types import SingleTurnEnv as SingleTurnEnv
 
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 

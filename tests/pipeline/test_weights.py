@@ -25,13 +25,14 @@ def test_a_stages_model_is_freed_before_the_next_is_loaded(local_actors, monkeyp
         create(model, policy, teachers)
 
     monkeypatch.setattr(LocalModel, "__init__", watched)
-    plan = prepare(compose(*SHORT, f"run_dir={tmp_path}"))
+    monkeypatch.setattr("ninefold.rl.training.learners.local._WORTH_COLLECTING", 0)
+    plan = prepare(compose(*SHORT, "stages=[sft,experts]", f"run_dir={tmp_path}"))
     gc.disable()
     try:
         runner.run(plan)
     finally:
         gc.enable()
-    assert len(policies) == 12
+    assert len(policies) == 7
 
 
 def test_with_ranks_the_driver_loads_no_model_in_any_stage(ray_instance, monkeypatch, tmp_path):

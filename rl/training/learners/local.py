@@ -1,5 +1,6 @@
 """The backend that keeps the weights in this process."""
 
+import gc
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,9 @@ from ninefold.rl.training.learners.scoring import kl_sums, loss_chunks, token_me
 from ninefold.rl.training.learners.teacher_cache import TeacherCache
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from ninefold.rl.training.optim.updater import Updater
+
+_WORTH_COLLECTING = 10_000_000
+"""With fewer weights than this, a garbage collection costs more than the memory that it could free."""
 
 
 class LocalModel:
@@ -164,22 +168,22 @@ class LocalLearner(LocalModel):
 
 
 class LocalBackend:
-    """A `Backend` in this process. A model's memory is freed when its stage lets go of it."""
+    """A `Backend` in this process."""
 
     def __init__(self, store: ModelStore, resident_teachers: int = 1) -> None:
         self._store = store
         self._resident_teachers = resident_teachers
 
     def load(self, source: ModelSource, spec: PolicySpec) -> LocalModel:
-        policy = Policy(spec)
+        policy = _new_policy(spec)
         policy.load(self._store.load(source))
         return LocalModel(policy, self._teacher_cache(spec))
 
     def learner(
         self, source: ModelSource, spec: PolicySpec, optim: OptimConfig, steps: int, temperature: float = 1.0
     ) -> LocalLearner:
-        weights = self._store.load(source)
-        return LocalLearner(Policy(spec), weights, optim, steps, temperature, self._teacher_cache(spec))
+        policy = _new_policy(spec)
+        return LocalLearner(policy, self._store.load(source), optim, steps, temperature, self._teacher_cache(spec))
 
     def run(self, job: Callable[[], None]) -> None:
         job()
@@ -197,3 +201,11 @@ class LocalBackend:
             return teacher
 
         return TeacherCache(self._resident_teachers, load)
+
+
+def _new_policy(spec: PolicySpec) -> Policy:
+    """Return a policy with no weights yet, after freeing earlier stages' that linger in reference cycles."""
+    policy = Policy(spec, weightless=True)
+    if policy.layout.size >= _WORTH_COLLECTING:
+        gc.collect()
+    return policy

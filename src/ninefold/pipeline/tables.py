@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass
 from typing import Any, Generic, TypeVar
 
 from ninefold.data.keys import key_of
@@ -79,13 +79,6 @@ class TaskTable(Table[Task]):
 
     def digest(self) -> str:
         return _digest_rows(self._families[task.env].portable(task) for task in self)
-
-
-def as_read(task: Task) -> Task:
-    """A task without what was learnt by trying it out on this machine."""
-    if task.env != "harbor":
-        return task
-    return replace(task, data={key: value for key, value in task.data.items() if key != "reference"})
 
 
 def _digest_rows(rows: Iterable[object]) -> str:

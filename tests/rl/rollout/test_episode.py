@@ -4,8 +4,8 @@ import json
 import pytest
 
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.general.questions import question_task
 from ninefold.envs.general.reasoning import Reasoning
+from ninefold.envs.task_files import task_from_row
 from ninefold.harnesses.messages import CALL, END_CALL, END_THINK, THINK
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Kind
@@ -16,7 +16,7 @@ from support.episodes import ScriptedEngine, after_steps, demonstration, make_ro
 from support.runs import renderer
 from support.tasks import EMBEDDED, make_task, require
 
-SEVEN = question_task("What is 3 + 4?", "7")
+SEVEN = task_from_row({"question": "What is 3 + 4?", "answer": "7"})
 RUN = (CALL, '{"name": "run"}', END_CALL)
 CHATML = (
     "{% for m in messages %}<|{{ m['role'] }}|>"

@@ -7,8 +7,8 @@ import torch
 from ninefold.core.cluster import Resources
 from ninefold.core.errors import ServiceLost
 from ninefold.envs.catalog import FAMILIES, families
-from ninefold.envs.general.questions import question_task
 from ninefold.envs.sandboxes.shells import SandboxConfig
+from ninefold.envs.task_files import task_from_row
 from ninefold.envs.types import Task
 from ninefold.rl.rollout.buffer import PauseCondition
 from ninefold.rl.rollout.heartbeat import Heartbeat
@@ -121,7 +121,10 @@ def test_a_reward_that_ends_the_process_costs_one_episode(ray_instance, long_tri
 
 
 def test_math_verify_grades_inside_an_actor(manager):
-    rollout, script = make_rollout(question_task("Halve one.", "0.5")), renderer().turn(("\\boxed{\\frac{1}{2}}",))
+    rollout, script = (
+        make_rollout(task_from_row({"question": "Halve one.", "answer": "0.5"})),
+        renderer().turn(("\\boxed{\\frac{1}{2}}",)),
+    )
     run_episodes([rollout], ScriptedEngine(script), FAMILIES, renderer(), after_steps(len(script) - 1))
     # All that is left for the actor's policy to say is the end of the turn.
     policy = make_policy(vocabulary=renderer().vocabulary_size)

@@ -16,7 +16,8 @@ from ninefold.core.user_code.time_limits import TimeLimitExceeded, exit_after, r
 T = TypeVar("T")
 # Not resolved: tracebacks name `rl/`, `envs/` and the other linked folders by their paths inside the package.
 _PACKAGE = Path(__file__).parents[2]
-_LIBRARIES = (str(_PACKAGE), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+_FOLDERS = (_PACKAGE, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_LIBRARIES = (*(f"{folder}{os.sep}" for folder in _FOLDERS), "<")
 """How the file names of frames that are not the user's start. "<" is for `<string>` and `<frozen ...>`."""
 _GRACE_SECONDS = 10.0
 """How long after its time limit a call that ignores the interruption ends its process."""
