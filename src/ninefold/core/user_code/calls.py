@@ -1,6 +1,7 @@
 """Calls into a user's code: each has a time limit, cannot exit the process, and is retried if its service is lost."""
 
 import contextlib
+import os
 import sysconfig
 import time
 import traceback
