@@ -26,25 +26,30 @@ SMALL = {
 
 
 def kilobytes(*tensors: Tensor) -> float:
+    """Return the memory that the tensors keep alive."""
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors) / 1024
 
 
 def seconds(layer: Callable[[Tensor], Tensor], x: Tensor) -> float:
+    """Time one forward and backward pass."""
     start = time.perf_counter()
     layer(x.requires_grad_()).sum().backward()
     return time.perf_counter() - start
 
 
 def main() -> None:
+    """Print a line of JSON for each length."""
     keep_freed_memory()
     config = K3MiniConfig.from_dict(SIZES | SMALL)
     kda, mla = (layer.self_attn for layer in K3MiniForCausalLM(config).model.layers)
-    cache, read = DynamicCache(config=config), 0
+    cache = DynamicCache(config=config)
+    read = 0
     for length in (1024, 2048, 4096, 8192, 16384):
         with torch.no_grad():
             while read < length:
                 for x in torch.randn(1, 512, WIDTH).split([511, 1], 1):
-                    kda(x, cache=cache), mla(x, cache=cache)
+                    kda(x, cache=cache)
+                    mla(x, cache=cache)
                 read += 512
         layers: Any = cache.layers
         first, second = layers

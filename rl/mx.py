@@ -14,13 +14,14 @@ Format = Literal["mxfp4", "mxfp8"]
 BLOCK = 32
 _BITS = {"mxfp4": 4, "mxfp8": 8}
 _SMALLEST_SCALE = 2.0**-127
+_E2M1_SIGN = 8
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # For each working type: the integer of the same width, and its mantissa and exponent bits.
 _LAYOUT = {torch.float32: (torch.int32, 23, 8), torch.float64: (torch.int64, 52, 11)}
 
 
 def fake_quantize(tensor: Tensor, format: Format) -> Tensor:
-    """The nearest values that `format` can store, in the tensor's own dtype. Gradients pass straight through.
+    """Return the nearest values that `format` can store, in the tensor's own dtype. Gradients pass straight through.
 
     A NaN or an infinity makes its whole block NaN.
     """
@@ -28,17 +29,19 @@ def fake_quantize(tensor: Tensor, format: Format) -> Tensor:
         return _StraightThrough.apply(tensor, format)
     if format in _BITS and tensor.ndim and native.covers(tensor, multiple=BLOCK):
         tensor = tensor.contiguous()
-        native.call("fake_quantize", tensor, out := torch.empty_like(tensor), tensor.numel(), _BITS[format])
+        out = torch.empty_like(tensor)
+        native.call("fake_quantize", tensor, out, tensor.numel(), _BITS[format])
         return out
     return _quantize(tensor, format)[0].reshape(tensor.shape).to(tensor.dtype)
 
 
 def pack_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """[..., n] to the bytes of what `fake_quantize` gives: codes [..., n / 2] and E8M0 scales [..., n / 32]."""
+    """Encode [..., n] as `fake_quantize` rounds it, in bytes: codes [..., n / 2] and E8M0 scales [..., n / 32]."""
     values, scales = _quantize(weight.float(), "mxfp4")
     codes = torch.bucketize((values / scales).abs(), weight.new_tensor(_E2M1_MAGNITUDES, dtype=torch.float32))
-    codes = (codes + 8 * (values < 0)).to(torch.uint8).reshape(weight.shape)
-    return codes[..., 0::2] | codes[..., 1::2] << 4, (scales.squeeze(-1).view(torch.int32) >> 23).to(torch.uint8)
+    codes = torch.where(values < 0, codes + _E2M1_SIGN, codes).to(torch.uint8).reshape(weight.shape)
+    exponents = (scales.squeeze(-1).view(torch.int32) >> 23).to(torch.uint8)
+    return codes[..., 0::2] | codes[..., 1::2] << 4, exponents
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -52,23 +55,26 @@ class _StraightThrough(torch.autograd.Function):
 
 
 def _quantize(tensor: Tensor, format: Format) -> tuple[Tensor, Tensor]:
-    """Values [..., blocks, 32] and scales [..., blocks, 1]."""
+    """Return values [..., blocks, 32] and scales [..., blocks, 1]."""
     if tensor.ndim == 0 or tensor.shape[-1] % BLOCK:
         raise ValueError(f"the last axis must be a multiple of {BLOCK}, not shape {tuple(tensor.shape)}")
     blocks = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32)).unflatten(-1, (-1, BLOCK))
     magnitudes = blocks.abs()
     largest = magnitudes.amax(-1, keepdim=True)
+    # NaN for a block that holds a NaN or an infinity, and 0 for any other.
     poison = largest * 0
     integer, mantissa_bits, _ = _LAYOUT[blocks.dtype]
     if format == "mxfp4":
         rounded = (largest.view(integer) + (1 << (mantissa_bits - 2))).view(blocks.dtype)
         scales = (_floor_to_power_of_two_(rounded) / 4).clamp_(min=_SMALLEST_SCALE) + poison
         blocks = torch.minimum(blocks, 6 * scales).clamp_(min=-6 * scales)
-        kept_bits, smallest_normal = 1, scales
+        kept_bits = 1
+        smallest_normal = scales
     elif format == "mxfp8":
         # RCEIL never saturates, so there is nothing to clamp.
         scales = (largest / 448).log2_().ceil_().exp2_().clamp_(min=_SMALLEST_SCALE) + poison
-        kept_bits, smallest_normal = 3, scales / 64
+        kept_bits = 3
+        smallest_normal = scales / 64
     else:
         raise ValueError(f"format must be mxfp4 or mxfp8, not {format!r}")
     # Adding a large number and taking it off again makes the hardware round away all but `kept_bits` of the mantissa.

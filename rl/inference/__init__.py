@@ -1,1 +1,1 @@
-"""Engines that sample tokens, their key-value caches, and clients for models that are only queried."""
+"""Engines that sample tokens, their KV caches, and clients for models that are only queried."""

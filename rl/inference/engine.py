@@ -12,6 +12,8 @@ from ninefold.rl.inference.sampling import sample
 
 @dataclass(frozen=True)
 class GenerationRequest:
+    """A context to continue, and how to sample."""
+
     id: int
     """When the cache is short of room, lower ids go first."""
     context: Sequence[int]
@@ -26,6 +28,8 @@ class GenerationRequest:
 
 @dataclass
 class Completion:
+    """The tokens sampled for a request, each with its log-probability and the version of the weights that gave it."""
+
     id: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -35,7 +39,10 @@ class Completion:
 
 
 class Engine(Protocol):
-    def submit(self, request: GenerationRequest) -> None: ...
+    """Samples completions for many requests at once."""
+
+    def submit(self, request: GenerationRequest) -> None:
+        """Queue a request."""
 
     def step(self) -> list[Completion]:
         """Advance the requests that fit, and return those that reached a stop token or their `max_tokens`."""
@@ -48,25 +55,33 @@ class Job:
     """A request inside an engine. Its tokens are all its state, so a cache can be dropped at any step."""
 
     def __init__(self, request: GenerationRequest) -> None:
-        self.request, self.completion = request, Completion(request.id)
+        self.request = request
+        self.completion = Completion(request.id)
         self.tokens = list(request.context)
         self.done = False
 
 
 def advance(jobs: Sequence[Job], logprobs: Tensor, version: int, stop_ids: Collection[int]) -> None:
-    """Give each job a token from its row of [jobs, vocabulary]."""
+    """Sample each job's next token from its row of `logprobs` [jobs, vocabulary], and mark those that are done."""
     for row, job in enumerate(jobs):
         if job.request.choices:
-            said = tuple(job.completion.tokens)
-            allowed = sorted({choice[len(said)] for choice in job.request.choices if choice[: len(said)] == said})
-            kept = logprobs[row, allowed].log_softmax(-1)
-            logprobs[row] = -math.inf
-            logprobs[row, allowed] = kept
-    temperatures, seeds = [job.request.temperature for job in jobs], [job.request.seed for job in jobs]
-    drawn = sample(logprobs, temperatures, seeds, [len(job.tokens) for job in jobs])
-    for job, token, logprob in zip(jobs, *drawn, strict=True):
+            _restrict_to_choices(job, logprobs[row])
+    temperatures = [job.request.temperature for job in jobs]
+    seeds = [job.request.seed for job in jobs]
+    positions = [len(job.tokens) for job in jobs]
+    tokens, token_logprobs = sample(logprobs, temperatures, seeds, positions)
+    for job, token, logprob in zip(jobs, tokens, token_logprobs, strict=True):
         job.tokens.append(token)
         job.completion.tokens.append(token)
         job.completion.logprobs.append(logprob)
         job.completion.versions.append(version)
         job.done = token in stop_ids or len(job.completion.tokens) >= job.request.max_tokens
+
+
+def _restrict_to_choices(job: Job, logprobs: Tensor) -> None:
+    """Renormalise `logprobs`, in place, over the tokens that continue one of the request's choices."""
+    so_far = tuple(job.completion.tokens)
+    allowed = sorted({choice[len(so_far)] for choice in job.request.choices if choice[: len(so_far)] == so_far})
+    kept = logprobs[allowed].log_softmax(-1)
+    logprobs.fill_(-math.inf)
+    logprobs[allowed] = kept

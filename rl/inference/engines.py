@@ -1,25 +1,52 @@
-"""Builds the engine that a policy needs, with its KV cache."""
+"""Builds the engine that a policy needs, with the cache that its family describes."""
 
+import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 from ninefold.rl.inference.engine import Engine
 from ninefold.rl.inference.hf_engine import HFEngine
-from ninefold.rl.inference.hybrid_cache import HybridCache, hybrid_capacity
-from ninefold.rl.inference.kv_cache import TreeCache, capacity
+from ninefold.rl.inference.hybrid_cache import HybridCache, state_bytes
+from ninefold.rl.inference.kv_cache import TreeCache
 from ninefold.rl.inference.tree_engine import TreeEngine
-from ninefold.rl.models.forward.decoder import is_hybrid
-from ninefold.rl.models.policy import Policy
+from ninefold.rl.models.families.registry import attention_layout
+from ninefold.rl.models.hardware import PRECISIONS
+from ninefold.rl.models.policy import Policy, PolicySpec
+
+
+class CacheSize(NamedTuple):
+    """How much an engine's cache holds."""
+
+    tokens: int
+    states: int
+    """Recurrent states. Only a hybrid has any use for them."""
+
+
+def cache_size(spec: PolicySpec, megabytes: float) -> CacheSize:
+    """Return what fits in this much memory. A hybrid gives half of it to tokens and half to states."""
+    layout = attention_layout(spec.config)
+    dtype = PRECISIONS[spec.precision]
+    token_bytes = sum(map(math.prod, layout.token_shapes().values())) * dtype.itemsize
+    recurrent = layout.recurrent_layers()
+    if recurrent is None:
+        return CacheSize(int(megabytes * 2**20 // token_bytes), 1)
+    half = megabytes * 2**19
+    return CacheSize(int(half // max(token_bytes, 1)), int(half // max(state_bytes(recurrent, dtype), 1)))
 
 
 def build_engine(
-    policy: Policy, stop_ids: Collection[int], cache_megabytes: float, record_routes: bool = False
+    policy: Policy, stop_ids: Collection[int], cache_megabytes: float | CacheSize, record_routes: bool = False
 ) -> Engine:
-    """Return an engine that samples from `policy`. On the plain path, transformers sizes its own cache."""
+    """Return an engine that samples from `policy`.
+
+    The cache's size is in megabytes, or an exact `CacheSize`. On the plain path, transformers sizes its own cache.
+    """
     spec = policy.spec
-    if not spec.fast_path:
+    if spec.tier == "plain":
         return HFEngine(policy, stop_ids)
-    if is_hybrid(spec.config):
-        cache: TreeCache = HybridCache(spec, *hybrid_capacity(spec, cache_megabytes))
+    size = cache_megabytes if isinstance(cache_megabytes, CacheSize) else cache_size(spec, cache_megabytes)
+    if attention_layout(spec.config).recurrent_layers():
+        cache: TreeCache = HybridCache(spec, size.tokens, size.states)
     else:
-        cache = TreeCache(spec, capacity(spec, cache_megabytes))
+        cache = TreeCache(spec, size.tokens)
     return TreeEngine(policy, stop_ids, cache, record_routes)

@@ -14,13 +14,16 @@ _MAX_BATCH = 16
 
 
 class HFEngine:
-    """Equal lengths need no padding and no mask, so this holds for any architecture."""
+    """An `Engine` for any architecture: it batches only equal lengths, which need no padding and no mask."""
 
     def __init__(self, policy: Policy, stop_ids: Collection[int]) -> None:
         assert isinstance(policy.network, HFModel)
-        self._policy, self._model, self._stop_ids = policy, policy.network.model, stop_ids
-        last_only = "logits_to_keep" in inspect.signature(self._model.forward).parameters
-        self._options = {"use_cache": True, **({"logits_to_keep": 1} if last_only else {})}
+        self._policy = policy
+        self._model = policy.network.model
+        self._stop_ids = stop_ids
+        self._options: dict[str, Any] = {"use_cache": True}
+        if "logits_to_keep" in inspect.signature(self._model.forward).parameters:
+            self._options["logits_to_keep"] = 1
         self._jobs: list[Job] = []
         self._batch: list[Job] = []
         self._cache: Any = None
@@ -33,9 +36,7 @@ class HFEngine:
     def step(self) -> list[Completion]:
         policy = self._policy
         if all(job.done for job in self._batch) or self._cached_version != policy.version:
-            length = len(min(self._jobs, key=lambda job: job.request.id).tokens)
-            self._batch = [job for job in self._jobs if len(job.tokens) == length][:_MAX_BATCH]
-            self._cache, self._cached_version = None, policy.version
+            self._start_batch()
         tokens = [job.tokens if self._cache is None else job.tokens[-1:] for job in self._batch]
         output = self._model(torch.tensor(tokens, device=policy.device), cache=self._cache, **self._options)
         self._cache = getattr(output, "cache", None)
@@ -45,9 +46,20 @@ class HFEngine:
         advance(live, policy.distributions(output.logits[rows, -1]), policy.version, self._stop_ids)
         self._jobs = [job for job in self._jobs if not job.done]
         if self._cache is None:
+            # A model that returns no cache reads its whole context at each step.
             self._batch = []
         return [job.completion for job in live if job.done]
 
     def abort(self) -> list[Completion]:
-        unfinished, self._jobs, self._batch, self._cache = self._jobs, [], [], None
-        return [job.completion for job in unfinished]
+        unfinished = [job.completion for job in self._jobs]
+        self._jobs = []
+        self._batch = []
+        self._cache = None
+        return unfinished
+
+    def _start_batch(self) -> None:
+        """Take the job with the lowest id, and others of its length."""
+        length = len(min(self._jobs, key=lambda job: job.request.id).tokens)
+        self._batch = [job for job in self._jobs if len(job.tokens) == length][:_MAX_BATCH]
+        self._cache = None
+        self._cached_version = self._policy.version

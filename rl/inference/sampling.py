@@ -12,14 +12,19 @@ _BUCKET = 256
 def sample(
     logprobs: Tensor, temperatures: Sequence[float], seeds: Sequence[int], positions: Sequence[int]
 ) -> tuple[list[int], list[float]]:
-    """One token for each row of [sequences, vocabulary], and its log-probability after temperature. 0 is greedy."""
+    """Draw a token for each row of [sequences, vocabulary]. Also returns their log-probabilities after temperature.
+
+    A temperature of 0 is greedy.
+    """
     if any(temperature not in (0, 1) for temperature in temperatures):
-        logprobs = (logprobs / logprobs.new_tensor([t or 1 for t in temperatures])[:, None]).log_softmax(-1)
+        divisors = logprobs.new_tensor([temperature or 1 for temperature in temperatures])
+        logprobs = (logprobs / divisors[:, None]).log_softmax(-1)
     # A running sum is slow, so the draw picks a bucket of tokens first and then a token within it.
     buckets = nn.functional.pad(logprobs.exp(), (0, -logprobs.shape[1] % _BUCKET)).unflatten(1, (-1, _BUCKET))
     noise = _uniform(seeds, positions).to(logprobs.device)
     bucket = _draw(buckets.sum(-1), noise[0])
-    tokens = bucket * _BUCKET + _draw(buckets[torch.arange(len(bucket), device=bucket.device), bucket], noise[1])
+    within_bucket = buckets[torch.arange(len(bucket), device=bucket.device), bucket]
+    tokens = bucket * _BUCKET + _draw(within_bucket, noise[1])
     if 0 in temperatures:
         tokens = torch.where(logprobs.new_tensor(temperatures) == 0, logprobs.argmax(-1), tokens)
     return tokens.tolist(), logprobs.gather(1, tokens[:, None]).squeeze(1).tolist()
@@ -31,7 +36,7 @@ def _draw(weights: Tensor, noise: Tensor) -> Tensor:
 
 
 def _uniform(seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
-    """SplitMix64: [2, sequences] in (0, 1]."""
+    """Return noise [2, sequences] in (0, 1], from SplitMix64."""
     counters = 2 * np.array(positions, dtype=np.uint64) + np.arange(2, dtype=np.uint64)[:, None]
     x = np.array(seeds, dtype=np.uint64) + counters * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)

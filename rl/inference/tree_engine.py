@@ -8,6 +8,7 @@ import torch
 from ninefold.rl.inference.engine import Completion, GenerationRequest, Job, advance
 from ninefold.rl.inference.kv_cache import TreeCache
 from ninefold.rl.models.forward.decoder import Decoder
+from ninefold.rl.models.forward.hf_tree_model import HFTreeModel
 from ninefold.rl.models.policy import Policy
 
 _HEADROOM = 8
@@ -15,10 +16,15 @@ _HEADROOM = 8
 
 
 class TreeEngine:
+    """An `Engine` for the fused and general tiers. Each step is one forward pass, of prefill and decoding at once."""
+
     def __init__(self, policy: Policy, stop_ids: Collection[int], cache: TreeCache, record_routes: bool = False):
-        assert isinstance(policy.network, Decoder)
-        self._policy, self._decoder, self._stop_ids = policy, policy.network, stop_ids
-        self._cache, self._cached_version = cache, policy.version
+        assert isinstance(policy.network, Decoder | HFTreeModel)
+        self._policy = policy
+        self._network = policy.network
+        self._stop_ids = stop_ids
+        self._cache = cache
+        self._cached_version = policy.version
         self._record_routes = record_routes
         self._waiting: list[Job] = []
         self._running: dict[Job, int] = {}
@@ -29,14 +35,18 @@ class TreeEngine:
 
     @torch.inference_mode()
     def step(self) -> list[Completion]:
-        policy, cache = self._policy, self._cache
+        policy = self._policy
+        cache = self._cache
         if self._cached_version != policy.version:
             self._drop_cache()
+        # Each running job needs one more node. If there is no room, the last in priority goes back to the queue.
         while cache.room < len(self._running):
             self._enqueue(self._release(max(self._running, key=_priority)))
-        tips = [cache.extend(sequence, job.tokens[-1:]) for job, sequence in self._running.items()] + self._admit()
-        places, rows = cache.plan(tips).unique(return_inverse=True)
-        features, routes = self._decoder.run(cache, places)
+        tips = [cache.extend(sequence, job.tokens[-1:]) for job, sequence in self._running.items()]
+        tips += self._admit()
+        # Jobs with equal contexts end in one node, whose logits are computed once.
+        nodes, rows = cache.plan(tips).unique(return_inverse=True)
+        features, routes = self._network.run(cache, nodes)
         if self._record_routes:
             cache.record_experts(torch.cat(routes, 1))
         jobs = list(self._running)
@@ -45,12 +55,14 @@ class TreeEngine:
 
     def abort(self) -> list[Completion]:
         self._drop_cache()
-        unfinished, self._waiting = self._waiting, []
-        return [job.completion for job in unfinished]
+        unfinished = [job.completion for job in self._waiting]
+        self._waiting = []
+        return unfinished
 
     def _admit(self) -> list[int]:
         """Start waiting requests while the cache, and this step's forward pass, have room. Returns their last nodes."""
-        cache, tips = self._cache, list[int]()
+        cache = self._cache
+        tips: list[int] = []
         for job in self._waiting:
             if cache.full or max(cache.pending, len(self._running)) >= self._policy.spec.micro_batch_tokens:
                 break
@@ -66,6 +78,7 @@ class TreeEngine:
         return tips
 
     def _release(self, job: Job) -> Job:
+        """Stop running a job, and close its sequence in the cache."""
         sequence = self._running.pop(job)
         if self._record_routes:
             job.completion.routes += self._cache.experts(sequence, job.request.routed + len(job.completion.routes))

@@ -15,24 +15,27 @@ from safetensors.torch import load_file, save_file
 from ninefold.core import formats
 from ninefold.core.settings import setting
 from ninefold.rl.models.checkpoint import load_model
+from ninefold.rl.models.families.registry import MODEL_FAMILIES, family_of
 from ninefold.rl.models.policy import PolicySpec
-from ninefold.rl.models.qat import quantized_weights, rounded
+from ninefold.rl.models.qat import quantize_weight, quantized_weights
 from ninefold.rl.mx import BLOCK, pack_mxfp4
 
 _log = logging.getLogger(__name__)
-# What is packed, by its names on disk. transformers would skip GraniteMoE's packed experts and leave them random.
-_PACKED = dict.fromkeys(("llama", "qwen2", "qwen3"), r".*\.mlp\.(gate|up|down)_proj$") | {
-    "qwen3_moe": r".*\.experts\.\d+\.(gate|up|down)_proj$"
-}
 
 
 @dataclass
 class ExportConfig:
+    """How the final model is written for serving."""
+
     format: str = setting("mxfp4", among=("mxfp4", "dequantized"))
+    """How quantised weights are stored: `mxfp4` packs them in 4 bits, and `dequantized` holds the same values in bf16.
+
+    A model family that cannot be packed is always dequantised.
+    """
 
 
 def export_dtype(spec: PolicySpec) -> torch.dtype:
-    """The type that a model's export is stored in.
+    """Return the dtype that a model's export is stored in.
 
     RL's updates are mostly smaller than a step of bf16, so a model that ran in fp32 stays in it.
     MXFP4 is served beside bf16, which is what compressed-tensors unpacks it to.
@@ -42,32 +45,39 @@ def export_dtype(spec: PolicySpec) -> torch.dtype:
 
 def can_pack(config: Any) -> bool:
     """Whether a model of this kind can be exported in MXFP4's own format."""
-    return config.model_type in _PACKED
+    return family_of(config).packed_modules is not None
 
 
 def export(
     checkpoint: Path, folder: Path, *, quantized: bool, packed: bool, dtype: torch.dtype = torch.bfloat16
 ) -> None:
-    """Write a checkpoint's export. Codes and scales come from the fp32 masters through the training quantiser."""
+    """Write a checkpoint's export. Codes and scales come from the fp32 masters through the training quantiser.
+
+    With `quantized`, the weights that QAT covers are rounded. With `packed` too, they are stored in 4 bits.
+    """
     shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.index.json"))
     config = json.loads((folder / "config.json").read_text())
     config |= {"dtype": str(dtype).removeprefix("torch."), "ninefold_format": formats.EXPORT.version}
-    targets = _PACKED.get(config["model_type"])
+    packable = {name: family.packed_modules for name, family in MODEL_FAMILIES.items() if family.packed_modules}
+    targets = packable.get(config["model_type"])
     if quantized and packed and targets:
         _write_packed(checkpoint, folder, targets)
         config["quantization_config"] = _compressed_tensors_config(targets)
     else:
         if quantized and packed:
-            _log.warning("Only %s can be packed, so this export is dequantised.", ", ".join(_PACKED))
+            _log.warning("Only %s can be packed, so this export is dequantised.", ", ".join(packable))
         _write_dequantized(checkpoint, folder, quantized, dtype)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def describe_efforts(folder: Path, prompt: str, efforts: Mapping[str, str]) -> None:
-    """An effort's message ends the system prompt. `prompt` is one that the model was trained under."""
-    whole = {effort: "\n\n".join(filter(None, [prompt, message])) for effort, message in efforts.items()}
-    facts = {"format": formats.EXPORT.version, "messages": dict(efforts), "system_prompts": whole}
-    (folder / "efforts.json").write_text(json.dumps(facts, indent=2))
+    """Write efforts.json: each effort's message, and a system prompt that ends in it.
+
+    `prompt` is a system prompt that the model was trained under.
+    """
+    system_prompts = {effort: "\n\n".join(filter(None, [prompt, message])) for effort, message in efforts.items()}
+    record = formats.EXPORT.stamped({"messages": dict(efforts), "system_prompts": system_prompts})
+    (folder / "efforts.json").write_text(json.dumps(record, indent=2))
 
 
 def _write_packed(checkpoint: Path, folder: Path, targets: str) -> None:
@@ -88,14 +98,15 @@ def _write_packed(checkpoint: Path, folder: Path, targets: str) -> None:
 
 def _write_dequantized(checkpoint: Path, folder: Path, quantized: bool, dtype: torch.dtype) -> None:
     model = load_model(checkpoint)
-    for name, transposed in quantized_weights(model).items() if quantized else ():
-        weight = model.get_parameter(name)
-        weight.data = rounded(weight.data, transposed).contiguous()
+    if quantized:
+        for name, transposed in quantized_weights(model).items():
+            weight = model.get_parameter(name)
+            weight.data = quantize_weight(weight.data, transposed).contiguous()
     model.to(dtype).save_pretrained(folder)
 
 
 def _compressed_tensors_config(targets: str) -> dict[str, Any]:
-    """As in K3's own checkpoint, the activation format is not recorded."""
+    """Describe the packing for compressed-tensors. As in K3's own checkpoint, the activation format is not recorded."""
     weights = {
         "num_bits": 4,
         "type": "float",

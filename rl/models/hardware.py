@@ -1,4 +1,4 @@
-"""Choosing the device and the type of matrix products."""
+"""Choosing the device and the compute dtype, and tuning memory and shapes for a CPU."""
 
 import ctypes
 import platform
@@ -8,21 +8,27 @@ import torch
 from ninefold.core.errors import InputError
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+# Parameters of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def choose_device(name: str) -> str:
+    """Resolve the `device` setting to cuda or cpu."""
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("device: cuda was asked for, but PyTorch sees no GPU")
     return "cuda" if name != "cpu" and torch.cuda.is_available() else "cpu"
 
 
 def choose_precision(name: str, device: str) -> str:
+    """Resolve the `precision` setting to a key of `PRECISIONS`."""
     if name != "auto":
         return name
     return "bf16" if has_fast_bf16(device) else "fp32"
 
 
 def has_fast_bf16(device: str) -> bool:
+    """Whether the device has instructions for bf16 matmuls."""
     if device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
@@ -31,19 +37,18 @@ def has_fast_bf16(device: str) -> bool:
 def keep_freed_memory() -> None:
     """Stop glibc from handing each activation back to the kernel, only to fault its pages in again a moment later."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def return_freed_memory() -> None:
-    """Between stages, whose tensors are of other sizes and would not fit the holes."""
+    """Hand freed memory back to the system. This is for between stages, whose tensors would not fit the holes."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def padded(count: int, *, least: int = 8) -> int:
-    """`count` rounded up by at most a sixteenth. On a CPU, each new shape of a bf16 product compiles a new kernel."""
-    step = max(least, 1 << max(count.bit_length() - 5, 0))
+def padded(count: int) -> int:
+    """Round `count` up by at most a sixteenth. On a CPU, each new shape of a bf16 matmul compiles a new kernel."""
+    step = max(8, 1 << max(count.bit_length() - 5, 0))
     return -(-count // step) * step

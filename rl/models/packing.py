@@ -1,4 +1,4 @@
-"""Rows packed into a token tree, so that a forward pass computes once whatever they start with in common."""
+"""Samples packed into a token tree, so that a forward pass computes each shared prefix once."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from ninefold.rl.models.kernels.recurrence import recur
 
 @dataclass(frozen=True)
 class TrainingSample:
-    """One unbroken context."""
+    """One unbroken token sequence, and which of its tokens are trained."""
 
     tokens: Sequence[int]
     trained: Sequence[int]
@@ -30,113 +30,146 @@ class TrainingSample:
 
     @property
     def inputs(self) -> Sequence[int]:
-        """Nothing is predicted from the last trained token or from what follows it."""
+        """The tokens that the model reads. Nothing is predicted from the last trained token or from what follows."""
         return self.tokens[: self.trained[-1]]
 
 
 class MicroBatch:
-    """One micro-batch. Each row adds the nodes that it does not share with the row before it."""
+    """The samples of one forward pass, as a `HybridTree`. Each adds the nodes that the one before it lacks."""
 
     stats: ForwardStats | None = None
+    """Where the forward pass records its measurements, if the learner wants any."""
     _branches: Branches | None = None
 
     def __init__(
-        self, rows: Sequence[TrainingSample], members: list[int], shared: list[int], replay: bool, device: torch.device
+        self,
+        samples: Sequence[TrainingSample],
+        members: list[int],
+        shared: list[int],
+        replay: bool,
+        device: torch.device,
     ) -> None:
-        self.members, self.rows = members, [rows[index] for index in members]
-        paths = np.zeros((len(members), max(row.trained[-1] for row in self.rows)), dtype=np.int64)
+        """`members` are indices in `samples`. Each has its first `shared` tokens in common with the one before."""
+        self.members = members
+        self.rows = [samples[index] for index in members]
+        # For each sample, the node at each position.
+        paths = np.zeros((len(members), max(sample.trained[-1] for sample in self.rows)), dtype=np.int64)
         tokens: list[int] = []
         positions: list[int] = []
         routes: list[Sequence[int]] = []
         counts = []
-        for index, (row, start) in enumerate(zip(self.rows, shared, strict=True)):
-            end = row.trained[-1]
+        for index, (sample, start) in enumerate(zip(self.rows, shared, strict=True)):
+            end = sample.trained[-1]
             paths[index, :start] = paths[index - 1, :start]
             paths[index, start:end] = np.arange(len(tokens), len(tokens) + end - start)
-            tokens += row.tokens[start:end]
+            tokens += sample.tokens[start:end]
             positions += range(start, end)
-            routes += row.routes[start:end] if replay else ()
+            if replay:
+                routes += sample.routes[start:end]
             counts.append(end - start)
         self._runs = Runs(paths, np.arange(len(members)), np.array(shared), np.array(counts), device)
-        filler = padded(len(tokens)) - len(tokens)
-        self.tokens = torch.tensor(tokens + [0] * filler, device=device)
-        self.positions = torch.tensor(positions + [0] * filler, device=device)
-        self.routes = torch.tensor(routes + routes[:1] * filler, device=device) if routes else None
-        # Trained token i is `targets[i]`, predicted at node `predictors[i]`.
-        self.targets = torch.tensor([row.tokens[p] for row in self.rows for p in row.trained], device=device)
-        predictors = [path[np.array(row.trained) - 1] for path, row in zip(paths, self.rows, strict=True)]
+
+        padding = padded(len(tokens)) - len(tokens)
+        self.tokens = torch.tensor(tokens + [0] * padding, device=device)
+        self.positions = torch.tensor(positions + [0] * padding, device=device)
+        self.routes = torch.tensor(routes + routes[:1] * padding, device=device) if routes else None
+
+        targets = [sample.tokens[position] for sample in self.rows for position in sample.trained]
+        predictors = [path[np.array(sample.trained) - 1] for path, sample in zip(paths, self.rows, strict=True)]
+        self.targets = torch.tensor(targets, device=device)
+        """The trained tokens of all samples, in order."""
         self.predictors = torch.from_numpy(np.concatenate(predictors)).to(device)
+        """For each target, the node that predicts it."""
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        if self.stats and (threshold := self.stats.threshold):
-            # The lengths bound the logits, and nearly always show that there is no need to look.
-            lengths = [x.detach().float().norm(dim=-1).max() for x in (query, key)]
-            if scale * lengths[0] * lengths[1] > threshold:
+        if self.stats and self.stats.threshold:
+            # The norms bound the logits, and nearly always show that there is no need to compute them.
+            query_norm, key_norm = (x.detach().float().norm(dim=-1).max() for x in (query, key))
+            if scale * query_norm * key_norm > self.stats.threshold:
                 self.stats.absorb(ForwardStats(logits={layer: largest_logits(query, key, self._runs, scale).cpu()}))
         return attend(query, key, value, self._runs, scale)
 
     def attend_latent(
-        self, layer: int, query: Tensor, latent: Tensor, shared: Tensor, expand: Tensor, scale: float
+        self, layer: int, query: Tensor, latent: Tensor, shared_key: Tensor, expand: Tensor, scale: float
     ) -> Tensor:
-        own, built = (
-            query.shape[-1] - shared.shape[-1],
-            (latent @ expand.flatten(0, 1).T).unflatten(1, expand.shape[:2]),
-        )
-        key, value = built.split([own, built.shape[-1] - own], -1)
+        key_size = query.shape[-1] - shared_key.shape[-1]
+        expanded = (latent @ expand.flatten(0, 1).T).unflatten(1, expand.shape[:2])
+        key, value = expanded.split([key_size, expanded.shape[-1] - key_size], -1)
         if key.shape == query.shape == value.shape:
             return self.attend(layer, query, key, value, scale)
-        key, width = torch.cat([key, shared[:, None].expand(-1, len(expand), -1)], -1), value.shape[-1]
-        widest = max(width, key.shape[-1])
+        key = torch.cat([key, shared_key[:, None].expand(-1, len(expand), -1)], -1)
+        # The kernel takes one size for all three.
+        value_size = value.shape[-1]
+        widest = max(value_size, key.shape[-1])
         query, key, value = (nn.functional.pad(x, (0, widest - x.shape[-1])) for x in (query, key, value))
-        return self.attend(layer, query, key, value, scale)[..., :width]
+        return self.attend(layer, query, key, value, scale)[..., :value_size]
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
-        taps, runs = weight.shape[-1], self._runs
+        kernel_size = weight.shape[-1]
         if self._branches is None:
-            parents, used = np.arange(runs.counts.sum()) - 1, runs.counts > 0
-            firsts = runs.first_positions[used]
-            parents[(runs.counts.cumsum() - runs.counts)[used]] = np.where(firsts, runs.paths[used, firsts - 1], -1)
-            self._branches = Branches(parents, taps, runs.device)
-        return convolve(x, weight, self._branches.taps, x.new_zeros(taps - 1, x.shape[1]))
+            self._branches = Branches(self._parents(), kernel_size, self._runs.device)
+        return convolve(x, weight, self._branches.taps, x.new_zeros(kernel_size - 1, x.shape[1]))
 
     def recur(self, layer: int, qkv: Tensor, g: Tensor, beta: Tensor, bounded: bool) -> Tensor:
         assert self._branches
-        return recur(qkv, g, beta, self._branches, g.new_zeros(1, *g.shape[1:], g.shape[-1]), bounded)[0]
+        empty_state = g.new_zeros(1, *g.shape[1:], g.shape[-1])
+        return recur(qkv, g, beta, self._branches, empty_state, bounded)[0]
 
-    def note_scores(self, layer: int, biased: Tensor, count: int) -> None:
-        if self.stats and self.stats.balance and count < biased.shape[1]:
-            self.stats.add_scores(layer, biased, count, self._visits)
+    def record_router_scores(self, layer: int, biased_scores: Tensor, top_k: int) -> None:
+        if self.stats and self.stats.balance and top_k < biased_scores.shape[1]:
+            self.stats.add_scores(layer, biased_scores, top_k, self._visits)
+
+    def _parents(self) -> np.ndarray:
+        """Return each node's parent, or -1 for a root."""
+        runs = self._runs
+        parents = np.arange(runs.counts.sum()) - 1
+        used = runs.counts > 0
+        first_nodes = (runs.counts.cumsum() - runs.counts)[used]
+        first_positions = runs.first_positions[used]
+        parents[first_nodes] = np.where(first_positions, runs.paths[used, first_positions - 1], -1)
+        return parents
 
     @functools.cached_property
     def _visits(self) -> Tensor:
-        """How many rows pass through each node, so that counts do not depend on how rows were packed."""
-        nodes = np.concatenate([path[: row.trained[-1]] for path, row in zip(self._runs.paths, self.rows, strict=True)])
-        return torch.from_numpy(np.bincount(nodes, minlength=len(self.tokens))).to(self._runs.device)
+        """How many samples pass through each node, so that counts do not depend on how samples were packed."""
+        paths = [path[: sample.trained[-1]] for path, sample in zip(self._runs.paths, self.rows, strict=True)]
+        return torch.from_numpy(np.bincount(np.concatenate(paths), minlength=len(self.tokens))).to(self._runs.device)
 
 
 def pack(
-    rows: Sequence[TrainingSample], max_tokens: int, share: bool, replay: bool, device: torch.device
+    samples: Sequence[TrainingSample], max_tokens: int, share: bool, replay: bool, device: torch.device
 ) -> Iterator[MicroBatch]:
-    """Micro-batches of at most `max_tokens` nodes. A longer row is a micro-batch by itself."""
-    # Equal tokens that went to different experts are different nodes.
-    keys: dict[int, list[object]] = {
-        index: list(zip(row.inputs, row.routes, strict=False) if replay and row.routes else row.inputs)
-        for index, row in enumerate(rows)
-        if row.trained
-    }
-    # In sorted order, a row shares the most with the one just before it.
+    """Yield micro-batches of at most `max_tokens` nodes. A longer sample is a micro-batch by itself."""
+    keys = {index: _node_keys(sample, replay) for index, sample in enumerate(samples) if sample.trained}
+    # In sorted order, a sample shares the most with the one just before it.
     order = sorted(keys, key=keys.__getitem__)
-    shared = [_common_prefix(keys[order[i - 1]], keys[order[i]]) if share and i else 0 for i in range(len(order))]
+    lengths = [len(keys[index]) for index in order]
+    shared = [0] * len(order)
+    if share:
+        for place in range(1, len(order)):
+            shared[place] = _common_prefix(keys[order[place - 1]], keys[order[place]])
     start = 0
     while start < len(order):
-        end, size = start + 1, len(keys[order[start]])
-        while end < len(order) and (size := size + len(keys[order[end]]) - shared[end]) <= max_tokens:
-            end += 1
-        if end < len(order):
-            # What is shared across a cut is computed twice, so cut where that is least.
-            end = min(range(end, (start + end) // 2, -1), key=shared.__getitem__)
-        yield MicroBatch(rows, order[start:end], [0, *shared[start + 1 : end]], replay, device)
+        end = _end_of_micro_batch(start, lengths, shared, max_tokens)
+        yield MicroBatch(samples, order[start:end], [0, *shared[start + 1 : end]], replay, device)
         start = end
+
+
+def _node_keys(sample: TrainingSample, replay: bool) -> list[object]:
+    """Return what must be equal for two samples to share a node. With replay, that includes the experts."""
+    if replay and sample.routes:
+        return list(zip(sample.inputs, sample.routes, strict=False))
+    return list(sample.inputs)
+
+
+def _end_of_micro_batch(start: int, lengths: list[int], shared: list[int], max_tokens: int) -> int:
+    nodes = lengths[start]
+    for end in range(start + 1, len(lengths)):
+        nodes += lengths[end] - shared[end]
+        if nodes > max_tokens:
+            # What is shared across a cut is computed twice, so cut where that is least, in the later half.
+            return min(range(end, (start + end) // 2, -1), key=shared.__getitem__)
+    return len(lengths)
 
 
 def _common_prefix(one: list[object], other: list[object]) -> int:

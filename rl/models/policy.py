@@ -7,100 +7,133 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from ninefold.core.errors import InputError
 from ninefold.rl.models import qat
+from ninefold.rl.models.families.registry import family_of, why_not_fused
 from ninefold.rl.models.flat import Layout
-from ninefold.rl.models.forward.decoder import Decoder, is_hybrid
+from ninefold.rl.models.forward.decoder import Decoder
 from ninefold.rl.models.forward.hf_model import HFModel
-from ninefold.rl.models.forward.hybrid import HybridDecoder
+from ninefold.rl.models.forward.hf_tree_model import HFTreeModel
+from ninefold.rl.models.forward.probe import why_no_tree
 from ninefold.rl.models.hardware import PRECISIONS, padded
-from ninefold.rl.models.k3.configuration import K3MiniConfig
-from ninefold.rl.models.k3.modeling import K3MiniForCausalLM
 from ninefold.rl.models.kernels.softmax import log_softmax, target_logprobs
 from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
 
 Weights = Mapping[str, Tensor]
+Tier = Literal["fused", "general", "plain"]
+"""Which forward pass runs. `ninefold.rl.models.forward` describes them."""
 BUILDING = threading.RLock()
-"""transformers changes torch's global settings while it builds a model."""
+"""Held while transformers builds a model, since it changes torch's global settings meanwhile."""
 _LOGITS_AT_ONCE = 1 << 25
-
-# Ninefold reads `k3_mini` with its own copy of the code. Saved folders carry another, for everyone else.
-AutoConfig.register(K3MiniConfig.model_type, K3MiniConfig)
-AutoModelForCausalLM.register(K3MiniConfig, K3MiniForCausalLM)
-K3MiniConfig.register_for_auto_class()
-K3MiniForCausalLM.register_for_auto_class("AutoModelForCausalLM")
 
 
 @dataclass(frozen=True)
 class PolicySpec:
+    """All that a process needs to build a policy, but its weights."""
+
     config: Any
     """A transformers config."""
     vocabulary_size: int
-    """The tokenizer's. Rows of the head beyond it are padding and are never scored."""
+    """The tokenizer's. Rows of the LM head beyond it are padding and are never scored."""
     quantize: bool
     precision: str = "fp32"
     device: str = "cpu"
     micro_batch_tokens: int = 4096
     fast_path: bool = True
+    """Whether to run over token trees if the model can. `tier` says what does run."""
     share_prefixes: bool = True
     recompute: bool = False
+    max_context: int | None = None
+    """The longest context that will be used, to compare with a sliding window. With None, the model's own."""
+
+    @functools.cached_property
+    def tier(self) -> Tier:
+        """The fastest forward pass that is right for this model. It is pickled with the spec, once it is known."""
+        if not self.fast_path or self.why_plain():
+            return "plain"
+        return "general" if why_not_fused(self.config) else "fused"
+
+    def why_plain(self) -> str | None:
+        """Return why the model cannot run over token trees, or None if it can."""
+        if not why_not_fused(self.config):
+            return None
+        with BUILDING:
+            return why_no_tree(self.config, self.max_context)
 
 
 def meta_model(config: Any, **options: Any) -> Any:
-    """The model without its weights."""
+    """Build the transformers model on the meta device, so without its weights."""
     with BUILDING, torch.device("meta"):
         return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
 
 
 def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters, and the buffers that are saved with them. Those, such as routers' biases, get no gradient."""
+    """Return the parameters, and the buffers that are saved with them, such as routers' biases."""
     saved = model.state_dict().keys()
-    return dict(model.named_parameters()) | {name: buffer for name, buffer in model.named_buffers() if name in saved}
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
+    return dict(model.named_parameters()) | buffers
 
 
 def check_supported(config: Any, quantize: bool) -> None:
+    """Raise InputError if a model cannot be trained on any tier."""
     if config.is_encoder_decoder or type(config) not in AutoModelForCausalLM._model_mapping:
         raise InputError(f"model: {config.model_type} is not a decoder-only language model")
     model = meta_model(config)
     if any(getattr(module, "is_causal", True) is False for module in model.modules()):
         raise InputError(f"model: {config.model_type} is not a decoder-only language model")
-    if whole := [name for name, tensor in saved_tensors(model).items() if not tensor.is_floating_point()]:
-        raise InputError(f"model: {config.model_type} saves {min(whole)}, and only floating-point weights are carried")
+    integers = [name for name, tensor in saved_tensors(model).items() if not tensor.is_floating_point()]
+    if integers:
+        raise InputError(
+            f"model: {config.model_type} saves {min(integers)}, and only floating-point weights are carried"
+        )
     if quantize:
         qat.quantized_weights(model)
 
 
 class Policy:
-    """A working copy of some master weights: quantised once when loaded, and held in the type of the products.
+    """A model that runs on a working copy of some master weights: quantised once when loaded, and in the compute dtype.
 
     The gradient with respect to this copy is the straight-through gradient of the masters.
     """
 
     def __init__(self, spec: PolicySpec, *, weightless: bool = False) -> None:
+        """With `weightless`, no memory is taken until `load` or `update_weights`."""
         self.spec = spec
-        self.dtype, self.device = PRECISIONS[spec.precision], torch.device(spec.device)
+        self.dtype = PRECISIONS[spec.precision]
+        self.device = torch.device(spec.device)
         self.master_dtype = torch.promote_types(self.dtype, torch.float32)
-        self.stamp = object()
-        """Replaced whenever weights are loaded. `version` can repeat, since a resumed stage sets it."""
-        model, fast = meta_model(spec.config), HybridDecoder if is_hybrid(spec.config) else Decoder
+        self.version = 0
+        model = meta_model(spec.config)
         with BUILDING:
-            self.network: Decoder | HFModel = (
-                fast(model, spec.quantize, self.device, spec.recompute)
-                if spec.fast_path
-                else HFModel(spec.config, spec.quantize, self.dtype, self.device)
-            )
-        self.layout = Layout(
-            {name: weight.shape for name, weight in saved_tensors(model).items()}, self.network.block_of
-        )
+            self.network = self._build_network(model)
+        shapes = {name: weight.shape for name, weight in saved_tensors(model).items()}
+        self.layout = Layout(shapes, self.network.block_of)
         self._quantized = qat.quantized_weights(model) if spec.quantize else {}
         self._bind(torch.empty(self.layout.size, dtype=self.dtype, device="meta" if weightless else self.device))
-        self.version = 0
+
+    def _build_network(self, model: Any) -> Decoder | HFModel:
+        spec = self.spec
+        if spec.tier == "plain":
+            return HFModel(spec.config, spec.quantize, self.dtype, self.device)
+        if spec.tier == "general":
+            return HFTreeModel(spec.config, spec.quantize, self.dtype, self.device)
+        family = family_of(spec.config)
+        assert family.decoder
+        return family.decoder(model, spec.quantize, self.device, spec.recompute, family.router)
+
+    def load(self, masters: Weights) -> None:
+        """Make the working copy from master weights, and count up `version`."""
+        if self.flat.is_meta:
+            self._bind(torch.empty_like(self.flat, device=self.device))
+        for name, parameter in self.parameters.items():
+            parameter.copy_(self._quantize(name, masters[name]))
+        self.version += 1
 
     def update_weights(self, flat: Tensor, version: int) -> None:
         """Run on another policy's `flat`, or its bytes. On the same device nothing is copied."""
@@ -108,81 +141,86 @@ class Policy:
         self.version = version
 
     def release(self) -> None:
-        """Let go of the weights, until `adopt` or `load` brings others."""
+        """Let go of the weights, until `update_weights` or `load` brings others."""
         self._bind(torch.empty_like(self.flat, device="meta"))
 
+    def working(self, masters: Weights) -> dict[str, Tensor]:
+        """Return what `load` would make of some masters, in blocks, with gradients that reach the masters."""
+        return self.layout.joined({name: self._quantize(name, masters[name]).to(self.dtype) for name in masters})
+
     def _bind(self, flat: Tensor) -> None:
-        self.flat, self.parameters = flat, self.layout.named(flat)
-        self._leaves = {name: nn.Parameter(block) for name, block in self.layout.blocks(self.flat).items()}
+        self.flat = flat
+        self.parameters = self.layout.named(flat)
+        self._leaves = {name: nn.Parameter(block) for name, block in self.layout.blocks(flat).items()}
         self.network.bind(self._leaves)
 
-    def load(self, masters: Weights) -> None:
-        if self.flat.is_meta:
-            self._bind(torch.empty_like(self.flat, device=self.device))
-        for name, parameter in self.parameters.items():
-            parameter.copy_(self._rounded(name, masters[name]))
-        self.version += 1
-        self.stamp = object()
-
-    def working(self, masters: Weights) -> dict[str, Tensor]:
-        """What `load` would make of some masters, in blocks, with gradients that reach them."""
-        return self.layout.joined({name: self._rounded(name, masters[name]).to(self.dtype) for name in masters})
-
-    def _rounded(self, name: str, master: Tensor) -> Tensor:
-        return qat.rounded(master.to(self.device), self._quantized[name]) if name in self._quantized else master
+    def _quantize(self, name: str, master: Tensor) -> Tensor:
+        if name not in self._quantized:
+            return master
+        return qat.quantize_weight(master.to(self.device), self._quantized[name])
 
     @contextlib.contextmanager
-    def draining(self, absorb: Callable[[str, Tensor], None]) -> Iterator[None]:
-        """Backward passes hand over each block's gradient, and free it, as soon as it is made."""
+    def draining(self, accumulate: Callable[[str, Tensor], None]) -> Iterator[None]:
+        """Within this, a backward pass hands each block's gradient to `accumulate` and frees it at once."""
 
-        def drain(block: str, leaf: Tensor) -> None:
-            gradient, leaf.grad = leaf.grad, None
+        def hand_over(block: str, leaf: Tensor) -> None:
+            gradient = leaf.grad
+            leaf.grad = None
             assert gradient is not None
-            absorb(block, gradient)
+            accumulate(block, gradient)
 
         with contextlib.ExitStack() as hooks:
             for block, leaf in self._leaves.items():
-                hooks.enter_context(leaf.register_post_accumulate_grad_hook(functools.partial(drain, block)))
+                hooks.enter_context(leaf.register_post_accumulate_grad_hook(functools.partial(hand_over, block)))
             yield
 
     def packs(
-        self, rows: Sequence[TrainingSample], *, replay: bool = False, whole: bool = False
+        self, samples: Sequence[TrainingSample], *, replay: bool = False, whole: bool = False
     ) -> Iterator[MicroBatch]:
-        """`replay` sends each token to the experts in its row's `routes`. `whole` makes one pack of them all."""
-        share = self.spec.share_prefixes and self.spec.fast_path
-        return pack(rows, sys.maxsize if whole else self.spec.micro_batch_tokens, share, replay, self.device)
+        """Pack samples into micro-batches, or with `whole` into one.
+
+        `replay` sends each token to the experts in its sample's `routes`.
+        """
+        share = self.spec.share_prefixes and self.spec.tier != "plain"
+        max_tokens = sys.maxsize if whole else self.spec.micro_batch_tokens
+        return pack(samples, max_tokens, share, replay, self.device)
 
     def chunks(self, batch: MicroBatch) -> list[slice]:
-        """Slices of a pack's trained tokens, few enough that their logits are small."""
-        count = len(batch.targets)
-        size = padded(-(-count // (count * self.spec.vocabulary_size // _LOGITS_AT_ONCE + 1)))
-        return [slice(start, start + size) for start in range(0, count, size)]
+        """Cut a micro-batch's trained tokens into slices whose logits take little memory."""
+        tokens = len(batch.targets)
+        count = tokens * self.spec.vocabulary_size // _LOGITS_AT_ONCE + 1
+        size = padded(-(-tokens // count))
+        return [slice(start, start + size) for start in range(0, tokens, size)]
 
     def logits(self, features: Tensor) -> Tensor:
+        """Apply the LM head. The result has rows of padding at its end."""
         count = len(features)
         return self.network.logits(nn.functional.pad(features, (0, 0, 0, padded(count) - count)))
 
     def score(self, features: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """The log-probability of each target, and the entropy at its place."""
-        logits, count = self.logits(features), len(targets)
+        """Return the log-probability of each target, and the entropy at its position."""
+        logits = self.logits(features)
+        count = len(targets)
         targets = nn.functional.pad(targets, (0, len(logits) - count))
         scale = self.network.logit_scale / temperature
         logprobs, entropies = target_logprobs(logits, targets, self.spec.vocabulary_size, scale)
         return logprobs[:count], entropies[:count]
 
     def distributions(self, features: Tensor) -> Tensor:
-        """Log-probabilities [len(features), vocabulary]."""
+        """Return log-probabilities [len(features), vocabulary]."""
         return log_softmax(self.logits(features)[: len(features)], self.spec.vocabulary_size, self.network.logit_scale)
 
     @torch.no_grad()
-    def logprobs(self, rows: Sequence[TrainingSample], temperature: float) -> list[Tensor]:
-        """For each row, the log-probabilities of its trained tokens."""
-        results = [torch.zeros(0)] * len(rows)
-        for batch in self.packs(rows):
-            features = self.network.features(batch)
-            flat = torch.cat([self.score(features[c], batch.targets[c], temperature)[0] for c in self.chunks(batch)])
-            for index, values in zip(
-                batch.members, flat.cpu().split([len(r.trained) for r in batch.rows]), strict=True
-            ):
-                results[index] = values
-        return results
+    def logprobs(self, samples: Sequence[TrainingSample], temperature: float) -> list[Tensor]:
+        """Return, for each sample, the log-probabilities of its trained tokens."""
+        by_index: dict[int, Tensor] = {}
+        for batch in self.packs(samples):
+            by_index |= self.batch_logprobs(batch, temperature)
+        return [by_index.get(index, torch.zeros(0)) for index in range(len(samples))]
+
+    def batch_logprobs(self, batch: MicroBatch, temperature: float) -> dict[int, Tensor]:
+        """Return the log-probabilities of each sample's trained tokens, by the sample's index before packing."""
+        features = self.network.features(batch)
+        scores = [self.score(features[chunk], batch.targets[chunk], temperature)[0] for chunk in self.chunks(batch)]
+        by_sample = torch.cat(scores).cpu().split([len(sample.trained) for sample in batch.rows])
+        return dict(zip(batch.members, by_sample, strict=True))

@@ -1,18 +1,21 @@
 """Models of other kinds, from a folder."""
 
 import copy
+import logging
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import ninefold
+from ninefold.pipeline.checks.model_support import policy_spec
+from ninefold.rl.models.base import StartingModel
 from ninefold.rl.models.checkpoint import load_weights
 from ninefold.rl.mx import fake_quantize
 from support.files import read_jsonl
 from support.models import make_policy, model_config, random_weights
 from support.pretrained import TEMPLATE, pretrained
-from support.runs import ONE_CELL, renderer
+from support.runs import ONE_CELL, compose, renderer
 
 
 def saved(folder, model, template=True):
@@ -23,8 +26,11 @@ def saved(folder, model, template=True):
     return f"model={folder}"
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gpt_oss", "gpt2"])
-def test_a_step_of_sft_and_one_of_rl(family, tmp_path, local_actors):
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gpt_oss", "gpt2", "mixtral"])
+def test_a_step_of_sft_and_one_of_rl(family, tmp_path, local_actors, request):
+    # Every other run is on the fused tier. gpt2 is on the general one, and has no chat template.
+    if family != "gpt2":
+        request.getfixturevalue("long_trial")
     model = AutoModelForCausalLM.from_config(model_config(family, renderer().vocabulary_size))
     words = ["experiment=smoke", saved(tmp_path / "model", model, template=family != "gpt2"), f"run_dir={tmp_path}/run"]
     words += [*ONE_CELL, "stages=[sft,experts]", "domains.general.experts.max.steps=1", "wandb.mode=disabled"]
@@ -74,3 +80,32 @@ def test_a_teacher_of_another_shape_is_refused(tmp_path):
     )
     with pytest.raises(ninefold.InputError, match=r"experts\.max\.model: its architecture differs"):
         ninefold.check("experiment=smoke", *ONE_CELL, student, f"domains.general.experts.max.{teacher}")
+
+
+def spec_for(config, *overrides):
+    return policy_spec(compose(*overrides), StartingModel(config, renderer(), dict), "cpu")
+
+
+def test_a_sliding_window_rules_out_token_trees_only_if_the_context_is_longer(caplog):
+    config = model_config("mistral", sliding_window=512)
+    assert spec_for(config, "max_context=512").tier == "general"
+    assert spec_for(config, "max_context=512", "fast_path=false").tier == "plain"
+    with caplog.at_level(logging.WARNING, "ninefold"):
+        spec = spec_for(config, "max_context=513")
+    assert (spec.tier, spec.fast_path) == ("plain", False)
+    assert "attention window of 512 tokens is shorter than the context" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "learner.ranks=2",
+        "learner.recompute=true",
+        "rl.optim.qk_clip=100",
+        "rl.optim.balance=true",
+        "rollout.routing_replay=true",
+    ],
+)
+def test_the_general_tier_refuses_what_needs_the_fused_decoder(setting):
+    with pytest.raises(ninefold.InputError, match=f"^{setting.partition('=')[0]}: needs .*fused decoder"):
+        spec_for(model_config("glm4_moe"), setting)

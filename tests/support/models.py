@@ -1,23 +1,20 @@
 """Small random models, and what runs them."""
 
 import random
-from types import SimpleNamespace
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ninefold.rl.inference.hf_engine import HFEngine
-from ninefold.rl.inference.hybrid_cache import HybridCache
-from ninefold.rl.inference.kv_cache import TreeCache
-from ninefold.rl.inference.tree_engine import TreeEngine
+from ninefold.rl.inference.engines import CacheSize, build_engine
+from ninefold.rl.models.base import StartingModel
 from ninefold.rl.models.checkpoint import weights_of
-from ninefold.rl.models.forward.decoder import is_hybrid
 from ninefold.rl.models.lora import Lora, LoraConfig
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
 from support.runs import renderer
 
 _HYBRID = {"kv_lora_rank": 32, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# The families of the fused tier. The next two tables have those of the general tier and of the plain path.
 MODEL_SIZES = {
     "llama": {},
     "qwen2": {},
@@ -31,19 +28,46 @@ MODEL_SIZES = {
         **{"pad_token_id": None, **_HYBRID},
     },
 }
-PLAIN_SIZES = {
-    "gemma2": {"head_dim": 16, "sliding_window": 4, "final_logit_softcapping": 2.0, "pad_token_id": None},
-    "gpt2": {"n_inner": 64},
-    "gpt_oss": {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GENERAL_SIZES = {
+    "cohere": {},
+    "gemma": {"head_dim": 16},
+    "gemma3_text": {"head_dim": 16, "final_logit_softcapping": 2.0, "max_position_embeddings": 4096},
+    "glm4": {"head_dim": 16},
+    "gpt2": {"n_inner": 64, "num_key_value_heads": 4, "n_positions": 4096},
+    "gpt_neox": {"num_key_value_heads": 4},
+    "granite": {"logits_scaling": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1},
+    "mistral": {"sliding_window": None},
+    "olmo2": {},
+    "phi3": {},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "glm4_moe": {"head_dim": 16, "n_routed_experts": 8, **_EXPERTS},
     "mixtral": {"num_local_experts": 4},
-    "phi3": {"pad_token_id": None},
+    "olmoe": {"num_experts": 8, "num_experts_per_tok": 2},
+    "qwen2_moe": {"num_experts": 8, "shared_expert_intermediate_size": 32, **_EXPERTS},
+}
+PLAIN_SIZES = {
+    "gemma2": {"head_dim": 16, "sliding_window": 4, "final_logit_softcapping": 2.0},
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
+    "qwen3_5_text": {
+        **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 16},
+        **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    },
 }
 
 
-def model_config(family="llama", vocabulary=32, **changes):
+def model_sizes(family, **changes):
+    """The settings of a tiny model of a family."""
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": None, "eos_token_id": None}
-    return AutoConfig.for_model(family, vocab_size=vocabulary, **sizes | (MODEL_SIZES | PLAIN_SIZES)[family] | changes)
+    if family not in MODEL_SIZES:
+        sizes["pad_token_id"] = None
+    return sizes | (MODEL_SIZES | GENERAL_SIZES | PLAIN_SIZES).get(family, {}) | changes
+
+
+def model_config(family="llama", vocabulary=32, **changes):
+    return AutoConfig.for_model(family, vocab_size=vocabulary, **model_sizes(family, **changes))
 
 
 def random_weights(config, seed=0):
@@ -53,14 +77,13 @@ def random_weights(config, seed=0):
 
 def make_policy(family="llama", vocabulary=32, seed=0, precision="fp64", quantize=True, head_rows=None, **spec):
     config = model_config(family, head_rows or vocabulary)
-    spec = {"fast_path": family in MODEL_SIZES} | spec
     policy = Policy(PolicySpec(config, vocabulary, quantize, precision, **spec))
     policy.load(random_weights(config, seed))
     return policy
 
 
 def make_lora(config):
-    base = SimpleNamespace(config=config, renderer=renderer(), weights=lambda: random_weights(config))
+    base = StartingModel(config, renderer(), lambda: random_weights(config))
     return Lora(LoraConfig(rank=2, alpha=4), base, "base", 0)
 
 
@@ -85,8 +108,14 @@ def fixed_policy(logits, vocabulary=None):
 
 
 def make_engine(policy, stop_ids=(), cache_tokens=10_000, record_routes=False, states=64):
-    if not policy.spec.fast_path:
-        return HFEngine(policy, stop_ids)
-    spec = policy.spec
-    cache = HybridCache(spec, cache_tokens, states) if is_hybrid(spec.config) else TreeCache(spec, cache_tokens)
-    return TreeEngine(policy, stop_ids, cache, record_routes)
+    return build_engine(policy, stop_ids, CacheSize(cache_tokens, states), record_routes)
+
+
+def complete(engine, *requests):
+    """Run requests to their ends, and return their completions in order of id."""
+    for request in requests:
+        engine.submit(request)
+    done = []
+    while len(done) < len(requests):
+        done += engine.step()
+    return sorted(done, key=lambda completion: completion.id)

@@ -1,1 +1,1 @@
-"""Models that are asked and never trained: a judge, a teacher, a writer of tasks."""
+"""Clients for models that are queried and never trained: a judge, a teacher, a writer of tasks."""

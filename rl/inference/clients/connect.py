@@ -1,4 +1,4 @@
-"""From a config to a model that answers."""
+"""Making the client that a config describes."""
 
 import importlib.util
 from pathlib import Path
@@ -11,7 +11,7 @@ from ninefold.rl.inference.clients.types import ClientConfig, LLMClient
 
 
 def connect(config: ClientConfig, prefix: str, device: str = "auto") -> LLMClient:
-    """Raises InputError with the key at fault, which starts with `prefix`."""
+    """Return a client for a local model or an endpoint. An InputError names the key at fault, after `prefix`."""
     if not config.model:
         raise InputError(f"{prefix}model: name a folder, a hub model, or the model at {prefix}url")
     if config.url is None:
@@ -25,16 +25,20 @@ def connect(config: ClientConfig, prefix: str, device: str = "auto") -> LLMClien
         raise InputError(f"{prefix}url: needs OpenAI's client; install it with `pip install '.[endpoint]'`")
     from ninefold.rl.inference.clients.endpoint import EndpointClient
 
-    chat = EndpointClient(config)
+    client = EndpointClient(config)
     try:
-        chat.check()
+        client.check()
     except ServiceLost as error:
         raise InputError(f"{prefix}url: {error}") from error
-    return chat
+    return client
 
 
 def identity(config: ClientConfig) -> list[Any]:
-    """What a model's replies depend on. An endpoint may move without redoing any work."""
-    folder = Path(config.model) if config.model and not config.url else None
-    parts = [digest_files(folder.iterdir()) if folder and folder.is_dir() else config.model, config.max_context]
-    return parts if config.thinking_tokens == ClientConfig.thinking_tokens else [*parts, config.thinking_tokens]
+    """Return what a model's replies depend on, for a fingerprint. An endpoint may move without redoing any work."""
+    model = config.model
+    if model and not config.url and Path(model).is_dir():
+        model = digest_files(Path(model).iterdir())
+    parts: list[Any] = [model, config.max_context]
+    if config.thinking_tokens != ClientConfig.thinking_tokens:
+        parts.append(config.thinking_tokens)
+    return parts

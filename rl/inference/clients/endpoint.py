@@ -33,6 +33,8 @@ class _Rejected(Exception):
 
 
 class EndpointClient:
+    """An `LLMClient` that sends chat completions, several at a time."""
+
     def __init__(self, config: ClientConfig) -> None:
         self._config = config
         remember_variable(config.key_variable)
@@ -49,13 +51,13 @@ class EndpointClient:
         self._refused: set[str] = set()
         """The options that the model does not take, as `_label` writes them."""
 
-    def answer(self, asks: Sequence[ChatRequest]) -> list[Pieces | None]:
+    def answer(self, requests: Sequence[ChatRequest]) -> list[Pieces | None]:
         outages: list[ServiceLost] = []
         reasons: list[str] = []
 
-        def attempt(ask: ChatRequest) -> Pieces | None:
+        def attempt(request: ChatRequest) -> Pieces | None:
             try:
-                return None if outages else self._answer(ask)
+                return None if outages else self._answer(request)
             except ServiceLost as outage:
                 outages.append(outage)
             except _Unusable as reason:
@@ -63,11 +65,11 @@ class EndpointClient:
             return None
 
         with ThreadPoolExecutor(self._config.concurrency) as threads:
-            replies = list(threads.map(attempt, asks))
+            replies = list(threads.map(attempt, requests))
         if outages:
             raise outages[0]
         for reason, count in Counter(reasons).most_common(3):
-            _log.warning("%s gave no answer to %d of %d requests: %s", self._config.model, count, len(asks), reason)
+            _log.warning("%s gave no answer to %d of %d requests: %s", self._config.model, count, len(requests), reason)
         return replies
 
     def check(self) -> None:
@@ -78,80 +80,79 @@ class EndpointClient:
         except _Rejected as rejection:
             raise self._lost(str(rejection)) from None
 
-    def _answer(self, ask: ChatRequest) -> Pieces:
+    def _answer(self, request: ChatRequest) -> Pieces:
         try:
-            return self._ask(ask)
+            return self._ask(request)
         except _Rejected as rejection:
             # Some services give the same status for a revoked key or an empty account.
             self.check()
             raise _Unusable(redacted(str(rejection))) from None
 
-    def _ask(self, ask: ChatRequest) -> Pieces:
-        reply = None if self._thinks else self._reply(ask, ask.max_tokens)
+    def _ask(self, request: ChatRequest) -> Pieces:
+        reply = None if self._thinks else self._reply(request, request.max_tokens)
         # Thinking may be hidden or have no opening tag, so any reply that was cut off gets room for it.
         if reply is None and self._config.thinking_tokens:
             try:
-                reply = self._reply(ask, ask.max_tokens + self._config.thinking_tokens)
+                reply = self._reply(request, request.max_tokens + self._config.thinking_tokens)
             except _Rejected:
                 # That is more than the model's window, so it gets what is left of the window.
-                reply = self._reply(ask, None)
+                reply = self._reply(request, None)
         if reply is None:
             raise _Unusable("the reply was cut off; raise max_tokens or thinking_tokens")
         return reply
 
-    def _reply(self, ask: ChatRequest, max_tokens: int | None) -> Pieces | None:
-        """None if it was cut off."""
-        completion = self._complete(self._request(ask, max_tokens))
+    def _reply(self, request: ChatRequest, max_tokens: int | None) -> Pieces | None:
+        """Return the reply, or None if it was cut off."""
+        completion = self._complete(self._body(request, max_tokens))
         choice = completion.choices[0]
         if choice.finish_reason == "content_filter" or choice.message.refusal:
             raise _Unusable("the model or its content filter refused")
         reply = _pieces(choice.message)
-        hidden = getattr(getattr(completion.usage, "completion_tokens_details", None), "reasoning_tokens", 0)
-        if (hidden or THINK in reply) and self._config.thinking_tokens:
+        details = getattr(completion.usage, "completion_tokens_details", None)
+        thought_in_secret = getattr(details, "reasoning_tokens", 0)
+        if (thought_in_secret or THINK in reply) and self._config.thinking_tokens:
             self._thinks = True
         if choice.finish_reason in ("length", "max_tokens", "model_length") or is_still_thinking(reply):
             return None
-        if not any(not isinstance(piece, str) or piece.strip() for piece in without_thinking(reply)):
+        if all(isinstance(piece, str) and not piece.strip() for piece in without_thinking(reply)):
             raise _Unusable("the reply was empty")
-        return _unwrapped(reply) if ask.choices and self._config.structured else reply
+        return _choice_in(reply) if request.choices and self._config.structured else reply
 
-    def _request(self, ask: ChatRequest, max_tokens: int | None) -> dict[str, Any]:
-        messages = [{"role": "system", "content": ask.system}] if ask.system else []
-        for number, turn in enumerate(ask.turns):
-            messages.append({"role": "assistant" if number % 2 else "user", "content": "".join(map(str, spelt(turn)))})
-        request = {"model": self._config.model, "messages": messages}
-        options: dict[str, Any] = {"temperature": ask.temperature, "seed": ask.seed % 2**31}
+    def _body(self, request: ChatRequest, max_tokens: int | None) -> dict[str, Any]:
+        messages = [{"role": "system", "content": request.system}] if request.system else []
+        for number, turn in enumerate(request.turns):
+            role = "assistant" if number % 2 else "user"
+            messages.append({"role": role, "content": "".join(map(str, spelt(turn)))})
+        body = {"model": self._config.model, "messages": messages}
+        options: dict[str, Any] = {"temperature": request.temperature, "seed": request.seed % 2**31}
         if max_tokens is not None:
             options["max_completion_tokens"] = max_tokens
-        if ask.choices and self._config.structured:
-            schema = {"type": "object", "properties": {"reply": {"type": "string", "enum": list(ask.choices)}}}
-            schema |= {"required": ["reply"], "additionalProperties": False}  # type: ignore[dict-item]
-            wanted = {"name": "choice", "strict": True, "schema": schema}
-            options["response_format"] = {"type": "json_schema", "json_schema": wanted}
-        return request | {name: value for name, value in options.items() if _label(name, value) not in self._refused}
+        if request.choices and self._config.structured:
+            options["response_format"] = _choice_format(request.choices)
+        return body | {name: value for name, value in options.items() if _label(name, value) not in self._refused}
 
-    def _complete(self, request: dict[str, Any]) -> Any:
+    def _complete(self, body: dict[str, Any]) -> Any:
         """Send a request, and again without `temperature` or `seed` if it is rejected for one of them."""
         try:
-            return self._send(request)
+            return self._send(body)
         except _Rejected as rejection:
-            name = next((name for name in ("temperature", "seed") if name in request and name in str(rejection)), None)
+            name = next((name for name in ("temperature", "seed") if name in body and name in str(rejection)), None)
             if name is None:
                 raise
-        completion = self._complete({key: value for key, value in request.items() if key != name})
+        completion = self._complete({key: value for key, value in body.items() if key != name})
         # Only now is it certain, since an error may also quote the text that was sent.
-        label = _label(name, request[name])
+        label = _label(name, body[name])
         if label not in self._refused:
             self._refused.add(label)
             _log.warning("%s does not take %s, so it is asked without.", self._config.model, label)
         return completion
 
-    def _send(self, request: dict[str, Any]) -> Any:
-        """The client retries by status. A gateway may also report a failure in a body with status 200."""
+    def _send(self, body: dict[str, Any]) -> Any:
+        """Send a request. OpenAI's client retries by status, and this retries a failure that came with status 200."""
         for _ in range(self._config.retries + 1):
             try:
                 with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                    completion = self._client.chat.completions.create(**request)
+                    completion = self._client.chat.completions.create(**body)
                     choice = completion.choices[0]
                     if hasattr(choice.message, "content") and choice.finish_reason not in _BROKEN_FINISHES:
                         return completion
@@ -165,8 +166,19 @@ class EndpointClient:
         return ServiceLost(redacted(f"{self._config.model} at {self._config.url} does not answer: {reason}"))
 
 
+def _choice_format(choices: Sequence[str]) -> dict[str, Any]:
+    """Return a `response_format` that allows only these replies."""
+    schema = {
+        "type": "object",
+        "properties": {"reply": {"type": "string", "enum": list(choices)}},
+        "required": ["reply"],
+        "additionalProperties": False,
+    }
+    return {"type": "json_schema", "json_schema": {"name": "choice", "strict": True, "schema": schema}}
+
+
 def _label(name: str, value: object) -> str:
-    """A model that refuses one temperature may take another."""
+    """Name an option in `_refused`. A model that refuses one temperature may take another."""
     return f"{name}={value}" if name == "temperature" else name
 
 
@@ -182,8 +194,8 @@ def _pieces(message: Any) -> Pieces:
         raise _Unusable("the reply was not text") from None
 
 
-def _unwrapped(reply: Pieces) -> Pieces:
-    """The choice inside a reply that keeps to the JSON schema."""
+def _choice_in(reply: Pieces) -> Pieces:
+    """Return the choice inside a reply that keeps to the JSON schema."""
     try:
         choice = json.loads(plain(reply))["reply"]
         check_json(choice)

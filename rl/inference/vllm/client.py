@@ -20,31 +20,42 @@ _SECONDS_TO_CHECK = 120.0
 
 @dataclass
 class VllmConfig:
+    """vLLM servers to sample rollouts on, in place of the built-in engine."""
+
     urls: list[str] = field(default_factory=list)
-    """One server for each actor. With none, actors run the built-in engine."""
+    """The servers' addresses, one for each actor. With none, actors run the built-in engine."""
     concurrency: int = setting(256, least=1, most=4096)
-    """Requests open at once on each."""
+    """How many requests are open at once on each server."""
 
 
 class VllmClient:
+    """The HTTP interface of one server. A request that fails, or takes over `seconds`, raises RunError."""
+
     def __init__(self, url: str, seconds: float) -> None:
         self._url = url
         self._seconds = seconds
 
     def complete(self, context: list[int], max_tokens: int, temperature: float, **options: Any) -> dict[str, Any]:
-        request = {"model": self._card["id"], "prompt": context, "max_tokens": max_tokens, "temperature": temperature}
+        """Sample one completion of some token ids, and return vLLM's choice."""
+        request = {
+            "model": self._model_card["id"],
+            "prompt": context,
+            "max_tokens": max_tokens,
+            "temperature": temperature,
+        }
         # The whole distribution, or the learner's probabilities would not be the sampler's.
         request |= {"top_p": 1.0, "top_k": -1, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
         return dict(self._send("/v1/completions", request | options)["choices"][0])
 
     def pause(self) -> None:
-        """Requests in flight return with what they have."""
+        """Stop sampling. Requests in flight return with what they have."""
         self._send("/pause?mode=abort", {})
 
     def resume(self) -> None:
         self._send("/resume", {})
 
     def load(self, folder: Path) -> None:
+        """Replace the server's weights with those in a folder."""
         self.pause()
         try:
             self._send("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
@@ -58,14 +69,15 @@ class VllmClient:
         """Raises InputError if the server was not started as training needs."""
         if not self._url.startswith(("http://", "https://")):
             raise InputError(f"rollout.vllm.urls: {self._url} must start with http:// or https://")
-        quick, advice = VllmClient(self._url, _SECONDS_TO_CHECK), "is it running?"
+        quick = VllmClient(self._url, _SECONDS_TO_CHECK)
+        advice = "is it running?"
         try:
-            length = quick._card["max_model_len"]
+            length = quick._model_card["max_model_len"]
             advice = "start it with VLLM_SERVER_DEV_MODE=1"
             quick.resume()
             advice = "serve the folder that `ninefold check save_base=DIR` writes"
-            token = [vocabulary_size - 1]
-            cold, hot = (quick.complete(token, 1, t, logprobs=1)["logprobs"]["top_logprobs"][0] for t in (0.5, 2.0))
+            cold = quick._top_logprobs(vocabulary_size - 1, temperature=0.5)
+            hot = quick._top_logprobs(vocabulary_size - 1, temperature=2.0)
         except (RunError, LookupError, TypeError) as error:
             raise InputError(f"rollout.vllm.urls: {first_line(error)}; {advice}") from error
         if length < max_context:
@@ -73,8 +85,11 @@ class VllmClient:
         if abs(max(cold.values()) - max(hot.values())) < 0.01:
             raise InputError(f"rollout.vllm.urls: start {self._url} with --logprobs-mode processed_logprobs")
 
+    def _top_logprobs(self, token: int, temperature: float) -> Any:
+        return self.complete([token], 1, temperature, logprobs=1)["logprobs"]["top_logprobs"][0]
+
     @functools.cached_property
-    def _card(self) -> dict[str, Any]:
+    def _model_card(self) -> dict[str, Any]:
         return dict(self._send("/v1/models", None)["data"][0])
 
     def _send(self, route: str, body: object) -> Any:

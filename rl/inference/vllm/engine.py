@@ -14,26 +14,37 @@ _SECONDS_BETWEEN_ABORTS = 0.5
 
 
 class VllmEngine:
+    """An `Engine` that sends each request to a vLLM server, from a thread of its own."""
+
     def __init__(self, server: VllmClient, stop_ids: Collection[int], concurrency: int) -> None:
-        self._server, self._stop_ids, self._threads = server, sorted(stop_ids), ThreadPoolExecutor(concurrency)
+        self._server = server
+        self._stop_ids = sorted(stop_ids)
+        self._threads = ThreadPoolExecutor(concurrency)
         self._open: dict[Future[Completion], GenerationRequest] = {}
         self._folder: Path | None = None
         self._version = 0
 
     def update_weights(self, folder: Path, version: int) -> None:
+        """Have the server load a folder of weights, unless it has them already."""
         if folder != self._folder:
             self._server.load(folder)
-        self._folder, self._version = folder, version
+        self._folder = folder
+        self._version = version
 
     def submit(self, request: GenerationRequest) -> None:
         self._open[self._threads.submit(self._complete, request)] = request
 
     def step(self) -> list[Completion]:
         done = wait(self._open, _SECONDS_IN_A_STEP, FIRST_COMPLETED).done
-        return [call.result() for call in done if self._open.pop(call)]
+        completions = []
+        for call in done:
+            del self._open[call]
+            completions.append(call.result())
+        return completions
 
     def abort(self) -> list[Completion]:
-        calls, self._open = self._open, {}
+        calls = self._open
+        self._open = {}
         sent = [call for call in calls if not call.cancel()]
         # A request that was on its way during the pause starts after it, and needs another.
         while not all(call.done() for call in sent):

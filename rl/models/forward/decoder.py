@@ -1,4 +1,4 @@
-"""The fast path: the forward pass of Llama-like models, over the nodes of a token tree."""
+"""The fused decoder: the forward pass of Llama-like models, over the nodes of a token tree."""
 
 import re
 from collections import defaultdict
@@ -15,143 +15,166 @@ from ninefold.rl.models.forward.trees import Tree
 from ninefold.rl.models.kernels.layers import rms_norm, rotate, swiglu
 from ninefold.rl.models.kernels.linear import linear
 from ninefold.rl.models.packing import MicroBatch
-from ninefold.rl.mx import fake_quantize
+from ninefold.rl.models.qat import input_quantizer
 
-_HYBRIDS = ("k3_mini", "kimi_linear")
-FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe", *_HYBRIDS)
-_MOE_BLOCKS = {"mlp": "gate", "block_sparse_moe": "router"}
-Layer = Callable[[dict[str, Tensor], Tensor], tuple[Tensor, list[Tensor]]]
-"""Weights and hidden states, to new ones and the experts that were chosen, if it has any."""
+LayerWeights = dict[str, Tensor]
+"""One layer's weights, by their names within it, less any `.weight`."""
+Layer = Callable[[LayerWeights, Tensor], tuple[Tensor, list[Tensor]]]
+"""Takes a layer's weights and hidden states. Returns new hidden states, and the chosen experts if it has any."""
+STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+"""Rotary embeddings that depend on a token's position alone, and not on the sequence's length."""
 
 
-def why_not_covered(config: Any) -> str | None:
-    if config.model_type not in FAMILIES:
-        return f"it covers only {', '.join(FAMILIES)}"
+def missing_common_feature(config: Any) -> str | None:
+    """Name something that a config needs and no fused decoder has."""
     if getattr(config, "sliding_window", None):
-        return "it has no sliding window"
+        return "sliding windows"
     if getattr(config, "hidden_act", "silu") != "silu":
-        return f"it has no {config.hidden_act} activation"
-    if config.model_type == "kimi_linear" and (config.q_lora_rank or config.n_group > 1 or not config.norm_topk_prob):
-        return "it has no low-rank queries, groups of experts or unnormalised routing"
-    if is_hybrid(config):
-        return None
-    rope = config.rope_parameters
-    if rope["rope_type"] not in ("default", "linear", "llama3", "yarn") or rope.get("partial_rotary_factor", 1) != 1:
-        return "it lacks this kind of rotary positions"
+        return f"the {config.hidden_act} activation"
     return None
 
 
-def is_hybrid(config: Any) -> bool:
-    return config.model_type in _HYBRIDS
+def missing_feature(config: Any) -> str | None:
+    """Name something that a config needs and `Decoder` lacks."""
+    rope = config.rope_parameters
+    if rope["rope_type"] not in STATIC_ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
+        return "this kind of rotary embeddings"
+    return missing_common_feature(config)
 
 
-def has_experts(config: Any) -> bool:
-    return hasattr(config, "num_experts_per_tok")
-
-
-def head_width(config: Any) -> int:
+def head_dim(config: Any) -> int:
+    """Return the size of one attention head."""
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
-def layer_weights(weights: Mapping[str, Tensor]) -> dict[int, dict[str, Tensor]]:
-    layers: dict[int, dict[str, Tensor]] = defaultdict(dict)
+def layer_weights(weights: Mapping[str, Tensor]) -> dict[int, LayerWeights]:
+    """Group weights by layer. Those outside the layers are left out."""
+    layers: dict[int, LayerWeights] = defaultdict(dict)
     for name, weight in weights.items():
-        if match := re.fullmatch(r"model\.layers\.(\d+)\.(.*?)(\.weight)?", name):
+        match = re.fullmatch(r"model\.layers\.(\d+)\.(.*?)(\.weight)?", name)
+        if match:
             layers[int(match[1])][match[2]] = weight
     return layers
 
 
-class Decoder:
-    def __init__(self, skeleton: Any, quantize: bool, device: torch.device, recompute: bool = False) -> None:
-        """`skeleton` is the transformers model on the meta device."""
-        self._config = config = skeleton.config
-        self._rounded: experts.Elementwise = (lambda x: fake_quantize(x, "mxfp8")) if quantize else (lambda x: x)
-        self._recompute, self.logit_scale = recompute, 1 / getattr(config, "logits_scaling", 1.0)
-        self.through: Callable[[int, Layer, Tensor], Any] = self._through
-        """Gives a layer its weights. The sharded learner puts its own here, which gathers them."""
-        self._prepare(skeleton, device)
+def project(x: Tensor, layer: LayerWeights, name: str) -> Tensor:
+    """Apply a layer's linear module of that name."""
+    return linear(x, layer[name], layer.get(f"{name}.bias"))
 
-    def _prepare(self, skeleton: Any, device: torch.device) -> None:
-        self._rotary, self._width = type(skeleton.model.rotary_emb)(self._config).to(device), head_width(self._config)
+
+class Decoder:
+    """A pre-norm transformer with RoPE, grouped-query attention, and SwiGLU MLPs or experts. It owns no weights."""
+
+    def __init__(
+        self, model: Any, quantize: bool, device: torch.device, recompute: bool = False, router: str | None = None
+    ) -> None:
+        """`model` is the transformers model on the meta device, and `router` comes from its family."""
+        self._config = model.config
+        self._epsilon = self._config.rms_norm_eps
+        self._router = router
+        self._quantize_input = input_quantizer(quantize)
+        # In a model that has experts, they alone are quantised.
+        self._quantize_mlp_input = input_quantizer(quantize and router is None)
+        self._layers: dict[int, LayerWeights] = {}
+        self.logit_scale = 1 / getattr(self._config, "logits_scaling", 1.0)
+        # A bound method here would be a reference cycle, which would keep a dropped policy's weights alive.
+        self.through: Callable[[int, Layer, Tensor], Any] = partial(_call_layer, self._layers, recompute)
+        """Calls layer `index` with its weights. The sharded learner puts its own here, which gathers them."""
+        self._prepare(model, device)
+
+    def _prepare(self, model: Any, device: torch.device) -> None:
+        config = self._config
+        self._rotary = type(model.model.rotary_emb)(config).to(device)
+        self._head_dim = head_dim(config)
+        self._qkv_heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
+        self._attention_scale = getattr(config, "attention_multiplier", self._head_dim**-0.5)
+        self._residual_scale = getattr(config, "residual_multiplier", 1.0)
 
     @staticmethod
     def block_of(name: str) -> str:
-        """Projections of one input are one product."""
-        return re.sub(r"\.(gate|up)_proj\.", ".gate_up_proj.", re.sub(r"\.[qkv]_proj\.", ".qkv_proj.", name))
+        """Return the block that a weight belongs to. Projections of one input form one block, for one matmul."""
+        name = re.sub(r"\.[qkv]_proj\.", ".qkv_proj.", name)
+        return re.sub(r"\.(gate|up)_proj\.", ".gate_up_proj.", name)
 
     def bind(self, weights: Mapping[str, Tensor]) -> None:
-        self._embeddings, self._final_norm = weights["model.embed_tokens.weight"], weights["model.norm.weight"]
+        """Run on these blocks of weights, without copying them."""
+        self._weights = weights
+        self._embeddings = weights["model.embed_tokens.weight"]
+        self._final_norm = weights["model.norm.weight"]
         self._head = weights.get("lm_head.weight", self._embeddings)
-        self._outer, self._layers = weights, layer_weights(weights)
+        self._layers.clear()
+        self._layers.update(layer_weights(weights))
 
     def features(self, batch: MicroBatch) -> Tensor:
+        """Return the last hidden state before each trained token."""
         return self.run(batch, batch.predictors)[0]
 
     def logits(self, features: Tensor) -> Tensor:
+        """Apply the LM head. The caller multiplies by `logit_scale`."""
         return linear(features, self._head)
 
     def run(self, tree: Tree, at: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The last hidden states [len(at), width], and for each MoE layer the experts that every node used."""
+        """Return the last hidden states of the nodes `at`, and for each MoE layer the experts that every node used."""
         embedded = nn.functional.embedding(tree.tokens, self._embeddings, sparse=self._embeddings.is_leaf)
-        hidden, routes = self._stack(tree, embedded, at)
+        hidden, routes = self._run_layers(tree, embedded, at)
         return self._norm(hidden, self._final_norm), routes
 
-    def _stack(self, tree: Tree, hidden: Tensor, at: Tensor) -> tuple[Tensor, list[Tensor]]:
-        config = self._config
-        hidden = hidden * getattr(config, "embedding_multiplier", 1.0)
-        angles, routes = self._angles(tree.positions), list[Tensor]()
-        for index in range(config.num_hidden_layers):
-            hidden, chosen = self.through(index, partial(self._layer, tree, index, angles, len(routes)), hidden)
+    def _run_layers(self, tree: Tree, hidden: Tensor, at: Tensor) -> tuple[Tensor, list[Tensor]]:
+        hidden = hidden * getattr(self._config, "embedding_multiplier", 1.0)
+        rope = self._rope(tree.positions)
+        routes: list[Tensor] = []
+        for index in range(self._config.num_hidden_layers):
+            hidden, chosen = self.through(index, partial(self._layer, tree, index, rope, len(routes)), hidden)
             routes += chosen
         return hidden.index_select(0, at), routes
 
-    def _through(self, index: int, layer: Layer, hidden: Tensor) -> Any:
-        if self._recompute and torch.is_grad_enabled():
-            return checkpoint(layer, self._layers[index], hidden, use_reentrant=False)
-        return layer(self._layers[index], hidden)
-
     def _layer(
-        self, tree: Tree, index: int, angles: tuple[Tensor, Tensor], moe: int, layer: dict[str, Tensor], hidden: Tensor
+        self, tree: Tree, index: int, rope: tuple[Tensor, Tensor], moe_index: int, layer: LayerWeights, hidden: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
-        """`moe` counts the layers with experts before this one."""
-        residual = getattr(self._config, "residual_multiplier", 1.0)
-        attended = self._attention(self._norm(hidden, layer["input_layernorm"]), layer, tree, index, angles)
-        hidden = hidden.add(attended, alpha=residual)
-        mixed, chosen = self._feed_forward(self._norm(hidden, layer["post_attention_layernorm"]), layer, tree, moe)
-        return hidden.add(mixed, alpha=residual), chosen
+        """`moe_index` counts the layers with experts before this one."""
+        attended = self._attention(self._norm(hidden, layer["input_layernorm"]), layer, tree, index, rope)
+        hidden = hidden.add(attended, alpha=self._residual_scale)
+        x = self._norm(hidden, layer["post_attention_layernorm"])
+        if self._router in layer:
+            mixed, chosen = self._moe(x, layer, tree, moe_index)
+            return hidden.add(mixed, alpha=self._residual_scale), [chosen]
+        return hidden.add(self._mlp(x, layer), alpha=self._residual_scale), []
 
-    def _attention(
-        self, x: Tensor, layer: dict[str, Tensor], tree: Tree, index: int, angles: tuple[Tensor, Tensor]
-    ) -> Tensor:
-        config = self._config
-        heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
-        query, key, value = project(x, layer, "self_attn.qkv_proj").unflatten(1, (-1, self._width)).split(heads, 1)
+    def _attention(self, x: Tensor, layer: LayerWeights, tree: Tree, index: int, rope: tuple[Tensor, Tensor]) -> Tensor:
+        qkv = project(x, layer, "self_attn.qkv_proj").unflatten(1, (-1, self._head_dim))
+        query, key, value = qkv.split(self._qkv_heads, 1)
         if "self_attn.q_norm" in layer:
-            query, key = self._norm(query, layer["self_attn.q_norm"]), self._norm(key, layer["self_attn.k_norm"])
-        scale = getattr(config, "attention_multiplier", self._width**-0.5)
-        mixed = tree.attend(index, rotate(query, *angles), rotate(key, *angles), value, scale)
+            query = self._norm(query, layer["self_attn.q_norm"])
+            key = self._norm(key, layer["self_attn.k_norm"])
+        mixed = tree.attend(index, rotate(query, *rope), rotate(key, *rope), value, self._attention_scale)
         return project(mixed.flatten(1), layer, "self_attn.o_proj")
 
-    def _feed_forward(self, x: Tensor, layer: dict[str, Tensor], tree: Tree, moe: int) -> tuple[Tensor, list[Tensor]]:
-        for block, router in _MOE_BLOCKS.items():
-            if f"{block}.{router}" in layer:
-                count, normalize = self._config.num_experts_per_tok, getattr(self._config, "norm_topk_prob", True)
-                replayed = None if tree.routes is None else tree.routes.split(count, 1)[moe]
-                chosen, weights = experts.route(project(x, layer, f"{block}.{router}"), count, normalize, replayed)
-                gate_up, down = layer[f"{block}.experts.gate_up_proj"], layer[f"{block}.experts.down_proj"]
-                return experts.mix(x, chosen, weights, gate_up, down, self._rounded), [chosen]
-        # In a model that has experts, they alone are quantised.
-        rounded = self._rounded if not has_experts(self._config) else (lambda x: x)
-        return project(rounded(swiglu(project(rounded(x), layer, "mlp.gate_up_proj"))), layer, "mlp.down_proj"), []
+    def _mlp(self, x: Tensor, layer: LayerWeights) -> Tensor:
+        inner = swiglu(project(self._quantize_mlp_input(x), layer, "mlp.gate_up_proj"))
+        return project(self._quantize_mlp_input(inner), layer, "mlp.down_proj")
+
+    def _moe(self, x: Tensor, layer: LayerWeights, tree: Tree, moe_index: int) -> tuple[Tensor, Tensor]:
+        assert self._router
+        top_k = self._config.num_experts_per_tok
+        normalize = getattr(self._config, "norm_topk_prob", True)
+        replayed = None if tree.routes is None else tree.routes.split(top_k, 1)[moe_index]
+        chosen, weights = experts.route(project(x, layer, self._router), top_k, normalize, replayed)
+        block = self._router.rpartition(".")[0]
+        gate_up = layer[f"{block}.experts.gate_up_proj"]
+        down = layer[f"{block}.experts.down_proj"]
+        return experts.mix(x, chosen, weights, gate_up, down, self._quantize_input), chosen
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return rms_norm(x, weight, self._config.rms_norm_eps)
+        return rms_norm(x, weight, self._epsilon)
 
-    def _angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        cos, sin = (part[0] for part in self._rotary(positions.float(), positions[None]))
-        first, second = sin.chunk(2, -1)
-        return cos.contiguous(), torch.cat([-first, second], -1)
+    def _rope(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the cosines and sines as `rotate` takes them."""
+        cos, sin = self._rotary(positions.float(), positions[None])
+        first, second = sin[0].chunk(2, -1)
+        return cos[0].contiguous(), torch.cat([-first, second], -1)
 
 
-def project(x: Tensor, layer: dict[str, Tensor], name: str) -> Tensor:
-    return linear(x, layer[name], layer.get(f"{name}.bias"))
+def _call_layer(weights: Mapping[int, LayerWeights], recompute: bool, index: int, layer: Layer, hidden: Tensor) -> Any:
+    if recompute and torch.is_grad_enabled():
+        return checkpoint(layer, weights[index], hidden, use_reentrant=False)
+    return layer(weights[index], hidden)

@@ -9,14 +9,16 @@ from ninefold.rl.models.hardware import padded
 from ninefold.rl.models.kernels.layers import swiglu
 from ninefold.rl.models.kernels.linear import linear
 
-Elementwise = Callable[[Tensor], Tensor]
+Activation = Callable[[Tensor], Tensor]
 
 
-def route(logits: Tensor, count: int, normalize: bool, replayed: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each token's experts and their weights, both [tokens, count]. Replay fixes the choice, not the weights."""
+def route(logits: Tensor, top_k: int, normalize: bool, replayed: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return each token's experts and their weights, both [tokens, top_k]. Replay fixes the choice, not the weights."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    chosen = logits.topk(count).indices if replayed is None else replayed
-    return chosen, logits.gather(1, chosen).softmax(-1) if normalize else logits.softmax(-1).gather(1, chosen)
+    chosen = logits.topk(top_k).indices if replayed is None else replayed
+    if normalize:
+        return chosen, logits.gather(1, chosen).softmax(-1)
+    return chosen, logits.softmax(-1).gather(1, chosen)
 
 
 def mix(
@@ -25,34 +27,39 @@ def mix(
     weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    rounded: Elementwise,
-    glu: Elementwise = swiglu,
+    quantize_input: Activation,
+    glu: Activation = swiglu,
 ) -> Tensor:
-    """hidden [tokens, width]; gate_up [experts, 2 * inner, width]; down [experts, width, inner]."""
+    """Return the weighted sum of each token's chosen experts.
+
+    `hidden` is [tokens, hidden], `gate_up` [experts, 2 * inner, hidden], and `down` [experts, hidden, inner].
+    """
     most_are_chosen = 2 * chosen.shape[1] >= len(down)
     run = _every_expert if most_are_chosen else _chosen_experts
-    return run(rounded(hidden), chosen, weights.to(hidden), gate_up, down, lambda x: rounded(glu(x)))
+    return run(quantize_input(hidden), chosen, weights.to(hidden), gate_up, down, lambda x: quantize_input(glu(x)))
 
 
 def _every_expert(
-    hidden: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activate: Elementwise
+    hidden: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activate: Activation
 ) -> Tensor:
-    """Two large products, with unchosen experts weighted by zero, beat many small ones."""
+    """Run all experts, and weight the unchosen by zero: two large matmuls beat many small ones."""
     gates = weights.new_zeros(len(hidden), len(down)).scatter(1, chosen, weights)
     inner = activate(linear(hidden, gate_up.flatten(0, 1)).unflatten(1, (len(down), -1)))
     return (inner * gates.unsqueeze(-1)).flatten(1) @ down.mT.flatten(0, 1)
 
 
 def _chosen_experts(
-    hidden: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activate: Elementwise
+    hidden: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activate: Activation
 ) -> Tensor:
+    """Sort the tokens by expert, and run each expert on its own."""
     order = chosen.flatten().argsort(stable=True)
     counts = chosen.flatten().bincount(minlength=len(down)).tolist()
-    routed = hidden.index_select(0, order // chosen.shape[1]).split(counts)
+    inputs_by_expert = hidden.index_select(0, order // chosen.shape[1]).split(counts)
     outputs = []
-    for inputs, first, second in zip(routed, gate_up.unbind(), down.unbind(), strict=True):
-        if count := len(inputs):
-            inner = activate(linear(nn.functional.pad(inputs, (0, 0, 0, padded(count) - count)), first))
-            outputs.append(linear(inner, second)[:count])
-    unsorted = torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape)
-    return (unsorted * weights.unsqueeze(-1)).sum(1)
+    for inputs, own_gate_up, own_down in zip(inputs_by_expert, gate_up.unbind(), down.unbind(), strict=True):
+        count = len(inputs)
+        if count:
+            inputs = nn.functional.pad(inputs, (0, 0, 0, padded(count) - count))
+            outputs.append(linear(activate(linear(inputs, own_gate_up)), own_down)[:count])
+    by_token = torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape)
+    return (by_token * weights.unsqueeze(-1)).sum(1)

@@ -1,4 +1,4 @@
-"""The plain path: transformers' own forward pass, one row at a time. Tests hold the fast path to it."""
+"""The plain path: transformers' own forward pass, one sample at a time. Tests hold the other tiers to it."""
 
 import copy
 from collections.abc import Mapping
@@ -14,6 +14,8 @@ from ninefold.rl.models.packing import MicroBatch
 
 
 class HFModel:
+    """A transformers model that runs on a policy's weights."""
+
     logit_scale = 1.0
 
     def __init__(self, config: Any, quantize: bool, dtype: torch.dtype, device: torch.device) -> None:
@@ -27,18 +29,22 @@ class HFModel:
 
     @staticmethod
     def block_of(name: str) -> str:
+        """Return the block that a weight belongs to. Here each is its own."""
         return name
 
     def bind(self, weights: Mapping[str, Tensor]) -> None:
+        """Run on these weights, without copying them."""
         self.model.load_state_dict(weights, strict=False, assign=True)
         self.model.tie_weights()
 
     def features(self, batch: MicroBatch) -> Tensor:
-        """The logits themselves, since a model may do more to them than one product."""
-        outputs = (self.model(torch.tensor([row.inputs], device=self._device), use_cache=False) for row in batch.rows)
-        return torch.cat(
-            [out.logits[0, [p - 1 for p in row.trained]] for out, row in zip(outputs, batch.rows, strict=True)]
-        )
+        """Return the logits of each trained token, since a model's head may be more than one matmul."""
+        logits = []
+        for sample in batch.rows:
+            output = self.model(torch.tensor([sample.inputs], device=self._device), use_cache=False)
+            logits.append(output.logits[0, [position - 1 for position in sample.trained]])
+        return torch.cat(logits)
 
     def logits(self, features: Tensor) -> Tensor:
+        """Return the features, which are logits already."""
         return features

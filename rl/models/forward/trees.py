@@ -1,4 +1,4 @@
-"""The nodes of one forward pass, as the layers see them: a learner's pack, or a step of the engine's cache."""
+"""The nodes of one forward pass, as the layers see them: a learner's micro-batch, or one step of an engine."""
 
 from typing import Protocol
 
@@ -6,24 +6,33 @@ from torch import Tensor
 
 
 class Tree(Protocol):
+    """Tokens in a tree, where sequences that start alike share the nodes of their common prefix."""
+
     tokens: Tensor
     positions: Tensor
     routes: Tensor | None
     """Experts to use in place of the router's choice, [nodes, layers * experts per token]."""
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Each of query, key, value and the result is [nodes, heads, width]."""
+        """Attend from each node to itself and its ancestors. Every tensor is [nodes, heads, head_dim]."""
 
 
 class HybridTree(Tree, Protocol):
-    def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor: ...
+    """A tree that also runs the recurrent and latent layers of a hybrid."""
 
-    def recur(self, layer: int, qkv: Tensor, g: Tensor, beta: Tensor, bounded: bool) -> Tensor: ...
+    def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
+        """Run KDA's short causal convolution along each path."""
+
+    def recur(self, layer: int, qkv: Tensor, g: Tensor, beta: Tensor, bounded: bool) -> Tensor:
+        """Run the delta rule along each path. `g` is the log of the decay."""
 
     def attend_latent(
-        self, layer: int, query: Tensor, latent: Tensor, shared: Tensor, expand: Tensor, scale: float
+        self, layer: int, query: Tensor, latent: Tensor, shared_key: Tensor, expand: Tensor, scale: float
     ) -> Tensor:
-        """`expand` [heads, key + value, rank] makes keys and values of `latent`. `shared` ends every head's key."""
+        """Run latent attention.
 
-    def note_scores(self, layer: int, biased: Tensor, count: int) -> None:
-        """A router's biased scores [nodes, experts], of which each node takes `count`."""
+        `expand` [heads, key + value, rank] makes keys and values of `latent`. `shared_key` ends every head's key.
+        """
+
+    def record_router_scores(self, layer: int, biased_scores: Tensor, top_k: int) -> None:
+        """Take note of a router's scores [nodes, experts], for load balancing."""

@@ -1,13 +1,16 @@
-"""The sizes. The defaults are Kimi K3's."""
+"""The config of `k3_mini`."""
 
 from typing import ClassVar
 
 from transformers import PreTrainedConfig
 
-KDA, MLA = "linear_attention", "full_attention"
+KDA = "linear_attention"
+MLA = "full_attention"
 
 
 class K3MiniConfig(PreTrainedConfig):
+    """The model's sizes. The defaults are Kimi K3's."""
+
     model_type = "k3_mini"
     # Every head has one width. These are `kimi_linear`'s names, so that one reader serves both.
     attribute_map: ClassVar[dict[str, str]] = {
@@ -40,5 +43,6 @@ class K3MiniConfig(PreTrainedConfig):
 
     @property
     def layer_types(self) -> list[str]:
+        """Every fourth layer and the last are MLA, and the others KDA."""
         count = self.num_hidden_layers
         return [MLA if number % 4 == 0 or number == count else KDA for number in range(1, count + 1)]

@@ -20,18 +20,19 @@ STRONGEST_DECAY = 5.0
 def delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, bounded: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Takes q and k to unit length, and picks a form. It works in the state's type, which is at least fp32."""
+    """Normalise q and k, and run the best form. It works in the state's dtype, which is at least fp32."""
     q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q.to(state.dtype), k.to(state.dtype)))
     if chunk_kda and v.is_cuda and v.dtype == torch.bfloat16 and v.shape[1] > 1:
         options = {"scale": 1.0, "initial_state": state, "output_final_state": True}
         out, state = chunk_kda(q.to(v), k.to(v), v.contiguous(), g.float(), beta, **options)
     else:
-        inputs = q, k, v.to(q), g.to(q), beta.to(q), state
+        inputs = (q, k, v.to(q), g.to(q), beta.to(q), state)
         out, state = recurrent(*inputs) if v.shape[1] == 1 else chunked(*inputs, bounded)
     return out.to(v.dtype), state
 
 
 def recurrent(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Run the recurrence one token at a time."""
     outputs = []
     for query, key, value, decay, rate in zip(*(x.unbind(1) for x in (q, k, v, g.exp(), beta)), strict=True):
         state = state * decay[..., None]
@@ -44,7 +45,7 @@ def recurrent(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: T
 def chunked(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, bounded: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Everything within the chunks is worked out at once. Only the state goes from one to the next."""
+    """Run the recurrence in chunks, which are all worked out at once. Only the state goes from one to the next."""
     length = q.shape[1]
     q, k, v, g, beta = (_in_chunks(x) for x in (q, k, v, g, beta[..., None]))
     total = g.cumsum(-2)
@@ -56,7 +57,10 @@ def chunked(
         (beta * overlaps).to(exact), wanted.to(exact), upper=False, unitriangular=True
     )
     last = total[..., -1:, :]
-    parts = *solved.to(v.dtype).chunk(2, -1), q * total.exp(), reads, (k * (last - total).exp()).mT, last.exp().mT
+    fresh_writes, erasures = solved.to(v.dtype).chunk(2, -1)
+    decayed_queries = q * total.exp()
+    decayed_keys = (k * (last - total).exp()).mT
+    parts = (fresh_writes, erasures, decayed_queries, reads, decayed_keys, last.exp().mT)
     outputs = []
     for fresh, erased, query, read, key, decay in zip(*(part.unbind() for part in parts), strict=True):
         written = fresh - erased @ state
@@ -66,12 +70,12 @@ def chunked(
 
 
 def _in_chunks(x: Tensor) -> Tensor:
-    """[chunks, batch, heads, CHUNK, width]. Zeros leave the state as it is."""
+    """Reshape to [chunks, batch, heads, CHUNK, width], padded with zeros, which leave the state as it is."""
     return nn.functional.pad(x, (0, 0, 0, 0, 0, -x.shape[1] % CHUNK)).unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 2, 4)
 
 
 def _decayed_products(q: Tensor, k: Tensor, total: Tensor, bounded: bool) -> tuple[Tensor, Tensor]:
-    """Each query, and each key, against the keys before it as they have decayed since."""
+    """Multiply each query, and each key, by the keys before it as they have decayed since."""
     if bounded:
         centred = total - total[..., CHUNK // 2, None, :]
         earlier = (k * (-centred).exp()).mT

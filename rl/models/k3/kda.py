@@ -10,12 +10,14 @@ from .delta_rule import STRONGEST_DECAY, delta_rule
 
 
 def log_decay(z: Tensor, bias: Tensor, log_scale: Tensor) -> Tensor:
-    """[..., heads * width] to [..., heads, width], in at least fp32."""
+    """Return the log of the decay, [..., heads, width] from `z` [..., heads * width], in at least fp32."""
     z = (z.to(torch.promote_types(z.dtype, torch.float32)) + bias).unflatten(-1, (len(log_scale), -1))
     return -STRONGEST_DECAY * (log_scale.exp()[:, None] * z).sigmoid()
 
 
 class ForgetGate(nn.Module):
+    """Gives each channel of the state its decay, through a low-rank projection."""
+
     def __init__(self, config: K3MiniConfig) -> None:
         super().__init__()
         inner = config.num_attention_heads * config.head_dim
@@ -25,7 +27,7 @@ class ForgetGate(nn.Module):
         self.A_log = nn.Parameter(torch.empty(config.num_attention_heads))
 
     def first_bias(self) -> Tensor:
-        """Each head starts with memories of 3 to 1,000 tokens."""
+        """Return the initial `dt_bias`, which gives each head memories of 3 to 1,000 tokens."""
         rates = torch.logspace(-3, -0.5, self.f_a_proj.out_features)
         return (rates / STRONGEST_DECAY).logit().repeat(len(self.A_log))
 
@@ -34,10 +36,15 @@ class ForgetGate(nn.Module):
 
 
 class DeltaAttention(nn.Module):
+    """A KDA layer: a short convolution, the delta rule, and a gated norm."""
+
     def __init__(self, config: K3MiniConfig, index: int) -> None:
         super().__init__()
-        width, inner = config.hidden_size, config.num_attention_heads * config.head_dim
-        self.index, self.heads, self.taps = index, config.num_attention_heads, config.linear_conv_kernel_dim
+        width = config.hidden_size
+        inner = config.num_attention_heads * config.head_dim
+        self.index = index
+        self.heads = config.num_attention_heads
+        self.taps = config.linear_conv_kernel_dim
         self.q_proj, self.k_proj, self.v_proj, self.g_proj = (nn.Linear(width, inner, bias=False) for _ in range(4))
         self.conv1d = nn.Conv1d(3 * inner, 3 * inner, self.taps, groups=3 * inner, bias=False)
         self.forget_gate = ForgetGate(config)
@@ -45,12 +52,14 @@ class DeltaAttention(nn.Module):
         self.o_norm = nn.RMSNorm(config.head_dim, config.rms_norm_eps)
         self.o_proj = nn.Linear(inner, width, bias=False)
 
-    def forward(self, x: Tensor, real: Tensor | None = None, cache: Any = None) -> Tensor:
-        """x is [batch, time, width]. `real` is 0 at padding, over all the tokens so far."""
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None, cache: Any = None) -> Tensor:
+        """x is [batch, time, width]. `attention_mask` is 0 at padding, over all the tokens so far."""
         length = x.shape[1]
         # Zeros write nothing, so padding on the left leaves the state empty.
-        x = x if real is None else x * real[:, -length:, None].to(x.dtype)
-        inputs, state = torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], -1).mT, None
+        if attention_mask is not None:
+            x = x * attention_mask[:, -length:, None].to(x.dtype)
+        inputs = torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], -1).mT
+        state = None
         if cache is not None:
             state = cache.get_recurrent_state(self.index)
             inputs = cache.update_conv_state(inputs, self.index, conv_kernel_size=self.taps)

@@ -9,7 +9,7 @@ from .situ import FeedForward, situ_glu
 
 
 class Experts(nn.Module):
-    """Laid out and named as transformers' fused experts are."""
+    """The routed experts, laid out and named as transformers' fused experts are."""
 
     is_transposed = False
     _apply_gate = staticmethod(situ_glu)
@@ -22,16 +22,20 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         out = torch.zeros_like(x)
         for expert in chosen.unique().tolist():
-            tokens, ranks = torch.where(chosen == expert)
+            tokens, slots = torch.where(chosen == expert)
             result = situ_glu(x[tokens] @ self.gate_up_proj[expert].T) @ self.down_proj[expert].T
-            out = out.index_add(0, tokens, (result * weights[tokens, ranks, None]).to(out))
+            out = out.index_add(0, tokens, (result * weights[tokens, slots, None]).to(out))
         return out
 
 
 class LatentMoe(nn.Module):
+    """An MoE block: routed experts between projections to and from the latent space, plus shared experts."""
+
     def __init__(self, config: K3MiniConfig) -> None:
         super().__init__()
-        width, latent, inner = config.hidden_size, config.moe_latent_size, config.moe_intermediate_size
+        width = config.hidden_size
+        latent = config.moe_latent_size
+        inner = config.moe_intermediate_size
         self.gate = Router(config)
         self.to_latent = nn.Linear(width, latent, bias=False)
         self.experts = Experts(config.num_experts, latent, inner)

@@ -18,39 +18,50 @@ from .situ import FeedForward
 
 
 class Layer(nn.Module):
+    """Attention and a feed-forward block. It returns what it adds to the residual stream."""
+
     def __init__(self, config: K3MiniConfig, index: int) -> None:
         super().__init__()
-        width, self.epsilon = config.hidden_size, config.rms_norm_eps
+        width = config.hidden_size
+        self.epsilon = config.rms_norm_eps
         self.residual_query = nn.Parameter(torch.empty(width))
-        self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(width, self.epsilon) for _ in range(2))
-        self.self_attn = (DeltaAttention if config.layer_types[index] == KDA else LatentAttention)(config, index)
+        self.input_layernorm = nn.RMSNorm(width, self.epsilon)
+        self.post_attention_layernorm = nn.RMSNorm(width, self.epsilon)
+        attention = DeltaAttention if config.layer_types[index] == KDA else LatentAttention
+        self.self_attn = attention(config, index)
         self.mlp = LatentMoe(config) if index else FeedForward(width, config.intermediate_size)
 
-    def forward(self, sources: Tensor, real: Tensor | None, cache: Any) -> Tensor:
+    def forward(self, sources: Tensor, attention_mask: Tensor | None, cache: Any) -> Tensor:
         x = mix(sources, self.residual_query, self.epsilon)
-        attended = self.self_attn(self.input_layernorm(x), real, cache)
+        attended = self.self_attn(self.input_layernorm(x), attention_mask, cache)
         written: Tensor = attended + self.mlp(self.post_attention_layernorm(x + attended))
         return written
 
 
 class Stack(nn.Module):
+    """The embeddings, the layers and the final norm."""
+
     def __init__(self, config: K3MiniConfig) -> None:
         super().__init__()
-        self.per_block, self.epsilon = config.layers_per_block, config.rms_norm_eps
+        self.per_block = config.layers_per_block
+        self.epsilon = config.rms_norm_eps
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.num_hidden_layers))
         self.residual_query = nn.Parameter(torch.empty(config.hidden_size))
         self.norm = nn.RMSNorm(config.hidden_size, self.epsilon)
 
-    def forward(self, tokens: Tensor, real: Tensor | None, cache: Any) -> Tensor:
-        sources = through_blocks(
-            self.embed_tokens(tokens), len(self.layers), self.per_block, lambda i, x: self.layers[i](x, real, cache)
-        )
+    def forward(self, tokens: Tensor, attention_mask: Tensor | None, cache: Any) -> Tensor:
+        def run_layer(index: int, sources: Tensor) -> Any:
+            return self.layers[index](sources, attention_mask, cache)
+
+        sources = through_blocks(self.embed_tokens(tokens), len(self.layers), self.per_block, run_layer)
         hidden: Tensor = self.norm(mix(sources, self.residual_query, self.epsilon))
         return hidden
 
 
 class K3MiniForCausalLM(PreTrainedModel, GenerationMixin):
+    """The whole model, with its LM head."""
+
     config: K3MiniConfig
     base_model_prefix = "model"
     _is_stateful = True
@@ -79,8 +90,9 @@ class K3MiniForCausalLM(PreTrainedModel, GenerationMixin):
         logits_to_keep: int = 0,
         **_: Any,
     ) -> CausalLMOutputWithPast:
-        """Padding may be on either side, but not between tokens."""
-        cache = DynamicCache(config=self.config) if use_cache and cache is None else cache
+        """Return the logits. Padding may be on either side, but not between tokens."""
+        if use_cache and cache is None:
+            cache = DynamicCache(config=self.config)
         logits = self.lm_head(self.model(input_ids, attention_mask, cache)[:, -logits_to_keep:])
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size)
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)

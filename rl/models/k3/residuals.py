@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def mix(sources: Tensor, query: Tensor, epsilon: float) -> Tensor:
-    """sources is [count, ..., width]."""
+    """Return a softmax-weighted sum of `sources` [count, ..., width], scored against `query`."""
     if len(sources) == 1:
         return sources[0]
     squares = torch.linalg.vector_norm(sources, dim=-1).square() / sources.shape[-1]
@@ -16,9 +16,15 @@ def mix(sources: Tensor, query: Tensor, epsilon: float) -> Tensor:
 
 
 def through_blocks(embedded: Tensor, layers: int, per_block: int, layer: Callable[[int, Tensor], Tensor]) -> Tensor:
-    """`layer` takes its number and its sources, and returns what it writes. Returns the head's sources."""
+    """Run the layers, and return the embedding and each block's sum, for the LM head to mix.
+
+    `layer` takes its index and its sources, and returns what it adds to its block.
+    """
     sources = [embedded]
     for index in range(layers):
         written = layer(index, torch.stack(sources))
-        sources.append(sources.pop() + written if index % per_block else written)
+        if index % per_block == 0:
+            sources.append(written)
+        else:
+            sources[-1] = sources[-1] + written
     return torch.stack(sources)

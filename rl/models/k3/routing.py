@@ -7,7 +7,7 @@ from .configuration import K3MiniConfig
 
 
 def route(logits: Tensor, bias: Tensor, count: int, chosen: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """The experts, unless they are given; their weights; and every expert's biased score."""
+    """Return the top `count` experts, unless they are given; their weights; and every expert's biased score."""
     scores = logits.to(torch.promote_types(logits.dtype, torch.float32)).sigmoid()
     biased = (scores + bias).detach()
     chosen = biased.topk(count).indices if chosen is None else chosen
@@ -16,6 +16,8 @@ def route(logits: Tensor, bias: Tensor, count: int, chosen: Tensor | None = None
 
 
 class Router(nn.Module):
+    """Returns each token's experts and their weights."""
+
     def __init__(self, config: K3MiniConfig) -> None:
         super().__init__()
         self.count = config.num_experts_per_tok

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,13 +20,26 @@ _QUERIES_AT_ONCE = 64
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+class _RunBatch(NamedTuple):
+    """Runs of like length, padded together."""
+
+    queries: Tensor
+    """[runs, q] indices."""
+    keys: Tensor
+    """[runs, k] indices."""
+    mask: Tensor
+    real: Tensor
+    """Which of the flattened `queries` are not padding."""
+
+
 @dataclass(frozen=True)
 class Runs:
-    """The queries in order, cut into runs: stretches of one sequence. Queries after the last run are filler."""
+    """The queries in order, cut into runs: stretches of one sequence. Queries after the last run are padding."""
 
     paths: NDArray[np.int64]
     """[sequences, positions]: which key stands at each position."""
     sequences: NDArray[np.int64]
+    """Each run's row of `paths`. The next two fields also have an entry for each run."""
     first_positions: NDArray[np.int64]
     counts: NDArray[np.int64]
     device: torch.device
@@ -38,24 +51,27 @@ class Runs:
         return torch.from_numpy(np.stack(columns, 1)), torch.from_numpy(self.paths)
 
     @functools.cached_property
-    def batches(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """Runs of like length, padded together: queries [runs, q], keys [runs, k], a mask, and the real queries."""
+    def batches(self) -> list[_RunBatch]:
+        """The runs as PyTorch's attention takes them, grouped by the power of two of their length."""
         batches = []
-        ends, sizes = self.first_positions + self.counts, np.frexp(self.counts - 1)[1]
+        ends = self.first_positions + self.counts
+        sizes = np.frexp(self.counts - 1)[1]
         for size in np.unique(sizes[self.counts > 0]):
             alike = np.flatnonzero((sizes == size) & (self.counts > 0))
-            for runs in np.array_split(
-                alike, min(len(alike), len(alike) * ends[alike].max() // _MAX_GATHERED_KEYS + 1)
-            ):
-                steps, positions = np.arange(self.counts[runs].max()), np.arange(ends[runs].max())
-                offsets = np.minimum(steps, self.counts[runs, None] - 1)
-                # Padding repeats the last real key, since a slot that was never written may hold NaN.
-                keys = self.paths[self.sequences[runs, None], np.minimum(positions, ends[runs, None] - 1)]
-                mask = positions <= (self.first_positions[runs, None] + offsets)[:, None, :, None]
-                parts = (self._first_queries[runs, None] + offsets, keys, mask, np.flatnonzero(steps == offsets))
-                queries, keys_, mask_, real = (torch.from_numpy(part).to(self.device) for part in parts)
-                batches.append((queries, keys_, mask_, real))
+            pieces = min(len(alike), len(alike) * ends[alike].max() // _MAX_GATHERED_KEYS + 1)
+            batches += [self._batch(runs, ends[runs]) for runs in np.array_split(alike, pieces)]
         return batches
+
+    def _batch(self, runs: NDArray[np.int64], ends: NDArray[np.int64]) -> _RunBatch:
+        steps = np.arange(self.counts[runs].max())
+        positions = np.arange(ends.max())
+        offsets = np.minimum(steps, self.counts[runs, None] - 1)
+        queries = self._first_queries[runs, None] + offsets
+        # Padding repeats the last real key, since a slot that was never written may hold NaN.
+        keys = self.paths[self.sequences[runs, None], np.minimum(positions, ends[:, None] - 1)]
+        mask = positions <= (self.first_positions[runs, None] + offsets)[:, None, :, None]
+        real = np.flatnonzero(steps == offsets)
+        return _RunBatch(*(torch.from_numpy(part).to(self.device) for part in (queries, keys, mask, real)))
 
     @property
     def _first_queries(self) -> NDArray[np.int64]:
@@ -63,11 +79,18 @@ class Runs:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) -> Tensor:
-    """Each query [queries, heads, width] sees its path through key and value [nodes, key heads, width] up to itself."""
+    """Attend from each query to the keys on its path, up to itself.
+
+    `query` is [queries, heads, head_dim]. `key` and `value` are [nodes, KV heads, head_dim].
+    """
     if native.covers(query) and query.shape[-1] in _NATIVE_WIDTHS:
         return _Attend.apply(query.contiguous(), key.contiguous(), value.contiguous(), runs, float(scale))
     # Each run gathers its own copy of a shared prefix, which is far too much to keep for the backward pass.
-    run = functools.partial(checkpoint, _gathered, use_reentrant=False) if query.requires_grad else _gathered
+    run = (
+        functools.partial(checkpoint, _gathered_attention, use_reentrant=False)
+        if query.requires_grad
+        else _gathered_attention
+    )
     out = torch.zeros_like(query)
     for queries, keys, mask, real in runs.batches:
         out.index_copy_(0, queries.flatten()[real], run(query, key, value, queries, keys, mask, scale)[real])
@@ -76,35 +99,40 @@ def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) 
 
 @torch.no_grad()
 def largest_logits(query: Tensor, key: Tensor, runs: Runs, scale: float) -> Tensor:
-    """For each head, over the pairs that `attend` compares."""
-    group, largest = query.shape[1] // key.shape[1], []
+    """Return each head's largest attention logit, over the pairs that `attend` compares."""
+    group = query.shape[1] // key.shape[1]
+    largest = []
     for queries, keys, mask, _ in runs.batches:
         against = key[keys].float().repeat_interleave(group, 2).permute(0, 2, 3, 1)
         for part, seen in zip(queries.split(_QUERIES_AT_ONCE, 1), mask.split(_QUERIES_AT_ONCE, 2), strict=True):
-            largest.append((query[part].float().transpose(1, 2) @ against).where(seen, -torch.inf).amax((0, 2, 3)))
+            logits = query[part].float().transpose(1, 2) @ against
+            largest.append(logits.where(seen, -torch.inf).amax((0, 2, 3)))
     return scale * torch.stack(largest).amax(0)
 
 
-def _gathered(
+def _gathered_attention(
     query: Tensor, key: Tensor, value: Tensor, queries: Tensor, keys: Tensor, mask: Tensor, scale: float
 ) -> Tensor:
     # On a CPU, PyTorch's bf16 attention is slower than its fp32.
     dtype = torch.promote_types(query.dtype, torch.float32) if query.is_cpu else query.dtype
-    q, k, v = (
-        part.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(dtype)
-        for part, index in ((query, queries), (key, keys), (value, keys))
-    )
-    return _masked_attention(q, k, v, mask, scale).transpose(1, 2).flatten(0, 1).to(query.dtype)
+
+    def gather(x: Tensor, index: Tensor) -> Tensor:
+        return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(dtype)
+
+    out = _masked_attention(gather(query, queries), gather(key, keys), gather(value, keys), mask, scale)
+    return out.transpose(1, 2).flatten(0, 1).to(query.dtype)
 
 
 def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """Each is [runs, heads, positions, width]. The GPU kernel that takes a mask wants as many heads in each."""
-    shape, group = query.shape, query.shape[1] // key.shape[1]
+    """Each is [runs, heads, positions, head_dim]. The GPU kernel that takes a mask wants as many heads in each."""
+    shape = query.shape
+    group = query.shape[1] // key.shape[1]
     if shape[2] == 1:
         # In decoding, the heads that share a key head can stand as its queries, and the keys are read once.
         query = query.reshape(shape[0], -1, group, shape[3])
     else:
-        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        key = key.repeat_interleave(group, 1)
+        value = value.repeat_interleave(group, 1)
     with sdpa_kernel(_BACKENDS):
         return nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale).reshape(shape)
 
@@ -113,7 +141,8 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) -> Tensor:
         ctx.save_for_backward(query, key, value, *runs.table)
-        ctx.sizes, out = (len(runs.counts), query.shape[1], *key.shape[1:], scale), torch.zeros_like(query)
+        ctx.sizes = (len(runs.counts), query.shape[1], *key.shape[1:], scale)
+        out = torch.zeros_like(query)
         native.call("attend", query, key, value, *runs.table, out, *ctx.sizes)
         return out
 

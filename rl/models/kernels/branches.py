@@ -7,32 +7,37 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Numbers = NDArray[np.int64]
+Indices = NDArray[np.int64]
 _NONE = np.zeros(0, dtype=np.int64)
 
 
 class Stretches(NamedTuple):
     """Unbranched runs of nodes. A state is needed only where one ends."""
 
-    firsts: Numbers
-    counts: Numbers
-    origins: Numbers
+    firsts: Indices
+    counts: Indices
+    origins: Indices
     """The stretch that each goes on from. A negative one is a slot, as in `Branches.parents`."""
-    wanted: Numbers
+    wanted: Indices
     """The stretch that each wanted node ends."""
 
 
 class Branches:
-    def __init__(self, parents: Numbers, taps: int, device: torch.device, wanted: Numbers = _NONE) -> None:
+    """The parents of a forward pass's nodes, in the forms that the convolution and the recurrence take."""
+
+    def __init__(self, parents: Indices, conv_kernel: int, device: torch.device, wanted: Indices = _NONE) -> None:
         """A parent is an earlier node, or -1 - s for the saved state in slot s. Slot 0 is empty, for a new sequence.
 
         `wanted` are the nodes whose states will be saved.
         """
-        self.parents, self.wanted, self.device = parents, wanted, device
-        self.taps = self._taps(taps)
+        self.parents = parents
+        self.wanted = wanted
+        self.device = device
+        self.taps = self._taps(conv_kernel)
         self._cut: dict[int, Stretches] = {}
 
     def stretches(self, longest: int) -> Stretches:
+        """Cut the tree into stretches of at most `longest` nodes."""
         if longest not in self._cut:
             self._cut[longest] = self._stretches(longest)
         return self._cut[longest]
@@ -41,15 +46,22 @@ class Branches:
         nodes = np.arange(len(self.parents))
         starts = np.append((self.parents != nodes - 1) | (self.parents < 0), True)
         forks = self.parents[starts[:-1]]
-        starts[forks[forks >= 0] + 1] = starts[self.wanted + 1] = True
-        starts = (nodes - np.maximum.accumulate(nodes * starts[:-1])) % longest == 0
-        firsts, owners = np.flatnonzero(starts), starts.cumsum() - 1
+        # A stretch ends wherever a state is needed: at a fork, and at a wanted node.
+        starts[forks[forks >= 0] + 1] = True
+        starts[self.wanted + 1] = True
+        latest_start = np.maximum.accumulate(np.where(starts[:-1], nodes, 0))
+        starts = (nodes - latest_start) % longest == 0
+        firsts = np.flatnonzero(starts)
+        stretch_of = starts.cumsum() - 1
         before = self.parents[firsts]
-        origins = np.where(before < 0, before, owners[before.clip(0)])
-        return Stretches(firsts, np.diff(firsts, append=len(nodes)), origins, owners[self.wanted])
+        origins = np.where(before < 0, before, stretch_of[before.clip(0)])
+        return Stretches(firsts, np.diff(firsts, append=len(nodes)), origins, stretch_of[self.wanted])
 
     def _taps(self, count: int) -> Tensor:
-        """[nodes, count]: each node and those before it. -1 - r is row r of the saved tails, of count - 1 a slot."""
+        """Return [nodes, count]: each node and the ancestors that its convolution reads.
+
+        -1 - r stands for row r of the saved tails, where each slot has count - 1 rows.
+        """
         parents = np.where(self.parents < 0, (self.parents + 1) * (count - 1) - 1, self.parents)
         taps = [np.arange(len(parents))]
         for _ in range(count - 1):

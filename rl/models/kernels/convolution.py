@@ -1,4 +1,4 @@
-"""KDA's short causal convolution and its swish, along the paths of a token tree."""
+"""KDA's short causal convolution and its SiLU, along the paths of a token tree."""
 
 from typing import Any
 
@@ -9,16 +9,19 @@ from ninefold.rl.models.kernels import native
 
 
 def convolve(x: Tensor, weight: Tensor, taps: Tensor, tails: Tensor) -> Tensor:
-    """x is [nodes, channels], weight a Conv1d's, and tails [rows, channels]. Nodes beyond `taps` are filler."""
+    """Convolve `x` [nodes, channels] with a Conv1d's weight, and apply SiLU.
+
+    `taps` comes from `Branches`, and `tails` [rows, channels] holds saved inputs. Nodes beyond `taps` are padding.
+    """
     weight = weight.flatten(1).flip(1).T.contiguous()
     if native.covers(x):
         return _Convolve.apply(x.contiguous(), weight, taps, tails)
-    mixed = nn.functional.silu((tapped(x, taps, tails) * weight).sum(1))
+    mixed = nn.functional.silu((gather_taps(x, taps, tails) * weight).sum(1))
     return nn.functional.pad(mixed, (0, 0, 0, len(x) - len(taps)))
 
 
-def tapped(x: Tensor, taps: Tensor, tails: Tensor) -> Tensor:
-    """[*taps.shape, channels]."""
+def gather_taps(x: Tensor, taps: Tensor, tails: Tensor) -> Tensor:
+    """Return the rows of `x` or `tails` that `taps` names, as [*taps.shape, channels]."""
     flat = taps.flatten()
     rows = torch.where(flat[:, None] < 0, tails.index_select(0, (~flat).clamp(0)), x.index_select(0, flat.clamp(0)))
     return rows.unflatten(0, taps.shape)
@@ -35,7 +38,8 @@ class _Convolve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        x, weight, taps, _ = inputs = ctx.saved_tensors
+        inputs = ctx.saved_tensors
+        x, weight, taps, _ = inputs
         d_x, d_weight = (torch.zeros_like(each, dtype=torch.float32) for each in (x, weight))
         native.call("convolve_backward", *inputs, d_out[0].contiguous(), d_x, d_weight, len(taps), *weight.shape)
         return d_x, d_weight, None, None

@@ -10,13 +10,14 @@ from ninefold.rl.models.kernels import native
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Apply RMSNorm over the last axis."""
     if native.covers(x):
         return _RmsNorm.apply(x.contiguous(), weight, float(epsilon))
     return nn.functional.rms_norm(x, weight.shape, weight, epsilon)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    """[..., 2 * width] to [..., width]."""
+    """Apply SwiGLU, from [..., 2 * width] to [..., width]."""
     if native.covers(gate_up, multiple=32):
         return _Glu.apply(gate_up.contiguous(), "swiglu", ())
     gate, up = gate_up.chunk(2, -1)
@@ -24,13 +25,14 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 def situ_glu(gate_up: Tensor) -> Tensor:
+    """Apply SiTU-GLU, which is K3's capped SwiGLU."""
     if native.covers(gate_up, multiple=32):
         return _Glu.apply(gate_up.contiguous(), "situ_glu", (situ.GATE_CAP, situ.UP_CAP))
     return situ.situ_glu(gate_up)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn [nodes, heads, width]. `cos` and `sin` are fp32 [nodes, width], with `sin`'s first half negated."""
+    """Apply RoPE to [nodes, heads, dim]. `cos` and `sin` are fp32 [nodes, dim], with `sin`'s first half negated."""
     if native.covers(x):
         return _Rotate.apply(x.contiguous(), cos, sin, 1.0)
     return (x * cos[:, None] + x.roll(x.shape[-1] // 2, -1) * sin[:, None]).to(x.dtype)
@@ -44,14 +46,16 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.epsilon, out = epsilon, torch.empty_like(x)
+        ctx.epsilon = epsilon
+        out = torch.empty_like(x)
         native.call("rms_norm", x, weight, out, *_rows_and_width(x), epsilon)
         return out
 
     @staticmethod
     def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
-        d_x, d_weights = torch.empty_like(x), torch.zeros(torch.get_num_threads(), len(weight), dtype=torch.float32)
+        d_x = torch.empty_like(x)
+        d_weights = torch.zeros(torch.get_num_threads(), len(weight), dtype=torch.float32)
         sizes = _rows_and_width(x)
         native.call("rms_norm_backward", x, weight, d_out[0].contiguous(), d_x, d_weights, *sizes, ctx.epsilon)
         return d_x, d_weights.sum(0), None
@@ -61,7 +65,8 @@ class _Glu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor, kernel: str, caps: tuple[float, ...]) -> Tensor:
         ctx.save_for_backward(gate_up)
-        ctx.kernel, ctx.caps = kernel, caps
+        ctx.kernel = kernel
+        ctx.caps = caps
         out = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
         native.call(kernel, gate_up, out, *_rows_and_width(out), *caps)
         return out
@@ -69,7 +74,8 @@ class _Glu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor, None, None]:
         (gate_up,) = ctx.saved_tensors
-        d_gate_up, sizes = torch.empty_like(gate_up), _rows_and_width(d_out[0])
+        d_gate_up = torch.empty_like(gate_up)
+        sizes = _rows_and_width(d_out[0])
         native.call(f"{ctx.kernel}_backward", gate_up, d_out[0].contiguous(), d_gate_up, *sizes, *ctx.caps)
         return d_gate_up, None, None
 
@@ -77,7 +83,8 @@ class _Glu(torch.autograd.Function):
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
-        ctx.angles, out = (cos, sin), torch.empty_like(x)
+        ctx.angles = (cos, sin)
+        out = torch.empty_like(x)
         native.call("rotate", x, cos, sin, out, *x.shape, direction)
         return out
 

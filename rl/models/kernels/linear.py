@@ -9,7 +9,7 @@ _MOST_ROWS = 48
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x is [rows, width]."""
+    """Return `x @ weight.T + bias`, where `x` is [rows, inputs]."""
     if 0 < len(x) <= _MOST_ROWS and not torch.is_grad_enabled() and native.covers(x):
         out = x.new_empty(len(x), len(weight))
         native.call("thin_linear", x.contiguous(), weight, out, len(x), *weight.shape)

@@ -33,6 +33,7 @@ def call(name: str, first: Tensor, *rest: Tensor | int | float) -> None:
 
 @functools.cache
 def library(dtype: torch.dtype) -> ctypes.CDLL | None:
+    """Return the kernels for a dtype, compiled at the first call, or None if there are none."""
     if dtype not in _ELEMENTS:
         return None
     try:
@@ -50,7 +51,7 @@ def _build(compiler: list[str]) -> ctypes.CDLL:
     sources = sorted(_FOLDER.glob("*.cpp"))
     # The macros name the compiler's version and this CPU's instructions, so machines can share a home folder.
     facts = [*compiler, run("-E", "-dM", "-xc++", os.devnull), *map(Path.read_text, [*sources, _FOLDER / "simd.h"])]
-    path = _cache() / f"kernels-{hashlib.sha256(''.join(facts).encode()).hexdigest()[:16]}.so"
+    path = _cache_folder() / f"kernels-{hashlib.sha256(''.join(facts).encode()).hexdigest()[:16]}.so"
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             run("-shared", *sources, "-o", Path(scratch, path.name))
@@ -58,7 +59,7 @@ def _build(compiler: list[str]) -> ctypes.CDLL:
     return ctypes.CDLL(str(path))
 
 
-def _cache() -> Path:
+def _cache_folder() -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ninefold")
     folder.mkdir(parents=True, exist_ok=True)
     return folder

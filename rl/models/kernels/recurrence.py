@@ -19,25 +19,31 @@ _NATIVE_CHUNK = 64
 def recur(
     qkv: Tensor, g: Tensor, beta: Tensor, branches: Branches, saved: Tensor, bounded: bool
 ) -> tuple[Tensor, Tensor]:
-    """qkv is [nodes, 3, heads, width], and saved [slots, heads, width, width]. Also returns the wanted states."""
+    """Return the delta rule's output at every node, and the states at the nodes that `branches` wants.
+
+    `qkv` is [nodes, 3, heads, dim], and `saved` holds the states to start from, [slots, heads, dim, dim].
+    """
     if native.covers(qkv) and qkv.shape[-1] in _NATIVE_WIDTHS:
         stretches = branches.stretches(_NATIVE_CHUNK)
         table = torch.from_numpy(np.stack(stretches[:3], 1))
         out, ends = _Recur.apply(qkv.contiguous(), g.float().contiguous(), beta.float().contiguous(), table, saved)
         return out, ends.index_select(0, torch.from_numpy(stretches.wanted))
-    return _by_generations(qkv, g, beta, branches.stretches(len(qkv)), saved, bounded)
+    return _recur_by_depth(qkv, g, beta, branches.stretches(len(qkv)), saved, bounded)
 
 
-def _by_generations(
+def _recur_by_depth(
     qkv: Tensor, g: Tensor, beta: Tensor, stretches: Stretches, saved: Tensor, bounded: bool
 ) -> tuple[Tensor, Tensor]:
-    """Stretches that are equally deep in the tree, and of like length, are padded into one batch."""
+    """The PyTorch form. Stretches that are equally deep in the tree, and of like length, are padded into one batch."""
     firsts, counts, origins, wanted = stretches
-    depths, batches = list[int](), defaultdict[tuple[int, int], list[int]](list)
+    depths: list[int] = []
+    batches: dict[tuple[int, int], list[int]] = defaultdict(list)
     for number, (origin, count) in enumerate(zip(origins.tolist(), counts.tolist(), strict=True)):
         depths.append(depths[origin] + 1 if origin >= 0 else 0)
         batches[depths[-1], (count - 1).bit_length()].append(number)
-    ends, outputs, places = dict[int, Tensor](), [], []
+    ends: dict[int, Tensor] = {}
+    outputs = []
+    places = []
     for (depth, _), members in sorted(batches.items()):
         steps = np.arange(counts[members].max())
         real = steps < counts[members, None]
@@ -52,13 +58,16 @@ def _by_generations(
         outputs.append(out.flatten(0, 1)[kept])
         places.append(nodes.flatten()[kept])
     out = torch.zeros_like(qkv[:, 0]).index_copy(0, torch.cat(places), torch.cat(outputs))
-    return out, torch.stack([ends[each] for each in wanted.tolist()]) if len(wanted) else saved[:0]
+    if not len(wanted):
+        return out, saved[:0]
+    return out, torch.stack([ends[each] for each in wanted.tolist()])
 
 
 class _Recur(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, g: Tensor, beta: Tensor, table: Tensor, saved: Tensor) -> tuple[Tensor, Tensor]:
-        out, ends = qkv.new_zeros(g.shape), saved.new_empty(len(table), *saved.shape[1:])
+        out = qkv.new_zeros(g.shape)
+        ends = saved.new_empty(len(table), *saved.shape[1:])
         native.call("recur", qkv, g, beta, table, saved, ends, out, len(table), *g.shape[1:])
         ctx.save_for_backward(qkv, g, beta, table, saved, ends)
         ctx.mark_non_differentiable(ends)
@@ -66,7 +75,8 @@ class _Recur(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, g, beta, table, _, ends = inputs = ctx.saved_tensors
-        slopes = [torch.zeros_like(each) for each in (qkv, g, beta, ends)]
-        native.call("recur_backward", *inputs, d_out[0].contiguous(), *slopes, len(table), *g.shape[1:])
-        return *slopes[:3], None, None
+        inputs = ctx.saved_tensors
+        qkv, g, beta, table, _, ends = inputs
+        gradients = [torch.zeros_like(each) for each in (qkv, g, beta, ends)]
+        native.call("recur_backward", *inputs, d_out[0].contiguous(), *gradients, len(table), *g.shape[1:])
+        return *gradients[:3], None, None

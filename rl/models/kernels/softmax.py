@@ -9,23 +9,25 @@ from ninefold.rl.models.kernels import native
 
 
 def log_softmax(logits: Tensor, used: int, scale: float | Tensor) -> Tensor:
-    """[rows, used], in fp32 at least. Columns from `used` on are padding."""
+    """Return log-probabilities [rows, used], in fp32 at least. Columns from `used` on are padding."""
     return (logits[:, :used].to(torch.promote_types(logits.dtype, torch.float32)) * scale).log_softmax(-1)
 
 
 def target_logprobs(logits: Tensor, targets: Tensor, used: int, scale: float) -> tuple[Tensor, Tensor]:
-    """Each row's log-probability of its target, and its entropy, which has no gradient."""
+    """Return each row's log-probability of its target, and its entropy, which has no gradient."""
     if native.covers(logits, multiple=1):
         return _TargetLogprobs.apply(logits.contiguous(), targets.contiguous(), used, float(scale))
-    every = log_softmax(logits, used, scale)
-    return every.gather(1, targets[:, None]).squeeze(1), -(every.detach().exp() * every.detach()).sum(-1)
+    logprobs = log_softmax(logits, used, scale)
+    entropies = -(logprobs.detach().exp() * logprobs.detach()).sum(-1)
+    return logprobs.gather(1, targets[:, None]).squeeze(1), entropies
 
 
 class _TargetLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, used: int, scale: float) -> tuple[Tensor, Tensor]:
         chosen = logits[:, :used].gather(1, targets[:, None]).squeeze(1).float()
-        log_totals, entropies = torch.empty_like(chosen), torch.empty_like(chosen)
+        log_totals = torch.empty_like(chosen)
+        entropies = torch.empty_like(chosen)
         native.call("normalize", logits, log_totals, entropies, *logits.shape, used, scale)
         ctx.save_for_backward(logits, targets, log_totals)
         ctx.mark_non_differentiable(entropies)

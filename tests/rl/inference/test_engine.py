@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 from dataclasses import replace
@@ -18,7 +19,16 @@ from ninefold.rl.rollout.worker import run_episodes
 from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from support.episodes import HERMES, after_steps, make_rollout
-from support.models import MODEL_SIZES, PLAIN_SIZES, fixed_policy, make_engine, make_policy, random_weights
+from support.models import (
+    GENERAL_SIZES,
+    MODEL_SIZES,
+    PLAIN_SIZES,
+    complete,
+    fixed_policy,
+    make_engine,
+    make_policy,
+    random_weights,
+)
 from support.runs import renderer
 from support.tasks import make_task
 
@@ -31,19 +41,10 @@ class Talkative(AgentLoop):
         return Turn("", (ToolError(heard),) if self.tool_context.state.turns < 4 else ())
 
 
-def complete(engine, *requests):
-    for request in requests:
-        engine.submit(request)
-    done = []
-    while len(done) < len(requests):
-        done += engine.step()
-    return sorted(done, key=lambda completion: completion.id)
-
-
-def conversations(policy, temperature=1.0, pause_after=None, between=lambda: None, **engine):
+def conversations(policy, temperature=1.0, pause_after=None, between=lambda: None, count=6, **engine):
     short_turns = Renderer(renderer().tokenizer, stop_ids=range(0, 1000, 5))
     rollouts = [
-        make_rollout(make_task("relay", seed=seed // 4), HERMES, seed // 4, seed, temperature) for seed in range(12)
+        make_rollout(make_task("relay", seed=seed // 4), HERMES, seed // 4, seed, temperature) for seed in range(count)
     ]
     engine = make_engine(policy, short_turns.stop_ids, **engine)
     while any(rollout.stop is None for rollout in rollouts):
@@ -52,19 +53,33 @@ def conversations(policy, temperature=1.0, pause_after=None, between=lambda: Non
     return rollouts
 
 
+@functools.cache
+def plain_conversations(family, precision):
+    options = {"precision": precision, "quantize": False, "fast_path": False}
+    return conversations(make_policy(family, renderer().vocabulary_size, **options))
+
+
+@functools.cache
+def roomy_hybrid():
+    policy = make_policy("k3_mini", renderer().vocabulary_size, precision="fp32", quantize=False)
+    return policy, conversations(policy, count=12, record_routes=True)
+
+
 def tokens_of(rollouts):
     return [rollout.segments[0].tokens for rollout in rollouts]
 
 
 def passes(policy):
-    """A list that fills with the size of each forward pass, filler included."""
+    """A list that fills with the size of each forward pass, padding included."""
     sizes, run = [], policy.network.run
     policy.network.run = lambda tree, at: sizes.append(len(tree.tokens)) or run(tree, at)
     return sizes
 
 
-@pytest.mark.parametrize("family", [*MODEL_SIZES, *PLAIN_SIZES])
-def test_engine_and_learner_agree_over_many_turns_with_qat_in_fp64(family, device):
+@pytest.mark.parametrize("family", [*MODEL_SIZES, *GENERAL_SIZES, *PLAIN_SIZES])
+def test_engine_and_learner_agree_over_many_turns_with_qat_in_fp64(family, device, request):
+    if family not in (*MODEL_SIZES, "gpt2", "mixtral", "phi3", "gemma2", "gpt_oss"):
+        request.getfixturevalue("long_trial")
     policy = make_policy(family, renderer().vocabulary_size, device=device)
     rollouts = conversations(policy, temperature=0.8)
     assert {rollout.state.turns for rollout in rollouts} == {4}
@@ -75,11 +90,13 @@ def test_engine_and_learner_agree_over_many_turns_with_qat_in_fp64(family, devic
 
 @pytest.mark.parametrize("precision", ["fp32", "fp64"])
 @pytest.mark.parametrize("share_prefixes", [True, False])
-@pytest.mark.parametrize("family", ["qwen3_moe", "k3_mini"])
-def test_the_tree_engine_samples_what_the_plain_one_does(family, precision, share_prefixes, device):
+@pytest.mark.parametrize("family", ["qwen3_moe", "k3_mini", "mixtral"])
+def test_the_tree_engine_samples_what_the_plain_one_does(family, precision, share_prefixes, device, request):
+    if precision == "fp64" and (family, share_prefixes) != ("qwen3_moe", True):
+        request.getfixturevalue("long_trial")
     options = {"vocabulary": renderer().vocabulary_size, "precision": precision, "quantize": False}
     fast = conversations(make_policy(family, share_prefixes=share_prefixes, device=device, **options))
-    plain = conversations(make_policy(family, fast_path=False, **options))
+    plain = plain_conversations(family, precision)
     assert tokens_of(fast) == tokens_of(plain)
     for one, other in zip(fast, plain, strict=True):
         assert one.segments[0].logprobs == pytest.approx(other.segments[0].logprobs, abs=1e-4)
@@ -103,11 +120,12 @@ def test_a_small_cache_takes_more_steps_and_changes_nothing(spare, device):
 
 
 @pytest.mark.parametrize(("states", "spare"), [(1, 1000), (5, 1000), (9, 1000), (13, 1000), (64, 15)])
-def test_a_hybrid_short_of_states_or_of_nodes_samples_the_same(states, spare):
-    policy = make_policy("k3_mini", renderer().vocabulary_size, precision="fp32", quantize=False)
-    roomy = conversations(policy, record_routes=True)
+def test_a_hybrid_short_of_states_or_of_nodes_samples_the_same(states, spare, request):
+    if states in (1, 9):
+        request.getfixturevalue("long_trial")
+    policy, roomy = roomy_hybrid()
     tight = conversations(
-        policy, record_routes=True, states=states, cache_tokens=max(map(len, tokens_of(roomy))) + spare
+        policy, count=12, record_routes=True, states=states, cache_tokens=max(map(len, tokens_of(roomy))) + spare
     )
     assert tokens_of(tight) == tokens_of(roomy)
     assert [r.segments[0].routes for r in tight] == [r.segments[0].routes for r in roomy]

@@ -1,10 +1,13 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ninefold.core.errors import InputError
 from ninefold.rl.models import qat
-from ninefold.rl.models.forward.decoder import has_experts, why_not_covered
+from ninefold.rl.models.families.registry import family_of, why_not_fused
 from ninefold.rl.models.forward.experts import mix
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec, check_supported
@@ -20,9 +23,9 @@ def logprobs(policy):
 
 @pytest.mark.parametrize("family", MODEL_SIZES)
 def test_unquantised_it_is_the_transformers_model(family):
-    stock = AutoModelForCausalLM.from_config(model_config(family))
-    stock.load_state_dict(random_weights(stock.config))
-    expected = stock(torch.tensor([TOKENS])).logits[0].log_softmax(-1)[range(len(TOKENS) - 1), TOKENS[1:]]
+    reference = AutoModelForCausalLM.from_config(model_config(family))
+    reference.load_state_dict(random_weights(reference.config))
+    expected = reference(torch.tensor([TOKENS])).logits[0].log_softmax(-1)[range(len(TOKENS) - 1), TOKENS[1:]]
     assert torch.allclose(logprobs(make_policy(family, precision="fp32", quantize=False)), expected, atol=1e-5)
     assert not torch.allclose(logprobs(make_policy(family, precision="fp32")), expected, atol=1e-3)
 
@@ -46,9 +49,9 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
     ],
 )
 @pytest.mark.parametrize(("precision", "quantize"), [("fp32", False), ("fp64", True)])
-def test_the_fast_path_follows_every_option_that_it_accepts(family, changes, precision, quantize):
+def test_the_fused_decoder_follows_every_option_that_it_accepts(family, changes, precision, quantize):
     config = model_config(family, **changes)
-    assert why_not_covered(config) is None
+    assert why_not_fused(config) is None
     # Norms start at one and biases at zero, which would hide their loss.
     weights = {name: w + 0.1 * torch.randn_like(w) * (w.ndim == 1) for name, w in random_weights(config).items()}
     fast, plain = (Policy(PolicySpec(config, 32, quantize, precision, fast_path=fast)) for fast in (True, False))
@@ -68,14 +71,14 @@ def test_the_fast_path_follows_every_option_that_it_accepts(family, changes, pre
     ],
 )
 def test_it_declines_the_others(family, changes):
-    assert why_not_covered(model_config(family, **changes))
+    assert why_not_fused(model_config(family, **changes))
 
 
 @pytest.mark.parametrize("family", MODEL_SIZES)
 def test_only_experts_or_dense_mlps_are_stored_in_mxfp4(family):
     policy, masters = make_policy(family, precision="fp32"), random_weights(model_config(family))
     for name, parameter in policy.parameters.items():
-        target = (".experts." if has_experts(policy.spec.config) else ".mlp.") in name
+        target = (".experts." if family_of(policy.spec.config).router else ".mlp.") in name
         assert torch.equal(parameter, fake_quantize(masters[name], "mxfp4") if target else masters[name]), name
 
 
@@ -115,3 +118,19 @@ def test_models_that_cannot_be_trained_are_refused():
         check_supported(AutoConfig.for_model("mamba"), quantize=True)
     with pytest.raises(InputError, match=r"^quant: .*down_proj.* multiple of 32"):
         check_supported(model_config(intermediate_size=40), quantize=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "fast_path"), [("qwen3_moe", True), ("k3_mini", True), ("mixtral", True), ("mixtral", False)]
+)
+def test_a_dropped_policy_frees_its_weights_without_the_garbage_collector(family, fast_path):
+    policy = make_policy(family, fast_path=fast_path)
+    logprobs(policy)
+    storage = weakref.ref(policy.flat.untyped_storage())
+    gc.disable()
+    try:
+        assert storage() is not None
+        del policy
+        assert storage() is None
+    finally:
+        gc.enable()

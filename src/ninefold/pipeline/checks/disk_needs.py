@@ -32,7 +32,7 @@ _OPTIMIZER_KEYS = {
 
 
 class DiskNeeds(NamedTuple):
-    """In bytes, beyond what the run folder holds already."""
+    """The disk space that a run needs, in bytes, beyond what its folder holds already."""
 
     run_dir: Path
     lasting: int
@@ -41,7 +41,7 @@ class DiskNeeds(NamedTuple):
     free: int
 
     def __str__(self) -> str:
-        lasting, peak, free = map(readable_size, self[1:])
+        lasting, peak, free = map(readable_size, (self.lasting, self.peak, self.free))
         return f"disk: the run adds about {lasting}, and up to {peak} while it trains; {free} is free"
 
     def check(self) -> None:
@@ -56,18 +56,24 @@ class DiskNeeds(NamedTuple):
 
 
 def estimate(plan: Plan, stages: Mapping[str, bool]) -> DiskNeeds:
-    """`stages` are those that the run folder lacks, in order, each with whether it is built rather than copied."""
+    """Estimate a run's disk needs.
+
+    `stages` are those that the run folder lacks, in order, each with whether it is built rather than copied.
+    """
     sizes = _Sizes(plan)
-    lasting = peak = _REPORT_BYTES if stages else 0.0
+    lasting = _REPORT_BYTES if stages else 0.0
+    peak = lasting
     for name, is_built in stages.items():
         lasting += sizes.output(name) + _LOG_BYTES
-        peak = max(peak, lasting + (sizes.working(name) if is_built else 0))
+        peak = max(peak, lasting + (sizes.temporary(name) if is_built else 0))
     run_dir = Path(plan.config.run_dir)
     nearest = next(folder for folder in (run_dir, *run_dir.absolute().parents) if folder.exists())
     return DiskNeeds(run_dir, round(lasting), round(peak), shutil.disk_usage(nearest).free)
 
 
 class _Sizes:
+    """The sizes of a plan's stages on disk."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._config = plan.config
@@ -80,6 +86,7 @@ class _Sizes:
         self._tokenizer = len(plan.base.renderer.tokenizer.backend_tokenizer.to_str(pretty=True).encode())
 
     def output(self, stage: str) -> float:
+        """Return the bytes that a stage leaves."""
         kind, *cell = stage.split("-")
         whole = sum(self._weights.values())
         if tuple(cell) in self._plan.given and kind == "expert":
@@ -95,8 +102,8 @@ class _Sizes:
             return episode * known(self._config.trajectories.per_expert) * self._config.domains[cell[0]].distill_weight
         return episode * self._config.teacher.episodes if kind == "teacher" else 0
 
-    def working(self, stage: str) -> float:
-        """What a stage holds only until it ends."""
+    def temporary(self, stage: str) -> float:
+        """Return the bytes that a stage holds only until it ends."""
         kind, *cell = stage.split("-")
         whole = sum(self._weights.values())
         if kind == "export":
@@ -106,8 +113,10 @@ class _Sizes:
             return served
         is_muon = getattr(self._config, _OPTIMIZER_KEYS[kind]).optim.kind == "muon"
         # A weight is saved with Muon's one moment, or AdamW's two.
-        copies = {name: 2 if is_muon and "embed" not in name and "lm_head" not in name else 3 for name in self._trained}
-        checkpoint = _FP32 * sum(copies[name] * count for name, count in self._trained.items())
+        checkpoint = 0
+        for name, count in self._trained.items():
+            uses_muon = is_muon and "embed" not in name and "lm_head" not in name
+            checkpoint += _FP32 * count * (2 if uses_muon else 3)
         # The oldest is removed only when the newest is whole.
         held = (self._config.checkpoint.keep + 1) * checkpoint + served
         return held * self._plan.placement.chains if kind == "expert" else held

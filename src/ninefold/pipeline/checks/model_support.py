@@ -1,13 +1,14 @@
 """Choosing how a model runs, and refusing the settings that it cannot support."""
 
 import logging
+from dataclasses import replace
 
 from ninefold.core.errors import InputError
 from ninefold.core.settings import known
-from ninefold.pipeline.checks import sizing
 from ninefold.pipeline.config import Config
+from ninefold.rl.inference.engines import cache_size
 from ninefold.rl.models.base import StartingModel
-from ninefold.rl.models.forward.decoder import has_experts, why_not_covered
+from ninefold.rl.models.families.registry import family_of, why_not_fused
 from ninefold.rl.models.hardware import choose_precision
 from ninefold.rl.models.policy import PolicySpec, check_supported, meta_model, saved_tensors
 
@@ -15,45 +16,68 @@ _log = logging.getLogger(__name__)
 
 
 def policy_spec(config: Config, base: StartingModel, device: str) -> PolicySpec:
+    """Return how the run builds its policies. Raises InputError for a setting that the model cannot support."""
     check_supported(base.config, config.quant != "none")
-    if reason := why_not_covered(base.config):
-        _log.warning(
-            "%s trains on the plain path, which is several times slower. Of the fast one, %s.", config.model, reason
-        )
     spec = PolicySpec(
-        base.config,
-        base.renderer.vocabulary_size,
-        config.quant == "mxfp4",
-        choose_precision(config.precision, device),
-        device,
-        config.micro_batch_tokens,
-        config.fast_path and not reason,
-        config.share_prefixes,
-        config.learner.recompute,
+        config=base.config,
+        vocabulary_size=base.renderer.vocabulary_size,
+        quantize=config.quant == "mxfp4",
+        precision=choose_precision(config.precision, device),
+        device=device,
+        micro_batch_tokens=config.micro_batch_tokens,
+        fast_path=config.fast_path,
+        share_prefixes=config.share_prefixes,
+        recompute=config.learner.recompute,
+        max_context=config.max_context,
     )
-    biased = any(name.endswith("e_score_correction_bias") for name in saved_tensors(meta_model(base.config)))
-    needs = {"learner.ranks": config.learner.ranks > 1, "learner.recompute": config.learner.recompute}
-    for stage in ("sft", "rl", "warmup", "mopd", *["pretrain"] * bool(config.data.text)):
-        optim = getattr(config, stage).optim
-        # A model with no biases to balance loses nothing by the setting.
-        own = {"qk_clip": bool(optim.qk_clip), "balance": optim.balance and biased}
-        if config.lora.rank and optim.per_head:
-            raise InputError(f"{stage}.optim.per_head: is for whole weights, and not for LoRA's factors")
-        if config.lora.rank and (key := next((key for key in own if own[key]), None)):
-            raise InputError(f"{stage}.optim.{key}: changes the base weights, which LoRA keeps fixed")
-        needs |= {f"{stage}.optim.{key}": wanted for key, wanted in own.items()}
-    for key, wanted in needs.items():
-        if wanted and not spec.fast_path:
-            raise InputError(f"{key}: needs a model on the fast path")
-    if config.rollout.routing_replay and not (spec.fast_path and has_experts(base.config)):
-        raise InputError("rollout.routing_replay: needs a model with experts, on the fast path")
+    if spec.fast_path and spec.tier == "plain":
+        _log.warning("%s trains on the plain path, which is several times slower: %s.", config.model, spec.why_plain())
+        spec = replace(spec, fast_path=False)
+    elif spec.tier == "general":
+        _log.info("%s runs transformers' own layers over token trees.", config.model)
+
+    for key in _keys_that_need_fusing(config, base):
+        if spec.tier == "plain":
+            raise InputError(f"{key}: needs a model on the fast path, with the fused decoder")
+        if spec.tier == "general":
+            raise InputError(f"{key}: needs the fused decoder, and {why_not_fused(base.config)}")
+    if config.rollout.routing_replay and not (spec.tier == "fused" and family_of(base.config).router):
+        raise InputError("rollout.routing_replay: needs a model with experts, on the fast path's fused decoder")
     return spec
 
 
+def _keys_that_need_fusing(config: Config, base: StartingModel) -> list[str]:
+    """Return the keys that are set and work only with the fused decoder. Also refuses those that LoRA rules out."""
+    keys = []
+    if config.learner.ranks > 1:
+        keys.append("learner.ranks")
+    if config.learner.recompute:
+        keys.append("learner.recompute")
+    has_biases = any(name.endswith("e_score_correction_bias") for name in saved_tensors(meta_model(base.config)))
+    stages = ["sft", "rl", "warmup", "mopd"]
+    if config.data.text:
+        stages.append("pretrain")
+    for stage in stages:
+        optim = getattr(config, stage).optim
+        if config.lora.rank and optim.per_head:
+            raise InputError(f"{stage}.optim.per_head: is for whole weights, and not for LoRA's factors")
+        corrections = []
+        if optim.qk_clip:
+            corrections.append(f"{stage}.optim.qk_clip")
+        # A model with no router biases to balance loses nothing by the setting.
+        if optim.balance and has_biases:
+            corrections.append(f"{stage}.optim.balance")
+        if config.lora.rank and corrections:
+            raise InputError(f"{corrections[0]}: changes the base weights, which LoRA keeps fixed")
+        keys += corrections
+    return keys
+
+
 def check_cache(config: Config, spec: PolicySpec) -> None:
-    if not spec.fast_path:
+    """Raise InputError if the engine's KV cache cannot hold one context."""
+    if spec.tier == "plain":
         return
-    tokens, states = sizing.cache_size(spec, known(config.rollout.cache_megabytes))
+    tokens, states = cache_size(spec, known(config.rollout.cache_megabytes))
     if not states:
         raise InputError("rollout.cache_megabytes: half of it must hold at least one KDA state")
     if tokens < known(config.max_context):

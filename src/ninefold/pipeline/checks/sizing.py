@@ -14,10 +14,8 @@ from ninefold.envs.sources import Listed, Mixed
 from ninefold.pipeline.checks.dry_run import SHORT, Measurements, Size
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import Sources
-from ninefold.rl.inference.hybrid_cache import hybrid_capacity
-from ninefold.rl.inference.kv_cache import capacity
+from ninefold.rl.inference.engines import cache_size
 from ninefold.rl.models.base import StartingModel
-from ninefold.rl.models.forward.decoder import is_hybrid
 from ninefold.rl.models.policy import PolicySpec, meta_model
 from ninefold.rl.models.scratch import SCRATCH
 from ninefold.rl.rollout.domains import DomainConfig
@@ -36,48 +34,51 @@ _SFT_EPOCHS = 2
 _CACHED_CONTEXTS = 64
 _CACHE_MEMORY_SHARE = 0.25
 # The rates suit a model of this size. The power takes RL's to 1e-6 at 7B parameters, which is usual there.
-_RATES = {"sft": 2e-4, "rl": 2e-5, "warmup": 1e-4, "mopd": 2e-5}
+_RATES = {"pretrain": 2e-4, "sft": 2e-4, "rl": 2e-5, "warmup": 1e-4, "mopd": 2e-5}
 _RATES_PARAMETERS = 135e6
 _RATES_POWER = 0.75
 _LORA_RATE_FACTOR = 10
 
 
 def with_first_sizes(config: Config) -> Config:
-    """The config with what must be known before any data is read: the actors' cores, and a new model's context."""
+    """Return the config with what is needed before any data is read: the actors' cores, and a new model's context."""
     cpus = config.rollout.cpus_per_actor or max(1, local_cpus() // config.rollout.actors)
     context = config.max_context or (_SCRATCH_CONTEXT if config.model in SCRATCH else None)
     return replace(config, max_context=context, rollout=replace(config.rollout, cpus_per_actor=cpus))
 
 
 def model_context(base: StartingModel) -> int | None:
-    """The most tokens that the model takes, if its config says."""
+    """Return the most tokens that the model takes, if its config says."""
     return getattr(base.config, "max_position_embeddings", None)
 
 
 def widest_context(config: Config, base: StartingModel) -> int:
-    """The context that the data must fit in."""
+    """Return the context that the data must fit in."""
     return config.max_context or model_context(base) or _UNSTATED_CONTEXT
 
 
 def with_lengths(config: Config, base: StartingModel, measured: Measurements, with_tools: Collection[str]) -> Config:
-    """The config with each domain's `max_tokens`, and a `max_context` that has room for them."""
+    """Return the config with each domain's `max_tokens`, and a `max_context` that has room for them."""
     window = widest_context(config, base)
     domains = {}
     needs = [measured.conversation]
     for name, domain in config.domains.items():
-        sizes = {env: size for (own, env), size in measured.tasks.items() if own == name}
-        wanted = max(_cap(size, env in with_tools, base.renderer.thinks) for env, size in sizes.items())
+        sizes = {env: size for (owner, env), size in measured.tasks.items() if owner == name}
+        wanted = max(_token_cap(size, env in with_tools, base.renderer.thinks) for env, size in sizes.items())
         domains[name] = replace(domain, max_tokens=domain.max_tokens or min(wanted, window))
         for env, size in sizes.items():
             cap = known(domains[name].caps(env)[0])
-            # A policy may look at more than the solver does.
-            needs.append(max(_TOOL_CONTEXT, 4 * size.read + cap) if env in with_tools else size.read + cap)
-    context = config.max_context or min(window, _rounded(max(needs)))
+            if env in with_tools:
+                # A policy may look at more than the solver does.
+                needs.append(max(_TOOL_CONTEXT, 4 * size.read + cap))
+            else:
+                needs.append(size.read + cap)
+    context = config.max_context or min(window, _round_up(max(needs)))
     return replace(config, domains=domains, max_context=context)
 
 
 def sft_context(config: Config, base: StartingModel, measured: Measurements, with_tools: Collection[str]) -> int:
-    """The window that demonstrations are written for. Unless `max_context` is set, it follows the data alone.
+    """Return the window that demonstrations are written for. Unless `max_context` is set, it follows the data alone.
 
     So raising a cap on sampling does not redo the cold start.
     """
@@ -85,22 +86,23 @@ def sft_context(config: Config, base: StartingModel, measured: Measurements, wit
     return known(with_lengths(replace(config, domains=domains), base, measured, with_tools).max_context)
 
 
-def _cap(size: Size, has_tools: bool, thinks: bool) -> int:
+def _token_cap(size: Size, has_tools: bool, thinks: bool) -> int:
+    """Return the most tokens that an episode of one environment may sample."""
     least = SHORT
     if thinks:
         least = _THINKING_TOKENS
     elif has_tools and not size.written:
         least = _UNSOLVED_TOOL_TOKENS
-    return max(least, _rounded(_HEADROOM * size.written))
+    return max(least, _round_up(_HEADROOM * size.written))
 
 
-def _rounded(tokens: int) -> int:
-    """Rounded up, so that a small change to the data seldom changes a limit."""
+def _round_up(tokens: int) -> int:
+    """Round up, so that a small change to the data seldom changes a limit."""
     return 256 * math.ceil(tokens / 256)
 
 
 def with_steps(config: Config, sources: Mapping[str, Sources], conversations: int) -> Config:
-    """The config with each stage's length, in passes over the data."""
+    """Return the config with each stage's length, in passes over the data."""
     in_files = max(_file_rows(own.tasks) for own in sources.values()) or _GENERATED_ROWS[1]
     generated = min(max(in_files, _GENERATED_ROWS[0]), _GENERATED_ROWS[1])
     rows = {name: _rows(own.tasks, generated) for name, own in sources.items()}
@@ -123,7 +125,7 @@ def with_steps(config: Config, sources: Mapping[str, Sources], conversations: in
 
 
 def _with_expert_steps(config: Config, domain: DomainConfig, rows: int) -> DomainConfig:
-    """The first expert makes one pass over the rows, and each later one half a pass."""
+    """Set each expert's steps. The first makes one pass over the rows, and each later one half a pass."""
     experts = {}
     for position, (effort, expert) in enumerate(domain.experts.items()):
         passes = 0.5 if position else 1
@@ -141,39 +143,34 @@ def _file_rows(source: Mixed) -> int:
 
 
 def _rows(source: Mixed, generated: int) -> int:
-    """How many draws go through each part of a mix, at its weight. A generator counts for `generated` rows."""
+    """Return how many draws it takes to go through every part of a mix. A generator counts for `generated` rows."""
     rows = [len(part.train) if isinstance(part, Listed) else generated for part in source.sources]
     total = sum(source.weights)
     return max(math.ceil(count * total / weight) for count, weight in zip(rows, source.weights, strict=True))
 
 
 def with_rates(config: Config, base: StartingModel) -> Config:
-    """The config with each stage's learning rate. A larger model takes a lower one."""
+    """Return the config with each stage's learning rate. A larger model takes a lower one."""
     parameters = sum(weight.numel() for weight in meta_model(base.config).parameters())
     factor = min(1.0, (_RATES_PARAMETERS / parameters) ** _RATES_POWER)
     if config.lora.rank:
         factor *= _LORA_RATE_FACTOR
     stages = {}
-    for name, rate in (_RATES | {"pretrain": _RATES["sft"]}).items():
+    for name, rate in _RATES.items():
         stage = getattr(config, name)
         lr = stage.optim.lr or float(f"{rate * factor:.1e}")
         stages[name] = replace(stage, optim=replace(stage.optim, lr=lr))
     return replace(config, **stages)
 
 
-def cache_size(spec: PolicySpec, megabytes: float) -> tuple[int, int]:
-    """How many tokens, and how many recurrent states, a cache of this size holds."""
-    return hybrid_capacity(spec, megabytes) if is_hybrid(spec.config) else (capacity(spec, megabytes), 1)
-
-
 def with_cache(config: Config, spec: PolicySpec) -> Config:
-    """The config with a key-value cache for many contexts, if a quarter of the device's memory holds them."""
+    """Return the config with a KV cache for many contexts, if a quarter of the device's memory holds them."""
     if config.rollout.cache_megabytes:
         return config
     megabytes = 1024.0
-    if spec.fast_path:
-        context = (known(config.max_context) + 1) * megabytes / cache_size(spec, megabytes)[0]
+    if spec.tier != "plain":
+        one_context = (known(config.max_context) + 1) * megabytes / cache_size(spec, megabytes).tokens
         memory = torch.cuda.mem_get_info()[1] if spec.device == "cuda" else psutil.virtual_memory().total
         affordable = _CACHE_MEMORY_SHARE * memory / 2**20 / config.rollout.actors
-        megabytes = math.ceil(max(context, min(_CACHED_CONTEXTS * context, affordable)))
+        megabytes = math.ceil(max(one_context, min(_CACHED_CONTEXTS * one_context, affordable)))
     return replace(config, rollout=replace(config.rollout, cache_megabytes=megabytes))

@@ -74,7 +74,8 @@ def test_generation_with_a_cache_and_left_padding_equals_the_plain_pass():
         assert torch.allclose(torch.stack(done.logits)[:, row].double(), plain, atol=1e-5)
 
 
-def test_an_export_loads_without_ninefold(tmp_path):
+def test_an_export_generates_without_ninefold(tmp_path, long_trial):
+    # The default run loads one in test_export.py, which starts a single process for every family.
     config = model_config("k3_mini", renderer().vocabulary_size)
     save_checkpoint(tmp_path / "model", config, random_weights(config), renderer())
     export(tmp_path / "model", tmp_path / "export", quantized=True, packed=False)

@@ -1,0 +1,172 @@
+"""Which forward pass each family gets, and that each agrees with transformers' own."""
+
+import pickle
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.models.mistral import modeling_mistral
+
+from ninefold.rl.inference.engine import GenerationRequest
+from ninefold.rl.inference.tree_engine import TreeEngine
+from ninefold.rl.models.forward import probe
+from ninefold.rl.models.forward.hf_tree_model import UnsupportedAttention
+from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.models.policy import Policy, PolicySpec
+from support.models import (
+    GENERAL_SIZES,
+    MODEL_SIZES,
+    complete,
+    grouped_rows,
+    make_engine,
+    make_lora,
+    make_policy,
+    model_config,
+    random_weights,
+)
+
+TIERS = dict.fromkeys(MODEL_SIZES, "fused") | dict.fromkeys(GENERAL_SIZES, "general")
+# Families of the fused tier, with options that its decoder lacks.
+VARIANTS = [
+    ("llama", {"hidden_act": "gelu"}, "general"),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 0}, "general"),
+]
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+
+
+def logits_and_gradients(policy, samples):
+    """Return the one micro-batch, its trained tokens' logits, and the gradient of a loss on them by weight name."""
+    (batch,) = policy.packs(samples)
+    gradients = {}
+
+    def keep(block, gradient):
+        for name, part in policy.layout.members(block, gradient.to_dense()).items():
+            gradients[name] = gradients.get(name, 0) + part
+
+    with policy.draining(keep):
+        logits = policy.logits(policy.network.features(batch))[: len(batch.targets)] * policy.network.logit_scale
+        torch.nn.functional.cross_entropy(logits, batch.targets).backward()
+    return batch, logits, gradients
+
+
+@pytest.mark.parametrize(("family", "changes", "tier"), [*((f, {}, tier) for f, tier in TIERS.items()), *VARIANTS])
+def test_logits_and_gradients_on_the_token_tree_are_those_of_transformers(family, changes, tier):
+    config = model_config(family, **changes)
+    # Norms start at one and biases at zero, which would hide their loss.
+    weights = {name: w + 0.1 * torch.randn_like(w) * (w.ndim == 1) for name, w in random_weights(config).items()}
+    policy = Policy(PolicySpec(config, 32, quantize=False, max_context=64))
+    policy.load(weights)
+    assert policy.spec.tier == tier
+    batch, logits, gradients = logits_and_gradients(policy, grouped_rows())
+    assert 3 * len(batch.tokens) < sum(len(sample.inputs) for sample in batch.rows)
+
+    reference = AutoModelForCausalLM.from_config(config).eval()
+    reference.load_state_dict(weights, strict=False)
+    # Padding on the right changes nothing before it.
+    tokens = torch.tensor([[*sample.inputs, *[0] * (64 - len(sample.inputs))] for sample in batch.rows])
+    outputs = reference(tokens, use_cache=False).logits
+    expected = torch.cat([row[[p - 1 for p in s.trained]] for row, s in zip(outputs, batch.rows, strict=True)])
+    torch.nn.functional.cross_entropy(expected, batch.targets).backward()
+    assert (logits - expected).abs().max() < 1e-4
+    for name, parameter in reference.named_parameters():
+        # The first layer of k3_mini has one source to mix, and so no use for its query.
+        if name == "model.layers.0.residual_query":
+            continue
+        assert (gradients[name] - parameter.grad).norm() < 1e-4 * parameter.grad.norm() + 1e-7, name
+
+
+@pytest.mark.parametrize("family", ["phi3", "gpt2", "mixtral", "glm4_moe"])
+def test_qat_and_lora_on_the_general_tier_are_those_of_the_plain_path(family):
+    general = make_policy(family)
+    plain = make_policy(family, fast_path=False)
+    assert (general.spec.tier, plain.spec.tier) == ("general", "plain")
+    # GPT-2's transposed weights take no adapter.
+    if family != "gpt2":
+        adapted = make_lora(general.spec.config).start()
+        for factor in adapted.factors.values():
+            factor.normal_(std=0.1)
+        general.load(adapted)
+        plain.load(adapted)
+    _, logits, gradients = logits_and_gradients(general, grouped_rows())
+    _, expected_logits, expected = logits_and_gradients(plain, grouped_rows())
+    assert (logits - expected_logits).abs().max() < 1e-5
+    for name in expected:
+        assert (gradients[name] - expected[name]).norm() < 1e-5 * expected[name].norm() + 1e-9, name
+
+
+@pytest.mark.parametrize("family", GENERAL_SIZES)
+def test_the_tree_engine_on_the_general_tier_samples_what_the_plain_one_does(family, device):
+    engine = make_engine(make_policy(family, precision="fp32", quantize=False, device=device))
+    plain = make_engine(make_policy(family, precision="fp32", quantize=False, fast_path=False))
+    assert isinstance(engine, TreeEngine)
+    requests = [GenerationRequest(id, [*range(1, 12), id % 2], 6, id, 1.0) for id in range(4)]
+    for ours, theirs in zip(complete(engine, *requests), complete(plain, *requests), strict=True):
+        assert ours.tokens == theirs.tokens
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["olmo2", "mixtral"])
+def test_the_general_tier_runs_in_bf16(family, device):
+    samples = [TrainingSample(list(range(12)), range(1, 12))]
+    (short,) = make_policy(family, precision="bf16", quantize=False, device=device).logprobs(samples, 1.0)
+    (exact,) = make_policy(family, quantize=False, fast_path=False).logprobs(samples, 1.0)
+    assert (short - exact).abs().median() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("mistral", {"sliding_window": 63}, "window of 63 tokens"),
+        ("gemma2", {"sliding_window": 64}, "soft-capping"),
+        ("gpt_oss", {"sliding_window": 64}, "sinks"),
+        ("bloom", {}, "attention interface"),
+        ("diffllama", {}, "attention interface"),
+        ("doge", {}, "a mask or a bias"),
+        ("qwen3_5_text", {}, "linear_attention"),
+        ("deepseek_v3", {}, "latent attention"),
+        ("phi3", {"rope_parameters": LONGROPE}, "the sequence's length"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "sequence's length"),
+        ("opt", {"num_key_value_heads": 4}, "failed on a token tree"),
+    ],
+)
+def test_a_model_that_needs_what_the_tree_lacks_takes_the_plain_path(family, changes, reason):
+    spec = PolicySpec(model_config(family, **changes), 32, quantize=False, max_context=64)
+    assert spec.tier == "plain"
+    assert reason in spec.why_plain()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda x: x + 0.1 * x.roll(1, 1), "other logits"),
+        (lambda x: x * (1 + torch.arange(x.shape[1])[:, None] // 8192), "index in the batch"),
+    ],
+    ids=["mixes tokens outside attention", "scales far tokens by their index"],
+)
+def test_the_probe_finds_what_no_config_shows(change, reason, monkeypatch):
+    forward = modeling_mistral.MistralMLP.forward
+    monkeypatch.setattr(modeling_mistral.MistralMLP, "forward", lambda self, x: forward(self, change(x)))
+    monkeypatch.setattr(probe, "_verdicts", {})
+    assert reason in probe.why_no_tree(model_config("mistral"), 64)
+
+
+def test_the_probe_shrinks_a_real_config_draws_no_global_random_number_and_is_not_repeated_in_a_worker(monkeypatch):
+    config = model_config("mixtral", 32000, hidden_size=4096, intermediate_size=14336, num_attention_heads=32)
+    spec = PolicySpec(config, 32000, quantize=False)
+    state = torch.get_rng_state()
+    assert spec.tier == "general"
+    assert torch.equal(torch.get_rng_state(), state)
+    monkeypatch.delattr(PolicySpec, "why_plain")
+    assert pickle.loads(pickle.dumps(spec)).tier == "general"
+
+
+def test_a_context_past_the_window_is_an_error_rather_than_a_wrong_answer():
+    config = model_config("mistral", sliding_window=32)
+    policies = [Policy(PolicySpec(config, 32, False, fast_path=fast, max_context=32)) for fast in (True, False)]
+    for policy in policies:
+        policy.load(random_weights(config))
+    general, plain = policies
+    fits = [TrainingSample([1] * 33, [32])]
+    assert torch.allclose(general.logprobs(fits, 1.0)[0], plain.logprobs(fits, 1.0)[0], atol=1e-5)
+    with pytest.raises(UnsupportedAttention, match="window of 32 tokens"):
+        general.logprobs([TrainingSample([1] * 34, [33])], 1.0)
