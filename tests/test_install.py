@@ -30,6 +30,14 @@ def install(requirement, home):
     return python, {path.relative_to(package): path.read_bytes() for path in files}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_pythonpath():
+    """It would put the checkout ahead of what is installed."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.delenv("PYTHONPATH", raising=False)
+        yield
+
+
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     leftovers = shutil.ignore_patterns(".*", "runs", "build", "dist", "*.egg-info", "__pycache__")
