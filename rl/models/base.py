@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from torch.distributed.device_mesh import DeviceMesh
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from ninefold.core.errors import InputError, first_line
 from ninefold.harnesses.messages import Marker
 from ninefold.harnesses.tokens.renderer import Renderer, add_markers
 from ninefold.rl.models.checkpoint import load_model, own_rows, weights_of
 from ninefold.rl.models.policy import BUILDING, Weights, check_supported
+from ninefold.rl.models.text_config import read_config
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 # For a model with none. A role is named only after the end token, which no text can spell.
@@ -54,7 +55,7 @@ def from_pretrained(name: str, *, markers: bool = True) -> StartingModel:
     if not any(folder.glob("*.safetensors")):
         raise InputError(f"model: {name} has no .safetensors weights")
     try:
-        config = AutoConfig.from_pretrained(folder)
+        config = read_config(folder)
         tokenizer = AutoTokenizer.from_pretrained(folder)
     except (OSError, ValueError) as error:
         raise InputError(f"model: cannot read {name}: {first_line(error)}") from error

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
-from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig, GenerationConfig
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig, GenerationConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -25,6 +25,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 from ninefold.core.errors import InputError
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.policy import BUILDING, Weights, meta_model, saved_tensors
+from ninefold.rl.models.text_config import loading_options, read_config
 
 
 def load_model(location: str | Path, mesh: DeviceMesh | None = None, *, whole_embeddings: bool = False) -> Any:
@@ -33,7 +34,7 @@ def load_model(location: str | Path, mesh: DeviceMesh | None = None, *, whole_em
     With a `mesh`, matrices are sharded by rows, and this rank reads only its own. `whole_embeddings` excepts the
     embeddings and the head. An MXFP4 export is always read whole.
     """
-    config = AutoConfig.from_pretrained(location)
+    config = read_config(location)
     is_packed = bool(getattr(config, "quantization_config", None))
     if mesh is None or is_packed:
         model, missing = _load_whole(location, is_packed)
@@ -77,7 +78,9 @@ def save_checkpoint(folder: Path, config: Any, weights: Weights, renderer: Rende
 
 
 def _load_whole(location: str | Path, is_packed: bool) -> tuple[Any, set[str]]:
-    options = {"quantization_config": CompressedTensorsConfig(dequantize=True)} if is_packed else {}
+    options = loading_options(location)
+    if is_packed:
+        options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
     with BUILDING, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You passed `quantization_config`")
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -90,7 +93,7 @@ def _load_whole(location: str | Path, is_packed: bool) -> tuple[Any, set[str]]:
 def _load_sharded(folder: Path, config: Any, mesh: DeviceMesh, whole_embeddings: bool) -> tuple[Any, set[str]]:
     """transformers renames and fuses the stored tensors, and reads only the local rows of a sharded parameter."""
     model = meta_model(config, dtype=torch.float32)
-    conversions: Any = get_model_conversion_mapping(model)
+    conversions: Any = get_model_conversion_mapping(model, loading_options(folder).get("key_mapping"))
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     for prefix, module in model.named_modules():
         if whole_embeddings and module in tables:

@@ -29,7 +29,7 @@ from ninefold.rl.models.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import as_bytes, write_served
 from ninefold.rl.training.learners.base import Loss
 from ninefold.rl.training.learners.fsdp import FsdpModel, RowSharding
-from ninefold.rl.training.learners.scoring import batch_logprobs, kl_sums, loss_chunks, token_means
+from ninefold.rl.training.learners.scoring import kl_sums, loss_chunks, token_means
 from ninefold.rl.training.learners.teacher_cache import TeacherCache
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from ninefold.rl.training.optim.updater import Updater
@@ -129,7 +129,7 @@ class _LoadedShards:
         model = self._teachers[teacher] if teacher else self.model
         results = []
         for batch, is_real in self._micro_batches(share):
-            by_sample = model.call(functools.partial(batch_logprobs, model.policy, batch, temperature))
+            by_sample = model.call(functools.partial(model.policy.batch_logprobs, batch, temperature))
             if is_real:
                 results.append({index: values.numpy() for index, values in by_sample.items()})
         return results

@@ -1,4 +1,4 @@
-"""What both learners compute on one micro-batch: its loss, its log-probabilities, and its KL to a teacher."""
+"""What both learners compute on one micro-batch: its loss, and its KL to a teacher."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -46,14 +46,6 @@ def token_means(sums: Sequence[dict[str, float]], tokens: int) -> dict[str, floa
 def trained_tokens(samples: Sequence[TrainingSample]) -> int:
     """Count the tokens that have a loss."""
     return sum(len(sample.trained) for sample in samples)
-
-
-def batch_logprobs(policy: Policy, batch: MicroBatch, temperature: float) -> dict[int, Tensor]:
-    """Return the log-probabilities of each sample's trained tokens, by the sample's index before packing."""
-    features = policy.network.features(batch)
-    chunks = [policy.score(features[span], batch.targets[span], temperature)[0] for span in policy.chunks(batch)]
-    by_sample = torch.cat(chunks).cpu().split([len(sample.trained) for sample in batch.rows])
-    return dict(zip(batch.members, by_sample, strict=True))
 
 
 def kl_sums(student: Policy, teacher: Policy, batch: MicroBatch) -> list[float]:

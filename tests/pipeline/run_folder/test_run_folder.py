@@ -224,7 +224,7 @@ def test_a_run_may_start_from_one_of_its_stages_which_prune_then_leaves(run):
 
 def test_the_estimate_is_near_a_real_runs_size_and_counts_what_is_finished(smoke, tmp_path):
     def needs(run_dir):
-        return runner.check(replace(smoke_plan(), config=replace(smoke_plan().config, run_dir=str(run_dir))))
+        return runner.check(replace(smoke_plan(), config=replace(smoke_plan().config, run_dir=str(run_dir)))).disk
 
     assert needs(tmp_path).lasting == pytest.approx(size(smoke[0]) - size(smoke[0] / "wandb"), rel=0.15)
     assert needs(smoke[0]).lasting == 0
