@@ -93,8 +93,8 @@ def family(kind, **options):
 
 @pytest.mark.parametrize("more", ["", "verifier", "file", "verifier file"])
 def test_check_makes_each_call_of_an_envs_solver_once(ninefold, more, thorough):
-    if more in ("verifier", "file") and not thorough:
-        pytest.skip("another case has both; run it with --thorough")
+    if more != "verifier file" and not thorough:
+        pytest.skip("the default run has one case of these; run the rest with --thorough")
     words = [f"+envs.own._target_={__name__}.Mailer"]
     if "verifier" in more:
         words.append(f"+envs.own.verifier._target_={__name__}.all_sent")
