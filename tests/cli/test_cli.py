@@ -1,15 +1,34 @@
 import json
+import re
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import yaml
 
+import ninefold as api
 from support.files import read_jsonl, shared_file, write_jsonl
 from support.runs import command
 from support.tasks import make_task, require
 
 QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(30)]
+
+
+def bad_run(override):
+    """Write the files that the cases name, and return the words of a `smoke` run with that override."""
+    write_jsonl(Path("good.jsonl"), QUESTIONS)
+    write_jsonl(Path("broken.jsonl"), [*QUESTIONS, {"question": "no answer"}])
+    Path("taken/export").mkdir(parents=True)
+    experiment = [] if override.startswith("experiment") else ["experiment=smoke"]
+    # One domain is enough, and a tokenizer for all three takes seconds to train.
+    domain = next((name for name in ("agents", "coding") if name in override), "general")
+    return [*experiment, f"grid.domains=[{domain}]", *override.split()]
+
+
+def assert_exits_2_with_one_line(ninefold, words, named):
+    status, output, errors = ninefold("run", *words)
+    assert (status, output, errors.count("\n")) == (2, "", 1)
+    assert named in errors
 
 
 @pytest.mark.parametrize(
@@ -24,10 +43,23 @@ QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(3
         ("rl.optim.lr=nan", "rl.optim.lr"),
         ("quant=int4", "quant: must be one of mxfp4, after, none"),
         ("experiment=huge", "choose from full, gpu, gpu_cluster, rl, small, smoke, tiny"),
+        ("data.general=broken.jsonl", "broken.jsonl, line 31 (row 30)"),
+        ("rollout.cache_megabytes=0.01", "rollout.cache_megabytes"),
+        ("run_dir=taken", "run_dir: taken is not a run folder"),
+        ("seed", "seed"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line_before_ray_starts(ninefold, override, named):
+    assert_exits_2_with_one_line(ninefold, bad_run(override), named)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
         ("model=no/such-model", "model: 'no/such-model'"),
         ("model=.", "model: . has no .safetensors"),
         ("data.general=absent.jsonl", "data.general"),
-        ("data.general=broken.jsonl", "broken.jsonl, line 31 (row 30)"),
         ("data.coding=good.jsonl", "good.jsonl, row 0"),
         ("data.sft=broken.jsonl", "broken.jsonl, line 31 (row 30)"),
         ("data.general=good.jsonl data.columns.answer=result", "data.columns.answer: no file has"),
@@ -50,12 +82,9 @@ QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(3
         ("learner.ranks=2 fast_path=false", "learner.ranks: needs a model on the fast path"),
         ("rollout.vllm.urls=[a]", "rollout.actors: each needs a server"),
         ("rollout.vllm.urls=[a,b]", "rollout.vllm.urls: a must start with http"),
-        ("rollout.cache_megabytes=0.01", "rollout.cache_megabytes"),
         ("rl.partial.share=0", "rl.partial.share"),
         ("domains.general.distill_weight=0", "domains.general.distill_weight"),
         ("run_dir=good.jsonl", "run_dir"),
-        ("run_dir=taken", "run_dir: taken is not a run folder"),
-        ("seed", "seed"),
         ("domains.coding.env=harbor", "data.coding: harbor tasks are not generated"),
         ("data.coding=taken", "taken: a folder must be a Harbor task"),
         ("sandbox.shell=docker", "sandbox.shell"),
@@ -68,17 +97,14 @@ QUESTIONS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(3
         ("teacher.model=no/such-model", "teacher.model: 'no/such-model'"),
     ],
 )
-def test_bad_input_exits_2_with_one_line_before_ray_starts(ninefold, override, named):
-    write_jsonl(Path("good.jsonl"), QUESTIONS)
-    write_jsonl(Path("broken.jsonl"), [*QUESTIONS, {"question": "no answer"}])
-    Path("taken/export").mkdir(parents=True)
-    chosen = [] if override.startswith("experiment") else ["experiment=smoke"]
-    # One domain is enough, and a tokenizer for all three takes seconds to train.
-    domain = next((name for name in ("agents", "coding") if name in override), "general")
-    chosen.append(f"grid.domains=[{domain}]")
-    status, output, errors = ninefold("run", *chosen, *override.split())
-    assert (status, output, errors.count("\n")) == (2, "", 1)
-    assert named in errors
+def test_other_bad_input_is_refused_by_name_before_ray_starts(ninefold, capsys, thorough, override, named):
+    """Through Python, since Hydra's command line composes each config twice."""
+    words = bad_run(override)
+    with pytest.raises(api.InputError, match=re.escape(named)):
+        api.run(*words)
+    assert capsys.readouterr() == ("", "")
+    if thorough:
+        assert_exits_2_with_one_line(ninefold, words, named)
     assert not Path("runs").exists()
 
 
@@ -200,7 +226,7 @@ def test_a_task_that_needs_a_missing_sandbox_is_refused_and_tiny_needs_none(nine
     status, _, errors = ninefold("run", "experiment=smoke", "grid.domains=[coding]", "domains.coding.env=repository")
     assert status == 2
     assert "apt install bubblewrap" in errors
-    assert ninefold("check", "experiment=smoke")[0] == 0
+    assert ninefold("check", "experiment=smoke", "grid.domains=[coding]")[0] == 0
 
 
 @pytest.mark.parametrize("row", [{"task": 30, "response": ""}, {"task": -1, "response": ""}, {"task": 0}])

@@ -12,7 +12,7 @@ from ninefold.core.errors import InputError
 from ninefold.pipeline.checks.match_cost import matched
 from ninefold.pipeline.checks.preflight import prepare
 from support.files import ROOT, read_jsonl
-from support.runs import ONE_CELL, as_a_user, command, compose, smoke_plan
+from support.runs import ONE_CELL, as_a_user, command, compose
 
 
 @pytest.fixture
@@ -66,7 +66,8 @@ def test_the_study_runs_every_variant_in_a_folder_of_its_own():
 
 
 def test_one_harness_keeps_the_tokenizer_and_the_held_out_harnesses():
-    one, many = prepare(compose("variant=one_harness")), smoke_plan()
+    one = prepare(compose("variant=one_harness", "grid.domains=[agents]"))
+    many = prepare(compose("grid.domains=[agents]"))
     assert one.base.renderer.tokenizer.get_vocab() == many.base.renderer.tokenizer.get_vocab()
 
     def drawn(plan, **side):
