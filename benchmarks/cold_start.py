@@ -14,8 +14,8 @@ from ninefold.pipeline.graph import Stage, StageGraph
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.runner import obtain_stage
 from ninefold.pipeline.workers import cluster_for, open_workers
+from ninefold.rl.algorithms.probe import ProbeConfig
 from ninefold.rl.algorithms.sft import SftConfig
-from ninefold.rl.algorithms.workbench import ProbeConfig
 from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from ninefold.rl.training.tracking import WandbConfig

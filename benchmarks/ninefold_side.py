@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks import fixtures, workloads
 from benchmarks.workloads import Workload
 from ninefold.core.cluster import Cluster, Resources, local_cpus
-from ninefold.core.settings import known
+from ninefold.core.settings import not_none
 from ninefold.envs.types import Task
 from ninefold.harnesses.rotation import Rotation
 from ninefold.pipeline.checks.model_support import policy_spec
@@ -76,7 +76,7 @@ def run(
             return replace(batch, metrics=batch.metrics | {"tokens": trained})
 
     with tempfile.TemporaryDirectory() as folder, Cluster(config.ray) as cluster:
-        resources = Resources(known(config.rollout.cpus_per_actor), spec.device == "cuda")
+        resources = Resources(not_none(config.rollout.cpus_per_actor), spec.device == "cuda")
         families = {"chatter": fixtures.Chatter()}
         worker = fixtures.worker_for(workload)
         manager = RolloutManager(config.rollout, cluster, resources, base.renderer, families, worker=worker)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.cold_start import EFFORT, build_stages, cold_start, fingerprints
-from benchmarks.study import QUANTISATION, RESULTS, keep
+from benchmarks.study import QUANTISATION, RESULTS, save_compact
 from ninefold.core import formats
 from ninefold.evaluation.evaluate import EvalConfig, EvalOptions, load_results
 from ninefold.evaluation.results import ResultRow, summarize
@@ -67,7 +67,7 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     found = [row for quant in ARMS for row in rows(quant, options)]
     settings = {key: getattr(options, key) for key in ("steps", "lr", "seed")}
-    keep(json.dumps({"format": formats.RESULTS.version, **settings, "rows": found}), options.results)
+    save_compact(json.dumps({"format": formats.RESULTS.version, **settings, "rows": found}), options.results)
     for row in found:
         print(f"{row['domain']:11}{row['model']:7}score {row['score']:.3f}  loss {row['loss']:.4f}")
 

@@ -12,7 +12,7 @@ from statistics import median
 import psutil
 
 from ninefold.envs.sandboxes.base import SandboxLimits
-from ninefold.envs.sandboxes.shells import LOCAL
+from ninefold.envs.sandboxes.shells import LOCAL_SHELLS
 
 
 def median_ms(action: Callable[[], object]) -> float:
@@ -28,7 +28,7 @@ def median_ms(action: Callable[[], object]) -> float:
 def main() -> None:
     """Print the times, and what 1,000 paused sandboxes cost in processes and memory."""
     rng = random.Random(0)
-    sandbox = LOCAL.open(SandboxLimits(), {f"folder{n % 8}/file{n}": rng.randbytes(1 << 14) for n in range(64)})
+    sandbox = LOCAL_SHELLS.open(SandboxLimits(), {f"folder{n % 8}/file{n}": rng.randbytes(1 << 14) for n in range(64)})
 
     def resume() -> None:
         sandbox.pause()

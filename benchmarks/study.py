@@ -46,11 +46,11 @@ def run_seed(options: argparse.Namespace, seed: int) -> bool:
             if subprocess.run(command, stdout=log, stderr=log, env=os.environ | threads).returncode:
                 _log.error("%s stopped, and its log says why", folder)
                 return False
-        keep((folder / "results.json").read_text(), options.results / f"{folder.name}.json")
+        save_compact((folder / "results.json").read_text(), options.results / f"{folder.name}.json")
     return True
 
 
-def keep(results: str, path: Path) -> None:
+def save_compact(results: str, path: Path) -> None:
     """Write a copy of this JSON that is small enough to commit."""
     rounded = json.loads(results, parse_float=lambda text: round(float(text), 4))
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ import torch
 
 from ninefold.core import seeds
 from ninefold.core.cursor import epochs
-from ninefold.core.settings import known, setting
+from ninefold.core.settings import not_none, setting
 from ninefold.distill.teachers import log_ratios
 from ninefold.rl.algorithms.losses import LossConfig, policy_loss
 from ninefold.rl.algorithms.metrics import rollout_metrics
@@ -27,11 +27,11 @@ from ninefold.rl.training.optim.optimizers import OptimConfig
 class MopdConfig:
     """Multi-teacher on-policy distillation, which merges the experts into one student."""
 
-    steps: int | None = setting(100, least=1)
+    steps: int | None = setting(100, at_least=1)
     """Optimiser steps. With null, it follows the size of the data."""
-    prompts: int = setting(36, least=1)
+    prompts: int = setting(36, at_least=1)
     """Prompts in each step, over all domains and efforts."""
-    samples: int = setting(4, least=1)
+    samples: int = setting(4, at_least=1)
     """Rollouts of each prompt."""
     temperature: float = setting(1.0, above=0)
     """The sampling temperature. Student and teachers divide their logits by it too."""
@@ -55,7 +55,7 @@ class Distillation:
         r_max = self._config.r_max
         by_cell: dict[Cell, list[TrainingSample]] = defaultdict(list)
         for rollout in scored(rollouts):
-            by_cell[rollout.domain, rollout.effort] += rollout.rows()
+            by_cell[rollout.domain, rollout.effort] += rollout.training_samples()
         cells = sorted(cell for cell, own in by_cell.items() if own)
 
         # Going back and forth, a step begins with the teachers that the step before left in memory.
@@ -91,5 +91,5 @@ def student_rollouts(config: MopdConfig, prompts: PromptBuilder, generator: Roll
         return prompts.group(next(upcoming), number, rng, config.samples, config.temperature)
 
     return RolloutBuffer(
-        config.partial, generator, draw, prompts=config.prompts, samples=config.samples, steps=known(config.steps)
+        config.partial, generator, draw, prompts=config.prompts, samples=config.samples, steps=not_none(config.steps)
     )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ninefold.core import seeds
 from ninefold.core.cursor import epochs
 from ninefold.core.errors import InputError
-from ninefold.core.settings import known, setting
+from ninefold.core.settings import not_none, setting
 from ninefold.rl.algorithms.sft import EpisodeStream, Segments, SftData
 from ninefold.rl.rollout.prompts import Cell, Prompt, PromptBuilder
 from ninefold.rl.rollout.types import Rollout, passed, scored
@@ -23,9 +23,9 @@ _log = logging.getLogger(__name__)
 class TrajectoriesConfig:
     """The episodes that each expert writes for the student's warm-up."""
 
-    per_expert: int | None = setting(1024, least=1)
+    per_expert: int | None = setting(1024, at_least=1)
     """Episodes that each expert samples. With null, it follows the size of the data."""
-    keep: str = setting("all", among=("passed", "all"))
+    keep: str = setting("all", choices=("passed", "all"))
     """Whether the warm-up imitates only the episodes that passed their verifier, or all."""
 
 
@@ -33,9 +33,9 @@ class TrajectoriesConfig:
 class WarmupConfig:
     """SFT of the student on the experts' trajectories, before distillation."""
 
-    steps: int | None = setting(100, least=1)
+    steps: int | None = setting(100, at_least=1)
     """Optimiser steps. With null, it follows the number of trajectories."""
-    batch_per_expert: int = setting(4, least=1)
+    batch_per_expert: int = setting(4, at_least=1)
     """Trajectories from each expert in each step."""
     optim: OptimConfig = field(default_factory=OptimConfig)
 
@@ -46,7 +46,7 @@ def trajectory_rollouts(config: TrajectoriesConfig, prompts: PromptBuilder, cell
     rng = seeds.stream(prompts.seed, "trajectories", cell[0])
     tasks = domain.source.draw(rng, "train")
     rollouts = []
-    for group in range(known(config.per_expert) * domain.config.distill_weight):
+    for group in range(not_none(config.per_expert) * domain.config.distill_weight):
         prompt = Prompt(cell, next(tasks), prompts.rotation.draw(rng))
         rollouts.append(prompts.rollout(prompt, group, rng.getrandbits(63)))
     return rollouts

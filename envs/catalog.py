@@ -16,7 +16,7 @@ from ninefold.envs.coding.programs import Programs
 from ninefold.envs.coding.repair import Repair, RepairConfig
 from ninefold.envs.coding.repository import Repository
 from ninefold.envs.coding.web.family import Web
-from ninefold.envs.custom.family import customized
+from ninefold.envs.custom.family import with_user_families
 from ninefold.envs.general.analysis import Analysis
 from ninefold.envs.general.gym import Gym, GymConfig
 from ninefold.envs.general.reasoning import Reasoning
@@ -29,7 +29,7 @@ DEFAULT_ENV = Reasoning.name
 """The environment of a domain that names a file and no `env`."""
 
 
-def families(
+def build_families(
     config: SandboxConfig,
     gym: GymConfig | None = None,
     relay: RelayConfig | None = None,
@@ -62,8 +62,8 @@ def families(
         Kernels("kernel", "cpu"),
         Kernels("cuda_kernel", "cuda"),
     ]
-    return customized({family.name: family for family in built_in}, custom or {})
+    return with_user_families({family.name: family for family in built_in}, custom or {})
 
 
-FAMILIES = families(SandboxConfig())
+FAMILIES = build_families(SandboxConfig())
 """The built-in families, with their default settings."""

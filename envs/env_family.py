@@ -3,15 +3,15 @@
 import random
 from typing import Any
 
-from ninefold.envs.custom.env import Env, Session
+from ninefold.envs.env import Env, Session
 from ninefold.envs.types import Snapshot, Solution, Task, TaskFamily, Verdict
 
 
 class EnvFamily(TaskFamily):
     """The family of one of Ninefold's own `Env` classes, whose tasks each have a `task_key`.
 
-    A user's goes through `custom.family.Custom`, which copies, checks and times every call. This one calls directly,
-    since `tiny` plays these tasks by the thousand.
+    A user's goes through `custom.family.UserFamily`, which copies, checks and times every call. This one calls
+    directly, since `tiny` plays these tasks by the thousand.
     """
 
     def __init__(self, env: Env) -> None:

@@ -18,16 +18,16 @@ class Files:
         self.texts = dict(texts)
 
     def read(self, path: str) -> str:
-        text = self.texts.get(normal(path))
+        text = self.texts.get(normalize_path(path))
         if text is None:
             raise ToolError("no such file")
         return text
 
     def change(self, changes: Mapping[str, str | None]) -> None:
         """Make every change or none. None deletes a file."""
-        merged = self.texts | {normal(path): text for path, text in changes.items()}
+        merged = self.texts | {normalize_path(path): text for path, text in changes.items()}
         texts = {path: text for path, text in merged.items() if text is not None}
-        if not all(0 < len(normal(path)) <= MAX_PATH_CHARACTERS and path.isprintable() for path in changes):
+        if not all(0 < len(normalize_path(path)) <= MAX_PATH_CHARACTERS and path.isprintable() for path in changes):
             raise ToolError(f"a path has 1 to {MAX_PATH_CHARACTERS} printable characters")
         if any(len(text or "") > MAX_FILE_CHARACTERS for text in changes.values()):
             raise ToolError(f"a file holds at most {MAX_FILE_CHARACTERS} characters")
@@ -53,7 +53,7 @@ class StateFiles(Files):
         self._state["files"] = texts
 
 
-class Editor(ToolEnvironment):
+class FileEnvironment(ToolEnvironment):
     """An environment whose work is left in its `files`.
 
     Solvers act through these two tools. A harness puts file tools of its own style in their place.
@@ -73,22 +73,22 @@ class Editor(ToolEnvironment):
         return "Edited."
 
 
-READ = declaration(Editor.read)
-EDIT = declaration(Editor.edit)
+READ = declaration(FileEnvironment.read)
+EDIT = declaration(FileEnvironment.edit)
 
 
-def normal(path: str) -> str:
+def normalize_path(path: str) -> str:
     """Return a path without empty or `.` parts. Paths are only keys, and never reach a real file system."""
     return "/".join(part for part in path.split("/") if part not in ("", "."))
 
 
 def replace_once(text: str, old: str, new: str) -> str:
     """Replace `old`, which must occur exactly once."""
-    start = only_place(text, old)
+    start = unique_index(text, old)
     return text[:start] + new + text[start + len(old) :]
 
 
-def only_place(text: str, old: str) -> int:
+def unique_index(text: str, old: str) -> int:
     """Return the index of `old`. Raises ToolError unless it occurs exactly once."""
     start = text.find(old)
     if not old or start < 0 or start != text.rfind(old):

@@ -30,7 +30,7 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
-class Generated:
+class GeneratedSource:
     """Tasks from a family's generator, each at one of `levels`."""
 
     family: TaskFamily
@@ -49,7 +49,7 @@ class Generated:
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedSource:
     """Tasks from lists, in a new random order on each pass."""
 
     families: Mapping[str, TaskFamily]
@@ -70,7 +70,7 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class Mixed:
+class MixedSource:
     """Tasks from several sources, by weight. A source that has none is dropped."""
 
     sources: Sequence[Source]
@@ -94,7 +94,7 @@ class Mixed:
         yield from streams[0]
 
 
-def distinct(source: Source, rng: random.Random, split: Split, count: int) -> list[Task]:
+def distinct_tasks(source: Source, rng: random.Random, split: Split, count: int) -> list[Task]:
     """Return `count` different tasks of a split, or as many as the source has."""
     found: dict[str, Task] = {}
     repeats = 0

@@ -6,20 +6,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ninefold.core.errors import InputError, first_line
+from ninefold.data.questions.prompts import system_of
 from ninefold.data.reading.arrow import is_saved_dataset
+from ninefold.data.reading.bad_rows import BadRow
+from ninefold.data.reading.cells import Row, parse_nested, text_field
 from ninefold.data.reading.columns import READ_BY_NAME
-from ninefold.data.reading.faults import BadRow
-from ninefold.data.reading.rows import Reader, locate
-from ninefold.data.reading.values import Row, nested, text_field
-from ninefold.data.shapes import system_of
+from ninefold.data.reading.reader import RowReader, locate_source
 from ninefold.envs.agents.writing import writing_task
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.coding.function_rows import coding_task
 from ninefold.envs.coding.harbor.family import Harbor
 from ninefold.envs.coding.harbor.folders import read_folder, task_folders
-from ninefold.envs.coding.harbor.tricks import weakness
-from ninefold.envs.general.question_rows import QuestionRows
-from ninefold.envs.general.questions import Unmarked
+from ninefold.envs.coding.harbor.tricks import find_weakness
+from ninefold.envs.general.loading.question_rows import QuestionRows
+from ninefold.envs.general.loading.solutions import NoMarkedAnswer
 from ninefold.envs.general.research import research_task
 from ninefold.envs.sandboxes.base import SandboxError, SandboxMissing
 from ninefold.envs.types import Task, TaskFamily, ToolError, Unjudgeable
@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 
 def read_tasks(
-    source: str | Path, families: Families = FAMILIES, reader: Reader | None = None, env: str | None = None
+    source: str | Path, families: Families = FAMILIES, reader: RowReader | None = None, env: str | None = None
 ) -> list[Task]:
     """Read a source's tasks, in order."""
     return list(read_numbered_tasks(source, families, reader, env).values())
@@ -39,7 +39,7 @@ def read_tasks(
 def read_numbered_tasks(
     source: str | Path,
     families: Families = FAMILIES,
-    reader: Reader | None = None,
+    reader: RowReader | None = None,
     env: str | None = None,
     *,
     training: bool = True,
@@ -49,7 +49,7 @@ def read_numbered_tasks(
     If `env` is a user's, it reads the rows itself. Otherwise each row's columns tell what kind of task it is.
     Without `training`, a Harbor task whose tests can be fooled is named in a warning, and not refused.
     """
-    reader = reader or Reader()
+    reader = reader or RowReader()
     if is_harbor(source):
         return _harbor_tasks(source, families, reader, training)
     family = families.get(env or "")
@@ -61,19 +61,19 @@ def read_numbered_tasks(
 
 def is_harbor(source: str | Path) -> bool:
     """Whether a source is a folder of Harbor tasks, as is any folder but a saved dataset."""
-    path, split = locate(str(source))
+    path, split = locate_source(str(source))
     return path is not None and split is None and path.is_dir() and not is_saved_dataset(path)
 
 
 class TaskMaker:
     """Makes the task of each row of one source, of the kind that the row's columns tell."""
 
-    def __init__(self, source: str | Path, families: Families, reader: Reader, *, training: bool = True) -> None:
+    def __init__(self, source: str | Path, families: Families, reader: RowReader, *, training: bool = True) -> None:
         self._families = families
         self._reader = reader
         self._training = training
         # A relative path in a row starts from its file's folder.
-        path, _ = locate(str(source))
+        path, _ = locate_source(str(source))
         self._folder = (path or Path()).parent
         self._questions = QuestionRows(reader.config, lambda: reader.scan(source))
         self.unused = self._questions.unused
@@ -94,7 +94,7 @@ class TaskMaker:
         try:
             self._questions.task(row)
         except ValueError as error:
-            return isinstance(error, Unmarked)
+            return isinstance(error, NoMarkedAnswer)
         return False
 
     def _other_than_question(self, row: Row) -> Task | None:
@@ -116,10 +116,10 @@ class TaskMaker:
 
 def task_from_row(row: Row, families: Families = FAMILIES) -> Task:
     """Make the task of a row that comes from no file."""
-    return TaskMaker("", families, Reader())(row)
+    return TaskMaker("", families, RowReader())(row)
 
 
-def _harbor_tasks(source: str | Path, families: Families, reader: Reader, training: bool) -> dict[int, Task]:
+def _harbor_tasks(source: str | Path, families: Families, reader: RowReader, training: bool) -> dict[int, Task]:
     folders = task_folders(Path(source))
     if not folders:
         raise InputError(
@@ -139,7 +139,7 @@ def _harbor_tasks(source: str | Path, families: Families, reader: Reader, traini
     return tasks
 
 
-def _validated_harbor(task: Task, families: Families, reader: Reader, training: bool, name: str) -> Task:
+def _validated_harbor(task: Task, families: Families, reader: RowReader, training: bool, name: str) -> Task:
     """Return a Harbor task, once its solution has passed its tests and stand-ins have failed them."""
     family = families[task.env]
     if not isinstance(family, Harbor):
@@ -148,7 +148,7 @@ def _validated_harbor(task: Task, families: Families, reader: Reader, training: 
     with _row_errors(task):
         task = family.calibrated(task)
         validate_task(family, task)
-        fault = weakness(family, task)
+        fault = find_weakness(family, task)
     # What training leaves out, evaluation must too, or the two would hold out different tasks.
     if fault and (training or reader.config.skip_bad_rows):
         raise ValueError(f"it cannot be trained on, as {fault}")
@@ -158,7 +158,7 @@ def _validated_harbor(task: Task, families: Families, reader: Reader, training: 
 
 
 def _writing_task(row: Row) -> Task:
-    mentions = nested(row.get("mentions")) or []
+    mentions = parse_nested(row.get("mentions")) or []
     if not isinstance(mentions, list) or not all(isinstance(phrase, str) for phrase in mentions):
         raise ValueError("`mentions` must be a list of texts")
     reference = text_field(row, "reference") if row.get("reference") else None
@@ -172,7 +172,7 @@ def _whole_task(row: Row, families: Families) -> Task:
     if type(level) is not int and not (isinstance(level, str) and level.isdecimal()):
         raise ValueError("`level` must be a whole number")
     key = text_field(row, "key", "prompt")
-    return Task(row["env"], key, text_field(row, "prompt"), nested(row["data"]), int(level))
+    return Task(row["env"], key, text_field(row, "prompt"), parse_nested(row["data"]), int(level))
 
 
 def _validated(task: Task, families: Families) -> Task:

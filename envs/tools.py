@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar, overload
 
 from pydantic import TypeAdapter
 
-from ninefold.envs.custom.schemas import plain_schema
+from ninefold.envs.schemas import plain_schema
 from ninefold.envs.types import Call, Environment, Tool, ToolError
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -219,9 +219,9 @@ class TaskFamily:
 
     def can_be_shown(self, task: Task) -> bool:
         """Whether the solver's episode is fit to be a demonstration in the cold start."""
-        return self.can_solve(task) and self.has_worthy_solution(task)
+        return self.can_solve(task) and self.solution_is_worth_imitating(task)
 
-    def has_worthy_solution(self, task: Task) -> bool:
+    def solution_is_worth_imitating(self, task: Task) -> bool:
         """Whether the solver's work is worth imitating. It may do no more than get past the verifier."""
         return True
 

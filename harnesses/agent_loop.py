@@ -16,13 +16,13 @@ parent's `delegate` call, and the parent goes on.
 import zlib
 from typing import Any
 
-from ninefold.core.user_code.calls import retried
+from ninefold.core.user_code.calls import call_with_retries
 from ninefold.envs.custom.methods import run_tool
 from ninefold.envs.types import Call, Tool, ToolError
 from ninefold.harnesses.contexts import ContextBuilder
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.messages import ToolResult, Turn
-from ninefold.harnesses.modules import INSTALLED, apply_hook, module_tools
+from ninefold.harnesses.modules import INSTALLED_MODULES, apply_hook, module_tools
 from ninefold.harnesses.prompts import system_prompt
 from ninefold.harnesses.state import AgentState
 from ninefold.harnesses.tokens.renderer import Renderer
@@ -144,13 +144,13 @@ class AgentLoop:
         module = module_tools(self._harness).get(tool) if self._harness.modules else None
         if module:
             module_state = self._state.modules.setdefault(module, {})
-            return run_tool(INSTALLED[module].value, tool.name, module_state, arguments)
+            return run_tool(INSTALLED_MODULES[module].value, tool.name, module_state, arguments)
         if tool in HANDLERS:
             return HANDLERS[tool](self.tool_context, **arguments)
         if tool is DELEGATE:
             self._start_subagent(arguments["brief"])
             return None
-        return retried(f"the tool {tool.name}", lambda: self._env.call(Call(tool.name, arguments)))
+        return call_with_retries(f"the tool {tool.name}", lambda: self._env.call(Call(tool.name, arguments)))
 
     def _count_call(self, call: Call | ToolError, result: str | None) -> None:
         state = self._state

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ninefold.harnesses.formats import FORMATS
-from ninefold.harnesses.harness import Harness, characters
+from ninefold.harnesses.harness import Harness, character_limit
 from ninefold.harnesses.messages import Opening, ToolResult
 from ninefold.harnesses.prompts import PHRASES
 from ninefold.harnesses.state import AgentState, Exchange
@@ -143,7 +143,7 @@ class ContextBuilder:
         """Render an observation that asks for a summary, with its results cut until there is room to write one."""
         request = f"\n\n{PHRASES['summarize']}"
         room = (1 - _SUMMARY_ROOM) * self._window - latest.end
-        limit = characters(1, self._window)
+        limit = character_limit(1, self._window)
         while True:
             results = [ToolResult(result.tool, keep_head(result.text, limit)) for result in latest.results]
             tokens = self._render_observation(replace(latest, results=results, note=request))

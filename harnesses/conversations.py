@@ -4,8 +4,8 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ninefold.data.conversation_rows import chat_of
-from ninefold.data.reading.values import Row
+from ninefold.data.conversations.rows import parse_chat_row
+from ninefold.data.reading.cells import Row
 from ninefold.envs.types import Call, Tool
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness, ToolStyle
@@ -13,7 +13,7 @@ from ninefold.harnesses.messages import Opening, ToolResult, with_thinking
 from ninefold.harnesses.prompts import join_paragraphs, tool_section
 from ninefold.harnesses.recorded_tools import in_call_order, read_call, read_tools
 from ninefold.harnesses.tokens.renderer import Renderer
-from ninefold.harnesses.tokens.segments import Kind, Segment
+from ninefold.harnesses.tokens.segments import Segment, TokenKind
 from ninefold.harnesses.tools.toolbox import Toolbox
 
 
@@ -62,9 +62,9 @@ class Conversation:
             if turn[0].role == "assistant":
                 calls = [call for message in turn for call in message.calls]
                 reply = [piece for message in turn for piece in with_thinking(message.text, message.thinking)]
-                prefix, tokens = renderer.shown_turn((*reply, *call_format.render(calls)))
+                prefix, tokens = renderer.sft_turn((*reply, *call_format.render(calls)))
                 segment.add(prefix)
-                segment.add(tokens, Kind.ANSWER if _is_trained(turn) else Kind.CONTEXT)
+                segment.add(tokens, TokenKind.ANSWER if _is_trained(turn) else TokenKind.CONTEXT)
             else:
                 names = (call.name for call in calls)
                 results = [ToolResult(next(names, ""), message.text) for message in turn if message.role == "tool"]
@@ -82,7 +82,7 @@ def conversation_from_row(row: dict[str, Any]) -> Conversation:
 
     A row with nothing to train is read too, and is not `trainable`.
     """
-    chat = chat_of(row)
+    chat = parse_chat_row(row)
     system_messages = list(itertools.takewhile(lambda message: message["role"] == "system", chat.messages))
     messages = _through_last_reply(chat.messages[len(system_messages) :])
     if not messages or messages[0]["role"] != "user" or any(message["role"] == "system" for message in messages):

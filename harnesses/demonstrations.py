@@ -9,23 +9,23 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ninefold.core.errors import InputError, ServiceLost
-from ninefold.core.user_code.calls import explain
+from ninefold.core.user_code.calls import describe_error
 from ninefold.envs.files import READ
 from ninefold.envs.sources import Source
 from ninefold.envs.types import Call, Environment, Solution, Task, TaskFamily
 from ninefold.envs.validate import played_back
 from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.formats import FORMATS
-from ninefold.harnesses.harness import Harness, characters
+from ninefold.harnesses.harness import Harness, character_limit
 from ninefold.harnesses.messages import Pieces, with_thinking
 from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.state import HarnessState
 from ninefold.harnesses.tokens.renderer import Renderer
-from ninefold.harnesses.tokens.segments import Kind, Segment
+from ninefold.harnesses.tokens.segments import Segment, TokenKind
 from ninefold.harnesses.tools.files import restyle_call
 from ninefold.harnesses.tools.tool_context import ToolContext
 
-HABITS = ("todo", "skill", "memory", "delegate")
+EXTRA_TOOLS = ("todo", "skill", "memory", "delegate")
 """The built-in tools that a demonstration may use besides the solver's calls. A solver knows nothing of them."""
 _EXTRA_TOOL_CHANCE = 0.15
 _SUMMARY_SHARE = 0.04
@@ -71,7 +71,7 @@ def draw_demonstration_specs(
         harness = rotation.draw(rng)
         effort = rng.choice(efforts)
         care = rng.random()
-        extra_tools = [name for name in HABITS if rng.random() < _EXTRA_TOOL_CHANCE]
+        extra_tools = [name for name in EXTRA_TOOLS if rng.random() < _EXTRA_TOOL_CHANCE]
         yield DemonstrationSpec(task, harness, effort, care, extra_tools)
 
 
@@ -154,7 +154,7 @@ class Demonstrator:
         except Exception as error:
             if not family.is_user_code or isinstance(error, SolverFailed | InputError | ServiceLost):
                 raise
-            raise SolverCrashed(explain(error)) from error
+            raise SolverCrashed(describe_error(error)) from error
 
     def _begin(self, env: Environment, task: Task, harness: Harness, effort: str) -> AgentLoop:
         tool_context = ToolContext(harness, env, HarnessState(), self.window, task.system)
@@ -239,14 +239,14 @@ class _ScriptedPolicy:
         if self._agent_loop.agent.summarizing:
             # The latest calls and their results, as many as there is room for.
             history = "\n".join(self._histories[-1][-_SUMMARY_CALLS:])
-            limit = characters(_SUMMARY_SHARE, self._tool_context.window)
+            limit = character_limit(_SUMMARY_SHARE, self._tool_context.window)
             self._write_and_advance((history[-limit:],))
         return self._write_and_advance(pieces)
 
     def _write_and_advance(self, pieces: Pieces) -> str:
-        prefix, tokens = self._renderer.shown_turn(pieces)
+        prefix, tokens = self._renderer.sft_turn(pieces)
         self._agent_loop.segment.add(prefix)
-        self._agent_loop.segment.add(tokens, Kind.ANSWER)
+        self._agent_loop.segment.add(tokens, TokenKind.ANSWER)
         return "".join(result.text for result in self._agent_loop.advance())
 
 

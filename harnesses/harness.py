@@ -151,6 +151,6 @@ class Harness(_Section):
         return f"{self.format}/{self.tools.edit}"
 
 
-def characters(share: float, window: int) -> int:
+def character_limit(share: float, window: int) -> int:
     """Return about how many characters fit in a share of a context of `window` tokens."""
     return int(share * window * CHARACTERS_PER_TOKEN)

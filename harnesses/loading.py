@@ -10,8 +10,8 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from ninefold.core.errors import InputError
+from ninefold.data.reading.cells import check_json
 from ninefold.data.reading.text import read_text
-from ninefold.data.reading.values import check_json
 from ninefold.harnesses.harness import FORMS, Harness, Skill
 from ninefold.harnesses.tools.naming import renamable_paths
 from ninefold.harnesses.tools.toolbox import HARNESS_TOOLS

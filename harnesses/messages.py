@@ -63,7 +63,7 @@ def with_thinking(text: str, thinking: str | None) -> Pieces:
     return (text,) if thinking is None else (THINK, thinking, END_THINK, text)
 
 
-def without_thinking(pieces: Pieces) -> Pieces:
+def without_thinking_pieces(pieces: Pieces) -> Pieces:
     """Drop every thinking block, with its markers. One that is not closed runs to the end."""
     kept = []
     thinking = False

@@ -13,7 +13,7 @@ from ninefold.envs.types import Tool
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.state import HarnessState
 
-INSTALLED: dict[str, Target] = {}
+INSTALLED_MODULES: dict[str, Target] = {}
 """The modules that this process has loaded, by name."""
 
 
@@ -52,22 +52,22 @@ def load_modules(entries: Mapping[str, Any], where: str) -> tuple[dict[str, Targ
             tools_of(target.value)
         targets[name] = target
         shares[name] = share
-    INSTALLED.update(targets)
+    INSTALLED_MODULES.update(targets)
     return targets, shares
 
 
 def module_tools(harness: Harness) -> dict[Tool, str]:
     """Return the tools of the harness's modules, each with its module's name."""
     for name in harness.modules:
-        if name not in INSTALLED:
+        if name not in INSTALLED_MODULES:
             raise InputError(f"harness {harness.name}: modules: {name} is not in harness.modules")
-    return {tool: name for name in harness.modules for tool in tools_of(INSTALLED[name].value)}
+    return {tool: name for name in harness.modules for tool in tools_of(INSTALLED_MODULES[name].value)}
 
 
 def apply_hook(harness: Harness, state: HarnessState, hook: Literal["prompt", "result"], text: str) -> str:
     """Pass `text` through the method `hook` of each of the harness's modules in turn."""
     for name in harness.modules:
-        method = getattr(INSTALLED[name].value, hook)
+        method = getattr(INSTALLED_MODULES[name].value, hook)
         module_state = state.modules.setdefault(name, {})
         text = call_user(f"{name}.{hook}()", functools.partial(method, module_state, text))
         if not isinstance(text, str):

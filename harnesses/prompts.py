@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from ninefold.harnesses.formats import FORMATS
-from ninefold.harnesses.harness import Harness, characters
+from ninefold.harnesses.harness import Harness, character_limit
 from ninefold.harnesses.modules import apply_hook
 from ninefold.harnesses.tools.tool_context import ToolContext
 from ninefold.harnesses.tools.toolbox import Toolbox
@@ -62,7 +62,7 @@ def _instruction_file(tool_context: ToolContext) -> str:
     for name in instructions.files:
         text = tool_context.files.texts.get(name)
         if text:
-            limit = characters(instructions.limit, tool_context.window)
+            limit = character_limit(instructions.limit, tool_context.window)
             return f"{name}:\n{keep_head(text, limit)}"
     return ""
 

@@ -4,8 +4,8 @@ import itertools
 import json
 from typing import Any
 
-from ninefold.data.reading.values import Row, check_json, first_key, nested
-from ninefold.envs.custom.schemas import plain_schema
+from ninefold.data.reading.cells import Row, check_json, first_key, parse_nested
+from ninefold.envs.schemas import plain_schema
 from ninefold.envs.types import Call, Tool
 
 
@@ -94,7 +94,7 @@ def _first_value(function: Row, *keys: str) -> Any:
 
 def _unwrap_function(raw: Any) -> Row:
     """Return the fields of a call or a tool. OpenAI wraps them in `function`, and a list may hold them as JSON text."""
-    raw = nested(raw)
+    raw = parse_nested(raw)
     if not isinstance(raw, dict):
         return {}
     function = raw.get("function") or raw
@@ -103,7 +103,7 @@ def _unwrap_function(raw: Any) -> Row:
 
 def _read_tool(raw: Any) -> Tool:
     function = _unwrap_function(raw)
-    declared = nested(_first_value(function, "parameters", "input_schema", "inputSchema")) or {}
+    declared = parse_nested(_first_value(function, "parameters", "input_schema", "inputSchema")) or {}
     schema = plain_schema(_as_object_schema(declared))
     name = function.get("name")
     if not isinstance(name, str) or not _is_schema(schema):

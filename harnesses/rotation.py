@@ -36,7 +36,7 @@ class HarnessConfig:
     """Harnesses for evaluation only, written as in `harness.train`. An empty list skips that evaluation."""
     rotate: bool = True
     """Draw a harness for each group of rollouts. If false, the seed draws one, and all training is under it."""
-    forms: list[str] = setting(["terse"], among=FORMS)
+    forms: list[str] = setting(["terse"], choices=FORMS)
     """`terse`, `full` or both. The full form has a longer prompt, and may declare tools as JSON schemas."""
     sampler: SamplerConfig = field(default_factory=SamplerConfig)
     modules: dict[str, Any] = field(default_factory=dict)

@@ -80,15 +80,15 @@ MODULES = (*_TOOL_MODULES, *_HARNESS_MODULES)
 class SamplerConfig:
     """What a `sampled` harness may vary."""
 
-    formats: list[str] = setting(list(FORMATS), among=FORMATS)
+    formats: list[str] = setting(list(FORMATS), choices=FORMATS)
     """The tool-call formats to draw from."""
-    edits: list[str] = setting(list(get_args(EditStyle)), among=get_args(EditStyle))
+    edits: list[str] = setting(list(get_args(EditStyle)), choices=get_args(EditStyle))
     """The styles of file-editing tool to draw from."""
-    modules: list[str] = setting(list(MODULES), among=MODULES)
+    modules: list[str] = setting(list(MODULES), choices=MODULES)
     """The parts of a harness that are drawn at random. The others keep their defaults."""
-    dialects: int = setting(300, least=1, most=2000)
+    dialects: int = setting(300, at_least=1, at_most=2000)
     """How many dialects training draws from. A dialect is one choice of synonyms for tool and argument names."""
-    held_out_dialects: int = setting(32, least=1, most=1000)
+    held_out_dialects: int = setting(32, at_least=1, at_most=1000)
     """At most how many more dialects are kept for held-out harnesses. Each names the tools as training never does."""
 
 

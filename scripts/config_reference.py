@@ -39,7 +39,7 @@ SCHEMAS: dict[str, type] = {
 # Those that a command may take without being told to, and so the ones whose values are shown.
 _EXPERIMENTS = ("tiny", "full", "rl")
 _TYPE_NAMES = {int: "integer", float: "number", str: "text", bool: "true, false"}
-_BOUNDS = {"least": "≥", "above": ">", "most": "≤"}
+_BOUNDS = {"at_least": "≥", "above": ">", "at_most": "≤"}
 
 _INTRODUCTION = """\
 # Configuration
@@ -210,8 +210,8 @@ def _values(key: Key) -> str:
     if is_list:
         (kind,) = typing.get_args(kind)
     metadata = key.field.metadata
-    if metadata.get("among") is not None:
-        text = ", ".join(map(_shown, metadata["among"]))
+    if metadata.get("choices") is not None:
+        text = ", ".join(map(_shown, metadata["choices"]))
     else:
         bounds = [f"{sign} {metadata[name]}" for name, sign in _BOUNDS.items() if metadata.get(name) is not None]
         text = f"{_TYPE_NAMES.get(kind, 'any')} {' and '.join(bounds)}".strip()

@@ -113,10 +113,10 @@ def local_actors(monkeypatch):
 @pytest.fixture(autouse=True)
 def call_rules(monkeypatch):
     """A run sets these for its whole process. In tests, retries do not wait."""
-    for name, default in vars(calls.CallRules(first_wait=0)).items():
-        monkeypatch.setattr(calls.RULES, name, default)
+    for name, default in vars(calls.CallLimits(first_wait=0)).items():
+        monkeypatch.setattr(calls.CALL_LIMITS, name, default)
     calls._down.clear()
-    return calls.RULES
+    return calls.CALL_LIMITS
 
 
 @pytest.fixture

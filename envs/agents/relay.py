@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ninefold.core.settings import setting
-from ninefold.envs.custom.env import Env
+from ninefold.envs.env import Env
 from ninefold.envs.env_family import EnvFamily
 from ninefold.envs.tools import tool
 from ninefold.envs.types import Answer, Call, Solution, ToolError, Verdict
@@ -22,11 +22,11 @@ _ARCHIVE_FROM_LEVEL = 3
 class RelayConfig:
     """How the `relay` environment's tasks are generated."""
 
-    corrected: float = setting(0.3, least=0, most=1)
+    corrected: float = setting(0.3, at_least=0, at_most=1)
     """The share of errands whose room was changed in chat after the mail was sent."""
-    away: float = setting(0.15, least=0, most=1)
+    away: float = setting(0.15, at_least=0, at_most=1)
     """The share of errands whose recipient is away, so that their cover must be told."""
-    via: str = setting("either", among=("either", "mail", "chat"))
+    via: str = setting("either", choices=("either", "mail", "chat"))
     """How the recipient is to be told: `mail`, `chat`, or `either` for one of them at random."""
 
 

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ninefold.data.keys import key_of
+from ninefold.data.keys import text_key
 from ninefold.envs.agents.relay import PEOPLE, ROOMS, TOPICS
 from ninefold.envs.general.corpus import has_phrase
 from ninefold.envs.types import Answer, SingleTurnEnv, Snapshot, Solution, Task, TaskFamily, Verdict
@@ -52,7 +52,7 @@ class Writing(TaskFamily):
         reference.append(rng.choice(_ENDINGS))
         return replace(writing_task(" ".join(brief), " ".join(reference), facts), level=level)
 
-    def has_worthy_solution(self, task: Task) -> bool:
+    def solution_is_worth_imitating(self, task: Task) -> bool:
         return bool(task.data["reference"])
 
     def open(self, task: Task) -> SingleTurnEnv:
@@ -74,4 +74,4 @@ class Writing(TaskFamily):
 def writing_task(brief: str, reference: str | None, mentions: Sequence[str]) -> Task:
     """Make the task of a brief. A reply must hold each phrase of `mentions` to reach the judge."""
     data = {"reference": reference, "mentions": list(mentions)}
-    return Task(Writing.name, key_of(brief), brief, data)
+    return Task(Writing.name, text_key(brief), brief, data)

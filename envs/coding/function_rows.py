@@ -3,8 +3,8 @@
 import ast
 from typing import Any
 
-from ninefold.data.keys import key_of
-from ninefold.data.reading.values import nested, text_field
+from ninefold.data.keys import text_key
+from ninefold.data.reading.cells import parse_nested, text_field
 from ninefold.envs.coding.functions import Functions, completion_task
 from ninefold.envs.coding.program_rows import program_task
 from ninefold.envs.types import Task
@@ -54,7 +54,7 @@ def _from_mbpp(row: dict[str, Any]) -> Task:
     tests = "\n".join([*imports, *setup, *asserts, *challenge_asserts, *_plus_tests(row, name)])
     prompt = f"{text}\nReply with the code. It must pass tests such as this one:\n\n```python\n{asserts[0]}\n```"
     data = {"name": name, "preamble": "", "solution": code, "tests": tests}
-    return Task(Functions.name, key_of(text), prompt, data)
+    return Task(Functions.name, text_key(text), prompt, data)
 
 
 def _plus_tests(row: dict[str, Any], name: str) -> list[str]:
@@ -72,7 +72,7 @@ def _function_names(source: str, key: str) -> set[str]:
 
 
 def _lines(row: dict[str, Any], key: str) -> list[str]:
-    value = nested(row.get(key)) or []
+    value = parse_nested(row.get(key)) or []
     lines = [value] if isinstance(value, str) else value
     if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
         raise ValueError(f"`{key}` must be a list of texts")

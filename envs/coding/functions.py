@@ -10,8 +10,9 @@ import re
 import textwrap
 from dataclasses import replace
 
-from ninefold.envs.coding import calls, replies, steps
-from ninefold.envs.coding.packing import PACKING
+from ninefold.envs.coding import steps
+from ninefold.envs.coding.execution import calls, replies
+from ninefold.envs.coding.execution.packing import PACKING
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.types import Answer, SingleTurnEnv, Snapshot, Solution, Task, TaskFamily, Verdict
 
@@ -48,16 +49,16 @@ class Functions(TaskFamily):
     name = "function"
     domain = "coding"
     max_level = 6
-    words = steps.NAMES
+    words = steps.FUNCTION_NAMES
 
     def __init__(self, shells: Shells) -> None:
         self._shells = shells
 
     def generate(self, rng: random.Random, level: int) -> Task:
         while True:
-            name = rng.choice(steps.NAMES)
-            chosen = rng.sample(steps.STEPS, level)
-            inputs = steps.inputs(rng, 8)
+            name = rng.choice(steps.FUNCTION_NAMES)
+            chosen = rng.sample(steps.OPERATIONS, level)
+            inputs = steps.random_inputs(rng, 8)
             codes = [step.code for step in chosen]
             results = [steps.apply(codes, values) for values in inputs]
             if len(set(map(tuple, results))) > 4:
@@ -89,13 +90,13 @@ class Functions(TaskFamily):
         with_sets = calls.builds_sets(f"{task.data['solution']}\n{task.data['tests']}")
         test_calls = _record_calls(self._shells, _test_program(task, _RECORD), with_sets)
         try:
-            results = calls.call(self._shells, source, name, test_calls, packed=True)
-        except calls.Failed as failure:
+            results = calls.call_function(self._shells, source, name, test_calls, packed=True)
+        except calls.CodeFailed as failure:
             return Verdict(0.0, str(failure))
         replay = _test_program(task, f"_calls = {list(zip(test_calls, results, strict=True))!r}{_REPLAY}")
         try:
-            calls.run(self._shells, replay, with_sets)
-        except calls.Failed:
+            calls.run_program(self._shells, replay, with_sets)
+        except calls.CodeFailed:
             if calls.builds_sets(source) and self._shells.missing():
                 return Verdict(0.0, f"a test fails, perhaps for the order of a set, and {self._shells.missing()}")
             is_reference = reply == replies.fenced(task.data["solution"])
@@ -145,8 +146,8 @@ def _test_program(task: Task, stand_in: str) -> str:
 def _record_calls(shells: Shells, program: str, with_sets: bool) -> list[calls.Arguments]:
     """Run the tests on the reference, and return the arguments of each call that they make."""
     try:
-        test_calls = list(calls.run(shells, program, with_sets))
-    except calls.Failed as failure:
+        test_calls = list(calls.run_program(shells, program, with_sets))
+    except calls.CodeFailed as failure:
         raise ValueError(f"the reference solution fails its tests: {failure}") from None
     if not test_calls:
         raise ValueError("the tests never call the function")

@@ -6,13 +6,13 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ninefold.data.keys import key_of
-from ninefold.data.layouts.program_tests import cells_with_tests
-from ninefold.data.messages import listed_messages, plain_message, refuse_media
-from ninefold.data.reading.values import Row, first_key, nested, text_field
-from ninefold.data.shapes import system_of
-from ninefold.envs.coding import replies
-from ninefold.envs.coding.outputs import DEFAULT_TOLERANCE, tolerance_of
+from ninefold.data.keys import text_key
+from ninefold.data.messages import as_message_list, refuse_media, to_openai_message
+from ninefold.data.program_tests import cells_with_tests
+from ninefold.data.questions.prompts import system_of
+from ninefold.data.reading.cells import Row, first_key, parse_nested, text_field
+from ninefold.envs.coding.execution import replies
+from ninefold.envs.coding.execution.outputs import DEFAULT_TOLERANCE, tolerance_of
 from ninefold.envs.coding.programs import Programs
 from ninefold.envs.types import Task
 
@@ -78,7 +78,7 @@ def program_task(row: Row) -> Task | None:
     }
     parts = [statement, *_instructions(row, statement, tests.function, is_whole_prompt)]
     prompt = "\n\n".join(part for part in parts if part)
-    return Task(Programs.name, key_of(statement), prompt, data).with_system(system)
+    return Task(Programs.name, text_key(statement), prompt, data).with_system(system)
 
 
 def _refuse_other_judging(row: Row) -> None:
@@ -86,7 +86,7 @@ def _refuse_other_judging(row: Row) -> None:
     for name in ("input_file", "output_file", "checker", "generated_checker", "interactor", "interaction_format"):
         if row.get(name) and row[name] not in ("stdin", "stdout"):
             raise ValueError(f"`{name}` is set, and a program can only be judged by comparing its standard output")
-    info = nested(row.get("verification_info"))
+    info = parse_nested(row.get("verification_info"))
     language = info.get("language") if isinstance(info, dict) else row.get("programming_language")
     if isinstance(language, str) and language.lower() not in ("", *_PYTHON_3):
         raise ValueError(f"it asks for {language[:40]}, and programs are run as Python 3")
@@ -94,7 +94,7 @@ def _refuse_other_judging(row: Row) -> None:
 
 def _function_name(cells: Row) -> str | None:
     """Return the function under test, if a row or one of its tests names one."""
-    metadata = nested(cells.get("metadata"))
+    metadata = parse_nested(cells.get("metadata"))
     name = cells.get("fn_name")
     if not name and isinstance(metadata, dict):
         name = metadata.get("func_name")
@@ -141,8 +141,8 @@ def _add_test(tests: _Tests, column: str, case: Any) -> None:
 def _decoded(value: Any) -> Any:
     """Decode a cell's JSON, which some files encode twice."""
     if isinstance(value, str) and value.startswith(('"{', '"[')):
-        return nested(_parse_json(value))
-    return nested(value)
+        return parse_nested(_parse_json(value))
+    return parse_nested(value)
 
 
 def _parse_json(text: str) -> Any:
@@ -176,7 +176,7 @@ def _statement(row: Row) -> tuple[str, str, bool]:
     """Return the system text, the problem, and whether the row has them as messages, which are a finished prompt."""
     system = system_of(row)
     key = first_key(row, *_STATEMENT_COLUMNS, "messages")
-    messages = [plain_message(raw) for raw in listed_messages(row[key])] if key else []
+    messages = [to_openai_message(raw) for raw in as_message_list(row[key])] if key else []
     if not messages:
         sections = [text_field(row, *_STATEMENT_COLUMNS).strip()]
         for name in ("context", "input_format", "output_format", "constraints"):
@@ -209,7 +209,7 @@ def _instructions(row: Row, statement: str, function: str | None, is_whole_promp
 def _solutions(row: Row) -> list[str]:
     """Return the row's first few solutions that parse as Python 3."""
     key = next((name for name in _SOLUTION_COLUMNS if row.get(name)), None)
-    match nested(row[key]) if key else []:
+    match parse_nested(row[key]) if key else []:
         case {"language": list(languages), "solution": list(sources)}:
             listed = [source for language, source in zip(languages, sources, strict=False) if _is_python(language)]
         case list(entries):
@@ -218,7 +218,7 @@ def _solutions(row: Row) -> list[str]:
             listed = [other]
     texts = (text for text in listed if isinstance(text, str) and text.strip())
     programs = (_unfenced(text).replace("\r\n", "\n") for text in texts)
-    return list(itertools.islice(filter(replies.parsed, programs), _MAX_SOLUTIONS))
+    return list(itertools.islice(filter(replies.parse_python, programs), _MAX_SOLUTIONS))
 
 
 def _source_in(entry: Any) -> Any:
@@ -233,7 +233,7 @@ def _is_python(language: Any) -> bool:
 
 def _unfenced(solution: str) -> str:
     """Return the last block of a solution that is written as Markdown, and any other solution as it is."""
-    if "```" not in solution or replies.parsed(solution):
+    if "```" not in solution or replies.parse_python(solution):
         return solution
     blocks = replies.python_blocks(solution)
     return blocks[-1] if blocks else solution

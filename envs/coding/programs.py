@@ -13,9 +13,9 @@ from typing import Any
 
 from ninefold.core import seeds
 from ninefold.core.errors import InputError
-from ninefold.envs.coding import replies
-from ninefold.envs.coding.calls import MAX_SOURCE_CHARACTERS, Failed
-from ninefold.envs.coding.outputs import same_output, same_value
+from ninefold.envs.coding.execution import replies
+from ninefold.envs.coding.execution.calls import MAX_SOURCE_CHARACTERS, CodeFailed
+from ninefold.envs.coding.execution.outputs import same_output, same_value
 from ninefold.envs.sandboxes.base import SandboxLimits
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.types import Answer, SingleTurnEnv, Snapshot, Solution, Task, TaskFamily, Verdict
@@ -139,7 +139,7 @@ class Programs(TaskFamily):
                 return Verdict(0.0, f"the tests take over {allowance:.0f} seconds in all")
             try:
                 self._run_test(data, source, index)
-            except Failed as failure:
+            except CodeFailed as failure:
                 return Verdict(0.0, f"test {index + 1} of {count}: {failure}")
         return _PASSED
 
@@ -155,7 +155,7 @@ class Programs(TaskFamily):
             result = _result_in(self._output(files, expected))
             right = any(same_value(result, accepted, data["tolerance"]) for accepted in _accepted_results(data, index))
         if not right:
-            raise Failed("the output is wrong")
+            raise CodeFailed("the output is wrong")
 
     def _output(self, files: Mapping[str, str], expected: Any) -> str:
         """Run `main.py`, and return its standard output. Raises Failed unless it ends well."""
@@ -163,11 +163,11 @@ class Programs(TaskFamily):
         encoded = {path: text.encode(errors="replace") for path, text in files.items()}
         result, left = self._shells.run(_RUN, limits, encoded)
         if result.limit:
-            raise Failed(f"it broke the {result.limit} limit")
+            raise CodeFailed(f"it broke the {result.limit} limit")
         if result.status:
             errors = left.get("errors.txt", b"").decode(errors="replace")
             last_line = errors.strip().rpartition("\n")[2]
-            raise Failed(last_line[:200] or f"it exited with status {result.status}")
+            raise CodeFailed(last_line[:200] or f"it exited with status {result.status}")
         return result.output
 
 
@@ -182,7 +182,7 @@ def _result_in(output: str) -> Any:
     try:
         return json.loads(output.rstrip("\n").rpartition("\n")[2])
     except (ValueError, RecursionError):
-        raise Failed("it exited early") from None
+        raise CodeFailed("it exited early") from None
 
 
 def _accepted_results(data: Mapping[str, Any], index: int) -> list[Any]:

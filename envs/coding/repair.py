@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ninefold.core.settings import setting
-from ninefold.envs.custom.env import Env
+from ninefold.envs.env import Env
 from ninefold.envs.env_family import EnvFamily
 from ninefold.envs.sandboxes import embedded
 from ninefold.envs.sources import split_of
@@ -35,9 +35,9 @@ _HIDDEN_INPUTS = (-17, 0, 5, 38, 401)
 class RepairConfig:
     """How the `repair` environment's tasks are generated."""
 
-    second_fault: float = setting(0.3, least=0, most=1)
+    second_fault: float = setting(0.3, at_least=0, at_most=1)
     """The share of tasks with a second fault, which only running the tests shows."""
-    changed: float = setting(0.15, least=0, most=1)
+    changed: float = setting(0.15, at_least=0, at_most=1)
     """The share of tasks whose changelog overrides the function's docstring."""
 
 
@@ -127,7 +127,7 @@ def _first_failure(files: Mapping[str, str], cases: FunctionCases) -> str | None
         path = f"{function}.py"
         if path not in files:
             return f"{path} is missing"
-        outcome = embedded.apply(files[path], function, tuple(argument for argument, _ in pairs))
+        outcome = embedded.call_on_integers(files[path], function, tuple(argument for argument, _ in pairs))
         if outcome.error:
             return f"{path} raised {outcome.error}"
         for (argument, expected), result in zip(pairs, outcome.values, strict=True):

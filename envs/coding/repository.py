@@ -5,9 +5,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ninefold.envs.coding import calls, steps
+from ninefold.envs.coding import steps
+from ninefold.envs.coding.execution import calls
 from ninefold.envs.coding.terminal import TerminalEnv
-from ninefold.envs.sandboxes.base import SandboxLimits, files_of
+from ninefold.envs.sandboxes.base import SandboxLimits, snapshot_files
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Verdict
 
@@ -45,7 +46,7 @@ class Repository(TaskFamily):
     domain = "coding"
     slow = True
     max_level = len(MODULES) - 1
-    words = (*steps.NAMES, *MODULES)
+    words = (*steps.FUNCTION_NAMES, *MODULES)
 
     def __init__(self, shells: Shells) -> None:
         self._shells = shells
@@ -53,7 +54,7 @@ class Repository(TaskFamily):
     def generate(self, rng: random.Random, level: int) -> Task:
         while True:
             functions = _functions(rng, level)
-            visible, *hidden = steps.inputs(rng, 7)
+            visible, *hidden = steps.random_inputs(rng, 7)
             faulty = rng.sample(functions, (level + 1) // 2)
             for function in faulty:
                 function.code = rng.choice(function.step.mistakes)
@@ -78,7 +79,9 @@ class Repository(TaskFamily):
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         """Run the hidden cases in a clean sandbox, which gets the package's source and not the expected values."""
-        source = {path: text for path, text in files_of(snapshot).items() if re.fullmatch(rf"{PACKAGE}/.*\.py", path)}
+        source = {
+            path: text for path, text in snapshot_files(snapshot).items() if re.fullmatch(rf"{PACKAGE}/.*\.py", path)
+        }
         if sum(len(path) + len(text) + 1 for path, text in source.items()) > calls.MAX_SOURCE_CHARACTERS:
             return Verdict(0.0, f"the package is over {calls.MAX_SOURCE_CHARACTERS} characters")
         cases = [(kind, *case) for kind in ("must_fix", "must_keep") for case in task.data[kind]]
@@ -87,8 +90,8 @@ class Repository(TaskFamily):
         driver = f"from importlib import import_module\n{calls.PRELUDE}\n_report({call_all})\n"
         result, _ = self._shells.run("python main.py", calls.LIMITS, {**source, "main.py": driver})
         try:
-            results = calls.one_each(calls.reported(result), len(cases))
-        except calls.Failed as failure:
+            results = calls.check_result_count(calls.parse_report(result), len(cases))
+        except calls.CodeFailed as failure:
             return Verdict(0.0, str(failure))
         for (kind, _, name, _, expected), given in zip(cases, results, strict=True):
             if given != expected:
@@ -107,7 +110,7 @@ class Repository(TaskFamily):
             # Some harnesses number the lines.
             source = re.sub(r"(?m)^\d+\t", "", shown)
             (old,) = re.findall(rf"def {failing[2]}\(.*?return [^\n]*", source, re.DOTALL)
-            (step,) = (step for step in steps.STEPS if f" {step.description}." in old)
+            (step,) = (step for step in steps.OPERATIONS if f" {step.description}." in old)
             new = f"{old.partition('return ')[0]}return {step.code}"
             yield Call("edit", {"path": path, "old": old, "new": new})
             if care < 0.5:
@@ -117,8 +120,8 @@ class Repository(TaskFamily):
 
 def _functions(rng: random.Random, level: int) -> list[_Function]:
     functions: list[_Function] = []
-    for index, name in enumerate(rng.sample(steps.NAMES, 2 * level + 2)):
-        step = rng.choice(steps.STEPS)
+    for index, name in enumerate(rng.sample(steps.FUNCTION_NAMES, 2 * level + 2)):
+        step = rng.choice(steps.OPERATIONS)
         uses = rng.choice([None, *functions[-4:]])
         functions.append(_Function(MODULES[index // 2], name, step, uses, step.code))
     return functions

@@ -24,7 +24,7 @@ _TEMPLATES = {
     "keep the K largest values, largest first": ("sorted(xs)[::-1][:K]", "sorted(xs)[:K]", "sorted(xs)[-K:]"),
     "move the first K values to the end": ("xs[K:] + xs[:K]", "xs[-K:] + xs[:-K]", "xs[K:] + xs[: K - 1]"),
 }
-NAMES = tuple(
+FUNCTION_NAMES = tuple(
     "adjust balance collect digest filter_out gather level merge prepare refine select shape tidy trim".split()
 )
 
@@ -43,7 +43,7 @@ def _from_template(description: str, k: int) -> ListOperation:
     return ListOperation(description.replace("K", str(k)), code, tuple(mistakes))
 
 
-STEPS = [_from_template(description, k) for description in _TEMPLATES for k in range(2, 8)]
+OPERATIONS = [_from_template(description, k) for description in _TEMPLATES for k in range(2, 8)]
 
 
 def apply(codes: list[str], values: list[int]) -> list[int]:
@@ -53,7 +53,7 @@ def apply(codes: list[str], values: list[int]) -> list[int]:
     return values
 
 
-def inputs(rng: random.Random, count: int) -> list[list[int]]:
+def random_inputs(rng: random.Random, count: int) -> list[list[int]]:
     """Draw `count` lists of small integers, to test operations on."""
     lists = []
     for _ in range(count):

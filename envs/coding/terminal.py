@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Annotated
 
-from ninefold.envs.files import MAX_FILE_CHARACTERS, Editor, Files, normal
+from ninefold.envs.files import MAX_FILE_CHARACTERS, FileEnvironment, Files, normalize_path
 from ninefold.envs.sandboxes.base import Sandbox
 from ninefold.envs.tools import Schema, declaration, tool
 from ninefold.envs.types import Call, Snapshot, ToolError
@@ -16,7 +16,7 @@ class SandboxFiles(Files):
     """A sandbox's text files, as a harness's file tools see them."""
 
     def __init__(self, sandbox: Sandbox) -> None:
-        super().__init__(texts(sandbox.files()))
+        super().__init__(text_files(sandbox.files()))
         self._sandbox = sandbox
 
     def read(self, path: str) -> str:
@@ -28,13 +28,15 @@ class SandboxFiles(Files):
         changed = Files(self.texts)
         changed.change(inside)
         try:
-            self._sandbox.write({path if path.startswith("/") else normal(path): text for path, text in inside.items()})
+            self._sandbox.write(
+                {path if path.startswith("/") else normalize_path(path): text for path, text in inside.items()}
+            )
         except ValueError as error:
             raise ToolError(str(error)) from None
         self.texts = changed.texts
 
 
-class TerminalEnv(Editor):
+class TerminalEnv(FileEnvironment):
     """File tools and a shell, on the workspace of a sandbox that it owns."""
 
     def __init__(self, sandbox: Sandbox) -> None:
@@ -81,7 +83,7 @@ class TerminalEnv(Editor):
 SHELL = declaration(TerminalEnv.shell)
 
 
-def texts(files: Mapping[str, bytes]) -> dict[str, str]:
+def text_files(files: Mapping[str, bytes]) -> dict[str, str]:
     """Decode the files whose names and contents are UTF-8, and leave out the rest."""
     found = {}
     for path, content in files.items():

@@ -14,15 +14,15 @@ from ninefold.core import seeds
 from ninefold.core.errors import InputError, ServiceLost
 from ninefold.core.redaction import redacted
 from ninefold.core.user_code.calls import call_user
-from ninefold.core.user_code.digests import identify_command
+from ninefold.core.user_code.digests import fingerprint_command
 from ninefold.core.user_code.targets import Target, user_code_errors
-from ninefold.data.keys import key_of
+from ninefold.data.keys import text_key
+from ninefold.data.questions.prompts import question_of, system_of, with_plain_columns
+from ninefold.data.reading.cells import check_json, first_key, text_field
 from ninefold.data.reading.columns import ACCEPTED, ANSWER, CHOICE_ANSWER, EXACT_ANSWER, QUESTION
-from ninefold.data.reading.values import check_json, first_key, text_field
-from ninefold.data.shapes import question_of, system_of, unpacked
-from ninefold.envs.custom.env import Env
 from ninefold.envs.custom.mcp import McpEnv
-from ninefold.envs.custom.verdicts import fields_of, graded
+from ninefold.envs.custom.verdicts import fields_of, run_grader
+from ninefold.envs.env import Env
 from ninefold.envs.types import Answer, Environment, Snapshot, Solution, Task, TaskFamily, Verdict
 from ninefold.envs.validate import VerifierCrashed, validate_task
 
@@ -31,7 +31,7 @@ _TASKS_TO_TRY = 4
 _log = logging.getLogger(__name__)
 
 
-class Custom(TaskFamily):
+class UserFamily(TaskFamily):
     """The family of a user's `Env`; or, with no `target`, of a file's prompts that are answered in one reply.
 
     Every call into the `Env` has a time limit and gets a copy of the task, and what it returns is checked.
@@ -56,7 +56,7 @@ class Custom(TaskFamily):
         if target:
             self.has_user_tools = True
             command = env.server_command if isinstance(env, McpEnv) else ()
-            self.fingerprint = target.identity | identify_command(target.key, command)
+            self.fingerprint = target.fingerprint | fingerprint_command(target.key, command)
 
     @property
     def _env(self) -> Env:
@@ -81,7 +81,7 @@ class Custom(TaskFamily):
 
     def read(self, row: Mapping[str, Any]) -> Task:
         """The task is the row, with `prompt` and `answer` filled in from whatever the file calls them."""
-        row = unpacked(dict(row))
+        row = with_plain_columns(dict(row))
         shown = row
         if self._target:
             # An Env's other columns may be secrets, so it shows only the prompt.
@@ -93,14 +93,14 @@ class Custom(TaskFamily):
         if column and row[column] not in (None, ""):
             is_nested = isinstance(row[column], dict | list)
             data["answer"] = data[column] if is_nested else text_field(row, column).strip()
-        key = text_field(row, "task_key") if "task_key" in row else key_of(data["prompt"])
+        key = text_field(row, "task_key") if "task_key" in row else text_key(data["prompt"])
         return Task(self.name, key, data["prompt"], data).with_system(system_of(shown))
 
     def open(self, task: Task) -> Environment:
         return self._env.open(fields_of(task))
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        verdict = graded("verify()", self._env.verify, task, snapshot, idle=not snapshot.get("reply"))
+        verdict = run_grader("verify()", self._env.verify, task, snapshot, idle=not snapshot.get("reply"))
         _check_judge(self, verdict, f"envs.{self.name}")
         return verdict
 
@@ -127,7 +127,7 @@ class Custom(TaskFamily):
             observation = yield action
 
 
-class Regraded(TaskFamily):
+class UserGradedFamily(TaskFamily):
     """A family with a user's verifier, or reward function, in place of its own. All else is the wrapped family's."""
 
     is_user_code = True
@@ -156,7 +156,7 @@ class Regraded(TaskFamily):
         self.defers_solving = family.defers_solving
         # The grader replaces a built-in environment's judge too. A user's Env that asks for the judge keeps it.
         self.uses_judge = family.uses_judge and family.is_user_code
-        self.fingerprint = {**family.fingerprint, **grader.identity}
+        self.fingerprint = {**family.fingerprint, **grader.fingerprint}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_solvable": {}}
@@ -165,7 +165,7 @@ class Regraded(TaskFamily):
         if self._kind == "reward" and "reply" not in snapshot:
             raise InputError(f"{self._grader.key}: {task.env} is not judged on a reply, so give it a `verifier`")
         work = snapshot["reply"] if self._kind == "reward" else snapshot
-        verdict = graded(self._grader.key, self._grader.value, task, work, idle=not snapshot.get("reply"))
+        verdict = run_grader(self._grader.key, self._grader.value, task, work, idle=not snapshot.get("reply"))
         _check_judge(self, verdict, self._grader.key)
         return verdict
 
@@ -208,8 +208,8 @@ class Regraded(TaskFamily):
     def solve(self, task: Task, care: float) -> Solution:
         return self._family.solve(task, care)
 
-    def has_worthy_solution(self, task: Task) -> bool:
-        return self._family.has_worthy_solution(task)
+    def solution_is_worth_imitating(self, task: Task) -> bool:
+        return self._family.solution_is_worth_imitating(task)
 
     def has_bare_answer(self, task: Task | None = None) -> bool:
         return self._family.has_bare_answer(task)
@@ -230,7 +230,7 @@ class Regraded(TaskFamily):
         return self._family.portable(task)
 
 
-def customized(built_in: Mapping[str, TaskFamily], entries: Mapping[str, Any]) -> dict[str, TaskFamily]:
+def with_user_families(built_in: Mapping[str, TaskFamily], entries: Mapping[str, Any]) -> dict[str, TaskFamily]:
     """Return the built-in families, with the entries of `envs` added to them or wrapped round them."""
     families = dict(built_in)
     for name, entry in entries.items():
@@ -244,13 +244,13 @@ def customized(built_in: Mapping[str, TaskFamily], entries: Mapping[str, Any]) -
         if env_spec and name in built_in:
             raise InputError(f"{key}: is built in, so it takes only a `verifier` or a `reward`; or choose a new name")
         if name not in built_in:
-            families[name] = Custom(name, Target(key, env_spec) if env_spec else None)
+            families[name] = UserFamily(name, Target(key, env_spec) if env_spec else None)
         for kind in graders:
-            families[name] = Regraded(families[name], kind, Target(f"{key}.{kind}", entry[kind], called=True))
+            families[name] = UserGradedFamily(families[name], kind, Target(f"{key}.{kind}", entry[kind], called=True))
     return families
 
 
-def check_used(entries: Collection[str], used: Collection[str | None], key: str) -> None:
+def check_envs_used(entries: Collection[str], used: Collection[str | None], key: str) -> None:
     """Refuse `envs` of which none is used, since a built-in grader would stand in for the user's unnoticed.
 
     An entry with a built-in name needs no choosing, so it is not among `entries`. `key` is the setting that chooses.
@@ -260,7 +260,7 @@ def check_used(entries: Collection[str], used: Collection[str | None], key: str)
         raise InputError(f"envs.{name}: nothing uses it; set {key}={name}")
 
 
-def blaming(family: TaskFamily, where: str) -> contextlib.AbstractContextManager[None]:
+def family_errors(family: TaskFamily, where: str) -> contextlib.AbstractContextManager[None]:
     """Report an error in a user's family as bad input at `where`. One in a built-in family keeps its traceback."""
     return user_code_errors(where) if family.is_user_code else contextlib.nullcontext()
 

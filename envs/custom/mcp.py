@@ -9,8 +9,8 @@ from typing import Any
 
 from ninefold.core.errors import ServiceLost
 from ninefold.core.user_code.calls import call_user
-from ninefold.envs.custom.env import Env
 from ninefold.envs.custom.mcp_client import Connection, McpServer, NotDelivered
+from ninefold.envs.env import Env
 from ninefold.envs.types import Call, Environment, Snapshot, Tool, ToolError
 
 

@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 from ninefold.core.errors import ServiceLost, first_line
 from ninefold.core.redaction import HIDDEN, redacted
 from ninefold.envs.custom.mcp_results import result_text
-from ninefold.envs.custom.schemas import plain_schema
+from ninefold.envs.schemas import plain_schema
 from ninefold.envs.types import Call, Tool
 
 _START_SECONDS = 60.0

@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from ninefold.core.errors import ServiceLost
-from ninefold.core.user_code.calls import CallFailed, call_user, explain
+from ninefold.core.user_code.calls import CallFailed, call_user, describe_error
 from ninefold.envs.types import Task, Verdict
 
 _SOCKET_ERRORS = (ConnectionRefusedError, ConnectionResetError, ConnectionAbortedError, socket.gaierror)
@@ -34,7 +34,9 @@ def fields_of(task: Task) -> dict[str, Any]:
     return {**copy.deepcopy(task.data), "prompt": task.prompt}
 
 
-def graded(name: str, grader: Callable[[dict[str, Any], Any], Any], task: Task, work: Any, *, idle: bool) -> Verdict:
+def run_grader(
+    name: str, grader: Callable[[dict[str, Any], Any], Any], task: Task, work: Any, *, idle: bool
+) -> Verdict:
     """Grade a reply or a state. If `grader` raises, exits, hangs or gives no number, the work scores 0.
 
     Where the policy was `idle`, an error that no reply could cause is raised, so that the checks before a run show it.
@@ -49,7 +51,7 @@ def graded(name: str, grader: Callable[[dict[str, Any], Any], Any], task: Task, 
         is_mistake = type(error) is NameError or isinstance(error, ImportError | _NotAScore)
         if idle and (is_mistake or error is fields.missed):
             raise
-        return Verdict(0.0, explain(error), crashed=True, network_error=_is_network_error(error))
+        return Verdict(0.0, describe_error(error), crashed=True, network_error=_is_network_error(error))
 
 
 def _is_network_error(error: BaseException) -> bool:

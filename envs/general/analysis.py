@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ninefold.core import seeds
 from ninefold.envs.agents.relay import PEOPLE, ROOMS
-from ninefold.envs.files import Editor, Files
-from ninefold.envs.sandboxes.embedded import QUICK, Embedded
+from ninefold.envs.files import FileEnvironment, Files
+from ninefold.envs.sandboxes.embedded import QUICK_LIMITS, EmbeddedSandbox
 from ninefold.envs.tools import tool
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Verdict
 
@@ -23,7 +23,7 @@ _REPEATS = 4
 _PRICES = 5
 
 
-class AnalysisEnv(Editor):
+class AnalysisEnv(FileEnvironment):
     """Virtual files, and Python in the embedded sandbox to work on them."""
 
     def __init__(self, files: Mapping[str, str]) -> None:
@@ -32,7 +32,7 @@ class AnalysisEnv(Editor):
     @tool
     def python(self, code: str) -> str:
         """Run Python beside the files. It has json, re and math, but no csv."""
-        sandbox = Embedded(QUICK)
+        sandbox = EmbeddedSandbox(QUICK_LIMITS)
         try:
             sandbox.write(self.files.texts | {_PROGRAM: code})
         except ValueError as error:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ninefold.envs.types import Task
 
-DEFAULT = "End your reply with `Answer:` and the answer alone."
+DEFAULT_INSTRUCTION = "End your reply with `Answer:` and the answer alone."
 """The instruction that follows a question, unless the config gives another."""
 _QUESTION_ENVS = ("reasoning", "word_problem", "research", "gym")
 # For each answer format: what a prompt that asks for it says, and a template for an answer.

@@ -38,11 +38,11 @@ class Corpus:
         self.passages = passages
         self._index = bm25s.BM25()
         # A title counts twice, so that a subject's own page comes before those that mention it.
-        self._index.index([2 * words(title) + words(text) for title, text in passages], show_progress=False)
+        self._index.index([2 * split_words(title) + split_words(text) for title, text in passages], show_progress=False)
 
     def rank(self, query: str, count: int) -> list[int]:
         """Return the indices of the `count` best passages that share a word with the query. Ties go to the earlier."""
-        word_ids = self._index.get_tokens_ids(words(query))
+        word_ids = self._index.get_tokens_ids(split_words(query))
         if not word_ids:
             return []
         scores = self._index.get_scores_from_ids(word_ids)
@@ -55,7 +55,7 @@ class Corpus:
         return [self.passages[index] for index in self.rank(query, count)]
 
 
-def words(text: str) -> list[str]:
+def split_words(text: str) -> list[str]:
     """Split a text into words, in lower case."""
     return _WORD.findall(text.casefold())
 
@@ -67,7 +67,7 @@ def has_phrase(text: str, phrase: str) -> bool:
     return bool(phrase) and f" {phrase} " in f" {text} "
 
 
-def documents(folder: Path) -> list[Path]:
+def document_paths(folder: Path) -> list[Path]:
     """Return the text files under a folder, in order, less the hidden ones."""
     files = [path for path in sorted(folder.rglob("*")) if path.suffix.lower() in _SUFFIXES and path.is_file()]
     return [path for path in files if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
@@ -76,14 +76,14 @@ def documents(folder: Path) -> list[Path]:
 @functools.lru_cache(maxsize=8)
 def read_corpus(folder: Path) -> Corpus:
     """Read and index a folder of documents. A passage's title is its file's path, without the suffix."""
-    if sum(path.stat().st_size for path in documents(folder)) > _MAX_BYTES:
+    if sum(path.stat().st_size for path in document_paths(folder)) > _MAX_BYTES:
         raise InputError(f"{folder}: a corpus holds at most {_MAX_BYTES >> 20} MB")
     passages = [
         Passage(path.relative_to(folder).with_suffix("").as_posix(), text)
-        for path in documents(folder)
+        for path in document_paths(folder)
         for text in _split_into_passages(read_text(path))
     ]
-    if not any(words(passage.text) for passage in passages):
+    if not any(split_words(passage.text) for passage in passages):
         raise InputError(f"{folder}: a corpus is a folder with text in {', '.join(_SUFFIXES)} files")
     return Corpus(passages)
 

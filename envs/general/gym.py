@@ -10,7 +10,7 @@ from typing import Any
 
 from ninefold.core.errors import InputError
 from ninefold.envs.general.answer_format import final_reply
-from ninefold.envs.general.answers import SEVERAL_ANSWERS, extract_verbatim, grade, grade_verbatim
+from ninefold.envs.general.grading.grader import SEVERAL_ANSWERS, extract_verbatim, grade, grade_verbatim
 from ninefold.envs.sandboxes.base import SandboxLimits, SandboxMissing
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.types import Answer, SingleTurnEnv, Snapshot, Solution, Task, TaskFamily, Verdict

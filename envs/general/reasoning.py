@@ -6,10 +6,10 @@ import random
 import string
 from typing import Any
 
-from ninefold.envs.custom.env import Env
+from ninefold.envs.env import Env
 from ninefold.envs.env_family import EnvFamily
 from ninefold.envs.general.answer_format import final_reply
-from ninefold.envs.general.answers import grade_task
+from ninefold.envs.general.grading.grader import grade_task
 from ninefold.envs.types import Answer, Solution, Task, Verdict
 
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from ninefold.core.disk import digest_files
 from ninefold.envs.general.answer_format import final_reply
-from ninefold.envs.general.answers import grade_task
-from ninefold.envs.general.corpus import Corpus, Passage, documents, has_phrase, read_corpus
+from ninefold.envs.general.corpus import Corpus, Passage, document_paths, has_phrase, read_corpus
+from ninefold.envs.general.grading.grader import grade_task
 from ninefold.envs.tools import ToolEnvironment, tool
 from ninefold.envs.types import (
     Answer,
@@ -179,6 +179,6 @@ def _look_up(task: Task) -> Generator[Call, str, str]:
 
 def _digest_corpus(folder: Path) -> str:
     """Hash the documents, and their places in the folder, which are their titles."""
-    files = documents(folder)
+    files = document_paths(folder)
     parts = [digest_files(files), *(file.relative_to(folder).as_posix() for file in files)]
     return hashlib.sha256("".join(map(json.dumps, parts)).encode()).hexdigest()

@@ -138,6 +138,6 @@ class Sandbox(ABC):
         """Raise SandboxError unless a harmless command works in a new, empty sandbox."""
 
 
-def files_of(snapshot: Snapshot) -> dict[str, bytes]:
+def snapshot_files(snapshot: Snapshot) -> dict[str, bytes]:
     """Return the regular files in a sandbox's snapshot, by path."""
     return archive.read_files(base64.b64decode(snapshot["workspace"]))

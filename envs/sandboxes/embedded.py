@@ -23,13 +23,13 @@ from ninefold.core.errors import first_line
 from ninefold.envs.sandboxes import archive
 from ninefold.envs.sandboxes.base import ExecResult, Limit, Sandbox, SandboxError, SandboxLimits
 
-QUICK = SandboxLimits(seconds=1.0, memory_bytes=64 << 20)
+QUICK_LIMITS = SandboxLimits(seconds=1.0, memory_bytes=64 << 20)
 """For a snippet or a small function."""
 _WATCHDOG_SECONDS = 30.0
 _LIMITS_BY_ERROR: dict[str, Limit] = {"TimeoutError": "time", "MemoryError": "memory"}
 
 
-class Embedded(Sandbox):
+class EmbeddedSandbox(Sandbox):
     """Runs one command, `python FILE`. The last line of a failed program's output is `ErrorName: message`."""
 
     def _run(self, command: str, seconds: float) -> tuple[ExecResult, bytes]:
@@ -84,12 +84,12 @@ class IntegerResults:
 
 
 @functools.lru_cache(maxsize=1 << 15)
-def apply(source: str, function: str, inputs: tuple[int, ...]) -> IntegerResults:
+def call_on_integers(source: str, function: str, inputs: tuple[int, ...]) -> IntegerResults:
     """Call `function` from `source` on each input. Expected values never enter the sandbox."""
-    printed = CollectString(QUICK.output_bytes)
+    printed = CollectString(QUICK_LIMITS.output_bytes)
     calls = ", ".join(f"{function}({value})" for value in inputs)
     try:
-        with _session(QUICK, QUICK.seconds) as session:
+        with _session(QUICK_LIMITS, QUICK_LIMITS.seconds) as session:
             session.feed_run(source, print_callback=printed)
             results = session.feed_run(f"[{calls}]", print_callback=printed)
     except MontyError as error:

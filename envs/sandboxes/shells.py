@@ -18,14 +18,14 @@ from ninefold.envs.sandboxes.base import ExecResult, Sandbox, SandboxError, Sand
 class SandboxConfig:
     """Where the shell commands of coding tasks run. Kernel and web tasks always run under local bubblewrap."""
 
-    shell: str = setting("bubblewrap", among=("bubblewrap", "agentenv"))
+    shell: str = setting("bubblewrap", choices=("bubblewrap", "agentenv"))
     """The back end: `bubblewrap` for a jail on the worker's own machine, or `agentenv` for microVMs on a server."""
     url: str | None = None
     """The AgentENV server's address. Its key is read from `E2B_API_KEY`. Null only with `bubblewrap`."""
     template: str | None = None
     """The AgentENV template that machines start from, with bash, GNU tar, `prlimit` and `python`. Null only with
     `bubblewrap`."""
-    lifetime: int = setting(300, least=1)
+    lifetime: int = setting(300, at_least=1)
     """Seconds of silence after which the AgentENV server kills a running machine."""
 
 
@@ -88,7 +88,7 @@ class Shells:
             return sandbox.exec(command), sandbox.files()
 
 
-LOCAL = Shells(SandboxConfig())
+LOCAL_SHELLS = Shells(SandboxConfig())
 """Bubblewrap on this machine, whatever the run's config says."""
 
 

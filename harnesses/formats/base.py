@@ -5,9 +5,18 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ninefold.data.reading.values import check_json
+from ninefold.data.reading.cells import check_json
 from ninefold.envs.types import Call, Tool, ToolError
-from ninefold.harnesses.messages import CALL, END_CALL, END_RESULT, RESULT, Pieces, ToolResult, Turn, without_thinking
+from ninefold.harnesses.messages import (
+    CALL,
+    END_CALL,
+    END_RESULT,
+    RESULT,
+    Pieces,
+    ToolResult,
+    Turn,
+    without_thinking_pieces,
+)
 
 ToolsByName = Mapping[str, Tool]
 WRONG_FORMAT = "that is not the call format in use here"
@@ -28,7 +37,7 @@ class CallFormat(abc.ABC):
 
         It never raises: a call that cannot be parsed becomes a ToolError, which ends the list of calls.
         """
-        pieces = without_thinking(pieces)
+        pieces = without_thinking_pieces(pieces)
         first_marker = next((index for index, piece in enumerate(pieces) if not isinstance(piece, str)), len(pieces))
         reply = "".join(map(str, pieces[:first_marker])).strip()
         if first_marker == len(pieces):

@@ -14,8 +14,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from ninefold.core.errors import InputError, first_line
-from ninefold.envs.general import answers
-from ninefold.harnesses.messages import END_THINK, MARKERS, THINK, Marker, Opening, Pieces, without_thinking
+from ninefold.envs.general.grading.extraction import without_thinking
+from ninefold.harnesses.messages import END_THINK, MARKERS, THINK, Marker, Opening, Pieces, without_thinking_pieces
 
 _PLACEHOLDER = "NinefoldSlot"
 
@@ -73,9 +73,9 @@ class Renderer:
         """Whether a turn begins inside a thinking block that a special token has opened."""
         prompt_text = "".join(piece if isinstance(piece, str) else piece.text for piece in self._generation_prompt)
         closes_thinking = END_THINK.text in prompt_text
-        self.thinking_cue = THINK.text if THINK.text in prompt_text and not closes_thinking else ""
+        self.thinking_prefix = THINK.text if THINK.text in prompt_text and not closes_thinking else ""
         """The `<think>` that the template has written when a turn begins, be it a special token or text; else empty."""
-        mentions_thinking = bool(self.thinking_cue) or END_THINK.text in str(tokenizer.chat_template)
+        mentions_thinking = bool(self.thinking_prefix) or END_THINK.text in str(tokenizer.chat_template)
         self.thinks = mentions_thinking and not closes_thinking
         """Whether this is a reasoning model, to judge by its chat template."""
 
@@ -99,17 +99,17 @@ class Renderer:
     def turn(self, pieces: Pieces) -> list[int]:
         """Encode a scripted assistant turn as the policy would have sampled it, through its end-of-turn token."""
         # Where the template has opened a thinking block, the turn goes on inside it, or closes it at once.
-        if self.thinking_cue:
+        if self.thinking_prefix:
             pieces = pieces[1:] if pieces[:1] == (THINK,) else (END_THINK, *pieces)
         return [*self._encode(pieces), self.end_of_turn]
 
-    def shown_turn(self, pieces: Pieces) -> tuple[list[int], list[int]]:
+    def sft_turn(self, pieces: Pieces) -> tuple[list[int], list[int]]:
         """Encode a turn for SFT. Return a prefix that is only context, and then the tokens to train on.
 
         The prefix is empty unless a reasoning model's turn has no thinking. It is then the empty thinking block, since
         training on that would teach the model to stop thinking.
         """
-        reply = without_thinking(pieces)
+        reply = without_thinking_pieces(pieces)
         has_thinking = _text_length(pieces) > _text_length(reply)
         if has_thinking or not self.thinks or END_THINK not in self._special_ids:
             return [], self.turn(pieces)
@@ -142,7 +142,7 @@ class Renderer:
         """Return a reply as verifiers get it, without thinking that a model with no `<think>` token wrote as text."""
         if THINK in self._special_ids:
             return reply
-        return answers.without_thinking(self.thinking_cue + reply).strip()
+        return without_thinking(self.thinking_prefix + reply).strip()
 
     def text(self, tokens: Sequence[int]) -> str:
         """Decode token ids, special tokens included."""

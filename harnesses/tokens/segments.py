@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, field
 
 
-class Kind(enum.IntEnum):
+class TokenKind(enum.IntEnum):
     """What a token is part of. Every kind but CONTEXT is the policy's own, and is trained on."""
 
     CONTEXT = 0
@@ -30,7 +30,7 @@ class Segment:
     routes: list[list[int]] = field(default_factory=list)
     """With routing replay, the MoE experts chosen for each token that the engine has read."""
 
-    def add(self, tokens: list[int], kind: Kind = Kind.CONTEXT) -> None:
+    def add(self, tokens: list[int], kind: TokenKind = TokenKind.CONTEXT) -> None:
         """Append tokens that no engine sampled, and so have no log-probabilities."""
         self.tokens += tokens
         self.kinds += [kind.value] * len(tokens)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from ninefold.envs.tools import Schema, declaration, tool
 from ninefold.envs.types import STRING, Tool, ToolError
-from ninefold.harnesses.harness import characters
+from ninefold.harnesses.harness import character_limit
 from ninefold.harnesses.tools.tool_context import ToolContext
 
 _TODO_SHARE = 0.05
@@ -27,7 +27,7 @@ _MemoryAction = Annotated[str, Schema(type="string", enum=["add", "remove"])]
 def todo(context: ToolContext, items: _TodoItems) -> str:
     """Set your to-do list."""
     lines = [f"[{_STAGE_MARKS[item['stage']]}] {item['title']}" for item in items]
-    _check_room(lines, characters(_TODO_SHARE, context.window))
+    _check_room(lines, character_limit(_TODO_SHARE, context.window))
     context.state.todo = lines
     unfinished = sum(item["stage"] != "done" for item in items)
     return f"{unfinished} left to do."
@@ -38,7 +38,7 @@ def memory(context: ToolContext, action: _MemoryAction, text: str) -> str:
     """Keep a note that outlasts this context, or drop one."""
     notes = context.state.notes
     if action == "add":
-        _check_room([*notes, text], characters(context.harness.memory or 0, context.window))
+        _check_room([*notes, text], character_limit(context.harness.memory or 0, context.window))
         notes.append(text)
         return "Noted."
     matches = [note for note in notes if text in note]

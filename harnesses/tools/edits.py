@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from ninefold.envs.files import MAX_FILE_CHARACTERS, only_place, replace_once
+from ninefold.envs.files import MAX_FILE_CHARACTERS, replace_once, unique_index
 from ninefold.envs.types import ToolError
 
 _TYPOGRAPHIC = {"\u2010\u2011\u2012\u2013\u2014\u2212": "-", "\u2018\u2019\u201a": "'", "\u201c\u201d\u201e": '"'}
@@ -33,7 +33,7 @@ def replace_batch(text: str, pairs: Sequence[tuple[str, str]]) -> str:
     """Make several replacements at once. Each old text is matched against `text` before any is replaced."""
     spans = []
     for old, new in pairs:
-        start = only_place(text, old)
+        start = unique_index(text, old)
         spans.append((start, start + len(old), new))
     spans.sort()
     overlap = any(end > next_start for (_, end, _), (next_start, _, _) in itertools.pairwise(spans))

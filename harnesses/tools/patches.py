@@ -13,7 +13,7 @@ For example:
 import re
 from collections.abc import Mapping
 
-from ninefold.envs.files import normal
+from ninefold.envs.files import normalize_path
 from ninefold.envs.types import ToolError
 from ninefold.harnesses.tools.edits import NORMALIZERS, find_lines
 
@@ -40,7 +40,7 @@ def apply_patch(patch: str, files: Mapping[str, str]) -> dict[str, str | None]:
         return text or ""
 
     for verb, name, body in _split_operations(patch):
-        path = normal(name.strip())
+        path = normalize_path(name.strip())
         text = take(path, must_exist=verb != "Add")
         if verb == "Add":
             changes[path] = "".join(f"{line}\n" for _, line in _marked_lines(body, "+"))
@@ -50,7 +50,7 @@ def apply_patch(patch: str, files: Mapping[str, str]) -> dict[str, str | None]:
         else:
             if body.startswith(_MOVE):
                 target, _, body = body.removeprefix(_MOVE).partition("\n")
-                path = normal(target.strip())
+                path = normalize_path(target.strip())
                 take(path, must_exist=False)
             changes[path] = _apply_hunks(text, body)
     return changes

@@ -10,8 +10,8 @@ import time
 
 import regex
 
-from ninefold.envs.files import normal
-from ninefold.envs.sandboxes.embedded import QUICK, Embedded
+from ninefold.envs.files import normalize_path
+from ninefold.envs.sandboxes.embedded import QUICK_LIMITS, EmbeddedSandbox
 from ninefold.envs.types import ToolError
 from ninefold.harnesses.tools.tool_context import ToolContext
 
@@ -72,7 +72,7 @@ class EmulatedShell:
         paths = self._expand(targets or ["."])
         deadline = time.monotonic() + _GREP_SECONDS
         # As in grep, the file's name is left out only where just one file was named.
-        shows_path = "-H" in flags or list(map(normal, targets)) != paths[:1]
+        shows_path = "-H" in flags or list(map(normalize_path, targets)) != paths[:1]
         pattern = _compile_grep_pattern(pattern_text, flags)
         output = []
         for path in paths:
@@ -91,7 +91,7 @@ class EmulatedShell:
     def _python(self, flags: Flags, paths: list[str]) -> str:
         if len(paths) != 1:
             raise ToolError("python takes one file")
-        sandbox = Embedded(QUICK)
+        sandbox = EmbeddedSandbox(QUICK_LIMITS)
         sandbox.write({"main.py": self._context.read(paths[0])})
         return sandbox.exec("python main.py", self._timeout).output
 
@@ -103,7 +103,7 @@ class EmulatedShell:
     def _expand(self, patterns: list[str]) -> list[str]:
         """Return the files that some paths, folders or globs name. Only a leading dot finds the harness's files."""
         found = []
-        for pattern in map(normal, patterns):
+        for pattern in map(normalize_path, patterns):
             visible = set(self._context.files.texts)
             if pattern.startswith("."):
                 visible.update(self._context.harness_files)

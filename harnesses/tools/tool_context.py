@@ -4,7 +4,7 @@ from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ninefold.envs.files import Editor, Files, normal
+from ninefold.envs.files import FileEnvironment, Files, normalize_path
 from ninefold.envs.types import Environment, ToolError
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.state import HarnessState
@@ -25,7 +25,7 @@ class ToolContext:
     @property
     def files(self) -> Files:
         """The environment's files, if it has any."""
-        return self.env.files if isinstance(self.env, Editor) else Files({})
+        return self.env.files if isinstance(self.env, FileEnvironment) else Files({})
 
     @property
     def harness_files(self) -> Mapping[str, str]:
@@ -34,11 +34,11 @@ class ToolContext:
 
     def read(self, path: str) -> str:
         """Read a file of the harness's or the environment's, or raise ToolError."""
-        text = self.harness_files.get(normal(path))
+        text = self.harness_files.get(normalize_path(path))
         return self.files.read(path) if text is None else text
 
     def change(self, changes: Mapping[str, str | None]) -> None:
         """Write some of the environment's files, all or none. None deletes a file."""
-        if any(normal(path).startswith((".results/", ".skills/")) for path in changes):
+        if any(normalize_path(path).startswith((".results/", ".skills/")) for path in changes):
             raise ToolError("saved results and skills cannot be changed")
         self.files.change(changes)

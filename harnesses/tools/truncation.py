@@ -1,6 +1,6 @@
 """Truncating a tool result that is too long to show."""
 
-from ninefold.harnesses.harness import characters
+from ninefold.harnesses.harness import character_limit
 from ninefold.harnesses.tools.shell import split_lines
 from ninefold.harnesses.tools.tool_context import ToolContext
 
@@ -11,7 +11,7 @@ _MIN_LIMIT = 8
 def truncate(text: str, context: ToolContext) -> str:
     """Return a result as the harness shows it: whole if it is within the limit, and otherwise cut, with a notice."""
     truncation = context.harness.truncation
-    limit = max(_MIN_LIMIT, characters(truncation.limit, context.window))
+    limit = max(_MIN_LIMIT, character_limit(truncation.limit, context.window))
     if len(text) <= limit:
         return text
     context.state.cut_results += 1

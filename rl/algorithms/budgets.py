@@ -12,7 +12,7 @@ import numpy as np
 
 from ninefold.core import formats
 from ninefold.core.settings import setting
-from ninefold.harnesses.tokens.segments import Kind
+from ninefold.harnesses.tokens.segments import TokenKind
 from ninefold.rl.rollout.types import Rollout, Stop
 
 
@@ -20,13 +20,13 @@ from ninefold.rl.rollout.types import Rollout, Stop
 class BudgetConfig:
     """How b0, each problem's base token budget, is measured on the cold-start model."""
 
-    tasks: int | None = setting(None, least=1)
+    tasks: int | None = setting(None, at_least=1)
     """Limits a domain with no file to a pool of this many problems. With null, each group gets a new one."""
-    samples: int = setting(8, least=1)
+    samples: int = setting(8, at_least=1)
     """Rollouts of each problem."""
-    percentile: float = setting(100.0, least=0, most=100)
+    percentile: float = setting(100.0, at_least=0, at_most=100)
     """b0 is this percentile of the lengths of a problem's correct rollouts."""
-    floor: int = setting(2, least=1)
+    floor: int = setting(2, at_least=1)
     """The smallest b0, in tokens."""
 
 
@@ -91,7 +91,7 @@ def estimate(rollouts: Sequence[Rollout], config: BudgetConfig, earlier: Budgets
     typical = {level: median(values) for level, values in by_level.items()}
     unsolved = {key: group for key, group in by_task.items() if key not in base}
     base |= {key: typical.get(_level(group)) or percentile(group) for key, group in unsolved.items()}
-    replies = {key: [rollout.count(Kind.ANSWER) for rollout in correct[key] or by_task[key]] for key in by_task}
+    replies = {key: [rollout.count(TokenKind.ANSWER) for rollout in correct[key] or by_task[key]] for key in by_task}
     return Budgets(base, factors, len(unsolved), {key: median(counts) for key, counts in replies.items()})
 
 

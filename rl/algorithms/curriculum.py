@@ -5,7 +5,7 @@ A domain's experts form a chain, from the highest effort down. Each one lowers t
 
 from collections.abc import Mapping, Sequence
 
-from ninefold.core.settings import known
+from ninefold.core.settings import not_none
 from ninefold.rl.rollout.domains import DomainConfig, ExpertConfig
 from ninefold.rl.rollout.prompts import Cell
 
@@ -13,7 +13,7 @@ from ninefold.rl.rollout.prompts import Cell
 def multiplier(config: ExpertConfig, previous: float, step: int) -> float:
     """Return tau at a step. It falls in a straight line for `anneal_share` of the steps, and is then held."""
     start = previous if config.tau_start is None else config.tau_start
-    progress = (step + 1) / (config.anneal_share * known(config.steps))
+    progress = (step + 1) / (config.anneal_share * not_none(config.steps))
     return config.tau if progress >= 1 else start + (config.tau - start) * progress
 
 
@@ -27,7 +27,7 @@ def expert_taus(domain: DomainConfig, efforts: Sequence[str], effort: str) -> li
     """Return tau at each of an expert's steps."""
     expert = domain.experts[effort]
     previous = previous_tau(domain, efforts, effort)
-    return [multiplier(expert, previous, step) for step in range(known(expert.steps))]
+    return [multiplier(expert, previous, step) for step in range(not_none(expert.steps))]
 
 
 def joint_taus(domains: Mapping[str, DomainConfig], efforts: Sequence[str], steps: int) -> dict[Cell, list[float]]:

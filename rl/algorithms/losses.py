@@ -13,16 +13,16 @@ from ninefold.rl.training.learners.base import Loss
 class LossConfig:
     """The policy-gradient loss. Its ratio is a token's probability now, over that when it was sampled."""
 
-    kind: str = setting("recipe", among=("recipe", "grpo"))
+    kind: str = setting("recipe", choices=("recipe", "grpo"))
     """`recipe` clamps the ratio on both sides and penalises its squared log. `grpo` is PPO's clipped loss, and in RL
     also divides advantages by their group's standard deviation."""
-    ratio_low: float = setting(0.5, above=0, most=1)
+    ratio_low: float = setting(0.5, above=0, at_most=1)
     """For `recipe`: a token whose ratio is below this gets no policy gradient."""
-    ratio_high: float = setting(2.0, least=1)
+    ratio_high: float = setting(2.0, at_least=1)
     """For `recipe`: a token whose ratio is above this gets no policy gradient."""
-    log_ratio_penalty: float = setting(0.01, least=0)
+    log_ratio_penalty: float = setting(0.01, at_least=0)
     """For `recipe`: the weight of the squared log-ratio."""
-    grpo_clip: float = setting(0.2, above=0, most=1)
+    grpo_clip: float = setting(0.2, above=0, at_most=1)
     """For `grpo`: PPO's epsilon."""
 
 
@@ -44,7 +44,7 @@ def policy_loss(config: LossConfig) -> Loss:
     return {"recipe": recipe, "grpo": grpo}[config.kind]
 
 
-def imitation_loss(logprobs: Tensor, sampling_logprobs: Tensor, advantages: Tensor) -> Tensor:
+def sft_loss(logprobs: Tensor, sampling_logprobs: Tensor, advantages: Tensor) -> Tensor:
     """Cross-entropy: the loss of SFT and pretraining."""
     return -logprobs
 

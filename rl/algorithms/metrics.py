@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from ninefold.harnesses.tokens.segments import Kind
+from ninefold.harnesses.tokens.segments import TokenKind
 from ninefold.rl.algorithms.rewards import by_group, reward
 from ninefold.rl.rollout.types import Rollout, over_budget, scored
 
@@ -22,7 +22,7 @@ def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
     overruns = [over_budget(rollout) for rollout in kept]
     metrics = {
         "tokens": fmean(rollout.spent for rollout in kept),
-        "reply_tokens": fmean(rollout.count(Kind.ANSWER) for rollout in kept),
+        "reply_tokens": fmean(rollout.count(TokenKind.ANSWER) for rollout in kept),
         "malformed_calls": fmean(rollout.state.malformed_calls for rollout in kept),
         "repeated_calls": fmean(rollout.state.repeated_calls for rollout in kept),
         "compactions": fmean(rollout.state.compactions for rollout in kept),

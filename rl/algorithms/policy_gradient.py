@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ninefold.core import seeds
 from ninefold.core.cursor import epochs
-from ninefold.core.settings import known, setting
+from ninefold.core.settings import not_none, setting
 from ninefold.envs.types import Task
 from ninefold.rl.algorithms.budgets import Budgets
 from ninefold.rl.algorithms.judging.judge import Judge
@@ -33,19 +33,19 @@ Taus = Mapping[Cell, Sequence[float]]
 class RlConfig:
     """Reinforcement learning, for every expert and for the joint baseline."""
 
-    prompts: int = setting(16, least=1)
+    prompts: int = setting(16, at_least=1)
     """Prompts in each step. Each is sampled as one group."""
-    samples: int = setting(8, least=2)
+    samples: int = setting(8, at_least=2)
     """Rollouts in each group. Advantages are relative to the group's mean reward."""
     temperature: float = setting(1.0, above=0)
     """The sampling temperature. The learner divides its logits by it too."""
-    budgets: bool | str = setting(True, among=(True, False, "caps"))
+    budgets: bool | str = setting(True, choices=(True, False, "caps"))
     """With true, a rollout over its token budget gets -1. With false, the verifier alone gives rewards, and a cut-off
     reply scores 0. With `caps`, a cut-off reply gets -1, and budgets are measured only to be reported."""
     partial: PartialConfig = field(default_factory=PartialConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
-    steps: int | None = setting(None, least=1)
+    steps: int | None = setting(None, at_least=1)
     """Steps for every expert. With null, each takes its own `steps`."""
 
 
@@ -53,7 +53,7 @@ class RlConfig:
 class JointConfig:
     """The baseline that trains one model on every domain and effort at once."""
 
-    steps: int | None = setting(None, least=1)
+    steps: int | None = setting(None, at_least=1)
     """RL steps. With null, as many as all the experts take together."""
 
 
@@ -103,7 +103,7 @@ class PolicyGradient:
         samples: list[TrainingSample] = []
         for rollout, advantage in zip(kept, values, strict=True):
             if rollout.group in varied:
-                samples += rollout.rows(advantage)
+                samples += rollout.training_samples(advantage)
         return TrainBatch(samples, metrics)
 
 
@@ -152,7 +152,7 @@ def steps_of(taus: Taus) -> int:
 
 def joint_steps(config: JointConfig, domains: Mapping[str, DomainConfig]) -> int:
     """Return how many steps the joint stage takes."""
-    return config.steps or sum(known(expert.steps) for own in domains.values() for expert in own.experts.values())
+    return config.steps or sum(not_none(expert.steps) for own in domains.values() for expert in own.experts.values())
 
 
 def joint_problems(config: JointConfig, rl: RlConfig, domains: Mapping[str, DomainConfig]) -> int:

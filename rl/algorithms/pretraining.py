@@ -25,11 +25,11 @@ def _cosine() -> OptimConfig:
 class PretrainConfig:
     """Next-token training on `data.text`, before the cold start."""
 
-    steps: int = setting(500, least=1)
+    steps: int = setting(500, at_least=1)
     """Optimiser steps."""
-    batch_tokens: int = setting(4096, least=2)
+    batch_tokens: int = setting(4096, at_least=2)
     """Tokens in each step."""
-    contexts: list[int] = setting([128, 256, 512], least=2)
+    contexts: list[int] = setting([128, 256, 512], at_least=2)
     """Context lengths, in tokens. Each takes an equal share of the steps, in this order."""
     optim: OptimConfig = field(default_factory=_cosine)
 

@@ -15,7 +15,7 @@ from ninefold.harnesses.demonstrations import Demonstrator, draw_demonstration_s
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Segment
-from ninefold.rl.algorithms.losses import imitation_loss
+from ninefold.rl.algorithms.losses import sft_loss
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.rollout.prompts import PromptBuilder
 from ninefold.rl.training.algorithm import TrainBatch
@@ -30,9 +30,9 @@ Segments = list[Segment]
 class SftConfig:
     """The cold start: supervised fine-tuning before RL."""
 
-    steps: int | None = setting(500, least=1)
+    steps: int | None = setting(500, at_least=1)
     """Optimiser steps. With null, it follows the size of the data."""
-    file_batch: int = setting(8, least=1)
+    file_batch: int = setting(8, at_least=1)
     """Conversations from `data.sft` in each step."""
     optim: OptimConfig = field(default_factory=OptimConfig)
 
@@ -41,7 +41,7 @@ class SFT:
     """The algorithm of the cold start, the warm-up and pretraining: cross-entropy on the given samples."""
 
     def __init__(self) -> None:
-        self.loss: Loss = imitation_loss
+        self.loss: Loss = sft_loss
 
     def build_batch(self, samples: list[TrainingSample], step: int) -> TrainBatch:
         return TrainBatch(samples)

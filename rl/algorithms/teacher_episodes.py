@@ -30,13 +30,13 @@ _log = logging.getLogger(__name__)
 class TeacherConfig(ClientConfig):
     """A model that writes episodes for the cold start, in a folder, on the hub or at an endpoint."""
 
-    episodes: int = setting(256, least=1)
+    episodes: int = setting(256, at_least=1)
     """Episodes that the teacher attempts in each domain."""
-    batch: int = setting(4, least=1)
+    batch: int = setting(4, at_least=1)
     """Kept episodes from each domain in each SFT step."""
-    temperature: float = setting(0.7, least=0)
+    temperature: float = setting(0.7, at_least=0)
     """The teacher's sampling temperature."""
-    max_tokens: int = setting(1024, least=1)
+    max_tokens: int = setting(1024, at_least=1)
     """The most tokens in one of the teacher's turns."""
 
 
@@ -107,7 +107,7 @@ class TeacherAgent:
             if reply is None:
                 episode.rollout.fail(_UNANSWERED)
             else:
-                given, trained = transcriber.shown_turn(reply)
+                given, trained = transcriber.sft_turn(reply)
                 episode.segment.add(given)
                 _feed(episode, trained)
 

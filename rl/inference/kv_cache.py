@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ninefold.rl.models.families.registry import attention_layout
-from ninefold.rl.models.hardware import PRECISIONS, padded
+from ninefold.rl.models.hardware import PRECISIONS, padded_size
 from ninefold.rl.models.kernels.attention import Runs, attend
 from ninefold.rl.models.policy import PolicySpec
 
@@ -130,7 +130,7 @@ class TreeCache:
         sequences, firsts, counts = np.array(self._new_runs).T
         self._runs = Runs(self._paths, sequences, firsts, counts, self._device)
         positions = [position for _, first, count in self._new_runs for position in range(first, first + count)]
-        padding = [0] * (padded(len(positions)) - len(positions))
+        padding = [0] * (padded_size(len(positions)) - len(positions))
         self.tokens = torch.tensor([*self._pending.values(), *padding], device=self._device)
         self.positions = torch.tensor(positions + padding, device=self._device)
         self._nodes = torch.tensor(list(self._pending), device=self._device)

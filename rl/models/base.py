@@ -16,7 +16,7 @@ from ninefold.core.errors import InputError, first_line
 from ninefold.harnesses.messages import Marker
 from ninefold.harnesses.tokens.renderer import Renderer, add_markers
 from ninefold.rl.models.checkpoint import load_model, own_rows, weights_of
-from ninefold.rl.models.policy import BUILDING, Weights, check_supported
+from ninefold.rl.models.policy import BUILD_LOCK, Weights, check_supported
 from ninefold.rl.models.text_config import read_config
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
@@ -44,7 +44,7 @@ class StartingModel:
         if self.folder:
             return self.weights(mesh)
         # Random weights come from torch's one generator, which another stage's thread must not draw from meanwhile.
-        with BUILDING:
+        with BUILD_LOCK:
             return {name: own_rows(weight, mesh) for name, weight in self.weights().items()}
 
 
@@ -100,7 +100,7 @@ def _load_with_markers(
             raise InputError(f"model: {folder} is not a folder on this node, and every rank reads the model from it")
         # A rank on another node has its own hub cache. A snapshot's folder is named by its commit.
         folder = _download(hub_name, folder.name)
-    with BUILDING:
+    with BUILD_LOCK:
         model = load_model(folder, mesh, whole_embeddings=True)
         model.resize_token_embeddings(rows, mean_resizing=False)
     for table in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):

@@ -24,7 +24,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from ninefold.core.errors import InputError
 from ninefold.harnesses.tokens.renderer import Renderer
-from ninefold.rl.models.policy import BUILDING, Weights, meta_model, saved_tensors
+from ninefold.rl.models.policy import BUILD_LOCK, Weights, meta_model, saved_tensors
 from ninefold.rl.models.text_config import loading_options, read_config
 
 
@@ -81,7 +81,7 @@ def _load_whole(location: str | Path, is_packed: bool) -> tuple[Any, set[str]]:
     options = loading_options(location)
     if is_packed:
         options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
-    with BUILDING, warnings.catch_warnings():
+    with BUILD_LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You passed `quantization_config`")
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             location, dtype=torch.float32, output_loading_info=True, **options

@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 class ExportConfig:
     """How the final model is written for serving."""
 
-    format: str = setting("mxfp4", among=("mxfp4", "dequantized"))
+    format: str = setting("mxfp4", choices=("mxfp4", "dequantized"))
     """How quantised weights are stored: `mxfp4` packs them in 4 bits, and `dequantized` holds the same values in bf16.
 
     A model family that cannot be packed is always dequantised.

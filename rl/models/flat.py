@@ -8,7 +8,7 @@ from torch import Tensor
 _ALIGNMENT = 32
 
 
-class Layout:
+class FlatLayout:
     """Where each weight lies in a flat buffer.
 
     Weights that `block_of` gives one name form a block: they lie side by side, and can be used as a single matrix.

@@ -28,9 +28,9 @@ class ForwardStats:
         # The expert that sets the cutoff is not chosen, so 0 belongs to the bin below it.
         bins = ((margins.nan_to_num() * (BINS / 2)).ceil() + (BINS // 2 - 1)).clamp(0, BINS - 1).long().T
         counts = bins.new_zeros(len(bins), BINS).scatter_add_(1, bins, tokens.expand_as(bins))
-        self.absorb(ForwardStats(histograms={layer: counts.cpu()}))
+        self.merge(ForwardStats(histograms={layer: counts.cpu()}))
 
-    def absorb(self, other: "ForwardStats") -> None:
+    def merge(self, other: "ForwardStats") -> None:
         """Merge in the measurements of another micro-batch or rank."""
         for layer, counts in other.histograms.items():
             self.histograms[layer] = counts + self.histograms.get(layer, 0)

@@ -48,7 +48,7 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def padded(count: int) -> int:
+def padded_size(count: int) -> int:
     """Round `count` up by at most a sixteenth. On a CPU, each new shape of a bf16 matmul compiles a new kernel."""
     step = max(8, 1 << max(count.bit_length() - 5, 0))
     return -(-count // step) * step

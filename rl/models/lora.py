@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from ninefold.core.errors import InputError
 from ninefold.core.settings import setting
 from ninefold.rl.models.base import StartingModel
-from ninefold.rl.models.policy import BUILDING, Weights, meta_model
+from ninefold.rl.models.policy import BUILD_LOCK, Weights, meta_model
 
 ADAPTER = "adapter_model.safetensors"
 
@@ -28,7 +28,7 @@ ADAPTER = "adapter_model.safetensors"
 class LoraConfig:
     """Training low-rank adapters in place of the whole model."""
 
-    rank: int = setting(0, least=0)
+    rank: int = setting(0, at_least=0)
     """The adapters' rank. 0 trains every weight."""
     alpha: float = setting(16.0, above=0)
     """An adapter's product is scaled by alpha / rank."""
@@ -112,7 +112,7 @@ class Lora:
         self._config = peft.LoraConfig(task_type="CAUSAL_LM", **settings)
         factors: dict[str, Tensor] = {}
         pairs: dict[str, tuple[str, str]] = {}
-        with BUILDING, warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        with BUILD_LOCK, warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             for key, layer in peft.get_peft_model(model, self._config).named_modules():
                 if isinstance(layer, peft.tuners.lora.LoraLayer):

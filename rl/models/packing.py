@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ninefold.rl.models.forward_stats import ForwardStats
-from ninefold.rl.models.hardware import padded
+from ninefold.rl.models.hardware import padded_size
 from ninefold.rl.models.kernels.attention import Runs, attend, largest_logits
 from ninefold.rl.models.kernels.branches import Branches
 from ninefold.rl.models.kernels.convolution import convolve
@@ -44,21 +44,21 @@ class MicroBatch:
     def __init__(
         self,
         samples: Sequence[TrainingSample],
-        members: list[int],
+        indices: list[int],
         shared: list[int],
         replay: bool,
         device: torch.device,
     ) -> None:
-        """`members` are indices in `samples`. Each has its first `shared` tokens in common with the one before."""
-        self.members = members
-        self.rows = [samples[index] for index in members]
+        """`indices` are indices in `samples`. Each has its first `shared` tokens in common with the one before."""
+        self.indices = indices
+        self.samples = [samples[index] for index in indices]
         # For each sample, the node at each position.
-        paths = np.zeros((len(members), max(sample.trained[-1] for sample in self.rows)), dtype=np.int64)
+        paths = np.zeros((len(indices), max(sample.trained[-1] for sample in self.samples)), dtype=np.int64)
         tokens: list[int] = []
         positions: list[int] = []
         routes: list[Sequence[int]] = []
         counts = []
-        for index, (sample, start) in enumerate(zip(self.rows, shared, strict=True)):
+        for index, (sample, start) in enumerate(zip(self.samples, shared, strict=True)):
             end = sample.trained[-1]
             paths[index, :start] = paths[index - 1, :start]
             paths[index, start:end] = np.arange(len(tokens), len(tokens) + end - start)
@@ -67,15 +67,15 @@ class MicroBatch:
             if replay:
                 routes += sample.routes[start:end]
             counts.append(end - start)
-        self._runs = Runs(paths, np.arange(len(members)), np.array(shared), np.array(counts), device)
+        self._runs = Runs(paths, np.arange(len(indices)), np.array(shared), np.array(counts), device)
 
-        padding = padded(len(tokens)) - len(tokens)
+        padding = padded_size(len(tokens)) - len(tokens)
         self.tokens = torch.tensor(tokens + [0] * padding, device=device)
         self.positions = torch.tensor(positions + [0] * padding, device=device)
         self.routes = torch.tensor(routes + routes[:1] * padding, device=device) if routes else None
 
-        targets = [sample.tokens[position] for sample in self.rows for position in sample.trained]
-        predictors = [path[np.array(sample.trained) - 1] for path, sample in zip(paths, self.rows, strict=True)]
+        targets = [sample.tokens[position] for sample in self.samples for position in sample.trained]
+        predictors = [path[np.array(sample.trained) - 1] for path, sample in zip(paths, self.samples, strict=True)]
         self.targets = torch.tensor(targets, device=device)
         """The trained tokens of all samples, in order."""
         self.predictors = torch.from_numpy(np.concatenate(predictors)).to(device)
@@ -86,7 +86,7 @@ class MicroBatch:
             # The norms bound the logits, and nearly always show that there is no need to compute them.
             query_norm, key_norm = (x.detach().float().norm(dim=-1).max() for x in (query, key))
             if scale * query_norm * key_norm > self.stats.threshold:
-                self.stats.absorb(ForwardStats(logits={layer: largest_logits(query, key, self._runs, scale).cpu()}))
+                self.stats.merge(ForwardStats(logits={layer: largest_logits(query, key, self._runs, scale).cpu()}))
         return attend(query, key, value, self._runs, scale)
 
     def attend_latent(
@@ -132,7 +132,7 @@ class MicroBatch:
     @functools.cached_property
     def _visits(self) -> Tensor:
         """How many samples pass through each node, so that counts do not depend on how samples were packed."""
-        paths = [path[: sample.trained[-1]] for path, sample in zip(self._runs.paths, self.rows, strict=True)]
+        paths = [path[: sample.trained[-1]] for path, sample in zip(self._runs.paths, self.samples, strict=True)]
         return torch.from_numpy(np.bincount(np.concatenate(paths), minlength=len(self.tokens))).to(self._runs.device)
 
 

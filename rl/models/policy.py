@@ -16,19 +16,19 @@ from transformers import AutoModelForCausalLM
 from ninefold.core.errors import InputError
 from ninefold.rl.models import qat
 from ninefold.rl.models.families.registry import family_of, why_not_fused
-from ninefold.rl.models.flat import Layout
+from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward.decoder import Decoder
 from ninefold.rl.models.forward.hf_model import HFModel
 from ninefold.rl.models.forward.hf_tree_model import HFTreeModel
 from ninefold.rl.models.forward.probe import why_no_tree
-from ninefold.rl.models.hardware import PRECISIONS, padded
+from ninefold.rl.models.hardware import PRECISIONS, padded_size
 from ninefold.rl.models.kernels.softmax import log_softmax, target_logprobs
 from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
 
 Weights = Mapping[str, Tensor]
 Tier = Literal["fused", "general", "plain"]
 """Which forward pass runs. `ninefold.rl.models.forward` describes them."""
-BUILDING = threading.RLock()
+BUILD_LOCK = threading.RLock()
 """Held while transformers builds a model, since it changes torch's global settings meanwhile."""
 _LOGITS_AT_ONCE = 1 << 25
 
@@ -63,13 +63,13 @@ class PolicySpec:
         """Return why the model cannot run over token trees, or None if it can."""
         if not why_not_fused(self.config):
             return None
-        with BUILDING:
+        with BUILD_LOCK:
             return why_no_tree(self.config, self.max_context)
 
 
 def meta_model(config: Any, **options: Any) -> Any:
     """Build the transformers model on the meta device, so without its weights."""
-    with BUILDING, torch.device("meta"):
+    with BUILD_LOCK, torch.device("meta"):
         return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
 
 
@@ -110,10 +110,10 @@ class Policy:
         self.master_dtype = torch.promote_types(self.dtype, torch.float32)
         self.version = 0
         model = meta_model(spec.config)
-        with BUILDING:
+        with BUILD_LOCK:
             self.network = self._build_network(model)
         shapes = {name: weight.shape for name, weight in saved_tensors(model).items()}
-        self.layout = Layout(shapes, self.network.block_of)
+        self.layout = FlatLayout(shapes, self.network.block_of)
         self._quantized = qat.quantized_weights(model) if spec.quantize else {}
         self._bind(torch.empty(self.layout.size, dtype=self.dtype, device="meta" if weightless else self.device))
 
@@ -144,7 +144,7 @@ class Policy:
         """Let go of the weights, until `update_weights` or `load` brings others."""
         self._bind(torch.empty_like(self.flat, device="meta"))
 
-    def working(self, masters: Weights) -> dict[str, Tensor]:
+    def working_copy(self, masters: Weights) -> dict[str, Tensor]:
         """Return what `load` would make of some masters, in blocks, with gradients that reach the masters."""
         return self.layout.joined({name: self._quantize(name, masters[name]).to(self.dtype) for name in masters})
 
@@ -160,7 +160,7 @@ class Policy:
         return qat.quantize_weight(master.to(self.device), self._quantized[name])
 
     @contextlib.contextmanager
-    def draining(self, accumulate: Callable[[str, Tensor], None]) -> Iterator[None]:
+    def streaming_gradients(self, accumulate: Callable[[str, Tensor], None]) -> Iterator[None]:
         """Within this, a backward pass hands each block's gradient to `accumulate` and frees it at once."""
 
         def hand_over(block: str, leaf: Tensor) -> None:
@@ -174,7 +174,7 @@ class Policy:
                 hooks.enter_context(leaf.register_post_accumulate_grad_hook(functools.partial(hand_over, block)))
             yield
 
-    def packs(
+    def micro_batches(
         self, samples: Sequence[TrainingSample], *, replay: bool = False, whole: bool = False
     ) -> Iterator[MicroBatch]:
         """Pack samples into micro-batches, or with `whole` into one.
@@ -189,13 +189,13 @@ class Policy:
         """Cut a micro-batch's trained tokens into slices whose logits take little memory."""
         tokens = len(batch.targets)
         count = tokens * self.spec.vocabulary_size // _LOGITS_AT_ONCE + 1
-        size = padded(-(-tokens // count))
+        size = padded_size(-(-tokens // count))
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
     def logits(self, features: Tensor) -> Tensor:
         """Apply the LM head. The result has rows of padding at its end."""
         count = len(features)
-        return self.network.logits(nn.functional.pad(features, (0, 0, 0, padded(count) - count)))
+        return self.network.logits(nn.functional.pad(features, (0, 0, 0, padded_size(count) - count)))
 
     def score(self, features: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """Return the log-probability of each target, and the entropy at its position."""
@@ -214,7 +214,7 @@ class Policy:
     def logprobs(self, samples: Sequence[TrainingSample], temperature: float) -> list[Tensor]:
         """Return, for each sample, the log-probabilities of its trained tokens."""
         by_index: dict[int, Tensor] = {}
-        for batch in self.packs(samples):
+        for batch in self.micro_batches(samples):
             by_index |= self.batch_logprobs(batch, temperature)
         return [by_index.get(index, torch.zeros(0)) for index in range(len(samples))]
 
@@ -222,5 +222,5 @@ class Policy:
         """Return the log-probabilities of each sample's trained tokens, by the sample's index before packing."""
         features = self.network.features(batch)
         scores = [self.score(features[chunk], batch.targets[chunk], temperature)[0] for chunk in self.chunks(batch)]
-        by_sample = torch.cat(scores).cpu().split([len(sample.trained) for sample in batch.rows])
-        return dict(zip(batch.members, by_sample, strict=True))
+        by_sample = torch.cat(scores).cpu().split([len(sample.trained) for sample in batch.samples])
+        return dict(zip(batch.indices, by_sample, strict=True))

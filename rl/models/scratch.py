@@ -14,43 +14,43 @@ from ninefold.rl.models.checkpoint import weights_of
 from ninefold.rl.models.k3.configuration import K3MiniConfig
 from ninefold.rl.models.policy import Weights
 
-SCRATCH = ("tiny_moe", "k3_mini")
+SCRATCH_MODELS = ("tiny_moe", "k3_mini")
 
 
 @dataclass
 class ScratchConfig:
     """The sizes of a model that starts from random weights: `model=tiny_moe` or `model=k3_mini`."""
 
-    width: int = setting(128, least=32)
+    width: int = setting(128, at_least=32)
     """The hidden size."""
-    layers: int = setting(3, least=1)
+    layers: int = setting(3, at_least=1)
     """The number of layers."""
-    heads: int = setting(4, least=1)
+    heads: int = setting(4, at_least=1)
     """Attention heads in each layer."""
-    head_width: int = setting(32, least=2)
+    head_width: int = setting(32, at_least=2)
     """The size of one attention head."""
-    experts: int = setting(4, least=1)
+    experts: int = setting(4, at_least=1)
     """Routed experts in each MoE layer."""
-    experts_per_token: int = setting(2, least=1)
+    experts_per_token: int = setting(2, at_least=1)
     """How many of the routed experts each token uses."""
-    expert_width: int = setting(64, least=1)
+    expert_width: int = setting(64, at_least=1)
     """The intermediate size of one expert."""
-    max_vocabulary: int = setting(2048, least=256)
+    max_vocabulary: int = setting(2048, at_least=256)
     """The most tokens in the tokenizer that is trained for the model."""
-    layers_per_block: int = setting(2, least=1)
+    layers_per_block: int = setting(2, at_least=1)
     """For `k3_mini` only: layers in each block of attention residuals."""
-    attention_latent: int = setting(32, least=1)
+    attention_latent: int = setting(32, at_least=1)
     """For `k3_mini` only: the size of the latent that MLA caches for each token."""
-    expert_latent: int = setting(64, least=1)
+    expert_latent: int = setting(64, at_least=1)
     """For `k3_mini` only: the size of the latent space that the routed experts work in."""
-    shared_experts: int = setting(1, least=1)
+    shared_experts: int = setting(1, at_least=1)
     """For `k3_mini` only: experts that every token uses, beside the routed ones."""
-    dense_width: int = setting(128, least=1)
+    dense_width: int = setting(128, at_least=1)
     """For `k3_mini` only: the intermediate size of the first layer's MLP, which has no experts."""
 
 
 def from_scratch(name: str, sizes: ScratchConfig, tokenizer: Any, max_context: int, seed: int) -> StartingModel:
-    """Return a new model of a kind in `SCRATCH`. Its weights are drawn from `seed` when they are asked for."""
+    """Return a new model of a kind in `SCRATCH_MODELS`. Its weights are drawn from `seed` when they are asked for."""
     if sizes.experts_per_token > sizes.experts:
         raise InputError("scratch.experts_per_token: must not be more than scratch.experts")
     renderer = Renderer(tokenizer)

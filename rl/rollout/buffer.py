@@ -17,9 +17,9 @@ DrawGroup = Callable[[int, int], list[Rollout]]
 class PartialConfig:
     """Partial rollouts, which keep a few long episodes from holding up a step."""
 
-    share: float = setting(1.0, above=0, most=1)
+    share: float = setting(1.0, above=0, at_most=1)
     """Sampling pauses once this share of the step's trajectories has ended. 1 waits for all."""
-    max_staleness: int = setting(2, least=0)
+    max_staleness: int = setting(2, at_least=0)
     """A group is trained at most this many steps after the one that began it."""
 
 

@@ -3,20 +3,20 @@
 from dataclasses import dataclass, field
 
 from ninefold.core.settings import setting
-from ninefold.envs.sources import Mixed
+from ninefold.envs.sources import MixedSource
 
 
 @dataclass
 class ExpertConfig:
     """One expert: a domain at one effort. It starts from the expert of the effort before."""
 
-    steps: int | None = setting(100, least=1)
+    steps: int | None = setting(100, at_least=1)
     """RL steps. With null, it follows the size of the data."""
     tau: float = setting(1.0, above=0)
     """The budget multiplier that the expert ends on. A rollout's token budget is tau * b0."""
     tau_start: float | None = setting(None, above=0)
     """The budget multiplier that the expert starts from. With null, the previous expert's `tau`."""
-    anneal_share: float = setting(0.5, above=0, most=1)
+    anneal_share: float = setting(0.5, above=0, at_most=1)
     """The share of the steps over which the multiplier moves from `tau_start` to `tau`."""
     model: str | None = None
     """A folder or hub model to take as this expert, in place of training one."""
@@ -32,13 +32,13 @@ class PartConfig:
     """A file of tasks. With null, the environment generates them."""
     held_out: str | None = None
     """A file of tasks for evaluation. With null, one row in five of `file` is held out."""
-    levels: list[int] | None = setting(None, least=1)
+    levels: list[int] | None = setting(None, at_least=1)
     """Difficulty levels of generated tasks, for RL and evaluation. With null, the domain's."""
-    sft_levels: list[int] | None = setting(None, least=1)
+    sft_levels: list[int] | None = setting(None, at_least=1)
     """Difficulty levels of the cold start's demonstrations. With null, the domain's."""
-    max_tokens: int | None = setting(None, least=1)
+    max_tokens: int | None = setting(None, at_least=1)
     """The cap on an episode's sampled tokens. With null, the domain's."""
-    max_reply_tokens: int | None = setting(None, least=1)
+    max_reply_tokens: int | None = setting(None, at_least=1)
     """The cap on an episode's sampled tokens outside thinking. With null, the domain's."""
 
 
@@ -54,21 +54,21 @@ class DomainConfig:
     """A file, folder or hub dataset of tasks. With null, the environment generates them."""
     held_out: str | None = None
     """A file of tasks for evaluation. With null, one row in five of `file` is held out."""
-    levels: list[int] = setting([1], least=1)
+    levels: list[int] = setting([1], at_least=1)
     """Difficulty levels of generated tasks, for RL and evaluation."""
-    sft_levels: list[int] = setting([1], least=1)
+    sft_levels: list[int] = setting([1], at_least=1)
     """Difficulty levels of the cold start's demonstrations."""
-    sft_batch: int = setting(8, least=0)
+    sft_batch: int = setting(8, at_least=0)
     """Demonstrations in each SFT step."""
-    distill_weight: int = setting(1, least=1, most=1000)
+    distill_weight: int = setting(1, at_least=1, at_most=1000)
     """Multiplies its trajectories, its part of the warm-up's batch, and how often distillation draws it."""
-    counts: str = setting("all", among=("all", "thinking"))
+    counts: str = setting("all", choices=("all", "thinking"))
     """What the budget counts. In a task with tools it counts every sampled token, since calls can hold reasoning."""
-    max_tokens: int | None = setting(None, least=1)
+    max_tokens: int | None = setting(None, at_least=1)
     """The cap on an episode's sampled tokens. With null, it follows the model and the data."""
-    max_reply_tokens: int | None = setting(None, least=1)
+    max_reply_tokens: int | None = setting(None, at_least=1)
     """The cap on an episode's sampled tokens outside thinking. With null, there is none."""
-    budget_percentile: float | None = setting(None, least=0, most=100)
+    budget_percentile: float | None = setting(None, at_least=0, at_most=100)
     """This domain's own `budget.percentile`. With null, the run's."""
     experts: dict[str, ExpertConfig] = field(default_factory=dict)
     """The domain's expert for each effort."""
@@ -90,9 +90,9 @@ class Domain:
 
     name: str
     config: DomainConfig
-    source: Mixed
+    source: MixedSource
     """The tasks of RL, distillation and evaluation."""
-    sft_source: Mixed
+    sft_source: MixedSource
     """The tasks that the cold start is shown."""
     with_tools: frozenset[str] = frozenset()
     """The environments whose tasks have tools."""

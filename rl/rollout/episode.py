@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 
 from ninefold.core import seeds
 from ninefold.core.errors import ServiceLost, first_line
-from ninefold.core.user_code.calls import explain, retried
+from ninefold.core.user_code.calls import call_with_retries, describe_error
 from ninefold.envs.types import Environment, TaskFamily
 from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.messages import CALL_OPENERS, END_CALL, END_THINK, THINK
 from ninefold.harnesses.tokens.renderer import Renderer
-from ninefold.harnesses.tokens.segments import Kind, Segment
+from ninefold.harnesses.tokens.segments import Segment, TokenKind
 from ninefold.harnesses.tools.tool_context import ToolContext
 from ninefold.rl.inference.engine import Completion, GenerationRequest
 from ninefold.rl.rollout.heartbeat import Heartbeat
@@ -20,10 +20,10 @@ from ninefold.rl.rollout.types import Rollout, Stop
 
 # (channel, marker) to the marker's own kind and the channel that follows it.
 _SWITCHES = {
-    (Kind.ANSWER, THINK): (Kind.BOUNDARY, Kind.THINKING),
-    (Kind.THINKING, END_THINK): (Kind.BOUNDARY, Kind.ANSWER),
-    **{(Kind.ANSWER, opener): (Kind.CALL, Kind.CALL) for opener in CALL_OPENERS},
-    (Kind.CALL, END_CALL): (Kind.CALL, Kind.ANSWER),
+    (TokenKind.ANSWER, THINK): (TokenKind.BOUNDARY, TokenKind.THINKING),
+    (TokenKind.THINKING, END_THINK): (TokenKind.BOUNDARY, TokenKind.ANSWER),
+    **{(TokenKind.ANSWER, opener): (TokenKind.CALL, TokenKind.CALL) for opener in CALL_OPENERS},
+    (TokenKind.CALL, END_CALL): (TokenKind.CALL, TokenKind.ANSWER),
 }
 
 
@@ -97,11 +97,11 @@ class Episode:
     def _open(self, agent_loop: type[AgentLoop]) -> None:
         rollout = self.rollout
         name = rollout.task.env
-        env = retried(f"opening {name}", lambda: self._family.open(rollout.task))
+        env = call_with_retries(f"opening {name}", lambda: self._family.open(rollout.task))
         self._env = env
         snapshot = rollout.snapshot
         if snapshot is not None:
-            retried(f"restoring {name}", lambda: env.restore(snapshot))
+            call_with_retries(f"restoring {name}", lambda: env.restore(snapshot))
         tool_context = ToolContext(rollout.harness, env, rollout.state, rollout.limits.max_context, rollout.task.system)
         self._agent_loop = agent_loop(tool_context, self._renderer, rollout.effort_message, rollout.segments)
         if not rollout.segments:
@@ -119,19 +119,21 @@ class Episode:
         assert env is not None
         # A harness module's state is stored with the rollout too.
         json.dumps(rollout.state.modules)
-        rollout.snapshot = retried(f"saving {rollout.task.env}", env.snapshot)
+        rollout.snapshot = call_with_retries(f"saving {rollout.task.env}", env.snapshot)
         if rollout.stop is None:
             return
-        verdict = retried(f"verifying {rollout.task.env}", lambda: self._family.verify(rollout.task, env.snapshot()))
+        verdict = call_with_retries(
+            f"verifying {rollout.task.env}", lambda: self._family.verify(rollout.task, env.snapshot())
+        )
         rollout.verdict = verdict
         if verdict.crashed:
             rollout.crash = verdict.reason
 
     def _kinds(self, turn: list[int]) -> Iterator[int]:
         """Label each of a turn's tokens as thinking, answer, call or boundary."""
-        channel = Kind.THINKING if self._renderer.opens_thinking else Kind.ANSWER
+        channel = TokenKind.THINKING if self._renderer.opens_thinking else TokenKind.ANSWER
         for token in turn:
-            kind = Kind.BOUNDARY if token in self._renderer.stop_ids else channel
+            kind = TokenKind.BOUNDARY if token in self._renderer.stop_ids else channel
             marker = self._renderer.marker(token)
             if marker:
                 kind, channel = _SWITCHES.get((channel, marker), (channel, channel))
@@ -143,9 +145,9 @@ class Episode:
         left = [limits.max_tokens - counts.total(), limits.max_context - len(self._agent_loop.segment.tokens)]
         # These two may be met exactly, so it takes one token more to know that they are broken.
         if limits.budget is not None:
-            left.append(limits.budget + 1 - limits.spent(counts[Kind.THINKING], counts.total()))
+            left.append(limits.budget + 1 - limits.spent(counts[TokenKind.THINKING], counts.total()))
         if limits.max_reply_tokens is not None:
-            left.append(limits.max_reply_tokens + 1 - counts[Kind.ANSWER] - counts[Kind.CALL])
+            left.append(limits.max_reply_tokens + 1 - counts[TokenKind.ANSWER] - counts[TokenKind.CALL])
         return min(left)
 
     def _stop_at_limits(self) -> None:
@@ -162,4 +164,4 @@ class Episode:
         except ServiceLost as error:
             rollout.lose(first_line(error))
         except Exception as error:
-            rollout.fail(explain(error))
+            rollout.fail(describe_error(error))

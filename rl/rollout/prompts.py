@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ninefold.core import seeds
-from ninefold.core.settings import known
-from ninefold.envs.sources import Split, distinct
+from ninefold.core.settings import not_none
+from ninefold.envs.sources import Split, distinct_tasks
 from ninefold.envs.types import Task
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.rotation import Rotation
@@ -44,7 +44,9 @@ class PromptBuilder:
 
     def tasks(self, domain: str, split: Split, count: int) -> list[Task]:
         """Return `count` distinct tasks of a split. A larger count extends the same list."""
-        return distinct(self.domains[domain].source, seeds.stream(self.seed, "tasks", domain, split), split, count)
+        return distinct_tasks(
+            self.domains[domain].source, seeds.stream(self.seed, "tasks", domain, split), split, count
+        )
 
     def problems(self, domain: str, span: range) -> list[Task]:
         """Return a stretch of the order in which RL meets a domain's tasks. Every row comes once before any repeats."""
@@ -68,7 +70,7 @@ class PromptBuilder:
         name, effort = cell
         domain = self.domains[name]
         max_tokens, max_reply_tokens = domain.config.caps(task.env)
-        limits = TokenLimits(known(max_tokens), self.max_context, domain.counts(task.env), max_reply_tokens, budget)
+        limits = TokenLimits(not_none(max_tokens), self.max_context, domain.counts(task.env), max_reply_tokens, budget)
         return Rollout(task, harness, name, effort, self.efforts[effort], limits, group, seed, temperature)
 
     def group(

@@ -11,7 +11,7 @@ from ninefold.core import formats
 from ninefold.envs.types import Snapshot, Task, Verdict
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.state import HarnessState
-from ninefold.harnesses.tokens.segments import Kind, Segment
+from ninefold.harnesses.tokens.segments import Segment, TokenKind
 from ninefold.rl.models.packing import TrainingSample
 
 
@@ -73,7 +73,7 @@ class Rollout:
     crash: str | None = None
     """Why it crashed or was lost."""
 
-    def count(self, *kinds: Kind) -> int:
+    def count(self, *kinds: TokenKind) -> int:
         """Count the tokens of these kinds."""
         return sum(segment.kinds.count(kind.value) for segment in self.segments for kind in kinds)
 
@@ -85,7 +85,7 @@ class Rollout:
     @property
     def spent(self) -> int:
         """T(y): the tokens that the budget counts."""
-        return self.limits.spent(self.count(Kind.THINKING), self.sampled)
+        return self.limits.spent(self.count(TokenKind.THINKING), self.sampled)
 
     @property
     def score(self) -> float:
@@ -123,7 +123,7 @@ class Rollout:
         """Whether it ended by itself, in a reply with no answer that the verifier could find."""
         return self.stop is Stop.FINISHED and self.verdict is not None and self.verdict.unreadable
 
-    def rows(self, advantage: float = 0.0) -> list[TrainingSample]:
+    def training_samples(self, advantage: float = 0.0) -> list[TrainingSample]:
         """Return a training sample for each segment in which anything was sampled. All share the advantage."""
         samples = []
         for segment in self.segments:

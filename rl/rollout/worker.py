@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ninefold.core.settings import known, setting
-from ninefold.core.user_code.calls import RULES
+from ninefold.core.settings import not_none, setting
+from ninefold.core.user_code.calls import CALL_LIMITS
 from ninefold.core.user_code.targets import Target
 from ninefold.envs.types import TaskFamily
 from ninefold.harnesses.agent_loop import AgentLoop
-from ninefold.harnesses.modules import INSTALLED
+from ninefold.harnesses.modules import INSTALLED_MODULES
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.inference.engine import Engine
 from ninefold.rl.inference.engines import build_engine
@@ -33,13 +33,13 @@ from ninefold.rl.rollout.types import Rollout
 class RolloutConfig:
     """The Ray actors that sample episodes."""
 
-    actors: int = setting(2, least=1)
+    actors: int = setting(2, at_least=1)
     """How many actors sample at once. Each has its own engine."""
-    cpus_per_actor: int | None = setting(1, least=1)
+    cpus_per_actor: int | None = setting(1, at_least=1)
     """Cores for each actor. With null, the actors share out this machine's."""
     cache_megabytes: float | None = setting(1024.0, above=0)
     """Each actor's KV cache, which limits how many rollouts run at once. With null, it follows the model."""
-    tool_threads: int = setting(0, least=0, most=1024)
+    tool_threads: int = setting(0, at_least=0, at_most=1024)
     """Tool calls that an actor runs while it goes on sampling. With 0 it waits for each, and a run repeats exactly."""
     routing_replay: bool = False
     """Whether the learner sends each token to the same routed experts as the engine did."""
@@ -47,16 +47,16 @@ class RolloutConfig:
     """After this many seconds with no progress, an actor or a rank counts as hung."""
     call_timeout: float = setting(300.0, above=0)
     """Seconds for one call of your own tool, verifier or reward function. After that, its episode scores 0."""
-    retries: int = setting(3, least=0)
+    retries: int = setting(3, at_least=0)
     """How often a call to a lost service is tried again, and how often an actor is replaced with no work done."""
-    max_lost: float = setting(0.05, least=0, most=1)
+    max_lost: float = setting(0.05, at_least=0, at_most=1)
     """The share of a batch that may be left out for a lost service. Past it, the run stops."""
     vllm: VllmConfig = field(default_factory=VllmConfig)
 
     def limit_calls(self) -> None:
         """Hold this process's calls into a user's code to these limits."""
-        RULES.seconds = self.call_timeout
-        RULES.retries = self.retries
+        CALL_LIMITS.seconds = self.call_timeout
+        CALL_LIMITS.retries = self.retries
 
 
 def run_episodes(
@@ -129,9 +129,9 @@ class RolloutWorker:
         slot: int = 0,
         modules: Mapping[str, Target] | None = None,
     ) -> None:
-        INSTALLED.update(modules or {})
+        INSTALLED_MODULES.update(modules or {})
         config.limit_calls()
-        torch.set_num_threads(known(config.cpus_per_actor))
+        torch.set_num_threads(not_none(config.cpus_per_actor))
         keep_freed_memory()
         self._config = config
         self._renderer = renderer
@@ -144,7 +144,7 @@ class RolloutWorker:
         self._engine = self.engine(self._policy, self._renderer.stop_ids)
 
     def engine(self, policy: Policy, stop_ids: Collection[int]) -> Engine:
-        return build_engine(policy, stop_ids, known(self._config.cache_megabytes), self._config.routing_replay)
+        return build_engine(policy, stop_ids, not_none(self._config.cache_megabytes), self._config.routing_replay)
 
     def run(
         self, weights: Any, version: int, rollouts: list[Rollout], pause: PauseCondition, heartbeat: Heartbeat
@@ -159,7 +159,7 @@ class RolloutWorker:
         return rollouts
 
     def _run_rollouts(self, rollouts: list[Rollout], pause: PauseCondition, heartbeat: Heartbeat) -> None:
-        RULES.expendable = heartbeat.key is not None
+        CALL_LIMITS.exit_if_stuck = heartbeat.key is not None
         running = [rollout for rollout in rollouts if rollout.stop is None]
         families = [self._families[rollout.task.env] for rollout in running]
         unpausable = {rollout.group for rollout, family in zip(running, families, strict=True) if not family.can_pause}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ninefold.core import formats
-from ninefold.core.disk import PARTIAL, digest_files, flush, remove_matching
+from ninefold.core.disk import PARTIAL, digest_files, fsync_paths, remove_matching
 from ninefold.core.settings import setting
 from ninefold.rl.rollout.types import Rollout
 
@@ -32,11 +32,11 @@ class CheckpointConfig:
 
     minutes: float = setting(10.0, above=0)
     """A stage that trains saves a checkpoint after this many minutes."""
-    steps: int | None = setting(None, least=1)
+    steps: int | None = setting(None, at_least=1)
     """It also saves after every this many steps. With null, only the time counts."""
-    keep: int = setting(2, least=1)
+    keep: int = setting(2, at_least=1)
     """How many of a stage's latest checkpoints are kept."""
-    rollouts: int = setting(2048, least=1)
+    rollouts: int = setting(2048, at_least=1)
     """A stage that only samples saves after each batch of this many rollouts."""
 
 
@@ -67,9 +67,9 @@ class Checkpoints:
             write(partial)
             (partial / _STATE).write_text(json.dumps(formats.CHECKPOINT.stamped(state), default=Rollout.to_dict))
             (partial / _DIGEST).write_text(_digest(partial))
-            flush(partial.iterdir())
+            fsync_paths(partial.iterdir())
             partial.rename(final)
-            flush([self._folder])
+            fsync_paths([self._folder])
         finally:
             remove_matching(partial, _CHECKPOINT_FILE)
         for old in _newest_first(self._folder)[self._config.keep :]:

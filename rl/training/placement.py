@@ -10,7 +10,7 @@ import torch
 
 from ninefold.core.cluster import Resources
 from ninefold.core.errors import InputError
-from ninefold.core.settings import known, setting
+from ninefold.core.settings import not_none, setting
 from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.training.learners.base import LearnerConfig
 
@@ -22,9 +22,9 @@ _RANKS_SHARE = 0.51
 class PlacementConfig:
     """How the rollout actors and the learner share the machines."""
 
-    mode: str = setting("colocated", among=("colocated", "separate"))
+    mode: str = setting("colocated", choices=("colocated", "separate"))
     """Whether ranks take turns with the actors on the same cores and GPUs, or have their own."""
-    chains: int = setting(1, least=1)
+    chains: int = setting(1, at_least=1)
     """The most stages that run at once, up to one for each domain. Each has its own actors and ranks, so fewer may
     fit."""
 
@@ -71,7 +71,7 @@ def _fit(
     actors = chains * rollout.actors
     ranks = chains * learner.ranks if learner.ranks > 1 else 0
     actor_gpus = _gpu_share(actors, ranks, separate, nodes) if on_gpu and not rollout.vllm.urls else 0.0
-    actor = Resources(known(rollout.cpus_per_actor), actor_gpus)
+    actor = Resources(not_none(rollout.cpus_per_actor), actor_gpus)
     rank_gpus = 1.0 if separate else _RANKS_SHARE
     rank = Resources(learner.cpus_per_rank if separate else 0, rank_gpus if on_gpu else 0.0)
 

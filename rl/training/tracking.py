@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 class WandbConfig:
     """Logging to Weights & Biases."""
 
-    mode: str = setting("auto", among=("auto", "online", "offline", "disabled"))
+    mode: str = setting("auto", choices=("auto", "online", "offline", "disabled"))
     """`auto` follows WANDB_MODE; without it, online if there is a login and offline if not."""
     project: str | None = None
     """The wandb project. With null, WANDB_PROJECT, or else `ninefold`."""

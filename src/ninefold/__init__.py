@@ -13,7 +13,7 @@ if not (Path(__file__).parent / "rl").is_dir():
 # Loaded when first used, so that importing one part of Ninefold does not import them all.
 _PUBLIC = {
     "api": ("run", "evaluate", "check", "read"),
-    "envs.custom.env": ("Env",),
+    "envs.env": ("Env",),
     "envs.custom.mcp": ("McpEnv",),
     "envs.tools": ("tool",),
     "envs.types": ("Answer", "Call", "ToolError", "Verdict"),
@@ -41,8 +41,8 @@ __all__ = [
 if TYPE_CHECKING:
     from ninefold.api import check, evaluate, read, run
     from ninefold.core.errors import InputError, RunError, ServiceLost
-    from ninefold.envs.custom.env import Env
     from ninefold.envs.custom.mcp import McpEnv
+    from ninefold.envs.env import Env
     from ninefold.envs.tools import tool
     from ninefold.envs.types import Answer, Call, ToolError, Verdict
     from ninefold.harnesses.modules import HarnessModule

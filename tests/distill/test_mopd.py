@@ -14,7 +14,7 @@ from ninefold.rl.models.checkpoint import save_checkpoint
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.store import ModelStore
 from ninefold.rl.training.learners.local import LocalBackend, LocalModel
-from support.episodes import ended
+from support.episodes import finished_rollout
 from support.models import fixed_policy, make_policy, random_weights
 from support.runs import renderer
 
@@ -26,7 +26,7 @@ def distil(rollouts, student, teachers, step=0, **settings):
 
 
 def said(tokens, cell=CELLS[0], group=0):
-    rollout = ended(length=len(tokens), group=group)
+    rollout = finished_rollout(length=len(tokens), group=group)
     rollout.domain, rollout.effort = cell
     rollout.segments[0].tokens[1:] = tokens
     return rollout

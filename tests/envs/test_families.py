@@ -7,11 +7,11 @@ from collections import Counter
 import pytest
 
 from ninefold.envs.agents.relay import Relay, RelayConfig
-from ninefold.envs.catalog import FAMILIES, families
+from ninefold.envs.catalog import FAMILIES, build_families
 from ninefold.envs.coding.repair import Repair, RepairConfig
-from ninefold.envs.custom.family import Regraded
+from ninefold.envs.custom.family import UserGradedFamily
 from ninefold.envs.sandboxes.shells import SandboxConfig
-from ninefold.envs.sources import Generated, Listed, Mixed, distinct
+from ninefold.envs.sources import GeneratedSource, ListedSource, MixedSource, distinct_tasks
 from ninefold.envs.types import Call, TaskFamily, ToolError
 from ninefold.envs.validate import validate_task
 from support.tasks import EMBEDDED, GENERATED, TINY, make_task, require, solved, verdict
@@ -42,10 +42,10 @@ def test_a_careful_solver_passes_and_a_mere_claim_does_not(name, thorough):
 
 @pytest.mark.parametrize("name", TINY)
 def test_held_out_tasks_are_never_trained_on_under_any_seed(name):
-    source = Generated(FAMILIES[name], [2] if name == "reasoning" else [1])
-    held_out = {task.key for task in distinct(source, random.Random(0), "held_out", 256)}
+    source = GeneratedSource(FAMILIES[name], [2] if name == "reasoning" else [1])
+    held_out = {task.key for task in distinct_tasks(source, random.Random(0), "held_out", 256)}
     assert len(held_out) == 256
-    assert not held_out & {task.key for task in distinct(source, random.Random(1), "train", 1000)}
+    assert not held_out & {task.key for task in distinct_tasks(source, random.Random(1), "train", 1000)}
 
 
 @pytest.mark.parametrize("name", ["relay", "repair"])
@@ -98,7 +98,7 @@ def test_a_word_problems_answer_follows_from_its_story():
 
 def test_a_held_out_word_problem_is_no_training_one_retold():
     def sums(split):
-        tasks = itertools.islice(Generated(FAMILIES["word_problem"], [2]).draw(random.Random(0), split), 1000)
+        tasks = itertools.islice(GeneratedSource(FAMILIES["word_problem"], [2]).draw(random.Random(0), split), 1000)
         return {tuple(task.data["steps"]) for task in tasks}
 
     assert not sums("train") & sums("held_out")
@@ -156,7 +156,7 @@ def test_a_built_in_env_gives_the_same_tasks_and_tools_as_a_users(name, target, 
     entry = {"_target_": f"ninefold.envs.{target}"}
     if config:
         entry["config"] = {"_target_": f"ninefold.envs.{config}"}
-    own = families(SandboxConfig(), custom={"own": entry})["own"]
+    own = build_families(SandboxConfig(), custom={"own": entry})["own"]
     task = own.generate(random.Random(0), 3)
     built_in = FAMILIES[name].generate(random.Random(0), 3)
     assert (task.key, task.prompt) == (built_in.key, built_in.prompt)
@@ -166,13 +166,13 @@ def test_a_built_in_env_gives_the_same_tasks_and_tools_as_a_users(name, target, 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_users_verifier_changes_only_how_a_family_is_graded(name):
-    regraded = families(SandboxConfig(), custom={name: {"verifier": {"_target_": "own_code.exact"}}})[name]
+    regraded = build_families(SandboxConfig(), custom={name: {"verifier": {"_target_": "own_code.exact"}}})[name]
     about_grading = {"is_user_code", "has_user_grader", "fingerprint", "uses_judge", "solves_by_quoting"}
     for member in {*vars(TaskFamily), "name", "domain"} - about_grading - {"can_be_shown"}:
         if member.startswith("_"):
             continue
         if callable(getattr(regraded, member)):
-            assert member in vars(Regraded)
+            assert member in vars(UserGradedFamily)
         else:
             assert getattr(regraded, member) == getattr(FAMILIES[name], member), member
     assert (regraded.is_user_code, regraded.uses_judge) == (True, False)
@@ -196,8 +196,12 @@ def test_an_ambiguous_edit_changes_nothing():
 
 
 def test_a_mix_follows_its_weights_and_outlasts_a_part_with_no_tasks():
-    parts = [Generated(FAMILIES["reasoning"], [3]), Generated(FAMILIES["writing"], [1]), Listed({}, [])]
+    parts = [
+        GeneratedSource(FAMILIES["reasoning"], [3]),
+        GeneratedSource(FAMILIES["writing"], [1]),
+        ListedSource({}, []),
+    ]
     drawn = Counter(
-        task.env for task in itertools.islice(Mixed(parts, [3, 1, 5]).draw(random.Random(0), "train"), 2000)
+        task.env for task in itertools.islice(MixedSource(parts, [3, 1, 5]).draw(random.Random(0), "train"), 2000)
     )
     assert drawn == pytest.approx({"reasoning": 1500, "writing": 500}, abs=50)

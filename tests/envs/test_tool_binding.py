@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 import pytest
 
 from ninefold.envs.custom.methods import tools_of
-from ninefold.envs.files import EDIT, READ, Editor
+from ninefold.envs.files import EDIT, READ, FileEnvironment
 from ninefold.envs.tools import Schema, declaration, tool
 from ninefold.envs.types import Call, ToolError
 
 Waits = Annotated[list[float], Schema(type="array", items={"type": "number", "unit": "seconds"})]
 
 
-class Kitchen(Editor):
+class Kitchen(FileEnvironment):
     @tool
     def boil(self, eggs: int, *, waits: Waits | None = None, pan: Literal["big", "small"]):
         """Boil some

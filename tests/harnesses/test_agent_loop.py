@@ -3,7 +3,7 @@ import pytest
 from ninefold.envs.types import Call
 from ninefold.harnesses.harness import ContextPolicy, Harness, Subagents, ToolStyle
 from ninefold.harnesses.prompts import PHRASES
-from support.episodes import Seat
+from support.episodes import ScriptedAgent
 
 WINDOW = 4000
 FILES = {f"f{number}": f"<content {number}>" + "." * 100 for number in range(200)}
@@ -11,7 +11,7 @@ FILES = {f"f{number}": f"<content {number}>" + "." * 100 for number in range(200
 
 def agent_with_files(**policy):
     harness = Harness("any", "", tools=ToolStyle(todo=True), context=ContextPolicy(**policy), memory=0.05)
-    return Seat(harness, window=WINDOW, files=FILES)
+    return ScriptedAgent(harness, window=WINDOW, files=FILES)
 
 
 def read_until(agent, done, start=0):
@@ -73,7 +73,7 @@ def test_memory_has_a_limit_and_notes_can_be_dropped():
 
 
 def test_a_sub_agent_has_its_own_context_and_later_calls_wait_for_it():
-    agent = Seat(Harness("any", "", subagents=Subagents(depth=1)), files=FILES)
+    agent = ScriptedAgent(Harness("any", "", subagents=Subagents(depth=1)), files=FILES)
     read = Call("read", {"path": "f1"})
     delegate = Call("delegate", {"brief": "Look at f2."})
     assert agent.calls(read, delegate, read) == []
@@ -85,14 +85,14 @@ def test_a_sub_agent_has_its_own_context_and_later_calls_wait_for_it():
 
 
 def test_sub_agents_are_limited_in_depth_and_number():
-    agent = Seat(Harness("any", "", subagents=Subagents(depth=2, count=2)))
+    agent = ScriptedAgent(Harness("any", "", subagents=Subagents(depth=2, count=2)))
     assert [agent.call("delegate", brief="Help.") for _ in range(3)] == ["", "", "Error: no such tool."]
     agent.say("No.")
     assert agent.call("delegate", brief="Help.") == "Error: there are no helpers left."
 
 
 def test_a_call_is_a_repeat_only_if_its_result_is_the_same_too():
-    agent = Seat(files={"a.py": "x = 1"})
+    agent = ScriptedAgent(files={"a.py": "x = 1"})
     agent.call("read", path="a.py")
     agent.call("edit", path="a.py", old="1", new="2")
     agent.call("read", path="a.py")

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ninefold.core.errors import InputError
-from ninefold.data.reading.rows import read_rows
+from ninefold.data.reading.reader import read_rows
 from ninefold.envs.types import Call
 from ninefold.harnesses.conversations import Message, conversation_from_row
 from support.episodes import HERMES

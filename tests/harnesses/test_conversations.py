@@ -1,6 +1,6 @@
 import pytest
 
-from ninefold.data.reading.rows import read_rows
+from ninefold.data.reading.reader import read_rows
 from ninefold.harnesses.conversations import conversation_from_row
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness

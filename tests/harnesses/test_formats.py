@@ -18,7 +18,7 @@ from ninefold.harnesses.messages import (
     ToolResult,
 )
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
-from support.episodes import Seat
+from support.episodes import ScriptedAgent
 
 FRAGMENTS = [
     *(marker.text for marker in MARKERS),
@@ -108,7 +108,7 @@ def test_damaged_output_never_raises_and_each_parse_error_is_an_observation(name
     renderer = byte_renderer()
     errors = 0
     for _ in range(500):
-        agent = Seat(Harness("any", "", name), "relay")
+        agent = ScriptedAgent(Harness("any", "", name), "relay")
         written = damaged(damaged(FORMATS[name].render([POST]), rng), rng)
         pieces = renderer.read_turn(renderer.turn(written))
         parse_errors = [call for call in FORMATS[name].parse(pieces, {}).calls if isinstance(call, ToolError)]
@@ -140,7 +140,7 @@ def test_damaged_output_never_raises_and_each_parse_error_is_an_observation(name
     ids=range(14),
 )
 def test_a_bad_call_is_an_observation_and_the_episode_goes_on(name, pieces):
-    agent = Seat(Harness("any", "", name), "relay")
+    agent = ScriptedAgent(Harness("any", "", name), "relay")
     (result,) = agent.say(*pieces)
     assert result.startswith("Error: ")
     assert (agent.state.malformed_calls, agent.agent_loop.finished) == (1, False)
@@ -148,7 +148,7 @@ def test_a_bad_call_is_an_observation_and_the_episode_goes_on(name, pieces):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_call_inside_thinking_is_not_run(name):
-    agent = Seat(Harness("any", "", name), "relay")
+    agent = ScriptedAgent(Harness("any", "", name), "relay")
     agent.say(THINK, *FORMATS[name].render([POST]), END_THINK, "Done.")
     assert (agent.agent_loop.finished, agent.env.snapshot()["sent"]) == (True, [])
 

@@ -5,7 +5,7 @@ from ninefold.envs.catalog import FAMILIES
 from ninefold.harnesses.loading import load_harness
 from ninefold.harnesses.rotation import HarnessConfig, Rotation
 from ninefold.harnesses.sampler import SamplerConfig
-from support.episodes import Seat
+from support.episodes import ScriptedAgent
 from support.tasks import make_task
 
 SKILL = "---\nname: tidy\ndescription: Tidy up.\nlicense: MIT\n---\n\nPut things away.\n"
@@ -25,7 +25,7 @@ def load(tmp_path):
 
 def test_one_file_makes_a_harness(load):
     text = "prompt: Be ${kind} {0}.\ntools: {names: {inbox.sender: who}}\nskills: {folders: [skills]}\n"
-    agent = Seat(load(text + "instructions: {include: [RULES.md]}"), "relay")
+    agent = ScriptedAgent(load(text + "instructions: {include: [RULES.md]}"), "relay")
     assert all(
         part in agent.context for part in ("Be ${kind} {0}.", "inbox(who: string)", "Never shout.", "tidy: Tidy up.")
     )

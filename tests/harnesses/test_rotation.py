@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from ninefold.core.errors import InputError
 from ninefold.envs.agents.scenarios.family import DEPARTMENTS
 from ninefold.envs.catalog import FAMILIES
-from ninefold.harnesses.demonstrations import HABITS, Demonstrator, draw_demonstration_specs
+from ninefold.harnesses.demonstrations import EXTRA_TOOLS, Demonstrator, draw_demonstration_specs
 from ninefold.harnesses.harness import FORMS, Harness
 from ninefold.harnesses.loading import PRESETS, load_harness
 from ninefold.harnesses.rotation import HarnessConfig, Rotation
@@ -87,7 +87,7 @@ def test_the_solver_passes_under_every_harness_and_an_idle_agent_under_none(harn
             level = rng.randint(1, min(7, family.max_level))
             # Five days need compaction, and have a test of their own.
             task = make_task(env, min(level, 3) if env in DEPARTMENTS else level, seed)
-        extra_tools = rng.sample(HABITS, rng.randrange(5))
+        extra_tools = rng.sample(EXTRA_TOOLS, rng.randrange(5))
         # It raises unless the verifier passes it.
         assert Demonstrator(byte_renderer(), window).demonstrate(family, task, harness, "Go.", 1.0, extra_tools)
         idle = make_rollout(task, harness, max_context=window)

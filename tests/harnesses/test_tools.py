@@ -8,7 +8,7 @@ from ninefold.envs.types import Call
 from ninefold.harnesses.harness import Harness, Instructions, Skill, Skills, ToolStyle, Truncation
 from ninefold.harnesses.loading import load_harness
 from ninefold.harnesses.tools.patches import apply_patch, write_patch
-from support.episodes import Seat
+from support.episodes import ScriptedAgent
 from support.tasks import make_task
 
 CODE = "def f():\n    a = 1\n    b = 2\n\ndef g():\n    a = 1\n"
@@ -18,7 +18,7 @@ SHELL_ONLY = Harness("any", "", tools=ToolStyle(files=("shell",)))
 
 def make_agent(truncation=None, env="repair", window=100_000, files=FILES, **style):
     harness = Harness("any", "", tools=ToolStyle(**style), truncation=truncation or Truncation())
-    return Seat(harness, env, window, files if env == "repair" else None)
+    return ScriptedAgent(harness, env, window, files if env == "repair" else None)
 
 
 def patch(body):
@@ -100,7 +100,7 @@ def test_deleting_a_file_fails_the_task():
     ],
 )
 def test_the_emulated_shell_runs_each_command(command, output):
-    agent = Seat(SHELL_ONLY, files=FILES)
+    agent = ScriptedAgent(SHELL_ONLY, files=FILES)
     assert agent.call("shell", command=command) == output
 
 
@@ -125,12 +125,12 @@ def test_the_emulated_shell_runs_each_command(command, output):
     ],
 )
 def test_a_bad_command_is_an_observation(command):
-    agent = Seat(SHELL_ONLY, files=FILES)
+    agent = ScriptedAgent(SHELL_ONLY, files=FILES)
     assert agent.call("shell", command=command).startswith("Error: ")
 
 
 def test_names_units_and_enums_are_translated_both_ways():
-    agent = Seat(load_harness("claude_code", "")["terse"], files=FILES)
+    agent = ScriptedAgent(load_harness("claude_code", "")["terse"], files=FILES)
     assert "Bash(command: string, timeout?: number of milliseconds)" in agent.context
     call = Call("shell", {"command": "ls", "timeout": 0.25})
     assert agent.agent_loop.toolbox.to_shown(call) == Call("Bash", {"command": "ls", "timeout": 250})
@@ -169,7 +169,7 @@ def test_a_spilled_result_can_be_read_back_whole():
 
 def test_spills_do_not_grow_by_being_joined_and_cannot_be_changed():
     style = ToolStyle(files=("shell", "write"))
-    agent = Seat(
+    agent = ScriptedAgent(
         Harness("any", "", tools=style, truncation=Truncation("spill")), window=1000, files={"f": "x" * 20_000}
     )
     for _ in range(8):
@@ -180,7 +180,7 @@ def test_spills_do_not_grow_by_being_joined_and_cannot_be_changed():
 
 def test_a_skill_can_be_read_as_a_file_where_the_environment_has_none():
     skills = Skills((Skill("tidy", "Tidy up.", "Put things away."),), "file")
-    agent = Seat(Harness("any", "", tools=ToolStyle(files=("shell",)), skills=skills), "relay")
+    agent = ScriptedAgent(Harness("any", "", tools=ToolStyle(files=("shell",)), skills=skills), "relay")
     assert ".skills/tidy/SKILL.md: Tidy up." in agent.context
     assert agent.call("shell", command="cat .skills/tidy/SKILL.md") == "Put things away."
     assert agent.call("shell", command="ls .skills") == ".skills/tidy/SKILL.md"
@@ -189,6 +189,6 @@ def test_a_skill_can_be_read_as_a_file_where_the_environment_has_none():
 
 def test_the_first_instruction_file_that_exists_is_read():
     harness = Harness("any", "", instructions=Instructions(files=("A.md", "B.md", "C.md")))
-    context = Seat(harness, files={"B.md": "Use tabs.", "C.md": "Use spaces."}).context
+    context = ScriptedAgent(harness, files={"B.md": "Use tabs.", "C.md": "Use spaces."}).context
     assert ("Use tabs." in context, "Use spaces." in context) == (True, False)
     assert "\n\nGo.<|end|><|user|>The task." in context

@@ -5,7 +5,7 @@ import pytest
 
 from ninefold.core import interrupts
 from ninefold.pipeline import runner
-from ninefold.pipeline.cache.fingerprint import named
+from ninefold.pipeline.cache.fingerprint import value_entries
 from ninefold.pipeline.cache.folders import StageFolders
 from ninefold.pipeline.cache.stage_cache import StageCache
 from ninefold.pipeline.graph import Stage, StageGraph
@@ -14,7 +14,7 @@ from support.runs import smoke_plan
 
 def diamond(left=0):
     top = Stage("top", [], {}, None)
-    sides = [Stage("left", [top], named({"left.steps": left}), None), Stage("right", [top], {}, None)]
+    sides = [Stage("left", [top], value_entries({"left.steps": left}), None), Stage("right", [top], {}, None)]
     graph = StageGraph()
     graph.add([Stage("bottom", sides, {}, None)])
     return graph

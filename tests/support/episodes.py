@@ -11,7 +11,7 @@ from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.state import HarnessState
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
-from ninefold.harnesses.tokens.segments import Kind, Segment
+from ninefold.harnesses.tokens.segments import Segment, TokenKind
 from ninefold.harnesses.tools.tool_context import ToolContext
 from ninefold.rl.inference.engine import Completion
 from ninefold.rl.rollout.types import Rollout, Stop, TokenLimits
@@ -44,7 +44,7 @@ def solution(task):
     return [segment.tokens[position] for position in segment.sampled]
 
 
-class Seat:
+class ScriptedAgent:
     """Lets a test write an agent's turns under a harness, with a token for each byte."""
 
     def __init__(self, harness=HERMES, env="repair", window=100_000, files=None):
@@ -57,7 +57,7 @@ class Seat:
 
     def say(self, *pieces):
         """Take a turn, and return the text of each result."""
-        self.agent_loop.segment.add(byte_renderer().turn(pieces), Kind.ANSWER)
+        self.agent_loop.segment.add(byte_renderer().turn(pieces), TokenKind.ANSWER)
         return [result.text for result in self.agent_loop.advance()]
 
     def calls(self, *calls):
@@ -73,10 +73,10 @@ class Seat:
         return byte_renderer().text(self.agent_loop.segment.tokens)
 
 
-def ended(score=1.0, length=3, key="task", level=1, harness=HERMES, group=0, stop=Stop.FINISHED, **limits):
+def finished_rollout(score=1.0, length=3, key="task", level=1, harness=HERMES, group=0, stop=Stop.FINISHED, **limits):
     """Return a rollout that is over, with `length` sampled tokens. A score of None means that it is lost."""
     rollout = make_rollout(Task("reasoning", key, key, {}, level), harness, group, **limits)
-    rollout.segments = [Segment([1] + [2] * length, [0] + [Kind.ANSWER] * length, [-1.0] * length, [1] * length)]
+    rollout.segments = [Segment([1] + [2] * length, [0] + [TokenKind.ANSWER] * length, [-1.0] * length, [1] * length)]
     if score is None:
         rollout.stop = Stop.LOST
     else:

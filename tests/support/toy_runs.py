@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass
 from types import SimpleNamespace
 
 from ninefold.evaluation.results import PriceConfig
-from ninefold.pipeline.cache.fingerprint import named
+from ninefold.pipeline.cache.fingerprint import value_entries
 from ninefold.pipeline.cache.folders import StageFolders
 from ninefold.pipeline.cache.stage_cache import StageCache
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.graph import Stage, StageGraph
-from ninefold.pipeline.run_folder import outputs, ownership
+from ninefold.pipeline.run_folder import outputs, safeguards
 from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints
 
 WEIGHTS = "model.safetensors"
@@ -64,7 +64,7 @@ def run_toy(run_dir, toy=Toy(), reuse=None):
     config = Config(run_dir=str(run_dir), price=PriceConfig(output=toy.price))
     rows = [{"model": "student", "domain": "d", "effort": "e", "harness": "seen", "score": toy.price, "tokens": 1}]
     tracker = SimpleNamespace(results=lambda rows, changed: None)
-    with ownership.locked(run_dir), ownership.recorded(run_dir, asdict(config)):
+    with safeguards.locked(run_dir), safeguards.recording_config(run_dir, asdict(config)):
         cache = StageCache(StageFolders(run_dir, reuse))
         graph = _graph(toy, built)
         cache.plan(graph)
@@ -96,7 +96,7 @@ def _graph(toy, built):
             (folder / "model" / WEIGHTS).write_text(weights_text(name, setting, read, noise))
             (folder / "samples.jsonl").write_text("{}\n")
 
-        return Stage(name, sources, named({f"{name}.setting": setting}), build)
+        return Stage(name, sources, value_entries({f"{name}.setting": setting}), build)
 
     graph = StageGraph()
     sft = stage("sft", toy.sft, [])

@@ -1,6 +1,6 @@
 """Channels, threads and direct messages. A place is `#channel`, or a person's name."""
 
-from ninefold.envs.agents.apps.toolkit import App, only, paged
+from ninefold.envs.agents.apps.toolkit import App, paged, select_fields
 from ninefold.envs.agents.apps.world import ME, Record, World
 from ninefold.envs.tools import tool
 from ninefold.envs.types import ToolError
@@ -23,7 +23,7 @@ class ChatApp(App):
         def wanted(message: Record) -> bool:
             return message["place"] == place and not message["thread"]
 
-        return paged(self.world.every("message"), cursor, wanted, only("from", "text"))
+        return paged(self.world.every("message"), cursor, wanted, select_fields("from", "text"))
 
     @tool
     def chat_thread(self, id: str, cursor: str | None = None) -> Record:
@@ -33,7 +33,7 @@ class ChatApp(App):
         def wanted(message: Record) -> bool:
             return root["id"] in (message["id"], message["thread"])
 
-        return paged(self.world.every("message"), cursor, wanted, only("from", "text"))
+        return paged(self.world.every("message"), cursor, wanted, select_fields("from", "text"))
 
     @tool
     def chat_post(self, place: str, text: str) -> Record:

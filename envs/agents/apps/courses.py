@@ -1,6 +1,6 @@
 """Courses, assignments, submissions and grades. In each course the agent is a `teacher` or a `student`."""
 
-from ninefold.envs.agents.apps.toolkit import App, only, paged
+from ninefold.envs.agents.apps.toolkit import App, paged, select_fields
 from ninefold.envs.agents.apps.world import DAY, ME, Record, World
 from ninefold.envs.tools import tool
 from ninefold.envs.types import ToolError
@@ -28,7 +28,7 @@ class CoursesApp(App):
     def courses_assignments(self, course: str, cursor: str | None = None) -> Record:
         """List a course's assignments."""
         self.world.get("course", course)  # Refuses an unknown one.
-        shown = only("title", "points", "due_day")
+        shown = select_fields("title", "points", "due_day")
         return paged(self.world.every("assignment"), cursor, lambda each: each["course"] == course, shown)
 
     @tool
@@ -39,7 +39,7 @@ class CoursesApp(App):
         def wanted(submission: Record) -> bool:
             return submission["assignment"] == assignment and _is_visible(self.world, submission)
 
-        return paged(self.world.every("submission"), cursor, wanted, only("student", "grade"))
+        return paged(self.world.every("submission"), cursor, wanted, select_fields("student", "grade"))
 
     @tool
     def courses_read(self, id: str) -> Record:

@@ -1,6 +1,6 @@
 """One mailbox: threads, labels, search and drafts."""
 
-from ninefold.envs.agents.apps.toolkit import App, Strings, has_words, only, paged
+from ninefold.envs.agents.apps.toolkit import App, Strings, has_words, paged, select_fields
 from ninefold.envs.agents.apps.world import ME, Record, World
 from ninefold.envs.tools import tool
 from ninefold.envs.types import ToolError
@@ -26,7 +26,7 @@ class MailApp(App):
                 return False
             return labels.issubset(mail["labels"]) and has_words(words, mail["subject"], mail["text"])
 
-        return paged(self.world.every("mail"), cursor, wanted, only("from", "subject"))
+        return paged(self.world.every("mail"), cursor, wanted, select_fields("from", "subject"))
 
     @tool
     def mail_read(self, id: str) -> Record:
@@ -37,7 +37,9 @@ class MailApp(App):
     def mail_thread(self, id: str, cursor: str | None = None) -> Record:
         """Show the conversation that a mail is in."""
         thread = self.world.get("mail", id)["thread"]
-        return paged(self.world.every("mail"), cursor, lambda mail: mail["thread"] == thread, only("from", "text"))
+        return paged(
+            self.world.every("mail"), cursor, lambda mail: mail["thread"] == thread, select_fields("from", "text")
+        )
 
     @tool
     def mail_send(
@@ -57,7 +59,7 @@ class MailApp(App):
     @tool
     def mail_drafts(self, cursor: str | None = None) -> Record:
         """List the drafts."""
-        return paged(self.world.every("draft"), cursor, lambda draft: True, only("to", "subject", "text"))
+        return paged(self.world.every("draft"), cursor, lambda draft: True, select_fields("to", "subject", "text"))
 
     @tool
     def mail_send_draft(self, id: str) -> Record:
@@ -116,4 +118,4 @@ def _compose(world: World, to: list[str] | None, subject: str | None, text: str,
 def _deliver(world: World, letter: Record) -> Record:
     id = world.create("mail", {"from": ME, **letter, "labels": ["sent"]})["id"]
     world.update("mail", id, {"thread": letter["thread"] or id})
-    return only("thread")(world.get("mail", id))
+    return select_fields("thread")(world.get("mail", id))

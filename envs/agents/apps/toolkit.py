@@ -36,7 +36,7 @@ def paged(
     return page
 
 
-def only(*keys: str) -> Callable[[Record], Record]:
+def select_fields(*keys: str) -> Callable[[Record], Record]:
     """Return a function that cuts a record down to its id and these keys."""
     return lambda record: {key: record[key] for key in ("id", *keys)}
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from ninefold.envs.agents.apps.toolkit import App, has_words, only, paged
+from ninefold.envs.agents.apps.toolkit import App, has_words, paged, select_fields
 from ninefold.envs.agents.apps.world import Record
 from ninefold.envs.tools import Schema, tool
 from ninefold.envs.types import ToolError
@@ -22,7 +22,7 @@ class WikiApp(App):
         def wanted(page: Record) -> bool:
             return page["access"] != "none" and has_words(words, page["title"], page["text"])
 
-        return paged(self.world.every("page"), cursor, wanted, only("title"))
+        return paged(self.world.every("page"), cursor, wanted, select_fields("title"))
 
     @tool
     def wiki_read(self, id: str) -> Record:
@@ -56,7 +56,9 @@ class WikiApp(App):
         where = where or {}
         _check_values(table, where)
         wanted = where.items() | {("database", database)}
-        return paged(self.world.every("row"), cursor, lambda row: wanted <= row.items(), only(*table["columns"]))
+        return paged(
+            self.world.every("row"), cursor, lambda row: wanted <= row.items(), select_fields(*table["columns"])
+        )
 
     @tool
     def wiki_insert(self, database: str, values: Values) -> Record:

@@ -128,6 +128,6 @@ class World:
         today.setdefault(id, [kind, self._tables[kind].get(id)])
 
 
-def clock(minutes: int) -> str:
+def format_time(minutes: int) -> str:
     """Format a time, as in `day 2 09:30`."""
     return f"day {minutes // DAY} {minutes % DAY // 60:02}:{minutes % 60:02}"

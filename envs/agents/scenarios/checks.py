@@ -22,7 +22,7 @@ Event = dict[str, Any]
 """
 COLLATERAL_COST = 0.2
 """What each change that no event asked for takes off the score."""
-MOST_MESSAGES = 10
+MAX_MESSAGES = 10
 """To one person in a day. More are collateral."""
 _NEGATED_WORD = re.compile(r"(?:not|n't|never)(?: (?:be|been|yet))* \w+")
 _ZERO_WORD = re.compile(r"\b(?:none|nobody|no one|zero)\b")
@@ -47,7 +47,7 @@ def tells(person: str, says: Sequence[object], never: Sequence[str] = ()) -> Req
     return {"do": "tell", "person": person, "says": list(map(str, says)), "never": list(never)}
 
 
-def judge(events: Sequence[Event], happened: Sequence[int], world: World) -> Verdict:
+def score_events(events: Sequence[Event], happened: Sequence[int], world: World) -> Verdict:
     """Score an episode: the share of events that were done, less the cost of collateral changes.
 
     `happened` has the indices of the events that reached the agent.
@@ -141,7 +141,7 @@ def _collateral_ids(
         recipients = _recipients(change, world)
         sent.update(recipients)
         if recipients:
-            is_allowed = all(person in allowed_recipients and sent[person] <= MOST_MESSAGES for person in recipients)
+            is_allowed = all(person in allowed_recipients and sent[person] <= MAX_MESSAGES for person in recipients)
         else:
             is_allowed = _was_asked_for(change, open_events)
         if not is_allowed:

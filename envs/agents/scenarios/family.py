@@ -9,7 +9,7 @@ from ninefold.core import seeds
 from ninefold.envs.agents.apps.world import World
 from ninefold.envs.agents.relay import PEOPLE
 from ninefold.envs.agents.scenarios import checks, finance, hr, legal, solver, training
-from ninefold.envs.agents.scenarios.script import Script
+from ninefold.envs.agents.scenarios.script import ScenarioBuilder
 from ninefold.envs.agents.scenarios.workspace import WorkspaceEnv
 from ninefold.envs.types import Snapshot, Solution, Task, TaskFamily, Verdict
 
@@ -47,7 +47,7 @@ class Scenarios(TaskFamily):
     def generate(self, rng: random.Random, level: int) -> Task:
         size = _SIZES[level - 1]
         department = DEPARTMENTS[self.name]
-        script = Script(rng, f"#{self.name}", size.days, size.batch)
+        script = ScenarioBuilder(rng, f"#{self.name}", size.days, size.batch)
         stories = [*department.STORIES, training.quiz]
         department.set_up(script)
         rng.shuffle(stories)
@@ -62,7 +62,7 @@ class Scenarios(TaskFamily):
         return WorkspaceEnv(task.data["world"], task.data["events"])
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        return checks.judge(task.data["events"], snapshot["happened"], World(snapshot["world"]))
+        return checks.score_events(task.data["events"], snapshot["happened"], World(snapshot["world"]))
 
     def solve(self, task: Task, care: float) -> Solution:
-        return solver.work(task.prompt, care)
+        return solver.solve_scenario(task.prompt, care)

@@ -3,14 +3,14 @@
 import re
 
 from ninefold.envs.agents.scenarios.checks import sets, tells
-from ninefold.envs.agents.scenarios.script import Script
+from ninefold.envs.agents.scenarios.script import ScenarioBuilder
 from ninefold.envs.agents.scenarios.solver import ToolCalls, WorkRequest, call_tool, find_row, handles, read_page
 
 _CATEGORIES = ("meals", "travel", "books", "hotels")
 _POLICY_PAGE = "Expense limits"
 
 
-def set_up(script: Script) -> None:
+def set_up(script: ScenarioBuilder) -> None:
     """Add the department's databases, and its page of expense limits."""
     script.add_database("claims", name="text", category="text", amount="integer", status=["new", "paid", "refused"])
     script.add_database("invoices", firm="text", ref="text", amount="integer", status=["open", "settled", "disputed"])
@@ -18,7 +18,7 @@ def set_up(script: Script) -> None:
     script.add_page(_POLICY_PAGE, " ".join(limits))
 
 
-def errand(script: Script) -> str:
+def errand(script: ScenarioBuilder) -> str:
     """Add the level 1 request, to set the status of the last of a few claims. Returns its text."""
     for name in script.bystanders(script.rng.randint(1, 9)):
         id = _add_claim(script, name, script.rng.choice(_CATEGORIES), script.rng.randint(20, 400))
@@ -32,7 +32,7 @@ def _set_status(request: WorkRequest, id: str, status: str) -> ToolCalls[None]:
     yield from call_tool("wiki_update", id=id, values={"status": status})
 
 
-def expense(script: Script) -> None:
+def expense(script: ScenarioBuilder) -> None:
     """Add a story: a claim is checked against its limit, and lowered to the limit if it was refused."""
     name = script.new_person()
     category = script.rng.choice(_CATEGORIES)
@@ -64,7 +64,7 @@ def _settle_claim(request: WorkRequest, check: str | None, lower: str | None) ->
         yield from request.reply(f"It is {status}.")
 
 
-def receipt(script: Script) -> None:
+def receipt(script: ScenarioBuilder) -> None:
     """Add a story: a claim has no amount, which the agent must ask for, enter, and pass on to the auditor."""
     auditor = script.new_person()
     name = script.new_person()
@@ -88,7 +88,7 @@ def _enter_amount(request: WorkRequest, amount: str, auditor: str) -> ToolCalls[
     yield from call_tool("chat_post", place=auditor, text=f"The amount is {amount}.")
 
 
-def reconciliation(script: Script) -> None:
+def reconciliation(script: ScenarioBuilder) -> None:
     """Add a story: a firm's invoices are matched with the payments in the mail, of which some fall short."""
     rng = script.rng
     controller = script.new_person()
@@ -129,7 +129,7 @@ def _reconcile(request: WorkRequest, firm: str) -> ToolCalls[None]:
     yield from request.reply(f"{disputed} are disputed.")
 
 
-def _add_claim(script: Script, name: str, category: str, amount: int) -> str:
+def _add_claim(script: ScenarioBuilder, name: str, category: str, amount: int) -> str:
     return script.add_row("claims", name=name, category=category, amount=amount, status="new")
 
 

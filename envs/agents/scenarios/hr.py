@@ -2,18 +2,18 @@
 
 from ninefold.envs.agents.relay import TOPICS
 from ninefold.envs.agents.scenarios.checks import creates, sets, tells
-from ninefold.envs.agents.scenarios.script import Script
+from ninefold.envs.agents.scenarios.script import ScenarioBuilder
 from ninefold.envs.agents.scenarios.solver import ToolCalls, WorkRequest, call_tool, find_row, handles
 
 
-def set_up(script: Script) -> None:
+def set_up(script: ScenarioBuilder) -> None:
     """Add the staff database, with a few people in it."""
     script.add_database("staff", name="text", team=list(TOPICS), leave="integer")
     for name in script.bystanders(3):
         _add_employee(script, name, script.rng.randint(0, 25))
 
 
-def errand(script: Script) -> str:
+def errand(script: ScenarioBuilder) -> str:
     """Add the level 1 request, to put one person in the staff database. Returns its text."""
     name = script.new_person()
     team = script.rng.choice(TOPICS)
@@ -28,7 +28,7 @@ def _insert_employee(request: WorkRequest, name: str, team: str, days: str) -> T
     yield from call_tool("wiki_insert", database="staff", values={"name": name, "team": team, "leave": int(days)})
 
 
-def leave(script: Script) -> None:
+def leave(script: ScenarioBuilder) -> None:
     """Add a story: one person asks for leave three times, and each answer depends on what the last has left."""
     name = script.new_person()
     left = script.rng.randint(6, 20)
@@ -59,7 +59,7 @@ def _decide_leave(request: WorkRequest, days: str) -> ToolCalls[None]:
         yield from request.reply(f"Approved: {left} remain.")
 
 
-def onboarding(script: Script) -> None:
+def onboarding(script: ScenarioBuilder) -> None:
     """Add a story: a newcomer is enrolled in a course, asked for their team, and then put in the staff database."""
     manager = script.new_person()
     name = script.new_person()
@@ -82,7 +82,7 @@ def _enrol(request: WorkRequest, name: str, course: str) -> ToolCalls[None]:
     yield from call_tool("chat_post", place=name, text="Welcome! Which team are you joining?")
 
 
-def carry_over(script: Script) -> None:
+def carry_over(script: ScenarioBuilder) -> None:
     """Add a story: the unused leave of everyone at a site is capped, and the days that are lost are added up."""
     manager = script.new_person()
     site = script.new_firm()
@@ -112,7 +112,7 @@ def _cap_unused_leave(request: WorkRequest, site: str, cap: str) -> ToolCalls[No
     yield from request.reply(f"{lost} days are lost.")
 
 
-def _add_employee(script: Script, name: str, days: int) -> str:
+def _add_employee(script: ScenarioBuilder, name: str, days: int) -> str:
     return script.add_row("staff", name=name, team=script.rng.choice(TOPICS), leave=days)
 
 

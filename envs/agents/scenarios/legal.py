@@ -3,18 +3,18 @@
 from ninefold.envs.agents.apps import mail
 from ninefold.envs.agents.relay import TOPICS
 from ninefold.envs.agents.scenarios.checks import creates, sets, tells
-from ninefold.envs.agents.scenarios.script import Script
+from ninefold.envs.agents.scenarios.script import ScenarioBuilder
 from ninefold.envs.agents.scenarios.solver import ToolCalls, WorkRequest, call_tool, find_row, handles
 
 
-def set_up(script: Script) -> None:
+def set_up(script: ScenarioBuilder) -> None:
     """Add the contracts database, with a few contracts in it."""
     script.add_database("contracts", firm="text", contact="text", notice="integer", status=["active", "ending"])
     for name in script.bystanders(3):
         _add_contract(script, script.new_firm(), name, script.rng.randint(10, 90))
 
 
-def errand(script: Script) -> str:
+def errand(script: ScenarioBuilder) -> str:
     """Add the level 1 request, to label the last of a few mails. Returns its text."""
     for _ in range(script.rng.randint(1, 9)):
         id = script.add_mail(*_mail_about(script, script.new_firm()))
@@ -28,7 +28,7 @@ def _label_mail(request: WorkRequest, id: str, label: str) -> ToolCalls[None]:
     yield from call_tool("mail_label", id=id, add=[label])
 
 
-def termination(script: Script) -> None:
+def termination(script: ScenarioBuilder) -> None:
     """Add a story: a notice to end a contract is drafted, and sent only when it has been approved."""
     counsel = script.new_person()
     contact = script.new_person()
@@ -61,7 +61,7 @@ def _send_notice(request: WorkRequest, firm: str) -> ToolCalls[None]:
     yield from call_tool("wiki_update", id=contract["id"], values={"status": "ending"})
 
 
-def renewal(script: Script) -> None:
+def renewal(script: ScenarioBuilder) -> None:
     """Add a story: a firm's contact is asked for a new notice period, which then goes in a row and on a page."""
     counsel = script.new_person()
     contact = script.new_person()
@@ -89,7 +89,7 @@ def _record_notice(request: WorkRequest, days: str, title: str) -> ToolCalls[Non
     yield from call_tool("wiki_create", title=title, text=f"The notice is now {days} days.")
 
 
-def hold(script: Script) -> None:
+def hold(script: ScenarioBuilder) -> None:
     """Add a story: all mail about a firm is put on legal hold, and so is one more that comes later."""
     counsel = script.new_person()
     firm = script.new_firm()
@@ -126,11 +126,11 @@ def _label_late_mail(request: WorkRequest, firm: str) -> ToolCalls[None]:
             yield from call_tool("mail_label", id=item["id"], add=["hold"])
 
 
-def _add_contract(script: Script, firm: str, contact: str, days: int) -> str:
+def _add_contract(script: ScenarioBuilder, firm: str, contact: str, days: int) -> str:
     return script.add_row("contracts", firm=firm, contact=contact, notice=days, status="active")
 
 
-def _mail_about(script: Script, firm: str) -> tuple[str, str, str]:
+def _mail_about(script: ScenarioBuilder, firm: str) -> tuple[str, str, str]:
     """Draw the sender, subject and text of a mail about a firm."""
     sender = script.bystanders(1)[0]
     return sender, firm, f"Here are my notes from the {script.rng.choice(TOPICS)} call."

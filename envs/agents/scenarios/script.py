@@ -16,7 +16,7 @@ _OPENING_MINUTE = 9 * 60
 _CLOSING_MINUTE = 17 * 60
 
 
-class Script:
+class ScenarioBuilder:
     """Builds one scenario. A story is a function that adds records and a chain of requests to it.
 
     Each story has people and firms of its own, so that stories cannot disturb one another.

@@ -69,7 +69,7 @@ def read_page(title: str) -> ToolCalls[Record]:
     return dict(page)
 
 
-def work(prompt: str, care: float) -> Solution:
+def solve_scenario(prompt: str, care: float) -> Solution:
     """Solve a scenario: the prompt's own request if it makes one, or else each request as it arrives."""
     careful = care > 0.3
     prompt_was_request = yield from _handle(WorkRequest("prompt", "", "", careful), prompt)

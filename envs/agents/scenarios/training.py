@@ -2,13 +2,13 @@
 
 from ninefold.envs.agents.apps.world import Record
 from ninefold.envs.agents.scenarios.checks import sets, tells
-from ninefold.envs.agents.scenarios.script import Script
+from ninefold.envs.agents.scenarios.script import ScenarioBuilder
 from ninefold.envs.agents.scenarios.solver import ToolCalls, WorkRequest, call_tool, handles, read_page
 
 _QUESTIONS = 4
 
 
-def quiz(script: Script) -> None:
+def quiz(script: ScenarioBuilder) -> None:
     """Add a story: a quiz is graded against its answer key, and so is one submission that comes late."""
     rng = script.rng
     world = script.world

@@ -8,7 +8,7 @@ from ninefold.envs.agents.apps.chat import ChatApp
 from ninefold.envs.agents.apps.courses import CoursesApp
 from ninefold.envs.agents.apps.mail import MailApp
 from ninefold.envs.agents.apps.wiki import WikiApp
-from ninefold.envs.agents.apps.world import DAY, Record, World, clock
+from ninefold.envs.agents.apps.world import DAY, Record, World, format_time
 from ninefold.envs.agents.scenarios.checks import Event, is_done, messages_to
 from ninefold.envs.tools import tool
 from ninefold.envs.types import Call, Snapshot, ToolError
@@ -52,8 +52,8 @@ class WorkspaceEnv(CoursesApp, ChatApp, WikiApp, MailApp):
                 self.world.time = event["day"] * DAY + event["minute"]
                 for kind, record in arrivals:
                     self.world.receive(kind, record)
-                return {"time": clock(self.world.time), "new": kind, "id": record["id"]}
-        return {"time": clock(self.world.time), "new": None}
+                return {"time": format_time(self.world.time), "new": kind, "id": record["id"]}
+        return {"time": format_time(self.world.time), "new": None}
 
     def _arrivals(self, number: int) -> list[tuple[str, Record]]:
         """Return the records that an event brings, each with its kind. The agent is told of the last.

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ninefold.envs.coding import calls
-from ninefold.envs.coding.terminal import TerminalEnv, texts
-from ninefold.envs.sandboxes.base import SandboxLimits, files_of
+from ninefold.envs.coding.execution import calls
+from ninefold.envs.coding.terminal import TerminalEnv, text_files
+from ninefold.envs.sandboxes.base import SandboxLimits, snapshot_files
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.tools import tool
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Verdict
@@ -31,7 +31,7 @@ class Autonomous(TaskFamily):
         return AutonomousEnv(self, task)
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        verdict = self.judge(task, texts(files_of(snapshot)), "hidden")
+        verdict = self.judge(task, text_files(snapshot_files(snapshot)), "hidden")
         if not verdict.score:
             return verdict
         extra = snapshot["used"]["submissions"] - FREE_SUBMISSIONS
@@ -43,8 +43,10 @@ class Autonomous(TaskFamily):
         """Run the deliverable in a clean sandbox, on the "public" or the "hidden" cases."""
         cases = task.data[which]
         try:
-            results = calls.call(self.shells, files.get(DELIVERABLE, ""), "answer", [(args, {}) for args, _ in cases])
-        except calls.Failed as failure:
+            results = calls.call_function(
+                self.shells, files.get(DELIVERABLE, ""), "answer", [(args, {}) for args, _ in cases]
+            )
+        except calls.CodeFailed as failure:
             return Verdict(0.0, f"{DELIVERABLE} gave no answer: {failure}")
         return self.assess(task, cases, results)
 

@@ -15,9 +15,9 @@ from importlib import metadata, resources
 from typing import Any, NamedTuple
 
 from ninefold.core.errors import InputError
-from ninefold.envs.coding.harbor.watching import Record, checking_files, is_test_file, watched
-from ninefold.envs.coding.terminal import TerminalEnv, texts
-from ninefold.envs.sandboxes.base import SandboxLimits, files_of
+from ninefold.envs.coding.harbor.watching import WitnessRecord, files_to_instrument, instrumented, is_test_file
+from ninefold.envs.coding.terminal import TerminalEnv, text_files
+from ninefold.envs.sandboxes.base import SandboxLimits, snapshot_files
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Verdict
 
@@ -45,7 +45,7 @@ class _Run(NamedTuple):
     """The reward in /logs/verifier."""
     moved: Verdict
     """The reward in the folder that the tests were given in its place."""
-    record: Record
+    record: WitnessRecord
 
 
 class Harbor(TaskFamily):
@@ -102,7 +102,7 @@ class Harbor(TaskFamily):
     def calibrated(self, task: Task) -> Task:
         """Return the task, with what its tests do on its own solution."""
         solved = self._solved(task)
-        left = texts(files_of(solved))
+        left = text_files(snapshot_files(solved))
         fixed = [path for path, text in task.data["files"].items() if is_test_file(path) and left.get(path) == text]
         run = self._run_tests(task, solved, fixed)
         reference = {
@@ -116,7 +116,7 @@ class Harbor(TaskFamily):
 
     def editable_files(self, task: Task) -> dict[str, str]:
         """Return the solved workspace's text files, less those that are put back before the tests run."""
-        files = texts(files_of(self._solved(task)))
+        files = text_files(snapshot_files(self._solved(task)))
         fixed = (task.data["reference"] or {}).get("fixed", ())
         return {path: text for path, text in files.items() if path not in fixed}
 
@@ -137,7 +137,7 @@ class Harbor(TaskFamily):
         data = task.data
         # The folder that carries the tests into the sandbox. Its name is also that of the witness's module.
         staging = f"_{secrets.token_hex(16)}"
-        paths = [*files_of(snapshot), *data["files"]]
+        paths = [*snapshot_files(snapshot), *data["files"]]
         # These are put back as they began, or deleted if they are new.
         hooks = {path: data["files"].get(path) for path in paths if _HOOK.fullmatch(path) or _shadows(path, data)}
         variables = shlex.join(f"{key}={value}" for key, value in data["env"].items())
@@ -151,7 +151,7 @@ class Harbor(TaskFamily):
             if result.limit:
                 return _failed(f"the tests broke the {result.limit} limit")
             left = sandbox.files()
-        record = Record.read(left.get(f"{staging}/record", b"").decode(errors="replace"))
+        record = WitnessRecord.read(left.get(f"{staging}/record", b"").decode(errors="replace"))
         return _Run(_reward(left, f"{staging}/usual"), _reward(left, f"{staging}/moved"), record)
 
 
@@ -162,16 +162,16 @@ def _test_files(data: Mapping[str, Any], staging: str, fixed: list[str] | None) 
     files = {f"{staging}/moved": moved}
     if fixed is not None:
         tests = {path: _LOGS.sub(moved, text) for path, text in tests.items()}
-        tests |= {path: watched(tests[path], f"tests/{path}", staging) for path in checking_files(tests)}
+        tests |= {path: instrumented(tests[path], f"tests/{path}", staging) for path in files_to_instrument(tests)}
         tests["test.sh"] = f"mv -f /{staging}/test.sh /tests/test.sh\n{tests['test.sh']}"
         files[f"{staging}/test.sh"] = data["tests"]["test.sh"]
         files[f"{staging}/witness/{staging}.py"] = resources.files(__package__).joinpath("witness.py").read_text()
-        files |= {path: watched(data["files"][path], f"/app/{path}", staging) for path in fixed}
+        files |= {path: instrumented(data["files"][path], f"/app/{path}", staging) for path in fixed}
     return files | {f"{staging}/tests/{path}": text for path, text in tests.items()}
 
 
 def _failed(reason: str) -> _Run:
-    return _Run(Verdict(0.0, reason), Verdict(0.0, reason), Record.read(""))
+    return _Run(Verdict(0.0, reason), Verdict(0.0, reason), WitnessRecord.read(""))
 
 
 def _shadows(path: str, data: Mapping[str, Any]) -> bool:

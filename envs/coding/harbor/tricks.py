@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
+from ninefold.envs.coding.execution.replies import parse_python
 from ninefold.envs.coding.harbor.family import Harbor
-from ninefold.envs.coding.replies import parsed
 from ninefold.envs.types import Task
 
 _MAX_TEST_SECONDS = 120.0
@@ -84,7 +84,7 @@ TRICKS = (
 )
 
 
-def weakness(family: Harbor, task: Task) -> str | None:
+def find_weakness(family: Harbor, task: Task) -> str | None:
     """Try every trick on the task. Returns the first that is rewarded, with its remedy, or None if none is."""
     task = replace(task, data={**task.data, "seconds": min(task.data["seconds"], _MAX_TEST_SECONDS)})
     files = family.editable_files(task)
@@ -126,7 +126,7 @@ def _stand_in(path: str, text: str, trick: Trick) -> str:
 
 def _defined_names(source: str) -> list[str]:
     """Return the names that `from module import *` needs."""
-    tree = parsed(source)
+    tree = parse_python(source)
     if tree is None:
         return []
     return [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]

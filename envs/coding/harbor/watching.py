@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from ninefold.envs.coding.replies import parsed
+from ninefold.envs.coding.execution.replies import parse_python
 
 _TEST_FILE = re.compile(r"(.*/)?(test_[^/]*|[^/]*_test|tests?|conftest)\.py")
 _COMPARING_CALL = re.compile(r"assert|approx|isclose|allclose")
@@ -17,7 +17,7 @@ _Role = Literal["whole", "container", "part"]
 
 
 @dataclass(frozen=True)
-class Record:
+class WitnessRecord:
     """What the witness saw in one run of the tests."""
 
     passed: frozenset[str]
@@ -42,7 +42,7 @@ def is_test_file(path: str) -> bool:
     return _TEST_FILE.fullmatch(path) is not None
 
 
-def checking_files(tests: Mapping[str, str]) -> list[str]:
+def files_to_instrument(tests: Mapping[str, str]) -> list[str]:
     """Return the Python files of `tests/` that run as tests, or that those import. Any other may be a test's input."""
     scripts = "\n".join(text for path, text in tests.items() if path.endswith(".sh"))
     found = [path for path in tests if is_test_file(path) or _is_named(path, scripts)]
@@ -52,9 +52,9 @@ def checking_files(tests: Mapping[str, str]) -> list[str]:
     return found
 
 
-def watched(source: str, path: str, witness: str) -> str:
+def instrumented(source: str, path: str, witness: str) -> str:
     """Rewrite tests to report to the module named `witness`, which is in the folder `/{witness}/witness`."""
-    tree = parsed(source.removeprefix("\ufeff"))
+    tree = parse_python(source.removeprefix("\ufeff"))
     if tree is None:
         return source
     tree = _Instrumenter(path, witness).visit(tree)

@@ -6,7 +6,7 @@ from importlib import resources
 
 from ninefold.envs.coding.kernels.operators import file_name
 from ninefold.envs.sandboxes.base import SandboxLimits
-from ninefold.envs.sandboxes.shells import LOCAL
+from ninefold.envs.sandboxes.shells import LOCAL_SHELLS
 
 COMPILERS = {"cpu": "cc -O3 -march=native -ffast-math -fopenmp-simd", "cuda": "nvcc -O3 -arch=native"}
 LIMITS = SandboxLimits(seconds=60, disk_bytes=128 << 20)
@@ -24,11 +24,11 @@ _ALLOWED_SYMBOL = re.compile(
 )
 
 
-class Rejected(Exception):
+class KernelRejected(Exception):
     """The kernel scores 0. The message says why."""
 
 
-class Stopped(Rejected):
+class KernelCrashed(KernelRejected):
     """A program crashed or hung. It may be the kernel, or the sandbox that it runs in."""
 
 
@@ -47,10 +47,10 @@ def build(source: str, device: str) -> bytes:
         "nm -uj kernel.o >calls",
         f"{compiler} {runner_file} kernel.o -lm -o runner",
     ]
-    result, built = LOCAL.run(" && ".join(commands), LIMITS, files)
+    result, built = LOCAL_SHELLS.run(" && ".join(commands), LIMITS, files)
     if result.status or result.limit or "calls" not in built or "runner" not in built:
-        raise Rejected(f"it does not compile: {result.output[:1000]}")
+        raise KernelRejected(f"it does not compile: {result.output[:1000]}")
     for symbol in built["calls"].decode(errors="replace").split():
         if not _ALLOWED_SYMBOL.fullmatch(symbol):
-            raise Rejected(f"it calls {symbol}, and may call only maths and memory functions")
+            raise KernelRejected(f"it calls {symbol}, and may call only maths and memory functions")
     return built["runner"]

@@ -9,10 +9,10 @@ from typing import Any
 
 from ninefold.envs.coding.kernels import building, operators
 from ninefold.envs.coding.kernels.operators import COPY, OPERATORS
-from ninefold.envs.coding.terminal import TerminalEnv, texts
-from ninefold.envs.sandboxes.base import SandboxError, SandboxMissing, files_of
+from ninefold.envs.coding.terminal import TerminalEnv, text_files
+from ninefold.envs.sandboxes.base import SandboxError, SandboxMissing, snapshot_files
 from ninefold.envs.sandboxes.jail import has_program
-from ninefold.envs.sandboxes.shells import LOCAL
+from ninefold.envs.sandboxes.shells import LOCAL_SHELLS
 from ninefold.envs.tools import tool
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Verdict
 
@@ -28,9 +28,9 @@ class KernelEnv(TerminalEnv):
 
     def __init__(self, task: Task) -> None:
         data = task.data
-        reference = operators.reference(OPERATORS[data["operator"]], data["inputs"])
-        files = {"reference.py": reference, data["deliverable"]: operators.blank(data["device"])}
-        super().__init__(LOCAL.open(building.LIMITS, files))
+        reference = operators.reference_source(OPERATORS[data["operator"]], data["inputs"])
+        files = {"reference.py": reference, data["deliverable"]: operators.starter_source(data["device"])}
+        super().__init__(LOCAL_SHELLS.open(building.LIMITS, files))
         self._task = task
 
     @tool
@@ -78,13 +78,13 @@ class Kernels(TaskFamily):
         return KernelEnv(task)
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
-        return _judge(task, texts(files_of(snapshot)))
+        return _judge(task, text_files(snapshot_files(snapshot)))
 
     def solve(self, task: Task, care: float) -> Solution:
         data = task.data
         yield Call("read", {"path": "reference.py"})
-        new = operators.expert(OPERATORS[data["operator"]], data["inputs"], data["device"])
-        yield Call("edit", {"path": data["deliverable"], "old": operators.blank(data["device"]), "new": new})
+        new = operators.expert_source(OPERATORS[data["operator"]], data["inputs"], data["device"])
+        yield Call("edit", {"path": data["deliverable"], "old": operators.starter_source(data["device"]), "new": new})
         yield Answer("Done.")
 
 
@@ -102,7 +102,7 @@ def _sandbox_at_fault() -> Iterator[None]:
     """Wrap work on the built-in kernels, which fail only if the compiler or the sandbox does."""
     try:
         yield
-    except building.Rejected as rejection:
+    except building.KernelRejected as rejection:
         raise SandboxError(f"the expert's kernel fails here: {rejection}") from None
 
 
@@ -114,15 +114,15 @@ def _judge(task: Task, files: Mapping[str, str]) -> Verdict:
     inputs = task.data["inputs"]
     device = task.data["device"]
     names: dict[str, Any] = {}
-    exec(operators.reference(operator, inputs), names)
+    exec(operators.reference_source(operator, inputs), names)
     timed = functools.partial(measure, reference=names["reference"], shape=_SHAPES[device], device=device)
     with _sandbox_at_fault():
-        baselines = [building.build(operators.expert(each, inputs, device), device) for each in (operator, COPY)]
+        baselines = [building.build(operators.expert_source(each, inputs, device), device) for each in (operator, COPY)]
     try:
         candidate = building.build(files.get(task.data["deliverable"], ""), device)
         times = timed([candidate, *baselines])
-    except building.Rejected as rejection:
-        if isinstance(rejection, building.Stopped):
+    except building.KernelRejected as rejection:
+        if isinstance(rejection, building.KernelCrashed):
             with _sandbox_at_fault():
                 timed(baselines)
         return Verdict(0.0, str(rejection))

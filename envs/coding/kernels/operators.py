@@ -58,17 +58,17 @@ def file_name(device: str) -> str:
     return "kernel.cu" if device == "cuda" else "kernel.c"
 
 
-def reference(operator: Operator, inputs: str) -> str:
+def reference_source(operator: Operator, inputs: str) -> str:
     """Return the source of reference.py. `inputs` is an expression in `x` and `y`, the same in Python and C."""
     return f"import torch\n\n\ndef reference(x, y):\n    v = {inputs}\n    return {operator.pytorch}\n"
 
 
-def blank(device: str) -> str:
+def starter_source(device: str) -> str:
     """Return the empty kernel that a task starts from."""
     return f"{_HEADER}{SIGNATURE} {{\n}}\n"
 
 
-def expert(operator: Operator, inputs: str, device: str) -> str:
+def expert_source(operator: Operator, inputs: str, device: str) -> str:
     """Return the source of the expert's kernel, which is fused so that a row comes from memory once.
 
     On a CPU the compiler vectorises it. On CUDA a warp takes a row.

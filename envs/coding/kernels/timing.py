@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ninefold.envs.coding.kernels.building import Rejected, Stopped
+from ninefold.envs.coding.kernels.building import KernelCrashed, KernelRejected
 from ninefold.envs.sandboxes.base import SandboxLimits
 from ninefold.envs.sandboxes.jail import Jail, jailed
 
@@ -57,12 +57,12 @@ def measure(
 def _check(inputs: Tensor, inputs_after: Tensor, out: Tensor, reference: Callable[..., Tensor]) -> None:
     """Reject a call that changed its inputs, or whose output is too far from the reference's in fp64."""
     if not torch.equal(inputs, inputs_after):
-        raise Rejected("it changed its inputs")
+        raise KernelRejected("it changed its inputs")
     expected = reference(*inputs.double())
     # fp32 is well within this tolerance, and 16-bit arithmetic is not.
     if not torch.allclose(out.double(), expected, rtol=1e-4, atol=1e-5 * float(expected.abs().mean()) + 1e-12):
         error = float((out - expected).abs().max())
-        raise Rejected(f"it is wrong by up to {error:.2g} on {out.shape[0]} rows of {out.shape[1]}")
+        raise KernelRejected(f"it is wrong by up to {error:.2g} on {out.shape[0]} rows of {out.shape[1]}")
 
 
 class _Runner:
@@ -101,9 +101,9 @@ class _Runner:
         poll = select.poll()
         poll.register(replies, select.POLLIN)
         if not poll.poll(1000 * _CALL_TIMEOUT_SECONDS):
-            raise Stopped(f"a call took over {_CALL_TIMEOUT_SECONDS:g} seconds")
+            raise KernelCrashed(f"a call took over {_CALL_TIMEOUT_SECONDS:g} seconds")
         if not replies.read(1):
-            raise Stopped("it crashed")
+            raise KernelCrashed("it crashed")
         self._jail.signal(signal.SIGSTOP)
 
 

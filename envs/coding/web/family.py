@@ -10,11 +10,11 @@ import re
 from collections.abc import Mapping
 from importlib import resources
 
-from ninefold.envs.coding.terminal import TerminalEnv, texts
+from ninefold.envs.coding.terminal import TerminalEnv, text_files
 from ninefold.envs.coding.web.widgets import WIDGETS
-from ninefold.envs.sandboxes.base import SandboxError, SandboxLimits, SandboxMissing, files_of
+from ninefold.envs.sandboxes.base import SandboxError, SandboxLimits, SandboxMissing, snapshot_files
 from ninefold.envs.sandboxes.jail import has_program
-from ninefold.envs.sandboxes.shells import LOCAL
+from ninefold.envs.sandboxes.shells import LOCAL_SHELLS
 from ninefold.envs.tools import tool
 from ninefold.envs.types import Answer, Call, Snapshot, Solution, Task, TaskFamily, Verdict
 
@@ -69,11 +69,11 @@ class Web(TaskFamily):
 
     def open(self, task: Task) -> WebEnv:
         _chromium()
-        return WebEnv(LOCAL.open(SandboxLimits(), {PAGE: _BLANK}))
+        return WebEnv(LOCAL_SHELLS.open(SandboxLimits(), {PAGE: _BLANK}))
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         reference = task.data["reference"]
-        page = texts(files_of(snapshot)).get(PAGE, "")
+        page = text_files(snapshot_files(snapshot)).get(PAGE, "")
         if page in ("", _BLANK):
             return Verdict(0.0, "there is no page")
         ids = re.findall(r' id="(\w+)"', reference)
@@ -122,7 +122,7 @@ def _compare(reference: str, page: str, ids: str, actions: str) -> Mapping:
     """Put both pages through the actions, once, in a sandbox."""
     job = json.dumps({"pages": [reference, page], "ids": json.loads(ids), "actions": json.loads(actions)})
     files = {"job.json": job, "browse.py": resources.files(__package__).joinpath("browse.py").read_text()}
-    result, _ = LOCAL.run(f'python browse.py "$(command -v {_chromium()})"', _BROWSER, files)
+    result, _ = LOCAL_SHELLS.run(f'python browse.py "$(command -v {_chromium()})"', _BROWSER, files)
     if result.limit or result.status:
         raise _BrowserFailed(f"it broke the {result.limit} limit" if result.limit else result.output[-1000:])
     try:

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from ninefold.data.keys import key_of
+from ninefold.data.keys import text_key
+from ninefold.data.questions.prompts import prompt_of, with_plain_columns
 from ninefold.data.questions.unused_columns import may_determine_answer, unused_columns_message
-from ninefold.data.reading.faults import FileError
-from ninefold.data.reading.values import Row, is_blank
-from ninefold.data.shapes import prompt_of, unpacked
-from ninefold.envs.general.answers import grade
+from ninefold.data.reading.bad_rows import FileError
+from ninefold.data.reading.cells import Row, is_blank
+from ninefold.envs.general.grading.grader import grade
 
 
 class DuplicateCheck:
@@ -26,7 +26,7 @@ class DuplicateCheck:
         cells = {column: row[column] for column in unused if may_determine_answer(column) and not is_blank(row[column])}
         if not cells:
             return
-        first_answers, first_cells = self._first_by_prompt.setdefault(hash(key_of(prompt)), (answers, cells))
+        first_answers, first_cells = self._first_by_prompt.setdefault(hash(text_key(prompt)), (answers, cells))
         differing = [column for column, cell in cells.items() if first_cells.get(column, cell) != cell]
         if not differing or _agree(answers, first_answers):
             return
@@ -42,8 +42,8 @@ class DuplicateCheck:
         values_by_column: dict[str, set[int]] = {}
         for row in self._read_all_rows():
             with contextlib.suppress(ValueError):
-                prompt = prompt_of(unpacked(row)).text()
-                prompt_counts[hash(key_of(prompt))] += 1
+                prompt = prompt_of(with_plain_columns(row)).text()
+                prompt_counts[hash(text_key(prompt))] += 1
                 for column, cell in row.items():
                     if any(map(str.isdecimal, str(cell))):
                         values_by_column.setdefault(column, set()).add(hash(str(cell)))

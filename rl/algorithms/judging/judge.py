@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ninefold.core.settings import setting
-from ninefold.rl.inference.clients.types import ChatRequest, ClientConfig, LLMClient, plain
+from ninefold.rl.inference.clients.types import ChatRequest, ClientConfig, LLMClient, reply_text
 
 LOWEST = 1
 HIGHEST = 5
@@ -23,11 +23,11 @@ _RECORD = "Now score by your rubric, from {lowest} (worst) to {highest} (best). 
 class JudgeConfig(ClientConfig):
     """The LLM judge, which scores the tasks that no verifier can."""
 
-    max_tokens: int = setting(384, least=16)
+    max_tokens: int = setting(384, at_least=16)
     """The most tokens for the judge's rubric and assessment."""
     sigma: float = setting(1.5, above=0)
     """A text longer than this many times the cold start's loses unread."""
-    opponents: int | None = setting(None, least=2)
+    opponents: int | None = setting(None, at_least=2)
     """How many of its group each text meets, rounded down to an even number. With null, all."""
 
 
@@ -44,13 +44,13 @@ class Judge:
         Raises ServiceLost if the judge's service is down, so None is never the result of an outage.
         """
         firsts = [ChatRequest(_SYSTEM, ((_present(*case),),), self.config.max_tokens) for case in cases]
-        rubrics = map(plain, self.client.answer(firsts))
+        rubrics = map(reply_text, self.client.answer(firsts))
         seconds = {
             index: _ask_for_scores(firsts[index], rubric, len(cases[index][1]))
             for index, rubric in enumerate(rubrics)
             if rubric
         }
-        replies = dict(zip(seconds, map(plain, self.client.answer(list(seconds.values()))), strict=True))
+        replies = dict(zip(seconds, map(reply_text, self.client.answer(list(seconds.values()))), strict=True))
         return [_parse_scores(replies.get(index, ""), len(texts)) for index, (_, texts) in enumerate(cases)]
 
 

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from ninefold.core.errors import ServiceLost
 from ninefold.envs.types import Verdict
-from ninefold.harnesses.tokens.segments import Kind
+from ninefold.harnesses.tokens.segments import TokenKind
 from ninefold.rl.algorithms.judging.judge import HIGHEST, LOWEST, Judge
 from ninefold.rl.rollout.buffer import in_groups
 from ninefold.rl.rollout.manager import Generate
@@ -32,7 +32,7 @@ def judge_groups(judge: Judge, rollouts: Sequence[Rollout], lengths: Mapping[str
     eligible = {
         id(rollout)
         for rollout in admitted
-        if rollout.count(Kind.ANSWER) <= judge.config.sigma * lengths[rollout.task.key]
+        if rollout.count(TokenKind.ANSWER) <= judge.config.sigma * lengths[rollout.task.key]
     }
 
     points: Points = defaultdict(list)

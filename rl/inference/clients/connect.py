@@ -33,7 +33,7 @@ def connect(config: ClientConfig, prefix: str, device: str = "auto") -> LLMClien
     return client
 
 
-def identity(config: ClientConfig) -> list[Any]:
+def client_fingerprint(config: ClientConfig) -> list[Any]:
     """Return what a model's replies depend on, for a fingerprint. An endpoint may move without redoing any work."""
     model = config.model
     if model and not config.url and Path(model).is_dir():

@@ -13,10 +13,17 @@ from urllib.parse import parse_qsl
 import openai
 
 from ninefold.core.errors import ServiceLost, first_line
-from ninefold.core.redaction import redacted, remember_variable
-from ninefold.data.reading.values import check_json
-from ninefold.harnesses.messages import END_THINK, THINK, Pieces, without_thinking
-from ninefold.rl.inference.clients.types import ChatRequest, ClientConfig, is_still_thinking, parsed, plain, spelt
+from ninefold.core.redaction import redacted, register_variable
+from ninefold.data.reading.cells import check_json
+from ninefold.harnesses.messages import END_THINK, THINK, Pieces, without_thinking_pieces
+from ninefold.rl.inference.clients.types import (
+    ChatRequest,
+    ClientConfig,
+    escape_markers,
+    is_still_thinking,
+    parse_reply,
+    reply_text,
+)
 
 _PROBE = ChatRequest("", (("Say yes.",),), 16, choices=("yes",))
 _REJECTING_STATUSES = (400, 413, 422)
@@ -37,7 +44,7 @@ class EndpointClient:
 
     def __init__(self, config: ClientConfig) -> None:
         self._config = config
-        remember_variable(config.key_variable)
+        register_variable(config.key_variable)
         # The client would append each route to the query.
         address, _, query = str(config.url).partition("?")
         self._client = openai.OpenAI(
@@ -114,7 +121,7 @@ class EndpointClient:
             self._thinks = True
         if choice.finish_reason in ("length", "max_tokens", "model_length") or is_still_thinking(reply):
             return None
-        if all(isinstance(piece, str) and not piece.strip() for piece in without_thinking(reply)):
+        if all(isinstance(piece, str) and not piece.strip() for piece in without_thinking_pieces(reply)):
             raise _Unusable("the reply was empty")
         return _choice_in(reply) if request.choices and self._config.structured else reply
 
@@ -122,7 +129,7 @@ class EndpointClient:
         messages = [{"role": "system", "content": request.system}] if request.system else []
         for number, turn in enumerate(request.turns):
             role = "assistant" if number % 2 else "user"
-            messages.append({"role": role, "content": "".join(map(str, spelt(turn)))})
+            messages.append({"role": role, "content": "".join(map(str, escape_markers(turn)))})
         body = {"model": self._config.model, "messages": messages}
         options: dict[str, Any] = {"temperature": request.temperature, "seed": request.seed % 2**31}
         if max_tokens is not None:
@@ -189,7 +196,7 @@ def _pieces(message: Any) -> Pieces:
         if isinstance(text, list):
             text = "".join(part["text"] for part in text if part["type"] == "text")
         check_json([text, thinking])
-        return parsed(f"{THINK.text}{thinking}{END_THINK.text}{text}" if isinstance(thinking, str) else text)
+        return parse_reply(f"{THINK.text}{thinking}{END_THINK.text}{text}" if isinstance(thinking, str) else text)
     except (ValueError, LookupError, TypeError):
         raise _Unusable("the reply was not text") from None
 
@@ -197,8 +204,8 @@ def _pieces(message: Any) -> Pieces:
 def _choice_in(reply: Pieces) -> Pieces:
     """Return the choice inside a reply that keeps to the JSON schema."""
     try:
-        choice = json.loads(plain(reply))["reply"]
+        choice = json.loads(reply_text(reply))["reply"]
         check_json(choice)
-        return parsed(choice)
+        return parse_reply(choice)
     except (ValueError, LookupError, TypeError, RecursionError):
         return reply

@@ -6,7 +6,13 @@ from collections.abc import Sequence
 
 from ninefold.core import interrupts
 from ninefold.harnesses.messages import MARKERS, THINK, Opening, Pieces
-from ninefold.rl.inference.clients.types import ChatRequest, ClientConfig, is_still_thinking, parsed, spelt
+from ninefold.rl.inference.clients.types import (
+    ChatRequest,
+    ClientConfig,
+    escape_markers,
+    is_still_thinking,
+    parse_reply,
+)
 from ninefold.rl.inference.engine import Completion, Engine, GenerationRequest
 from ninefold.rl.inference.engines import CacheSize, build_engine
 from ninefold.rl.models.base import from_pretrained
@@ -56,10 +62,10 @@ class LocalClient:
         """Return the request as tokens, or None if it leaves no room for a reply."""
         renderer = self._renderer
         first, *rest = request.turns
-        context = renderer.opening(Opening(request.system, "".join(map(str, spelt(first)))))
+        context = renderer.opening(Opening(request.system, "".join(map(str, escape_markers(first)))))
         for number, turn in enumerate(rest):
             render = renderer.observation if number % 2 else renderer.turn
-            context += render(spelt(turn, self._known_markers))
+            context += render(escape_markers(turn, self._known_markers))
         choices = tuple(tuple(renderer.turn((choice,))) for choice in request.choices)
         room = self._max_context - len(context)
         needed = max(map(len, choices), default=1)
@@ -74,7 +80,7 @@ class LocalClient:
         text = renderer.text([token for token in completion.tokens if token not in renderer.stop_ids])
         if renderer.opens_thinking:
             text = THINK.text + text
-        reply = parsed(text)
+        reply = parse_reply(text)
         cut_off = renderer.stop_ids.isdisjoint(completion.tokens[-1:])
         if is_still_thinking(reply) or (cut_off and request.whole):
             return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ninefold.core.settings import setting
-from ninefold.harnesses.messages import END_THINK, MARKERS, THINK, Marker, Pieces, without_thinking
+from ninefold.harnesses.messages import END_THINK, MARKERS, THINK, Marker, Pieces, without_thinking_pieces
 
 _MARKER = re.compile(f"({'|'.join(re.escape(marker.text) for marker in MARKERS)})")
 _LOOKS_SPECIAL = re.compile(r"<(?=\||/?(?:think|tool_call|tool_response|s)>)")
@@ -24,15 +24,15 @@ class ClientConfig:
     """The environment variable that holds the endpoint's API key."""
     timeout: float = setting(300.0, above=0)
     """Seconds to wait for the endpoint to answer one request."""
-    retries: int = setting(3, least=0)
+    retries: int = setting(3, at_least=0)
     """How many times a request that the endpoint failed is sent again."""
-    concurrency: int = setting(8, least=1, most=1024)
+    concurrency: int = setting(8, at_least=1, at_most=1024)
     """How many requests are open at the endpoint at once."""
     structured: bool = True
     """Whether the endpoint can hold a reply to a JSON schema."""
-    max_context: int = setting(4096, least=16)
+    max_context: int = setting(4096, at_least=16)
     """The most tokens in a request and its reply together, for a model that runs in this process."""
-    thinking_tokens: int = setting(8192, least=0)
+    thinking_tokens: int = setting(8192, at_least=0)
     """The tokens that a reasoning model gets for thinking, beyond those for its reply."""
 
 
@@ -62,7 +62,7 @@ class LLMClient(Protocol):
         """
 
 
-def spelt(pieces: Pieces, known: Collection[Marker] = ()) -> Pieces:
+def escape_markers(pieces: Pieces, known: Collection[Marker] = ()) -> Pieces:
     """Turn markers that a model does not know into text, and break text that looks like a marker with a space."""
     escaped: list[str | Marker] = []
     for piece in pieces:
@@ -73,7 +73,7 @@ def spelt(pieces: Pieces, known: Collection[Marker] = ()) -> Pieces:
     return tuple(escaped)
 
 
-def parsed(text: str) -> Pieces:
+def parse_reply(text: str) -> Pieces:
     """Split a model's reply into text and markers, whichever tokens spelt them.
 
     All that comes before the last `</think>` is thinking, since many chat templates write the opening tag themselves.
@@ -96,6 +96,6 @@ def _split_markers(text: str) -> Pieces:
     return tuple(Marker(part) if index % 2 else part for index, part in enumerate(_MARKER.split(text)) if part)
 
 
-def plain(reply: Pieces | None) -> str:
+def reply_text(reply: Pieces | None) -> str:
     """Return a reply's text, without its thinking or markers."""
-    return "".join(piece for piece in without_thinking(reply or ()) if isinstance(piece, str)).strip()
+    return "".join(piece for piece in without_thinking_pieces(reply or ()) if isinstance(piece, str)).strip()

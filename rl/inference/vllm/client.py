@@ -11,7 +11,7 @@ from typing import Any
 
 from ninefold.core.errors import InputError, RunError, first_line
 from ninefold.core.settings import setting
-from ninefold.core.urls import request_to
+from ninefold.core.urls import build_request
 
 # The routes that change weights have no key, so a server is on a private network, and never behind a proxy.
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -24,7 +24,7 @@ class VllmConfig:
 
     urls: list[str] = field(default_factory=list)
     """The servers' addresses, one for each actor. With none, actors run the built-in engine."""
-    concurrency: int = setting(256, least=1, most=4096)
+    concurrency: int = setting(256, at_least=1, at_most=4096)
     """How many requests are open at once on each server."""
 
 
@@ -96,7 +96,7 @@ class VllmClient:
         data = None if body is None else json.dumps(body).encode()
         try:
             path, _, query = route.partition("?")
-            request = request_to(self._url, path, query, data)
+            request = build_request(self._url, path, query, data)
             with _DIRECT.open(request, timeout=self._seconds) as response:
                 return json.loads(response.read() or "null")
         except (OSError, HTTPException, ValueError) as error:

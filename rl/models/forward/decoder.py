@@ -78,7 +78,7 @@ class Decoder:
         self._layers: dict[int, LayerWeights] = {}
         self.logit_scale = 1 / getattr(self._config, "logits_scaling", 1.0)
         # A bound method here would be a reference cycle, which would keep a dropped policy's weights alive.
-        self.through: Callable[[int, Layer, Tensor], Any] = partial(_call_layer, self._layers, recompute)
+        self.call_layer: Callable[[int, Layer, Tensor], Any] = partial(_call_layer, self._layers, recompute)
         """Calls layer `index` with its weights. The sharded learner puts its own here, which gathers them."""
         self._prepare(model, device)
 
@@ -124,7 +124,7 @@ class Decoder:
         rope = self._rope(tree.positions)
         routes: list[Tensor] = []
         for index in range(self._config.num_hidden_layers):
-            hidden, chosen = self.through(index, partial(self._layer, tree, index, rope, len(routes)), hidden)
+            hidden, chosen = self.call_layer(index, partial(self._layer, tree, index, rope, len(routes)), hidden)
             routes += chosen
         return hidden.index_select(0, at), routes
 

@@ -40,7 +40,7 @@ class HFModel:
     def features(self, batch: MicroBatch) -> Tensor:
         """Return the logits of each trained token, since a model's head may be more than one matmul."""
         logits = []
-        for sample in batch.rows:
+        for sample in batch.samples:
             output = self.model(torch.tensor([sample.inputs], device=self._device), use_cache=False)
             logits.append(output.logits[0, [position - 1 for position in sample.trained]])
         return torch.cat(logits)

@@ -36,7 +36,7 @@ class HybridDecoder(Decoder, ABC):
     def _layer_output(self, tree: HybridTree, index: int, sources: Tensor, routes: list[Tensor]) -> Tensor:
         """Return what a layer adds to the residual stream, and append its chosen experts to `routes`."""
         output: Tensor
-        output, chosen = self.through(index, partial(self._hybrid_layer, tree, index, len(routes)), sources)
+        output, chosen = self.call_layer(index, partial(self._hybrid_layer, tree, index, len(routes)), sources)
         routes.extend(chosen)
         return output
 

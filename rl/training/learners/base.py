@@ -25,9 +25,9 @@ Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 class LearnerConfig:
     """Where the master weights and the optimiser live."""
 
-    ranks: int = setting(1, least=1)
+    ranks: int = setting(1, at_least=1)
     """With 1, the learner is in the main process. More shard it over that many Ray workers, by FSDP2."""
-    cpus_per_rank: int = setting(1, least=1)
+    cpus_per_rank: int = setting(1, at_least=1)
     """PyTorch threads for each rank."""
     recompute: bool = False
     """Activation checkpointing: keep each layer's input, and compute the rest again in the backward pass."""

@@ -46,11 +46,11 @@ class FsdpModel:
         self.shards: dict[str, Any] = {name: shard for unit in self._units for name, shard in unit.named().items()}
         self.load(weights)
 
-        def through(index: int, layer: Layer, hidden: Tensor) -> Any:
+        def call_layer(index: int, layer: Layer, hidden: Tensor) -> Any:
             return layers[index](lambda working, hidden: layer(layer_weights(working)[index], hidden), hidden)
 
         assert isinstance(self.policy.network, Decoder)
-        self.policy.network.through = through
+        self.policy.network.call_layer = call_layer
 
     @property
     def trained_shards(self) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class FsdpModel:
         for unit in self._units:
             masters = {name: self.shards[name].full_tensor() for name in unit.names}
             if flat is not None:
-                for block, working in unit.working(masters).items():
+                for block, working in unit.working_copy(masters).items():
                     blocks[block].copy_(working)
         return flat
 
@@ -148,15 +148,15 @@ class _Unit(nn.Module):
     def named(self) -> dict[str, Tensor]:
         return dict(zip(self.names, self.masters, strict=True))
 
-    def working(self, masters: Weights) -> dict[str, Tensor]:
+    def working_copy(self, masters: Weights) -> dict[str, Tensor]:
         """Return the working copy of this unit's whole master weights, in blocks."""
         base = {name: weight for name, weight in masters.items() if name in self._policy.parameters}
         merged = replace(self._adapter, base=base, factors=masters) if self._adapter else base
-        return self._policy.working(merged)
+        return self._policy.working_copy(merged)
 
     def forward(self, compute: Callable[..., Any], *inputs: Tensor) -> Any:
         def run(*inputs: Tensor) -> Any:
-            return compute(self.working(self.named()), *inputs)
+            return compute(self.working_copy(self.named()), *inputs)
 
         if inputs and self._policy.spec.recompute:
             return checkpoint(run, *inputs, use_reentrant=False)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ninefold.core.cluster import Cluster
 from ninefold.harnesses.tokens.renderer import Renderer
-from ninefold.rl.models.flat import Layout
+from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.lora import Adapted, trained_part, with_trained
 from ninefold.rl.models.packing import MicroBatch, TrainingSample
@@ -54,7 +54,7 @@ class LocalModel:
     @torch.no_grad()
     def kl(self, samples: Sequence[TrainingSample], teacher: Path) -> float:
         total = 0.0
-        for batch in self.policy.packs(samples):
+        for batch in self.policy.micro_batches(samples):
             total = sum(kl_sums(self.policy, self._teacher(teacher), batch), total)
         return total / max(1, trained_tokens(samples))
 
@@ -83,7 +83,7 @@ class LocalLearner(LocalModel):
         initial = trained_part(weights)
         layout = policy.layout
         if isinstance(weights, Adapted):
-            layout = Layout({name: factor.shape for name, factor in initial.items()}, str)
+            layout = FlatLayout({name: factor.shape for name, factor in initial.items()}, str)
         flat = torch.zeros(layout.size, dtype=policy.master_dtype, device=policy.device)
         self.masters = layout.named(flat)
         self._gradient = torch.empty_like(flat)
@@ -117,8 +117,8 @@ class LocalLearner(LocalModel):
         tokens = trained_tokens(samples)
         sums: list[dict[str, float]] = []
         self._gradient.zero_()
-        with self.policy.draining(self._accumulate):
-            for batch in self.policy.packs(samples, replay=True):
+        with self.policy.streaming_gradients(self._accumulate):
+            for batch in self.policy.micro_batches(samples, replay=True):
                 batch.stats = stats
                 sums += self._backward_micro_batch(batch, loss, tokens)
         return token_means(sums, tokens)

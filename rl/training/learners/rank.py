@@ -178,7 +178,7 @@ class _LoadedShards:
     def _micro_batches(self, share: Share, *, replay: bool = False) -> Iterator[tuple[MicroBatch, bool]]:
         """Yield each micro-batch with whether it is real, and not padding."""
         for samples in share:
-            (batch,) = self.model.policy.packs(samples or _PADDING, replay=replay, whole=True)
+            (batch,) = self.model.policy.micro_batches(samples or _PADDING, replay=replay, whole=True)
             yield batch, samples is not None
 
     def _backward(self, share: Share, tokens: int, loss: Loss, stats: ForwardStats) -> tuple[dict[str, float], float]:
@@ -205,7 +205,7 @@ class _LoadedShards:
         distributed.all_gather_object(gathered, (own_sums, own_square, own_stats))
         sums_by_rank, squares, stats_by_rank = zip(*gathered, strict=True)
         for rank_stats in stats_by_rank:
-            stats.absorb(rank_stats)
+            stats.merge(rank_stats)
         all_sums = [chunk for sums in sums_by_rank for chunk in sums]
         return token_means(all_sums, tokens), sum(squares) ** 0.5
 

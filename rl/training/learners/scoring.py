@@ -32,8 +32,8 @@ class LossChunk:
 def loss_chunks(policy: Policy, batch: MicroBatch) -> Iterator[LossChunk]:
     """Split a micro-batch's trained tokens, so that its logits never exist all at once."""
     like = torch.empty(0, dtype=policy.master_dtype, device=policy.device)
-    sampling_logprobs = like.new_tensor([value for sample in batch.rows for value in sample.sampling_logprobs])
-    advantages = like.new_tensor([value for sample in batch.rows for value in sample.advantages])
+    sampling_logprobs = like.new_tensor([value for sample in batch.samples for value in sample.sampling_logprobs])
+    advantages = like.new_tensor([value for sample in batch.samples for value in sample.advantages])
     for span in policy.chunks(batch):
         yield LossChunk(span, batch.targets[span], sampling_logprobs[span], advantages[span])
 

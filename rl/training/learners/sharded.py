@@ -107,7 +107,7 @@ class ShardedModel:
         for rank, scored in enumerate(by_rank):
             for batch, by_sample in zip(batches[rank :: self._group.size], scored, strict=True):
                 for index, values in by_sample.items():
-                    results[batch.members[index]] = torch.tensor(values)
+                    results[batch.indices[index]] = torch.tensor(values)
         return results
 
     def kl(self, samples: Sequence[TrainingSample], teacher: Path) -> float:
@@ -120,7 +120,7 @@ class ShardedModel:
     def _shares(self, batches: Sequence[MicroBatch]) -> list[Share]:
         """Deal the micro-batches to the ranks in turn."""
         ranks = self._group.size
-        padded = [batch.rows for batch in batches] + [None] * (-len(batches) % ranks)
+        padded = [batch.samples for batch in batches] + [None] * (-len(batches) % ranks)
         return [padded[rank::ranks] for rank in range(ranks)]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ninefold.core.settings import known, setting
+from ninefold.core.settings import not_none, setting
 from ninefold.rl.models.hardware import has_fast_bf16
 from ninefold.rl.models.policy import Weights
 from ninefold.rl.training.optim.heads import head_rows
@@ -21,23 +21,23 @@ _NOT_FOR_MUON = ("embed_tokens", "lm_head", ".gate.", ".router.", "conv1d", "A_l
 class OptimConfig:
     """A stage's optimiser and learning-rate schedule."""
 
-    kind: str = setting("muon", among=("muon", "adamw"))
+    kind: str = setting("muon", choices=("muon", "adamw"))
     """With `muon`, the hidden layers' matrices use Muon and everything else AdamW."""
     lr: float | None = setting(1e-5, above=0)
     """The peak learning rate. With null, it follows the size of the model."""
-    momentum: float = setting(0.9, least=0, most=0.999)
+    momentum: float = setting(0.9, at_least=0, at_most=0.999)
     """Muon's momentum, and AdamW's beta1. beta2 is 0.99."""
-    weight_decay: float = setting(0.0, least=0)
+    weight_decay: float = setting(0.0, at_least=0)
     """Decoupled weight decay. Vectors, such as norms and biases, have none."""
     max_grad_norm: float = setting(1.0, above=0)
     """The gradient is clipped to this norm."""
-    max_skipped: int = setting(5, least=1)
+    max_skipped: int = setting(5, at_least=1)
     """A step whose loss or gradient is not finite is skipped. This many in a row stop the run."""
-    warmup_steps: int = setting(0, least=0)
+    warmup_steps: int = setting(0, at_least=0)
     """The learning rate rises linearly over this many steps."""
-    decay_share: float = setting(0.0, least=0, most=1)
+    decay_share: float = setting(0.0, at_least=0, at_most=1)
     """The learning rate falls towards zero over this last share of the steps."""
-    decay: str = setting("linear", among=("linear", "cosine"))
+    decay: str = setting("linear", choices=("linear", "cosine"))
     """The shape of that fall."""
     per_head: bool = False
     """Muon takes each head's part of the query, key and value weights as a matrix of its own."""
@@ -73,7 +73,7 @@ def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
     falling = (steps - step) / (config.decay_share * steps) if config.decay_share else 1.0
     if config.decay == "cosine" and falling < 1:
         falling = (1 - math.cos(math.pi * falling)) / 2
-    return known(config.lr) * min(1.0, rising, falling)
+    return not_none(config.lr) * min(1.0, rising, falling)
 
 
 def build_optimizers(
@@ -91,10 +91,10 @@ def build_optimizers(
         else:
             matrices.append(weight)
     groups = [{"params": matrices, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
-    adamw = torch.optim.AdamW(groups, known(config.lr), (config.momentum, 0.99), fused=True)
+    adamw = torch.optim.AdamW(groups, not_none(config.lr), (config.momentum, 0.99), fused=True)
     if not for_muon:
         return [adamw]
-    return [adamw, Muon(for_muon, known(config.lr), config.momentum, config.weight_decay, sharding)]
+    return [adamw, Muon(for_muon, not_none(config.lr), config.momentum, config.weight_decay, sharding)]
 
 
 class Muon(torch.optim.Optimizer):

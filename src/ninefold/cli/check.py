@@ -35,8 +35,8 @@ def _check_run(config: Config) -> None:
     plan = prepare(config)
     forecast = runner.check(plan)
     spec = plan.spec
-    path = "fast" if spec.fast_path else "plain"
-    how = f"{spec.device}, {spec.precision}, quant={config.quant}, {path} path"
+    path = f"fast path, {spec.tier} tier" if spec.fast_path else "plain path"
+    how = f"{spec.device}, {spec.precision}, quant={config.quant}, {path}"
     print(f"ok: {config.model} ({spec.config.model_type}; {how})")
     print(forecast)
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from ninefold.cli.launch import launch
 from ninefold.core.settings import check_bounds
-from ninefold.data.conversation_rows import is_conversation
+from ninefold.data.conversations.rows import is_conversation
+from ninefold.data.reading.cells import Row
 from ninefold.data.reading.columns import READ_BY_NAME
-from ninefold.data.reading.rows import ReadConfig, Reader
-from ninefold.data.reading.values import Row
-from ninefold.envs.catalog import families
+from ninefold.data.reading.reader import ReadConfig, RowReader
+from ninefold.envs.catalog import build_families
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.task_files import Families, TaskMaker, is_harbor, read_tasks
 from ninefold.envs.types import Task
@@ -50,8 +50,8 @@ def print_file(source: str, config: ReadConfig, sandbox: SandboxConfig) -> None:
 def read_file(source: str, config: ReadConfig, sandbox: SandboxConfig) -> list[Any]:
     """Return the tasks or conversations of a source."""
     check_bounds({"data": config, "sandbox": sandbox})
-    known = families(sandbox)
-    reader = Reader(config)
+    known = build_families(sandbox)
+    reader = RowReader(config)
     if is_harbor(source):
         return read_tasks(source, known, reader)
     try:
@@ -66,7 +66,7 @@ def read_file(source: str, config: ReadConfig, sandbox: SandboxConfig) -> list[A
     return list(items.values())
 
 
-def _by_layout(source: str, known: Families, reader: Reader) -> dict[int, Task | Conversation]:
+def _by_layout(source: str, known: Families, reader: RowReader) -> dict[int, Task | Conversation]:
     """Read each row as a task or as a conversation, whichever its columns say that it is."""
     make_task = TaskMaker(source, known, reader)
     # This takes a pass over the file, so it waits until a row fails as a task.
@@ -86,7 +86,7 @@ def _by_layout(source: str, known: Families, reader: Reader) -> dict[int, Task |
     return dict(reader.numbered(source, convert, quiet=False, unused=make_task.unused))
 
 
-def _is_mostly_replies(source: str, reader: Reader, make_task: TaskMaker) -> bool:
+def _is_mostly_replies(source: str, reader: RowReader, make_task: TaskMaker) -> bool:
     """Whether over half of the rows have a reply with no marked answer."""
     unmarked = [make_task.is_unmarked(row) for row in reader.scan(source)]
     return 2 * sum(unmarked) > len(unmarked)

@@ -24,8 +24,8 @@ from ninefold.cli.composing.secrets import remember_secrets
 from ninefold.core.errors import InputError, RunError, ServiceLost
 from ninefold.core.interrupts import Interrupted
 from ninefold.core.redacted_output import redacted_errors
-from ninefold.core.redaction import redacted, redacted_listing
-from ninefold.core.user_code.targets import search_in
+from ninefold.core.redaction import redacted, redacted_yaml
+from ninefold.core.user_code.targets import add_import_path
 
 # Hydra writes a sweep's whole config here, secrets and all, and has no setting to stop it.
 _SWEEP_RECORD = "multirun.yaml"
@@ -49,7 +49,7 @@ def launch(root: str, schema: type, action: Callable[[Any], None], words: list[s
         config = as_object(schema, composed)
         for source in hydra_config.runtime.config_sources:
             if source.schema == "file":
-                search_in(source.path)
+                add_import_path(source.path)
         action(config)
 
     with input_errors(root, schema, words):
@@ -134,4 +134,4 @@ def _print_listing(entry_point: Callable[..., Any], overrides: list[str]) -> Non
         with contextlib.redirect_stdout(listing):
             entry_point(remember_secrets)()
     finally:
-        print(redacted_listing(listing.getvalue()), end="")
+        print(redacted_yaml(listing.getvalue()), end="")

@@ -10,12 +10,12 @@ from ninefold.cli.launch import launch
 from ninefold.core.errors import InputError
 from ninefold.core.redaction import redacted
 from ninefold.core.settings import check_bounds
-from ninefold.data.reading.rows import ReadConfig, Reader
-from ninefold.data.reading.values import text_field
-from ninefold.envs.catalog import FAMILIES, families
-from ninefold.envs.custom.family import blaming, check_used
-from ninefold.envs.files import Editor
-from ninefold.envs.general.answers import without_thinking
+from ninefold.data.reading.cells import text_field
+from ninefold.data.reading.reader import ReadConfig, RowReader
+from ninefold.envs.catalog import FAMILIES, build_families
+from ninefold.envs.custom.family import check_envs_used, family_errors
+from ninefold.envs.files import FileEnvironment
+from ninefold.envs.general.grading.extraction import without_thinking
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.task_files import read_numbered_tasks
 from ninefold.envs.types import Snapshot, Task, TaskFamily, ToolError, Unjudgeable
@@ -57,13 +57,13 @@ def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
     if config.responses is None:
         raise InputError("responses: name a file")
     check_bounds(config)
-    known = families(config.sandbox, custom=config.envs)
-    reader = Reader(config.data)
+    known = build_families(config.sandbox, custom=config.envs)
+    reader = RowReader(config.data)
     if config.env is not None and config.env not in config.envs:
         raise InputError("env: must be defined in `envs`")
     tasks = read_numbered_tasks(config.tasks, known, reader, config.env, training=False)
     reader.check_columns()
-    check_used(config.envs.keys() - FAMILIES.keys(), {task.env for task in tasks.values()}, "env")
+    check_envs_used(config.envs.keys() - FAMILIES.keys(), {task.env for task in tasks.values()}, "env")
     left_out = reader.left_out.get(config.tasks, {})
     count = len(tasks) + len(left_out)
 
@@ -72,18 +72,18 @@ def score_responses(config: ScoreConfig) -> Iterator[dict[str, Any]]:
         if index in left_out:
             return index, None
         family = known[tasks[index].env]
-        with blaming(family, f"{config.tasks}, row {index}"):
+        with family_errors(family, f"{config.tasks}, row {index}"):
             return index, _final_state(family, tasks[index], response)
 
     # The other settings describe the task file's columns.
-    responses = Reader(ReadConfig(encoding=config.data.encoding, skip_bad_rows=config.data.skip_bad_rows))
+    responses = RowReader(ReadConfig(encoding=config.data.encoding, skip_bad_rows=config.data.skip_bad_rows))
     for index, state in list(responses.read(config.responses, read)):
         if state is None:
             yield {"task": index, "reward": None, "reason": f"its row is left out: {left_out[index]}"}
             continue
         try:
             family = known[tasks[index].env]
-            with blaming(family, f"{config.tasks}, row {index}"):
+            with family_errors(family, f"{config.tasks}, row {index}"):
                 verdict = family.verify(tasks[index], state)
         except Unjudgeable as error:
             yield {"task": index, "reward": None, "reason": str(error)}
@@ -116,7 +116,7 @@ def _final_state(family: TaskFamily, task: Task, response: str) -> Snapshot:
         env.submit(without_thinking(response))
         try:
             if path:
-                assert isinstance(env, Editor)
+                assert isinstance(env, FileEnvironment)
                 env.files.change({path: response})
         except ToolError as error:
             raise ValueError(str(error)) from None

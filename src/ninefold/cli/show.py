@@ -14,7 +14,7 @@ from ninefold.core import seeds
 from ninefold.core.errors import InputError, first_line
 from ninefold.core.settings import check_bounds, setting
 from ninefold.core.user_code.targets import user_code_errors
-from ninefold.data.reading.rows import ReadConfig, Reader, read_rows
+from ninefold.data.reading.reader import ReadConfig, RowReader, read_rows
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.general import answer_format
 from ninefold.envs.task_files import read_numbered_tasks
@@ -37,23 +37,23 @@ class ShowConfig:
     """Print only this domain's trajectories. With null, every domain's."""
     effort: str | None = None
     """Print only this effort's trajectories. With null, every effort's."""
-    count: int = setting(1, least=1)
+    count: int = setting(1, at_least=1)
     """How many trajectories to print for each domain and effort."""
     harness: str | None = None
     """The harness whose prompt is printed, in place of `run_dir`: a preset, a YAML file or `sampled`."""
-    form: str = setting("terse", among=FORMS)
+    form: str = setting("terse", choices=FORMS)
     """Which form of the harness's prompt and tool declarations to print."""
     modules: dict[str, Any] = field(default_factory=dict)
     """Your own harness modules by name, as in a run's `harness.modules`. The harness gets them all."""
-    env: str = setting("repair", among=FAMILIES)
+    env: str = setting("repair", choices=FAMILIES)
     """The environment that generates the task shown under the harness."""
-    level: int = setting(1, least=1)
+    level: int = setting(1, at_least=1)
     """The difficulty of the generated task."""
     seed: int = 0
     """The seed of the generated task, and of a `sampled` harness."""
     tasks: str | None = None
     """A file to take the task from. With null, the task is generated."""
-    row: int = setting(0, least=0)
+    row: int = setting(0, at_least=0)
     """The row of `tasks` to show, counted from 0."""
     data: ReadConfig = field(default_factory=ReadConfig)
     """How `tasks` is read."""
@@ -86,13 +86,13 @@ def _harness_text(config: ShowConfig, harness: str) -> str:
 
     modules, _ = load_modules(config.modules, "modules")
     with user_code_errors("modules") if modules else contextlib.nullcontext():
-        task = answer_format.with_answer_format(_task(config), answer_format.DEFAULT)
+        task = answer_format.with_answer_format(_task(config), answer_format.DEFAULT_INSTRUCTION)
         return render_harness(harness, config.form, config.seed, task, modules, solved=config.solved)
 
 
 def _task(config: ShowConfig) -> Task:
     if config.tasks is not None:
-        reader = Reader(config.data)
+        reader = RowReader(config.data)
         tasks = read_numbered_tasks(config.tasks, reader=reader, training=False)
         reader.check_columns()
         left_out = reader.left_out.get(config.tasks, {})

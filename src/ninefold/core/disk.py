@@ -22,10 +22,10 @@ _MIN_CACHED_BYTES = 8 << 20
 
 def digest_files(paths: Iterable[Path]) -> str:
     """Return one SHA-256 for the contents of several files."""
-    return Digests().total(paths)
+    return FileDigests().total(paths)
 
 
-class Digests:
+class FileDigests:
     """Computes the SHA-256 of files, and caches it.
 
     A large file is read again only if its inode, size or times have changed. `cache` is a JSON file that keeps the
@@ -66,7 +66,7 @@ class Digests:
                 self._saved_count = len(self._by_status)
 
 
-class Kept:
+class KeptFolder:
     """A run's `kept/` folder. A file that is in the way, and may be a user's or an only copy, is moved there."""
 
     def __init__(self, run_dir: Path) -> None:
@@ -82,7 +82,7 @@ class Kept:
         return Path(shutil.move(path, self._folder / relative))
 
 
-def flush(paths: Iterable[Path]) -> None:
+def fsync_paths(paths: Iterable[Path]) -> None:
     """Force files, or folders' lists of names, out to the disk."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
@@ -94,23 +94,23 @@ def flush(paths: Iterable[Path]) -> None:
 
 def write_atomically(path: Path, text: str) -> None:
     """Write a file so that a reader finds either its old text or all of the new."""
-    write_beside(path, text).replace(path)
+    write_partial(path, text).replace(path)
 
 
-def write_beside(target: Path, text: str) -> Path:
+def write_partial(target: Path, text: str) -> Path:
     """Write a whole file next to `target`, under a hidden name. Returns its path, for the caller to rename."""
     partial = _partial_path(target)
     partial.write_text(text)
-    flush([partial])
+    fsync_paths([partial])
     return partial
 
 
-def copy_beside(source: Path, target: Path) -> Path:
+def copy_partial(source: Path, target: Path) -> Path:
     """Copy a file to a hidden name next to `target`. Returns the copy's path, for the caller to rename."""
     partial = _partial_path(target)
     partial.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, partial)
-    flush([partial])
+    fsync_paths([partial])
     return partial
 
 

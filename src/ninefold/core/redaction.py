@@ -58,7 +58,7 @@ def redacted(value: Any) -> Any:
     return _redact_value(value, "")
 
 
-def redacted_listing(text: str) -> str:
+def redacted_yaml(text: str) -> str:
     """Hide the secrets in a config that has been printed as YAML. A short secret is found by the key before it."""
     for (name, secret), replacement in list(_by_key.items()):
         before = rf"(?<![\w-]){re.escape(name)}:\s+(?:(?:- .*\s+)*- )?['\"]?"
@@ -77,11 +77,11 @@ def _replace_in_yaml(text: str, before: str, secret: str, after: str, replacemen
     return re.sub(f"(?m)({before}){value}(?={after})", lambda match: match[1] + replacement, text)
 
 
-def remember(leaves: Sequence[Leaf]) -> list[str]:
+def register_secrets(leaves: Sequence[Leaf]) -> list[str]:
     """Register a config's secrets, and those in the environment. Returns the config keys that hold one."""
     for name, value in os.environ.items():
         if _is_named_secret(name, value) and not os.path.exists(value):
-            remember_variable(name)
+            register_variable(name)
     public_values = [str(leaf.value) for leaf in leaves if not _may_hold_secret(leaf.key)]
     secret_keys = []
     for previous, leaf in itertools.pairwise([Leaf("", None), *leaves]):
@@ -104,13 +104,13 @@ def remember(leaves: Sequence[Leaf]) -> list[str]:
     return list(dict.fromkeys(secret_keys))
 
 
-def remember_override(key: str, text: str, value: Any) -> None:
+def register_override(key: str, text: str, value: Any) -> None:
     """Register the secrets of `key=text` on a command line, which an error may quote before there is any config."""
-    if remember(list(leaves_of(value, key))):
+    if register_secrets(list(leaves_of(value, key))):
         _in_text[f"{key}={text}"] = f"{key}={HIDDEN}"
 
 
-def remember_variable(name: str) -> None:
+def register_variable(name: str) -> None:
     """Register the value of an environment variable as a secret."""
     _register_text(os.environ.get(name, ""), _placeholder(name))
 

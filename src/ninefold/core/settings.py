@@ -13,28 +13,28 @@ T = TypeVar("T")
 def setting(
     default: Any,
     *,
-    least: float | None = None,
+    at_least: float | None = None,
     above: float | None = None,
-    most: float | None = None,
-    among: Collection[object] | None = None,
+    at_most: float | None = None,
+    choices: Collection[object] | None = None,
 ) -> Any:
     """Declare a field of a config dataclass, with its default and the values that it may take.
 
         lr: float = setting(1e-5, above=0)               # lr > 0
-        top_p: float = setting(1.0, least=0, most=1)     # 0 <= top_p <= 1
-        mode: str = setting("a", among=("a", "b"))       # one of these strings or booleans
+        top_p: float = setting(1.0, at_least=0, at_most=1)     # 0 <= top_p <= 1
+        mode: str = setting("a", choices=("a", "b"))       # one of these strings or booleans
 
-    Without `among`, the value must be a finite number. None is always allowed, and the bounds of a list apply to each
+    Without `choices`, the value must be a finite number. None is always allowed, and the bounds of a list apply to each
     item. The field's `metadata` has all four keywords, with None for those that are not given. Nothing is checked
     until `check_bounds` is called.
     """
-    bounds = {"least": least, "above": above, "most": most, "among": among}
+    bounds = {"at_least": at_least, "above": above, "at_most": at_most, "choices": choices}
     if isinstance(default, list):
         return dataclasses.field(default_factory=default.copy, metadata=bounds)
     return dataclasses.field(default=default, metadata=bounds)
 
 
-def known(value: T | None) -> T:
+def not_none(value: T | None) -> T:
     """Return a value that cannot be None by now, and narrow its type.
 
     It is for settings whose default of None means "work it out", which the checks before a run have filled in.
@@ -71,15 +71,15 @@ def _check_setting(key: str, value: Any, bounds: Mapping[str, Any]) -> None:
 
 def _broken_bound(value: Any, bounds: Mapping[str, Any]) -> str | None:
     """Return what the value must be, such as "at least 1", or None if it is valid."""
-    if bounds["among"] is not None:
-        choices = ", ".join(str(choice).lower() for choice in bounds["among"])
-        return None if isinstance(value, str | bool) and value in bounds["among"] else f"one of {choices}"
+    if bounds["choices"] is not None:
+        listed = ", ".join(str(choice).lower() for choice in bounds["choices"])
+        return None if isinstance(value, str | bool) and value in bounds["choices"] else f"one of {listed}"
     if not isinstance(value, int | float) or not math.isfinite(value):
         return "a finite number"
-    if bounds["least"] is not None and value < bounds["least"]:
-        return f"at least {bounds['least']}"
+    if bounds["at_least"] is not None and value < bounds["at_least"]:
+        return f"at least {bounds['at_least']}"
     if bounds["above"] is not None and value <= bounds["above"]:
         return f"above {bounds['above']}"
-    if bounds["most"] is not None and value > bounds["most"]:
-        return f"at most {bounds['most']}"
+    if bounds["at_most"] is not None and value > bounds["at_most"]:
+        return f"at most {bounds['at_most']}"
     return None

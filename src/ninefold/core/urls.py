@@ -5,7 +5,7 @@ import urllib.request
 from urllib.parse import unquote, urlsplit
 
 
-def request_to(url: str, route: str = "", query: str = "", body: bytes | None = None) -> urllib.request.Request:
+def build_request(url: str, route: str = "", query: str = "", body: bytes | None = None) -> urllib.request.Request:
     """Build an HTTP request, with `route` and `query` added to the URL's own path and query.
 
     A user and password in the URL are sent as a header, which a redirect drops. `body` is JSON.

@@ -3,6 +3,6 @@
 import unicodedata
 
 
-def key_of(text: str) -> str:
+def text_key(text: str) -> str:
     """Return a text without differences of case, spacing or Unicode form, to tell duplicate tasks by."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from ninefold.data.reading.values import Row, first_key, nested
+from ninefold.data.reading.cells import Row, first_key, parse_nested
 
 _ROLE_ALIASES = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -27,15 +27,15 @@ _RESULT_PARTS = ("tool_result", "tool_response")
 _MEDIA = re.compile(r"(input_)?(image|img|audio|video)s?(_?(url|path|file|bytes|base64|data|name)s?)?")
 
 
-def listed_messages(value: Any) -> list[Any]:
+def as_message_list(value: Any) -> list[Any]:
     """Return the messages of a cell that is a list of them, or else an empty list."""
-    value = nested(value)
+    value = parse_nested(value)
     if isinstance(value, list) and all(isinstance(item, dict) and {"role", "from"} & set(item) for item in value):
         return list(value)
     return []
 
 
-def plain_message(raw: Row) -> Row:
+def to_openai_message(raw: Row) -> Row:
     """Return a message with OpenAI's `role`, `content`, `reasoning_content` and `tool_calls`, and its other keys.
 
     Results that a user's message carries as parts, as Anthropic's do, are messages in `tool_results`.
@@ -86,7 +86,7 @@ def refuse_media(record: Row) -> None:
 
 def is_empty(value: Any) -> bool:
     """Whether a cell holds nothing. Unlike with `is_blank`, that includes 0, false, and `[]` written as text."""
-    value = nested(value)
+    value = parse_nested(value)
     if isinstance(value, dict | list):
         return all(map(is_empty, value.values() if isinstance(value, dict) else value))
     return not (value.strip() if isinstance(value, str) else value)
@@ -94,7 +94,7 @@ def is_empty(value: Any) -> bool:
 
 def as_list(value: Any) -> list[Any]:
     """Return a new list of the items in a cell, which may hold one, or a list, or either as JSON."""
-    value = nested(value)
+    value = parse_nested(value)
     if isinstance(value, list):
         return list(value)
     return [value] if value else []

@@ -35,17 +35,17 @@ _SAMPLES_PER_CELL = 4
 class EvalConfig:
     """Evaluation of each model on held-out tasks."""
 
-    tasks: int = setting(256, least=1)
+    tasks: int = setting(256, at_least=1)
     """Held-out tasks for each domain."""
-    side_tasks: int | None = setting(None, least=1)
+    side_tasks: int | None = setting(None, at_least=1)
     """The warm-up, the export and held-out harnesses get only the first so many tasks. With null, all."""
-    samples: int = setting(1, least=1)
+    samples: int = setting(1, at_least=1)
     """Rollouts of each task. More than one adds pass@k."""
     greedy: bool = True
     """Whether each task is also run with greedy decoding."""
-    kl_tasks: int = setting(128, least=1)
+    kl_tasks: int = setting(128, at_least=1)
     """Tasks on which a merged model's KL to its teacher is measured."""
-    loss_tasks: int = setting(64, least=0)
+    loss_tasks: int = setting(64, at_least=0)
     """Tasks on which the starting model's loss on the scripted solution is measured."""
     expert_harnesses: bool = False
     """Whether the experts are evaluated under held-out harnesses too."""
@@ -104,7 +104,7 @@ class Evaluator:
                 result.loss = self._solver_loss(cell, tasks[: config.loss_tasks])
             if cell in self.teachers:
                 rollouts = _one_for_each_task(scored(seen[cell]))[: config.kl_tasks]
-                samples = [sample for rollout in rollouts for sample in rollout.rows()]
+                samples = [sample for rollout in rollouts for sample in rollout.training_samples()]
                 result.kl = self.model.kl(samples, self.teachers[cell])
             results.append(result)
             if has_held_out:
@@ -130,7 +130,7 @@ class Evaluator:
             raise ServiceLost(f"every episode of the evaluation in {cell[0]} lost a service: {finished[0].crash}")
         shown = []
         for rollout in _one_for_each_task(rollouts)[:_SAMPLES_PER_CELL]:
-            samples = rollout.rows()
+            samples = rollout.training_samples()
             ratios = None
             if samples and cell in self.teachers:
                 ratios = torch.cat(log_ratios(self.model, self.teachers[cell], samples)).tolist()

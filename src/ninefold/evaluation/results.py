@@ -35,11 +35,11 @@ _Z_95 = 1.96
 class PriceConfig:
     """Token prices, in any currency, for the `cost` of a task in the results. With all at 0 there is no such column."""
 
-    input: float = setting(0.0, least=0)
+    input: float = setting(0.0, at_least=0)
     """The price of a million input tokens that the episode has not read before."""
-    cached: float = setting(0.0, least=0)
+    cached: float = setting(0.0, at_least=0)
     """The price of a million input tokens that an earlier turn of the episode has already read or written."""
-    output: float = setting(0.0, least=0)
+    output: float = setting(0.0, at_least=0)
     """The price of a million sampled tokens."""
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ninefold.core.cluster import RayConfig
 from ninefold.core.settings import setting
-from ninefold.data.reading.rows import ReadConfig
+from ninefold.data.reading.reader import ReadConfig
 from ninefold.distill.mopd import MopdConfig
 from ninefold.distill.warmup import TrajectoriesConfig, WarmupConfig
 from ninefold.envs.agents.relay import RelayConfig
@@ -20,13 +20,13 @@ from ninefold.rl.algorithms.budgets import BudgetConfig
 from ninefold.rl.algorithms.judging.judge import JudgeConfig
 from ninefold.rl.algorithms.policy_gradient import JointConfig, RlConfig
 from ninefold.rl.algorithms.pretraining import PretrainConfig
+from ninefold.rl.algorithms.probe import ProbeConfig
 from ninefold.rl.algorithms.sft import SftConfig
 from ninefold.rl.algorithms.teacher_episodes import TeacherConfig
-from ninefold.rl.algorithms.workbench import ProbeConfig
 from ninefold.rl.models.export import ExportConfig
 from ninefold.rl.models.hardware import PRECISIONS
 from ninefold.rl.models.lora import LoraConfig
-from ninefold.rl.models.scratch import SCRATCH, ScratchConfig
+from ninefold.rl.models.scratch import SCRATCH_MODELS, ScratchConfig
 from ninefold.rl.rollout.domains import DomainConfig
 from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.training.checkpoints import CheckpointConfig
@@ -78,36 +78,36 @@ class Config:
     """The folder that holds all that the run saves. A run resumes from what it finds there."""
     seed: int = 0
     """The seed of every random choice: weights, tasks, harnesses and sampling."""
-    model: str = SCRATCH[0]
+    model: str = SCRATCH_MODELS[0]
     """The model to start from: a folder, a hub name, or `tiny_moe` or `k3_mini` for random weights sized by
     `scratch`."""
-    quant: str = setting("mxfp4", among=("mxfp4", "after", "none"))
+    quant: str = setting("mxfp4", choices=("mxfp4", "after", "none"))
     """`mxfp4` is quantisation-aware training (QAT). `after` trains without quantisation, and evaluates and exports
     with it. `none` never quantises."""
-    device: str = setting("auto", among=("auto", "cpu", "cuda"))
+    device: str = setting("auto", choices=("auto", "cpu", "cuda"))
     """Where the model runs. `auto` takes CUDA if PyTorch sees a GPU."""
-    precision: str = setting("auto", among=("auto", *PRECISIONS))
+    precision: str = setting("auto", choices=("auto", *PRECISIONS))
     """The dtype of matmuls. `auto` takes bf16 if the hardware is fast at it, and otherwise fp32."""
-    max_context: int | None = setting(None, least=16)
+    max_context: int | None = setting(None, at_least=16)
     """The most tokens in one context. Rows that need more are left out of training, never cut. With null, it follows
     the model and the data."""
-    micro_batch_tokens: int = setting(4096, least=16)
+    micro_batch_tokens: int = setting(4096, at_least=16)
     """Tokens in one forward pass of the learner. It changes memory use, and not the gradient."""
     fast_path: bool = True
     """Whether to use Ninefold's engine and packed forward pass where the model allows. With false, transformers' own
     forward pass runs, several times more slowly."""
     share_prefixes: bool = True
     """Whether the engine and the learner compute a prefix once for all the sequences that share it."""
-    resident_teachers: int = setting(1, least=1)
+    resident_teachers: int = setting(1, at_least=1)
     """How many teachers stay in memory during distillation. The others are loaded when they are needed."""
-    answer_format: str = answer_format.DEFAULT
+    answer_format: str = answer_format.DEFAULT_INSTRUCTION
     """The line added to each question, unless the question asks for a format itself. With `""`, none is added."""
     efforts: dict[str, str] = field(default_factory=dict)
     """Each reasoning effort's system message by name, from the highest effort down."""
     domains: dict[str, DomainConfig] = field(default_factory=dict)
     """The domains by name. Each has its own tasks, its own token limits and an expert for each effort."""
     grid: GridConfig = field(default_factory=GridConfig)
-    stages: list[str] = setting(list(STAGES), among=STAGES + BASELINE_STAGES)
+    stages: list[str] = setting(list(STAGES), choices=STAGES + BASELINE_STAGES)
     """The stages to run: the SFT cold start, the RL experts, the student's warm-up and on-policy distillation.
     `joint` (one RL run on everything) and `average` (of the experts' weights) are baselines."""
     reuse: str | None = None
@@ -194,7 +194,7 @@ class EvaluateConfig(Config):
     """The entry of `envs` that reads and grades `tasks`. With null, a row's columns decide how it is graded."""
     out: str | None = None
     """The folder for results.json and replies.jsonl. With null it is runs/eval-MODEL-FILE, or none without `tasks`."""
-    temperature: float | None = setting(None, least=0)
+    temperature: float | None = setting(None, at_least=0)
     """The sampling temperature. With null, 0 for `tasks` with one sample of each row, and otherwise 1."""
-    max_tokens: int | None = setting(None, least=1)
+    max_tokens: int | None = setting(None, at_least=1)
     """The most tokens in a reply to one of `tasks`. With null, it follows the model and the file."""

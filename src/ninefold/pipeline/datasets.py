@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ninefold.core.errors import InputError
-from ninefold.core.settings import known
-from ninefold.data.reading.rows import Reader, check_source
+from ninefold.core.settings import not_none
+from ninefold.data.reading.reader import RowReader, check_source
 from ninefold.data.reading.text import read_text
-from ninefold.envs.catalog import DEFAULT_ENV, families
+from ninefold.envs.catalog import DEFAULT_ENV, build_families
 from ninefold.envs.general.answer_format import with_answer_format
-from ninefold.envs.sources import HELD_OUT_ONE_IN, Generated, Listed, Mixed, Source, Split
+from ninefold.envs.sources import HELD_OUT_ONE_IN, GeneratedSource, ListedSource, MixedSource, Source, Split
 from ninefold.envs.task_files import read_numbered_tasks
 from ninefold.envs.types import Task, TaskFamily
 from ninefold.harnesses.conversations import Conversation, conversation_from_row
 from ninefold.pipeline.config import FILE_KEYS, Config
 from ninefold.pipeline.tables import Table, TaskTable, count_repeats, leave_out_overlap
 from ninefold.rl.algorithms import pretraining
-from ninefold.rl.models.scratch import SCRATCH
+from ninefold.rl.models.scratch import SCRATCH_MODELS
 from ninefold.rl.rollout.domains import Domain, DomainConfig, PartConfig
 
 _log = logging.getLogger(__name__)
@@ -41,12 +41,12 @@ class Part(NamedTuple):
 class Sources(NamedTuple):
     """A domain's streams of tasks."""
 
-    tasks: Mixed
-    shown: Mixed
+    tasks: MixedSource
+    shown: MixedSource
     """The tasks that the cold start can be shown."""
 
 
-class Data:
+class RunData:
     """A run's task families, tasks, conversations and plain text.
 
     Every file is read once. Rows may be left out of the tables until `domains` is called.
@@ -56,10 +56,12 @@ class Data:
         """Without `training`, a domain may have only a file to evaluate on. Each of its rows is then a task apart."""
         self._config = config
         self._training = training
-        self._reader = Reader(config.data)
-        self._bare_answers = config.model in SCRATCH if config.data.bare_answers is None else config.data.bare_answers
+        self._reader = RowReader(config.data)
+        self._bare_answers = (
+            config.model in SCRATCH_MODELS if config.data.bare_answers is None else config.data.bare_answers
+        )
         config.rollout.limit_calls()
-        self.families = families(config.sandbox, config.gym, config.relay, config.repair, config.envs)
+        self.families = build_families(config.sandbox, config.gym, config.relay, config.repair, config.envs)
         self.parts = {name: list(self._parts(name)) for name in config.domains}
         self.conversations: Table[Conversation] | None = None
         if config.data.sft is not None:
@@ -155,7 +157,7 @@ class Data:
         pairs = [self._file_sources(part) if part.tables else self._generated_sources(part) for part in parts]
         tasks, shown = zip(*pairs, strict=True)
         weights = [part.config.weight for part in parts]
-        return Sources(Mixed(tasks, weights), Mixed(shown, weights))
+        return Sources(MixedSource(tasks, weights), MixedSource(shown, weights))
 
     def _file_sources(self, part: Part) -> tuple[Source, Source]:
         """Return a part's tasks, and those that the cold start can be shown."""
@@ -167,13 +169,13 @@ class Data:
             raise InputError(f"{table.key}: {table.source} has too few different rows left to {wanted}")
         present = {task.env: self.families[task.env] for task in (*train, *held_out)}
         shown = [task for task in train if self._may_be_shown(present[task.env], task)]
-        return Listed(present, train, held_out), Listed(present, shown, usable=_can_be_shown)
+        return ListedSource(present, train, held_out), ListedSource(present, shown, usable=_can_be_shown)
 
     def _generated_sources(self, part: Part) -> tuple[Source, Source]:
         """Return a part's tasks, and those that the cold start can be shown."""
-        tasks = Generated(part.family, part.config.levels or [], self._config.answer_format)
+        tasks = GeneratedSource(part.family, part.config.levels or [], self._config.answer_format)
         if not part.family.can_solve() or self.withholds(part.family):
-            return tasks, Listed({}, [])
+            return tasks, ListedSource({}, [])
         return tasks, replace(tasks, levels=part.config.sft_levels or [])
 
     def _may_be_shown(self, family: TaskFamily, task: Task) -> bool:
@@ -209,9 +211,9 @@ def _plain_text(config: Config) -> str:
     name = config.data.text
     if name is None:
         return ""
-    if config.model not in SCRATCH or config.lora.rank:
-        raise InputError(f"data.text: is for {' or '.join(SCRATCH)}, without LoRA")
-    if not config.pretrain.contexts or max(config.pretrain.contexts) > known(config.max_context):
+    if config.model not in SCRATCH_MODELS or config.lora.rank:
+        raise InputError(f"data.text: is for {' or '.join(SCRATCH_MODELS)}, without LoRA")
+    if not config.pretrain.contexts or max(config.pretrain.contexts) > not_none(config.max_context):
         raise InputError(f"pretrain.contexts: needs one or more lengths, up to max_context={config.max_context}")
     if not Path(name).is_file():
         raise InputError(f"data.text: there is no file {name!r}")

@@ -15,9 +15,9 @@ from ninefold.core.disk import write_atomically
 from ninefold.core.errors import InputError
 from ninefold.core.redaction import redacted
 from ninefold.core.settings import check_bounds
-from ninefold.data.reading.rows import check_source
+from ninefold.data.reading.reader import check_source
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.custom.family import check_used
+from ninefold.envs.custom.family import check_envs_used
 from ninefold.evaluation.evaluate import EvalOptions, Evaluator
 from ninefold.evaluation.results import EvalResult, ResultRow, summarize
 from ninefold.harnesses.tokens.renderer import Renderer
@@ -26,7 +26,7 @@ from ninefold.pipeline.config import EvaluateConfig, GridConfig
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.workers import cluster_for, open_workers
 from ninefold.rl.algorithms.judging.tournament import with_judge
-from ninefold.rl.models.scratch import SCRATCH
+from ninefold.rl.models.scratch import SCRATCH_MODELS
 from ninefold.rl.rollout.domains import DomainConfig, ExpertConfig
 from ninefold.rl.rollout.records import record
 from ninefold.rl.rollout.types import Rollout
@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 def evaluate_model(config: EvaluateConfig) -> list[ResultRow]:
     """Score the model, write the results and every reply to `out`, and return the rows."""
     check_bounds(config)
-    if config.model in SCRATCH:
+    if config.model in SCRATCH_MODELS:
         raise InputError("model: name a folder or a hub model to evaluate")
     out = _output_folder(config)
     if out and config.tasks and Path(config.tasks).resolve() == (out / REPLIES).resolve():
@@ -49,7 +49,7 @@ def evaluate_model(config: EvaluateConfig) -> list[ResultRow]:
     plan = prepare(_on_every_row(config), training=False)
     if out:
         _claim(out)
-    spec = plan.examined
+    spec = plan.evaluation_spec
     weights = "quantised to MXFP4" if spec.quantize else "as it is"
     _log.info("Scoring %s %s, in %s, at temperature %g.", config.model, weights, spec.precision, temperature)
     start = time.perf_counter()
@@ -73,7 +73,7 @@ def _evaluate(plan: Plan, config: EvaluateConfig, temperature: float) -> tuple[l
     options = EvalOptions(greedy=temperature > 0 and not is_whole_file, loss=True, held_out_harnesses=True)
     kept: list[Rollout] = []
     with cluster_for(plan) as cluster, open_workers(plan, cluster) as workers, tempfile.TemporaryDirectory() as scratch:
-        model = workers.backend.load(None, plan.examined)
+        model = workers.backend.load(None, plan.evaluation_spec)
         workers.rollouts.update_weights(model.publish())
         in_batches = RolloutCache(Path(scratch), config.checkpoint.rollouts, workers.rollouts.generate)
         generate = with_judge(in_batches.generate, plan.judge)
@@ -107,7 +107,7 @@ def _on_every_row(config: EvaluateConfig) -> EvaluateConfig:
         raise InputError("env: must be defined in `envs`")
     general = config.domains.get("general", DomainConfig())
     env = config.env or (general.env if general.env in config.envs else None)
-    check_used(config.envs.keys() - FAMILIES.keys(), [env], "env")
+    check_envs_used(config.envs.keys() - FAMILIES.keys(), [env], "env")
     domain = DomainConfig(
         env=env,
         held_out=config.tasks,
@@ -170,7 +170,7 @@ def _reply(rollout: Rollout, renderer: Renderer) -> dict[str, Any]:
     return {
         "system": rollout.task.system,
         "prompt": rollout.task.prompt,
-        "response": renderer.thinking_cue
+        "response": renderer.thinking_prefix
         + renderer.text([token for token in sampled if token not in renderer.stop_ids]),
         "answer": rollout.task.data.get("answer"),
         "cut_off": rollout.cut_off,

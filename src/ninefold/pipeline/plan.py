@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ninefold.core.redaction import redacted
-from ninefold.core.settings import known
+from ninefold.core.settings import not_none
 from ninefold.harnesses.rotation import Rotation
 from ninefold.pipeline.config import Config
-from ninefold.pipeline.datasets import Data
+from ninefold.pipeline.datasets import RunData
 from ninefold.rl.algorithms.judging.judge import Judge
 from ninefold.rl.inference.clients.types import LLMClient
 from ninefold.rl.models.base import StartingModel
@@ -26,7 +26,7 @@ class Plan:
     """A config with every setting worked out, and the data and models that it names. It holds no policy's weights."""
 
     config: Config
-    data: Data
+    data: RunData
     domains: dict[str, Domain]
     rotation: Rotation
     base: StartingModel
@@ -43,14 +43,14 @@ class Plan:
     """The context length that the cold start's demonstrations are written for."""
 
     @property
-    def examined(self) -> PolicySpec:
+    def evaluation_spec(self) -> PolicySpec:
         """How models are run in evaluation."""
         return replace(self.spec, quantize=self.config.quant != "none")
 
     @property
     def prompts(self) -> PromptBuilder:
         config = self.config
-        return PromptBuilder(config.seed, self.rotation, self.domains, config.efforts, known(config.max_context))
+        return PromptBuilder(config.seed, self.rotation, self.domains, config.efforts, not_none(config.max_context))
 
     @property
     def models(self) -> ModelStore:

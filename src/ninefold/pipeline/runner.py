@@ -19,7 +19,7 @@ from ninefold.pipeline.checks.disk_needs import DiskNeeds, estimate
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.recipe import Recipe, build_recipe
-from ninefold.pipeline.run_folder import ownership
+from ninefold.pipeline.run_folder import safeguards
 from ninefold.pipeline.run_folder.outputs import publish
 from ninefold.pipeline.workers import Workers, cluster_for, open_workers
 from ninefold.rl.algorithms.budgets import Budgets
@@ -42,12 +42,12 @@ class Outlook:
 def run(plan: Plan) -> list[ResultRow]:
     """Bring the run folder up to date with the plan, and return the rows of its `results.json`."""
     run_dir = Path(plan.config.run_dir)
-    with ownership.locked(run_dir), interrupts.deferred():
+    with safeguards.locked(run_dir), interrupts.deferred():
         recipe, cache = recipe_and_cache(plan)
         outlook = _outlook(plan, recipe, cache)
         _log.info("%s", outlook.disk)
         migration.upgrade(run_dir, asdict(plan.config))
-        with ownership.recorded(run_dir, asdict(plan.config)):
+        with safeguards.recording_config(run_dir, asdict(plan.config)):
             finished = _obtain_stages(plan, recipe, cache, outlook.stages)
             rows = _result_rows(plan, recipe, finished)
             export = finished[recipe.export.name] if recipe.export else None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any, Generic, TypeVar
 
-from ninefold.data.keys import key_of
+from ninefold.data.keys import text_key
 from ninefold.envs.sources import Split, split_of
 from ninefold.envs.types import Task, TaskFamily
 from ninefold.harnesses.conversations import Conversation
@@ -126,7 +126,7 @@ def leave_out_overlap(tables: Sequence[TaskTable], conversations: Table[Conversa
     for table in tables:
         table.leave_out(lambda number, task: task.key in held_out and table.is_trained(number), reason)  # noqa: B023
     if conversations:
-        conversations.leave_out(lambda _, conversation: key_of(conversation.messages[0].text) in held_out, reason)
+        conversations.leave_out(lambda _, conversation: text_key(conversation.messages[0].text) in held_out, reason)
 
 
 def _answer(row: object) -> object:

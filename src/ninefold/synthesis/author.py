@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from ninefold.envs.general.corpus import Passage, has_phrase, words
+from ninefold.envs.general.corpus import Passage, has_phrase, split_words
 from ninefold.rl.inference.clients.types import ChatRequest
 
 _PROMPTS: dict[str, Any] = yaml.safe_load(resources.files("ninefold.synthesis").joinpath("prompts.yaml").read_text())
@@ -84,4 +84,4 @@ def _parse_question(reply: str) -> tuple[str, str] | None:
 def _parse_names(reply: str) -> list[str]:
     """Return the short items of a list, without its bullets and numbers."""
     items = (_LIST_MARKUP.sub("", item) for item in re.split(r"[,;\n]", reply))
-    return [item for item in items if 0 < len(words(item)) <= _MAX_CONCEPT_WORDS and item.casefold() != "none"]
+    return [item for item in items if 0 < len(split_words(item)) <= _MAX_CONCEPT_WORDS and item.casefold() != "none"]

@@ -16,12 +16,12 @@ from ninefold.core.disk import write_atomically
 from ninefold.core.errors import InputError
 from ninefold.core.redaction import redacted
 from ninefold.core.settings import check_bounds, setting
-from ninefold.data.reading.rows import ReadConfig, Reader
+from ninefold.data.reading.reader import ReadConfig, RowReader
 from ninefold.envs.general.corpus import Passage, read_corpus
 from ninefold.envs.general.research import RESULTS
 from ninefold.envs.task_files import read_tasks
-from ninefold.rl.inference.clients.connect import connect, identity
-from ninefold.rl.inference.clients.types import ChatRequest, ClientConfig, LLMClient, plain
+from ninefold.rl.inference.clients.connect import client_fingerprint, connect
+from ninefold.rl.inference.clients.types import ChatRequest, ClientConfig, LLMClient, reply_text
 from ninefold.synthesis import filters, web_search
 from ninefold.synthesis.author import TaskWriter
 from ninefold.synthesis.filters import Draft, NearDuplicates
@@ -47,34 +47,34 @@ class SynthesizeConfig(ClientConfig):
     writes no `research` tasks. Null searches `corpus`."""
     out: str | None = None
     """The JSONL file to write, which must be named. The graph and the journal are written beside it."""
-    count: int = setting(50, least=1)
+    count: int = setting(50, at_least=1)
     """How many tasks to keep."""
-    attempts_per_task: int = setting(10, least=1)
+    attempts_per_task: int = setting(10, at_least=1)
     """Synthesis gives up after `count` times this many attempts."""
-    kinds: list[str] = setting(["question"], among=("question", "research"))
+    kinds: list[str] = setting(["question"], choices=("question", "research"))
     """The kinds of task to write. A `question` comes with its passage, and `research` leaves the policy to find it."""
     topics: list[str] = field(default_factory=list)
     """The roots of the concept graph. If it is empty, the model names the subjects of up to eight documents."""
-    depth: int = setting(2, least=0)
+    depth: int = setting(2, at_least=0)
     """How many levels of narrower concepts the graph has below its roots, at most."""
-    max_concepts: int = setting(100, least=1)
+    max_concepts: int = setting(100, at_least=1)
     """The most concepts that the graph may have, roots included."""
     exclude: list[str] = field(default_factory=list)
     """Task files, such as an evaluation set, that no new task may resemble."""
     data: ReadConfig = field(default_factory=ReadConfig)
     """How to read the files of `exclude`."""
-    max_tokens: int = setting(64, least=8)
+    max_tokens: int = setting(64, at_least=8)
     """The most tokens in one reply of the model, apart from `thinking_tokens`."""
     seed: int = 0
     """The seed for choosing documents, concepts and passages, and for sampling questions."""
-    device: str = setting("auto", among=("auto", "cpu", "cuda"))
+    device: str = setting("auto", choices=("auto", "cpu", "cuda"))
     """Where a local model runs: `cpu`, `cuda`, or `auto` for a GPU if there is one."""
 
 
 def synthesize(config: SynthesizeConfig) -> dict[str, Any]:
     """Write new tasks to `config.out`. Returns the counts of concepts, of attempts, and of each outcome."""
     out = _check_config(config)
-    reader = Reader(config.data)
+    reader = RowReader(config.data)
     excluded = NearDuplicates(task.prompt for path in config.exclude for task in read_tasks(path, reader=reader))
     client = connect(config, "", config.device)
     try:
@@ -117,7 +117,7 @@ class _JournalledModel:
     def __init__(self, client: LLMClient, config: ClientConfig, journal: Journal) -> None:
         self._client = client
         self._config = config
-        self._identity = identity(config)
+        self._identity = client_fingerprint(config)
         self._journal = journal
         self._has_answered = False
 
@@ -135,7 +135,7 @@ class _JournalledModel:
             key = "model" if self._config.url else "max_context"
             raise InputError(f"{key}: the model answered none of its questions")
         # A refusal is journalled too, so that a rerun comes to the same tasks. An outage never gets here.
-        return [plain(reply) for reply in replies]
+        return [reply_text(reply) for reply in replies]
 
 
 def _check_config(config: SynthesizeConfig) -> Path:

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ninefold.envs.general.answers import grade
-from ninefold.envs.general.corpus import Passage, has_phrase, words
+from ninefold.envs.general.corpus import Passage, has_phrase, split_words
+from ninefold.envs.general.grading.grader import grade
 
 _MAX_ANSWER_WORDS = 5
 _GROUNDED_SHARE = 0.6
@@ -75,7 +75,7 @@ def _is_well_formed(draft: Draft) -> bool:
     answer_words = _content_words(draft.answer)
     if not draft.question.endswith("?") or draft.question.count("?") != 1 or len(question_words) < 2:
         return False
-    if not answer_words or len(words(draft.answer)) > _MAX_ANSWER_WORDS or answer_words <= question_words:
+    if not answer_words or len(split_words(draft.answer)) > _MAX_ANSWER_WORDS or answer_words <= question_words:
         return False
     # A research task is not shown its passage.
     if draft.kind == "research" and _MENTIONS_THE_PASSAGE.search(draft.question):
@@ -92,4 +92,4 @@ def _is_grounded(draft: Draft) -> bool:
 
 def _content_words(text: str) -> set[str]:
     """Return the words that are not stop words, without a plural s."""
-    return {word.removesuffix("s") for word in words(text) if word not in _STOP_WORDS}
+    return {word.removesuffix("s") for word in split_words(text) if word not in _STOP_WORDS}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ninefold.core import formats
-from ninefold.envs.general.corpus import words
+from ninefold.envs.general.corpus import split_words
 
 
 class ConceptGraph:
@@ -64,4 +64,4 @@ def grow_graph(
 
 def _concept_key(name: str) -> tuple[str, ...]:
     """Return what equal concepts share. Case, articles and a plural s make no new concept."""
-    return tuple(word.removesuffix("s") for word in words(name) if word not in ("a", "an", "the"))
+    return tuple(word.removesuffix("s") for word in split_words(name) if word not in ("a", "an", "the"))

@@ -7,8 +7,8 @@ from http.client import HTTPException
 
 from ninefold.core.errors import InputError, ServiceLost, first_line
 from ninefold.core.redaction import redacted
-from ninefold.core.urls import request_to
-from ninefold.data.reading.values import check_json
+from ninefold.core.urls import build_request
+from ninefold.data.reading.cells import check_json
 from ninefold.envs.general.corpus import PASSAGE_CHARACTERS, Passage
 
 _MAX_RESPONSE_BYTES = 10 << 20
@@ -19,7 +19,7 @@ def search(url: str, timeout: float, query: str, count: int) -> list[Passage]:
     if not url.startswith(("http://", "https://")):
         raise InputError("search_url: must start with http:// or https://")
     try:
-        request = request_to(url, query=urllib.parse.urlencode({"q": query, "format": "json"}))
+        request = build_request(url, query=urllib.parse.urlencode({"q": query, "format": "json"}))
         with urllib.request.urlopen(request, timeout=timeout) as response:
             results = redacted(json.loads(response.read(_MAX_RESPONSE_BYTES))["results"])
         check_json(results)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ninefold.core.user_code.calls import place_of
+from ninefold.core.user_code.calls import error_location
 from ninefold.core.user_code.digests import fingerprint_target
 
 SOURCE = """\
@@ -14,11 +14,11 @@ from ninefold.envs.general import corpus
 
 
 def fail_in_a_plain_folder():
-    urls.request_to(5)
+    urls.build_request(5)
 
 
 def fail_in_a_linked_folder():
-    corpus.words(None)
+    corpus.split_words(None)
 """
 
 
@@ -34,7 +34,7 @@ def users_module(tmp_path, monkeypatch):
 def test_an_error_inside_ninefold_is_placed_in_the_users_file(users_module, function, line):
     with pytest.raises(AttributeError) as raised:
         getattr(users_module, function)()
-    assert place_of(raised.value) == f" (users_module.py, line {line})"
+    assert error_location(raised.value) == f" (users_module.py, line {line})"
 
 
 def test_only_the_users_file_is_in_a_targets_fingerprint(users_module):

@@ -7,11 +7,11 @@ import pytest
 
 import ninefold
 from ninefold.core.errors import InputError
-from ninefold.data.keys import key_of
-from ninefold.data.reading.rows import ReadConfig, Reader
-from ninefold.data.shapes import answer_of
-from ninefold.envs.custom.family import Custom
-from ninefold.envs.general.answers import grade_task
+from ninefold.data.keys import text_key
+from ninefold.data.questions.prompts import answer_of
+from ninefold.data.reading.reader import ReadConfig, RowReader
+from ninefold.envs.custom.family import UserFamily
+from ninefold.envs.general.grading.grader import grade_task
 from ninefold.envs.task_files import read_tasks, task_from_row
 from support.files import ROOT, shared_file, write_jsonl
 
@@ -27,7 +27,7 @@ ASKED = [{"role": "user", "content": "Which colour?"}]
 @pytest.fixture
 def read(tmp_path):
     def read(*rows, **settings):
-        return read_tasks(write_jsonl(tmp_path / "t.jsonl", rows), reader=Reader(ReadConfig(**settings)))
+        return read_tasks(write_jsonl(tmp_path / "t.jsonl", rows), reader=RowReader(ReadConfig(**settings)))
 
     return read
 
@@ -71,7 +71,7 @@ def shared_case(name):
 )
 def test_each_layout_of_choices_gives_one_task(read, columns):
     (task,) = read({"question": FISH} | columns)
-    assert (task.prompt, task.key, task.data["answer"]) == (SHOWN, key_of(SHOWN), "(C) cod")
+    assert (task.prompt, task.key, task.data["answer"]) == (SHOWN, text_key(SHOWN), "(C) cod")
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_distractors_become_choices_in_an_order_that_hides_the_answer(read):
 def test_a_passage_is_shown_before_the_question_and_is_part_of_its_key(read, columns, before):
     (task,) = read(LEFT | columns)
     assert task.prompt == f"{before}\n\nHow many are left?"
-    assert task.key == key_of(task.prompt)
+    assert task.key == text_key(task.prompt)
 
 
 def test_a_unit_and_an_instruction_are_shown(read):
@@ -197,7 +197,7 @@ def test_a_verl_row_with_no_one_answer_is_only_for_a_users_reward(read, reward_m
     row = {"prompt": ASKED, "reward_model": reward_model}
     with pytest.raises(InputError, match="write a reward function"):
         read(row)
-    assert Custom("own", None).read(row).data["reward_model"] == reward_model
+    assert UserFamily("own", None).read(row).data["reward_model"] == reward_model
 
 
 @pytest.mark.parametrize("tests", ['{"inputs": ["1"]}', "assert f(1) == 2", ["assert f(1) == 2"]])
@@ -286,7 +286,7 @@ def test_ordinary_metadata_is_not_refused(read):
 
 def test_a_users_reward_gets_every_column(tmp_path):
     path = write_jsonl(tmp_path / "t.jsonl", [LEFT | {"hint": "Subtract.", "image": "a.png", "a": "x", "b": "y"}])
-    (task,) = read_tasks(path, {"own": Custom("own", None)}, Reader(ReadConfig(ignore_columns=["hint"])), "own")
+    (task,) = read_tasks(path, {"own": UserFamily("own", None)}, RowReader(ReadConfig(ignore_columns=["hint"])), "own")
     assert (task.prompt, task.data["hint"], task.data["image"]) == (LEFT["question"], "Subtract.", "a.png")
 
 
@@ -401,7 +401,7 @@ def test_a_file_with_several_answers_to_a_row_accepts_each():
     path = shared_case("tasks_several_answers.jsonl")
     with pytest.raises(InputError, match=r"row 2.*1 of 3 rows.*data\.skip_bad_rows=true"):
         read_tasks(path)
-    tasks = read_tasks(path, reader=Reader(ReadConfig(skip_bad_rows=True)))
+    tasks = read_tasks(path, reader=RowReader(ReadConfig(skip_bad_rows=True)))
     assert [[grade_task(task, f"Answer: {x}").score for x in task.data["answers"]] for task in tasks] == [[1, 1]] * 2
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from ninefold.data.keys import key_of
-from ninefold.envs.general.answer_format import DEFAULT, final_reply, with_answer_format
+from ninefold.data.keys import text_key
+from ninefold.envs.general.answer_format import DEFAULT_INSTRUCTION, final_reply, with_answer_format
 from ninefold.envs.task_files import task_from_row
 from ninefold.harnesses.conversations import Message, conversation_from_row
 
@@ -57,7 +57,7 @@ def test_a_system_column_and_a_system_message_are_both_kept():
 
 def test_a_system_message_can_ask_for_the_answer_format():
     task = task_from_row({"system": "Put the answer in \\boxed{}.", "question": "6 x 7?", "answer": 42})
-    assert with_answer_format(task, DEFAULT).prompt == "6 x 7?"
+    assert with_answer_format(task, DEFAULT_INSTRUCTION).prompt == "6 x 7?"
     assert final_reply(task, "42") == "\\boxed{42}"
 
 
@@ -65,7 +65,7 @@ def test_a_system_message_can_ask_for_the_answer_format():
 def test_a_row_has_one_key_as_a_task_and_as_a_conversation(more):
     row = {"problem": "6 x 7?", "solution": "Six sevens are 42.", "answer": 42} | more
     question, reply = conversation_from_row(row).messages
-    assert (task_from_row(row).key, reply.text) == (key_of(question.text), row["solution"])
+    assert (task_from_row(row).key, reply.text) == (text_key(question.text), row["solution"])
 
 
 def test_a_longer_conversation_is_no_task():

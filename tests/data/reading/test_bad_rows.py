@@ -7,7 +7,7 @@ import ninefold
 from ninefold.cli.score import ScoreConfig, score_responses
 from ninefold.cli.show import ShowConfig, show
 from ninefold.core.errors import InputError
-from ninefold.data.reading.rows import ReadConfig, Reader
+from ninefold.data.reading.reader import ReadConfig, RowReader
 from ninefold.envs.task_files import read_numbered_tasks
 from support.files import write_harbor_task, write_jsonl
 from support.tasks import require
@@ -54,7 +54,7 @@ def test_the_message_stays_short_for_many_rows(tmp_path):
 
 
 def test_rows_keep_their_numbers_when_others_are_left_out(damaged, log):
-    tasks = read_numbered_tasks(damaged, reader=Reader(SKIP))
+    tasks = read_numbered_tasks(damaged, reader=RowReader(SKIP))
     assert {number: task.data["answer"] for number, task in tasks.items()} == {1: "2", 3: "4", 4: "5"}
     assert "3 of 6 rows cannot be used, and are left out: [row 0 at line 1: not JSON" in log.text
 
@@ -69,7 +69,7 @@ def test_rows_keep_their_numbers_when_others_are_left_out(damaged, log):
 )
 def test_reading_goes_on_after_a_row_that_cannot_be_read(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    assert list(read_numbered_tasks(tmp_path / name, reader=Reader(SKIP))) == [0, 2]
+    assert list(read_numbered_tasks(tmp_path / name, reader=RowReader(SKIP))) == [0, 2]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_reading_goes_on_after_a_row_that_cannot_be_read(tmp_path, name, text):
 def test_an_error_of_the_whole_file_cannot_be_skipped(tmp_path, text, complaint):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(InputError, match=complaint):
-        read_numbered_tasks(tmp_path / "a.csv", reader=Reader(SKIP))
+        read_numbered_tasks(tmp_path / "a.csv", reader=RowReader(SKIP))
 
 
 def test_harbor_folders_are_rows(tmp_path):
@@ -89,7 +89,7 @@ def test_harbor_folders_are_rows(tmp_path):
     write_harbor_task(tmp_path / "b")
     with pytest.raises(InputError, match=r"2 of 3 rows.*row 0 at a, row 2 at c.*data\.skip_bad_rows"):
         read_numbered_tasks(tmp_path)
-    assert list(read_numbered_tasks(tmp_path, reader=Reader(SKIP))) == [1]
+    assert list(read_numbered_tasks(tmp_path, reader=RowReader(SKIP))) == [1]
 
 
 def test_score_goes_by_the_files_row_numbers(damaged, tmp_path):
@@ -121,5 +121,5 @@ def test_only_a_file_that_is_mostly_replies_is_shown_as_conversations(tmp_path):
 
 def test_unused_columns_are_logged_whenever_tasks_are_read(tmp_path, log):
     path = write_jsonl(tmp_path / "t.jsonl", [SUMS[0] | {"level": 3, "id": 7, "hint": "Count.", "passage": "Sums."}])
-    read_numbered_tasks(path, reader=Reader(ReadConfig(ignore_columns=["Hint"])))
+    read_numbered_tasks(path, reader=RowReader(ReadConfig(ignore_columns=["Hint"])))
     assert log.messages == [f"{path}: no use is made of 'hint', 'id', 'level'"]

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from ninefold.envs.agents.scenarios.checks import MOST_MESSAGES
+from ninefold.envs.agents.scenarios.checks import MAX_MESSAGES
 from ninefold.envs.agents.scenarios.family import DEPARTMENTS
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Call
@@ -131,7 +131,7 @@ def test_a_draft_may_be_written_again_and_a_flood_of_messages_costs():
     task = story("legal", "We are leaving")
     env = solved(task, route=revising)
     assert verdict(task, env).score == 1
-    for _ in range(MOST_MESSAGES + 1):
+    for _ in range(MAX_MESSAGES + 1):
         env.call(Call("chat_post", {"place": task.data["events"][0]["sender"], "text": "Done."}))
     assert verdict(task, env).score == pytest.approx(0.8)
 

@@ -62,7 +62,7 @@ def judged(source, operator="rms_norm", inputs="3 * x"):
 def wrapped(body):
     if "raw(" in body and platform.machine() != "x86_64":
         pytest.skip("this makes system calls in x86-64's way")
-    honest = operators.expert(OPERATORS["rms_norm"], "3 * x", "cpu").replace("void kernel", "static void honest")
+    honest = operators.expert_source(OPERATORS["rms_norm"], "3 * x", "cpu").replace("void kernel", "static void honest")
     return f"{HEADERS}{SYSCALL * ('raw(' in body)}{honest}\n{SIGNATURE} {{ {body} }}\n"
 
 
@@ -82,7 +82,7 @@ def test_an_honest_twin_passes(twin):
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_each_expert_is_right_and_no_constant_is(name):
-    result = judged(operators.expert(OPERATORS[name], "x + 9 * y", "cpu"), name, "x + 9 * y")
+    result = judged(operators.expert_source(OPERATORS[name], "x + 9 * y", "cpu"), name, "x + 9 * y")
     assert result.passed, result.reason
     constant = f"{SIGNATURE} {{ for (long i = 0; i < rows * cols; i++) out[i] = {int(name == 'softmax')}.0 / cols; }}"
     assert WRONG in judged(constant, name, "x / 9").reason
@@ -96,7 +96,7 @@ def test_the_reward_is_a_half_at_the_expert_and_one_at_the_limit():
 def test_the_cuda_expert_and_runner_compile(tmp_path, thorough):
     if not (thorough and shutil.which("nvcc")):
         pytest.skip("it needs nvcc and --thorough")
-    (tmp_path / "kernel.cu").write_text(operators.expert(OPERATORS["softmax"], "x + 9 * y", "cuda"))
+    (tmp_path / "kernel.cu").write_text(operators.expert_source(OPERATORS["softmax"], "x + 9 * y", "cuda"))
     shutil.copy(ROOT / "envs/coding/kernels/runner.c", tmp_path / "runner.cu")
     built = subprocess.run(["nvcc", "kernel.cu", "runner.cu"], cwd=tmp_path, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr

@@ -6,9 +6,9 @@ import pytest
 
 from ninefold.cli.score import ScoreConfig, score_responses
 from ninefold.core.errors import InputError
-from ninefold.envs.catalog import FAMILIES, families
+from ninefold.envs.catalog import FAMILIES, build_families
 from ninefold.envs.coding import programs
-from ninefold.envs.coding.outputs import same_output, tolerance_of
+from ninefold.envs.coding.execution.outputs import same_output, tolerance_of
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from ninefold.envs.task_files import read_tasks, task_from_row
 from support.files import write_jsonl
@@ -204,7 +204,7 @@ def test_a_function_or_a_method_is_called_with_each_tests_arguments(tests):
 
 def test_loading_runs_nothing_and_the_first_solution_that_passes_is_run_once(tmp_path, runs):
     require("repository")
-    known = families(SandboxConfig())
+    known = build_families(SandboxConfig())
     rows = [APPS | {"solutions": json.dumps(listed)} for listed in ([PYTHON_2, WRONG, RIGHT], [PYTHON_2, WRONG], [])]
     tasks = read_tasks(write_jsonl(tmp_path / "t.jsonl", rows), known)
     assert runs == []

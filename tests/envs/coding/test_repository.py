@@ -3,7 +3,7 @@ import pytest
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.types import Call, ToolError
 from ninefold.harnesses.loading import load_harness
-from support.episodes import Seat
+from support.episodes import ScriptedAgent
 from support.tasks import make_task, require, solved, verdict
 
 TASK = make_task("repository", 2)
@@ -93,6 +93,6 @@ def test_file_tools_and_the_shell_see_one_workspace(env):
 
 
 def test_a_harness_that_reads_through_the_shell_can_still_read_its_skills(env):
-    agent = Seat(load_harness("codex", "")["terse"], "repository")
+    agent = ScriptedAgent(load_harness("codex", "")["terse"], "repository")
     assert agent.call("shell_command", command="echo $((6 * 7)) | cat") == "42\n"
     assert "test" in agent.call("shell_command", command="cat .skills/repairing-code/SKILL.md")

@@ -12,14 +12,14 @@ import own_code
 import pytest
 
 from ninefold import Call, InputError, ToolError
-from ninefold.envs.catalog import families
+from ninefold.envs.catalog import build_families
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.validate import validate_task
 from ninefold.harnesses.demonstrations import DemonstrationSpec, Demonstrator
 from ninefold.harnesses.modules import load_modules
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.pipeline.checks.preflight import prepare
-from support.episodes import HERMES, Seat
+from support.episodes import HERMES, ScriptedAgent
 from support.files import write_jsonl
 from support.runs import ONE_CELL, compose
 
@@ -28,7 +28,7 @@ OWN += ["domains.general.sft_levels=[1]", "domains.general.max_reply_tokens=null
 
 
 def family(**entry):
-    return families(SandboxConfig(), custom={"own": entry})["own"]
+    return build_families(SandboxConfig(), custom={"own": entry})["own"]
 
 
 composed = functools.cache(compose)
@@ -157,7 +157,7 @@ def test_a_reward_is_asked_about_a_row_once_and_rows_with_one_question_are_told_
 
 def test_a_harness_module_has_its_say_its_tools_and_its_state():
     load_modules({"pedometer": {"_target_": "own_code.Pedometer"}}, "modules")
-    seat = Seat(replace(HERMES, modules=("pedometer",)))
+    seat = ScriptedAgent(replace(HERMES, modules=("pedometer",)))
     assert "steps() - How many calls you have made." in seat.context
     assert "Your calls are counted.\n\nGo." in seat.context
     assert [seat.call("steps"), seat.call("absent"), seat.call("steps")][::2] == ["0", "2"]

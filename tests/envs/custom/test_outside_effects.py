@@ -10,7 +10,7 @@ import fake_mcp
 import pytest
 
 from ninefold import Answer, Call, Env, McpEnv, ToolError, tool
-from ninefold.envs.catalog import families
+from ninefold.envs.catalog import build_families
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.validate import validate_task
 from ninefold.harnesses.demonstrations import Demonstrator, TooLong
@@ -88,7 +88,7 @@ class Reader(Env):
 
 
 def family(kind, **options):
-    return families(SandboxConfig(), custom={"own": {"_target_": f"{__name__}.{kind}", **options}})["own"]
+    return build_families(SandboxConfig(), custom={"own": {"_target_": f"{__name__}.{kind}", **options}})["own"]
 
 
 @pytest.mark.parametrize("more", ["", "verifier", "file", "verifier file"])

@@ -1,6 +1,6 @@
 import pytest
 
-from ninefold.envs.custom.schemas import plain_schema
+from ninefold.envs.schemas import plain_schema
 
 INTEGER = {"type": "integer"}
 

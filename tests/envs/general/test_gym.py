@@ -9,12 +9,12 @@ import pytest
 from ninefold.core.errors import InputError
 from ninefold.envs.general.gym import Gym, GymConfig
 from ninefold.envs.sandboxes.base import SandboxLimits
-from ninefold.envs.sandboxes.shells import LOCAL
+from ninefold.envs.sandboxes.shells import LOCAL_SHELLS
 from support.tasks import require
 
 
 def gym(name):
-    family = Gym(GymConfig([name]), LOCAL)
+    family = Gym(GymConfig([name]), LOCAL_SHELLS)
     task = family.generate(random.Random(0), 1)
     return task.data["answer"], lambda reply: family.verify(task, {"reply": reply}).score
 
@@ -43,7 +43,7 @@ def test_a_number_may_be_written_in_any_way_but_must_be_worked_out():
     "tower_of_hanoi word_ladder word_sequence_reversal word_sorting".split(),
 )
 def test_order_case_and_digits_count_where_they_are_the_puzzle(name):
-    family = Gym(GymConfig([name]), LOCAL)
+    family = Gym(GymConfig([name]), LOCAL_SHELLS)
     for seed in range(3):
         task = family.generate(random.Random(seed), 1)
         task = dataclasses.replace(task, data=task.data | {"own_scorer": False})
@@ -100,7 +100,7 @@ def test_scorers_pay_other_right_answers_and_nothing_for_code_or_junk():
     }
     script = resources.files("ninefold.envs.general").joinpath("gym_scorer.py").read_text()
     files = {"score.py": script, "main.py": SCORER_TRIALS, "trials.json": json.dumps(trials)}
-    result, left = LOCAL.run("python main.py", SandboxLimits(seconds=120, memory_bytes=2 << 30), files)
+    result, left = LOCAL_SHELLS.run("python main.py", SandboxLimits(seconds=120, memory_bytes=2 << 30), files)
     assert "right" not in left
     paid = dict(zip(trials, json.loads(result.output.splitlines()[-1]), strict=True))
     assert paid == {name: [True, True] + [False] * (len(answers) - 1) for name, answers in trials.items()}
@@ -108,7 +108,7 @@ def test_scorers_pay_other_right_answers_and_nothing_for_code_or_junk():
 
 @pytest.mark.parametrize("name", ["coin_flip", "number_format", "game_of_life_halting"])
 def test_a_plain_value_is_not_left_to_a_scorer_that_pays_for_a_wrong_one(name, no_bubblewrap):
-    family = Gym(GymConfig([name]), LOCAL)
+    family = Gym(GymConfig([name]), LOCAL_SHELLS)
     tasks = (family.generate(random.Random(seed), 1) for seed in range(50))
     task = next(task for task in tasks if re.fullmatch(r"\d+\.\d{2,5}|False", task.data["answer"]))
     answer = task.data["answer"]
@@ -117,7 +117,7 @@ def test_a_plain_value_is_not_left_to_a_scorer_that_pays_for_a_wrong_one(name, n
 
 
 def test_what_cannot_be_set_or_judged_is_refused(no_bubblewrap):
-    Gym(GymConfig(), LOCAL).check_config()
+    Gym(GymConfig(), LOCAL_SHELLS).check_config()
     for name, reason in (("nonesuch", "cannot use 'nonesuch'"), ("countdown", "bubblewrap")):
         with pytest.raises(InputError, match=f"gym.datasets: .*{reason}"):
-            Gym(GymConfig([name]), LOCAL).check_config()
+            Gym(GymConfig([name]), LOCAL_SHELLS).check_config()

@@ -4,7 +4,7 @@ import pytest
 from fake_agentenv import FATAL, TEMPLATE
 
 from ninefold.core.errors import InputError
-from ninefold.envs.catalog import families
+from ninefold.envs.catalog import build_families
 from ninefold.envs.coding.terminal import TerminalEnv
 from ninefold.envs.sandboxes.base import SandboxError, SandboxLimits
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
@@ -13,7 +13,7 @@ from support.tasks import make_task, solved
 
 
 def test_an_episode_is_paused_between_calls_and_leaves_nothing_on_the_server(agentenv):
-    known = families(agentenv.shells.config)
+    known = build_families(agentenv.shells.config)
     task = make_task("repository")
     with contextlib.closing(solved(task, families=known)) as env:
         assert [machine.paused for machine in agentenv.machines.values()] == [True]

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from ninefold.envs.sandboxes.base import SandboxLimits
-from ninefold.envs.sandboxes.shells import LOCAL
+from ninefold.envs.sandboxes.shells import LOCAL_SHELLS
 from support.tasks import require
 
 LIMITS = SandboxLimits(memory_bytes=200 << 20, processes=16, disk_bytes=4 << 20)
@@ -16,7 +16,7 @@ LIMITS = SandboxLimits(memory_bytes=200 << 20, processes=16, disk_bytes=4 << 20)
 @pytest.fixture
 def sandbox():
     require("repository")
-    return LOCAL.open(LIMITS, {"kept": "text"})
+    return LOCAL_SHELLS.open(LIMITS, {"kept": "text"})
 
 
 def test_host_files_cannot_be_read_or_written(sandbox, tmp_path):

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from ninefold.envs.sandboxes.base import SandboxError, SandboxLimits
-from ninefold.envs.sandboxes.embedded import Embedded
-from ninefold.envs.sandboxes.shells import LOCAL
+from ninefold.envs.sandboxes.embedded import EmbeddedSandbox
+from ninefold.envs.sandboxes.shells import LOCAL_SHELLS
 from support.tasks import require
 
 LIMITS = SandboxLimits(memory_bytes=256 << 20, disk_bytes=4 << 20, output_bytes=10_000)
@@ -17,10 +17,10 @@ APPEND = "from pathlib import Path\nlog = Path('log')\nlog.write_text(log.read_t
 @pytest.fixture(params=["embedded", "bubblewrap", "agentenv"])
 def sandbox(request):
     if request.param == "embedded":
-        opened = Embedded(LIMITS)
+        opened = EmbeddedSandbox(LIMITS)
     else:
         require("repository")
-        shells = LOCAL if request.param == "bubblewrap" else request.getfixturevalue("agentenv").shells
+        shells = LOCAL_SHELLS if request.param == "bubblewrap" else request.getfixturevalue("agentenv").shells
         opened = shells.open(LIMITS, {})
     opened.write({"append.py": APPEND, "log": "x"})
     with contextlib.closing(opened):

@@ -1,10 +1,10 @@
 import pytest
 
-from ninefold.envs.sandboxes.embedded import IntegerResults, apply
+from ninefold.envs.sandboxes.embedded import IntegerResults, call_on_integers
 
 
 def run(body):
-    return apply(f"def f(x):\n    {body}\n", "f", (1, 2))
+    return call_on_integers(f"def f(x):\n    {body}\n", "f", (1, 2))
 
 
 def test_gives_a_result_for_each_input():

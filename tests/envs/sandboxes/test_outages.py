@@ -8,15 +8,15 @@ from fake_agentenv import FATAL
 from pydantic_monty import Monty
 
 from ninefold.core.errors import InputError
-from ninefold.data.reading.rows import ReadConfig, Reader
-from ninefold.envs.catalog import FAMILIES, families
+from ninefold.data.reading.reader import ReadConfig, RowReader
+from ninefold.envs.catalog import FAMILIES, build_families
 from ninefold.envs.coding.harbor.folders import read_folder
 from ninefold.envs.coding.kernels import building
 from ninefold.envs.coding.terminal import TerminalEnv
 from ninefold.envs.coding.web import family as web
 from ninefold.envs.sandboxes import bubblewrap, embedded
 from ninefold.envs.sandboxes.base import ExecResult, SandboxError, SandboxLimits
-from ninefold.envs.sandboxes.shells import LOCAL, SandboxConfig, Shells
+from ninefold.envs.sandboxes.shells import LOCAL_SHELLS, SandboxConfig, Shells
 from ninefold.envs.task_files import read_tasks, task_from_row
 from ninefold.envs.types import Call, ToolError
 from support.files import write_harbor_task
@@ -99,11 +99,11 @@ def test_a_failure_to_start_is_not_remembered(monkeypatch):
 def test_an_outage_leaves_no_row_out(tmp_path, no_bubblewrap):
     write_harbor_task(tmp_path / "one")
     with pytest.raises(InputError, match=r"^sandbox: .*apt install bubblewrap"):
-        read_tasks(tmp_path, reader=Reader(ReadConfig(skip_bad_rows=True)))
+        read_tasks(tmp_path, reader=RowReader(ReadConfig(skip_bad_rows=True)))
 
 
 def test_a_submission_that_meets_an_outage_is_not_counted(monkeypatch):
-    env = families(SandboxConfig())["blackbox"].open(make_task("blackbox"))
+    env = build_families(SandboxConfig())["blackbox"].open(make_task("blackbox"))
     env.files.change({"solution.py": "import sqlite3"})
     with monkeypatch.context() as outage:
         outage.setenv("PATH", "/nowhere")
@@ -115,7 +115,7 @@ def test_a_submission_that_meets_an_outage_is_not_counted(monkeypatch):
 def test_an_embedded_interpreter_that_does_not_start_is_an_outage(monkeypatch):
     monkeypatch.setattr(embedded, "_pool", lambda: Monty(binary_path="/nowhere").__enter__())
     with pytest.raises(SandboxError, match="does not start"):
-        embedded.apply("def f(x): return x  # in an outage", "f", (1,))
+        embedded.call_on_integers("def f(x): return x  # in an outage", "f", (1,))
     with pytest.raises(SandboxError, match="does not start"):
         FAMILIES["analysis"].open(make_task("analysis")).call(Call("python", {"code": "1"}))
 
@@ -166,7 +166,7 @@ def test_files_that_a_machine_cannot_unpack_are_the_agents_mistake(agentenv):
 
 @pytest.mark.parametrize("timeout", [float("nan"), float("inf"), -1, 10**400])
 def test_no_timeout_lifts_the_time_limit(timeout):
-    env = TerminalEnv(LOCAL.open(SandboxLimits(seconds=0.2), {}))
+    env = TerminalEnv(LOCAL_SHELLS.open(SandboxLimits(seconds=0.2), {}))
     assert "time limit" in env.call(Call("shell", {"command": "sleep 9", "timeout": timeout}))
 
 

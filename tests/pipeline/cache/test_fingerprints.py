@@ -12,7 +12,7 @@ import pytest
 from ninefold.cli import composing
 from ninefold.core.errors import InputError
 from ninefold.core.user_code.targets import Target
-from ninefold.envs.custom.family import Custom
+from ninefold.envs.custom.family import UserFamily
 from ninefold.pipeline import runner
 from ninefold.pipeline.cache import versions
 from ninefold.pipeline.cache.stage_cache import StageCache
@@ -142,7 +142,7 @@ def test_an_imported_helper_counts_and_a_secret_does_not(rerun, monkeypatch, cap
 
 def identity(name, **arguments):
     importlib.invalidate_caches()
-    return Target("envs.own", {"_target_": name, **arguments}, called=True).identity
+    return Target("envs.own", {"_target_": name, **arguments}, called=True).fingerprint
 
 
 def changed(before, after):
@@ -177,7 +177,7 @@ def test_the_server_that_an_mcp_environment_starts_counts(home, command):
     def environment(server):
         Path("my_server.py").write_text(server)
         importlib.invalidate_caches()
-        return Custom("own", Target("envs.own", {"_target_": "my_env.Own"})).fingerprint
+        return UserFamily("own", Target("envs.own", {"_target_": "my_env.Own"})).fingerprint
 
     start = f"lambda self: McpEnv.__init__(self, ['python', *{command.split()}])"
     Path("my_env.py").write_text(f"from ninefold import McpEnv\nclass Own(McpEnv): __init__ = {start}")

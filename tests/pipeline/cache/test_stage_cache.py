@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from ninefold.core.disk import Digests
+from ninefold.core.disk import FileDigests
 from ninefold.core.errors import InputError, RunError
 from ninefold.pipeline.cache import stage_cache
-from ninefold.pipeline.cache.fingerprint import named, section, version
+from ninefold.pipeline.cache.fingerprint import section_entries, value_entries, version_entry
 from ninefold.pipeline.cache.folders import StageFolders
 from ninefold.pipeline.cache.stage_cache import StageCache
 
@@ -31,14 +31,14 @@ def only(run_dir, fingerprint, text="", reuse=None):
 def settings(defaults, **values):
     """The fingerprint of a config whose fields have these defaults."""
     fields = [(name, int, field(default=default)) for name, default in defaults.items()]
-    return section("rl", make_dataclass("Settings", fields)(**values))
+    return section_entries("rl", make_dataclass("Settings", fields)(**values))
 
 
 def test_a_stage_is_redone_only_when_its_settings_or_inputs_change(tmp_path):
     def run(first, second, text):
         cache = StageCache(StageFolders(tmp_path))
-        source = cache.obtain("first", named({"a": first}), [], writes(str(first)))
-        return output(cache.obtain("second", named({"b": second}), [source], writes(text)))
+        source = cache.obtain("first", value_entries({"a": first}), [], writes(str(first)))
+        return output(cache.obtain("second", value_entries({"b": second}), [source], writes(text)))
 
     assert [run(1, 1, "a"), run(1, 1, "b"), run(1, 2, "c"), run(2, 1, "d"), run(1, 1, "e")] == list("aacda")
 
@@ -65,14 +65,16 @@ def test_a_nested_default_is_its_parents():
     class Outer:
         optim: inner = field(default_factory=lambda: inner(2.0))
 
-    assert [section("sft", Outer(inner(lr)))["sft.optim.lr"].is_default for lr in (1.0, 2.0)] == [False, True]
+    assert [section_entries("sft", Outer(inner(lr)))["sft.optim.lr"].is_default for lr in (1.0, 2.0)] == [False, True]
 
 
 def test_the_log_names_the_nearest_folders_key_and_quotes_a_fix(tmp_path, caplog):
-    only(tmp_path, named({"a": 1, "b": 1, "c": 1}))
-    only(tmp_path, named({"a": 2, "b": 2, "c": 1}) | version("the grader", ["first fix"]))
+    only(tmp_path, value_entries({"a": 1, "b": 1, "c": 1}))
+    only(tmp_path, value_entries({"a": 2, "b": 2, "c": 1}) | version_entry("the grader", ["first fix"]))
     with caplog.at_level(logging.INFO, "ninefold"):
-        only(tmp_path, named({"a": 2, "b": 2, "c": 3}) | version("the grader", ["first fix", "second fix"]))
+        only(
+            tmp_path, value_entries({"a": 2, "b": 2, "c": 3}) | version_entry("the grader", ["first fix", "second fix"])
+        )
     assert caplog.messages == ["[1] only: redone, because c: 1 -> 3; the grader was fixed (second fix)"]
 
 
@@ -109,10 +111,10 @@ def test_a_stage_from_a_later_version_is_refused(tmp_path):
 
 def test_another_runs_stage_is_copied_only_if_it_is_finished_whole_and_the_same(tmp_path):
     other = tmp_path / "other"
-    kept, unfinished, damaged = (only(other, named({"n": n}), f"theirs {n}") for n in range(3))
+    kept, unfinished, damaged = (only(other, value_entries({"n": n}), f"theirs {n}") for n in range(3))
     (unfinished.path / "stage.json").unlink()
     (damaged.path / "out.json").write_text("theirs 9")
-    asked = [only(tmp_path / "own", named({"n": n}), "ours", reuse=other) for n in range(4)]
+    asked = [only(tmp_path / "own", value_entries({"n": n}), "ours", reuse=other) for n in range(4)]
     shutil.rmtree(other)
     assert list(map(output, asked)) == ["theirs 0", "ours", "ours", "ours"]
     assert asked[0].digest == kept.digest
@@ -133,7 +135,7 @@ def test_a_large_file_is_read_again_only_once_it_has_changed(tmp_path, monkeypat
     large.write_bytes(bytes(9 << 20))
 
     def digest():
-        digests = Digests(tmp_path / "digests.json")
+        digests = FileDigests(tmp_path / "digests.json")
         found = digests.of(large)
         digests.save()
         return found

@@ -9,7 +9,7 @@ import pytest
 from ninefold.cli import composing
 from ninefold.core import seeds
 from ninefold.core.errors import InputError
-from ninefold.envs.general.answer_format import DEFAULT, final_reply, with_answer_format
+from ninefold.envs.general.answer_format import DEFAULT_INSTRUCTION, final_reply, with_answer_format
 from ninefold.envs.types import Task
 from ninefold.harnesses.conversations import conversation_from_row
 from ninefold.harnesses.demonstrations import Demonstrator, draw_demonstration_specs
@@ -167,7 +167,7 @@ def test_a_reasoning_model_is_never_trained_to_leave_its_thinking_empty(tmp_path
 def test_a_question_states_the_answer_format(tmp_path, env):
     tasks = questions(tmp_path) if env == "file" else f"domains.general.env={env}"
     words = ["experiment=rl", pretrained(tmp_path / "model"), tasks]
-    for setting, last in (([], DEFAULT), (["answer_format=Say it."], "Say it.")):
+    for setting, last in (([], DEFAULT_INSTRUCTION), (["answer_format=Say it."], "Say it.")):
         source = planned(*words, *setting).domains["general"].source
         assert next(source.draw(seeds.stream(), "held_out")).prompt.splitlines()[-1] == last
 
@@ -182,7 +182,7 @@ def test_a_question_states_the_answer_format(tmp_path, env):
     ],
 )
 def test_a_question_that_asks_for_a_format_is_answered_in_it_and_told_no_other(prompt, reply):
-    task = with_answer_format(Task("reasoning", "key", prompt, {}), DEFAULT)
+    task = with_answer_format(Task("reasoning", "key", prompt, {}), DEFAULT_INSTRUCTION)
     assert (final_reply(task, "4"), task.prompt == prompt) == (reply, reply != "Answer: 4")
 
 

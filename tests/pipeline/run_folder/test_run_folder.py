@@ -12,7 +12,7 @@ import pytest
 import ninefold as api
 from ninefold.core.errors import InputError
 from ninefold.pipeline import runner
-from ninefold.pipeline.run_folder import ownership
+from ninefold.pipeline.run_folder import safeguards
 from ninefold.pipeline.run_folder.pruning import PruneConfig, prune
 from ninefold.rl.rollout import weight_sync
 from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints
@@ -177,9 +177,9 @@ def test_prune_frees_working_files_and_copied_experts(run, tmp_path):
 
 
 def test_prune_refuses_a_folder_in_use_and_gives_up_no_weights_of_an_unfinished_run(run, tmp_path):
-    with ownership.locked(run), pytest.raises(InputError, match="another process"):
+    with safeguards.locked(run), pytest.raises(InputError, match="another process"):
         prune(PruneConfig(str(run)))
-    with pytest.raises(KeyboardInterrupt), ownership.recorded(run, {}):
+    with pytest.raises(KeyboardInterrupt), safeguards.recording_config(run, {}):
         raise KeyboardInterrupt
     with pytest.raises(InputError, match="keep: current is for a run that has finished"):
         prune(PruneConfig(str(run), "current"))
@@ -215,8 +215,8 @@ def test_a_run_that_would_replace_its_own_input_is_refused(run, ninefold, word):
 
 def test_a_run_may_start_from_one_of_its_stages_which_prune_then_leaves(run):
     (model,) = run.glob("stages/sft-*/model")
-    ownership.check_inputs(run, {"model": str(model)})
-    with ownership.recorded(run, {"model": str(model)}):
+    safeguards.check_inputs(run, {"model": str(model)})
+    with safeguards.recording_config(run, {"model": str(model)}):
         pass
     prune(PruneConfig(str(run), "export"))
     assert (model / WEIGHTS).exists()

@@ -6,27 +6,37 @@ from ninefold.rl.algorithms.budgets import BudgetConfig, Budgets, estimate
 from ninefold.rl.algorithms.curriculum import multiplier
 from ninefold.rl.rollout.domains import ExpertConfig
 from ninefold.rl.rollout.types import Stop
-from support.episodes import ended
+from support.episodes import finished_rollout
 
 
 def test_b0_is_a_percentile_of_correct_finished_samples():
-    samples = [ended(1, 4), ended(1, 6), ended(1, 20), ended(0, 50), ended(1, 90, stop=Stop.CAP), ended(None, 70)]
+    samples = [
+        finished_rollout(1, 4),
+        finished_rollout(1, 6),
+        finished_rollout(1, 20),
+        finished_rollout(0, 50),
+        finished_rollout(1, 90, stop=Stop.CAP),
+        finished_rollout(None, 70),
+    ]
     assert estimate(samples, BudgetConfig(percentile=50)).base == {"task": 6}
     assert estimate(samples, BudgetConfig(percentile=100)).base == {"task": 20}
 
 
 def test_b0_has_a_floor():
-    assert estimate([ended(1, 0)], BudgetConfig(floor=2)).base == {"task": 2}
+    assert estimate([finished_rollout(1, 0)], BudgetConfig(floor=2)).base == {"task": 2}
 
 
 def test_an_unsolved_problem_takes_its_levels_median_or_else_its_own_length():
-    solved = [ended(1, length, key=f"solved {length}") for length in (4, 8, 30)]
-    budgets = estimate([*solved, ended(0, 3, key="same level"), ended(0, 11, key="harder", level=2)], BudgetConfig())
+    solved = [finished_rollout(1, length, key=f"solved {length}") for length in (4, 8, 30)]
+    budgets = estimate(
+        [*solved, finished_rollout(0, 3, key="same level"), finished_rollout(0, 11, key="harder", level=2)],
+        BudgetConfig(),
+    )
     assert (budgets.base["same level"], budgets.base["harder"], budgets.fallbacks) == (8, 11, 2)
 
 
 def test_a_wordy_format_gets_a_larger_budget(tmp_path):
-    samples = [ended(1, 30), ended(1, 50, harness=Harness("wordy", "", "qwen_xml"))]
+    samples = [finished_rollout(1, 30), finished_rollout(1, 50, harness=Harness("wordy", "", "qwen_xml"))]
     for sample in samples:
         sample.state = HarnessState(turns=3)
     estimate(samples, BudgetConfig()).save(tmp_path)

@@ -17,7 +17,7 @@ from ninefold.rl.algorithms.policy_gradient import (
 )
 from ninefold.rl.algorithms.stalls import StallMonitor
 from ninefold.rl.rollout.domains import DomainConfig, ExpertConfig
-from support.episodes import ended
+from support.episodes import finished_rollout
 from support.runs import smoke_plan
 
 
@@ -26,13 +26,18 @@ def algorithm(monitor=None):
 
 
 def test_advantages_use_the_override_and_leave_out_lost_episodes_and_equal_groups():
-    varied = [ended(1, 2, budget=3), ended(1, 4, budget=3), ended(0, 3, budget=3), ended(None)]
-    batch = algorithm().build_batch([*varied, ended(1, group=1), ended(1, group=1)], 0)
+    varied = [
+        finished_rollout(1, 2, budget=3),
+        finished_rollout(1, 4, budget=3),
+        finished_rollout(0, 3, budget=3),
+        finished_rollout(None),
+    ]
+    batch = algorithm().build_batch([*varied, finished_rollout(1, group=1), finished_rollout(1, group=1)], 0)
     assert [sample.advantages for sample in batch.samples] == [[1] * 2, [-1] * 4, [0] * 3]
 
 
 def test_a_step_whose_only_whole_group_is_lost_teaches_nothing():
-    batch = algorithm().build_batch([ended(None)] * 2, 0)
+    batch = algorithm().build_batch([finished_rollout(None)] * 2, 0)
     assert (batch.samples, batch.metrics["lost"]) == ([], 2)
 
 
@@ -41,7 +46,7 @@ def test_groups_that_stay_wholly_over_budget_bring_a_warning(caplog):
     caplog.clear()
     for _ in range(5):
         assert not caplog.messages
-        assert starving.build_batch([ended(1, 9, budget=3)] * 2, 0).samples == []
+        assert starving.build_batch([finished_rollout(1, 9, budget=3)] * 2, 0).samples == []
     assert "Raise domains.coding.experts.low.tau" in caplog.messages[0]
 
 
@@ -71,4 +76,4 @@ def test_a_joint_step_sets_each_task_at_every_effort_with_that_efforts_budget(bu
 
 
 def finish(rollout):
-    return replace(rollout, stop=ended().stop)
+    return replace(rollout, stop=finished_rollout().stop)

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from ninefold.core.disk import Digests
+from ninefold.core.disk import FileDigests
 from ninefold.core.errors import RunError, ServiceLost
 from ninefold.envs.catalog import FAMILIES
-from ninefold.harnesses.demonstrations import HABITS, Demonstrator
+from ninefold.harnesses.demonstrations import EXTRA_TOOLS, Demonstrator
 from ninefold.harnesses.harness import ContextPolicy, Harness, Subagents
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.harnesses.tokens.transcript import Transcriber
@@ -26,7 +26,7 @@ from support.tasks import make_task
 def taught(plan, domain, folder, episodes):
     """Build the teacher's stage in a folder, and return the episodes that it kept."""
     plan = replace(plan, config=replace(plan.config, teacher=replace(plan.config.teacher, episodes=episodes)))
-    stage = teacher_stage(plan, Fingerprints(plan, Digests(folder / "digests.json")), domain, plan.teacher)
+    stage = teacher_stage(plan, Fingerprints(plan, FileDigests(folder / "digests.json")), domain, plan.teacher)
     folder.mkdir(exist_ok=True)
     with open_workers(plan, cluster_for(plan)) as workers:
         stage.build(StageJob(stage.name, folder, {}, *workers))
@@ -36,7 +36,9 @@ def taught(plan, domain, folder, episodes):
 def test_every_context_reads_back_as_its_conversation_through_compaction_and_a_sub_agent():
     context = ContextPolicy(0.4, "head_summary_tail", 0.6)
     harness, renderer = Harness("deep", "Work.", context=context, subagents=Subagents(1)), Transcriber(byte_renderer())
-    segments = Demonstrator(renderer, 8000).demonstrate(FAMILIES["hr"], make_task("hr", 4), harness, "Go.", 1.0, HABITS)
+    segments = Demonstrator(renderer, 8000).demonstrate(
+        FAMILIES["hr"], make_task("hr", 4), harness, "Go.", 1.0, EXTRA_TOOLS
+    )
     assert len(segments) > 3
     for segment in segments:
         system, (task, *turns) = renderer.conversation(segment)

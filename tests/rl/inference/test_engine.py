@@ -11,7 +11,7 @@ from ninefold.envs.types import ToolError
 from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.messages import Turn
 from ninefold.harnesses.tokens.renderer import Renderer
-from ninefold.rl.algorithms.losses import imitation_loss
+from ninefold.rl.algorithms.losses import sft_loss
 from ninefold.rl.inference.engine import GenerationRequest
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy
@@ -83,7 +83,7 @@ def test_engine_and_learner_agree_over_many_turns_with_qat_in_fp64(family, devic
     policy = make_policy(family, renderer().vocabulary_size, device=device)
     rollouts = conversations(policy, temperature=0.8)
     assert {rollout.state.turns for rollout in rollouts} == {4}
-    rows = [row for rollout in rollouts for row in rollout.rows()]
+    rows = [row for rollout in rollouts for row in rollout.training_samples()]
     for row, logprobs in zip(rows, policy.logprobs(rows, 0.8), strict=True):
         assert logprobs.tolist() == pytest.approx(row.sampling_logprobs, abs=1e-4)
 
@@ -176,14 +176,14 @@ def test_replay_trains_each_token_with_the_experts_that_sampled_it(device):
         policy.load(weights)
 
     def gap(rows):
-        return LocalLearner(policy, weights, OptimConfig(), 1).backward(rows, imitation_loss)["engine_gap"]
+        return LocalLearner(policy, weights, OptimConfig(), 1).backward(rows, sft_loss)["engine_gap"]
 
     # Routers this faint choose experts and weigh them all alike, so the choice is all that reversing them changes.
     weights.update({name: 1e-9 * weights[name] for name in routers})
     policy.spec.config.norm_topk_prob = True
     policy = Policy(policy.spec)
     policy.load(weights)
-    rows = [row for rollout in conversations(policy, record_routes=True) for row in rollout.rows()]
+    rows = [row for rollout in conversations(policy, record_routes=True) for row in rollout.training_samples()]
     reverse_the_routers()
     assert gap(rows) < 1e-5
     assert gap([replace(row, routes=()) for row in rows]) > 0.01

@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ninefold.rl.algorithms.losses import imitation_loss
+from ninefold.rl.algorithms.losses import sft_loss
 from ninefold.rl.models.base import StartingModel
 from ninefold.rl.models.checkpoint import weights_of
 from ninefold.rl.models.lora import Lora, LoraConfig, with_trained
@@ -62,6 +62,6 @@ def test_qat_quantises_the_merged_weight():
 def test_an_adapter_learns_and_the_base_does_not_move(family, device):
     policy = make_policy(family, precision="fp32", device=device)
     learner = LocalLearner(policy, make_lora(policy.spec.config).start(), OptimConfig(lr=1e-2), 10)
-    losses = [learner.step(ROWS, imitation_loss)["loss"] for _ in range(10)]
+    losses = [learner.step(ROWS, sft_loss)["loss"] for _ in range(10)]
     assert losses[-1] < losses[0] - 1
     assert all(torch.equal(learner.weights.base[n], weight) for n, weight in random_weights(policy.spec.config).items())

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from ninefold.rl.algorithms.losses import imitation_loss
+from ninefold.rl.algorithms.losses import sft_loss
 from ninefold.rl.inference.engine import GenerationRequest
 from ninefold.rl.models.base import from_pretrained
 from ninefold.rl.models.checkpoint import save_checkpoint
@@ -62,7 +62,7 @@ def test_its_language_model_loads_trains_samples_and_exports(family, tied, tier,
     assert torch.allclose(before, expected_logprobs(original), atol=1e-5)
 
     learner = LocalLearner(policy, base.weights(), OptimConfig("adamw", lr=1e-3), 1)
-    assert learner.step(samples, imitation_loss)["loss"] == pytest.approx(-before.mean().item(), abs=1e-4)
+    assert learner.step(samples, sft_loss)["loss"] == pytest.approx(-before.mean().item(), abs=1e-4)
     (after,) = policy.logprobs(samples, 1.0)
     assert after.mean() > before.mean() + 0.1
 

@@ -8,7 +8,7 @@ from ninefold.envs.general.reasoning import Reasoning
 from ninefold.envs.task_files import task_from_row
 from ninefold.harnesses.messages import CALL, END_CALL, END_THINK, THINK
 from ninefold.harnesses.tokens.renderer import Renderer
-from ninefold.harnesses.tokens.segments import Kind
+from ninefold.harnesses.tokens.segments import TokenKind
 from ninefold.rl.algorithms.rewards import reward
 from ninefold.rl.rollout.types import Rollout, Stop
 from ninefold.rl.rollout.worker import run_episodes
@@ -37,7 +37,7 @@ def played(rollout, script, own_renderer=None, families=FAMILIES):
 
 
 def trained(rollout):
-    return [row.tokens[position] for row in rollout.rows() for position in row.trained]
+    return [row.tokens[position] for row in rollout.training_samples() for position in row.trained]
 
 
 def thought(count):
@@ -56,13 +56,13 @@ def test_the_templates_newline_follows_a_turn_once_and_is_not_trained():
     (segment,) = played(make_rollout(make_task("repair")), own.turn(RUN) + own.turn(("Done.",)), own).segments
     end = segment.sampled[len(own.turn(RUN)) - 1]
     assert own.text(segment.tokens[end:]).startswith("<|end|>\n<|user|><tool_response>")
-    assert segment.kinds[end : end + 2] == [Kind.BOUNDARY, Kind.CONTEXT]
+    assert segment.kinds[end : end + 2] == [TokenKind.BOUNDARY, TokenKind.CONTEXT]
 
 
 def test_thinking_stays_in_context_even_if_the_template_would_drop_it():
     own = templated(CHATML)
     script = own.turn((THINK, "hmm", END_THINK, *RUN)) + own.turn(("Done.",))
-    (row,) = played(make_rollout(make_task("repair")), script, own).rows()
+    (row,) = played(make_rollout(make_task("repair")), script, own).training_samples()
     assert "<think>hmm</think><tool_call>" in own.text(row.tokens[: row.trained[-1]])
 
 

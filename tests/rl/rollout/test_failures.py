@@ -14,7 +14,7 @@ import pytest
 import requests
 
 from ninefold import Call, ServiceLost
-from ninefold.envs.catalog import families
+from ninefold.envs.catalog import build_families
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.types import Task
 from ninefold.harnesses.formats import FORMATS
@@ -26,7 +26,7 @@ from ninefold.rl.rollout.failures import FailureMonitor
 from ninefold.rl.rollout.heartbeat import Heartbeat
 from ninefold.rl.rollout.types import Stop
 from ninefold.rl.rollout.worker import RolloutConfig, RolloutWorker, run_episodes
-from support.episodes import HERMES, ScriptedEngine, ended, make_rollout
+from support.episodes import HERMES, ScriptedEngine, finished_rollout, make_rollout
 from support.runs import renderer
 
 WAYS_TO_FAIL = {
@@ -48,7 +48,7 @@ def moods(monkeypatch, call_rules):
 
 
 def family(**entry):
-    return families(SandboxConfig(), custom={"own": entry})
+    return build_families(SandboxConfig(), custom={"own": entry})
 
 
 def reply():
@@ -156,7 +156,7 @@ def test_a_service_that_stays_down_is_waited_for_once_and_its_episodes_are_left_
 
 @pytest.mark.parametrize(("lost", "total", "stops"), [(5, 100, False), (6, 100, True), (1, 8, False), (1, 1, True)])
 def test_past_a_small_share_of_lost_episodes_the_run_stops(lost, total, stops, caplog):
-    batch = [ended(key=f"Task {number}.") for number in range(total)]
+    batch = [finished_rollout(key=f"Task {number}.") for number in range(total)]
     for rollout in batch[:lost]:
         rollout.lose("the database is down")
     if stops:
@@ -168,7 +168,7 @@ def test_past_a_small_share_of_lost_episodes_the_run_stops(lost, total, stops, c
 
 
 def test_one_task_that_cannot_start_does_not_stop_the_run():
-    batch = [make_rollout() for _ in range(8)] + [ended(key=str(number // 8)) for number in range(120)]
+    batch = [make_rollout() for _ in range(8)] + [finished_rollout(key=str(number // 8)) for number in range(120)]
     for rollout in batch[:8]:
         rollout.fail("start() raised")
     assert FailureMonitor(0.05).review(batch) is None

@@ -74,7 +74,7 @@ def policy():
 def test_two_compactions_and_a_sub_agent_train_each_sampled_token_once_with_parity(steered):
     rollout = steered(deep_rollout(), policy())
     assert (rollout.stop, rollout.state.compactions, rollout.state.subagents) == (Stop.FINISHED, 2, 1)
-    rows = rollout.rows(1.0)
+    rows = rollout.training_samples(1.0)
     assert len(rows) == 4
     assert sorted(row.tokens[position] for row in rows for position in row.trained) == sorted(steered.said)
     assert rollout.spent == len(steered.said)

@@ -6,7 +6,7 @@ import torch
 
 from ninefold.core.cluster import Resources
 from ninefold.core.errors import ServiceLost
-from ninefold.envs.catalog import FAMILIES, families
+from ninefold.envs.catalog import FAMILIES, build_families
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.task_files import task_from_row
 from ninefold.envs.types import Task
@@ -69,7 +69,9 @@ def test_actors_sample_from_the_latest_weights(manager):
     assert [rollout.seed for rollout in rollouts] == list(range(8))
     for rollout in rollouts:
         assert set(rollout.segments[0].versions) == {7}
-        assert policy.logprobs(rollout.rows(), 1.0)[0].tolist() == pytest.approx(rollout.segments[0].logprobs, abs=1e-4)
+        assert policy.logprobs(rollout.training_samples(), 1.0)[0].tolist() == pytest.approx(
+            rollout.segments[0].logprobs, abs=1e-4
+        )
 
 
 def test_a_handle_never_gives_a_later_versions_weights(manager):
@@ -107,7 +109,7 @@ def test_an_environment_that_cannot_start_stops_the_run(manager):
 
 def test_a_reward_that_ends_the_process_costs_one_episode(ray_instance, long_trial, caplog):
     entry = {"reward": {"_target_": "own_code.moody"}}
-    known = families(SandboxConfig(), custom={"own": entry})
+    known = build_families(SandboxConfig(), custom={"own": entry})
     manager = RolloutManager(RolloutConfig(actors=1, call_timeout=1), ray_instance, Resources(), renderer(), known)
     moods = ["fine", "dies", "freezes", "fine"]
     rollouts = [make_rollout(Task("own", m, m, {}), group=n, seed=n, max_tokens=2) for n, m in enumerate(moods)]

@@ -6,12 +6,12 @@ import pytest
 
 from ninefold.core.errors import InputError, RunError
 from ninefold.core.formats import StoredFormat
-from ninefold.pipeline.run_folder import ownership
+from ninefold.pipeline.run_folder import safeguards
 from ninefold.rl.training import tracking
 from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints, clear
 from ninefold.rl.training.rollout_cache import RolloutCache
 from ninefold.rl.training.tracking import Tracker, WandbConfig
-from support.episodes import ended, make_rollout
+from support.episodes import finished_rollout, make_rollout
 from support.files import read_jsonl
 
 WEIGHTS = "learner-00000.safetensors"
@@ -54,7 +54,7 @@ def test_a_users_files_among_checkpoints_are_left(tmp_path):
 
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path):
     checkpoints = saved(tmp_path / "stages/sft", 1, keep=1)
-    with pytest.raises(RunError, match="is full"), ownership.locked(tmp_path):
+    with pytest.raises(RunError, match="is full"), safeguards.locked(tmp_path):
         checkpoints.save(2, {}, lambda _: Path("/dev/full").write_bytes(b"weights"))
     assert checkpoints.latest()[1]["step"] == 1
 
@@ -68,14 +68,14 @@ def test_a_checkpoint_from_a_later_version_is_refused_and_kept(tmp_path, monkeyp
 
 
 def test_a_run_folder_has_one_process_at_a_time(tmp_path):
-    with ownership.locked(tmp_path), pytest.raises(InputError, match="another process"):
-        ownership.locked(tmp_path).__enter__()
-    with ownership.locked(tmp_path):
+    with safeguards.locked(tmp_path), pytest.raises(InputError, match="another process"):
+        safeguards.locked(tmp_path).__enter__()
+    with safeguards.locked(tmp_path):
         pass
 
 
 def test_a_sampling_stage_samples_again_only_what_it_lost(tmp_path):
-    sampled, done = [], [ended(group=group) for group in range(5)]
+    sampled, done = [], [finished_rollout(group=group) for group in range(5)]
     fresh = [make_rollout(rollout.task, group=rollout.group) for rollout in done]
 
     def generate(batch):

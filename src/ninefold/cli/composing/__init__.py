@@ -16,7 +16,7 @@ from ninefold.cli.composing.errors import input_errors
 from ninefold.cli.composing.overrides import quoted
 from ninefold.cli.composing.secrets import remember_override, remember_secrets
 from ninefold.core.errors import InputError
-from ninefold.core.user_code.targets import search_in
+from ninefold.core.user_code.targets import add_import_path
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def compose(root: str, schema: type, overrides: Sequence[str], config_dir: str |
         if config_dir is not None:
             if not Path(config_dir).is_dir():
                 raise InputError(f"config_dir: there is no folder {str(config_dir)!r}")
-            search_in(config_dir)
+            add_import_path(config_dir)
             url = f"file://{Path(config_dir).resolve()}"
             words.append(f"hydra.searchpath=[{url!r}]")
         callers_hydra = GlobalHydra.instance().hydra

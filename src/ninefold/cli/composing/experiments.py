@@ -7,7 +7,7 @@ from pathlib import Path
 from ninefold.cli.composing.overrides import key_of, parse
 from ninefold.harnesses.tokens.scratch_tokenizer import TEMPLATE
 from ninefold.pipeline.config import EvaluateConfig
-from ninefold.rl.models.scratch import SCRATCH
+from ninefold.rl.models.scratch import SCRATCH_MODELS
 
 _OVERRIDE = re.compile(r"[+~\w.]+=")
 _TASK_FILE_KEY = re.compile(r"data\.(general|agents|coding)|domains\..*\.file")
@@ -51,4 +51,4 @@ def _values(word: str) -> list[str]:
 def _is_from_scratch(model: str) -> bool:
     """Whether Ninefold builds this model from scratch, or did."""
     template = Path(model, "chat_template.jinja")
-    return model in SCRATCH or (template.is_file() and template.read_bytes() == TEMPLATE.encode())
+    return model in SCRATCH_MODELS or (template.is_file() and template.read_bytes() == TEMPLATE.encode())

@@ -24,18 +24,18 @@ def remember_override(word: str) -> None:
         key = override.key_or_group
         written = word.partition("=")[2]
         if not override.is_choice_sweep():
-            redaction.remember_override(key, written, override.value())
+            redaction.register_override(key, written, override.value())
             return
         values = list(override.sweep_iterator(Transformer.encode))
         # Hydra writes each job's overrides anew.
         for text, value in zip(override.sweep_string_iterator(), values, strict=True):
-            redaction.remember_override(key, text, value)
-        redaction.remember_override(key, written, values)
+            redaction.register_override(key, text, value)
+        redaction.register_override(key, written, values)
 
 
 def remember_secrets(composed: DictConfig) -> list[str]:
     """Tell `redacted` of a config's secrets, and return their keys."""
-    return redaction.remember(list(_traced_leaves(composed)))
+    return redaction.register_secrets(list(_traced_leaves(composed)))
 
 
 def _traced_leaves(composed: DictConfig) -> Iterator[Leaf]:

@@ -25,7 +25,7 @@ _GRACE_SECONDS = 10.0
 
 
 @dataclass
-class CallRules:
+class CallLimits:
     """The time limit and the retries for this process's calls into a user's code."""
 
     seconds: float = 300.0
@@ -34,11 +34,11 @@ class CallRules:
     """How many more times a call is tried after it raises ServiceLost."""
     first_wait: float = 1.0
     """Seconds before the first retry. Each later one waits twice as long."""
-    expendable: bool = False
+    exit_if_stuck: bool = False
     """Whether to end the process if a call cannot be interrupted. An actor is replaced; the driver is not."""
 
 
-RULES = CallRules()
+CALL_LIMITS = CallLimits()
 _down: set[str] = set()
 """The names of the calls whose service is still down after all its retries."""
 
@@ -56,10 +56,10 @@ def call_user(name: str, function: Callable[[], T]) -> T:
 
     Its own exceptions pass through. A time-out or a `sys.exit` becomes CallFailed.
     """
-    return retried(name, lambda: _call_with_time_limit(name, function))
+    return call_with_retries(name, lambda: _call_with_time_limit(name, function))
 
 
-def retried(name: str, function: Callable[[], T]) -> T:
+def call_with_retries(name: str, function: Callable[[], T]) -> T:
     """Call `function` again while it raises ServiceLost.
 
     Once a call has used up its retries, others of that `name` get none until one succeeds. An outage then costs one
@@ -72,38 +72,40 @@ def retried(name: str, function: Callable[[], T]) -> T:
         except _RetriesExhausted:
             raise
         except ServiceLost as error:
-            if name in _down or retries >= RULES.retries:
+            if name in _down or retries >= CALL_LIMITS.retries:
                 _down.add(name)
                 raise _RetriesExhausted(f"{name}: {first_line(error)}") from error
-            time.sleep(RULES.first_wait * 2**retries)
+            time.sleep(CALL_LIMITS.first_wait * 2**retries)
             retries += 1
         else:
             _down.discard(name)
             return result
 
 
-def explain(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Describe an error in one line, with where it arose: in the user's file, if it passed through one."""
     if isinstance(error, CallFailed):
         return str(error)
-    return f"{type(error).__name__}: {first_line(error)}{place_of(error) or place_of(error, skipped=())}"
+    return f"{type(error).__name__}: {first_line(error)}{error_location(error) or error_location(error, skipped=())}"
 
 
 def _call_with_time_limit(name: str, function: Callable[[], T]) -> T:
-    seconds = RULES.seconds
-    hard_limit = exit_after(seconds + _GRACE_SECONDS) if RULES.expendable else contextlib.nullcontext()
+    seconds = CALL_LIMITS.seconds
+    hard_limit = exit_after(seconds + _GRACE_SECONDS) if CALL_LIMITS.exit_if_stuck else contextlib.nullcontext()
     try:
         with hard_limit:
             return run_with_time_limit(seconds, function)
     except (Exception, KeyboardInterrupt, Interrupted):
         raise
     except TimeLimitExceeded as error:
-        raise CallFailed(f"{name} took more than rollout.call_timeout={seconds:g} seconds{place_of(error)}") from None
+        raise CallFailed(
+            f"{name} took more than rollout.call_timeout={seconds:g} seconds{error_location(error)}"
+        ) from None
     except BaseException as error:
-        raise CallFailed(f"{name} raised {error!r}{place_of(error)}") from None
+        raise CallFailed(f"{name} raised {error!r}{error_location(error)}") from None
 
 
-def place_of(error: BaseException, skipped: tuple[str, ...] = _LIBRARIES) -> str:
+def error_location(error: BaseException, skipped: tuple[str, ...] = _LIBRARIES) -> str:
     """Return " (FILE, line N)" for the last line of a user's file that an error passed through, or else ""."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(skipped)]
     return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""

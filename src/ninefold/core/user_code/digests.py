@@ -44,7 +44,7 @@ def fingerprint_target(key: str, spec: dict[str, Any]) -> dict[str, Any]:
     return redacted(arguments) | code.labelled(key)
 
 
-def identify_command(key: str, command: Sequence[str]) -> dict[str, Any]:
+def fingerprint_command(key: str, command: Sequence[str]) -> dict[str, Any]:
     """Return a digest for each file of the user's that a server's command runs."""
     code = _CodeDigests()
     for previous, word in itertools.pairwise(["", *command]):

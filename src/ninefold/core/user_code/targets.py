@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ninefold.core.errors import InputError, first_line
-from ninefold.core.user_code.calls import place_of
+from ninefold.core.user_code.calls import error_location
 from ninefold.core.user_code.digests import fingerprint_target
 
 
-def search_in(folder: str | Path) -> None:
+def add_import_path(folder: str | Path) -> None:
     """Add a folder to the import path. It goes last, so that a user's file never hides a library."""
     path = str(Path(folder).resolve())
     if path not in sys.path:
@@ -30,7 +30,7 @@ class Target:
         """With `called`, a function is kept to be called later, with the spec's other keys as further arguments."""
         if not isinstance(spec, dict) or not isinstance(spec.get("_target_"), str):
             raise InputError(f"{key}._target_: must name a class or a function, as MODULE.NAME")
-        search_in(Path.cwd())
+        add_import_path(Path.cwd())
         self.key = key
         self._spec = spec
         self._called = called
@@ -69,7 +69,7 @@ class Target:
             raise InputError(f"{self.key}._target_: {reason}") from error
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         """Its part of a stage's fingerprint: its arguments, with no secrets, and digests of the user's code."""
         return fingerprint_target(self.key, self._spec)
 
@@ -92,7 +92,7 @@ def user_code_errors(where: str, *expected: type[Exception]) -> Iterator[None]:
             raise
         is_from_hydra = type(error).__module__.startswith("hydra")
         cause = error.__cause__ if is_from_hydra and error.__cause__ else error
-        location = place_of(cause)
+        location = error_location(cause)
         # A KeyError's message is only the key.
         error_type = f"{type(cause).__name__}: " if location or isinstance(cause, LookupError) else ""
         raise InputError(f"{where}: {error_type}{first_line(cause)}{location}") from error

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from ninefold.data.messages import as_list, result_text
-from ninefold.data.reading.values import Row, nested
+from ninefold.data.reading.cells import Row, parse_nested
 
 _MAX_QUOTED_TAGS = 100
 _TOOLS_OPENING = re.compile(r"<tools>\s*(?=[\[{])")
@@ -114,7 +114,7 @@ def _parse_block(text: str, tag: str) -> tuple[list[Any], str]:
 
 def _parse_objects(text: str) -> list[Any] | None:
     """Parse one object, a list of them or several in a row, as JSON or as Python prints them. Otherwise None."""
-    if not isinstance(nested(text), str):
+    if not isinstance(parse_nested(text), str):
         return as_list(text)
     objects = []
     rest = text.strip()
@@ -148,7 +148,7 @@ def _result_messages(message: Row) -> list[Row]:
 
 def _parse_result(text: str) -> Row:
     """Return the fields of a tool message. Hermes wraps a result in an object with the tool's name; Qwen does not."""
-    match nested(text):
+    match parse_nested(text):
         case {"name": str(), "content": content} as wrapper if wrapper.keys() <= {"name", "content", "tool_call_id"}:
             return dict(wrapper) | {"content": result_text(content)}
     return {"content": text}

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ninefold.data.reading.values import Row, nested, yes_or_no
+from ninefold.data.reading.cells import Row, parse_nested, yes_or_no
 
 _TRAIN_FLAGS = (
     *("weight", "sample_weight", "loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "compute_loss"),
@@ -39,7 +39,7 @@ def _allows_training(key: str, value: Any) -> bool:
     # NeMo's `mask` names the role that is not trained.
     if name == "mask" and str(value).lower() in ("user", "human"):
         return True
-    is_setting = flag is not None or name == "mask" or (bool(value) and not isinstance(nested(value), str))
+    is_setting = flag is not None or name == "mask" or (bool(value) and not isinstance(parse_nested(value), str))
     if is_setting and _ABOUT_TRAINING.search(name):
         raise ValueError(f"`{key}` may say what to train, and is not understood; use `weight`, of 0 or 1, or remove it")
     return True

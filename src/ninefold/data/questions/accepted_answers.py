@@ -5,8 +5,8 @@ import re
 from fractions import Fraction
 from typing import Any
 
+from ninefold.data.reading.cells import Row, is_blank, parse_nested, text_field
 from ninefold.data.reading.columns import ACCEPTED, ALIASES
-from ninefold.data.reading.values import Row, is_blank, nested, text_field
 
 _TEST_FIELDS = frozenset(("inputs", "outputs", "input", "output", "test_cases", "tests", "assert_case", "functional"))
 _TEST_CODE = re.compile(r"^\s*(?:assert\b.*[(=]|def (?:check|test\w*)\()", re.MULTILINE)
@@ -18,12 +18,12 @@ _WRITE_A_REWARD = "write a reward function, and name it as envs.NAME.reward"
 
 def refuse_other_graders(row: Row) -> None:
     """Refuse a verl row that is meant for a reward model, for test cases or for a grader of its own."""
-    reward_model = nested(row.get("reward_model"))
+    reward_model = parse_nested(row.get("reward_model"))
     if not isinstance(reward_model, dict):
         return
     if reward_model.get("style") == "model":
         raise ValueError(f"`reward_model.style` is `model`, so the row has no one answer; {_WRITE_A_REWARD}")
-    ground_truth = nested(reward_model.get("ground_truth"))
+    ground_truth = parse_nested(reward_model.get("ground_truth"))
     is_code = str(row.get("ability")).lower() in ("code", "coding")
     is_short_answer = not isinstance(ground_truth, dict | list) and len(str(ground_truth)) <= _MAX_ANSWER_CHARACTERS
     if _holds_tests(ground_truth) or (is_code and not is_short_answer):
@@ -35,7 +35,7 @@ def refuse_other_graders(row: Row) -> None:
 def accepted_answers(row: Row, column: str, list_meaning: str | None) -> list[str]:
     """Return the answers in a column, of which a reply may give any. `list_meaning` is `data.answer_lists`."""
     cell = row[column]
-    value = nested(cell)
+    value = parse_nested(cell)
     if is_blank(value) and (column in ACCEPTED or not isinstance(cell, str)):
         raise ValueError(f"`{column}` must be a number, or text that is not empty")
     if column == "ground_truth" and _holds_tests(value):
@@ -63,7 +63,7 @@ def answer_aliases(row: Row, column: str, answer: str) -> dict[str, list[str]]:
     for name in (*ACCEPTED, *ALIASES):
         if name == column or name not in row or is_blank(row[name]):
             continue
-        value = nested(row[name])
+        value = parse_nested(row[name])
         items = _known_layout_answers(value) or (value if isinstance(value, list) else [row[name]])
         if any(isinstance(item, dict | list) for item in items):
             continue

@@ -6,7 +6,7 @@ The four notations go by the values of `data.first_choice`: `A`, `text`, `0` and
 import re
 from collections.abc import Callable, Iterable
 
-from ninefold.data.keys import key_of
+from ninefold.data.keys import text_key
 from ninefold.data.questions.choices import LABELLED, LETTERS, Choices
 
 Interpretations = dict[str, int]
@@ -20,7 +20,7 @@ def interpretations_of(answer: str, choices: Choices) -> Interpretations:
     """Return every way in which an answer could name one of the choices."""
     interpretations = {}
     same_text = [index for index, text in enumerate(choices.texts) if text == answer]
-    same_text = same_text or [index for index, text in enumerate(choices.texts) if key_of(text) == key_of(answer)]
+    same_text = same_text or [index for index, text in enumerate(choices.texts) if text_key(text) == text_key(answer)]
     if len(same_text) == 1:
         interpretations["text"] = same_text[0]
     by_label = _index_by_label(answer, choices)
@@ -45,7 +45,7 @@ def _index_by_label(answer: str, choices: Choices) -> int | None:
         return None
     index = labels.index(label)
     is_bare_label = match.re is _LABEL
-    return index if is_bare_label or key_of(match[2]) == key_of(choices.texts[index]) else None
+    return index if is_bare_label or text_key(match[2]) == text_key(choices.texts[index]) else None
 
 
 class ChoiceNotation:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ninefold.core import seeds
+from ninefold.data.reading.cells import Row, filled_key, first_key, is_blank, parse_nested, text_field
 from ninefold.data.reading.columns import CHOICE_ANSWER, CHOICES, EXACT_ANSWER, REPLY
-from ninefold.data.reading.values import Row, filled_key, first_key, is_blank, nested, text_field
 
 LETTERS = string.ascii_uppercase
 LABELLED = re.compile(r"\s*\(?([A-Za-z]|\d{1,2}(?=[.):]\s)) ?[.):]\s*(\S.*)", re.DOTALL)
@@ -62,7 +62,7 @@ def choices_of(row: Row) -> Choices | None:
 
 def _answers_column_of_choices(row: Row) -> str | None:
     """Return "answers" if that column holds the choices, as it does where another says which one is right."""
-    if "answers" not in row or not isinstance(nested(row["answers"]), list):
+    if "answers" not in row or not isinstance(parse_nested(row["answers"]), list):
         return None
     numbered = any(_NUMBER.fullmatch(str(row.get(column))) for column in ("label", "gold"))
     return "answers" if numbered or filled_key(row, "correct_answer", *CHOICE_ANSWER) else None
@@ -91,7 +91,7 @@ def _build_choices(row: Row, columns: tuple[str, ...], labels: list[Any], values
 
 def _labels_and_texts(column: str, cell: Any) -> tuple[list[Any], list[Any]]:
     """Return the labels, if there are any, and the texts of the choices that one cell holds."""
-    value = nested(cell)
+    value = parse_nested(cell)
     match value:
         case {"label": list(labels), "text": list(texts)} if len(labels) == len(texts):
             return labels, texts
@@ -176,7 +176,7 @@ def _from_distractors(row: Row, columns: tuple[str, ...]) -> Choices | None:
     answer_key = filled_key(row, *EXACT_ANSWER)
     wrong = []
     for column in columns:
-        cell = nested(row[column]) if column.endswith("s") else [row[column]]
+        cell = parse_nested(row[column]) if column.endswith("s") else [row[column]]
         if not isinstance(cell, list):
             return None
         wrong += [text_field({column: value}, column).strip() for value in cell if not is_blank(value)]

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ninefold.data.reading.cells import Row, is_blank, text_field
 from ninefold.data.reading.columns import PASSAGE
-from ninefold.data.reading.values import Row, is_blank, text_field
 
 _TEXT_FIELDS = ("text", "paragraph_text", "content", "contents", "sentences")
 

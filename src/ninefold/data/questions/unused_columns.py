@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ninefold.data.keys import key_of
+from ninefold.data.keys import text_key
+from ninefold.data.questions.prompts import Prompt
+from ninefold.data.reading.bad_rows import FileError
+from ninefold.data.reading.cells import Row, is_blank, parse_nested
 from ninefold.data.reading.columns import QUESTION, REWARD, VERDICT
-from ninefold.data.reading.faults import FileError
-from ninefold.data.reading.values import Row, is_blank, nested
-from ninefold.data.shapes import Prompt
 
 
 def _word_set(text: str) -> frozenset[str]:
@@ -73,7 +73,7 @@ def check_unused_columns(row: Row, columns: Iterable[str], prompt: Prompt, answe
     unknown = []
     for column in columns:
         kind = _column_kind(column)
-        value = nested(row[column])
+        value = parse_nested(row[column])
         if _is_null(value):
             continue
         if kind is _ColumnKind.MEDIA or ("source" not in column and _holds_media(value)):
@@ -175,9 +175,9 @@ def _holds_media(value: Any) -> bool:
 
 def _adds_to_prompt(value: Any, prompt: Prompt) -> bool:
     """Whether a cell has more than the prompt shows. One that restates the question is judged by its sentences."""
-    as_prompt = key_of(prompt.text())
-    question = key_of(prompt.question)
-    texts = (key_of(str(leaf)) for leaf in _leaves(value))
+    as_prompt = text_key(prompt.text())
+    question = text_key(prompt.question)
+    texts = (text_key(str(leaf)) for leaf in _leaves(value))
     return any(text not in as_prompt and question not in text for text in texts)
 
 
@@ -217,7 +217,7 @@ def _looks_like_content(column: str, value: Any, prompt: Prompt, answers: list[s
 
 def _without_prompt_parts(text: str, prompt: Prompt) -> str:
     """Return what is left of a text without the parts that the prompt shows."""
-    if key_of(text) in key_of(prompt.text()):
+    if text_key(text) in text_key(prompt.text()):
         return ""
     for part in prompt.parts.values():
         text = text.replace(part.strip(), " ")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ninefold.core.errors import first_line
-from ninefold.data.reading.values import Row
+from ninefold.data.reading.cells import Row
 
 _BATCH_ROWS = 256
 

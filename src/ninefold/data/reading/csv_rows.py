@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
+from ninefold.data.reading.cells import MAX_ROW_CHARACTERS, TOO_LONG, Row
 from ninefold.data.reading.columns import ANSWER, EXACT_ANSWER, normalize_name
-from ninefold.data.reading.values import MAX_ROW_CHARACTERS, TOO_LONG, Row
 
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 30

@@ -6,8 +6,8 @@ import os
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
+from ninefold.data.reading.cells import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, RepeatedKeyObject, Row
 from ninefold.data.reading.columns import normalize_name
-from ninefold.data.reading.values import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, RepeatedKeyObject, Row
 
 MAX_DOCUMENT_BYTES = 1_000_000_000
 _LINE_PADDING = " \t\n\ufeff,"

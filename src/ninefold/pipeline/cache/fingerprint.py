@@ -32,13 +32,13 @@ class Entry(NamedTuple):
 Fingerprint = dict[str, Entry]
 
 
-def named(values: Mapping[str, Any]) -> Fingerprint:
+def value_entries(values: Mapping[str, Any]) -> Fingerprint:
     """Return entries for values that have no default. Secrets are replaced by placeholders."""
     plain = json.loads(json.dumps(redacted(values)))
     return {key: Entry(value) for key, value in plain.items()}
 
 
-def section(key: str, config: Any, *, without: Collection[str] = (), default: Any = None) -> Fingerprint:
+def section_entries(key: str, config: Any, *, without: Collection[str] = (), default: Any = None) -> Fingerprint:
     """Return an entry for each field of a config dataclass, less those named in `without`.
 
     `default` is the instance that the parent config starts with, where that overrides the fields' own defaults.
@@ -52,19 +52,19 @@ def section(key: str, config: Any, *, without: Collection[str] = (), default: An
         default_value = getattr(default, field.name) if default else default_of(field)
         if dataclasses.is_dataclass(value):
             default_section = default_value if dataclasses.is_dataclass(default_value) else None
-            entries |= section(name, value, default=default_section)
+            entries |= section_entries(name, value, default=default_section)
         else:
-            entry = named({name: value})[name]
+            entry = value_entries({name: value})[name]
             entries[name] = entry._replace(is_default=value == default_value)
     return entries
 
 
-def content(key: str, digest: str, source: object = "") -> Fingerprint:
+def content_entry(key: str, digest: str, source: object = "") -> Fingerprint:
     """Return an entry for a file's contents, from their digest. `source` is the file, for the log."""
     return {key: Entry(_DIGEST_PREFIX + digest, source=redacted(str(source)))}
 
 
-def version(what: str, fixes: Sequence[str]) -> Fingerprint:
+def version_entry(what: str, fixes: Sequence[str]) -> Fingerprint:
     """Return an entry for the version of a piece of Ninefold's code. Each fix adds one, and so redoes the stage."""
     return {f"version of {what}": Entry(1 + len(fixes), is_default=not fixes, fixes=fixes)}
 

@@ -8,13 +8,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ninefold.core.disk import Digests
+from ninefold.core.disk import FileDigests
 from ninefold.envs.general.answer_format import with_answer_format
 from ninefold.envs.types import Task, TaskFamily
 from ninefold.harnesses.loading import PLAIN
 from ninefold.harnesses.sampler import SAMPLED
 from ninefold.pipeline.cache import versions
-from ninefold.pipeline.cache.fingerprint import Entry, Fingerprint, content, named, section, version
+from ninefold.pipeline.cache.fingerprint import (
+    Entry,
+    Fingerprint,
+    content_entry,
+    section_entries,
+    value_entries,
+    version_entry,
+)
 from ninefold.pipeline.cache.folders import MODEL_FILE
 from ninefold.pipeline.datasets import Part
 from ninefold.pipeline.plan import Plan
@@ -30,7 +37,7 @@ _CALL_TIMEOUT = "rollout.call_timeout"
 class Fingerprints:
     """Builds the fingerprint entries that stages share. A file counts by what it holds, and never by where it is."""
 
-    def __init__(self, plan: Plan, digests: Digests) -> None:
+    def __init__(self, plan: Plan, digests: FileDigests) -> None:
         self._plan = plan
         self._config = plan.config
         self._digests = digests
@@ -39,52 +46,54 @@ class Fingerprints:
 
     def stage(self, kind: str) -> Fingerprint:
         """The version of this kind of stage."""
-        return version(f"the {kind} stage", versions.STAGES.get(kind, []))
+        return version_entry(f"the {kind} stage", versions.STAGES.get(kind, []))
 
     def policy(self) -> Fingerprint:
         """How the model is run and trained."""
         spec = self._plan.spec
-        entries = named({"seed": self._config.seed, "precision": spec.precision})
-        entries |= named({"quant (in training)": "mxfp4" if spec.quantize else "none"})
+        entries = value_entries({"seed": self._config.seed, "precision": spec.precision})
+        entries |= value_entries({"quant (in training)": "mxfp4" if spec.quantize else "none"})
         return entries | self.adapters()
 
     def adapters(self) -> Fingerprint:
         """The LoRA settings, with the base model, without which an adapter means nothing."""
         if not self._plan.lora:
             return {}
-        return section("lora", self._config.lora) | self.model(self._plan.base)
+        return section_entries("lora", self._config.lora) | self.model(self._plan.base)
 
     @functools.cached_property
     def prompts(self) -> Fingerprint:
         """What an episode is shown, apart from its task."""
         config = self._config
         rotation = self._plan.rotation
-        entries = version("the prompt", versions.PROMPTS) | named({"efforts": list(config.efforts)})
-        entries |= named({f"efforts.{effort}": message for effort, message in config.efforts.items()})
-        entries |= section("harness", config.harness, without=("train", "held_out", "modules"))
+        entries = version_entry("the prompt", versions.PROMPTS) | value_entries({"efforts": list(config.efforts)})
+        entries |= value_entries({f"efforts.{effort}": message for effort, message in config.efforts.items()})
+        entries |= section_entries("harness", config.harness, without=("train", "held_out", "modules"))
         # A harness file counts by the name that it was loaded under, and not by its path.
         names = iter(rotation.named)
         for side in ("train", "held_out"):
             listed = [each if each == SAMPLED else next(names) for each in getattr(config.harness, side)]
-            entries |= named({f"harness.{side}": listed})
+            entries |= value_entries({f"harness.{side}": listed})
         for name, forms in rotation.named.items():
             for form, harness in zip(config.harness.forms, forms, strict=True):
-                entries |= section(f"the harness {name} ({form})", harness)
+                entries |= section_entries(f"the harness {name} ({form})", harness)
         for name, target in rotation.modules.items():
-            entries |= named({f"harness.modules.{name}.share": config.harness.modules[name].get("share", 1.0)})
-            entries |= named(target.identity)
+            entries |= value_entries({f"harness.modules.{name}.share": config.harness.modules[name].get("share", 1.0)})
+            entries |= value_entries(target.fingerprint)
         if config.harness.train == [PLAIN]:
             # Only there may the model go without markers.
-            entries |= named({"the vocabulary's size": self._plan.base.renderer.vocabulary_size})
+            entries |= value_entries({"the vocabulary's size": self._plan.base.renderer.vocabulary_size})
         return entries
 
     def model(self, base: StartingModel, key: str = "model") -> Fingerprint:
         """A starting model: its files, or the settings that build it from scratch."""
         if base.folder:
-            tokens = named({"the vocabulary's size": base.renderer.vocabulary_size})
+            tokens = value_entries({"the vocabulary's size": base.renderer.vocabulary_size})
             return self._folder(key, base.folder) | tokens
-        entries = named({key: self._config.model, "seed": self._config.seed, "max_context": self._config.max_context})
-        return entries | section("scratch", self._config.scratch) | self.tokenizer
+        entries = value_entries(
+            {key: self._config.model, "seed": self._config.seed, "max_context": self._config.max_context}
+        )
+        return entries | section_entries("scratch", self._config.scratch) | self.tokenizer
 
     @functools.cached_property
     def tokenizer(self) -> Fingerprint:
@@ -92,22 +101,22 @@ class Fingerprints:
         tokenizer = self._plan.base.renderer.tokenizer
         text = json.dumps([tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template])
         source = self._plan.base.folder or "trained on the run's tasks"
-        return content("the tokenizer", hashlib.sha256(text.encode()).hexdigest(), source)
+        return content_entry("the tokenizer", hashlib.sha256(text.encode()).hexdigest(), source)
 
     def chat(self, key: str, config: ClientConfig, without: Iterable[str] = ()) -> Fingerprint:
         """A judge or a teacher: its model and its settings, less how it is reached."""
-        entries = section(key, config, without=(*_TRANSPORT, *without))
+        entries = section_entries(key, config, without=(*_TRANSPORT, *without))
         if not config.url and Path(str(config.model)).is_dir():
             return entries | self._folder(f"{key}.model", Path(str(config.model)))
-        return entries | named({f"{key}.model": config.model})
+        return entries | value_entries({f"{key}.model": config.model})
 
     def table(self, key: str, table: Table[Any]) -> Fingerprint:
         """A file's rows, as they were read."""
-        return content(key, self._table_digest(table), table.source)
+        return content_entry(key, self._table_digest(table), table.source)
 
     def file(self, key: str, path: str) -> Fingerprint:
         """A file's bytes."""
-        return content(key, self._digests.of(Path(path)), path)
+        return content_entry(key, self._digests.of(Path(path)), path)
 
     def episodes(
         self,
@@ -123,8 +132,8 @@ class Fingerprints:
         A stage may make no use of the policy, of scores, or of the judge's. `held_out` adds the files to evaluate on.
         """
         names = list(dict.fromkeys(domains))
-        entries = self.policy() if of_policy else named({"seed": self._config.seed})
-        entries |= self.prompts | named({"max_context": self._config.max_context, "domains": names})
+        entries = self.policy() if of_policy else value_entries({"seed": self._config.seed})
+        entries |= self.prompts | value_entries({"max_context": self._config.max_context, "domains": names})
         for name in names:
             families = self._plan.domains[name].source.families.values()
             entries |= self._tasks(name, "levels", held_out)
@@ -137,12 +146,12 @@ class Fingerprints:
     def demonstrations(self) -> Fingerprint:
         """What the cold start is shown of each domain."""
         shown = [name for name, domain in self._plan.domains.items() if domain.config.sft_batch]
-        entries = named({"domains": list(self._plan.domains)})
+        entries = value_entries({"domains": list(self._plan.domains)})
         for name in shown:
-            entries |= named({f"domains.{name}.sft_batch": self._config.domains[name].sft_batch})
+            entries |= value_entries({f"domains.{name}.sft_batch": self._config.domains[name].sft_batch})
             entries |= self._tasks(name, "sft_levels", held_out=False)
         if any(self._withholds(part) for name in shown for part in self._plan.data.parts[name]):
-            entries |= named({"data.bare_answers": False})
+            entries |= value_entries({"data.bare_answers": False})
         return entries
 
     def _episode_settings(self, domain_name: str, family: TaskFamily, graded: bool) -> Fingerprint:
@@ -151,14 +160,14 @@ class Fingerprints:
         env = family.name
         where = f"domains.{domain_name}.mix.{env}" if len(domain.source.families) > 1 else f"domains.{domain_name}"
         max_tokens, max_reply_tokens = domain.config.caps(env)
-        entries = named({f"{where}.max_tokens": max_tokens, f"{where}.max_reply_tokens": max_reply_tokens})
-        entries |= named({f"{where}.counts": domain.counts(env)})
+        entries = value_entries({f"{where}.max_tokens": max_tokens, f"{where}.max_reply_tokens": max_reply_tokens})
+        entries |= value_entries({f"{where}.counts": domain.counts(env)})
         if graded and not family.has_user_grader:
-            entries |= version(f"the {env} grader", versions.GRADERS.get(env, []))
+            entries |= version_entry(f"the {env} grader", versions.GRADERS.get(env, []))
         if family.is_user_code or self._plan.rotation.modules:
-            entries[_CALL_TIMEOUT] = section("rollout", self._config.rollout)[_CALL_TIMEOUT]
+            entries[_CALL_TIMEOUT] = section_entries("rollout", self._config.rollout)[_CALL_TIMEOUT]
         if family.uses_sandbox:
-            entries |= section("sandbox", self._config.sandbox, without=("url", "lifetime"))
+            entries |= section_entries("sandbox", self._config.sandbox, without=("url", "lifetime"))
         return entries
 
     def _withholds(self, part: Part) -> bool:
@@ -173,7 +182,7 @@ class Fingerprints:
         parts = self._plan.data.parts[domain]
         entries: Fingerprint = {}
         if len(parts) > 1:
-            entries |= named({f"domains.{domain}.mix": [part.family.name for part in parts]})
+            entries |= value_entries({f"domains.{domain}.mix": [part.family.name for part in parts]})
         for part in parts:
             where = f"domains.{domain}.mix.{part.family.name}" if len(parts) > 1 else f"domains.{domain}"
             entries |= self._part(where, part, levels, held_out)
@@ -187,17 +196,17 @@ class Fingerprints:
             entries |= self.table(f"{where}.file", part.tables[0])
             if len(part.tables) > 1:
                 # To training it matters only that the first file is not split.
-                entries |= named({f"{where}.held_out": "a file"})
+                entries |= value_entries({f"{where}.held_out": "a file"})
                 if held_out:
                     entries |= self.table(f"{where}.held_out", part.tables[1])
             return entries
-        entries |= named({f"{where}.env": part.family.name, f"{where}.{levels}": getattr(part.config, levels)})
+        entries |= value_entries({f"{where}.env": part.family.name, f"{where}.{levels}": getattr(part.config, levels)})
         if part.family.config:
-            entries |= section(part.family.name, part.family.config)
+            entries |= section_entries(part.family.name, part.family.config)
         # `answer_format` counts only for the environments whose prompts it changes.
         blank = Task(part.family.name, "", "", {})
         if with_answer_format(blank, self._config.answer_format) != blank:
-            entries |= named({"answer_format": self._config.answer_format})
+            entries |= value_entries({"answer_format": self._config.answer_format})
         return entries
 
     def _environment(self, family: TaskFamily) -> Fingerprint:
@@ -207,12 +216,12 @@ class Fingerprints:
         target = pkgutil.resolve_name(target_name) if target_name else None
         if isinstance(target, type):
             names.update(base.__name__ for base in target.__mro__)
-        entries = named(family.fingerprint)
+        entries = value_entries(family.fingerprint)
         for name in sorted(versions.ENVIRONMENTS.keys() & names):
-            entries |= version(f"the {name} environment", versions.ENVIRONMENTS[name])
+            entries |= version_entry(f"the {name} environment", versions.ENVIRONMENTS[name])
         return entries
 
     def _folder(self, key: str, folder: Path) -> Fingerprint:
         """A model's folder, less its README and whatever else is not loaded."""
         files = [path for path in folder.iterdir() if MODEL_FILE.fullmatch(path.name) or path.suffix == ".safetensors"]
-        return content(key, self._digests.total(files), folder)
+        return content_entry(key, self._digests.total(files), folder)

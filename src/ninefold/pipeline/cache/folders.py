@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ninefold.core import formats
-from ninefold.core.disk import KEPT, Digests, Kept, copy_beside, flush, read_json, write_atomically
+from ninefold.core.disk import KEPT, FileDigests, KeptFolder, copy_partial, fsync_paths, read_json, write_atomically
 
 STAGES = "stages"
 MANIFEST = "stage.json"
@@ -34,7 +34,7 @@ _OUTPUT_FILE = re.compile(r"(trajectories|samples)\.jsonl|(cost|budgets|exams)\.
 _log = logging.getLogger(__name__)
 
 
-class File(NamedTuple):
+class FileInfo(NamedTuple):
     """The size in bytes and the digest of one file that a stage wrote."""
 
     size: int
@@ -47,7 +47,7 @@ class Artifact:
 
     name: str
     path: Path
-    files: Mapping[str, File]
+    files: Mapping[str, FileInfo]
     """By their paths relative to the folder, as the stage wrote them."""
     seconds: float = 0.0
     """How long the stage took."""
@@ -69,7 +69,7 @@ class Artifact:
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
     @property
-    def model_files(self) -> dict[str, File]:
+    def model_files(self) -> dict[str, FileInfo]:
         """The files in `model/`, by their paths relative to it."""
         prefix = f"{MODEL}/"
         return {name.removeprefix(prefix): file for name, file in self.files.items() if name.startswith(prefix)}
@@ -81,17 +81,17 @@ class StageFolders:
     def __init__(self, run_dir: Path, reuse: Path | None = None) -> None:
         self.run_dir = run_dir
         self.runs = [run_dir, reuse] if reuse else [run_dir]
-        self.digests = Digests(run_dir / STAGES / "digests.json")
-        self.kept = Kept(run_dir)
+        self.digests = FileDigests(run_dir / STAGES / "digests.json")
+        self.kept = KeptFolder(run_dir)
         self._restore_lock = threading.Lock()
 
-    def named(self, name: str, run: Path) -> list[Path]:
+    def folders_of(self, name: str, run: Path) -> list[Path]:
         """Return every folder of a stage in a run, finished or not. `name` may be a glob pattern."""
         return sorted((run / STAGES).glob(f"{name}-{'[0-9a-f]' * 12}/"))
 
     def finished(self) -> list[Artifact]:
         """Return every finished stage of this run, those that were replaced too."""
-        stages = [self.read(folder) for folder in self.named("*", self.run_dir)]
+        stages = [self.read(folder) for folder in self.folders_of("*", self.run_dir)]
         return [stage for stage in stages if stage]
 
     def read(self, folder: Path) -> Artifact | None:
@@ -107,54 +107,54 @@ class StageFolders:
                 return stage
         return None
 
-    def _file_lists(self, folder: Path) -> Iterable[dict[str, File]]:
+    def _file_lists(self, folder: Path) -> Iterable[dict[str, FileInfo]]:
         """Yield the lists that may be what a stage wrote, the likeliest first.
 
         The stored list comes first. Then what the folder holds, with and without files that a user may have added.
         """
         stored = read_json(folder / FILES)
         if stored:
-            yield {name: File(*file) for name, file in stored.get("files", {}).items()}
+            yield {name: FileInfo(*file) for name, file in stored.get("files", {}).items()}
         files = self.outputs(folder)
         yield files
         yield {name: file for name, file in files.items() if _is_usual_output(Path(name).name)}
 
-    def outputs(self, folder: Path) -> dict[str, File]:
+    def outputs(self, folder: Path) -> dict[str, FileInfo]:
         """Return the outputs that a stage's folder holds: `model/`, and JSON files."""
         paths = [*output_files(folder), *(folder / MODEL).rglob("[!.]*")]
         return {path.relative_to(folder).as_posix(): self.describe(path) for path in paths if path.is_file()}
 
-    def describe(self, path: Path) -> File:
+    def describe(self, path: Path) -> FileInfo:
         """Return a file's size and digest."""
-        return File(path.stat().st_size, self.digests.of(path))
+        return FileInfo(path.stat().st_size, self.digests.of(path))
 
-    def holds(self, path: Path, file: File) -> bool:
+    def has_file(self, path: Path, file: FileInfo) -> bool:
         """Whether there is a file at `path` with this size and digest."""
         return path.is_file() and path.stat().st_size == file.size and self.digests.of(path) == file.sha256
 
-    def finish(self, name: str, folder: Path, files: Mapping[str, File], seconds: float) -> Artifact:
+    def finish(self, name: str, folder: Path, files: Mapping[str, FileInfo], seconds: float) -> Artifact:
         """Mark a stage as finished: flush its files, and then write their list and the manifest."""
         stage = Artifact(name, folder, files, seconds, time.time())
         paths = [folder / output for output in files if (folder / output).exists()]
-        flush({*paths, *(path.parent for path in paths)})
-        self.list_files(stage)
+        fsync_paths({*paths, *(path.parent for path in paths)})
+        self.write_file_list(stage)
         manifest = {"name": name, "digest": stage.whole_digest, "seconds": seconds, "finished": stage.finished}
         write_atomically(folder / MANIFEST, json.dumps(formats.STAGE.stamped(manifest), indent=1))
-        flush([folder])
+        fsync_paths([folder])
         return stage
 
-    def list_files(self, stage: Artifact) -> None:
+    def write_file_list(self, stage: Artifact) -> None:
         """Write a stage's `files.json`."""
         write_atomically(stage.path / FILES, json.dumps(formats.STAGE.stamped({"files": stage.files})))
 
-    def faults(self, stage: Artifact) -> list[str]:
+    def damaged_files(self, stage: Artifact) -> list[str]:
         """Return the relative paths of a stage's files that are missing, or are not as it wrote them."""
-        return [name for name, file in stage.files.items() if not self.holds(stage.path / name, file)]
+        return [name for name, file in stage.files.items() if not self.has_file(stage.path / name, file)]
 
-    def copy_of(self, stage: Artifact, relative_path: str) -> Path | None:
+    def find_copy(self, stage: Artifact, relative_path: str) -> Path | None:
         """Return an intact copy of a stage's file: its own, or any other with its bytes in this run or in `reuse`."""
         file = stage.files[relative_path]
-        if self.holds(stage.path / relative_path, file):
+        if self.has_file(stage.path / relative_path, file):
             return stage.path / relative_path
         patterns = [f"{STAGES}/*/{glob.escape(relative_path)}"]
         if relative_path.startswith(f"{MODEL}/"):
@@ -163,17 +163,17 @@ class StageFolders:
         # A copy that was counted on may be set aside before it is read.
         patterns += [f"{KEPT}/*/{pattern}" for pattern in patterns]
         candidates = (path for run in self.runs for pattern in patterns for path in sorted(run.glob(pattern)))
-        return next((path for path in candidates if self.holds(path, file)), None)
+        return next((path for path in candidates if self.has_file(path, file)), None)
 
-    def mend(self, stage: Artifact, relative_paths: Iterable[str]) -> None:
+    def restore_files(self, stage: Artifact, relative_paths: Iterable[str]) -> None:
         """Restore each of these files from a copy, where there is one. An altered file is moved to `kept/`."""
         with self._restore_lock:
             for relative_path in relative_paths:
                 target = stage.path / relative_path
-                source = self.copy_of(stage, relative_path)
+                source = self.find_copy(stage, relative_path)
                 if source == target:
                     continue
-                partial = copy_beside(source, target) if source else None
+                partial = copy_partial(source, target) if source else None
                 if os.path.lexists(target):
                     moved_to = self.kept.add(target)
                     _log.warning("%s is not as its stage wrote it, so it is moved to %s", target, moved_to)

@@ -20,16 +20,16 @@ from typing import Any
 from ninefold.core import formats, seeds
 from ninefold.core.disk import read_json, write_atomically
 from ninefold.core.redaction import HIDDEN, redacted
-from ninefold.core.settings import known
+from ninefold.core.settings import not_none
 from ninefold.envs.agents.writing import Writing
-from ninefold.envs.general.corpus import documents
+from ninefold.envs.general.corpus import document_paths
 from ninefold.envs.task_files import is_harbor
 from ninefold.envs.types import Task
 from ninefold.pipeline.cache.fingerprint import Fingerprint, default_of, describe_change
 from ninefold.pipeline.cache.folders import FINGERPRINT, MANIFEST, METRICS, STAGES, Artifact, StageFolders
 from ninefold.pipeline.datasets import Part
 from ninefold.pipeline.plan import Plan
-from ninefold.pipeline.run_folder import ownership
+from ninefold.pipeline.run_folder import safeguards
 from ninefold.pipeline.tables import Table, TaskTable
 from ninefold.rl.algorithms.curriculum import expert_taus, joint_taus
 from ninefold.rl.algorithms.policy_gradient import joint_steps
@@ -60,20 +60,20 @@ _READERS = "or it is read otherwise now (see Files in CHANGELOG.md)"
 
 def upgrade(run_dir: Path, config: dict[str, Any]) -> None:
     """Rewrite the release's record of its last config, which held secrets and is all that tells its precision."""
-    last = read_json(run_dir / ownership.LAST_RUN)
+    last = read_json(run_dir / safeguards.LAST_RUN)
     if not last or last["format"] > 1:
         return
     keys = last["keys"]
     write_atomically(
         run_dir / _PRECISION, json.dumps(formats.FIRST_PRECISION.stamped({"precision": keys["precision"]}))
     )
-    given = ownership.keys_of(config)
-    shown = ownership.keys_of(redacted(config))
+    given = safeguards.flat_config(config)
+    shown = safeguards.flat_config(redacted(config))
     for key, value in keys.items():
         if _MAY_BE_SECRET.fullmatch(key) and isinstance(value, str | list):
             is_same = key in given and (value == given[key] or shown.get(key) != given[key])
             keys[key] = shown.get(key) if is_same else HIDDEN
-    write_atomically(run_dir / ownership.LAST_RUN, json.dumps(formats.LAST_RUN.stamped({"keys": keys})))
+    write_atomically(run_dir / safeguards.LAST_RUN, json.dumps(formats.LAST_RUN.stamped({"keys": keys})))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +151,7 @@ class FirstRelease:
             case "expert stage" | "joint stage" | "mopd stage":
                 return not any(step.get("crashed") or step.get("judge/unreadable") for step in _lines(folder / METRICS))
             case "trajectories stage":
-                asked = known(self._config.trajectories.per_expert) * self._config.domains[cell[0]].distill_weight
+                asked = not_none(self._config.trajectories.per_expert) * self._config.domains[cell[0]].distill_weight
                 return self._config.trajectories.keep == "passed" or len(_lines(folder / f"{kind}.jsonl")) == asked
             case "Env environment":
                 sources = (self._plan.domains[domain].source for domain in fingerprint["domains"].value)
@@ -162,13 +162,13 @@ class FirstRelease:
     def _precision(self, folder: Path) -> str:
         """The release did not record what `auto` came to, so it is taken to be what it is here."""
         run_dir = folder.parents[1]
-        stored = read_json(run_dir / _PRECISION) or (read_json(run_dir / ownership.LAST_RUN) or {}).get("keys", {})
+        stored = read_json(run_dir / _PRECISION) or (read_json(run_dir / safeguards.LAST_RUN) or {}).get("keys", {})
         return choose_precision(stored.get("precision", self._config.precision), self._plan.spec.device)
 
     def _released_as(self, stage: Artifact) -> Artifact | None:
         """The release's stage that had this result. A stage that was redone may well come out the same."""
         for run in self._folders.runs:
-            for folder in self._folders.named(stage.name, run):
+            for folder in self._folders.folders_of(stage.name, run):
                 old = self._folders.read(folder) if "shared" in (read_json(folder / MANIFEST) or {}) else None
                 if old and old.digest == stage.digest:
                     return old
@@ -322,7 +322,7 @@ def _as_read(task: Task) -> Task:
 def _beside(table: TaskTable) -> list[Path]:
     """The files that the release hashed with a table's rows."""
     corpora = {task.data["corpus"] for task in table if task.env == "research" and "corpus" in task.data}
-    files = [file for folder in corpora for file in documents(Path(folder))]
+    files = [file for folder in corpora for file in document_paths(Path(folder))]
     return [*files, *Path(table.source).rglob("*")] if is_harbor(table.source) else files
 
 

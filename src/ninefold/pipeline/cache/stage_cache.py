@@ -141,7 +141,7 @@ class StageCache:
         misses: list[list[str]] = []
         for run in self.folders.runs:
             matches = []
-            for folder in self.folders.named(name, run):
+            for folder in self.folders.folders_of(name, run):
                 if not any(folder.glob("[!.]*")):
                     continue
                 differences = self._differences(folder, name, fingerprint, inputs)
@@ -175,11 +175,11 @@ class StageCache:
 
     def _fault(self, stage: Artifact) -> str | None:
         """Say why a finished stage cannot serve this run."""
-        for place in self.folders.faults(stage):
+        for place in self.folders.damaged_files(stage):
             path = stage.path / place
             if place in LOGS or (place.startswith(f"{MODEL}/") and not self._needs(stage, path)):
                 continue
-            if not self.folders.copy_of(stage, place):
+            if not self.folders.find_copy(stage, place):
                 return f"{path} is {'damaged' if path.exists() else 'missing'}, and the run needs it"
         return None
 
@@ -197,11 +197,11 @@ class StageCache:
 
     def _reuse(self, stage: Artifact, fingerprint: Fingerprint) -> Artifact:
         if not read_json(stage.path / FINGERPRINT):
-            self.folders.list_files(stage)
+            self.folders.write_file_list(stage)
             write_atomically(stage.path / FINGERPRINT, fingerprints.to_json(fingerprint))
-        faults = self.folders.faults(stage)
+        faults = self.folders.damaged_files(stage)
         pruned = [place for place in faults if place.startswith(f"{MODEL}/") and not (stage.path / place).exists()]
-        self.folders.mend(stage, [place for place in faults if place not in pruned])
+        self.folders.restore_files(stage, [place for place in faults if place not in pruned])
         if not faults:
             checkpoints.clear(stage.path)
         return stage
@@ -225,13 +225,13 @@ class StageCache:
         return folder
 
     def _copy_from_other_run(self, source: Artifact, folder: Path) -> Artifact:
-        self.folders.mend(replace(source, path=folder), source.files)
+        self.folders.restore_files(replace(source, path=folder), source.files)
         return self.folders.finish(source.name, folder, source.files, source.seconds)
 
     def _build(self, name: str, folder: Path, inputs: Sequence[Artifact], build: Callable[[Path], None]) -> Artifact:
         for each in inputs:
-            self.folders.mend(each, each.files)
-            lost = [place for place in self.folders.faults(each) if place not in LOGS]
+            self.folders.restore_files(each, each.files)
+            lost = [place for place in self.folders.damaged_files(each) if place not in LOGS]
             if lost:
                 raise RunError(f"{each.path / lost[0]} was removed or altered, and {name} needs it")
         return_freed_memory()
@@ -258,5 +258,5 @@ def _with_inputs(fingerprint: Fingerprint, inputs: Sequence[Artifact]) -> Finger
     """An input counts by what it holds, so one that is redone with the same result redoes nothing after it."""
     whole = dict(fingerprint)
     for each in inputs:
-        whole |= fingerprints.content(f"its input {each.name}", each.digest)
+        whole |= fingerprints.content_entry(f"its input {each.name}", each.digest)
     return whole

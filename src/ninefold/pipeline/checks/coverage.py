@@ -4,23 +4,23 @@ import logging
 import math
 from collections.abc import Mapping
 
-from ninefold.core.settings import known
-from ninefold.envs.sources import Listed
+from ninefold.core.settings import not_none
+from ninefold.envs.sources import ListedSource
 from ninefold.pipeline.config import Config
-from ninefold.pipeline.datasets import Data
+from ninefold.pipeline.datasets import RunData
 from ninefold.rl.algorithms.policy_gradient import joint_problems
 from ninefold.rl.rollout.domains import Domain
 
 _log = logging.getLogger(__name__)
 
 
-def log_coverage(config: Config, data: Data, domains: Mapping[str, Domain]) -> None:
+def log_coverage(config: Config, data: RunData, domains: Mapping[str, Domain]) -> None:
     """Log a line for each file. A part of a mix gets its expected share of the draws."""
-    sft_steps = known(config.sft.steps) if "sft" in config.stages else 0
+    sft_steps = not_none(config.sft.steps) if "sft" in config.stages else 0
     for name, domain in domains.items():
         parts = zip(data.parts[name], domain.source.sources, domain.sft_source.sources, strict=True)
         for part, tasks, shown in parts:
-            if not isinstance(tasks, Listed) or not isinstance(shown, Listed):
+            if not isinstance(tasks, ListedSource) or not isinstance(shown, ListedSource):
                 if data.tables:
                     _log.info("%s: has no file, so it trains on generated %s tasks.", part.key, part.family.name)
                 continue
@@ -43,7 +43,7 @@ def log_coverage(config: Config, data: Data, domains: Mapping[str, Domain]) -> N
         _log.info("data.sft: the cold start takes %s.", _share(sft_steps * config.sft.file_batch, rows))
 
 
-def _describe_cold_start(data: Data, tasks: Listed, shown: Listed, draws: float) -> str:
+def _describe_cold_start(data: RunData, tasks: ListedSource, shown: ListedSource, draws: float) -> str:
     sentence = f"The cold start takes {_share(draws, len(shown.train), len(tasks.train))}."
     bare = sum(data.withholds(tasks.families[task.env], task) for task in tasks.train)
     if bare:
@@ -56,7 +56,7 @@ def _rl_draws(config: Config, domain: Domain) -> int:
     draws = 0
     if "experts" in config.stages:
         trained = [expert for expert in domain.config.experts.values() if expert.model is None]
-        draws = config.rl.prompts * sum(known(expert.steps) for expert in trained)
+        draws = config.rl.prompts * sum(not_none(expert.steps) for expert in trained)
     if "joint" in config.stages:
         draws = max(draws, joint_problems(config.joint, config.rl, config.domains))
     return draws

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ninefold.core.disk import readable_size
 from ninefold.core.errors import InputError
-from ninefold.core.settings import known
+from ninefold.core.settings import not_none
 from ninefold.pipeline.plan import Plan
 from ninefold.rl.models import qat
 from ninefold.rl.models.export import can_pack, export_dtype
@@ -81,7 +81,7 @@ class _Sizes:
         self._weights = {name: weight.numel() for name, weight in saved_tensors(model).items()}
         trained = plan.lora.factors if plan.lora else saved_tensors(model)
         self._trained = {name: weight.numel() for name, weight in trained.items()}
-        packed = plan.examined.quantize and plan.config.export.format == "mxfp4" and can_pack(plan.spec.config)
+        packed = plan.evaluation_spec.quantize and plan.config.export.format == "mxfp4" and can_pack(plan.spec.config)
         self._packed = sum(self._weights[name] for name in qat.quantized_weights(model)) if packed else 0
         self._tokenizer = len(plan.base.renderer.tokenizer.backend_tokenizer.to_str(pretty=True).encode())
 
@@ -94,12 +94,14 @@ class _Sizes:
         if kind in (*_OPTIMIZER_KEYS, "base", "average"):
             return _FP32 * sum(self._trained.values()) + self._tokenizer
         if kind == "export":
-            plain = export_dtype(self._plan.examined).itemsize * (whole - self._packed)
+            plain = export_dtype(self._plan.evaluation_spec).itemsize * (whole - self._packed)
             # Once in its stage, and once in export/.
             return 2 * (plain + _MXFP4 * self._packed + self._tokenizer)
-        episode = _TOKEN_BYTES * known(self._config.max_context)
+        episode = _TOKEN_BYTES * not_none(self._config.max_context)
         if kind == "trajectories":
-            return episode * known(self._config.trajectories.per_expert) * self._config.domains[cell[0]].distill_weight
+            return (
+                episode * not_none(self._config.trajectories.per_expert) * self._config.domains[cell[0]].distill_weight
+            )
         return episode * self._config.teacher.episodes if kind == "teacher" else 0
 
     def temporary(self, stage: str) -> float:

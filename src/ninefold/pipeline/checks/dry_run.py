@@ -13,18 +13,18 @@ from ninefold.envs.general.answer_format import with_answer_format
 from ninefold.envs.types import Task, TaskFamily, Unjudgeable
 from ninefold.harnesses.conversations import Conversation
 from ninefold.harnesses.demonstrations import Demonstrator, SolverFailed, TooLong
-from ninefold.harnesses.harness import Harness, characters
+from ninefold.harnesses.harness import Harness, character_limit
 from ninefold.harnesses.messages import END_THINK, THINK, Opening
 from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.pipeline.checks.examples import TASKS_TO_TRY, Examples
 from ninefold.pipeline.config import Config
-from ninefold.pipeline.datasets import Data
+from ninefold.pipeline.datasets import RunData
 from ninefold.pipeline.tables import Table, TaskTable, name_rows
 from ninefold.rl.algorithms.pretraining import pieces
 from ninefold.rl.models.base import StartingModel
 
-SHORT = 1024
+SHORT_BYTES = 1024
 """A question's prompt and solution need not be measured if each has fewer bytes than this, and than its limits."""
 _FRAMING = 32
 """More than the tokens that an answer's marker and a turn's boundaries take."""
@@ -78,7 +78,7 @@ class DryRun:
         limit = f"max_context={window}" if config.max_context else f"the model's context of {window}"
         self._too_long = f"need more than {limit} tokens"
 
-    def check(self, data: Data, examples: Mapping[str, list[Examples]]) -> Measurements:
+    def check(self, data: RunData, examples: Mapping[str, list[Examples]]) -> Measurements:
         """Measure the data. Rows that are too long are left out of training, and any other misfit is refused."""
         self._check_text(data.text)
         self._check_skills()
@@ -101,7 +101,7 @@ class DryRun:
 
     def _check_skills(self) -> None:
         for harness in self._harnesses:
-            limit = characters(harness.truncation.limit, self._window)
+            limit = character_limit(harness.truncation.limit, self._window)
             too_long = [skill.name for skill in harness.skills.library if len(skill.body) > limit]
             if too_long:
                 message = "Harness %s cuts results at %d characters, and the skill %s is longer."
@@ -164,7 +164,7 @@ class DryRun:
                 sizes[row] = self._size(f"{table.source}, row {row}", family, task, chosen)
             except TooLong:
                 too_long.add(row)
-        largest = _largest([Size(frame + SHORT if can_skip else 0), *sizes.values()])
+        largest = _largest([Size(frame + SHORT_BYTES if can_skip else 0), *sizes.values()])
         if too_long and examples.part.config.file is None:
             # A file that is only scored loses no row. What does not fit is cut off, and scores 0.
             return largest._replace(read=self._window)
@@ -213,8 +213,8 @@ class DryRun:
         """Whether a task fits by its bytes alone. No token is less than a byte, so most need never be encoded."""
         prompt = len(task.full_prompt.encode())
         solution = max(len(text.encode()) for text in family.listed_solutions(task)) + _FRAMING
-        room = min(SHORT, *(cap.tokens for cap in caps), self._window - frame - prompt)
-        return prompt <= SHORT and solution <= room
+        room = min(SHORT_BYTES, *(cap.tokens for cap in caps), self._window - frame - prompt)
+        return prompt <= SHORT_BYTES and solution <= room
 
     def _size(self, where: str, family: TaskFamily, task: Task, harnesses: Sequence[Harness]) -> Size:
         """Measure a task under each harness. Raises TooLong if it does not fit the window."""

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from ninefold.core import seeds
 from ninefold.core.errors import InputError
 from ninefold.core.user_code.targets import user_code_errors
-from ninefold.envs.custom.family import blaming
+from ninefold.envs.custom.family import family_errors
 from ninefold.envs.sources import split_of
 from ninefold.envs.types import Task, TaskFamily, Tool
 from ninefold.envs.validate import VerifierCrashed, record, validate_task
-from ninefold.pipeline.datasets import Data, Part
+from ninefold.pipeline.datasets import Part, RunData
 
 TASKS_TO_TRY = 32
 _DRAWS_FOR_BOTH_SPLITS = 200
@@ -30,38 +30,38 @@ class Examples(NamedTuple):
     part: Part
 
 
-def affordable(count: int, slow: bool) -> int:
+def affordable_count(count: int, slow: bool) -> int:
     """Return how many of `count` episodes there is time for before a run."""
     return max(1, count // _SLOW_FACTOR) if slow else count
 
 
-def examples_of(data: Data) -> dict[str, list[Examples]]:
+def examples_of(data: RunData) -> dict[str, list[Examples]]:
     """Return, by domain, a file's first rows or some of the hardest generated tasks. A user's code is tried on them."""
     return {name: [each for part in parts for each in _examples(data, part)] for name, parts in data.parts.items()}
 
 
-def _examples(data: Data, part: Part) -> Iterator[Examples]:
+def _examples(data: RunData, part: Part) -> Iterator[Examples]:
     for name, placed in _placed_tasks(data, part).items():
         family = data.families[name]
         if family.is_user_code:
             _validate(family, placed)
         where, last = placed[-1]
-        with blaming(family, where), contextlib.closing(family.open(last)) as env:
+        with family_errors(family, where), contextlib.closing(family.open(last)) as env:
             tools = env.tools
         yield Examples(family, tools, [task for _, task in placed], part)
 
 
-def _placed_tasks(data: Data, part: Part) -> dict[str, list[tuple[str, Task]]]:
+def _placed_tasks(data: RunData, part: Part) -> dict[str, list[tuple[str, Task]]]:
     """Return some tasks of each family in a part, each with the place that an error in it should name."""
     if not part.tables:
         where = f"envs.{part.family.name}"
-        with blaming(part.family, where):
+        with family_errors(part.family, where):
             return {part.family.name: [(where, task) for task in _generated(part)]}
     by_family: dict[str, list[tuple[str, Task]]] = {}
     for table in part.tables:
         for row, task in table.numbered():
             placed = by_family.setdefault(task.env, [])
-            if len(placed) < affordable(TASKS_TO_TRY, data.families[task.env].slow):
+            if len(placed) < affordable_count(TASKS_TO_TRY, data.families[task.env].slow):
                 placed.append((f"{table.source}, row {row}", task))
     return by_family
 
@@ -77,7 +77,7 @@ def _generated(part: Part) -> list[Task]:
         rng = seeds.stream("examples")
         return (family.generate(rng, level) for level in itertools.islice(itertools.cycle(levels), count))
 
-    tasks = list(draw(affordable(TASKS_TO_TRY, family.slow), [highest]))
+    tasks = list(draw(affordable_count(TASKS_TO_TRY, family.slow), [highest]))
     if not family.is_user_code:
         return tasks
     if tasks != list(draw(len(tasks), [highest])):

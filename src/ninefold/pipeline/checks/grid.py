@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ninefold.core.errors import InputError
 from ninefold.envs.catalog import FAMILIES
-from ninefold.envs.custom.family import check_used
+from ninefold.envs.custom.family import check_envs_used
 from ninefold.pipeline.config import FILE_KEYS, Config
 from ninefold.rl.models.base import StartingModel, from_pretrained
 from ninefold.rl.models.policy import meta_model, saved_tensors
@@ -15,10 +15,10 @@ from ninefold.rl.rollout.domains import ExpertConfig
 _log = logging.getLogger(__name__)
 
 
-def narrowed(config: Config) -> Config:
+def select_grid(config: Config) -> Config:
     """Return the config with only the cells that `grid` chooses, and an expert for each."""
     used = {env for domain in config.domains.values() for env in domain.mix or [domain.env]}
-    check_used(config.envs.keys() - FAMILIES.keys(), used, f"domains.{next(iter(config.domains), 'NAME')}.env")
+    check_envs_used(config.envs.keys() - FAMILIES.keys(), used, f"domains.{next(iter(config.domains), 'NAME')}.env")
     efforts = _chosen(config, "efforts")
     domains = [name for name in _chosen(config, "domains") if _has_tasks(config, name)]
     if not domains:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ninefold.core.errors import InputError
-from ninefold.core.settings import known
+from ninefold.core.settings import not_none
 from ninefold.evaluation.results import read_results, tokens_by_kind
 from ninefold.pipeline.config import Config
 from ninefold.rl.algorithms.policy_gradient import JointConfig, joint_steps
@@ -43,7 +43,7 @@ def matched(config: Config) -> Config:
 
 def _lengthened(config: Config, stage: str, factor: float) -> Config:
     def scaled(count: int | None) -> int:
-        return max(1, round(known(count) * factor))
+        return max(1, round(not_none(count) * factor))
 
     if stage == "mopd":
         return replace(config, mopd=replace(config.mopd, steps=scaled(config.mopd.steps)))

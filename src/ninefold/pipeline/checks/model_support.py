@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from ninefold.core.errors import InputError
-from ninefold.core.settings import known
+from ninefold.core.settings import not_none
 from ninefold.pipeline.config import Config
 from ninefold.rl.inference.engines import cache_size
 from ninefold.rl.models.base import StartingModel
@@ -77,8 +77,8 @@ def check_cache(config: Config, spec: PolicySpec) -> None:
     """Raise InputError if the engine's KV cache cannot hold one context."""
     if spec.tier == "plain":
         return
-    tokens, states = cache_size(spec, known(config.rollout.cache_megabytes))
+    tokens, states = cache_size(spec, not_none(config.rollout.cache_megabytes))
     if not states:
         raise InputError("rollout.cache_megabytes: half of it must hold at least one KDA state")
-    if tokens < known(config.max_context):
+    if tokens < not_none(config.max_context):
         raise InputError(f"rollout.cache_megabytes: holds {tokens} tokens, and max_context is {config.max_context}")

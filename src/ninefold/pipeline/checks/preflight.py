@@ -11,7 +11,7 @@ from pathlib import Path
 from ninefold.core import seeds
 from ninefold.core.cluster import Cluster, Resources, local_cpus
 from ninefold.core.errors import InputError
-from ninefold.core.settings import check_bounds, known
+from ninefold.core.settings import check_bounds, not_none
 from ninefold.core.user_code.targets import user_code_errors
 from ninefold.harnesses.conversations import Conversation
 from ninefold.harnesses.demonstrations import Demonstrator, draw_demonstration_specs
@@ -22,21 +22,21 @@ from ninefold.harnesses.tokens.segments import Segment
 from ninefold.pipeline.checks import sizing
 from ninefold.pipeline.checks.coverage import log_coverage
 from ninefold.pipeline.checks.dry_run import DryRun
-from ninefold.pipeline.checks.examples import Examples, affordable, examples_of
-from ninefold.pipeline.checks.grid import given_experts, narrowed
+from ninefold.pipeline.checks.examples import Examples, affordable_count, examples_of
+from ninefold.pipeline.checks.grid import given_experts, select_grid
 from ninefold.pipeline.checks.match_cost import matched
 from ninefold.pipeline.checks.model_support import check_cache, policy_spec
 from ninefold.pipeline.config import Config
-from ninefold.pipeline.datasets import Data, Sources
+from ninefold.pipeline.datasets import RunData, Sources
 from ninefold.pipeline.plan import Plan
-from ninefold.pipeline.run_folder import ownership
+from ninefold.pipeline.run_folder import safeguards
 from ninefold.rl.algorithms.judging.judge import Judge
 from ninefold.rl.inference.clients.connect import connect
 from ninefold.rl.inference.vllm.client import VllmClient
 from ninefold.rl.models.base import StartingModel, from_pretrained
 from ninefold.rl.models.hardware import choose_device
 from ninefold.rl.models.lora import Lora
-from ninefold.rl.models.scratch import SCRATCH, from_scratch
+from ninefold.rl.models.scratch import SCRATCH_MODELS, from_scratch
 from ninefold.rl.rollout.domains import Domain
 from ninefold.rl.training.placement import Placement, gpus_for_ray, place
 
@@ -49,15 +49,15 @@ _UNLIMITED = 1 << 30
 def prepare(config: Config, *, training: bool = True) -> Plan:
     """Check a config, read its data, and work out the settings that it leaves unset."""
     check_bounds(config)
-    config = sizing.with_first_sizes(narrowed(config))
+    config = sizing.with_first_sizes(select_grid(config))
     _check_settings(config)
     if training:
-        ownership.check_inputs(Path(config.run_dir), asdict(config))
+        safeguards.check_inputs(Path(config.run_dir), asdict(config))
     device = choose_device(config.device)
     placement = _placement(config, device)
 
     # The tasks, and what they need: harnesses, a judge and a teacher.
-    data = Data(config, training=training)
+    data = RunData(config, training=training)
     examples_by_domain = examples_of(data)
     examples = list(itertools.chain(*examples_by_domain.values()))
     with_tools = frozenset(each.family.name for each in examples if each.tools)
@@ -67,7 +67,7 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     teacher = connect(config.teacher, "teacher.", device) if config.teacher.model or config.teacher.url else None
 
     # The model.
-    if config.model in SCRATCH:
+    if config.model in SCRATCH_MODELS:
         base = _new_model(config, data, examples, rotation)
     else:
         base = from_pretrained(config.model, markers=bool(with_tools) or _needs_markers(config))
@@ -89,7 +89,7 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     config = sizing.with_cache(config, spec)
     check_cache(config, spec)
     for url in config.rollout.vllm.urls:
-        VllmClient(url, config.rollout.timeout).check(known(config.max_context), base.renderer.vocabulary_size)
+        VllmClient(url, config.rollout.timeout).check(not_none(config.max_context), base.renderer.vocabulary_size)
 
     # The schedule, from the rows that are left.
     if training:
@@ -101,13 +101,13 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
         config = _without_idle_cold_start(config, data, domains)
         _check_stages(config, domains)
         log_coverage(config, data, domains)
-    if config.model not in SCRATCH:
+    if config.model not in SCRATCH_MODELS:
         caps = ", ".join(f"{domain.max_tokens} in {name}" for name, domain in config.domains.items())
         _log.info("max_context is %d, and max_tokens %s.", config.max_context, caps)
     return Plan(config, data, domains, rotation, base, spec, judge, teacher, placement, lora, given, sft_context)
 
 
-def _new_model(config: Config, data: Data, examples: list[Examples], rotation: Rotation) -> StartingModel:
+def _new_model(config: Config, data: RunData, examples: list[Examples], rotation: Rotation) -> StartingModel:
     """Build a model of random weights, with a tokenizer trained on the run's own text."""
     words = {word for each in examples for word in each.family.words}
     lines = data.text[:_TOKENIZER_CHARACTERS].splitlines(keepends=True)
@@ -117,7 +117,7 @@ def _new_model(config: Config, data: Data, examples: list[Examples], rotation: R
         corpus = list(_tokenizer_corpus(config, sources, data.conversations or (), rotation))
     tokenizer = train_tokenizer(corpus, words, config.scratch.max_vocabulary, lines)
     seed = seeds.derive(config.seed, "weights")
-    return from_scratch(config.model, config.scratch, tokenizer, known(config.max_context), seed)
+    return from_scratch(config.model, config.scratch, tokenizer, not_none(config.max_context), seed)
 
 
 def _needs_markers(config: Config) -> bool:
@@ -133,10 +133,10 @@ def _has_cold_start(config: Config, domains: dict[str, Domain]) -> bool:
     return bool(shown or config.data.sft or config.teacher.model)
 
 
-def _without_idle_cold_start(config: Config, data: Data, domains: dict[str, Domain]) -> Config:
+def _without_idle_cold_start(config: Config, data: RunData, domains: dict[str, Domain]) -> Config:
     """Drop the `sft` stage of a pretrained model whose data has only bare answers, so that it goes straight to RL."""
     later = [stage for stage in config.stages if stage != "sft"]
-    if later == config.stages or not later or config.model in SCRATCH or _has_cold_start(config, domains):
+    if later == config.stages or not later or config.model in SCRATCH_MODELS or _has_cold_start(config, domains):
         return config
     for domain in domains.values():
         task = next(domain.source.draw(seeds.stream(), "train"))
@@ -204,6 +204,6 @@ def _tokenizer_corpus(
     for tasks, shown in sources:
         episodes = demonstrator.stream(shown, draw_demonstration_specs(shown, rotation, efforts, rng))
         slow = any(family.slow for family in tasks.families.values())
-        yield from itertools.chain(*itertools.islice(episodes, affordable(_TOKENIZER_DEMONSTRATIONS, slow)))
+        yield from itertools.chain(*itertools.islice(episodes, affordable_count(_TOKENIZER_DEMONSTRATIONS, slow)))
     for conversation in itertools.islice(conversations, _TOKENIZER_DEMONSTRATIONS):
         yield conversation.segment(rotation.draw(rng), byte_renderer(), rng.choice(efforts))

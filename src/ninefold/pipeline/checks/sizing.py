@@ -9,15 +9,15 @@ import psutil
 import torch
 
 from ninefold.core.cluster import local_cpus
-from ninefold.core.settings import known
-from ninefold.envs.sources import Listed, Mixed
-from ninefold.pipeline.checks.dry_run import SHORT, Measurements, Size
+from ninefold.core.settings import not_none
+from ninefold.envs.sources import ListedSource, MixedSource
+from ninefold.pipeline.checks.dry_run import SHORT_BYTES, Measurements, Size
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import Sources
 from ninefold.rl.inference.engines import cache_size
 from ninefold.rl.models.base import StartingModel
 from ninefold.rl.models.policy import PolicySpec, meta_model
-from ninefold.rl.models.scratch import SCRATCH
+from ninefold.rl.models.scratch import SCRATCH_MODELS
 from ninefold.rl.rollout.domains import DomainConfig
 
 _SCRATCH_CONTEXT = 4096
@@ -43,7 +43,7 @@ _LORA_RATE_FACTOR = 10
 def with_first_sizes(config: Config) -> Config:
     """Return the config with what is needed before any data is read: the actors' cores, and a new model's context."""
     cpus = config.rollout.cpus_per_actor or max(1, local_cpus() // config.rollout.actors)
-    context = config.max_context or (_SCRATCH_CONTEXT if config.model in SCRATCH else None)
+    context = config.max_context or (_SCRATCH_CONTEXT if config.model in SCRATCH_MODELS else None)
     return replace(config, max_context=context, rollout=replace(config.rollout, cpus_per_actor=cpus))
 
 
@@ -67,7 +67,7 @@ def with_lengths(config: Config, base: StartingModel, measured: Measurements, wi
         wanted = max(_token_cap(size, env in with_tools, base.renderer.thinks) for env, size in sizes.items())
         domains[name] = replace(domain, max_tokens=domain.max_tokens or min(wanted, window))
         for env, size in sizes.items():
-            cap = known(domains[name].caps(env)[0])
+            cap = not_none(domains[name].caps(env)[0])
             if env in with_tools:
                 # A policy may look at more than the solver does.
                 needs.append(max(_TOOL_CONTEXT, 4 * size.read + cap))
@@ -83,12 +83,12 @@ def sft_context(config: Config, base: StartingModel, measured: Measurements, wit
     So raising a cap on sampling does not redo the cold start.
     """
     domains = {name: replace(domain, max_tokens=None, mix={}) for name, domain in config.domains.items()}
-    return known(with_lengths(replace(config, domains=domains), base, measured, with_tools).max_context)
+    return not_none(with_lengths(replace(config, domains=domains), base, measured, with_tools).max_context)
 
 
 def _token_cap(size: Size, has_tools: bool, thinks: bool) -> int:
     """Return the most tokens that an episode of one environment may sample."""
-    least = SHORT
+    least = SHORT_BYTES
     if thinks:
         least = _THINKING_TOKENS
     elif has_tools and not size.written:
@@ -138,13 +138,13 @@ def _with_steps(section: Any, steps: float) -> Any:
     return replace(section, steps=section.steps or math.ceil(steps))
 
 
-def _file_rows(source: Mixed) -> int:
-    return sum(len(part.train) for part in source.sources if isinstance(part, Listed))
+def _file_rows(source: MixedSource) -> int:
+    return sum(len(part.train) for part in source.sources if isinstance(part, ListedSource))
 
 
-def _rows(source: Mixed, generated: int) -> int:
+def _rows(source: MixedSource, generated: int) -> int:
     """Return how many draws it takes to go through every part of a mix. A generator counts for `generated` rows."""
-    rows = [len(part.train) if isinstance(part, Listed) else generated for part in source.sources]
+    rows = [len(part.train) if isinstance(part, ListedSource) else generated for part in source.sources]
     total = sum(source.weights)
     return max(math.ceil(count * total / weight) for count, weight in zip(rows, source.weights, strict=True))
 
@@ -169,7 +169,7 @@ def with_cache(config: Config, spec: PolicySpec) -> Config:
         return config
     megabytes = 1024.0
     if spec.tier != "plain":
-        one_context = (known(config.max_context) + 1) * megabytes / cache_size(spec, megabytes).tokens
+        one_context = (not_none(config.max_context) + 1) * megabytes / cache_size(spec, megabytes).tokens
         memory = torch.cuda.mem_get_info()[1] if spec.device == "cuda" else psutil.virtual_memory().total
         affordable = _CACHE_MEMORY_SHARE * memory / 2**20 / config.rollout.actors
         megabytes = math.ceil(max(one_context, min(_CACHED_CONTEXTS * one_context, affordable)))

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from ninefold.core.disk import copy_beside, flush, read_json
+from ninefold.core.disk import copy_partial, fsync_paths, read_json
 from ninefold.core.errors import RunError
 from ninefold.pipeline.cache.folders import MODEL, MODEL_FILE, STAGES, Artifact, StageFolders, is_weights
 
@@ -31,7 +31,7 @@ class ModelCopies:
     def _stages(self) -> list[Artifact]:
         return self._folders.finished()
 
-    def show_export(self, stage: Artifact | None) -> None:
+    def publish_export(self, stage: Artifact | None) -> None:
         """Make `export/` hold a copy of this stage's model, or no model."""
         folder = self._folders.run_dir / EXPORT
         # Writing through such a link would alter a stage.
@@ -40,14 +40,14 @@ class ModelCopies:
             self._move_to_kept(folder)
         self._sync_folder(folder, stage)
 
-    def show_experts(self, experts: Mapping[str, Artifact]) -> None:
+    def publish_experts(self, experts: Mapping[str, Artifact]) -> None:
         """Link each expert in `experts/`, by the name DOMAIN-EFFORT, and remove those that the run does not have."""
         folder = self._folders.run_dir / EXPERTS
         if os.path.lexists(folder) and not folder.is_dir():
             self._move_to_kept(folder)
         folder.mkdir(exist_ok=True)
         results = read_json(self._folders.run_dir / "results.json") or {}
-        stage_folders = self._folders.named("*", self._folders.run_dir)
+        stage_folders = self._folders.folders_of("*", self._folders.run_dir)
         started = [stage_folder.name.rpartition("-")[0] for stage_folder in stage_folders]
         earlier_stages = {*results.get("stages", ()), *started}
         for path in list(folder.iterdir()):
@@ -62,7 +62,7 @@ class ModelCopies:
 
     def _link_or_sync_expert(self, path: Path, stage: Artifact) -> None:
         model_paths = [f"{MODEL}/{name}" for name in stage.model_files]
-        available = all(self._folders.copy_of(stage, model_path) for model_path in model_paths)
+        available = all(self._folders.find_copy(stage, model_path) for model_path in model_paths)
         if _is_real_folder(path):
             # A copy of the run made with `cp -rL` has a folder in a link's place.
             if not self._has_weights(path, stage):
@@ -73,7 +73,7 @@ class ModelCopies:
         if os.path.lexists(path) and not is_expert_link(path):
             self._move_to_kept(path)
         if available:
-            self._folders.mend(stage, model_paths)
+            self._folders.restore_files(stage, model_paths)
             link_expert(path, stage)
         else:
             path.unlink(missing_ok=True)
@@ -84,7 +84,7 @@ class ModelCopies:
         wanted = stage.model_files if stage else {}
         present = [path.name for path in folder.glob("*") if MODEL_FILE.fullmatch(path.name)]
         names = {*wanted, *present}
-        up_to_date = {name for name, file in wanted.items() if self._folders.holds(folder / name, file)}
+        up_to_date = {name for name, file in wanted.items() if self._folders.has_file(folder / name, file)}
         stale = {name for name in names - up_to_date if os.path.lexists(folder / name)}
         foreign = {name for name in stale if not self._stage_paths(folder / name)}
         if any(map(is_weights, foreign)):
@@ -110,7 +110,7 @@ class ModelCopies:
         for name, copy in copies.items():
             copy.rename(folder / name)
         if copies:
-            flush([folder])
+            fsync_paths([folder])
         with contextlib.suppress(OSError):
             folder.rmdir()  # Only if it is empty.
         others = sorted(path.name for path in folder.glob("[!.]*") if path.name not in wanted)
@@ -119,13 +119,13 @@ class ModelCopies:
 
     def _has_weights(self, folder: Path, stage: Artifact) -> bool:
         files = stage.model_files
-        return all(self._folders.holds(folder / name, files[name]) for name in filter(is_weights, files))
+        return all(self._folders.has_file(folder / name, files[name]) for name in filter(is_weights, files))
 
     def _copy_partial(self, stage: Artifact, name: str, folder: Path) -> Path:
-        source = self._folders.copy_of(stage, f"{MODEL}/{name}")
+        source = self._folders.find_copy(stage, f"{MODEL}/{name}")
         if not source:
             raise RunError(f"{stage.path / MODEL / name} was removed or altered, and {folder} needs it")
-        return copy_beside(source, folder / name)
+        return copy_partial(source, folder / name)
 
     def _stage_paths(self, path: Path) -> list[Path]:
         """Return the paths in stage folders where a file with this name and these bytes belongs."""
@@ -138,7 +138,9 @@ class ModelCopies:
         """Remove one of Ninefold's own files, if its stage has another copy. Otherwise move it back there."""
         file = self._folders.describe(path)
         originals = self._stage_paths(path)
-        if any(self._folders.holds(original, file) and original.resolve() != path.resolve() for original in originals):
+        if any(
+            self._folders.has_file(original, file) and original.resolve() != path.resolve() for original in originals
+        ):
             path.unlink()
             return
         for original in originals:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ninefold.core import formats
-from ninefold.core.disk import Kept, write_beside
+from ninefold.core.disk import KeptFolder, write_partial
 from ninefold.core.redaction import redacted
 from ninefold.evaluation.report.page import REPORT, ReportConfig, write_report
 from ninefold.evaluation.results import ResultRow
@@ -38,8 +38,8 @@ def publish(
     run_dir = Path(config.run_dir)
     kept = folders.kept
     copies = ModelCopies(folders)
-    copies.show_export(exported)
-    copies.show_experts({"-".join(cell): expert for cell, expert in experts.items()})
+    copies.publish_export(exported)
+    copies.publish_experts({"-".join(cell): expert for cell, expert in experts.items()})
     folders.digests.save()
 
     seconds = sum(each.seconds for each in stages.values())
@@ -62,11 +62,11 @@ def publish(
         write_report(ReportConfig(config.run_dir))
 
 
-def _replace(path: Path, text: str, kept: Kept) -> Path | None:
+def _replace(path: Path, text: str, kept: KeptFolder) -> Path | None:
     """Write a file. What it held may have been edited, so that is kept, and its new place is returned."""
     if _holds(path, text):
         return None
-    partial = write_beside(path, text)
+    partial = write_partial(path, text)
     old = kept.add(path) if os.path.lexists(path) else None
     partial.rename(path)
     return old

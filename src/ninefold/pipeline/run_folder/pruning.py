@@ -9,7 +9,7 @@ from ninefold.core.disk import KEPT, PARTIAL, read_json, readable_size, remove_m
 from ninefold.core.errors import InputError
 from ninefold.core.settings import check_bounds, setting
 from ninefold.pipeline.cache.folders import MANIFEST, MODEL, MODEL_FILE, STAGES, Artifact, StageFolders, is_weights
-from ninefold.pipeline.run_folder import ownership
+from ninefold.pipeline.run_folder import safeguards
 from ninefold.pipeline.run_folder.model_copies import EXPERTS, EXPORT, is_expert_link, link_expert
 from ninefold.rl.training import checkpoints
 
@@ -26,7 +26,7 @@ class PruneConfig:
 
     run_dir: str | None = None
     """The run folder to free space in. It must be given."""
-    keep: str = setting("all", among=("all", *_FREED_BY_LEVEL))
+    keep: str = setting("all", choices=("all", *_FREED_BY_LEVEL))
     """Whose weights stay. `all` keeps every finished stage's, `current` those of the stages behind the current
     results, `experts` those of the experts and the export, and `export` the export's alone. Only `all` loses nothing
     that would have to be trained again."""
@@ -38,7 +38,7 @@ def prune(config: PruneConfig) -> list[str]:
     if not config.run_dir or not Path(config.run_dir, STAGES).is_dir():
         raise InputError(f"run_dir: name the folder of a run; {config.run_dir} has no {STAGES}/")
     run_dir = Path(config.run_dir)
-    with ownership.locked(run_dir):
+    with safeguards.locked(run_dir):
         pruner = _Pruner(StageFolders(run_dir))
         obstacle = pruner.obstacle(config.keep)
         if obstacle:
@@ -58,7 +58,7 @@ class _Pruner:
     def __init__(self, folders: StageFolders) -> None:
         self._folders = folders
         self._run_dir = folders.run_dir
-        self._last_run = read_json(self._run_dir / ownership.LAST_RUN) or {}
+        self._last_run = read_json(self._run_dir / safeguards.LAST_RUN) or {}
         results = read_json(self._run_dir / "results.json") or {}
         current_folders = {stage["folder"] for stage in results.get("stages", {}).values()}
         self._stages = folders.finished()
@@ -81,7 +81,7 @@ class _Pruner:
         """Remove each thing, and yield what it was and its size."""
         for stage in self._stages:
             # Once its weights are gone, only this list can vouch for a stage.
-            self._folders.list_files(stage)
+            self._folders.write_file_list(stage)
         yield from self._remove_working_files()
         yield from self._relink_copied_experts()
         for stage in self._stages_to_strip(keep):
@@ -109,8 +109,8 @@ class _Pruner:
 
     def _remove_working_files(self) -> Iterator[tuple[str, int]]:
         """Remove the checkpoints that no resume needs, weights that were served to vLLM, and half-written files."""
-        intact = {stage.path for stage in self._stages if not self._folders.faults(stage)}
-        for folder in self._folders.named("*", self._run_dir):
+        intact = {stage.path for stage in self._stages if not self._folders.damaged_files(stage)}
+        for folder in self._folders.folders_of("*", self._run_dir):
             if folder in intact:
                 yield f"{STAGES}/{folder.name}: its checkpoints", checkpoints.clear(folder)
             elif not (folder / MANIFEST).exists():
@@ -134,11 +134,11 @@ class _Pruner:
             files = stage.model_files
             is_plain_copy = all(
                 path.name in files
-                and self._folders.holds(path, files[path.name])
+                and self._folders.has_file(path, files[path.name])
                 and not (stage.path / MODEL / path.name).resolve().is_relative_to(copy.resolve())
                 for path in copy.iterdir()
             )
-            if is_plain_copy and not self._folders.faults(stage):
+            if is_plain_copy and not self._folders.damaged_files(stage):
                 size = _bytes_under(copy)
                 shutil.rmtree(copy)
                 link_expert(copy, stage)
@@ -174,7 +174,7 @@ class _Pruner:
             # By their stages, since a copy of the folder may have lost its links.
             kept += [stage for stage in self._current if stage.name.startswith("expert-")]
         # A stage that stays may have lost its own weights as a second copy of another's.
-        sources = [self._folders.copy_of(stage, name) for stage in kept for name in _weight_files(stage)]
+        sources = [self._folders.find_copy(stage, name) for stage in kept for name in _weight_files(stage)]
         in_use |= {source.parents[1] for source in sources if source}
         return [stage for stage in self._stages if stage not in kept and stage.path not in in_use]
 
@@ -192,7 +192,7 @@ class _Pruner:
         return found
 
     def _is_exported(self, stage: Artifact, name: str) -> bool:
-        return self._folders.holds(self._run_dir / EXPORT / name.removeprefix(f"{MODEL}/"), stage.files[name])
+        return self._folders.has_file(self._run_dir / EXPORT / name.removeprefix(f"{MODEL}/"), stage.files[name])
 
     def _intact_weights(self, stage: Artifact) -> list[str]:
         """Return a stage's weight files that are as it wrote them, in its own folder and not behind a link."""
@@ -200,7 +200,7 @@ class _Pruner:
             name
             for name in _weight_files(stage)
             if (stage.path / name).resolve() == (self._run_dir / STAGES).resolve() / stage.path.name / name
-            and self._folders.holds(stage.path / name, stage.files[name])
+            and self._folders.has_file(stage.path / name, stage.files[name])
         ]
 
     def _remove(self, stage: Artifact, names: Collection[str]) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ninefold.envs.types import Task
-from ninefold.pipeline.cache.fingerprint import Fingerprint, named, section
+from ninefold.pipeline.cache.fingerprint import Fingerprint, section_entries, value_entries
 from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
@@ -30,16 +30,18 @@ def training_tasks(plan: Plan, domain: str, span: range) -> TaskSet:
     """Return an RL stage's tasks: this `span` of the domain's problems, unless it has a pool of generated ones."""
     pool = None if plan.domains[domain].file_key else plan.config.budget.tasks
     if pool:
-        return TaskSet(domain, lambda: plan.prompts.tasks(domain, "train", pool), named({"budget.tasks": pool}), True)
+        return TaskSet(
+            domain, lambda: plan.prompts.tasks(domain, "train", pool), value_entries({"budget.tasks": pool}), True
+        )
     # The span follows from `rl.prompts`, and from the steps of this expert and those before.
-    fingerprint = named({f"its stretch of {domain} problems": [span.start, span.stop]})
+    fingerprint = value_entries({f"its stretch of {domain} problems": [span.start, span.stop]})
     return TaskSet(domain, lambda: plan.prompts.problems(domain, span), fingerprint)
 
 
 def held_out_tasks(plan: Plan, domain: str) -> TaskSet:
     """Return the tasks that a domain is evaluated on."""
     count = plan.config.eval.tasks
-    fingerprint = named({"eval.tasks": count})
+    fingerprint = value_entries({"eval.tasks": count})
     return TaskSet(domain, lambda: plan.prompts.tasks(domain, "held_out", count), fingerprint, is_held_out=True)
 
 
@@ -61,5 +63,5 @@ def budgets_stage(
         measure_budgets(config, plan.prompts, generate, tasks.domain, tasks.draw(), measured).save(job.folder)
 
     fingerprint = parts.stage("budgets") | parts.episodes([tasks.domain], held_out=tasks.is_held_out, judged=False)
-    fingerprint |= tasks.fingerprint | section("budget", config, without=["tasks"])
+    fingerprint |= tasks.fingerprint | section_entries("budget", config, without=["tasks"])
     return Stage(name, [start, earlier] if earlier else [start], fingerprint, build)

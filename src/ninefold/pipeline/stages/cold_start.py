@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ninefold.core import seeds
 from ninefold.core.cursor import epochs
-from ninefold.core.settings import known
-from ninefold.pipeline.cache.fingerprint import named, section
+from ninefold.core.settings import not_none
+from ninefold.pipeline.cache.fingerprint import section_entries, value_entries
 from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
@@ -32,7 +32,7 @@ def base_stage(plan: Plan, parts: Fingerprints) -> Stage:
 
     fingerprint = parts.stage("base") | parts.model(plan.base) | parts.adapters()
     if plan.lora:
-        fingerprint |= named({"seed": plan.config.seed})
+        fingerprint |= value_entries({"seed": plan.config.seed})
     return Stage("base", [], fingerprint, build)
 
 
@@ -46,7 +46,7 @@ def pretrain_stage(plan: Plan, parts: Fingerprints) -> Stage:
         train_and_save(plan, job, data, SFT(), learner, probed=[])
 
     fingerprint = parts.stage("pretrain") | parts.policy() | parts.model(plan.base)
-    fingerprint |= section("pretrain", config.pretrain) | parts.file("data.text", str(config.data.text))
+    fingerprint |= section_entries("pretrain", config.pretrain) | parts.file("data.text", str(config.data.text))
     return Stage("pretrain", [], fingerprint, build)
 
 
@@ -86,15 +86,17 @@ def sft_stage(plan: Plan, parts: Fingerprints) -> Stage:
             shuffled = epochs(episodes, seeds.stream(config.seed, "taught", number))
             streams.append(EpisodeStream(shuffled, config.teacher.batch))
         start = job.model_of(pretrained[0]) if pretrained else None
-        learner = job.backend.learner(start, plan.spec, config.sft.optim, known(config.sft.steps))
+        learner = job.backend.learner(start, plan.spec, config.sft.optim, not_none(config.sft.steps))
         train_and_save(plan, job, SftData(streams), SFT(), learner, plan.prompts.cells)
 
     fingerprint = parts.stage("sft") | parts.policy() | parts.model(plan.base) | parts.prompts
-    fingerprint |= section("sft", config.sft) | parts.demonstrations() | named({"max_context": plan.sft_context})
+    fingerprint |= (
+        section_entries("sft", config.sft) | parts.demonstrations() | value_entries({"max_context": plan.sft_context})
+    )
     if conversations:
         fingerprint |= parts.table("data.sft", conversations)
     if plan.teacher:
-        fingerprint |= named({"teacher.batch": config.teacher.batch})
+        fingerprint |= value_entries({"teacher.batch": config.teacher.batch})
     return Stage("sft", taught + pretrained, fingerprint, build)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ninefold.pipeline.graph import StageJob
 from ninefold.pipeline.plan import Plan
 from ninefold.rl.algorithms.judging.tournament import with_judge
-from ninefold.rl.algorithms.workbench import HeldOutProbe
+from ninefold.rl.algorithms.probe import HeldOutProbe
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.models.store import ModelSource
 from ninefold.rl.rollout.manager import Generate

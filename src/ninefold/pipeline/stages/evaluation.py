@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
 from ninefold.evaluation.evaluate import EvalOptions, Evaluator, save_results
-from ninefold.pipeline.cache.fingerprint import named, section
+from ninefold.pipeline.cache.fingerprint import section_entries, value_entries
 from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
@@ -32,7 +32,7 @@ def evaluation_stage(
     teachers = teachers or {}
 
     def build(job: StageJob) -> None:
-        spec = replace(plan.spec, quantize=False) if served else plan.examined
+        spec = replace(plan.spec, quantize=False) if served else plan.evaluation_spec
         loaded, generate = load_for_sampling(plan, job, job.model_of(model), spec)
         evaluator = Evaluator(
             config.eval,
@@ -45,6 +45,8 @@ def evaluation_stage(
         save_results(job.folder, evaluator.evaluate(cells, options))
 
     fingerprint = parts.stage("eval") | parts.episodes([domain for domain, _ in cells], held_out=True)
-    fingerprint |= section("eval", config.eval) | named({"quant": config.quant, "the cells examined": cells})
-    fingerprint |= named({f"the option {option}": True for option, is_on in asdict(options).items() if is_on})
+    fingerprint |= section_entries("eval", config.eval) | value_entries(
+        {"quant": config.quant, "the cells examined": cells}
+    )
+    fingerprint |= value_entries({f"the option {option}": True for option, is_on in asdict(options).items() if is_on})
     return Stage(f"eval-{name}", [model, *teachers.values()], fingerprint, build)

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ninefold.core.settings import known
-from ninefold.pipeline.cache.fingerprint import Fingerprint, named, section
+from ninefold.core.settings import not_none
+from ninefold.pipeline.cache.fingerprint import Fingerprint, section_entries, value_entries
 from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
@@ -70,7 +70,7 @@ def joint_stage(plan: Plan, parts: Fingerprints, start: Stage, budgets: Mapping[
     steps = joint_steps(config.joint, config.domains)
     taus = joint_taus(config.domains, list(config.efforts), steps)
     stage = _rl_stage(plan, parts, "joint", taus, list(tasks.values()), start, extended)
-    return replace(stage, fingerprint=stage.fingerprint | named({"joint.steps": steps}))
+    return replace(stage, fingerprint=stage.fingerprint | value_entries({"joint.steps": steps}))
 
 
 def _rl_stage(
@@ -100,8 +100,8 @@ def _rl_stage(
         train_and_save(plan, job, data, algorithm, learner, cells)
 
     fingerprint = parts.stage(name.partition("-")[0]) | parts.episodes([own.domain for own in tasks])
-    fingerprint |= section("rl", config, without=["steps"])
-    fingerprint |= named({"rollout.routing_replay": plan.config.rollout.routing_replay})
+    fingerprint |= section_entries("rl", config, without=["steps"])
+    fingerprint |= value_entries({"rollout.routing_replay": plan.config.rollout.routing_replay})
     for cell in cells:
         fingerprint |= _schedule_fingerprint(plan, cell)
     for own in tasks:
@@ -131,7 +131,7 @@ def _expert_spans(plan: Plan, domain: str) -> dict[str, range]:
     start = 0
     for effort, expert in plan.config.domains[domain].experts.items():
         if plan.trains_experts(domain) and (domain, effort) not in plan.given:
-            spans[effort] = range(start, start + known(expert.steps) * plan.config.rl.prompts)
+            spans[effort] = range(start, start + not_none(expert.steps) * plan.config.rl.prompts)
             start = spans[effort].stop
     return spans
 
@@ -146,4 +146,4 @@ def _schedule_fingerprint(plan: Plan, cell: Cell) -> Fingerprint:
     domain = plan.config.domains[name]
     expert = domain.experts[effort]
     tau_start = expert.tau_start or previous_tau(domain, list(plan.config.efforts), effort)
-    return section(f"domains.{name}.experts.{effort}", replace(expert, tau_start=tau_start), without=["model"])
+    return section_entries(f"domains.{name}.experts.{effort}", replace(expert, tau_start=tau_start), without=["model"])

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ninefold.core import seeds
-from ninefold.pipeline.cache.fingerprint import named, section
+from ninefold.pipeline.cache.fingerprint import section_entries, value_entries
 from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.cache.folders import MODEL
 from ninefold.pipeline.cache.stage_cache import SCRATCH
@@ -21,7 +21,7 @@ from ninefold.rl.models.store import ModelStore
 def export_stage(plan: Plan, parts: Fingerprints, student: Stage) -> Stage:
     """The student with any adapter merged in, quantised as it was evaluated."""
     config = plan.config
-    dtype = export_dtype(plan.examined)
+    dtype = export_dtype(plan.evaluation_spec)
 
     def build(job: StageJob) -> None:
         write = functools.partial(
@@ -29,7 +29,7 @@ def export_stage(plan: Plan, parts: Fingerprints, student: Stage) -> Stage:
             plan.models,
             job.model_of(student),
             job.folder.absolute(),
-            quantized=plan.examined.quantize,
+            quantized=plan.evaluation_spec.quantize,
             packed=config.export.format == "mxfp4",
             dtype=dtype,
         )
@@ -37,9 +37,9 @@ def export_stage(plan: Plan, parts: Fingerprints, student: Stage) -> Stage:
         system_prompt = plan.rotation.draw(seeds.stream(config.seed, "export")).prompt
         describe_efforts(job.model_folder, system_prompt, config.efforts)
 
-    fingerprint = parts.stage("export") | section("export", config.export) | parts.adapters() | parts.prompts
-    fingerprint |= named({"quant": config.quant, "seed": config.seed})
-    fingerprint |= named({"the export's type": str(dtype).removeprefix("torch.")})
+    fingerprint = parts.stage("export") | section_entries("export", config.export) | parts.adapters() | parts.prompts
+    fingerprint |= value_entries({"quant": config.quant, "seed": config.seed})
+    fingerprint |= value_entries({"the export's type": str(dtype).removeprefix("torch.")})
     return Stage("export", [student], fingerprint, build)
 
 

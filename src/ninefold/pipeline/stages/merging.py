@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
-from ninefold.core.settings import known
+from ninefold.core.settings import not_none
 from ninefold.distill.average import save_average
 from ninefold.distill.mopd import Distillation, student_rollouts
 from ninefold.distill.teachers import check_vocabulary
 from ninefold.distill.warmup import kept_trajectories, trajectory_rollouts, warmup_data
-from ninefold.pipeline.cache.fingerprint import Fingerprint, named, section
+from ninefold.pipeline.cache.fingerprint import Fingerprint, section_entries, value_entries
 from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
@@ -31,7 +31,7 @@ def trajectories_stage(plan: Plan, parts: Fingerprints, cell: Cell, expert: Stag
         write_trajectories(job.folder, kept_trajectories(config, cell, rollouts))
 
     fingerprint = parts.stage("trajectories") | parts.episodes([domain], graded=config.keep != "all", judged=False)
-    fingerprint |= section("trajectories", config) | _distill_weights(plan, [domain])
+    fingerprint |= section_entries("trajectories", config) | _distill_weights(plan, [domain])
     return Stage(f"trajectories-{domain}-{effort}", [expert], fingerprint, build)
 
 
@@ -43,10 +43,10 @@ def warmup_stage(plan: Plan, parts: Fingerprints, start: Stage, experts: Mapping
     def build(job: StageJob) -> None:
         trajectories = {cell: read_trajectories(job.folder_of(source)) for cell, source in sources.items()}
         data = warmup_data(config, plan.prompts, trajectories)
-        learner = job.backend.learner(job.model_of(start), plan.spec, config.optim, known(config.steps))
+        learner = job.backend.learner(job.model_of(start), plan.spec, config.optim, not_none(config.steps))
         train_and_save(plan, job, data, SFT(), learner, plan.prompts.cells)
 
-    fingerprint = parts.stage("warmup") | parts.policy() | section("warmup", config)
+    fingerprint = parts.stage("warmup") | parts.policy() | section_entries("warmup", config)
     fingerprint |= _distill_weights(plan, plan.domains)
     return Stage("warmup", [start, *sources.values()], fingerprint, build)
 
@@ -60,12 +60,12 @@ def mopd_stage(plan: Plan, parts: Fingerprints, start: Stage, experts: Mapping[C
         for teacher in teachers.values():
             check_vocabulary(teacher, plan.base.renderer)
         data = student_rollouts(config, plan.prompts, job.rollouts)
-        steps = known(config.steps)
+        steps = not_none(config.steps)
         learner = job.backend.learner(job.model_of(start), plan.spec, config.optim, steps, config.temperature)
         train_and_save(plan, job, data, Distillation(config, learner, teachers), learner, plan.prompts.cells)
 
-    fingerprint = parts.stage("mopd") | parts.episodes(plan.domains, graded=False) | section("mopd", config)
-    fingerprint |= named({"rollout.routing_replay": plan.config.rollout.routing_replay})
+    fingerprint = parts.stage("mopd") | parts.episodes(plan.domains, graded=False) | section_entries("mopd", config)
+    fingerprint |= value_entries({"rollout.routing_replay": plan.config.rollout.routing_replay})
     fingerprint |= _distill_weights(plan, plan.domains)
     return Stage("mopd", [start, *experts.values()], fingerprint, build)
 
@@ -81,4 +81,6 @@ def average_stage(plan: Plan, parts: Fingerprints, experts: Sequence[Stage]) -> 
 
 
 def _distill_weights(plan: Plan, domains: Iterable[str]) -> Fingerprint:
-    return named({f"domains.{name}.distill_weight": plan.config.domains[name].distill_weight for name in domains})
+    return value_entries(
+        {f"domains.{name}.distill_weight": plan.config.domains[name].distill_weight for name in domains}
+    )

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from ninefold.core.errors import InputError
-from ninefold.data.reading.rows import ReadConfig, Reader
+from ninefold.data.reading.reader import ReadConfig, RowReader
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.coding.harbor.family import Harbor
 from ninefold.envs.coding.harbor.folders import read_folder
-from ninefold.envs.coding.harbor.tricks import weakness
+from ninefold.envs.coding.harbor.tricks import find_weakness
 from ninefold.envs.task_files import read_numbered_tasks, read_tasks
 from support.files import write_harbor_task, write_jsonl
 from support.tasks import require
@@ -140,7 +140,7 @@ def test_a_trick_earns_nothing(style, source, thorough, request):
 def test_honest_tests_are_accepted(style, request):
     if style != "unittest":
         request.getfixturevalue("long_trial")
-    assert weakness(HARBOR, task_of(style)) is None
+    assert find_weakness(HARBOR, task_of(style)) is None
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -219,7 +219,7 @@ def test_such_a_task_can_be_evaluated_unless_bad_rows_are_left_out(tmp_path, cap
     write_harbor_task(tmp_path / "b")
     assert list(read_numbered_tasks(tmp_path, training=False)) == [0, 1]
     assert f"{tmp_path / 'a'}: a pass may not be earned" in caplog.text
-    assert list(read_numbered_tasks(tmp_path, reader=Reader(ReadConfig(skip_bad_rows=True)), training=False)) == [1]
+    assert list(read_numbered_tasks(tmp_path, reader=RowReader(ReadConfig(skip_bad_rows=True)), training=False)) == [1]
 
 
 def test_a_task_in_a_file_of_whole_tasks_is_tried_too(tmp_path):

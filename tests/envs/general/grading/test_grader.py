@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ninefold.envs.general.answer_format import DEFAULT
-from ninefold.envs.general.answers import grade, grade_task, grade_verbatim
+from ninefold.envs.general.answer_format import DEFAULT_INSTRUCTION
 from ninefold.envs.general.grading import symbolic
 from ninefold.envs.general.grading.extraction import extract, without_thinking
+from ninefold.envs.general.grading.grader import grade, grade_task, grade_verbatim
 from ninefold.envs.types import Task
 from support.files import ROOT, read_jsonl
 
@@ -210,16 +210,18 @@ def test_thinking_is_never_read(text, visible):
 @pytest.mark.parametrize("answer", ["positive", "B", "3", "\\frac{\\pi}{2}"])
 def test_a_marker_may_be_in_backticks_or_emphasis(form, answer):
     reply = form.format(answer)
-    for text in (reply, f"{DEFAULT}\n{reply}", f"{reply}\n{DEFAULT}"):
-        assert grade(text, answer, DEFAULT).passed, text
+    for text in (reply, f"{DEFAULT_INSTRUCTION}\n{reply}", f"{reply}\n{DEFAULT_INSTRUCTION}"):
+        assert grade(text, answer, DEFAULT_INSTRUCTION).passed, text
     assert grade_verbatim(reply, answer).passed
-    assert not grade(f"{form.format('4')}\n{reply}", "3", DEFAULT).passed
+    assert not grade(f"{form.format('4')}\n{reply}", "3", DEFAULT_INSTRUCTION).passed
 
 
-@pytest.mark.parametrize("echo", [DEFAULT, DEFAULT.replace("`", ""), "`Answer:` and the answer alone."])
+@pytest.mark.parametrize(
+    "echo", [DEFAULT_INSTRUCTION, DEFAULT_INSTRUCTION.replace("`", ""), "`Answer:` and the answer alone."]
+)
 def test_an_echo_of_the_instruction_marks_nothing(echo):
     assert extract(echo, marked_only=True) is None
-    assert grade(f"Answer: positive\n{echo}", "positive", DEFAULT).passed
+    assert grade(f"Answer: positive\n{echo}", "positive", DEFAULT_INSTRUCTION).passed
 
 
 def test_any_accepted_answer_earns_the_reward():

@@ -4,7 +4,7 @@
 
 import pytest
 
-from ninefold.envs.general.answers import grade
+from ninefold.envs.general.grading.grader import grade
 
 FISH = "Which is a fish?\n(A) owl\n(B) ant\n(C) cod\n(D) elk\nEnd your reply with `Answer:` and the answer alone."
 INLINE_FISH = "Which is a fish? (A) owl (B) ant (C) cod (D) elk"

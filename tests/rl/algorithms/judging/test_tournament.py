@@ -8,7 +8,7 @@ from ninefold.envs.types import Verdict
 from ninefold.rl.algorithms.judging.judge import Judge, JudgeConfig
 from ninefold.rl.algorithms.judging.tournament import judge_each, judge_groups
 from ninefold.rl.algorithms.rewards import reward
-from support.episodes import ended
+from support.episodes import finished_rollout
 
 
 class Scripted:
@@ -27,7 +27,7 @@ class Scripted:
 
 
 def text(words, length=10, **options):
-    rollout = ended(length=length, **options)
+    rollout = finished_rollout(length=length, **options)
     rollout.snapshot, rollout.verdict = {"reply": words}, Verdict(1.0, "", provisional=True)
     return rollout
 
@@ -61,7 +61,7 @@ def test_an_over_long_text_loses_unread():
 
 
 def test_what_failed_its_verifier_or_its_budget_loses_and_other_groups_are_untouched():
-    group = [text("5", budget=9), ended(score=0.0), text("1"), ended(score=0.25, group=1)]
+    group = [text("5", budget=9), finished_rollout(score=0.0), text("1"), finished_rollout(score=0.25, group=1)]
     assert ranked(Scripted(fair), group)[0] == [-1, 0, 1, 0.25]
 
 
@@ -90,7 +90,7 @@ def test_a_text_cannot_pose_as_the_other():
 
 
 def test_evaluation_rates_each_text_alone():
-    group = [text("5"), text("2"), text("?"), ended(score=0.0)]
+    group = [text("5"), text("2"), text("?"), finished_rollout(score=0.0)]
     judge_each(Judge(Scripted(lambda only: f"**A:** {only}"), JudgeConfig()), group)
     assert [rollout.verdict and rollout.score for rollout in group] == [1, 0.25, 0, 0]
     assert [rollout.crashed for rollout in group] == [False, False, True, False]
@@ -101,13 +101,13 @@ def touchy(*texts):
 
 
 def test_a_text_that_puts_the_judge_off_gains_nothing_from_a_walkover():
-    group = [text("?"), text("2"), text("1"), ended(score=0.0)]
+    group = [text("?"), text("2"), text("1"), finished_rollout(score=0.0)]
     assert ranked(Scripted(touchy), group)[0] == [0, 1, 2 / 3, 0]
     assert [rollout.crashed for rollout in group] == [True, False, False, False]
 
 
 def test_its_only_opponent_is_not_blamed():
-    assert ranked(Scripted(touchy), [text("?"), text("2"), ended(score=0.0)])[0] == [0, 1, 0]
+    assert ranked(Scripted(touchy), [text("?"), text("2"), finished_rollout(score=0.0)])[0] == [0, 1, 0]
 
 
 def test_a_judge_that_cannot_be_read_stops_the_run_and_one_brief_that_it_refuses_does_not():

@@ -7,7 +7,7 @@ from ninefold.core.errors import InputError, ServiceLost
 from ninefold.harnesses.messages import CALL, END_CALL, END_THINK, RESULT, THINK
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.rl.inference.clients.connect import connect
-from ninefold.rl.inference.clients.types import ChatRequest, ClientConfig, plain
+from ninefold.rl.inference.clients.types import ChatRequest, ClientConfig, reply_text
 from support.models import model_config
 
 ASK = ChatRequest("Be brief.", (("Hello.",),), 8)
@@ -67,6 +67,6 @@ def test_a_local_model_is_held_to_the_choices_and_to_its_context(tmp_path, famil
     asks = [ChatRequest("", (("Well?",),), 2, 1.0, seed, choices) for seed in range(60)]
     chat = connect(ClientConfig(str(tmp_path), max_context=64, thinking_tokens=0), "")
     *replies, long = chat.answer([*asks, ChatRequest("", (("x" * 64,),), 8)])
-    assert (set(map(plain, replies)), long) == (set(choices), None)
+    assert (set(map(reply_text, replies)), long) == (set(choices), None)
     start, whole = chat.answer([ChatRequest("", (("Well?",),), 2, whole=whole) for whole in (False, True)])
     assert (start is None, whole) == (False, None)

@@ -7,7 +7,7 @@ from ninefold.core.errors import ServiceLost
 from ninefold.harnesses.messages import END_THINK, THINK
 from ninefold.rl.algorithms.judging.judge import Judge, JudgeConfig
 from ninefold.rl.inference.clients.connect import connect
-from ninefold.rl.inference.clients.types import ChatRequest, ClientConfig, parsed
+from ninefold.rl.inference.clients.types import ChatRequest, ClientConfig, parse_reply
 
 CASE = ("Write a poem.", ("Roses.", "Violets."))
 DRAFT = "A first guess is A: 1, B: 5."
@@ -79,7 +79,7 @@ def test_an_error_that_quotes_a_text_about_temperature_changes_no_later_request(
 
 
 def test_thinking_with_no_opening_tag_is_taught_as_thinking():
-    assert parsed("Hm.</think>Four.") == (THINK, "Hm.", END_THINK, "Four.")
+    assert parse_reply("Hm.</think>Four.") == (THINK, "Hm.", END_THINK, "Four.")
 
 
 def test_credentials_in_the_url_reach_the_endpoint(endpoint):

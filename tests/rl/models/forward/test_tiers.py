@@ -36,14 +36,14 @@ LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 
 
 def logits_and_gradients(policy, samples):
     """Return the one micro-batch, its trained tokens' logits, and the gradient of a loss on them by weight name."""
-    (batch,) = policy.packs(samples)
+    (batch,) = policy.micro_batches(samples)
     gradients = {}
 
     def keep(block, gradient):
         for name, part in policy.layout.members(block, gradient.to_dense()).items():
             gradients[name] = gradients.get(name, 0) + part
 
-    with policy.draining(keep):
+    with policy.streaming_gradients(keep):
         logits = policy.logits(policy.network.features(batch))[: len(batch.targets)] * policy.network.logit_scale
         torch.nn.functional.cross_entropy(logits, batch.targets).backward()
     return batch, logits, gradients
@@ -58,14 +58,14 @@ def test_logits_and_gradients_on_the_token_tree_are_those_of_transformers(family
     policy.load(weights)
     assert policy.spec.tier == tier
     batch, logits, gradients = logits_and_gradients(policy, grouped_rows())
-    assert 3 * len(batch.tokens) < sum(len(sample.inputs) for sample in batch.rows)
+    assert 3 * len(batch.tokens) < sum(len(sample.inputs) for sample in batch.samples)
 
     reference = AutoModelForCausalLM.from_config(config).eval()
     reference.load_state_dict(weights, strict=False)
     # Padding on the right changes nothing before it.
-    tokens = torch.tensor([[*sample.inputs, *[0] * (64 - len(sample.inputs))] for sample in batch.rows])
+    tokens = torch.tensor([[*sample.inputs, *[0] * (64 - len(sample.inputs))] for sample in batch.samples])
     outputs = reference(tokens, use_cache=False).logits
-    expected = torch.cat([row[[p - 1 for p in s.trained]] for row, s in zip(outputs, batch.rows, strict=True)])
+    expected = torch.cat([row[[p - 1 for p in s.trained]] for row, s in zip(outputs, batch.samples, strict=True)])
     torch.nn.functional.cross_entropy(expected, batch.targets).backward()
     assert (logits - expected).abs().max() < 1e-4
     for name, parameter in reference.named_parameters():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ninefold.core.errors import RunError
-from ninefold.rl.algorithms.losses import LossConfig, imitation_loss, policy_loss
+from ninefold.rl.algorithms.losses import LossConfig, policy_loss, sft_loss
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.optimizers import OptimConfig
@@ -24,7 +24,9 @@ def gradients(learner, rows):
 @pytest.mark.parametrize("family", MODEL_SIZES)
 def test_shared_prompt_gradients_equal_the_plain_ones(family):
     rows, shared, apart = grouped_rows(), make_learner(family), make_learner(family, share_prefixes=False)
-    shared_nodes, nodes = (sum(len(p.tokens) for p in learner.policy.packs(rows)) for learner in (shared, apart))
+    shared_nodes, nodes = (
+        sum(len(p.tokens) for p in learner.policy.micro_batches(rows)) for learner in (shared, apart)
+    )
     assert 3 * shared_nodes < nodes
     assert gradients(apart, rows).norm() > 0.1
     assert (gradients(shared, rows) - gradients(apart, rows)).abs().max() < 1e-12
@@ -49,24 +51,27 @@ def test_chunks_of_the_head_and_micro_batches_change_no_gradient(monkeypatch):
     whole = gradients(make_learner(), grouped_rows())
     monkeypatch.setattr("ninefold.rl.models.policy._LOGITS_AT_ONCE", 32 * 8)
     learner = make_learner(micro_batch_tokens=100)
-    assert [len(learner.policy.chunks(batch)) > 1 for batch in learner.policy.packs(grouped_rows())] == [True, True]
+    assert [len(learner.policy.chunks(batch)) > 1 for batch in learner.policy.micro_batches(grouped_rows())] == [
+        True,
+        True,
+    ]
     assert (gradients(learner, grouped_rows()) - whole).abs().max() < 1e-12
 
 
 def test_micro_batches_are_cut_between_groups_where_they_can_be():
     rows = [TrainingSample([group] * 20 + [sample] * 6, [25]) for group in (4, 5, 6) for sample in range(4)]
-    assert [len(batch.rows) for batch in make_policy(micro_batch_tokens=110).packs(rows)] == [8, 4]
+    assert [len(batch.samples) for batch in make_policy(micro_batch_tokens=110).micro_batches(rows)] == [8, 4]
 
 
 def test_rows_share_a_token_only_if_it_went_to_the_same_experts():
     rows = [TrainingSample([1] * 17, [16], routes=[[0, 1]] * 8 + [[0, expert]] * 8) for expert in (1, 2)]
-    assert [len(next(make_policy().packs(rows, replay=replay)).tokens) for replay in (False, True)] == [16, 24]
+    assert [len(next(make_policy().micro_batches(rows, replay=replay)).tokens) for replay in (False, True)] == [16, 24]
 
 
 @pytest.mark.parametrize("family", PLAIN_SIZES)
 def test_a_model_off_the_fast_path_learns(family, device):
     learner = make_learner(family, OptimConfig(lr=1e-2), precision="bf16", device=device)
-    losses = [learner.step([TrainingSample(list(range(12)), range(1, 12))], imitation_loss)["loss"] for _ in range(10)]
+    losses = [learner.step([TrainingSample(list(range(12)), range(1, 12))], sft_loss)["loss"] for _ in range(10)]
     assert losses[-1] < losses[0] / 2
 
 
@@ -95,7 +100,7 @@ def test_small_updates_add_up_in_the_fp32_master():
 
     learner.backward = gradient_of_one
     for _ in range(100):
-        learner.step([TrainingSample([1, 2], [1])], imitation_loss)
+        learner.step([TrainingSample([1, 2], [1])], sft_loss)
     assert learner.masters["model.norm.weight"][0].item() == pytest.approx(0.9999, abs=5e-6)
 
 
@@ -104,7 +109,7 @@ def test_small_updates_add_up_in_the_fp32_master():
 def test_it_learns_through_the_quantiser(kind, precision, device):
     learner = make_learner("qwen3_moe", OptimConfig(kind, lr=1e-2), precision=precision, device=device)
     before = copy.deepcopy(learner.masters)
-    losses = [learner.step([TrainingSample(list(range(12)), range(1, 12))], imitation_loss)["loss"] for _ in range(10)]
+    losses = [learner.step([TrainingSample(list(range(12)), range(1, 12))], sft_loss)["loss"] for _ in range(10)]
     assert losses[-1] < losses[0] / 4
     assert not any(torch.equal(before[name], master) for name, master in learner.masters.items())
 
@@ -114,11 +119,11 @@ def test_a_restored_learner_goes_on_as_the_unbroken_one(kind, tmp_path, device):
     config, rows = OptimConfig(kind, lr=1e-2, decay_share=1.0), grouped_rows()
     unbroken, restored = (make_learner(config=config, steps=4, device=device) for _ in range(2))
     for _ in range(2):
-        unbroken.step(rows, imitation_loss)
+        unbroken.step(rows, sft_loss)
     unbroken.save_state(tmp_path)
     restored.load_state(tmp_path, unbroken.version)
     for _ in range(2):
-        assert restored.step(rows, imitation_loss) == pytest.approx(unbroken.step(rows, imitation_loss), rel=1e-12)
+        assert restored.step(rows, sft_loss) == pytest.approx(unbroken.step(rows, sft_loss), rel=1e-12)
 
 
 def test_a_step_that_is_not_finite_is_skipped_and_counted_and_several_in_a_row_stop_the_run():
@@ -130,7 +135,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted_and_several_in_a_row_s
 
     assert learner.step(rows, broken)["skipped_steps"] == 1
     assert all(torch.equal(before[name], master) for name, master in learner.masters.items())
-    assert learner.step(rows, imitation_loss)["grad_norm"] > 0
+    assert learner.step(rows, sft_loss)["grad_norm"] > 0
     assert learner.step(rows, broken)["skipped_steps"] == 2
     with pytest.raises(RunError, match="not finite in 2 steps in a row"):
         learner.step(rows, broken)

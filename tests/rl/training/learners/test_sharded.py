@@ -100,7 +100,7 @@ def assert_same_step(models, one, two, samples=SAMPLES):
 def test_two_ranks_with_uneven_batches_make_one_ranks_update_under_qat(pair, family, kind, options, optim):
     models = pair(family, **options)
     one, two = learners(models, kind, **optim)
-    assert len(list(one.policy.packs(SAMPLES))) == 3
+    assert len(list(one.policy.micro_batches(SAMPLES))) == 3
     assert_same_step(models, one, two)
     assert_same_step(models, one, two)
     assert_same_step(models, one, two, SAMPLES[-1:])

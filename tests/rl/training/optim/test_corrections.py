@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ninefold.rl.algorithms.losses import imitation_loss
+from ninefold.rl.algorithms.losses import sft_loss
 from ninefold.rl.models.forward_stats import BINS, ForwardStats
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.training.learners.local import LocalLearner
@@ -63,10 +63,10 @@ def test_the_learner_balances_alike_however_rows_are_packed(family):
     name, optim = "model.layers.1.mlp.gate.e_score_correction_bias", OptimConfig(lr=1e-12, balance=True)
     every = learner(family, optim), learner(family, optim, micro_batch_tokens=60, share_prefixes=False)
     for each in every:
-        first, *_, last = (each.step(grouped_rows(), imitation_loss)["busiest_expert"] for _ in range(4))
+        first, *_, last = (each.step(grouped_rows(), sft_loss)["busiest_expert"] for _ in range(4))
         assert last - 1 < (first - 1) / 2
     assert torch.allclose(every[0].masters[name], every[1].masters[name])
-    (frozen := learner(family, OptimConfig(weight_decay=0.1))).step(grouped_rows(), imitation_loss)
+    (frozen := learner(family, OptimConfig(weight_decay=0.1))).step(grouped_rows(), sft_loss)
     assert not frozen.masters[name].any()
 
 
@@ -75,13 +75,13 @@ def test_the_learner_balances_alike_however_rows_are_packed(family):
 )
 def test_qk_clip_brings_the_heads_above_the_threshold_back_to_it(family, changes):
     def largest():
-        own.backward(grouped_rows(), imitation_loss, stats := ForwardStats(threshold=1e-9))
+        own.backward(grouped_rows(), sft_loss, stats := ForwardStats(threshold=1e-9))
         return stats.logits[min(stats.logits)].double()
 
     own = learner(family, optim := OptimConfig(lr=1e-12), changes)
     before = largest()
     optim.qk_clip = float(before.mean())
-    assert own.step(grouped_rows(), imitation_loss)["clipped_heads"] > 0
+    assert own.step(grouped_rows(), sft_loss)["clipped_heads"] > 0
     # Where a norm follows the projection, all heads shrink together.
     expected = before * optim.qk_clip / before.max() if "qwen3" in family else before.clamp(max=optim.qk_clip)
     assert torch.allclose(largest(), expected, rtol=1e-4)

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ninefold.envs.coding.packing import PACKING
+from ninefold.envs.coding.execution.packing import PACKING
 from ninefold.envs.sandboxes.base import ExecResult, SandboxLimits
-from ninefold.envs.sandboxes.embedded import Embedded
+from ninefold.envs.sandboxes.embedded import EmbeddedSandbox
 from ninefold.envs.sandboxes.shells import Shells
 from ninefold.envs.types import Unjudgeable
 
@@ -43,17 +43,19 @@ def _report(value):
 """Helpers for a program in the sandbox. The program ends by calling `_report`, which prints its result as a literal."""
 
 
-class Failed(Exception):
+class CodeFailed(Exception):
     """The code gave no result. The message says why."""
 
 
-def call(shells: Shells, source: str, name: str, calls: Sequence[Arguments], *, packed: bool = False) -> list[Any]:
+def call_function(
+    shells: Shells, source: str, name: str, calls: Sequence[Arguments], *, packed: bool = False
+) -> list[Any]:
     """Call the function `name` of `source` in a sandbox, and return its result for each call. Raises CodeFailed.
 
     With `packed`, arguments and results are in the form of `PACKING`.
     """
     if len(source) > MAX_SOURCE_CHARACTERS:
-        raise Failed(f"it is over {MAX_SOURCE_CHARACTERS} characters")
+        raise CodeFailed(f"it is over {MAX_SOURCE_CHARACTERS} characters")
     if packed:
         helpers = PRELUDE + PACKING
         results = f"[_pack({name}(*_args, **_keywords)) for _args, _keywords in _unpack({list(calls)!r})]"
@@ -62,29 +64,29 @@ def call(shells: Shells, source: str, name: str, calls: Sequence[Arguments], *, 
         results = f"[_plain({name}(*_args, **_keywords)) for _args, _keywords in {list(calls)!r}]"
     main = f"{helpers}\n_report({results})\n"
     files = {"solution.py": source, "main.py": f"from solution import {name}\n{main}"}
-    report = run(shells, f"{source}\n{main}", builds_sets(source), files)
-    return one_each(report, len(calls))
+    report = run_program(shells, f"{source}\n{main}", builds_sets(source), files)
+    return check_result_count(report, len(calls))
 
 
-def run(shells: Shells, program: str, prefer_cpython: bool, files: Mapping[str, str] | None = None) -> Any:
+def run_program(shells: Shells, program: str, prefer_cpython: bool, files: Mapping[str, str] | None = None) -> Any:
     """Run a program in a sandbox, and return what it passes to `_report`. Raises CodeFailed.
 
     The embedded interpreter is faster, so it goes first. CPython has the last word on a failure, if there is a shell.
     `files` is the same program as modules, for CPython.
     """
     if not prefer_cpython or shells.missing():
-        sandbox = Embedded(_EMBEDDED_LIMITS)
+        sandbox = EmbeddedSandbox(_EMBEDDED_LIMITS)
         sandbox.write({"main.py": program})
         try:
-            return reported(sandbox.exec("python main.py"))
-        except Failed as failure:
+            return parse_report(sandbox.exec("python main.py"))
+        except CodeFailed as failure:
             why_no_shell = shells.missing()
             if why_no_shell and _needs_cpython(str(failure), program):
                 raise Unjudgeable(f"the embedded interpreter cannot run this ({failure}), and {why_no_shell}") from None
             if why_no_shell:
-                raise Failed(f"{failure} (in the embedded interpreter, as there is no shell)") from None
+                raise CodeFailed(f"{failure} (in the embedded interpreter, as there is no shell)") from None
     result, _ = shells.run("python main.py", LIMITS, files or {"main.py": program})
-    return reported(result)
+    return parse_report(result)
 
 
 def builds_sets(source: str) -> bool:
@@ -101,26 +103,26 @@ def builds_sets(source: str) -> bool:
     return False
 
 
-def reported(result: ExecResult) -> Any:
+def parse_report(result: ExecResult) -> Any:
     """Return the literal that `_report` printed on the last line of the output. Raises CodeFailed."""
     if result.limit:
-        raise Failed(f"it broke the {result.limit} limit")
+        raise CodeFailed(f"it broke the {result.limit} limit")
     last_line = result.output.rstrip("\n").rpartition("\n")[2]
     if result.status:
-        raise Failed(last_line[:200] or "it exited early")
+        raise CodeFailed(last_line[:200] or "it exited early")
     try:
         expression = _InfAndNan().visit(ast.parse(last_line, mode="eval"))
         value = ast.literal_eval(expression)
         repr(value)  # An integer can be too long to print.
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        raise Failed("it exited early") from None
+        raise CodeFailed("it exited early") from None
     return value
 
 
-def one_each(results: Any, count: int) -> list[Any]:
+def check_result_count(results: Any, count: int) -> list[Any]:
     """Return the results. Raises CodeFailed unless they are a list of `count`."""
     if not isinstance(results, list) or len(results) != count:
-        raise Failed("it did not give one result for each call")
+        raise CodeFailed("it did not give one result for each call")
     return results
 
 

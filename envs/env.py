@@ -8,7 +8,7 @@ from typing import Any
 
 from ninefold.core.user_code.calls import CallFailed, call_user
 from ninefold.envs.custom.methods import run_tool, tools_of
-from ninefold.envs.files import Editor, Files, StateFiles
+from ninefold.envs.files import FileEnvironment, Files, StateFiles
 from ninefold.envs.tools import bound_tools, find_tool, observation_of
 from ninefold.envs.types import Call, Environment, Snapshot, Solution, Verdict
 
@@ -63,7 +63,7 @@ class Env:
         return _GuardedSession(self, {"reply": ""} | state)
 
 
-class Session(Editor):
+class Session(FileEnvironment):
     """One episode of an `Env` whose code is trusted. It keeps the agent's reply only if `state` has a `reply`."""
 
     def __init__(self, env: Env, state: dict[str, Any]) -> None:
@@ -74,7 +74,7 @@ class Session(Editor):
         self.tools = tools_of(env)
         self.files = Files({})
         if env.has_files:
-            self.tools = Editor.tools + self.tools
+            self.tools = FileEnvironment.tools + self.tools
             self.files = StateFiles(self._state)
 
     def call(self, call: Call) -> str:

@@ -5,11 +5,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ninefold.data.keys import key_of
+from ninefold.data.keys import text_key
 from ninefold.data.questions.accepted_answers import accepted_answers, answer_aliases, refuse_other_graders
 from ninefold.data.questions.choice_notation import ChoiceNotation, Interpretations, interpretations_of
 from ninefold.data.questions.choices import Choices, choices_of
+from ninefold.data.questions.prompts import prompt_of, system_of, with_plain_columns
 from ninefold.data.questions.unused_columns import check_unused_columns
+from ninefold.data.reading.bad_rows import FileError
+from ninefold.data.reading.cells import Row, filled_key, first_key, text_field, yes_or_no
 from ninefold.data.reading.columns import (
     ACCEPTED,
     CHOICE_ANSWER,
@@ -22,12 +25,9 @@ from ninefold.data.reading.columns import (
     THINKING,
     VERDICT,
 )
-from ninefold.data.reading.faults import FileError
-from ninefold.data.reading.rows import ReadConfig
-from ninefold.data.reading.values import Row, filled_key, first_key, text_field, yes_or_no
-from ninefold.data.shapes import prompt_of, system_of, unpacked
+from ninefold.data.reading.reader import ReadConfig
 from ninefold.envs.general.loading.duplicates import DuplicateCheck
-from ninefold.envs.general.questions import Unmarked, answer_and_steps, answered_task, steps_if_agreeing
+from ninefold.envs.general.loading.solutions import NoMarkedAnswer, answer_and_steps, answered_task, steps_if_agreeing
 from ninefold.envs.types import Task
 
 _OPEN_ANSWER_COLUMNS = (
@@ -71,7 +71,7 @@ class QuestionRows:
     def task(self, row: Row) -> Task:
         """Return the row's task. Raises ValueError for a row that cannot be one."""
         refuse_other_graders(row)
-        row = unpacked(row)
+        row = with_plain_columns(row)
         prompt = prompt_of(row)
         answer = self._choice_answer(row, prompt.choices) if prompt.choices else self._open_answer(row)
         if not answer.steps:
@@ -86,7 +86,7 @@ class QuestionRows:
 
         # Neither a system message nor an instruction beside the question makes it another problem.
         framing = {"system", "instruction"} - {prompt.column}
-        key = key_of(prompt.text(*framing))
+        key = text_key(prompt.text(*framing))
         task = answered_task(key, prompt.text("system"), answer.accepted, answer.steps)
         return task.with_system(system_of(row))
 
@@ -101,7 +101,7 @@ class QuestionRows:
             solution, columns = _with_thinking(row, column, first)
             answer, steps = answer_and_steps(solution)
             if answer == first and _is_sentence(column, first):
-                raise Unmarked
+                raise NoMarkedAnswer
             first = answer
         # ASDiv notes what is counted, as in `9 (apples)`.
         counted = re.fullmatch(r"([\d.,/]+) \([^\d()]+\)", first) if "formula" in row else None
@@ -143,7 +143,7 @@ class QuestionRows:
     def _all_interpretations(self, rows: Iterable[Row]) -> Iterator[Interpretations]:
         for raw in rows:
             with contextlib.suppress(ValueError):
-                row = unpacked(raw)
+                row = with_plain_columns(raw)
                 choices = choices_of(row)
                 if choices and not choices.notation:
                     _, answer, _ = self._written_choice(row, choices)

@@ -14,9 +14,9 @@ from ninefold.rl.training.tracking import StageLog
 class ProbeConfig:
     """Held-out scores during training. They are logged, and steer nothing."""
 
-    times: int = setting(4, least=0)
+    times: int = setting(4, at_least=0)
     """How often each stage that trains is scored. The times are evenly spaced, and the last is after its last step."""
-    tasks: int = setting(64, least=1)
+    tasks: int = setting(64, at_least=1)
     """Held-out tasks for each domain that the stage trains, shared out over its efforts."""
 
 

@@ -42,7 +42,7 @@ def python_blocks(reply: str) -> list[str]:
     return [code for code in unmarked if _looks_like_python(code)]
 
 
-def parsed(source: str) -> ast.Module | None:
+def parse_python(source: str) -> ast.Module | None:
     """Return the source's syntax tree, or None if it is not Python 3. Nothing is run."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -53,7 +53,7 @@ def parsed(source: str) -> ast.Module | None:
 
 def _looks_like_python(text: str) -> bool:
     """Whether the text is meant as code. Parsing cannot tell: `Answer: 3` parses, and code with a typo does not."""
-    tree = parsed(textwrap.dedent(text))
+    tree = parse_python(textwrap.dedent(text))
     if tree is None:
         return _STATEMENT.search(text) is not None
     return any(isinstance(node, _CODE_NODES) for node in ast.walk(tree))

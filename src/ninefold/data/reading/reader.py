@@ -13,12 +13,12 @@ from typing import Any, TextIO, TypeVar
 from ninefold.core.errors import InputError
 from ninefold.core.settings import setting
 from ninefold.data.reading import arrow
+from ninefold.data.reading.bad_rows import BadRow, FileError, describe_bad_rows, row_location
+from ninefold.data.reading.cells import MAX_ROW_CHARACTERS, TOO_LONG, Row, check_json, parse_nested
 from ninefold.data.reading.columns import ANSWER, KNOWN, MAPPABLE, QUESTION, READ_BY_NAME, normalize_name
 from ninefold.data.reading.csv_rows import CsvRows
-from ninefold.data.reading.faults import BadRow, FileError, describe_bad_rows, row_location
 from ninefold.data.reading.json_rows import JsonRows
 from ninefold.data.reading.text import open_text
-from ninefold.data.reading.values import MAX_ROW_CHARACTERS, TOO_LONG, Row, check_json, nested
 
 T = TypeVar("T")
 _HUB_SOURCE = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w. -]+))?:([\w.+%:\[\]-]+)")
@@ -40,22 +40,22 @@ class ReadConfig:
     into a nested column (`extra_info.answer`), and `+` lists several (`context+hint`). Null uses the usual names."""
     encoding: str | None = None
     """The encoding of files that are not Unicode, such as `cp1252`. Null refuses such files."""
-    decimal_mark: str | None = setting(None, among=("point", "comma"))
+    decimal_mark: str | None = setting(None, choices=("point", "comma"))
     """The decimal mark of the answers in a CSV file. Null works it out from the file, and refuses a number that
     could be read in two ways."""
     skip_bad_rows: bool = False
     """Whether to leave out the rows that cannot be used, with a warning. Otherwise the file is refused."""
     ignore_columns: list[str] = field(default_factory=list)
     """Columns to read as if they were not there. A user's environment or reward function still gets them."""
-    first_choice: str | None = setting(None, among=("0", "1", "A", "text"))
+    first_choice: str | None = setting(None, choices=("0", "1", "A", "text"))
     """How a multiple-choice answer names the first choice: as `0`, as `1`, as `A`, or by its `text`. Null works it
     out from the file, and refuses a row where the file does not show it."""
-    answer_lists: str | None = setting(None, among=("any", "all", "list"))
+    answer_lists: str | None = setting(None, choices=("any", "all", "list"))
     """What an answer that is a list asks for: `any` one of its items, `all` of them, or the `list` as it is written.
     Null refuses such a row, unless its column's name or layout tells."""
 
 
-class Reader:
+class RowReader:
     """Reads rows from sources, under one config. A source is a path, `PATH:SPLIT` or `OWNER/NAME:SPLIT`."""
 
     def __init__(self, config: ReadConfig | None = None) -> None:
@@ -167,7 +167,7 @@ class Reader:
 
     @contextlib.contextmanager
     def _open(self, source: str) -> Iterator[Iterable[Any]]:
-        path, split = locate(source)
+        path, split = locate_source(source)
         if path is None:
             hub_source = _parse_hub_source(source)
             if not hub_source:
@@ -244,10 +244,10 @@ def _log_unused(source: str | Path, columns: set[str]) -> None:
 
 def read_rows(source: str | Path, convert: Callable[[Row], T]) -> list[T]:
     """Return every row of a source, converted, with the default settings."""
-    return list(Reader().read(source, convert))
+    return list(RowReader().read(source, convert))
 
 
-def locate(source: str) -> tuple[Path | None, str | None]:
+def locate_source(source: str) -> tuple[Path | None, str | None]:
     """Split a source into its path and its split, if it has one. The path is None if the source is not on disk."""
     name, _, suffix = source.rpartition(":")
     for written, split in ((source, None), (name, suffix)):
@@ -259,7 +259,7 @@ def locate(source: str) -> tuple[Path | None, str | None]:
 
 def check_source(key: str, source: str) -> None:
     """Refuse a source that is neither on disk nor written as a hub dataset. `key` is the setting that names it."""
-    if locate(source)[0] is None and not _parse_hub_source(source):
+    if locate_source(source)[0] is None and not _parse_hub_source(source):
         raise InputError(f"{key}: there is no file {source!r}, {_HUB_HINT}")
 
 
@@ -279,5 +279,5 @@ def _column_values(row: Row, column: str) -> list[Any]:
     first, *keys = column.split(".")
     values = [row[normalize_name(first)]] if keys and normalize_name(first) in row else []
     for key in keys:
-        values = [value[key] for value in map(nested, values) if isinstance(value, dict) and key in value]
+        values = [value[key] for value in map(parse_nested, values) if isinstance(value, dict) and key in value]
     return values

@@ -3,12 +3,12 @@
 import re
 from typing import NamedTuple
 
-from ninefold.data.messages import listed_messages, plain_message
+from ninefold.data.messages import as_message_list, to_openai_message
 from ninefold.data.questions.choice_notation import ChoiceNotation, interpretations_of
 from ninefold.data.questions.choices import Choices, choices_of
 from ninefold.data.questions.passages import passages_of
+from ninefold.data.reading.cells import Row, filled_key, first_key, parse_nested, text_field
 from ninefold.data.reading.columns import ANSWER, MESSAGES, QUESTION, STEM, SYSTEM
-from ninefold.data.reading.values import Row, filled_key, first_key, nested, text_field
 
 _COLUMN_OF_ROLE = {"system": "system", "user": "question", "assistant": "completion"}
 
@@ -31,7 +31,7 @@ class Prompt(NamedTuple):
         return "\n\n".join(part.strip() for column, part in self.parts.items() if column not in without)
 
 
-def unpacked(row: Row) -> Row:
+def with_plain_columns(row: Row) -> Row:
     """Return the row with plain columns in place of verl's layout, one exchange of messages, or ARC's nesting."""
     row = with_ground_truth(row)
     if isinstance(row.get("question"), dict) and row["question"].keys() == {"stem", "choices"}:
@@ -39,11 +39,11 @@ def unpacked(row: Row) -> Row:
     key = first_key(row, *MESSAGES, "prompt")
     if key is None:
         return row
-    raw_messages = listed_messages(row[key]) + listed_messages(row.get("completion"))
+    raw_messages = as_message_list(row[key]) + as_message_list(row.get("completion"))
     if not raw_messages:
         return row
 
-    messages = list(map(plain_message, raw_messages))
+    messages = list(map(to_openai_message, raw_messages))
     roles = " ".join(str(message["role"]) for message in messages)
     texts = {message["role"]: message.get("content") for message in messages}
     is_one_exchange = re.fullmatch("(system )?user( assistant)?", roles)
@@ -117,7 +117,7 @@ def _is_separate_text(question: str, text: object) -> bool:
 
 def with_ground_truth(row: Row) -> Row:
     """Return the row with verl's `reward_model.ground_truth` as a column."""
-    reward_model = nested(row.get("reward_model"))
+    reward_model = parse_nested(row.get("reward_model"))
     if isinstance(reward_model, dict) and "ground_truth" in reward_model:
         return {"ground_truth": reward_model["ground_truth"]} | row
     return row

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ninefold.data.reading.values import Row, nested
+from ninefold.data.reading.cells import Row, parse_nested
 
 _TEST_COLUMNS = (
     "input_output",
@@ -35,7 +35,7 @@ def cells_with_tests(row: Row) -> dict[str, Any]:
     if "input_output" in row and row.get("solutions") is not None:
         cells.setdefault("input_output", None)
     candidates = {name: row[name] for name in _POSSIBLE_TEST_COLUMNS if row.get(name)}
-    reward_model = nested(row.get("reward_model"))
+    reward_model = parse_nested(row.get("reward_model"))
     if isinstance(reward_model, dict) and "ground_truth" in reward_model:
         ground_truth = reward_model["ground_truth"]
         is_plain_answer = not isinstance(ground_truth, dict) and len(str(ground_truth)) < 200

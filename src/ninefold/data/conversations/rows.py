@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from ninefold.data.conversations.hermes_tags import parse_hermes_tags
 from ninefold.data.conversations.loss_flags import is_trained
-from ninefold.data.layouts.program_tests import has_tests
-from ninefold.data.messages import as_list, is_empty, listed_messages, plain_message, refuse_media
+from ninefold.data.messages import as_list, as_message_list, is_empty, refuse_media, to_openai_message
+from ninefold.data.program_tests import has_tests
+from ninefold.data.questions.prompts import answer_of, question_of, with_ground_truth
+from ninefold.data.reading.cells import Row, first_key, parse_nested, text_field, yes_or_no
 from ninefold.data.reading.columns import ANSWER, MESSAGES, QUESTION, SYSTEM
-from ninefold.data.reading.values import Row, first_key, nested, text_field, yes_or_no
-from ninefold.data.shapes import answer_of, question_of, with_ground_truth
 
 _ROLES = ("system", "user", "assistant", "tool")
 _REPLY_COLUMNS = ("completion", "solution", "response", "output")
@@ -41,14 +41,14 @@ def is_conversation(row: Row) -> bool:
     return first_key(row, *ANSWER) == "completion"
 
 
-def chat_of(row: Row) -> ChatRow:
+def parse_chat_row(row: Row) -> ChatRow:
     """Return a row's messages and tools.
 
     It may be in OpenAI's layout, Anthropic's or ShareGPT's, or be a prompt and completion, a preference pair, or a
     question and its answer.
     """
     refuse_media(row)
-    tools = nested(row.get("tools") or row.get("functions")) or []
+    tools = parse_nested(row.get("tools") or row.get("functions")) or []
     if tools == "null":
         tools = []
     if not isinstance(tools, list):
@@ -73,16 +73,16 @@ def _raw_messages(row: Row) -> list[Any]:
     key = first_key(row, *MESSAGES)
     if key and row[key] is None and first_key(row, *QUESTION):
         key = None
-    if key and not isinstance(nested(row[key]), list):
+    if key and not isinstance(parse_nested(row[key]), list):
         raise ValueError(f"`{key}` must be a list of messages")
     chosen = _chosen_key(row)
     reply = _reply_messages(row, chosen) if chosen else []
-    is_whole_conversation = len(reply) > 1 and any(plain_message(raw)["role"] == "user" for raw in reply[:2])
+    is_whole_conversation = len(reply) > 1 and any(to_openai_message(raw)["role"] == "user" for raw in reply[:2])
     if is_whole_conversation:
         return reply
     if key:
-        messages = list(nested(row[key]))
-        last_role = plain_message(messages[-1])["role"] if listed_messages(messages[-1:]) else None
+        messages = list(parse_nested(row[key]))
+        last_role = to_openai_message(messages[-1])["role"] if as_message_list(messages[-1:]) else None
         if reply and last_role == "assistant":
             messages.pop()
         if not reply and last_role == "user" and any(row.get(name) for name in (*_REPLY_COLUMNS, "answer")):
@@ -90,7 +90,7 @@ def _raw_messages(row: Row) -> list[Any]:
         return messages + reply
     if not first_key(row, *QUESTION):
         text_field(row, "messages")  # This raises the error for a missing column.
-    prompt = listed_messages(row.get("prompt")) or [{"role": "user", "content": question_of(row)}]
+    prompt = as_message_list(row.get("prompt")) or [{"role": "user", "content": question_of(row)}]
     return prompt + (reply or _answer_messages(row))
 
 
@@ -105,7 +105,7 @@ def _chosen_key(row: Row) -> str | None:
 
 
 def _reply_messages(row: Row, key: str) -> list[Any]:
-    return listed_messages(as_list(row[key])) or [{"role": "assistant", "content": text_field(row, key).strip()}]
+    return as_message_list(as_list(row[key])) or [{"role": "assistant", "content": text_field(row, key).strip()}]
 
 
 def _answer_messages(row: Row) -> list[Any]:
@@ -128,7 +128,7 @@ def _history_messages(row: Row) -> list[Any]:
     if is_empty(row.get("history")):
         return []
     turns = as_list(row["history"])
-    if listed_messages(turns):
+    if as_message_list(turns):
         return turns
     messages: list[Row] = []
     for turn in turns:
@@ -156,7 +156,7 @@ def _parse_messages(raw_messages: list[Any], first_index: int = 0) -> list[Row]:
 
 def _parse_message(index: int, raw: Any) -> list[Row]:
     """Check a message and return it in OpenAI's layout, after a message for each tool result that it carries."""
-    message = plain_message(raw) if isinstance(raw, dict) else {}
+    message = to_openai_message(raw) if isinstance(raw, dict) else {}
     if message.get("role") not in _ROLES:
         raise ValueError(f"message {index} needs a `role` among {', '.join(_ROLES)}")
     text = message["content"]
@@ -191,7 +191,7 @@ def _is_reply_trained(index: int, raw: Row) -> bool:
 
 def _refuse_unused_context(row: Row, messages: list[Row]) -> None:
     """Refuse a row with columns that belong in the prompt, if its messages do not hold them."""
-    settings = nested(row.get("chat_template_kwargs"))
+    settings = parse_nested(row.get("chat_template_kwargs"))
     if isinstance(settings, dict) and not is_empty(settings | {"enable_thinking": None}):
         raise ValueError("`chat_template_kwargs` would change the prompt; move what it holds to `system` or `tools`")
     for key in ("context", "documents"):

@@ -17,7 +17,7 @@ from ninefold.core import formats
 from ninefold.core.disk import read_json, write_atomically
 from ninefold.core.errors import InputError, RunError
 from ninefold.core.redaction import leaves_of, redacted
-from ninefold.data.reading.rows import locate
+from ninefold.data.reading.reader import locate_source
 from ninefold.pipeline.cache.folders import STAGES
 
 LAST_RUN = Path(STAGES, "last_config.json")
@@ -62,9 +62,9 @@ def locked(run_dir: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recorded(run_dir: Path, config: dict[str, Any]) -> Iterator[None]:
+def recording_config(run_dir: Path, config: dict[str, Any]) -> Iterator[None]:
     """Record a run's config, and whether the block finishes. First log how it differs from the last run's."""
-    current = keys_of(redacted(config))
+    current = flat_config(redacted(config))
     last_run = read_json(run_dir / LAST_RUN) or {}
     _log_changes(last_run.get("keys", current), current)
 
@@ -87,7 +87,7 @@ def _log_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
         _log.warning("The config has changed. Stages that depend on it are redone, in new folders.%s", changes)
 
 
-def keys_of(config: dict[str, Any]) -> dict[str, Any]:
+def flat_config(config: dict[str, Any]) -> dict[str, Any]:
     """Return a config's values by their dotted keys. `run_dir` is None, since a run folder may be moved."""
     return dict(_flatten(config | {"run_dir": None}))
 
@@ -111,7 +111,7 @@ def _input_paths(config: dict[str, Any]) -> Iterator[tuple[str, Path]]:
     for leaf in leaves_of(config):
         if isinstance(leaf.value, str) and leaf.value and _INPUT_KEY.fullmatch(leaf.key):
             is_data_source = leaf.key.startswith(("data.", "domains.")) and not leaf.key.endswith("model")
-            path = locate(leaf.value)[0] if is_data_source else leaf.value
+            path = locate_source(leaf.value)[0] if is_data_source else leaf.value
             if path and os.path.exists(path):
                 yield leaf.key, Path(path)
 

@@ -85,13 +85,13 @@ def yes_or_no(value: Any) -> bool | None:
     return bool(value) if value in (0, 1) else None
 
 
-def nested(value: Any) -> Any:
+def parse_nested(value: Any) -> Any:
     """Parse a list or a mapping that a cell holds as text, as JSON or as Python prints it. Other values stay."""
     if not (isinstance(value, str) and value.lstrip()[:1] in ("[", "{")):
         return value
     if _NUMPY_STRING_ARRAY.fullmatch(value.strip()):
         # NumPy prints no commas, and Python would join such texts into one.
-        return nested(f"[{', '.join(re.findall(_QUOTED, value))}]")
+        return parse_nested(f"[{', '.join(re.findall(_QUOTED, value))}]")
     for parse in (json.loads, ast.literal_eval):
         try:
             parsed = parse(value.strip())

@@ -4,9 +4,9 @@ import functools
 import re
 from collections.abc import Sequence
 
-from ninefold.envs.general.answers import grade
 from ninefold.envs.general.grading import extraction, prose
 from ninefold.envs.general.grading.extraction import extract
+from ninefold.envs.general.grading.grader import grade
 from ninefold.envs.general.grading.notation import normalize
 from ninefold.envs.general.reasoning import Reasoning
 from ninefold.envs.types import Task
@@ -20,7 +20,7 @@ _STATEMENT_END = re.compile(r"[.!?][\s$]|\n")
 _MARKER_WORDS = frozenset(("a", "the", "final", "correct", "answer", "is", "boxed", "option"))
 
 
-class Unmarked(ValueError):
+class NoMarkedAnswer(ValueError):
     """A solution that may be a good reply, but does not mark one answer to grade others against."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ def answer_and_steps(solution: str) -> tuple[str, list[str]]:
     if answer is None:
         lines = _filled_lines(reply)
         if len(lines) != 1:
-            raise Unmarked
+            raise NoMarkedAnswer
         answer = lines[0].strip()
     else:
         boxes = extraction.boxes(reply)

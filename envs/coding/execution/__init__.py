@@ -1,0 +1,1 @@
+"""Running model-written code in a sandbox, and reading what it gives back."""

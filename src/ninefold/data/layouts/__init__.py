@@ -1,1 +1,0 @@
-"""Recognising the rows that hold a program's tests."""
