@@ -253,6 +253,7 @@ class Own(Env):
         ("LIMIT + slack", "LIMIT - slack", "lengths_pass"),
         ("bonus = 0.5", "bonus = 0.6", "Own"),
         ("amount: int", "amount: str", "Own"),
+        ("@tool", "@tool(name='plus')", "Own"),
         ("STEPS = 100", "STEPS = 200\n\n", None),
         ("runs/a", "runs/b", None),
         ("sk-first", "sk-second", None),

@@ -212,6 +212,8 @@ class _CodeDigests:
             return [function.__qualname__, closure]
         self._add_referenced_names(function)
         signature = [function.__defaults__, function.__kwdefaults__, repr(function.__annotations__), function.__doc__]
+        # A decorator may have left a name here, as `@tool(name=...)` does.
+        signature += [value for value in vars(function).values() if isinstance(value, str) and value]
         return [self._describe(function.__code__), self._describe(signature), closure]
 
     def _add_referenced_names(self, function: types.FunctionType) -> None:
