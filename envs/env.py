@@ -28,7 +28,7 @@ class Env:
     can_pause = True
     """Whether a partial rollout may pause an episode. Clear it if `state` does not hold all that the episode needs."""
     uses_judge = False
-    """Set it to have the judge score a reply whenever `verify` returns `Verdict(1, provisional=True)`."""
+    """Set it on the class to have the judge score a reply whenever `verify` gives a provisional `Verdict`."""
     has_files = False
     """Set it if `state["files"]` maps paths to text. The agent then gets its harness's tools to read and edit them."""
     unsaved: tuple[str, ...] = ()
@@ -73,12 +73,15 @@ class Session(FileEnvironment):
         self._state = self._copy(state)
         self.tools = tools_of(env)
         self.files = Files({})
-        if env.has_files:
+        # An `Env` may have a tool or an attribute of its own by either name.
+        self._has_files = type(env).has_files is True
+        self._unsaved = type(env).unsaved if isinstance(type(env).unsaved, tuple) else ()
+        if self._has_files:
             self.tools = FileEnvironment.tools + self.tools
             self.files = StateFiles(self._state)
 
     def call(self, call: Call) -> str:
-        if self._env.has_files and call.name not in self._env_tools:
+        if self._has_files and call.name not in self._env_tools:
             return super().call(call)
         return self._run_tool(call)
 
@@ -90,13 +93,13 @@ class Session(FileEnvironment):
         return self._copy(self._saved_state())
 
     def restore(self, snapshot: Snapshot) -> None:
-        restored = {key: self._state[key] for key in self._env.unsaved} | self._copy(snapshot)
+        restored = {key: self._state[key] for key in self._unsaved} | self._copy(snapshot)
         # In place, since `files` looks at this dict.
         self._state.clear()
         self._state.update(restored)
 
     def _saved_state(self) -> dict[str, Any]:
-        return {key: value for key, value in self._state.items() if key not in self._env.unsaved}
+        return {key: value for key, value in self._state.items() if key not in self._unsaved}
 
     def _run_tool(self, call: Call) -> str:
         method = find_tool(self._env_tools, call.name)

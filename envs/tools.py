@@ -31,6 +31,8 @@ class BoundTool(NamedTuple):
 
     declaration: Tool
     function: Callable[..., Any]
+    attribute: str
+    """The function's name in its class or module."""
 
 
 @overload
@@ -70,7 +72,7 @@ def bound_tools(owner: type | types.ModuleType) -> Mapping[str, BoundTool]:
         given_name = getattr(member, _MARK, None)
         if isinstance(given_name, str):
             name = given_name or member_name
-            bound[name] = BoundTool(_declare(member, name), member)
+            bound[name] = BoundTool(_declare(member, name), member, member_name)
     return bound
 
 

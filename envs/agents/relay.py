@@ -172,6 +172,7 @@ class Relay(EnvFamily):
 
     name = "relay"
     domain = "agents"
+    stores_reply = False
 
     def __init__(self, config: RelayConfig) -> None:
         super().__init__(RelayEnv(config))

@@ -115,6 +115,7 @@ class Repair(EnvFamily):
 
     name = "repair"
     domain = "coding"
+    stores_reply = False
 
     def __init__(self, config: RepairConfig) -> None:
         super().__init__(RepairEnv(config))

@@ -52,7 +52,7 @@ class UserFamily(TaskFamily):
         self.slow = env.slow
         self.most_open = env.most_open
         self.can_pause = env.can_pause
-        self.uses_judge = env.uses_judge
+        self.uses_judge = type(env).uses_judge is True
         if target:
             self.has_user_tools = True
             command = env.server_command if isinstance(env, McpEnv) else ()

@@ -20,8 +20,10 @@ def tools_of(owner: Any) -> tuple[Tool, ...]:
 
 def run_tool(owner: Any, name: str, state: dict[str, Any], arguments: Mapping[str, Any]) -> str:
     """Call one of `tools_of(owner)`, and return its result as text."""
-    method = find_tool(bound_tools(owner.__class__), name)
-    validators = _validators(method)
+    tools = bound_tools(owner.__class__)
+    validators = _validators(find_tool(tools, name))
+    # Through the instance, since its `__init__` may have wrapped the method.
+    method = getattr(owner, tools[name].attribute)
     checked = {}
     for key, value in arguments.items():
         try:
@@ -32,7 +34,7 @@ def run_tool(owner: Any, name: str, state: dict[str, Any], arguments: Mapping[st
 
     def attempt() -> Any:
         try:
-            return method(owner, state, **checked)
+            return method(state, **checked)
         except ServiceLost:
             # A retry must not find the first attempt's changes.
             state.clear()

@@ -34,9 +34,6 @@ class ReasoningEnv(Env):
         prompt = f"Work modulo 10. Let {', '.join(definitions)}. What is {names[level]}?"
         return chain_task(prompt, prompt, value, steps)
 
-    def start(self, task: dict[str, Any]) -> dict[str, Any]:
-        return {"reply": ""}
-
     def verify(self, task: dict[str, Any], state: dict[str, Any]) -> Verdict:
         return grade_task(_question(task), state["reply"])
 

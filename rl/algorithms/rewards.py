@@ -8,20 +8,21 @@ from ninefold.rl.rollout.types import Rollout, over_budget
 
 
 def reward(rollout: Rollout) -> float:
-    """Return the verifier's score, or -1 for a rollout that went over its token budget."""
+    """Return the verifier's score, or `overrun_reward` (-1 in the recipe) if it went over budget or was cut off."""
     return rollout.limits.overrun_reward if over_budget(rollout) else rollout.score
 
 
 def training_rewards(rollouts: Sequence[Rollout]) -> list[float]:
-    """Return each rollout's reward. On a scale below 0, no crash or overrun gets more than its group's least."""
+    """Return each rollout's `reward`. On a scale below 0, no crash or overrun gets more than its group's least."""
+    rewards = [reward(rollout) for rollout in rollouts]
     failed = [rollout.crashed or over_budget(rollout) for rollout in rollouts]
     least: dict[int, float] = defaultdict(float)
-    for rollout, has_failed in zip(rollouts, failed, strict=True):
+    for rollout, value, has_failed in zip(rollouts, rewards, failed, strict=True):
         if not has_failed:
-            least[rollout.group] = min(least[rollout.group], rollout.score)
+            least[rollout.group] = min(least[rollout.group], value)
     return [
-        min(reward(rollout), least[rollout.group]) if has_failed else rollout.score
-        for rollout, has_failed in zip(rollouts, failed, strict=True)
+        min(value, least[rollout.group]) if has_failed else value
+        for rollout, value, has_failed in zip(rollouts, rewards, failed, strict=True)
     ]
 
 

@@ -15,8 +15,9 @@ from transformers import AutoTokenizer, GenerationConfig
 from ninefold.core.errors import InputError, first_line
 from ninefold.harnesses.messages import Marker
 from ninefold.harnesses.tokens.renderer import Renderer, add_markers
-from ninefold.rl.models.checkpoint import load_model, own_rows, weights_of
+from ninefold.rl.models.checkpoint import is_packed, load_model, weights_of
 from ninefold.rl.models.policy import BUILD_LOCK, Weights, check_supported
+from ninefold.rl.models.sharding import own_rows, scatter_rows
 from ninefold.rl.models.text_config import read_config
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
@@ -100,6 +101,8 @@ def _load_with_markers(
             raise InputError(f"model: {folder} is not a folder on this node, and every rank reads the model from it")
         # A rank on another node has its own hub cache. A snapshot's folder is named by its commit.
         folder = _download(hub_name, folder.name)
+    if mesh is not None and is_packed(folder):
+        return scatter_rows(lambda: _load_with_markers(folder, hub_name, rows, new_rows), mesh)
     with BUILD_LOCK:
         model = load_model(folder, mesh, whole_embeddings=True)
         model.resize_token_embeddings(rows, mean_resizing=False)

@@ -1,6 +1,7 @@
 """Master weights on disk, as ordinary transformers folders."""
 
 import contextlib
+import json
 import re
 import warnings
 from collections.abc import Sequence
@@ -21,28 +22,30 @@ from transformers.core_model_loading import (
     convert_and_load_state_dict_in_model,
 )
 from transformers.modeling_utils import LoadStateDictConfig
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ninefold.core.errors import InputError
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.policy import BUILD_LOCK, Weights, meta_model, saved_tensors
+from ninefold.rl.models.sharding import own_rows, row_range, scatter_rows
 from ninefold.rl.models.text_config import loading_options, read_config
 
 
 def load_model(location: str | Path, mesh: DeviceMesh | None = None, *, whole_embeddings: bool = False) -> Any:
-    """Load a transformers model in fp32. An MXFP4 export is unpacked.
+    """Load a transformers model in fp32. An MXFP4 export is unpacked, but only with no `mesh`.
 
     With a `mesh`, matrices are sharded by rows, and this rank reads only its own. `whole_embeddings` excepts the
-    embeddings and the head. An MXFP4 export is always read whole.
+    embeddings and the head.
     """
-    config = read_config(location)
-    is_packed = bool(getattr(config, "quantization_config", None))
-    if mesh is None or is_packed:
-        model, missing = _load_whole(location, is_packed)
-    else:
-        model, missing = _load_sharded(Path(location), config, mesh, whole_embeddings)
+    model, missing = _load_whole(location) if mesh is None else _load_sharded(Path(location), mesh, whole_embeddings)
     if missing:
         raise InputError(f"model: {location} has no weights for {min(missing)}")
     return model
+
+
+def is_packed(location: str | Path) -> bool:
+    """Tell whether a folder's weights are stored quantised, as an MXFP4 export's are."""
+    return bool(getattr(read_config(location), "quantization_config", None))
 
 
 def weights_of(model: Any, mesh: DeviceMesh | None = None) -> dict[str, Tensor]:
@@ -52,34 +55,27 @@ def weights_of(model: Any, mesh: DeviceMesh | None = None) -> dict[str, Tensor]:
 
 def load_weights(location: str | Path, mesh: DeviceMesh | None = None) -> dict[str, Tensor]:
     """Read a folder's weights in fp32. With a `mesh`, only this rank's rows of each."""
+    if mesh is not None and is_packed(location):
+        return scatter_rows(lambda: load_weights(location), mesh)
     return weights_of(load_model(location, mesh), mesh)
-
-
-def own_rows(weight: Tensor, mesh: DeviceMesh | None) -> Tensor:
-    """Return the rows of a weight that FSDP2 gives this rank. With no mesh, that is all of them."""
-    if mesh is None:
-        return weight
-    if isinstance(weight, DTensor):
-        return weight.to_local()
-    rows_per_rank = -(-len(weight) // mesh.size())
-    start = mesh.get_local_rank() * rows_per_rank
-    return weight[start : start + rows_per_rank]
 
 
 def save_checkpoint(folder: Path, config: Any, weights: Weights, renderer: Renderer) -> None:
     """Write a folder that plain transformers loads, with the tokenizer and the tokens that end a turn."""
     model = meta_model(config, dtype=torch.float32)
     model.load_state_dict({name: value.cpu() for name, value in weights.items()}, strict=False, assign=True)
-    model.tie_weights()
+    # While another thread builds a model, transformers does not tie weights.
+    with BUILD_LOCK:
+        model.tie_weights()
     stop_ids = sorted(renderer.stop_ids)
     model.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=renderer.end_of_turn)
     model.save_pretrained(folder)
     renderer.tokenizer.save_pretrained(folder)
 
 
-def _load_whole(location: str | Path, is_packed: bool) -> tuple[Any, set[str]]:
+def _load_whole(location: str | Path) -> tuple[Any, set[str]]:
     options = loading_options(location)
-    if is_packed:
+    if is_packed(location):
         options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
     with BUILD_LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You passed `quantization_config`")
@@ -90,9 +86,9 @@ def _load_whole(location: str | Path, is_packed: bool) -> tuple[Any, set[str]]:
     return model, set(report["missing_keys"])
 
 
-def _load_sharded(folder: Path, config: Any, mesh: DeviceMesh, whole_embeddings: bool) -> tuple[Any, set[str]]:
+def _load_sharded(folder: Path, mesh: DeviceMesh, whole_embeddings: bool) -> tuple[Any, set[str]]:
     """transformers renames and fuses the stored tensors, and reads only the local rows of a sharded parameter."""
-    model = meta_model(config, dtype=torch.float32)
+    model = meta_model(read_config(folder), dtype=torch.float32)
     conversions: Any = get_model_conversion_mapping(model, loading_options(folder).get("key_mapping"))
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     for prefix, module in model.named_modules():
@@ -105,18 +101,25 @@ def _load_sharded(folder: Path, config: Any, mesh: DeviceMesh, whole_embeddings:
                 setattr(module, name, nn.Parameter(sharded))
     settings = LoadStateDictConfig(dtype=torch.float32, weight_mapping=conversions)
     with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(safe_open(path, "pt")) for path in sorted(folder.glob("model*.safetensors"))]
+        files = [stack.enter_context(safe_open(path, "pt")) for path in _weight_files(folder)]
         stored = {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
         report, _ = convert_and_load_state_dict_in_model(model, stored, settings)
     model.tie_weights(missing_keys=report.missing_keys)
     return model, {name for name, weight in saved_tensors(model).items() if weight.is_meta}
 
 
+def _weight_files(folder: Path) -> list[Path]:
+    """Return the files that transformers would read: the single one, or else those in the index."""
+    if (folder / SAFE_WEIGHTS_NAME).exists():
+        return [folder / SAFE_WEIGHTS_NAME]
+    index = json.loads((folder / SAFE_WEIGHTS_INDEX_NAME).read_bytes())
+    return [folder / name for name in sorted(set(index["weight_map"].values()))]
+
+
 def _can_read_by_rows(name: str, weight: Tensor, conversions: Sequence[Any], ranks: int) -> bool:
     """Tell whether a rank's rows of a weight can be made from the same rows of the tensors on disk."""
-    rows_per_rank = -(-len(weight) // ranks)
     # A vector is not worth the trouble, and fused experts cannot be put together from no rows.
-    if weight.ndim < 2 or rows_per_rank * (ranks - 1) >= len(weight):
+    if weight.ndim < 2 or not row_range(len(weight), ranks - 1, ranks):
         return False
     operations = [
         operation

@@ -91,9 +91,9 @@ def trained_part(weights: Weights) -> Weights:
     return weights.factors if isinstance(weights, Adapted) else weights
 
 
-def with_trained(weights: Weights, trained: Weights) -> Weights:
-    """Return `weights` with its `trained_part` replaced."""
-    return replace(weights, factors=trained) if isinstance(weights, Adapted) else trained
+def read_adapter(folder: Path) -> Weights:
+    """Read a saved adapter's factors alone."""
+    return load_file(folder / ADAPTER)
 
 
 class Lora:
@@ -134,7 +134,7 @@ class Lora:
 
     def load(self, folder: Path, mesh: DeviceMesh | None = None) -> Adapted:
         """Return the base weights with the adapter that `save` wrote."""
-        return replace(self.start(mesh), factors=load_file(folder / ADAPTER))
+        return replace(self.start(mesh), factors=read_adapter(folder))
 
     def save(self, folder: Path, weights: Weights) -> None:
         """Write an adapter, as peft would."""

@@ -20,7 +20,7 @@ from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward.decoder import Decoder
 from ninefold.rl.models.forward.hf_model import HFModel
 from ninefold.rl.models.forward.hf_tree_model import HFTreeModel
-from ninefold.rl.models.forward.probe import why_no_tree
+from ninefold.rl.models.forward.parity_check import why_no_tree
 from ninefold.rl.models.hardware import PRECISIONS, padded_size
 from ninefold.rl.models.kernels.softmax import log_softmax, target_logprobs
 from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
@@ -152,7 +152,9 @@ class Policy:
         self.flat = flat
         self.parameters = self.layout.named(flat)
         self._leaves = {name: nn.Parameter(block) for name, block in self.layout.blocks(flat).items()}
-        self.network.bind(self._leaves)
+        # While another thread builds a model, transformers does not tie weights.
+        with BUILD_LOCK:
+            self.network.bind(self._leaves)
 
     def _quantize(self, name: str, master: Tensor) -> Tensor:
         if name not in self._quantized:

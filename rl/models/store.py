@@ -28,9 +28,13 @@ class ModelStore:
         """Return a model's master weights. With a `mesh`, this rank's rows of each, though an adapter stays whole."""
         if source is None:
             return self.lora.start(mesh) if self.lora else self.base.load(mesh)
-        if self.lora and (source / ADAPTER).exists():
+        if self.lora and self.has_adapter(source):
             return self.lora.load(source, mesh)
         return load_weights(source, mesh)
+
+    def has_adapter(self, folder: Path) -> bool:
+        """Tell whether a stage saved an adapter there, and not a whole model."""
+        return self.lora is not None and (folder / ADAPTER).exists()
 
     def save(self, folder: Path, trained: Weights) -> None:
         """Write what a learner trains: all the weights, or with LoRA the adapter's factors."""

@@ -14,6 +14,7 @@ from ninefold.rl.models.checkpoint import save_checkpoint
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.store import ModelStore
 from ninefold.rl.training.learners.local import LocalBackend, LocalModel
+from ninefold.rl.training.optim.optimizers import OptimConfig
 from support.episodes import finished_rollout
 from support.models import fixed_policy, make_policy, random_weights
 from support.runs import renderer
@@ -61,7 +62,7 @@ def test_a_teacher_that_is_the_student_gives_no_reward_at_any_temperature(folder
 
 @pytest.mark.parametrize("resident", [1, 2, 9])
 def test_each_rollout_is_scored_by_its_own_cells_teacher(folders, resident, monkeypatch):
-    student = LocalBackend(ModelStore(None), resident).load(folders[CELLS[0]], expert(0).spec)
+    student = LocalBackend(ModelStore(None), resident).learner(folders[CELLS[0]], expert(0).spec, OptimConfig(), 2)
     sample = [TrainingSample([1, 5, 6], [1, 2])]
     expected = [(expert(index).logprobs(sample, 1.0)[0] - student.logprobs(sample)[0]).tolist() for index in range(9)]
     loads, load = [], ModelStore.load

@@ -43,6 +43,18 @@ def test_stages_that_are_ready_run_at_once_each_on_workers_of_its_own():
     assert {used["left"], used["right"]} == {"a", "b"}
 
 
+def test_a_stage_that_runs_environments_in_the_driver_gets_the_main_thread():
+    both_running = threading.Barrier(2, timeout=60)
+    graph = StageGraph()
+    graph.add([Stage("sft", [], {}, None, on_main_thread=True), Stage("other", [], {}, None)])
+
+    def obtain(stage, inputs, workers):
+        both_running.wait()
+        return threading.current_thread() is threading.main_thread()
+
+    assert graph.run(obtain, ["a", "b"]) == {"sft": True, "other": False}
+
+
 def test_a_failure_interrupts_the_other_stages_and_is_the_one_raised():
     begun = []
 
@@ -98,4 +110,5 @@ def test_the_recipe_chains_each_domains_experts_and_distils_them_all(tmp_path):
     assert inputs["expert-coding-max"] == ["sft", "budgets-coding"]
     assert inputs["expert-coding-low"] == ["expert-coding-high", "budgets-coding"]
     assert inputs["mopd"] == ["warmup", *(stage.name for stage in recipe.experts.values())]
+    assert [stage.name for stage in recipe.graph if stage.on_main_thread] == ["sft", "eval-sft"]
     assert str(runner.check(plan)).startswith("stages: 0 of 41 cached\n  sft ")

@@ -15,7 +15,7 @@ from support.runs import renderer
 
 _HYBRID = {"kv_lora_rank": 32, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 # The families of the fused tier. The next two tables have those of the general tier and of the plain path.
-MODEL_SIZES = {
+FUSED_SIZES = {
     "llama": {},
     "qwen2": {},
     "qwen3": {"head_dim": 16},
@@ -61,9 +61,9 @@ def model_sizes(family, **changes):
     """The settings of a tiny model of a family."""
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": None, "eos_token_id": None}
-    if family not in MODEL_SIZES:
+    if family not in FUSED_SIZES:
         sizes["pad_token_id"] = None
-    return sizes | (MODEL_SIZES | GENERAL_SIZES | PLAIN_SIZES).get(family, {}) | changes
+    return sizes | (FUSED_SIZES | GENERAL_SIZES | PLAIN_SIZES).get(family, {}) | changes
 
 
 def model_config(family="llama", vocabulary=32, **changes):

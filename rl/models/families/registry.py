@@ -26,7 +26,8 @@ def family_of(config: Any) -> ModelFamily:
     """Return the entry for a transformers config, or a default one if its family has none."""
     if config.model_type in MODEL_FAMILIES:
         return MODEL_FAMILIES[config.model_type]
-    if hasattr(config, "kv_lora_rank"):
+    # Reading a setting that differs by layer raises an error, which `hasattr` would pass on.
+    if "kv_lora_rank" in (config.per_layer_attributes or ()) or hasattr(config, "kv_lora_rank"):
         return ModelFamily(config.model_type, attention=LatentLayout)
     return ModelFamily(config.model_type)
 

@@ -1,7 +1,7 @@
 """The general tier: transformers' own layers over a token tree, through its attention and experts interfaces.
 
 The tree's nodes go in as one sequence, each with its own position, and attention is handed back to the tree.
-That is right only if attention is all that mixes tokens, which `probe` checks.
+That is right only if attention is all that mixes tokens, which `parity_check` tests.
 """
 
 import copy

@@ -76,7 +76,7 @@ class Backend(Protocol):
     """The place where a stage's weights live. It holds one model at a time, with that model's teachers."""
 
     def load(self, source: ModelSource, spec: PolicySpec) -> LoadedModel:
-        """Load a model that will not be trained."""
+        """Load a model that will not be trained. It keeps one teacher in memory at a time."""
 
     def learner(
         self, source: ModelSource, spec: PolicySpec, optim: OptimConfig, steps: int, temperature: float = 1.0

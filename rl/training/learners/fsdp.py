@@ -13,10 +13,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from ninefold.rl.models.checkpoint import own_rows
 from ninefold.rl.models.forward.decoder import Decoder, Layer, layer_weights
 from ninefold.rl.models.lora import Adapted
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
+from ninefold.rl.models.sharding import own_rows, row_range
 from ninefold.rl.training.optim.optimizers import Sharding
 
 T = TypeVar("T")
@@ -60,12 +60,17 @@ class FsdpModel:
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
         """Replace the weights with others, which have an adapter if these do."""
-        rows = weights
         if isinstance(weights, Adapted):
-            factors = {name: own_rows(factor, self._mesh) for name, factor in weights.factors.items()}
-            rows = {**weights.base, **factors}
-        for name, shard in self.shards.items():
-            shard.to_local().copy_(rows[name])
+            self.load_adapter(weights.factors)
+            weights = weights.base
+        for name in self.policy.parameters:
+            self.shards[name].to_local().copy_(weights[name])
+
+    @torch.no_grad()
+    def load_adapter(self, factors: Weights) -> None:
+        """Replace the adapter with another, which is given whole."""
+        for name, shard in self.trained_shards.items():
+            shard.to_local().copy_(own_rows(factors[name], self._mesh))
 
     def call(self, compute: Callable[[], T]) -> T:
         """Run `compute`, which may make one forward pass with `policy`."""
@@ -121,9 +126,7 @@ class RowSharding(Sharding):
         return self._shards[master].shape
 
     def rows(self, master: Tensor) -> range:
-        rows_per_rank = -(-self.shape(master)[0] // self._ranks)
-        start = self.rank * rows_per_rank
-        return range(start, start + len(master))
+        return row_range(self.shape(master)[0], self.rank, self._ranks)
 
     def whole(self, master: Tensor, own: Tensor) -> Tensor:
         like = self._shards[master]

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ninefold.core.cluster import Cluster
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward_stats import ForwardStats
-from ninefold.rl.models.lora import Adapted, trained_part, with_trained
+from ninefold.rl.models.lora import Adapted, trained_part
 from ninefold.rl.models.packing import MicroBatch, TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 from ninefold.rl.models.store import ModelSource, ModelStore
@@ -92,7 +93,7 @@ class LocalLearner(LocalModel):
             self.masters[name].copy_(initial[name])
             self.masters[name].grad = gradient
 
-        self.weights = with_trained(weights, self.masters)
+        self.weights = replace(weights, factors=self.masters) if isinstance(weights, Adapted) else self.masters
         self._updater = Updater(config, policy.spec.config, self.masters, steps)
         policy.load(self.weights)
 
@@ -138,7 +139,7 @@ class LocalLearner(LocalModel):
         features = self.policy.network.features(batch)
         feature_gradients = []
         sums = []
-        # On the fast path the head runs forward and backward in here, so a batch's logits never exist all at once.
+        # Except on the plain path, the head runs forward and backward in here, so only a chunk's logits exist at once.
         for chunk in loss_chunks(self.policy, batch):
             chunk_features = features[chunk.span].detach().requires_grad_()
             values = chunk.sums(self.policy, loss, self._temperature, chunk_features)
@@ -177,13 +178,14 @@ class LocalBackend:
     def load(self, source: ModelSource, spec: PolicySpec) -> LocalModel:
         policy = _new_policy(spec)
         policy.load(self._store.load(source))
-        return LocalModel(policy, self._teacher_cache(spec))
+        return LocalModel(policy, self._teacher_cache(spec, capacity=1))
 
     def learner(
         self, source: ModelSource, spec: PolicySpec, optim: OptimConfig, steps: int, temperature: float = 1.0
     ) -> LocalLearner:
         policy = _new_policy(spec)
-        return LocalLearner(policy, self._store.load(source), optim, steps, temperature, self._teacher_cache(spec))
+        teachers = self._teacher_cache(spec, self._resident_teachers)
+        return LocalLearner(policy, self._store.load(source), optim, steps, temperature, teachers)
 
     def run(self, job: Callable[[], None]) -> None:
         job()
@@ -194,13 +196,17 @@ class LocalBackend:
     def shutdown(self) -> None:
         """There is nothing to stop."""
 
-    def _teacher_cache(self, spec: PolicySpec) -> TeacherCache[Policy]:
-        def load(folder: Path, evicted: Policy | None) -> Policy:
-            teacher = evicted or Policy(spec)
-            teacher.load(self._store.load(folder))
+    def _teacher_cache(self, spec: PolicySpec, capacity: int) -> TeacherCache[Policy]:
+        def load(folder: Path) -> Policy:
+            teacher = Policy(spec)
+            reload(teacher, folder)
             return teacher
 
-        return TeacherCache(self._resident_teachers, load)
+        def reload(teacher: Policy, folder: Path) -> bool:
+            teacher.load(self._store.load(folder))
+            return True
+
+        return TeacherCache(capacity, load, reload)
 
 
 def _new_policy(spec: PolicySpec) -> Policy:

@@ -19,10 +19,11 @@ from torch import Tensor, distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
+from ninefold.core.cluster import local_cpus
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.hardware import return_freed_memory
-from ninefold.rl.models.lora import Adapted
+from ninefold.rl.models.lora import read_adapter
 from ninefold.rl.models.packing import MicroBatch, TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.store import ModelSource, ModelStore
@@ -70,18 +71,24 @@ class Rank:
 
     def load(self, store: ModelStore, source: ModelSource, spec: PolicySpec, resident_teachers: int) -> None:
         """Replace whatever is loaded with this rank's rows of a model."""
-        self._unload()
 
-        def load_teacher(folder: Path, evicted: FsdpModel | None) -> FsdpModel:
-            weights = store.load(folder, self._mesh)
-            if evicted is None or evicted.has_adapter != isinstance(weights, Adapted):
-                gc.collect()
-                return FsdpModel(spec, weights, self._mesh)
-            evicted.load(weights)
-            return evicted
+        def load_model(source: ModelSource) -> FsdpModel:
+            # Models that were dropped linger in FSDP's reference cycles.
+            gc.collect()
+            return FsdpModel(spec, store.load(source, self._mesh), self._mesh)
 
-        model = FsdpModel(spec, store.load(source, self._mesh), self._mesh)
-        self._loaded = _LoadedShards(model, TeacherCache(resident_teachers, load_teacher))
+        def reload(teacher: FsdpModel, folder: Path) -> bool:
+            if teacher.has_adapter != store.has_adapter(folder):
+                return False
+            if teacher.has_adapter:
+                teacher.load_adapter(read_adapter(folder))
+            else:
+                teacher.load(store.load(folder, self._mesh))
+            return True
+
+        self._loaded = None
+        self._loaded = _LoadedShards(load_model(source), TeacherCache(resident_teachers, load_model, reload))
+        return_freed_memory()
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of the loaded model."""
@@ -95,23 +102,23 @@ class Rank:
 
     def run(self, job: Callable[[], None]) -> list[tuple[int, str]]:
         """Unload the model, and on the first rank run the job. Returns what it logged, for the driver to show."""
-        self._unload()
+        self._loaded = None
+        gc.collect()
+        return_freed_memory()
         if self._rank != 0:
             return []
         records = logging.handlers.BufferingHandler(sys.maxsize)
         logger = logging.getLogger("ninefold")
         logger.addHandler(records)
+        # The other ranks and the actors are idle, so the job may have their cores.
+        own_threads = torch.get_num_threads()
+        torch.set_num_threads(local_cpus())
         try:
             job()
         finally:
+            torch.set_num_threads(own_threads)
             logger.removeHandler(records)
         return [(record.levelno, record.getMessage()) for record in records.buffer]
-
-    def _unload(self) -> None:
-        self._loaded = None
-        # FSDP's modules are in reference cycles.
-        gc.collect()
-        return_freed_memory()
 
 
 class _LoadedShards:

@@ -59,6 +59,12 @@ class LearnerGroup:
         pairs = zip(self._ranks, shares, strict=True)
         return self._wait([rank.call.remote(method, share, *arguments) for rank, share in pairs])
 
+    def run(self, job: Callable[[], None]) -> list[tuple[int, str]]:
+        """Run a job on the first rank, and return what it logged. It shows no progress, so it has no time limit."""
+        self.start()
+        records: list[tuple[int, str]] = self._wait([rank.run.remote(job) for rank in self._ranks], timed=False)[0]
+        return records
+
     def share_weights(self) -> Any:
         """Have the ranks put the working copy in Ray's object store, and return its reference."""
         calls = [rank.share_weights.options(num_returns=2).remote() for rank in self._ranks]
@@ -69,10 +75,10 @@ class LearnerGroup:
         while self._ranks:
             self._cluster.kill(self._ranks.pop())
 
-    def _wait(self, calls: list[Any]) -> list[Any]:
+    def _wait(self, calls: list[Any], *, timed: bool = True) -> list[Any]:
         with _lost_rank_stops_the_run():
             try:
-                return self._cluster.wait(calls, self._seconds)
+                return self._cluster.wait(calls, self._seconds if timed else None)
             except RuntimeError:
                 # When a rank dies, the others' collectives may fail first.
                 self._cluster.check_alive(self._ranks)
@@ -161,17 +167,17 @@ class ShardedBackend:
         self._resident_teachers = resident_teachers
 
     def load(self, source: ModelSource, spec: PolicySpec) -> ShardedModel:
-        self._group.call("load", self._store, source and source.resolve(), spec, self._resident_teachers)
+        self._load(source, spec, resident_teachers=1)
         return ShardedModel(self._group, spec)
 
     def learner(
         self, source: ModelSource, spec: PolicySpec, optim: OptimConfig, steps: int, temperature: float = 1.0
     ) -> ShardedLearner:
-        self.load(source, spec)
+        self._load(source, spec, self._resident_teachers)
         return ShardedLearner(self._group, spec, optim, steps, temperature)
 
     def run(self, job: Callable[[], None]) -> None:
-        for level, message in self._group.call("run", job)[0]:
+        for level, message in self._group.run(job):
             _log.log(level, "%s", message)
 
     def start(self) -> None:
@@ -179,6 +185,9 @@ class ShardedBackend:
 
     def shutdown(self) -> None:
         self._group.shutdown()
+
+    def _load(self, source: ModelSource, spec: PolicySpec, resident_teachers: int) -> None:
+        self._group.call("load", self._store, source and source.resolve(), spec, resident_teachers)
 
 
 @contextlib.contextmanager

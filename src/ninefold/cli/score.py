@@ -110,6 +110,9 @@ def _final_state(family: TaskFamily, task: Task, response: str) -> Snapshot:
     """The environment's state after a response: the reply, or the text of the one file that the task asks for."""
     path = task.data.get("deliverable") or task.data.get("reported")
     with contextlib.closing(family.open(task)) as env:
+        if family.has_user_tools:
+            # In a user's tasks, those two keys mean nothing.
+            path = None
         if env.tools and not path:
             raise ValueError(f"a {task.env} task is judged on what the agent did, which a response cannot show")
         # In training, no verifier is given the thinking.

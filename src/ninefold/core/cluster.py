@@ -137,7 +137,7 @@ class Cluster:
         """Wait for one of the calls to end, and return it. After `seconds`, return none."""
         return list(self._ray.wait(calls, timeout=seconds)[0])
 
-    def wait(self, calls: list[Any], seconds: float) -> list[Any]:
+    def wait(self, calls: list[Any], seconds: float | None) -> list[Any]:
         """Return the calls' results. Raises ActorLost if an actor dies, or takes longer than `seconds`."""
         errors = self._ray.exceptions
         try:

@@ -1,6 +1,6 @@
 """Stages as data, and the graph that they make."""
 
-import itertools
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -26,6 +26,8 @@ class Stage:
     """By name, everything apart from its inputs that decides its result."""
     build: Callable[["StageJob"], None]
     """Writes the stage's outputs in the job's folder: `model/`, and JSON files."""
+    on_main_thread: bool = False
+    """For a stage that runs environments in the driver. Their code may set alarms, which other threads cannot."""
 
 
 @dataclass(frozen=True)
@@ -100,21 +102,46 @@ class StageGraph:
         done: set[Stage] = set()
         running: dict[Future[None], tuple[Stage, Workers]] = {}
         errors: list[BaseException] = []
-        with ThreadPoolExecutor(len(workers)) as threads:
+        threads = ThreadPoolExecutor(len(workers))
+        try:
             while running or (waiting and not errors):
                 ready = [] if errors else [stage for stage in waiting if done.issuperset(stage.inputs)]
-                for stage in itertools.islice(ready, len(idle)):
+                # The main thread starts the others before it is busy with a stage of its own, and takes one at a time.
+                in_threads = [stage for stage in ready if not stage.on_main_thread]
+                on_main_thread = [stage for stage in ready if stage.on_main_thread]
+                for stage in [*in_threads, *on_main_thread[:1]][: len(idle)]:
                     waiting.remove(stage)
                     own = idle.pop()
-                    running[threads.submit(obtain, stage, own)] = (stage, own)
+                    job = functools.partial(_stopping_others_on_error, obtain, stage, own)
+                    running[_run_here(job) if stage.on_main_thread else threads.submit(job)] = (stage, own)
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     stage, own = running.pop(future)
                     idle.append(own)
                     done.add(stage)
-                    error = future.exception()
-                    if error:
-                        errors.append(error)
-                        interrupts.request()
+                    errors += filter(None, [future.exception()])
+        finally:
+            # Only a second Ctrl-C leaves stages running, and that must not wait for them.
+            threads.shutdown(wait=False)
         if errors:
             # The first failure interrupted the others.
             raise min(errors, key=lambda error: isinstance(error, interrupts.Interrupted))
+
+
+def _stopping_others_on_error(obtain: Callable[[Stage, Workers], None], stage: Stage, workers: Workers) -> None:
+    try:
+        obtain(stage, workers)
+    except Exception:
+        interrupts.request()
+        raise
+
+
+def _run_here(job: Callable[[], None]) -> Future[None]:
+    """Run a job in this thread, and return its outcome as a thread pool would."""
+    future: Future[None] = Future()
+    try:
+        job()
+    except (Exception, interrupts.Interrupted) as error:
+        future.set_exception(error)
+    else:
+        future.set_result(None)
+    return future

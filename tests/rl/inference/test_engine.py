@@ -20,8 +20,8 @@ from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from support.episodes import HERMES, after_steps, make_rollout
 from support.models import (
+    FUSED_SIZES,
     GENERAL_SIZES,
-    MODEL_SIZES,
     PLAIN_SIZES,
     complete,
     fixed_policy,
@@ -76,9 +76,9 @@ def passes(policy):
     return sizes
 
 
-@pytest.mark.parametrize("family", [*MODEL_SIZES, *GENERAL_SIZES, *PLAIN_SIZES])
+@pytest.mark.parametrize("family", [*FUSED_SIZES, *GENERAL_SIZES, *PLAIN_SIZES])
 def test_engine_and_learner_agree_over_many_turns_with_qat_in_fp64(family, device, request):
-    if family not in (*MODEL_SIZES, "gpt2", "mixtral", "phi3", "gemma2", "gpt_oss"):
+    if family not in (*FUSED_SIZES, "gpt2", "mixtral", "phi3", "gemma2", "gpt_oss"):
         request.getfixturevalue("long_trial")
     policy = make_policy(family, renderer().vocabulary_size, device=device)
     rollouts = conversations(policy, temperature=0.8)

@@ -14,12 +14,12 @@ from ninefold.rl.models.base import from_pretrained
 from ninefold.rl.models.checkpoint import save_checkpoint
 from ninefold.rl.models.export import export
 from ninefold.rl.models.policy import Policy, PolicySpec
-from support.models import MODEL_SIZES, model_config, random_weights
+from support.models import FUSED_SIZES, model_config, random_weights
 from support.runs import renderer
 
 OPENING = Opening("Be as brief as you can.", "Work modulo 10. Let a = 3, b = a + 4. What is b?")
 # AutoTokenizer would replace the test tokenizer with Qwen2's own class.
-FAMILIES = [family for family in MODEL_SIZES if family != "qwen2"] + ["mixtral"]
+FAMILIES = [family for family in FUSED_SIZES if family != "qwen2"] + ["mixtral"]
 CASES = [(family, packed) for family in FAMILIES for packed in (True, False)]
 STOCK_LOADER = """
 import sys, torch

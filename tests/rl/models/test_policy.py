@@ -12,7 +12,7 @@ from ninefold.rl.models.forward.experts import mix
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec, check_supported
 from ninefold.rl.mx import fake_quantize
-from support.models import MODEL_SIZES, make_policy, model_config, random_weights
+from support.models import FUSED_SIZES, make_policy, model_config, random_weights
 
 TOKENS = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5]
 
@@ -21,7 +21,7 @@ def logprobs(policy):
     return policy.logprobs([TrainingSample(TOKENS, range(1, len(TOKENS)))], 1.0)[0]
 
 
-@pytest.mark.parametrize("family", MODEL_SIZES)
+@pytest.mark.parametrize("family", FUSED_SIZES)
 def test_unquantised_it_is_the_transformers_model(family):
     reference = AutoModelForCausalLM.from_config(model_config(family))
     reference.load_state_dict(random_weights(reference.config))
@@ -74,7 +74,7 @@ def test_it_declines_the_others(family, changes):
     assert why_not_fused(model_config(family, **changes))
 
 
-@pytest.mark.parametrize("family", MODEL_SIZES)
+@pytest.mark.parametrize("family", FUSED_SIZES)
 def test_only_experts_or_dense_mlps_are_stored_in_mxfp4(family):
     policy, masters = make_policy(family, precision="fp32"), random_weights(model_config(family))
     for name, parameter in policy.parameters.items():

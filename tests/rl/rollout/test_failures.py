@@ -213,5 +213,5 @@ def test_an_environment_may_refuse_to_be_paused(can_pause, local_actors):
     worker = RolloutWorker(RolloutConfig(), renderer(), known)
     worker._engine = ScriptedEngine(reply(), call_then_reply())
     rollouts = [make_rollout(Task("own", "fine", "fine", {}), group=group) for group in range(2)]
-    worker._play(rollouts, PauseCondition(0.5), Heartbeat())
+    worker._run_rollouts(rollouts, PauseCondition(0.5), Heartbeat())
     assert [rollout.stop for rollout in rollouts] == [Stop.FINISHED, None if can_pause else Stop.FINISHED]

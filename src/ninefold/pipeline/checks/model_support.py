@@ -73,12 +73,20 @@ def _keys_that_need_fusing(config: Config, base: StartingModel) -> list[str]:
     return keys
 
 
-def check_cache(config: Config, spec: PolicySpec) -> None:
-    """Raise InputError if the engine's KV cache cannot hold one context."""
-    if spec.tier == "plain":
-        return
+def within_cache(config: Config, spec: PolicySpec) -> PolicySpec:
+    """Return the spec if the engine's KV cache holds one context. If not, the general tier gives way to the plain path.
+
+    Raises InputError for the fused tier.
+    """
+    if spec.tier == "plain" or config.rollout.vllm.urls:
+        return spec
     tokens, states = cache_size(spec, not_none(config.rollout.cache_megabytes))
     if not states:
         raise InputError("rollout.cache_megabytes: half of it must hold at least one KDA state")
-    if tokens < not_none(config.max_context):
-        raise InputError(f"rollout.cache_megabytes: holds {tokens} tokens, and max_context is {config.max_context}")
+    if tokens >= not_none(config.max_context):
+        return spec
+    shortfall = f"holds {tokens} tokens, and max_context is {config.max_context}"
+    if spec.tier == "fused":
+        raise InputError(f"rollout.cache_megabytes: {shortfall}")
+    _log.warning("%s trains on the slower plain path, since rollout.cache_megabytes %s.", config.model, shortfall)
+    return replace(spec, fast_path=False)

@@ -25,7 +25,7 @@ from ninefold.pipeline.checks.dry_run import DryRun
 from ninefold.pipeline.checks.examples import Examples, affordable_count, examples_of
 from ninefold.pipeline.checks.grid import given_experts, select_grid
 from ninefold.pipeline.checks.match_cost import matched
-from ninefold.pipeline.checks.model_support import check_cache, policy_spec
+from ninefold.pipeline.checks.model_support import policy_spec, within_cache
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import RunData, Sources
 from ninefold.pipeline.plan import Plan
@@ -87,7 +87,7 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     sft_context = sizing.sft_context(config, base, measured, with_tools)
     config = sizing.with_lengths(config, base, measured, with_tools)
     config = sizing.with_cache(config, spec)
-    check_cache(config, spec)
+    spec = within_cache(config, spec)
     for url in config.rollout.vllm.urls:
         VllmClient(url, config.rollout.timeout).check(not_none(config.max_context), base.renderer.vocabulary_size)
 

@@ -67,7 +67,7 @@ def teacher_stage(plan: Plan, parts: Fingerprints, domain: str, client: LLMClien
     # The episodes are stored in the student's tokens.
     fingerprint = parts.stage("teacher") | parts.chat("teacher", config, without=["batch"]) | parts.tokenizer
     fingerprint |= parts.episodes([domain], of_policy=False, judged=False)
-    return Stage(f"teacher-{domain}", [], fingerprint, build)
+    return Stage(f"teacher-{domain}", [], fingerprint, build, on_main_thread=True)
 
 
 def sft_stage(plan: Plan, parts: Fingerprints) -> Stage:
@@ -97,7 +97,7 @@ def sft_stage(plan: Plan, parts: Fingerprints) -> Stage:
         fingerprint |= parts.table("data.sft", conversations)
     if plan.teacher:
         fingerprint |= value_entries({"teacher.batch": config.teacher.batch})
-    return Stage("sft", taught + pretrained, fingerprint, build)
+    return Stage("sft", taught + pretrained, fingerprint, build, on_main_thread=True)
 
 
 def _save_starting_model(store: ModelStore, folder: Path) -> None:

@@ -49,4 +49,4 @@ def evaluation_stage(
         {"quant": config.quant, "the cells examined": cells}
     )
     fingerprint |= value_entries({f"the option {option}": True for option, is_on in asdict(options).items() if is_on})
-    return Stage(f"eval-{name}", [model, *teachers.values()], fingerprint, build)
+    return Stage(f"eval-{name}", [model, *teachers.values()], fingerprint, build, on_main_thread=options.loss)

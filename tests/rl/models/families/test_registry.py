@@ -9,7 +9,7 @@ from ninefold.rl.models.export import can_pack
 from ninefold.rl.models.families import registry
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import PolicySpec
-from support.models import MODEL_SIZES, complete, make_engine, make_policy, model_config
+from support.models import FUSED_SIZES, complete, make_engine, make_policy, model_config
 
 NEW_FILE = """
 from ninefold.rl.models.families.base import DENSE_MLP, ModelFamily
@@ -20,7 +20,7 @@ GRANITE = ModelFamily("granite", Decoder, packed_modules=DENSE_MLP)
 
 
 def test_every_fused_family_has_a_tiny_model_in_the_tests():
-    assert {name for name, family in registry.MODEL_FAMILIES.items() if family.decoder} == set(MODEL_SIZES)
+    assert {name for name, family in registry.MODEL_FAMILIES.items() if family.decoder} == set(FUSED_SIZES)
 
 
 def test_a_new_dense_family_takes_one_new_file(tmp_path, monkeypatch):

@@ -9,13 +9,13 @@ from transformers.models.mistral import modeling_mistral
 
 from ninefold.rl.inference.engine import GenerationRequest
 from ninefold.rl.inference.tree_engine import TreeEngine
-from ninefold.rl.models.forward import probe
+from ninefold.rl.models.forward import parity_check
 from ninefold.rl.models.forward.hf_tree_model import UnsupportedAttention
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
 from support.models import (
+    FUSED_SIZES,
     GENERAL_SIZES,
-    MODEL_SIZES,
     complete,
     grouped_rows,
     make_engine,
@@ -25,7 +25,7 @@ from support.models import (
     random_weights,
 )
 
-TIERS = dict.fromkeys(MODEL_SIZES, "fused") | dict.fromkeys(GENERAL_SIZES, "general")
+TIERS = dict.fromkeys(FUSED_SIZES, "fused") | dict.fromkeys(GENERAL_SIZES, "general")
 # Families of the fused tier, with options that its decoder lacks.
 VARIANTS = [
     ("llama", {"hidden_act": "gelu"}, "general"),
@@ -146,8 +146,8 @@ def test_a_model_that_needs_what_the_tree_lacks_takes_the_plain_path(family, cha
 def test_the_probe_finds_what_no_config_shows(change, reason, monkeypatch):
     forward = modeling_mistral.MistralMLP.forward
     monkeypatch.setattr(modeling_mistral.MistralMLP, "forward", lambda self, x: forward(self, change(x)))
-    monkeypatch.setattr(probe, "_verdicts", {})
-    assert reason in probe.why_no_tree(model_config("mistral"), 64)
+    monkeypatch.setattr(parity_check, "_verdicts", {})
+    assert reason in parity_check.why_no_tree(model_config("mistral"), 64)
 
 
 def test_the_probe_shrinks_a_real_config_draws_no_global_random_number_and_is_not_repeated_in_a_worker(monkeypatch):

@@ -8,7 +8,7 @@ from ninefold.rl.algorithms.losses import LossConfig, policy_loss, sft_loss
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.optimizers import OptimConfig
-from support.models import MODEL_SIZES, PLAIN_SIZES, grouped_rows, make_policy, random_weights
+from support.models import FUSED_SIZES, PLAIN_SIZES, grouped_rows, make_policy, random_weights
 
 
 def make_learner(family="llama", config=None, steps=10, **policy):
@@ -21,7 +21,7 @@ def gradients(learner, rows):
     return torch.cat([learner.masters[name].grad.flatten() for name in sorted(learner.masters)]).cpu()
 
 
-@pytest.mark.parametrize("family", MODEL_SIZES)
+@pytest.mark.parametrize("family", FUSED_SIZES)
 def test_shared_prompt_gradients_equal_the_plain_ones(family):
     rows, shared, apart = grouped_rows(), make_learner(family), make_learner(family, share_prefixes=False)
     shared_nodes, nodes = (
@@ -35,8 +35,8 @@ def test_shared_prompt_gradients_equal_the_plain_ones(family):
 @pytest.mark.parametrize(
     ("family", "precision", "quantize", "tolerance"),
     [
-        *((family, "fp64", True, 1e-5) for family in MODEL_SIZES),
-        *((family, "fp32", False, 1e-5) for family in MODEL_SIZES),
+        *((family, "fp64", True, 1e-5) for family in FUSED_SIZES),
+        *((family, "fp32", False, 1e-5) for family in FUSED_SIZES),
         # Not with experts, where rounding changes the router's choice.
         ("qwen3", "bf16", False, 0.1),
     ],

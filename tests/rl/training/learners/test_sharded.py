@@ -15,7 +15,8 @@ from ninefold.core.cluster import Resources
 from ninefold.core.errors import RunError
 from ninefold.rl.algorithms.losses import LossConfig, policy_loss
 from ninefold.rl.models.base import StartingModel, from_pretrained
-from ninefold.rl.models.checkpoint import load_model, load_weights, save_checkpoint
+from ninefold.rl.models.checkpoint import is_packed, load_model, load_weights, save_checkpoint
+from ninefold.rl.models.export import export
 from ninefold.rl.models.lora import Lora, LoraConfig
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
@@ -130,6 +131,7 @@ def test_a_checkpoint_loads_at_another_world_size(pair, kind, saver, tmp_path):
 def test_ranks_score_teachers_and_save_models_as_one_process_does(pair, adapted, tmp_path):
     models = pair("qwen3_moe", adapted)
     one, two = learners(models)
+    one.save_model(models.store, tmp_path / "first")
     assert_same_step(models, one, two)
     for learner in (one, two):
         learner.save_model(models.store, tmp_path / f"saved-{learner is two}")
@@ -140,12 +142,20 @@ def test_ranks_score_teachers_and_save_models_as_one_process_does(pair, adapted,
 
     models.store.save_whole(tmp_path / "other", random_weights(models.spec.config, seed=1))
     # Scoring between updates must leave no weights gathered, and one teacher's place serves the next.
-    for teacher in (tmp_path / "saved-False", tmp_path / "other", tmp_path / "base"):
+    for teacher in (tmp_path / "first", tmp_path / "saved-False", tmp_path / "other", tmp_path / "base"):
         assert_same_step(models, one, two)
         assert two.kl(SAMPLES, teacher) == pytest.approx(one.kl(SAMPLES, teacher), rel=1e-6)
         assert one.kl(SAMPLES, teacher) > 1e-4
         for scorer in (teacher, None):
             torch.testing.assert_close(two.logprobs(SAMPLES, 0.7, scorer), one.logprobs(SAMPLES, 0.7, scorer))
+
+
+def test_ranks_get_the_rows_of_a_packed_export(pair, tmp_path):
+    models = pair("qwen3_moe")
+    export(tmp_path / "base", tmp_path / "export", quantized=True, packed=True)
+    assert is_packed(tmp_path / "export")
+    one, two = (backend.load(tmp_path / "export", models.spec) for backend in models.backends)
+    torch.testing.assert_close(published(models, two), published(models, one), rtol=0, atol=0)
 
 
 def test_a_job_runs_once_on_a_rank_and_its_warnings_reach_the_driver(pair, caplog):
@@ -182,6 +192,17 @@ def test_a_rank_reads_only_its_own_rows(family, tied, tmp_path):
     # Four experts leave the last of three ranks none, so those are read whole.
     most = 0.9 if family == "granitemoe" else 0.4
     assert sum(map(torch.numel, read)) < most * sum(map(torch.numel, weights.values()))
+
+
+def test_a_rank_reads_the_files_in_the_index_and_no_others(tmp_path):
+    config = model_config("llama", 33)
+    save_checkpoint(tmp_path / "stale", config, random_weights(config, seed=1), renderer())
+    weights = random_weights(config)
+    save_checkpoint(tmp_path / "whole", config, weights, renderer())
+    load_model(tmp_path / "whole").save_pretrained(tmp_path / "split", max_shard_size="50KB")
+    (tmp_path / "stale/model.safetensors").rename(tmp_path / "split/model_old.safetensors")
+    with last_of_three() as mesh:
+        torch.testing.assert_close(load_weights(tmp_path / "split", mesh), last_third(weights), rtol=0, atol=0)
 
 
 def test_a_rank_gets_its_rows_of_the_new_markers(tmp_path):

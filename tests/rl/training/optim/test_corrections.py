@@ -9,7 +9,7 @@ from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.balancing import busiest, next_bias, quantiles
 from ninefold.rl.training.optim.optimizers import OptimConfig
-from support.models import MODEL_SIZES, grouped_rows, model_config, random_weights
+from support.models import FUSED_SIZES, grouped_rows, model_config, random_weights
 
 EXPERTS, CHOSEN = 32, 4
 
@@ -71,7 +71,7 @@ def test_the_learner_balances_alike_however_rows_are_packed(family):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes"), [*((name, {}) for name in MODEL_SIZES), ("qwen2", {"num_key_value_heads": 4})]
+    ("family", "changes"), [*((name, {}) for name in FUSED_SIZES), ("qwen2", {"num_key_value_heads": 4})]
 )
 def test_qk_clip_brings_the_heads_above_the_threshold_back_to_it(family, changes):
     def largest():

@@ -41,9 +41,14 @@ def why_no_tree(config: Any, max_context: int | None) -> str | None:
 
     `max_context` is the longest context that will be used. With None, it is the model's own.
     """
-    reason = _ruled_out_by_config(config, max_context)
-    if reason:
-        return reason
+    try:
+        return _ruled_out_by_config(config, max_context) or _verdict(config)
+    except Exception as error:
+        # An unknown model's config and code can fail in any way, and the plain path is always there.
+        return f"a small copy of it failed on a token tree ({first_line(error)})"
+
+
+def _verdict(config: Any) -> str | None:
     key = config.to_json_string()
     if key not in _verdicts:
         try:
@@ -51,9 +56,6 @@ def why_no_tree(config: Any, max_context: int | None) -> str | None:
                 _verdicts[key] = _compare_with_plain(_shrunken(config))
         except UnsupportedAttention as error:
             _verdicts[key] = str(error)
-        except Exception as error:
-            # An unknown model's code can fail in any way, and the plain path is always there.
-            _verdicts[key] = f"a small copy of it failed on a token tree ({first_line(error)})"
     return _verdicts[key]
 
 
