@@ -20,7 +20,13 @@ from support.tasks import require
 # No test downloads a model.
 os.environ["HF_HUB_OFFLINE"] = "1"
 # The xdist group of the tests that use each fixture. The first that a test uses decides.
-GROUPS = {"smoke": "smoke", "source": "smoke", "ray_instance": "ray_instance", "unbroken_run": "survival"}
+GROUPS = {
+    "exports": "exports",
+    "smoke": "smoke",
+    "source": "smoke",
+    "ray_instance": "ray_instance",
+    "unbroken_run": "survival",
+}
 
 
 def pytest_addoption(parser):

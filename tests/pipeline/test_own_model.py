@@ -63,7 +63,7 @@ def test_a_chain_meets_every_row_before_any_twice_and_measures_only_those_it_mee
         assert json.loads(path.read_text())["base"].keys() == set(keys[:count])
 
 
-def test_eval_scores_every_row_with_the_replies_that_transformers_writes(tmp_path, ray_instance):
+def test_eval_scores_every_row_with_the_replies_that_transformers_writes(tmp_path, local_actors):
     rows = [*ROWS[:9], ROWS[9] | {"system": "Be brief."}, ROWS[0], {"question": "A long one. " * 50, "answer": 1}]
     words = [pretrained(tmp_path / "model", context=512), f"tasks={write_jsonl(tmp_path / 'q.jsonl', rows)}"]
     (row,) = ninefold.evaluate(*words, f"out={tmp_path / 'out'}", "max_tokens=12", "precision=fp32")

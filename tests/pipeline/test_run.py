@@ -79,9 +79,7 @@ def test_two_seeds_make_two_run_folders(tmp_path, long_trial):
 
 
 @pytest.mark.parametrize("option", ["fast_path=false", "rollout.routing_replay=true lora.rank=2 learner.ranks=2"])
-def test_every_stage_runs_with(option, command_line, ray_instance, tmp_path, request):
-    if option == "fast_path=false":
-        request.getfixturevalue("long_trial")
+def test_every_stage_runs_with(option, command_line, long_trial, ray_instance, tmp_path):
     words = ["experiment=smoke", "run_dir=run", *ONE_CELL, "wandb.mode=disabled", *option.split()]
     status, _, errors = command_line("run", *words)
     assert status == 0, errors

@@ -10,6 +10,7 @@ from ninefold.pipeline.checks.preflight import prepare
 from ninefold.rl.models.policy import Policy
 from ninefold.rl.models.store import ModelStore
 from ninefold.rl.training.learners.local import LocalModel
+from support.files import read_jsonl
 from support.runs import ONE_CELL, compose
 
 SHORT = [*ONE_CELL, "wandb.mode=disabled", "sft.steps=2", "rl.steps=1", "warmup.steps=1", "mopd.steps=2"]
@@ -39,7 +40,9 @@ def test_with_ranks_the_driver_loads_no_model_in_any_stage(ray_instance, monkeyp
     for owner, method in [(ModelStore, "load"), (ModelStore, "save_whole"), (Policy, "__init__")]:
         monkeypatch.setattr(owner, method, lambda *_, **__: pytest.fail("the driver touched weights"))
     words = ["learner.ranks=2", "lora.rank=2", "stages=[sft,experts,average,warmup,mopd]", f"run_dir={tmp_path}"]
-    rows = runner.run(prepare(compose(*SHORT, *words)))
+    rows = runner.run(prepare(compose(*SHORT, "rollout.routing_replay=true", *words)))
+    steps = [step for step in read_jsonl(tmp_path / "metrics.jsonl") if "engine_gap" in step]
+    assert max(step["engine_gap"] for step in steps if step["staleness/max"] == 0) < 0.05
     assert {row["model"] for row in rows} == {"sft", "expert", "average", "warmup", "student", "export"}
     assert all(row["kl"] > 0 for row in rows if row["model"] == "student" and row["harness"] == "seen")
     assert (tmp_path / "export/model.safetensors").exists()
