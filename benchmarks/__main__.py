@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import workloads
-from benchmarks.measure import Measurement, measure
-from benchmarks.workloads import WORKLOADS, Workload
-from ninefold.rl.models.base import from_pretrained
+from benchmarks.step import workloads
+from benchmarks.step.measure import Measurement, measure
+from benchmarks.step.workloads import WORKLOADS, Workload
 from ninefold.rl.models.hardware import PRECISIONS, choose_device, choose_precision
 from ninefold.rl.models.policy import meta_model
+from ninefold.rl.models.storage.base import from_pretrained
 
 Figures = dict[str, float]
 

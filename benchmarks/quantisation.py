@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cold_start import EFFORT, build_stages, cold_start, fingerprints
+from benchmarks.studies.cold_start import EFFORT, build_stages, cold_start, fingerprints
 from benchmarks.study import QUANTISATION, RESULTS, save_compact
 from ninefold.core import formats
 from ninefold.evaluation.evaluate import EvalConfig, EvalOptions, load_results

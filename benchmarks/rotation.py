@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.cold_start import EFFORT, build_stages, cold_start, fingerprints
+from benchmarks.studies.cold_start import EFFORT, build_stages, cold_start, fingerprints
 from ninefold.evaluation.results import wilson_interval
 from ninefold.harnesses.loading import PRESETS
 from ninefold.harnesses.rotation import HarnessConfig

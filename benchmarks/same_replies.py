@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ninefold
-from benchmarks import workloads
+from benchmarks.step import workloads
 
 
 def transformers_replies(name: str, records: list[dict[str, Any]], max_tokens: int) -> list[str]:

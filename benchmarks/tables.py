@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.findings import RunResults, Table, VariantResults, flag_if_missed, load_variant
-from benchmarks.small_tables import small_figures, small_scores
+from benchmarks.studies.findings import RunResults, Table, VariantResults, flag_if_missed, load_variant
+from benchmarks.studies.small_tables import small_figures, small_scores
 from benchmarks.study import ABLATIONS, BASELINES, QUANTISATION, RECIPE, RESULTS, SEEDS, VARIANTS
 from ninefold.evaluation.report import charts
 from ninefold.evaluation.report.runs import Run

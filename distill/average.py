@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ninefold.rl.models.store import ModelStore
+from ninefold.rl.models.storage.store import ModelStore
 
 
 def save_average(store: ModelStore, experts: Sequence[Path], folder: Path) -> None:

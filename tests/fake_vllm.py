@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
 
-from ninefold.rl.models.checkpoint import load_model
+from ninefold.rl.models.storage.checkpoint import load_model
 
 
 class FakeVllm(ThreadingHTTPServer):

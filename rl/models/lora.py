@@ -18,8 +18,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ninefold.core.errors import InputError
 from ninefold.core.settings import setting
-from ninefold.rl.models.base import StartingModel
 from ninefold.rl.models.policy import BUILD_LOCK, Weights, meta_model
+from ninefold.rl.models.storage.base import StartingModel
 
 ADAPTER = "adapter_model.safetensors"
 

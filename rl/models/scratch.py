@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 from ninefold.core.errors import InputError
 from ninefold.core.settings import setting
 from ninefold.harnesses.tokens.renderer import Renderer
-from ninefold.rl.models.base import StartingModel
-from ninefold.rl.models.checkpoint import weights_of
 from ninefold.rl.models.k3.configuration import K3MiniConfig
 from ninefold.rl.models.policy import Weights
+from ninefold.rl.models.storage.base import StartingModel
+from ninefold.rl.models.storage.checkpoint import weights_of
 
 SCRATCH_MODELS = ("tiny_moe", "k3_mini")
 

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from ninefold.core.cluster import Cluster
 from ninefold.core.disk import PARTIAL
 from ninefold.harnesses.tokens.renderer import Renderer
-from ninefold.rl.models.checkpoint import save_checkpoint
 from ninefold.rl.models.policy import Policy, PolicySpec, meta_model, saved_tensors
+from ninefold.rl.models.storage.checkpoint import save_checkpoint
 
 
 class WeightHolder(Protocol):

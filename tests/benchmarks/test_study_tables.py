@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from benchmarks.findings import RunResults, estimate, load_variant
-from benchmarks.small_tables import small_figures
+from benchmarks.studies.findings import RunResults, estimate, load_variant
+from benchmarks.studies.small_tables import small_figures
 from benchmarks.study import SEEDS, run_name
 from benchmarks.tables import PAGES, fill_tables, quantisation
 

@@ -10,9 +10,9 @@ from ninefold.core.errors import InputError
 from ninefold.distill.mopd import Distillation, MopdConfig
 from ninefold.distill.teachers import check_vocabulary
 from ninefold.distill.warmup import paired
-from ninefold.rl.models.checkpoint import save_checkpoint
 from ninefold.rl.models.packing import TrainingSample
-from ninefold.rl.models.store import ModelStore
+from ninefold.rl.models.storage.checkpoint import save_checkpoint
+from ninefold.rl.models.storage.store import ModelStore
 from ninefold.rl.training.learners.local import LocalBackend, LocalModel
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from support.episodes import finished_rollout

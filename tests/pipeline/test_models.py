@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import ninefold
 from ninefold.pipeline.checks.model_support import policy_spec
-from ninefold.rl.models.base import StartingModel
-from ninefold.rl.models.checkpoint import load_weights
+from ninefold.rl.models.storage.base import StartingModel
+from ninefold.rl.models.storage.checkpoint import load_weights
 from ninefold.rl.mx import fake_quantize
 from support.files import read_jsonl
 from support.models import make_policy, model_config, random_weights

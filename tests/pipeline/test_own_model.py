@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ninefold
 from ninefold.cli import printing
-from ninefold.rl.models.checkpoint import load_weights
+from ninefold.rl.models.storage.checkpoint import load_weights
 from ninefold.rl.rollout.manager import RolloutManager
 from support.files import read_jsonl, write_jsonl
 from support.pretrained import pretrained

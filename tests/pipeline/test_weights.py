@@ -8,7 +8,7 @@ import pytest
 from ninefold.pipeline import runner
 from ninefold.pipeline.checks.preflight import prepare
 from ninefold.rl.models.policy import Policy
-from ninefold.rl.models.store import ModelStore
+from ninefold.rl.models.storage.store import ModelStore
 from ninefold.rl.training.learners.local import LocalModel
 from support.files import read_jsonl
 from support.runs import ONE_CELL, compose

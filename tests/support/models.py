@@ -6,11 +6,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ninefold.rl.inference.engines import CacheSize, build_engine
-from ninefold.rl.models.base import StartingModel
-from ninefold.rl.models.checkpoint import weights_of
 from ninefold.rl.models.lora import Lora, LoraConfig
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
+from ninefold.rl.models.storage.base import StartingModel
+from ninefold.rl.models.storage.checkpoint import weights_of
 from support.runs import renderer
 
 _HYBRID = {"kv_lora_rank": 32, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

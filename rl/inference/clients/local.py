@@ -15,9 +15,9 @@ from ninefold.rl.inference.clients.types import (
 )
 from ninefold.rl.inference.engine import Completion, Engine, GenerationRequest
 from ninefold.rl.inference.engines import CacheSize, build_engine
-from ninefold.rl.models.base import from_pretrained
 from ninefold.rl.models.hardware import choose_device, choose_precision
 from ninefold.rl.models.policy import Policy, PolicySpec
+from ninefold.rl.models.storage.base import from_pretrained
 
 _CACHED_CONTEXTS = 4
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ninefold.core.settings import setting
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import PolicySpec
-from ninefold.rl.models.store import ModelSource, ModelStore
+from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import WeightHandle
 from ninefold.rl.training.optim.optimizers import OptimConfig
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from ninefold.rl.models.forward.decoder import Decoder, Layer, layer_weights
 from ninefold.rl.models.lora import Adapted
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
-from ninefold.rl.models.sharding import own_rows, row_range
+from ninefold.rl.models.storage.sharding import own_rows, row_range
 from ninefold.rl.training.optim.optimizers import Sharding
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.lora import Adapted, trained_part
 from ninefold.rl.models.packing import MicroBatch, TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
-from ninefold.rl.models.store import ModelSource, ModelStore
+from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import WeightHandle, as_bytes, write_served
 from ninefold.rl.training.learners.base import Loss
 from ninefold.rl.training.learners.scoring import kl_sums, loss_chunks, token_means, trained_tokens

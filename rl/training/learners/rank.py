@@ -26,7 +26,7 @@ from ninefold.rl.models.hardware import return_freed_memory
 from ninefold.rl.models.lora import read_adapter
 from ninefold.rl.models.packing import MicroBatch, TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
-from ninefold.rl.models.store import ModelSource, ModelStore
+from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import as_bytes, write_served
 from ninefold.rl.training.learners.base import Loss
 from ninefold.rl.training.learners.fsdp import FsdpModel, RowSharding

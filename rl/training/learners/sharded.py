@@ -14,7 +14,7 @@ from ninefold.core.errors import RunError, first_line
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
 from ninefold.rl.models.policy import PolicySpec
-from ninefold.rl.models.store import ModelSource, ModelStore
+from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import WeightHandle
 from ninefold.rl.training.learners.base import LearnerConfig, Loss
 from ninefold.rl.training.learners.rank import Rank, Share

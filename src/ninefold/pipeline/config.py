@@ -23,10 +23,10 @@ from ninefold.rl.algorithms.pretraining import PretrainConfig
 from ninefold.rl.algorithms.probe import ProbeConfig
 from ninefold.rl.algorithms.sft import SftConfig
 from ninefold.rl.algorithms.teacher_episodes import TeacherConfig
-from ninefold.rl.models.export import ExportConfig
 from ninefold.rl.models.hardware import PRECISIONS
 from ninefold.rl.models.lora import LoraConfig
 from ninefold.rl.models.scratch import SCRATCH_MODELS, ScratchConfig
+from ninefold.rl.models.storage.export import ExportConfig
 from ninefold.rl.rollout.domains import DomainConfig
 from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.training.checkpoints import CheckpointConfig

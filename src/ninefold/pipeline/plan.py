@@ -11,10 +11,10 @@ from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import RunData
 from ninefold.rl.algorithms.judging.judge import Judge
 from ninefold.rl.inference.clients.types import LLMClient
-from ninefold.rl.models.base import StartingModel
 from ninefold.rl.models.lora import Lora
 from ninefold.rl.models.policy import PolicySpec
-from ninefold.rl.models.store import ModelStore
+from ninefold.rl.models.storage.base import StartingModel
+from ninefold.rl.models.storage.store import ModelStore
 from ninefold.rl.rollout.domains import Domain
 from ninefold.rl.rollout.prompts import Cell, PromptBuilder
 from ninefold.rl.training.placement import Placement

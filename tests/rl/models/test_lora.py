@@ -4,10 +4,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ninefold.rl.algorithms.losses import sft_loss
-from ninefold.rl.models.base import StartingModel
-from ninefold.rl.models.checkpoint import weights_of
 from ninefold.rl.models.lora import Lora, LoraConfig, with_trained
 from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.models.storage.base import StartingModel
+from ninefold.rl.models.storage.checkpoint import weights_of
 from ninefold.rl.mx import fake_quantize
 from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.optimizers import OptimConfig

@@ -27,7 +27,7 @@ from ninefold.pipeline.datasets import Part
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.tables import Table
 from ninefold.rl.inference.clients.types import ClientConfig
-from ninefold.rl.models.base import StartingModel
+from ninefold.rl.models.storage.base import StartingModel
 
 _TRANSPORT = ("model", "url", "key_variable", "timeout", "retries", "concurrency", "structured")
 """How a judge or a teacher is reached. An endpoint may move without redoing any work."""

@@ -34,8 +34,8 @@ from ninefold.pipeline.tables import Table, TaskTable
 from ninefold.rl.algorithms.curriculum import expert_taus, joint_taus
 from ninefold.rl.algorithms.policy_gradient import joint_steps
 from ninefold.rl.inference.clients.types import ClientConfig
-from ninefold.rl.models.base import StartingModel
 from ninefold.rl.models.hardware import choose_precision
+from ninefold.rl.models.storage.base import StartingModel
 
 _PRECISION = Path(STAGES, "first_release.json")
 _MAY_BE_SECRET = re.compile(r"(envs|harness\.modules)\..*|.*\.(urls?|address)")

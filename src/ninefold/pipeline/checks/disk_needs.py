@@ -10,9 +10,9 @@ from ninefold.core.errors import InputError
 from ninefold.core.settings import not_none
 from ninefold.pipeline.plan import Plan
 from ninefold.rl.models import qat
-from ninefold.rl.models.export import can_pack, export_dtype
 from ninefold.rl.models.hardware import PRECISIONS
 from ninefold.rl.models.policy import meta_model, saved_tensors
+from ninefold.rl.models.storage.export import can_pack, export_dtype
 
 _FP32 = 4
 _MXFP4 = 17 / 32

@@ -22,7 +22,7 @@ from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import RunData
 from ninefold.pipeline.tables import Table, TaskTable, name_rows
 from ninefold.rl.algorithms.pretraining import pieces
-from ninefold.rl.models.base import StartingModel
+from ninefold.rl.models.storage.base import StartingModel
 
 SHORT_BYTES = 1024
 """A question's prompt and solution need not be measured if each has fewer bytes than this, and than its limits."""

@@ -8,8 +8,8 @@ from ninefold.core.errors import InputError
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.custom.family import check_envs_used
 from ninefold.pipeline.config import FILE_KEYS, Config
-from ninefold.rl.models.base import StartingModel, from_pretrained
 from ninefold.rl.models.policy import meta_model, saved_tensors
+from ninefold.rl.models.storage.base import StartingModel, from_pretrained
 from ninefold.rl.rollout.domains import ExpertConfig
 
 _log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from ninefold.core.errors import InputError
 from ninefold.core.settings import not_none
 from ninefold.pipeline.config import Config
 from ninefold.rl.inference.engines import cache_size
-from ninefold.rl.models.base import StartingModel
 from ninefold.rl.models.families.registry import family_of, why_not_fused
 from ninefold.rl.models.hardware import choose_precision
 from ninefold.rl.models.policy import PolicySpec, check_supported, meta_model, saved_tensors
+from ninefold.rl.models.storage.base import StartingModel
 
 _log = logging.getLogger(__name__)
 

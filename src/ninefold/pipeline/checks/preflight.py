@@ -33,10 +33,10 @@ from ninefold.pipeline.run_folder import safeguards
 from ninefold.rl.algorithms.judging.judge import Judge
 from ninefold.rl.inference.clients.connect import connect
 from ninefold.rl.inference.vllm.client import VllmClient
-from ninefold.rl.models.base import StartingModel, from_pretrained
 from ninefold.rl.models.hardware import choose_device
 from ninefold.rl.models.lora import Lora
 from ninefold.rl.models.scratch import SCRATCH_MODELS, from_scratch
+from ninefold.rl.models.storage.base import StartingModel, from_pretrained
 from ninefold.rl.rollout.domains import Domain
 from ninefold.rl.training.placement import Placement, gpus_for_ray, place
 

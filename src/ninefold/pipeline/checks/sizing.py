@@ -15,9 +15,9 @@ from ninefold.pipeline.checks.dry_run import SHORT_BYTES, Measurements, Size
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import Sources
 from ninefold.rl.inference.engines import cache_size
-from ninefold.rl.models.base import StartingModel
 from ninefold.rl.models.policy import PolicySpec, meta_model
 from ninefold.rl.models.scratch import SCRATCH_MODELS
+from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.rollout.domains import DomainConfig
 
 _SCRATCH_CONTEXT = 4096

@@ -15,7 +15,7 @@ from ninefold.rl.algorithms.pretraining import PretrainingData, encode
 from ninefold.rl.algorithms.sft import SFT, EpisodeStream, SftData, conversation_stream, demonstration_stream
 from ninefold.rl.algorithms.teacher_episodes import TeacherAgent, kept_episodes, teacher_rollouts
 from ninefold.rl.inference.clients.types import LLMClient
-from ninefold.rl.models.store import ModelStore
+from ninefold.rl.models.storage.store import ModelStore
 from ninefold.rl.rollout.records import SAMPLES, read_trajectories, record, write_lines, write_trajectories
 from ninefold.rl.rollout.types import scored
 from ninefold.rl.training.rollout_cache import RolloutCache

@@ -7,7 +7,7 @@ from ninefold.pipeline.plan import Plan
 from ninefold.rl.algorithms.judging.tournament import with_judge
 from ninefold.rl.algorithms.probe import HeldOutProbe
 from ninefold.rl.models.policy import PolicySpec
-from ninefold.rl.models.store import ModelSource
+from ninefold.rl.models.storage.store import ModelSource
 from ninefold.rl.rollout.manager import Generate
 from ninefold.rl.rollout.prompts import Cell
 from ninefold.rl.rollout.records import SAMPLES, write_lines

@@ -24,8 +24,8 @@ from ninefold.rl.algorithms.policy_gradient import (
     steps_of,
 )
 from ninefold.rl.algorithms.stalls import StallMonitor
-from ninefold.rl.models.base import StartingModel
-from ninefold.rl.models.store import ModelStore
+from ninefold.rl.models.storage.base import StartingModel
+from ninefold.rl.models.storage.store import ModelStore
 from ninefold.rl.rollout.prompts import Cell
 
 

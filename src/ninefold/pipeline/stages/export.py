@@ -13,9 +13,9 @@ from ninefold.pipeline.cache.folders import MODEL
 from ninefold.pipeline.cache.stage_cache import SCRATCH
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
-from ninefold.rl.models.export import describe_efforts, export, export_dtype
 from ninefold.rl.models.hardware import return_freed_memory
-from ninefold.rl.models.store import ModelStore
+from ninefold.rl.models.storage.export import describe_efforts, export, export_dtype
+from ninefold.rl.models.storage.store import ModelStore
 
 
 def export_stage(plan: Plan, parts: Fingerprints, student: Stage) -> Stage:

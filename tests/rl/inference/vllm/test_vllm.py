@@ -12,9 +12,9 @@ from ninefold.core.errors import InputError, RunError
 from ninefold.rl.inference.engine import GenerationRequest
 from ninefold.rl.inference.vllm.client import VllmClient
 from ninefold.rl.inference.vllm.engine import VllmEngine
-from ninefold.rl.models.base import from_pretrained
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
+from ninefold.rl.models.storage.base import from_pretrained
 from ninefold.rl.rollout.weight_sync import DiskWeightSync, write_served
 from ninefold.rl.training.learners.local import LocalModel
 from support.files import read_jsonl

@@ -5,10 +5,10 @@ import torch
 from ninefold.rl.inference.engine import GenerationRequest
 from ninefold.rl.inference.engines import cache_size
 from ninefold.rl.models import families
-from ninefold.rl.models.export import can_pack
 from ninefold.rl.models.families import registry
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import PolicySpec
+from ninefold.rl.models.storage.export import can_pack
 from support.models import FUSED_SIZES, complete, make_engine, make_policy, model_config
 
 NEW_FILE = """

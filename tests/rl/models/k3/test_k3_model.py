@@ -6,13 +6,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ninefold.rl.models import qat
-from ninefold.rl.models.checkpoint import load_model, save_checkpoint
-from ninefold.rl.models.export import export
 from ninefold.rl.models.k3.configuration import KDA, MLA, K3MiniConfig
 from ninefold.rl.models.k3.residuals import mix, through_blocks
 from ninefold.rl.models.k3.routing import route
 from ninefold.rl.models.k3.situ import situ_glu
 from ninefold.rl.models.policy import meta_model
+from ninefold.rl.models.storage.checkpoint import load_model, save_checkpoint
+from ninefold.rl.models.storage.export import export
 from support.models import model_config, random_weights
 from support.runs import as_a_user, renderer
 

@@ -14,13 +14,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from ninefold.core.cluster import Resources
 from ninefold.core.errors import RunError
 from ninefold.rl.algorithms.losses import LossConfig, policy_loss
-from ninefold.rl.models.base import StartingModel, from_pretrained
-from ninefold.rl.models.checkpoint import is_packed, load_model, load_weights, save_checkpoint
-from ninefold.rl.models.export import export
 from ninefold.rl.models.lora import Lora, LoraConfig
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
-from ninefold.rl.models.store import ModelStore
+from ninefold.rl.models.storage.base import StartingModel, from_pretrained
+from ninefold.rl.models.storage.checkpoint import is_packed, load_model, load_weights, save_checkpoint
+from ninefold.rl.models.storage.export import export
+from ninefold.rl.models.storage.store import ModelStore
 from ninefold.rl.training.learners.base import LearnerConfig
 from ninefold.rl.training.learners.local import LocalBackend
 from ninefold.rl.training.learners.sharded import LearnerGroup, ShardedBackend

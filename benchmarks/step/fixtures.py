@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from benchmarks import workloads
-from benchmarks.workloads import Workload
+from benchmarks.step import workloads
+from benchmarks.step.workloads import Workload
 from ninefold.core import seeds
 from ninefold.envs.types import Call, SingleTurnEnv, Snapshot, Task, TaskFamily, Tool, Verdict
 from ninefold.harnesses.agent_loop import AgentLoop

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import fixtures, workloads
-from benchmarks.workloads import Workload
+from benchmarks.step import fixtures, workloads
+from benchmarks.step.workloads import Workload
 from ninefold.core.cluster import Cluster, Resources, local_cpus
 from ninefold.core.settings import not_none
 from ninefold.envs.types import Task
@@ -17,9 +17,9 @@ from ninefold.pipeline.checks.model_support import policy_spec
 from ninefold.pipeline.config import Config
 from ninefold.rl.algorithms.budgets import Budgets
 from ninefold.rl.algorithms.policy_gradient import PolicyGradient, Problems, RlConfig, budgeted_rollouts
-from ninefold.rl.models.base import from_pretrained
 from ninefold.rl.models.hardware import choose_device, keep_freed_memory
-from ninefold.rl.models.store import ModelStore
+from ninefold.rl.models.storage.base import from_pretrained
+from ninefold.rl.models.storage.store import ModelStore
 from ninefold.rl.rollout.buffer import PartialConfig
 from ninefold.rl.rollout.manager import RolloutManager
 from ninefold.rl.rollout.prompts import Prompt, PromptBuilder

@@ -10,8 +10,8 @@ from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks import workloads
-from benchmarks.workloads import Workload
+from benchmarks.step import workloads
+from benchmarks.step.workloads import Workload
 from ninefold.rl.models.hardware import has_fast_bf16, keep_freed_memory
 
 

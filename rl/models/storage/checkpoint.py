@@ -27,8 +27,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from ninefold.core.errors import InputError
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.policy import BUILD_LOCK, Weights, meta_model, saved_tensors
-from ninefold.rl.models.sharding import own_rows, row_range, scatter_rows
-from ninefold.rl.models.text_config import loading_options, read_config
+from ninefold.rl.models.storage.sharding import own_rows, row_range, scatter_rows
+from ninefold.rl.models.storage.text_config import loading_options, read_config
 
 
 def load_model(location: str | Path, mesh: DeviceMesh | None = None, *, whole_embeddings: bool = False) -> Any:

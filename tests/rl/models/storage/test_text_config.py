@@ -6,11 +6,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from ninefold.rl.algorithms.losses import sft_loss
 from ninefold.rl.inference.engine import GenerationRequest
-from ninefold.rl.models.base import from_pretrained
-from ninefold.rl.models.checkpoint import save_checkpoint
-from ninefold.rl.models.export import export
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
+from ninefold.rl.models.storage.base import from_pretrained
+from ninefold.rl.models.storage.checkpoint import save_checkpoint
+from ninefold.rl.models.storage.export import export
 from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from support.models import complete, make_engine, model_sizes

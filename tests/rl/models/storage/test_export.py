@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from ninefold.core.errors import InputError
 from ninefold.harnesses.messages import Opening
-from ninefold.rl.models.base import from_pretrained
-from ninefold.rl.models.checkpoint import save_checkpoint
-from ninefold.rl.models.export import export
 from ninefold.rl.models.policy import Policy, PolicySpec
+from ninefold.rl.models.storage.base import from_pretrained
+from ninefold.rl.models.storage.checkpoint import save_checkpoint
+from ninefold.rl.models.storage.export import export
 from support.models import FUSED_SIZES, model_config, random_weights
 from support.runs import renderer
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import workloads
+from benchmarks.step import workloads
 from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.cache.folders import Artifact, StageFolders
 from ninefold.pipeline.cache.stage_cache import StageCache

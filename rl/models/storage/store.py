@@ -5,10 +5,10 @@ from pathlib import Path
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from ninefold.rl.models.base import StartingModel
-from ninefold.rl.models.checkpoint import load_weights, save_checkpoint
 from ninefold.rl.models.lora import ADAPTER, Lora
 from ninefold.rl.models.policy import Weights
+from ninefold.rl.models.storage.base import StartingModel
+from ninefold.rl.models.storage.checkpoint import load_weights, save_checkpoint
 
 ModelSource = Path | None
 """The folder of a model that a stage saved, or None for the model that the run starts from."""

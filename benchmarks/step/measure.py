@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.step.workloads import WORKLOADS
 
 _POLL_SECONDS = 0.5
 _MIN_GROWTH_BYTES = 5_000_000
@@ -40,7 +40,7 @@ class Measurement:
 
 
 def measure(side: str, workload: str, steps: int, warm_up: int = 1, **options: Any) -> Measurement:
-    """Measure `benchmarks.{side}_side`. The first `warm_up` steps pay for start-up, and count towards memory alone."""
+    """Measure `benchmarks.step.{side}_side`. The first `warm_up` steps pay for start-up, and count towards memory alone."""
     print(f"{workload}: {side} {options or ''}", file=sys.stderr)
     with tempfile.NamedTemporaryFile("r") as result, tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, "-m", __name__, json.dumps([side, workload, warm_up + steps, options, result.name])]
@@ -73,5 +73,5 @@ def _watch_memory(child: psutil.Popen) -> tuple[int, int]:
 
 if __name__ == "__main__":
     side, workload, steps, options, path = json.loads(sys.argv[1])
-    module = importlib.import_module(f"benchmarks.{side}_side")
+    module = importlib.import_module(f"benchmarks.step.{side}_side")
     Path(path).write_text(json.dumps(module.run(WORKLOADS[workload], steps, **options)))

@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 
 from ninefold.core import formats
 from ninefold.core.settings import setting
-from ninefold.rl.models.checkpoint import load_model
 from ninefold.rl.models.families.registry import MODEL_FAMILIES, family_of
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.models.qat import quantize_weight, quantized_weights
+from ninefold.rl.models.storage.checkpoint import load_model
 from ninefold.rl.mx import BLOCK, pack_mxfp4
 
 _log = logging.getLogger(__name__)

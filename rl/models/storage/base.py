@@ -15,10 +15,10 @@ from transformers import AutoTokenizer, GenerationConfig
 from ninefold.core.errors import InputError, first_line
 from ninefold.harnesses.messages import Marker
 from ninefold.harnesses.tokens.renderer import Renderer, add_markers
-from ninefold.rl.models.checkpoint import is_packed, load_model, weights_of
 from ninefold.rl.models.policy import BUILD_LOCK, Weights, check_supported
-from ninefold.rl.models.sharding import own_rows, scatter_rows
-from ninefold.rl.models.text_config import read_config
+from ninefold.rl.models.storage.checkpoint import is_packed, load_model, weights_of
+from ninefold.rl.models.storage.sharding import own_rows, scatter_rows
+from ninefold.rl.models.storage.text_config import read_config
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 # For a model with none. A role is named only after the end token, which no text can spell.

@@ -1,6 +1,6 @@
 """The tables of the one run of `small`."""
 
-from benchmarks.findings import RunResults, Table, flag_if_missed
+from benchmarks.studies.findings import RunResults, Table, flag_if_missed
 
 _COLUMNS = [("sft", "max"), *((model, effort) for model in ("expert", "student") for effort in ("max", "high", "low"))]
 

@@ -1,0 +1,1 @@
+"""One training step, in Ninefold and in TRL: the parts of `make bench`."""
