@@ -40,7 +40,7 @@ class Measurement:
 
 
 def measure(side: str, workload: str, steps: int, warm_up: int = 1, **options: Any) -> Measurement:
-    """Measure `benchmarks.step.{side}_side`. The first `warm_up` steps pay for start-up, and count towards memory alone."""
+    """Measure `{side}_side.py`. The first `warm_up` steps pay for start-up, and count towards memory alone."""
     print(f"{workload}: {side} {options or ''}", file=sys.stderr)
     with tempfile.NamedTemporaryFile("r") as result, tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, "-m", __name__, json.dumps([side, workload, warm_up + steps, options, result.name])]
