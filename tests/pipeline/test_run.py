@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from ninefold.pipeline.cache.folders import StageFolders
 from support.files import read_jsonl, write_harbor_task, write_jsonl
 from support.runs import ONE_CELL, command
 from support.tasks import EMBEDDED, GENERATED, TINY, require
@@ -96,7 +97,9 @@ def test_chains_that_train_at_once_give_the_same_student(tmp_path, long_trial):
         words = [f"run_dir={chains}", f"placement.chains={chains}", "rollout.actors=1"]
         done = command("run", "experiment=smoke", *words, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
-    assert done.stderr.index("expert-agents-max") < done.stderr.index("expert-general-high")
+        stages = sorted(StageFolders(tmp_path / str(chains)).finished(), key=lambda stage: stage.finished)
+        overlaps = [b.finished - b.seconds < a.finished - 0.2 for a, b in itertools.pairwise(stages)]
+        assert any(overlaps) == (chains > 1)
     assert len({(tmp_path / name / "export/model.safetensors").read_bytes() for name in "12"}) == 1
 
 
