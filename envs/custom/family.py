@@ -52,7 +52,8 @@ class UserFamily(TaskFamily):
         self.slow = env.slow
         self.most_open = env.most_open
         self.can_pause = env.can_pause
-        self.uses_judge = type(env).uses_judge is True
+        # An `Env` may have an option or a tool of its own by this name.
+        self.uses_judge = type(env).uses_judge is True and env.uses_judge
         if target:
             self.has_user_tools = True
             command = env.server_command if isinstance(env, McpEnv) else ()

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from ninefold.rl.algorithms.losses import sft_loss
-from ninefold.rl.models.lora import Lora, LoraConfig, with_trained
+from ninefold.rl.models.lora import Lora, LoraConfig
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.models.storage.checkpoint import weights_of
@@ -25,7 +27,7 @@ def make_lora(config):
 
 def moved(lora):
     start = lora.start()
-    return with_trained(start, {name: torch.randn_like(factor) / 10 for name, factor in start.factors.items()})
+    return replace(start, factors={name: torch.randn_like(factor) / 10 for name, factor in start.factors.items()})
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
