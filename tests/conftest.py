@@ -110,6 +110,17 @@ def progress_log(caplog):
     return caplog
 
 
+@pytest.fixture(autouse=True)
+def own_logger(monkeypatch):
+    """The command line sets up this logger for its whole process, which must not reach the next test."""
+    log = logging.getLogger("ninefold")
+    level = log.level
+    monkeypatch.setattr(log, "handlers", list(log.handlers))
+    monkeypatch.setattr(log, "propagate", log.propagate)
+    yield
+    log.setLevel(level)
+
+
 @pytest.fixture
 def local_actors(monkeypatch):
     """Rollout actors run in this process, which saves starting one for each run."""
