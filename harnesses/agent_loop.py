@@ -2,8 +2,7 @@
 
 The engine samples onto the end of `AgentLoop.segment` until the turn ends. Then `AgentLoop.advance` takes these steps:
 
-    Renderer.read_turn      the turn's token ids  ->  text and markers
-    CallFormat.parse        text and markers      ->  a reply, and tool calls under the names that the model was shown
+    TurnFormat.parse        the turn's token ids  ->  a reply, and tool calls under the names that the model was shown
     Toolbox.resolve         each call             ->  the real tool, and its checked arguments
     Environment.call        tool and arguments    ->  a result (a built-in tool runs in the harness instead)
     truncate                the result            ->  as much of it as the harness allows
@@ -19,9 +18,9 @@ from typing import Any
 from ninefold.core.user_code.calls import call_with_retries
 from ninefold.envs.custom.methods import run_tool
 from ninefold.envs.types import Call, Tool, ToolError
+from ninefold.harnesses.chat.turn_formats import turn_format
 from ninefold.harnesses.contexts import ContextBuilder
-from ninefold.harnesses.formats import FORMATS
-from ninefold.harnesses.messages import ToolResult, Turn
+from ninefold.harnesses.messages import Opening, ToolResult, Turn
 from ninefold.harnesses.modules import INSTALLED_MODULES, apply_hook, module_tools
 from ninefold.harnesses.prompts import system_prompt
 from ninefold.harnesses.state import AgentState
@@ -47,7 +46,7 @@ class AgentLoop:
         """`effort` is the message that tells the policy how hard to work."""
         self.tool_context = tool_context
         self.segments = segments
-        self._renderer = renderer
+        self.format = turn_format(tool_context.harness.format, renderer)
         self._effort = effort
         self._harness = tool_context.harness
         self._env = tool_context.env
@@ -97,8 +96,7 @@ class AgentLoop:
     def read_turn(self) -> Turn:
         """Parse the tokens of the current agent's latest turn into a reply and tool calls."""
         tokens = self.segment.tokens[self.agent.turn_start :]
-        pieces = self._renderer.read_turn(tokens)
-        return FORMATS[self._harness.format].parse(pieces, self.toolbox.shown_tools)
+        return self.format.parse(tokens, self.toolbox.shown_tools)
 
     def system_prompt(self) -> str:
         """Write the current agent's system prompt."""
@@ -172,7 +170,7 @@ class AgentLoop:
         """Submit the main agent's reply, or give a sub-agent's to its parent."""
         self._agents.pop()
         if self.finished:
-            self._env.submit(self._renderer.visible(reply))
+            self._env.submit(self.format.visible(reply))
             return []
         name = self.toolbox.shown_names[DELEGATE.name]
         self.agent.results.append(ToolResult(name, truncate(reply, self.tool_context)))
@@ -192,4 +190,7 @@ class AgentLoop:
     def _context_builder(self) -> ContextBuilder:
         # It refers to this loop, so keeping it would make a reference cycle.
         window = self.tool_context.window
-        return ContextBuilder(self._harness, self._renderer, window, self.segments, self.system_prompt)
+        return ContextBuilder(self._harness, self.format, window, self.segments, self._opening)
+
+    def _opening(self, task: str) -> list[int]:
+        return self.format.opening(Opening(self.system_prompt(), task), self.toolbox)

@@ -7,12 +7,11 @@ starts a new segment.
 from collections.abc import Callable
 from dataclasses import replace
 
-from ninefold.harnesses.formats import FORMATS
+from ninefold.harnesses.chat.turn_formats import TurnFormat
 from ninefold.harnesses.harness import Harness, character_limit
-from ninefold.harnesses.messages import Opening, ToolResult
+from ninefold.harnesses.messages import ToolResult
 from ninefold.harnesses.prompts import PHRASES
 from ninefold.harnesses.state import AgentState, Exchange
-from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.harnesses.tools.truncation import keep_head
 
@@ -28,18 +27,17 @@ class ContextBuilder:
     def __init__(
         self,
         harness: Harness,
-        renderer: Renderer,
+        turn_format: TurnFormat,
         window: int,
         segments: list[Segment],
-        system_prompt: Callable[[], str],
+        opening: Callable[[str], list[int]],
     ) -> None:
-        """`system_prompt` writes that of the agent whose turn it is."""
+        """`opening` encodes a task, after the system prompt and the tools of the agent whose turn it is."""
         self._rules = harness.context
-        self._format = FORMATS[harness.format]
-        self._renderer = renderer
+        self._format = turn_format
         self._window = window
         self._segments = segments
-        self._system_prompt = system_prompt
+        self._opening = opening
 
     def begin(self, agent: AgentState) -> None:
         """Give the agent a new context, and measure growth from its length."""
@@ -94,7 +92,7 @@ class ContextBuilder:
     def _start_segment(self, agent: AgentState) -> None:
         """Move the agent to a new segment, which holds its task and the exchanges that it still has."""
         segment = Segment()
-        segment.add(self._renderer.opening(Opening(self._system_prompt(), agent.task + agent.summary)))
+        segment.add(self._opening(agent.task + agent.summary))
         moved = []
         for exchange in agent.exchanges:
             start = len(segment.tokens)
@@ -137,7 +135,7 @@ class ContextBuilder:
         return exchanges
 
     def _render_observation(self, exchange: Exchange) -> list[int]:
-        return self._renderer.observation((*self._format.results(exchange.results), exchange.note))
+        return self._format.observation(exchange.results, exchange.note)
 
     def _render_summary_request(self, latest: Exchange) -> list[int]:
         """Render an observation that asks for a summary, with its results cut until there is room to write one."""

@@ -7,26 +7,14 @@ from typing import Any
 from ninefold.data.conversations.rows import parse_chat_row
 from ninefold.data.reading.cells import Row
 from ninefold.envs.types import Call, Tool
-from ninefold.harnesses.formats import FORMATS
+from ninefold.harnesses.chat.turn_formats import turn_format
 from ninefold.harnesses.harness import Harness, ToolStyle
-from ninefold.harnesses.messages import Opening, ToolResult, with_thinking
+from ninefold.harnesses.messages import Message, Opening, ToolResult
 from ninefold.harnesses.prompts import join_paragraphs, tool_section
 from ninefold.harnesses.recorded_tools import in_call_order, read_call, read_tools
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Segment, TokenKind
 from ninefold.harnesses.tools.toolbox import Toolbox
-
-
-@dataclass(frozen=True)
-class Message:
-    """One message from the user, the assistant or a tool."""
-
-    role: str
-    text: str
-    thinking: str | None = None
-    calls: tuple[Call, ...] = ()
-    trained: bool = True
-    """False for a reply that is only context, such as one with OpenAI's `weight: 0`."""
 
 
 @dataclass(frozen=True)
@@ -50,26 +38,26 @@ class Conversation:
         The harness neither adds tools nor renames them, since the conversation's own text names them.
         """
         harness = replace(harness, tools=ToolStyle())
-        call_format = FORMATS[harness.format]
-        tools = tool_section(harness, Toolbox(harness.tools, self.tools))
-        system = join_paragraphs([self.system, harness.prompt, tools, effort])
+        turns_format = turn_format(harness.format, renderer)
+        toolbox = Toolbox(harness.tools, self.tools)
+        system = join_paragraphs([self.system, harness.prompt, tool_section(harness, toolbox), effort])
         first_turn, *turns = self._turns()
+        question = "\n\n".join(message.text for message in first_turn)
 
         segment = Segment()
-        segment.add(renderer.opening(Opening(system, "\n\n".join(message.text for message in first_turn))))
+        segment.add(turns_format.opening(Opening(system, question), toolbox))
         calls: list[Call] = []
         for turn in turns:
             if turn[0].role == "assistant":
                 calls = [call for message in turn for call in message.calls]
-                reply = [piece for message in turn for piece in with_thinking(message.text, message.thinking)]
-                prefix, tokens = renderer.sft_turn((*reply, *call_format.render(calls)))
+                prefix, tokens = turns_format.sft_turn(turn)
                 segment.add(prefix)
                 segment.add(tokens, TokenKind.ANSWER if _is_trained(turn) else TokenKind.CONTEXT)
             else:
                 names = (call.name for call in calls)
                 results = [ToolResult(next(names, ""), message.text) for message in turn if message.role == "tool"]
                 user_text = "\n\n".join(message.text for message in turn if message.role == "user")
-                segment.add(renderer.observation((*call_format.results(results), user_text)))
+                segment.add(turns_format.observation(results, user_text))
         return segment
 
     def _turns(self) -> list[list[Message]]:

@@ -15,9 +15,8 @@ from ninefold.envs.sources import Source
 from ninefold.envs.types import Call, Environment, Solution, Task, TaskFamily
 from ninefold.envs.validate import played_back
 from ninefold.harnesses.agent_loop import AgentLoop
-from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness, character_limit
-from ninefold.harnesses.messages import Pieces, with_thinking
+from ninefold.harnesses.messages import Message
 from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.state import HarnessState
 from ninefold.harnesses.tokens.renderer import Renderer
@@ -101,7 +100,7 @@ class Demonstrator:
             agent_loop = self._begin(env, task, harness, effort)
             state = agent_loop.tool_context.state
             try:
-                policy = _ScriptedPolicy(agent_loop, self.renderer, extra_tools)
+                policy = _ScriptedPolicy(agent_loop, extra_tools)
                 policy.run(task.prompt, family.solve(task, care))
                 verdict = family.verify(task, env.snapshot())
                 # Before a run the episode is only measured, and validation has judged how often the verifier crashes.
@@ -166,10 +165,9 @@ class Demonstrator:
 class _ScriptedPolicy:
     """Stands in for the engine: it writes the turns that a policy would sample to take a solver's actions."""
 
-    def __init__(self, agent_loop: AgentLoop, renderer: Renderer, extra_tools: Sequence[str]) -> None:
+    def __init__(self, agent_loop: AgentLoop, extra_tools: Sequence[str]) -> None:
         self._agent_loop = agent_loop
         self._tool_context = agent_loop.tool_context
-        self._renderer = renderer
         self._histories: list[list[str]] = [[]]
         """A line for each call so far, to write summaries from. A stack, like the agents."""
 
@@ -206,7 +204,7 @@ class _ScriptedPolicy:
                 note_due = False
                 self._call(Call("memory", {"action": "add", "text": result.split("\n")[0][:60]}))
             action = solution.send(result)
-        answer = with_thinking(action.text, action.thinking)
+        answer = Message("assistant", action.text, action.thinking)
 
         if delegates:
             self._take_turn(answer)
@@ -229,22 +227,22 @@ class _ScriptedPolicy:
     def _call(self, call: Call) -> str:
         """Make a call under the harness's names and format, and return its result."""
         shown = self._agent_loop.toolbox.to_shown(call)
-        result = self._take_turn(FORMATS[self._tool_context.harness.format].render([shown]))
+        result = self._take_turn(Message("assistant", calls=(shown,)))
         call_text = " ".join([shown.name, *map(str, shown.arguments.values())])
         self._histories[-1].append(f"{call_text}: {result}")
         return result
 
-    def _take_turn(self, pieces: Pieces) -> str:
+    def _take_turn(self, message: Message) -> str:
         """Write a turn, after a summary if one is due, and return its results."""
         if self._agent_loop.agent.summarizing:
             # The latest calls and their results, as many as there is room for.
             history = "\n".join(self._histories[-1][-_SUMMARY_CALLS:])
             limit = character_limit(_SUMMARY_SHARE, self._tool_context.window)
-            self._write_and_advance((history[-limit:],))
-        return self._write_and_advance(pieces)
+            self._write_and_advance(Message("assistant", history[-limit:]))
+        return self._write_and_advance(message)
 
-    def _write_and_advance(self, pieces: Pieces) -> str:
-        prefix, tokens = self._renderer.sft_turn(pieces)
+    def _write_and_advance(self, message: Message) -> str:
+        prefix, tokens = self._agent_loop.format.sft_turn([message])
         self._agent_loop.segment.add(prefix)
         self._agent_loop.segment.add(tokens, TokenKind.ANSWER)
         return "".join(result.text for result in self._agent_loop.advance())

@@ -8,7 +8,9 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, StrictBool
 
-Format = Literal["hermes", "qwen_xml", "granite", "xtml"]
+Format = Literal["hermes", "qwen_xml", "granite", "xtml", "native"]
+NATIVE = "native"
+"""The format of the model's own chat template, and the harness that adds nothing to it."""
 EditStyle = Literal["exact", "batch", "fuzzy", "patch"]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$")]
 Share = Annotated[float, Field(gt=0, le=0.85, strict=True)]

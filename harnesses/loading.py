@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from ninefold.core.errors import InputError
 from ninefold.data.reading.cells import check_json
 from ninefold.data.reading.text import read_text
-from ninefold.harnesses.harness import FORMS, Harness, Skill
+from ninefold.harnesses.harness import FORMS, NATIVE, Harness, Skill
 from ninefold.harnesses.tools.naming import renamable_paths
 from ninefold.harnesses.tools.toolbox import HARNESS_TOOLS
 
@@ -22,7 +22,7 @@ PRESETS = {path.stem: path for path in sorted(_DATA.glob("presets/*.yaml"))}
 """Harnesses in the style of known agents."""
 PLAIN = "plain"
 """The harness that adds nothing to a task but the declarations of its tools."""
-_BUILT_IN = PRESETS | {PLAIN: _DATA / "plain.yaml"}
+_BUILT_IN = PRESETS | {name: _DATA / f"{name}.yaml" for name in (NATIVE, PLAIN)}
 _SKILL_FILE = re.compile(r"(?P<front_matter>---\n.*?\n)---[ \t]*(?:\n(?P<body>.*))?", re.DOTALL)
 
 

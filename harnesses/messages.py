@@ -33,6 +33,19 @@ CALL_OPENERS = (CALL, CALL_LIST, OPEN)
 
 
 @dataclass(frozen=True)
+class Message:
+    """One message of a conversation. Tool results follow their calls, in the same order."""
+
+    role: str
+    """`system`, `user`, `assistant` or `tool`."""
+    text: str = ""
+    thinking: str | None = None
+    calls: tuple[Call, ...] = ()
+    trained: bool = True
+    """In SFT data, false for a reply that is only context, such as one with OpenAI's `weight: 0`."""
+
+
+@dataclass(frozen=True)
 class Opening:
     """The messages before the first assistant turn."""
 

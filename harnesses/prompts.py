@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from ninefold.harnesses.formats import FORMATS
-from ninefold.harnesses.harness import Harness, character_limit
+from ninefold.harnesses.harness import NATIVE, Harness, character_limit
 from ninefold.harnesses.modules import apply_hook
 from ninefold.harnesses.tools.tool_context import ToolContext
 from ninefold.harnesses.tools.toolbox import Toolbox
@@ -42,11 +42,13 @@ def system_prompt(tool_context: ToolContext, toolbox: Toolbox, depth: int, effor
 
 
 def tool_section(harness: Harness, toolbox: Toolbox) -> str:
-    """Declare the tools and say how to call them. Empty if there are none."""
+    """Declare the tools and say how to call them, unless the chat template does. Empty if there are none."""
     if not toolbox.shown_tools:
         return ""
-    declarations = toolbox.schemas if harness.declarations == "json" else toolbox.signatures
-    paragraphs = [f"Tools:\n{declarations}", FORMATS[harness.format].instruction]
+    paragraphs = []
+    if harness.format != NATIVE:
+        declarations = toolbox.schemas if harness.declarations == "json" else toolbox.signatures
+        paragraphs += [f"Tools:\n{declarations}", FORMATS[harness.format].instruction]
     if not harness.tools.parallel:
         paragraphs.append(PHRASES["serial"])
     return join_paragraphs(paragraphs)

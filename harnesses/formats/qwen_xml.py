@@ -6,13 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ninefold.envs.types import Call, ToolError
-from ninefold.harnesses.formats.base import CallFormat, ToolsByName, call_bodies, load_json
+from ninefold.harnesses.formats.base import CallFormat, ToolsByName, call_bodies
+from ninefold.harnesses.formats.values import read_untyped
 from ninefold.harnesses.messages import CALL, END_CALL, Pieces
 
 _FUNCTION = re.compile(r"\s*<function=(?P<name>[^<>\n]+)>(?P<body>.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=(?P<name>[^<>\n]+)>\n?(?P<value>.*?)\n?</parameter>\s*", re.DOTALL)
-# Qwen's own template writes scalars as Python does.
-_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
 class QwenXml(CallFormat):
@@ -57,10 +56,4 @@ def _render_value(value: Any) -> str:
 
 
 def _parse_value(text: str, schema: Mapping[str, Any]) -> Any:
-    """Read a value as its schema says, since the format writes no types. One that may be a string is read as one."""
-    text = re.sub(r"<\\(\\*/parameter>)", r"<\1", text)
-    if "string" in schema.get("type", "string"):
-        return text
-    if text in _PYTHON_CONSTANTS:
-        return _PYTHON_CONSTANTS[text]
-    return load_json(text)
+    return read_untyped(re.sub(r"<\\(\\*/parameter>)", r"<\1", text), schema)

@@ -51,13 +51,17 @@ class Toolbox:
         return "\n".join(lines)
 
     @functools.cached_property
+    def specs(self) -> list[dict[str, Any]]:
+        """The tools as OpenAI's API declares functions."""
+        return [
+            {"name": tool.name, "description": tool.description, "parameters": _object_schema(tool)}
+            for tool in self.shown_tools.values()
+        ]
+
+    @functools.cached_property
     def schemas(self) -> str:
         """The tools declared as a line of JSON each."""
-        lines = []
-        for tool in self.shown_tools.values():
-            declared = {"name": tool.name, "description": tool.description, "parameters": _object_schema(tool)}
-            lines.append(json.dumps(declared, ensure_ascii=False))
-        return "\n".join(lines)
+        return "\n".join(json.dumps(spec, ensure_ascii=False) for spec in self.specs)
 
     def _shown_tool(self, tool: Tool) -> Tool:
         schema = self._translations[tool.name].shown

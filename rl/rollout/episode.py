@@ -3,28 +3,19 @@
 import contextlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ninefold.core import seeds
 from ninefold.core.errors import ServiceLost, first_line
 from ninefold.core.user_code.calls import call_with_retries, describe_error
 from ninefold.envs.types import Environment, TaskFamily
 from ninefold.harnesses.agent_loop import AgentLoop
-from ninefold.harnesses.messages import CALL_OPENERS, END_CALL, END_THINK, THINK
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Segment, TokenKind
 from ninefold.harnesses.tools.tool_context import ToolContext
 from ninefold.rl.inference.engine import Completion, GenerationRequest
 from ninefold.rl.rollout.heartbeat import Heartbeat
 from ninefold.rl.rollout.types import Rollout, Stop
-
-# (channel, marker) to the marker's own kind and the channel that follows it.
-_SWITCHES = {
-    (TokenKind.ANSWER, THINK): (TokenKind.BOUNDARY, TokenKind.THINKING),
-    (TokenKind.THINKING, END_THINK): (TokenKind.BOUNDARY, TokenKind.ANSWER),
-    **{(TokenKind.ANSWER, opener): (TokenKind.CALL, TokenKind.CALL) for opener in CALL_OPENERS},
-    (TokenKind.CALL, END_CALL): (TokenKind.CALL, TokenKind.ANSWER),
-}
 
 
 class Episode:
@@ -74,7 +65,7 @@ class Episode:
         segment.versions += completion.versions
         segment.routes += completion.routes
         turn = segment.tokens[start:]
-        kinds = list(self._kinds(turn))[len(segment.kinds) - start :]
+        kinds = list(self._renderer.kinds(turn))[len(segment.kinds) - start :]
         segment.kinds += kinds
         self._counts.update(kinds)
         if turn and turn[-1] in self._renderer.stop_ids:
@@ -128,16 +119,6 @@ class Episode:
         rollout.verdict = verdict
         if verdict.crashed:
             rollout.crash = verdict.reason
-
-    def _kinds(self, turn: list[int]) -> Iterator[int]:
-        """Label each of a turn's tokens as thinking, answer, call or boundary."""
-        channel = TokenKind.THINKING if self._renderer.opens_thinking else TokenKind.ANSWER
-        for token in turn:
-            kind = TokenKind.BOUNDARY if token in self._renderer.stop_ids else channel
-            marker = self._renderer.marker(token)
-            if marker:
-                kind, channel = _SWITCHES.get((channel, marker), (channel, channel))
-            yield int(kind)
 
     def _tokens_left(self) -> int:
         limits = self.rollout.limits

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoTokenizer, GenerationConfig
 
 from ninefold.core.errors import InputError, first_line
+from ninefold.harnesses.chat.template import ChatTemplate
 from ninefold.harnesses.messages import Marker
 from ninefold.harnesses.tokens.renderer import Renderer, add_markers
 from ninefold.rl.models.policy import BUILD_LOCK, Weights, check_supported
@@ -49,8 +50,13 @@ class StartingModel:
             return {name: own_rows(weight, mesh) for name, weight in self.weights().items()}
 
 
-def from_pretrained(name: str, *, markers: bool = True) -> StartingModel:
-    """Open a model from a folder or the hub. Without `markers`, its vocabulary stays as it is."""
+def from_pretrained(
+    name: str, *, markers: bool = True, template_arguments: Mapping[str, Any] | None = None, serving: bool = False
+) -> StartingModel:
+    """Open a model from a folder or the hub. Without `markers`, its vocabulary stays as it is.
+
+    An export's template adds an effort message to every prompt. That is kept only for `serving`: a run adds its own.
+    """
     is_on_hub = not Path(name).is_dir()
     folder = _download(name) if is_on_hub else Path(name)
     if not any(folder.glob("*.safetensors")):
@@ -68,7 +74,13 @@ def from_pretrained(name: str, *, markers: bool = True) -> StartingModel:
         raise InputError(f"model: cannot train from weights quantised by {packed.get('quant_method')}")
 
     new_rows = add_markers(tokenizer) if markers else {}
-    renderer = Renderer(tokenizer, _stop_ids(folder, config))
+    stored = ChatTemplate.of(tokenizer)
+    arguments = {**stored.arguments, **(template_arguments or {})}
+    template = ChatTemplate(stored.base, arguments, stored.efforts if serving else {})
+    renderer = Renderer(tokenizer, _stop_ids(folder, config), template)
+    if template != stored:
+        # So that checkpoints have it too.
+        tokenizer.chat_template = renderer.chat.source
     config.vocab_size = max(config.vocab_size, renderer.vocabulary_size)
     hub_name = name if is_on_hub else None
     weights = functools.partial(_load_with_markers, folder.absolute(), hub_name, config.vocab_size, new_rows)

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from ninefold.core import seeds
+from ninefold.harnesses.chat.serving import save_serving_tokenizer
 from ninefold.pipeline.cache.fingerprint import section_entries, value_entries
 from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.cache.folders import MODEL
@@ -34,6 +35,7 @@ def export_stage(plan: Plan, parts: Fingerprints, student: Stage) -> Stage:
             dtype=dtype,
         )
         job.backend.run(write)
+        save_serving_tokenizer(plan.base.renderer, config.efforts, job.model_folder)
         system_prompt = plan.rotation.draw(seeds.stream(config.seed, "export")).prompt
         describe_efforts(job.model_folder, system_prompt, config.efforts)
 

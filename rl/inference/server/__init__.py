@@ -1,0 +1,1 @@
+"""An HTTP server for OpenAI's and Anthropic's APIs. `ninefold serve` and the training gateway both run it."""
