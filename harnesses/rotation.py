@@ -12,7 +12,7 @@ from ninefold.core import seeds
 from ninefold.core.errors import InputError
 from ninefold.core.settings import setting
 from ninefold.envs.types import Tool
-from ninefold.harnesses.harness import FORMS, Harness
+from ninefold.harnesses.harness import FORMS, NATIVE, Harness
 from ninefold.harnesses.loading import load_harness
 from ninefold.harnesses.modules import load_modules
 from ninefold.harnesses.sampler import SAMPLED, HarnessSampler, SamplerConfig
@@ -28,8 +28,9 @@ _Style = tuple[Any, Any]
 class HarnessConfig:
     """The harnesses (system prompt, tool names, call format, context management) to train and evaluate under."""
 
-    train: list[str] = field(default_factory=lambda: [SAMPLED])
-    """The harnesses that training draws from: presets, paths of YAML files, `plain`, or `sampled` for random ones."""
+    train: list[str] = field(default_factory=lambda: [SAMPLED, NATIVE])
+    """The harnesses that training draws from: `native` for the model's own chat format, presets, paths of YAML files,
+    `plain`, or `sampled` for random ones."""
     weights: dict[str, float] = field(default_factory=dict)
     """How often each entry of `harness.train` is drawn, by its name. One that is not listed has weight 1."""
     held_out: list[str] = field(default_factory=lambda: [SAMPLED])
@@ -59,7 +60,8 @@ class Rotation:
         self._train_names = self._load(config.train, "harness.train")
         self._held_out_names = self._load(config.held_out, "harness.held_out")
         for name, weight in config.weights.items():
-            if name not in self._train_names or not 0 < weight < math.inf:
+            # Experiments weigh these two, and a user may list other harnesses in their place.
+            if name not in (*self._train_names, SAMPLED, NATIVE) or not 0 < weight < math.inf:
                 choices = ", ".join(self._train_names)
                 raise InputError(f"harness.weights.{name}: needs one of {choices}, and a weight above 0")
 

@@ -11,6 +11,7 @@ from ninefold.core.settings import setting
 from ninefold.envs.types import Tool
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import (
+    NATIVE,
     ContextPolicy,
     EditStyle,
     Harness,
@@ -80,8 +81,8 @@ MODULES = (*_TOOL_MODULES, *_HARNESS_MODULES)
 class SamplerConfig:
     """What a `sampled` harness may vary."""
 
-    formats: list[str] = setting(list(FORMATS), choices=FORMATS)
-    """The tool-call formats to draw from."""
+    formats: list[str] = setting(list(FORMATS), choices=(*FORMATS, NATIVE))
+    """The tool-call formats to draw from. `native` is the model's own."""
     edits: list[str] = setting(list(get_args(EditStyle)), choices=get_args(EditStyle))
     """The styles of file-editing tool to draw from."""
     modules: list[str] = setting(list(MODULES), choices=MODULES)

@@ -6,8 +6,8 @@ model: ???
 micro_batch_tokens: 1024
 
 harness:
-  train: [kimi_code, claude_code, codex, openclaw, hermes, sampled]
-  weights: {sampled: 5}
+  train: [kimi_code, claude_code, codex, openclaw, hermes, sampled, native]
+  weights: {sampled: 5, native: 5}
 
 domains:
   general:

@@ -7,8 +7,8 @@ max_context: 8192
 micro_batch_tokens: 8192
 
 harness:
-  train: [kimi_code, claude_code, codex, openclaw, hermes, sampled]
-  weights: {sampled: 5}
+  train: [kimi_code, claude_code, codex, openclaw, hermes, sampled, native]
+  weights: {sampled: 5, native: 5}
   forms: [terse, full]
 
 domains:

@@ -8,7 +8,7 @@ micro_batch_tokens: 1024
 stages: [experts]
 grid: {efforts: [max]}
 efforts: {max: ""}
-harness: {train: [plain], held_out: []}
+harness: {train: [native], held_out: []}
 
 # The domain is whichever is given a file or an environment.
 domains:

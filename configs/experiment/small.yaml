@@ -7,8 +7,8 @@ micro_batch_tokens: 1024
 
 # Two cores have time to teach only one call format well, so the presets get one draw in sixteen.
 harness:
-  train: [kimi_code, claude_code, codex, openclaw, hermes, sampled]
-  weights: {sampled: 75}
+  train: [kimi_code, claude_code, codex, openclaw, hermes, sampled, native]
+  weights: {sampled: 75, native: 40}
   sampler: {formats: [hermes], edits: [exact], modules: [], dialects: 4}
 
 # A few hundred episodes can teach one check in each, if it often matters, but not the choice between mail and chat.

@@ -8,6 +8,7 @@ answer_format: ""
 resident_teachers: 2
 scratch: {width: 64, layers: 2, heads: 2, head_width: 16, expert_width: 32}
 harness:
+  train: [sampled]
   sampler: {formats: [hermes, qwen_xml], edits: [exact], modules: []}
 domains:
   general:

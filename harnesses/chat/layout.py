@@ -30,6 +30,8 @@ class Layout:
     has_system: bool
     header: str
     """What stands between a question and every kind of reply."""
+    padding: str
+    """White space between the header and a reply, as in Mistral's."""
     end_of_turn: str
     after_reply: str
     """What follows a last reply, if that has no `end_of_turn`. It is left out."""
@@ -64,15 +66,18 @@ def read_layout(render: Render, source: str, control: re.Pattern[str], end_of_te
     if not end_of_turn:
         raise InputError("model: neither its chat template nor its tokenizer has a token that ends a turn")
 
+    header = _common_start(prompt, before_reply, control)
+    lead = before_reply.removeprefix(header)
     layout = Layout(
         has_system=SYSTEM in _attempt(render, [{"role": "system", "content": SYSTEM}, ASK], None, True),
-        header=_common_start(prompt, before_reply, control),
+        header=header,
+        padding=lead.removesuffix(lead.lstrip()),
         end_of_turn=end_of_turn,
         after_reply="" if earlier_end else after_reply,
         reply_ending=between[: earlier_end.end()] if earlier_end else "",
         mentions_thinking=END_THINK.text in source,
     )
-    layout = _with_thinking(layout, render, before_reply, control)
+    layout = _with_thinking(layout, render, lead.strip(), control)
     return _with_tools(layout, render, control, ends_itself=end_of_turn in after_reply)
 
 
@@ -83,8 +88,8 @@ def tool_declarations() -> list[dict[str, Any]]:
     return [{"type": "function", "function": function} for function in functions]
 
 
-def _with_thinking(layout: Layout, render: Render, before_reply: str, control: re.Pattern[str]) -> Layout:
-    lead = before_reply[len(layout.header) :].strip()
+def _with_thinking(layout: Layout, render: Render, lead: str, control: re.Pattern[str]) -> Layout:
+    """`lead` is what the template writes between the header and a reply that has no thinking."""
     thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), THOUGHT)
     text = _after(QUESTION, _attempt(render, [ASK, _ANSWER | thought], None, False))
     before_thought, found, rest = text.partition(REPLY)[0].partition(THOUGHT)

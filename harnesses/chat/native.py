@@ -142,6 +142,10 @@ class NativeChat:
         body = "".join(parts[::2])
         return thinking, body.replace(END_THINK.text, "") if END_THINK.text in self.control.ids else body
 
+    def check_tools(self) -> None:
+        """Raise InputError if the template's tool calls cannot be followed."""
+        _ = self.call_syntax
+
     @functools.cached_property
     def call_syntax(self) -> CallSyntax:
         """The template's syntax of tool calls. Raises InputError if calls in it cannot be read back."""

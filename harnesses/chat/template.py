@@ -6,6 +6,7 @@ parts add up, so that thinking is kept across turns. It also adds tools, thinkin
 
 import datetime
 import functools
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -13,12 +14,15 @@ from dataclasses import asdict, dataclass, field
 from importlib import resources
 from typing import Any
 
+import jinja2
+
 from ninefold.core.errors import InputError, first_line
 from ninefold.harnesses.chat.layout import Layout
 
 DATE = datetime.datetime(2026, 1, 1)
 """What a template gets for today's date, so that a prompt is the same on a resume and in serving."""
 _STANDARD_EFFORTS = ("max", "xhigh", "high", "medium", "low", "minimal", "none")
+_GIVEN = ("messages", "tools", "add_generation_prompt")
 _WRAPPER = resources.files("ninefold.harnesses.chat").joinpath("template.jinja").read_text()
 _BASE_BEGINS = "{%- macro ninefold_base(messages, tools, add_generation_prompt) %}\n"
 _BASE_ENDS = "{{ '' }}{%- endmacro %}{#- The base model's template ends here. -#}\n"
@@ -42,6 +46,11 @@ class ChatTemplate:
     efforts: Mapping[str, str] = field(default_factory=dict)
     """Each effort's message, from the highest down. `reasoning_effort` chooses one to end the system prompt."""
 
+    def __post_init__(self) -> None:
+        for name in self.arguments:
+            if name in _GIVEN or name not in self._names:
+                raise InputError(f"chat_template_kwargs.{name}: the model's chat template has no such setting")
+
     @classmethod
     def of(cls, tokenizer: Any) -> "ChatTemplate":
         """Return a tokenizer's template. An export's is unwrapped, so that it is never wrapped twice."""
@@ -64,6 +73,14 @@ class ChatTemplate:
     def base_source(self) -> str:
         """The base's template alone, with this one's arguments and date."""
         return self._prelude + "{{- ninefold_base(messages, tools, add_generation_prompt) }}"
+
+    @property
+    def _names(self) -> set[str]:
+        """The names that the base's template uses."""
+        # Lexing, unlike parsing, needs none of transformers' extensions.
+        tokens = [token for token in jinja2.Environment().lex(self.base) if token[1] != "whitespace"]
+        pairs = itertools.pairwise(tokens)
+        return {name for (_, _, before), (_, kind, name) in pairs if kind == "name" and before not in (".", "|")}
 
     @functools.cached_property
     def effort_messages(self) -> dict[str, str]:

@@ -107,7 +107,7 @@ class TeacherAgent:
             if reply is None:
                 episode.rollout.fail(_UNANSWERED)
             else:
-                given, trained = transcriber.sft_turn(reply)
+                given, trained = transcriber.transcribed_turn(reply, episode.rollout.harness.format)
                 episode.segment.add(given)
                 _feed(episode, trained)
 

@@ -102,6 +102,9 @@ class Config:
     """How many teachers stay in memory during distillation. The others are loaded when they are needed."""
     answer_format: str = answer_format.DEFAULT_INSTRUCTION
     """The line added to each question, unless the question asks for a format itself. With `""`, none is added."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Variables for the model's chat template, as in `+chat_template_kwargs.enable_thinking=false`. They become the
+    export's defaults."""
     efforts: dict[str, str] = field(default_factory=dict)
     """Each reasoning effort's system message by name, from the highest effort down."""
     domains: dict[str, DomainConfig] = field(default_factory=dict)

@@ -11,6 +11,7 @@ from typing import Any
 from ninefold.core.disk import FileDigests
 from ninefold.envs.general.answer_format import with_answer_format
 from ninefold.envs.types import Task, TaskFamily
+from ninefold.harnesses.harness import NATIVE
 from ninefold.harnesses.loading import PLAIN
 from ninefold.harnesses.sampler import SAMPLED
 from ninefold.pipeline.cache import versions
@@ -80,8 +81,12 @@ class Fingerprints:
         for name, target in rotation.modules.items():
             entries |= value_entries({f"harness.modules.{name}.share": config.harness.modules[name].get("share", 1.0)})
             entries |= value_entries(target.fingerprint)
-        if config.harness.train == [PLAIN]:
-            # Only there may the model go without markers.
+        if self._plan.base.folder:
+            entries |= version_entry("the chat framing", versions.FRAMING)
+            arguments = config.chat_template_kwargs
+            entries |= value_entries({f"chat_template_kwargs.{name}": value for name, value in arguments.items()})
+        if config.harness.train in ([PLAIN], [NATIVE]):
+            # There the model may go without markers.
             entries |= value_entries({"the vocabulary's size": self._plan.base.renderer.vocabulary_size})
         return entries
 

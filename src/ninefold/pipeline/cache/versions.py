@@ -11,6 +11,9 @@ _ANSWER_FORMAT = "`answer_format` states how to answer"
 
 PROMPTS = ["with no system prompt, the chat template writes its own"]
 
+FRAMING = ["turns are framed and encoded as the model's own template and tokenizer do it"]
+"""Only for a pretrained model."""
+
 STAGES: dict[str, list[str]] = {
     "teacher": ["a reasoning model's thinking, and a cut-off reply, are not taken for an answer"],
     "sft": ["a reasoning model is not trained to leave its thinking empty"],

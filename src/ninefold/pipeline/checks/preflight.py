@@ -15,6 +15,7 @@ from ninefold.core.settings import check_bounds, not_none
 from ninefold.core.user_code.targets import user_code_errors
 from ninefold.harnesses.conversations import Conversation
 from ninefold.harnesses.demonstrations import Demonstrator, draw_demonstration_specs
+from ninefold.harnesses.harness import NATIVE
 from ninefold.harnesses.loading import PLAIN
 from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer, train_tokenizer
@@ -70,7 +71,10 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     if config.model in SCRATCH_MODELS:
         base = _new_model(config, data, examples, rotation)
     else:
-        base = from_pretrained(config.model, markers=bool(with_tools) or _needs_markers(config))
+        markers = _needs_markers(config, rotation, bool(with_tools))
+        base = from_pretrained(config.model, markers=markers, template_arguments=config.chat_template_kwargs)
+        if _uses_native_tools(config, data, rotation, bool(with_tools)):
+            base.renderer.chat.check_tools()
     if not config.harness.rotate:
         # Only now, so that a tokenizer from scratch knows the other harnesses' words, as a pretrained one would.
         rotation.fix(rotation.draw(seeds.stream(config.seed, "one harness")))
@@ -120,10 +124,20 @@ def _new_model(config: Config, data: RunData, examples: list[Examples], rotation
     return from_scratch(config.model, config.scratch, tokenizer, not_none(config.max_context), seed)
 
 
-def _needs_markers(config: Config) -> bool:
-    """Whether a run with no tools still adds tokens to the model. Plain RL leaves its vocabulary alone."""
+def _needs_markers(config: Config, rotation: Rotation, with_tools: bool) -> bool:
+    """Whether a run adds tokens to the model. RL in the model's own format leaves its vocabulary alone."""
     has_given = any(expert.model for domain in config.domains.values() for expert in domain.experts.values())
-    return config.harness.train != [PLAIN] or "sft" in config.stages or has_given
+    if "sft" in config.stages or has_given:
+        return True
+    if all(harness.format == NATIVE for harness in rotation.examples()):
+        return False
+    return with_tools or config.harness.train not in ([PLAIN], [NATIVE])
+
+
+def _uses_native_tools(config: Config, data: RunData, rotation: Rotation, with_tools: bool) -> bool:
+    """Whether any tool call will be written in the model's own syntax."""
+    formats = {harness.format for harness in rotation.examples()} | set(config.harness.sampler.formats)
+    return NATIVE in formats and (with_tools or any(each.tools for each in data.conversations or ()))
 
 
 def _has_cold_start(config: Config, domains: dict[str, Domain]) -> bool:
@@ -169,6 +183,8 @@ def _check_settings(config: Config) -> None:
     for key in ("stages", "model", "run_dir"):
         if not getattr(config, key):
             raise InputError(f"{key}: must not be empty")
+    if config.chat_template_kwargs and config.model in SCRATCH_MODELS:
+        raise InputError("chat_template_kwargs: the template of a model from scratch has no settings")
     urls = config.rollout.vllm.urls
     if urls:
         if not config.rollout.actors == len(urls) == len(set(urls)):
