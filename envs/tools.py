@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar, overload
 
 from pydantic import TypeAdapter
 
-from ninefold.envs.schemas import plain_schema
+from ninefold.envs.schemas import NULL, plain_schema
 from ninefold.envs.types import Call, Environment, Tool, ToolError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -137,21 +137,29 @@ def _arguments(function: Callable[..., Any]) -> list[inspect.Parameter]:
 @functools.cache
 def _declare(function: Callable[..., Any], name: str) -> Tool:
     description = " ".join((function.__doc__ or "").split())
-    schemas = {argument: _schema(hint) for argument, hint in argument_types(function).items()}
-    optional = tuple(argument.name for argument in _arguments(function) if argument.default is not argument.empty)
+    hints = argument_types(function)
+    arguments = _arguments(function)
+    schemas = {argument.name: _schema(hints[argument.name], argument.default is None) for argument in arguments}
+    optional = tuple(argument.name for argument in arguments if argument.default is not argument.empty)
     return Tool(name, description, schemas, optional)
 
 
-def _schema(hint: Any) -> dict[str, Any]:
+def _schema(hint: Any, defaults_to_none: bool) -> dict[str, Any]:
     """Return the JSON schema of an annotation. Plain ones skip pydantic, which is slow to start."""
     inner = _without_none(hint)
-    if typing.get_origin(inner) is Annotated:
-        for note in inner.__metadata__:
-            if isinstance(note, Schema):
-                return note.keys
+    notes = inner.__metadata__ if typing.get_origin(inner) is Annotated else ()
+    exact = next((note.keys for note in notes if isinstance(note, Schema)), None)
+    if exact is not None:
+        schema = exact
     elif isinstance(inner, type) and inner in _JSON_TYPES:
-        return {"type": _JSON_TYPES[inner]}
-    return dict(plain_schema(TypeAdapter(hint).json_schema()))
+        schema = {"type": _JSON_TYPES[inner]}
+    else:
+        schema = TypeAdapter(inner).json_schema()
+    schema = plain_schema(schema)
+    # Where None is the default, leaving the argument out says the same as null.
+    if inner is not hint and not defaults_to_none:
+        schema = plain_schema({"anyOf": [schema, NULL]})
+    return dict(schema)
 
 
 def _without_none(hint: Any) -> Any:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
+from ninefold.envs.schemas import arguments_of, plain_schema
+
 Snapshot = dict[str, Any]
 """An environment's whole state as JSON-ready data."""
 
@@ -54,9 +56,7 @@ class Tool:
     @classmethod
     def from_mcp(cls, declared: Mapping[str, Any]) -> "Tool":
         """Make a declaration from an entry of MCP's `tools/list`."""
-        schema = declared["inputSchema"]
-        parameters = schema.get("properties", {})
-        optional = tuple(key for key in parameters if key not in schema.get("required", ()))
+        parameters, optional = arguments_of(plain_schema(declared["inputSchema"]))
         return cls(declared["name"], declared.get("description", ""), parameters, optional)
 
 

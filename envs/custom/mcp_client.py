@@ -14,7 +14,6 @@ from urllib.parse import unquote, urlsplit
 from ninefold.core.errors import ServiceLost, first_line
 from ninefold.core.redaction import HIDDEN, redacted
 from ninefold.envs.custom.mcp_results import result_text
-from ninefold.envs.schemas import plain_schema
 from ninefold.envs.types import Call, Tool
 
 _START_SECONDS = 60.0
@@ -123,7 +122,7 @@ class Connection:
                 next_page = functools.partial(self._client.list_tools, cursor=pages[-1].next_cursor)
                 pages.append(self._portal.call(next_page))
         declared = (tool.model_dump(by_alias=True, exclude_none=True) for page in pages for tool in page.tools)
-        return [Tool.from_mcp(tool | {"inputSchema": plain_schema(tool["inputSchema"])}) for tool in declared]
+        return [Tool.from_mcp(tool) for tool in declared]
 
     def call(self, call: Call) -> dict[str, Any]:
         """Make a call. Return it with its `result`, and whether the server says that it `failed`.

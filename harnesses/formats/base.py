@@ -2,6 +2,7 @@
 
 import abc
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -80,8 +81,16 @@ def call_bodies(pieces: Pieces) -> Iterator[str]:
 def load_json(text: str) -> Any:
     """Parse JSON that a policy wrote, or raise ToolError."""
     try:
-        value = json.loads(text, parse_constant=int)  # `int` refuses NaN and Infinity, which JSON lacks.
+        value = json.loads(text, parse_constant=_finite, parse_float=_finite)
         check_json(value)
     except (ValueError, RecursionError):
         raise ToolError("not valid JSON") from None
     return value
+
+
+def _finite(text: str) -> float:
+    """Read a number. JSON has no NaN or infinity, though Python reads them, and reads 1e999 as one."""
+    number = float(text)
+    if not math.isfinite(number):
+        raise ValueError(f"{text} is not finite")
+    return number

@@ -7,7 +7,7 @@ from typing import Any
 
 from ninefold.envs.types import Call, ToolError
 from ninefold.harnesses.formats.base import CallFormat, ToolsByName, call_bodies
-from ninefold.harnesses.formats.values import read_untyped
+from ninefold.harnesses.formats.values import read_untyped, value_schemas
 from ninefold.harnesses.messages import CALL, END_CALL, Pieces
 
 _FUNCTION = re.compile(r"\s*<function=(?P<name>[^<>\n]+)>(?P<body>.*)</function>\s*", re.DOTALL)
@@ -37,7 +37,7 @@ def _parse_function(text: str, tools: ToolsByName) -> Call:
         raise ToolError("a call must be one function element")
     name = function["name"]
     body = function["body"].strip()
-    schemas = tools[name].parameters if name in tools else {}
+    schemas = value_schemas(tools[name]) if name in tools else {}
     arguments = {}
     position = 0
     while position < len(body):

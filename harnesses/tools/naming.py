@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from ninefold.core import seeds
+from ninefold.envs.schemas import admits, has_type, list_of, listed_values, properties_of
 from ninefold.envs.types import ToolError
 from ninefold.harnesses.harness import ToolStyle
 
@@ -16,14 +17,6 @@ THESAURUS: dict[str, list[str]] = yaml.safe_load(
 )
 SPELLINGS = tuple(spelling for word, synonyms in THESAURUS.items() for spelling in (word, *synonyms))
 """Every word in the thesaurus."""
-_PYTHON_TYPES: dict[str, tuple[type, ...]] = {
-    "string": (str,),
-    "integer": (int,),
-    "number": (int, float),
-    "boolean": (bool,),
-    "array": (list,),
-    "object": (dict,),
-}
 _MAX_MILLISECONDS = 1e12
 """A time is clamped to this, since dividing a huge integer would overflow."""
 
@@ -33,19 +26,26 @@ class SchemaTranslation:
 
     def __init__(self, style: ToolStyle, path: str, schema: Mapping[str, Any]) -> None:
         """`path` is where the schema is, as `ToolStyle.names` writes it."""
-        properties = schema.get("properties", {})
+        properties = properties_of(schema)
         self._properties = {key: SchemaTranslation(style, f"{path}.{key}", part) for key, part in properties.items()}
         items = schema.get("items")
         self._items = SchemaTranslation(style, path, items) if isinstance(items, dict) else None
-        enum_words = [value for value in schema.get("enum", ()) if isinstance(value, str)]
+        enum_words = [value for value in list_of(schema, "enum") if isinstance(value, str)]
         self._shown_names = rename(style, f"{path}.", [*properties, *enum_words])
         self._real_names = {shown: real for real, shown in self._shown_names.items()}
+        self._required = [
+            self._shown_names.get(key, key) for key in list_of(schema, "required") if isinstance(key, str)
+        ]
+        # A tool says that it takes no arguments with `additionalProperties`. Elsewhere, no properties means any.
+        self._takes_other_keys = bool(schema.get("patternProperties")) or (
+            schema.get("additionalProperties", not properties) is not False
+        )
         self._in_milliseconds = schema.get("unit") == "seconds" and style.time_unit == "milliseconds"
 
         self.shown = dict(schema)
         if properties:
             self.shown["properties"] = {self._shown_names[key]: part.shown for key, part in self._properties.items()}
-            self.shown["required"] = [self._shown_names.get(key, key) for key in schema.get("required", ())]
+            self.shown["required"] = self._required
         if self._items:
             self.shown["items"] = self._items.shown
         if enum_words:
@@ -56,25 +56,25 @@ class SchemaTranslation:
     def to_shown(self, value: Any) -> Any:
         """Translate a value of the real schema into what the model would write."""
         if self._properties and isinstance(value, Mapping):
-            return {self._shown_names[key]: self._properties[key].to_shown(part) for key, part in value.items()}
+            shown = {}
+            for key, part in value.items():
+                translation = self._properties.get(key)
+                shown[self._shown_names.get(key, key)] = translation.to_shown(part) if translation else part
+            return shown
         if self._items and isinstance(value, list):
             return [self._items.to_shown(item) for item in value]
         if isinstance(value, str):
             return self._shown_names.get(value, value)
-        return value * 1000 if self._in_milliseconds else value
+        return value * 1000 if self._in_milliseconds and value is not None else value
 
     def to_real(self, value: Any, label: str) -> Any:
         """Check a value that the model wrote, and translate it to the real schema.
 
         One that does not fit raises a ToolError that calls it `label`, and uses only names that the model was shown.
         """
-        shown = self.shown
-        types = _PYTHON_TYPES.get(str(shown.get("type")))
-        if types and type(value) not in types:
-            raise ToolError(f"{label} must be of type {shown['type']}")
-        if "enum" in shown and value not in shown["enum"]:
-            raise ToolError(f"{label} must be one of {json.dumps(shown['enum'])}")
-        if "properties" in shown and isinstance(value, dict):
+        if not admits(self.shown, value):
+            raise ToolError(f"{label} must {self._requirement(value)}")
+        if isinstance(value, dict):
             return self._object_to_real(value, label)
         if self._items and isinstance(value, list):
             return [self._items.to_real(item, f"each of {label}") for item in value]
@@ -82,27 +82,40 @@ class SchemaTranslation:
             return max(-_MAX_MILLISECONDS, min(value, _MAX_MILLISECONDS)) / 1000
         return self._real_names.get(value, value) if isinstance(value, str) else value
 
+    def _requirement(self, value: Any) -> str:
+        """Say what a value that the schema does not admit fails to do."""
+        if not has_type(self.shown, value):
+            return f"be of type {' or '.join(map(str, list_of(self.shown, 'type') or [self.shown['type']]))}"
+        if listed_values(self.shown):
+            return f"be one of {json.dumps(listed_values(self.shown))}"
+        return "fit one of its declared forms"
+
     def _object_to_real(self, value: dict[str, Any], label: str) -> dict[str, Any]:
-        if value.keys() - self._real_names.keys():
+        if value.keys() - self._real_names.keys() and not self._takes_other_keys:
             raise ToolError(f"{label} takes {', '.join(self._real_names) or 'no arguments'}")
-        for key in self.shown.get("required", ()):
+        for key in self._required:
             if key not in value:
                 raise ToolError(f"{key} is missing")
         real = {}
         for key, part in value.items():
-            real_key = self._real_names[key]
-            real[real_key] = self._properties[real_key].to_real(part, key)
+            real_key = self._real_names.get(key, key)
+            translation = self._properties.get(real_key)
+            if translation is None:
+                real[real_key] = part
+            # Null for an optional argument that cannot be null is a way of leaving it out.
+            elif part is not None or key in self._required or admits(translation.shown, None):
+                real[real_key] = translation.to_real(part, key)
         return real
 
 
 def renamable_paths(path: str, schema: Mapping[str, Any]) -> Iterator[str]:
     """Yield the path of everything in a schema that `ToolStyle.names` can rename."""
     yield path
-    for value in schema.get("enum", ()):
+    for value in list_of(schema, "enum"):
         yield f"{path}.{value}"
-    if "items" in schema:
+    if isinstance(schema.get("items"), dict):
         yield from renamable_paths(path, schema["items"])
-    for key, part in schema.get("properties", {}).items():
+    for key, part in properties_of(schema).items():
         yield from renamable_paths(f"{path}.{key}", part)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ninefold.core.errors import InputError
 from ninefold.envs.files import EDIT, READ
+from ninefold.envs.schemas import list_of, properties_of
 from ninefold.envs.types import Call, Tool, ToolError
 from ninefold.harnesses.harness import Harness, ToolStyle
 from ninefold.harnesses.modules import module_tools
@@ -27,7 +28,10 @@ class Toolbox:
         self.shown_names = rename(style, "", list(self._tools))
         """The name that the model is shown for each tool's real name."""
         self._real_names = {shown: real for real, shown in self.shown_names.items()}
-        self._translations = {tool.name: SchemaTranslation(style, tool.name, _object_schema(tool)) for tool in tools}
+        self._translations = {
+            tool.name: SchemaTranslation(style, tool.name, _object_schema(tool) | {"additionalProperties": False})
+            for tool in tools
+        }
         self.shown_tools = {self.shown_names[tool.name]: self._shown_tool(tool) for tool in tools}
         """The tools as the model is shown them, by those names."""
 
@@ -127,9 +131,9 @@ def _object_schema(tool: Tool) -> dict[str, Any]:
 
 
 def _format_fields(schema: Mapping[str, Any]) -> str:
-    required = schema.get("required", ())
+    required = list_of(schema, "required")
     fields = []
-    for key, part in schema["properties"].items():
+    for key, part in properties_of(schema).items():
         optional_mark = "" if key in required else "?"
         fields.append(f"{key}{optional_mark}: {_format_type(part)}")
     return ", ".join(fields)
@@ -137,6 +141,8 @@ def _format_fields(schema: Mapping[str, Any]) -> str:
 
 def _format_type(schema: Mapping[str, Any]) -> str:
     """Write a schema in short where that loses nothing, and otherwise as JSON."""
+    if isinstance(schema.get("type"), list) and "enum" not in schema:
+        return "|".join(_format_type({**schema, "type": name}) if name != "null" else name for name in schema["type"])
     match {key: value for key, value in schema.items() if key not in ("type", "required")}:
         case {"enum": list(values), **rest} if not rest:
             return "|".join(map(json.dumps, values))

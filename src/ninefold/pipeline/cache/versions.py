@@ -8,6 +8,7 @@ stages may date from before that setting existed. Never remove a line.
 _FAILURES = "an episode that crashes scores 0, and is no longer left out"
 _QUESTIONS = "it no longer pays for an unworked expression or a restated question, and reads more forms of an answer"
 _ANSWER_FORMAT = "`answer_format` states how to answer"
+_ARGUMENTS = "tools take null, unions and free-form objects under every call format"
 
 PROMPTS = ["with no system prompt, the chat template writes its own"]
 
@@ -28,8 +29,8 @@ STAGES: dict[str, list[str]] = {
 ENVIRONMENTS: dict[str, list[str]] = {
     "research": [_ANSWER_FORMAT],
     "gym": [_ANSWER_FORMAT],
-    "Env": ["the `system` that generate() returns is shown"],
-    "McpEnv": ["results and errors follow the MCP specification, and no call is repeated"],
+    "Env": ["the `system` that generate() returns is shown", _ARGUMENTS],
+    "McpEnv": ["results and errors follow the MCP specification, and no call is repeated", _ARGUMENTS],
 }
 """What a policy or a solver sees. By a built-in environment's name, or by the class that a user's extends."""
 

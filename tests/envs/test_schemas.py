@@ -20,6 +20,11 @@ def ref(name):
         ({"prefixItems": [ref("N")]}, {"prefixItems": [INTEGER]}),
         ({"properties": {"title": ref("N"), "gone": None}}, {"properties": {"title": INTEGER}}),
         (ref("Missing"), ref("Missing")),
+        ({"$ref": "#missing"}, {"$ref": "#missing"}),
+        ({"if": ref("N"), "unevaluatedProperties": ref("N")}, {"if": INTEGER, "unevaluatedProperties": INTEGER}),
+        ({"anyOf": [ref("N"), {"type": "null"}], "default": 5}, {"type": ["integer", "null"], "default": 5}),
+        ({"properties": {"any": True, "never": False}}, {"properties": {"any": {}}}),
+        ({"items": True, "additionalProperties": True}, {"items": {}, "additionalProperties": True}),
     ],
 )
 def test_references_are_written_out_wherever_they_stand(given, plain):
