@@ -1,6 +1,6 @@
 """What every API's request is turned into, and the backend that answers it."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -24,6 +24,8 @@ class ServerRequest:
     stop: tuple[str, ...] = ()
     stream: bool = False
     """Whether the client wants the reply as it grows."""
+    parallel_calls: bool = True
+    """If false, the server sends only a reply's first call."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class Reply:
     sampled_tokens: int
     finish: Literal["stop", "length"] | None = None
     """None until the last."""
+    stop_string: str | None = None
+    """The one of the request's `stop` that ended the reply."""
+    thinking_tokens: int = 0
+    """How many of the sampled tokens were thinking."""
 
 
 class RequestError(Exception):
@@ -54,8 +60,11 @@ class Backend(Protocol):
     def model_name(self) -> str:
         """The name that replies and the list of models give."""
 
-    def generate(self, request: ServerRequest) -> AsyncIterator[Reply]:
-        """Yield the reply as it grows, or only the last. Raises RequestError before the first, or not at all.
+    def generate(self, request: ServerRequest) -> AsyncGenerator[Reply, None]:
+        """Yield the reply as it grows, or only the last. A RequestError before the first sets the HTTP status.
 
-        The server closes the iterator if the client hangs up.
+        If the client hangs up, the generator is cancelled and closed.
         """
+
+    async def count_tokens(self, request: ServerRequest) -> int:
+        """Return the length of the request's prompt."""
