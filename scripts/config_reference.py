@@ -16,9 +16,9 @@ from typing import Any
 
 import yaml
 
+from ninefold.cli.commands.score import ScoreConfig
+from ninefold.cli.commands.show import ShowConfig
 from ninefold.cli.composing.keys import PLACEHOLDERS, Key, schema_keys
-from ninefold.cli.score import ScoreConfig
-from ninefold.cli.show import ShowConfig
 from ninefold.evaluation.report.page import ReportConfig
 from ninefold.pipeline.config import CheckConfig, Config, EvaluateConfig
 from ninefold.pipeline.run_folder.pruning import PruneConfig

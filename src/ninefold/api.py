@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ninefold.cli.check_file import FileConfig, read_file
+from ninefold.cli.commands.check_file import FileConfig, read_file
 from ninefold.cli.composing import compose
 from ninefold.core.errors import RunError, ServiceLost
 from ninefold.core.redacted_output import redacted_errors, redacted_logs

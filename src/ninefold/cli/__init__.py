@@ -1,4 +1,4 @@
-"""The command line. `ninefold NAME ...` calls `main` in the module of that name, beside this one."""
+"""The command line. `ninefold NAME ...` calls `main` in the module of that name, in `commands`."""
 
 import importlib
 import logging
@@ -40,7 +40,7 @@ def main() -> None:
     _set_up_logging()
     with exit_on_error(), redacted_logs():
         # Imported only now, since some commands need torch, which takes seconds to load.
-        command = importlib.import_module(f"ninefold.cli.{_module_name(name, words)}")
+        command = importlib.import_module(f"ninefold.cli.commands.{_module_name(name, words)}")
         command.main(words)
 
 

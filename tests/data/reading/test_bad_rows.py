@@ -4,8 +4,8 @@ import logging
 import pytest
 
 import ninefold
-from ninefold.cli.score import ScoreConfig, score_responses
-from ninefold.cli.show import ShowConfig, show
+from ninefold.cli.commands.score import ScoreConfig, score_responses
+from ninefold.cli.commands.show import ShowConfig, show
 from ninefold.core.errors import InputError
 from ninefold.data.reading.reader import ReadConfig, RowReader
 from ninefold.envs.task_files import read_numbered_tasks

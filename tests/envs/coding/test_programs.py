@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from ninefold.cli.score import ScoreConfig, score_responses
+from ninefold.cli.commands.score import ScoreConfig, score_responses
 from ninefold.core.errors import InputError
 from ninefold.envs.catalog import FAMILIES, build_families
 from ninefold.envs.coding import programs

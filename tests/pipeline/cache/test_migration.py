@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 import ninefold as api
-from ninefold.cli.show import ShowConfig, show
+from ninefold.cli.commands.show import ShowConfig, show
 from ninefold.evaluation.report.page import ReportConfig, write_report
 from ninefold.pipeline import runner
 from ninefold.pipeline.cache import migration, versions

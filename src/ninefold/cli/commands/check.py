@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ninefold.cli.check_file import print_file
+from ninefold.cli.commands.check_file import print_file
 from ninefold.cli.launch import launch
 from ninefold.core.cluster import RayConfig
 from ninefold.core.errors import InputError

@@ -81,7 +81,7 @@ def show(config: ShowConfig) -> list[str]:
 
 def _harness_text(config: ShowConfig, harness: str) -> str:
     # Showing a run does not need these, and they load transformers.
-    from ninefold.cli.show_harness import render_harness
+    from ninefold.cli.commands.show_harness import render_harness
     from ninefold.harnesses.modules import load_modules
 
     modules, _ = load_modules(config.modules, "modules")
