@@ -44,6 +44,7 @@ class CallSyntax(abc.ABC):
 
     def __init__(self, opener: str) -> None:
         self._opener = re.compile(_loosely(opener))
+        self._first_word = "".join(opener.split()[:1]) or "{"
         tag = _TAG.match(opener.lstrip())
         self.tag = tag[0] if tag else ""
         """The tag that begins the calls. With none, they can only begin a turn, as Llama 3's do."""
@@ -53,6 +54,10 @@ class CallSyntax(abc.ABC):
         if self.tag:
             return text.index(self.tag) if self.tag in text else len(text)
         return 0 if self._begins_with_call(text) else len(text)
+
+    def may_be_call(self, text: str) -> bool:
+        """Tell whether an unfinished turn could still prove to be all calls, though no tag says so."""
+        return not self.tag and self._first_word.startswith(text.lstrip()[: len(self._first_word)])
 
     def parse(self, text: str, schemas: Schemas) -> list[Call | ToolError]:
         """Parse the text from `start` on. A call that cannot be parsed becomes a ToolError, which ends the list."""
@@ -194,8 +199,9 @@ def _frames(write: Write, arguments: Mapping[str, Any], parallel: bool) -> _Fram
 
 
 def _loosely(frame: str) -> str:
-    """Return a pattern for a frame, with any white space where it has some, and at its ends."""
-    return r"\s*".join(["", *map(re.escape, frame.split()), ""])
+    """Return a pattern for a frame, with any white space where it has some, between its tags and at its ends."""
+    parts = frame.replace("><", "> <").split()
+    return r"\s*".join(["", *map(re.escape, parts), ""])
 
 
 def _before_value(frame: str) -> str:

@@ -111,7 +111,7 @@ class NativeChat:
             text = self._settled(text, with_tools=bool(tools))
         thinking, body = self.split_thinking(text)
         start = self.call_syntax.start(body) if tools else len(body)
-        if partial and tools and not self.call_syntax.tag:
+        if partial and tools and self.call_syntax.may_be_call(body):
             start = 0
         calls = [] if partial or start == len(body) else self.call_syntax.parse(body[start:], _schemas(tools))
         well_formed = tuple(call for call in calls if isinstance(call, Call))
