@@ -4,7 +4,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 _TOOLS = "{% if tools %}<|turn|>tools\n{% for t in tools %}{{ t | tojson }}{% endfor %}<|end|>{% endif %}"
@@ -88,7 +88,9 @@ def tokenizer_for(template, sentencepiece=None):
         backend.decoder = decoders.Metaspace(prepend_scheme=sentencepiece)
         alphabet = [*map(chr, range(33, 127)), *"\n\té"]
     else:
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        # As in Llama 3 and Qwen, whose generation prompts end in two newlines.
+        newlines = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([newlines, pre_tokenizers.ByteLevel(add_prefix_space=False)])
         backend.decoder = decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, show_progress=False)
