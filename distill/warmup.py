@@ -47,7 +47,8 @@ def trajectory_rollouts(config: TrajectoriesConfig, prompts: PromptBuilder, cell
     tasks = domain.source.draw(rng, "train")
     rollouts = []
     for group in range(not_none(config.per_expert) * domain.config.distill_weight):
-        prompt = Prompt(cell, next(tasks), prompts.rotation.draw(rng))
+        task = next(tasks)
+        prompt = Prompt(cell, task, prompts.rotation.draw(rng, task.env))
         rollouts.append(prompts.rollout(prompt, group, rng.getrandbits(63)))
     return rollouts
 

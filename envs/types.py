@@ -170,6 +170,8 @@ class TaskFamily:
     """How many episodes an actor may have open at once. None is any number."""
     can_pause = True
     """Whether a snapshot holds all of an episode, so that a partial rollout may pause it."""
+    brings_agent = False
+    """Whether its `Environment` is an `OutsideAgent` too, which makes the requests in place of any harness."""
     uses_judge = False
     """Whether `verify` gives provisional verdicts, which the judge replaces."""
 

@@ -3,7 +3,9 @@
 A harness's YAML file has the shape of `Harness`, and `AgentLoop` runs an episode under one.
 """
 
+import re
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, StrictBool
@@ -16,6 +18,11 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$")]
 Share = Annotated[float, Field(gt=0, le=0.85, strict=True)]
 """A share of the context window. The upper bound leaves room to write a summary."""
 Count = Annotated[int, Field(ge=0, strict=True)]
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+PLACEHOLDER = re.compile(r"(?<![{$])\{(task|task_file|base_url|origin|model|max_context)\}")
+"""In a program's settings. Jinja's `{{task}}` and a shell's `${task}` are left alone."""
+_WHOLE_TASK = re.compile(r"(--?[\w-]+=)?\{task\}")
 CHARACTERS_PER_TOKEN = 4
 FORMS = ("terse", "full")
 """Every harness comes in both. The full form has a longer prompt, and may declare its tools as JSON schemas."""
@@ -127,8 +134,42 @@ class Subagents(_Section):
 
 
 @dataclass(frozen=True)
+class Program(_Section):
+    """An outside agent, which runs in a jail on the task's workspace, and has its own prompts and tools.
+
+    Its command, variables and files may hold placeholders, such as `{base_url}`.
+    """
+
+    command: Annotated[tuple[Text, ...], Field(min_length=1)]
+    """The program and its arguments. No shell reads them."""
+    env: dict[Variable, Text] = field(default_factory=dict, hash=False)
+    files: dict[Text, str] = field(default_factory=dict, hash=False)
+    """Texts to write before it starts, by their paths in its home folder."""
+    mounts: tuple[Text, ...] = ()
+    """Files and folders of this machine that it may read, beside its own installation."""
+    install: str = ""
+    """The command that installs it, for the message when it is missing."""
+    seconds: Annotated[float, Field(gt=0, le=86_400, strict=True)] = 900.0
+    """The time limit for an episode. Waiting for the model does not count."""
+    megabytes: Annotated[Count, Field(ge=64, le=1 << 20)] = 4096
+    """The memory of all its processes together."""
+
+    def __post_init__(self) -> None:
+        for path in map(PurePosixPath, self.files):
+            if path.is_absolute() or ".." in path.parts or not path.parts:
+                raise ValueError(f"`files`: {path} must be a path inside the home folder")
+        # The task is a user's text. Inside a longer string, a shell or a config's parser might take it for code.
+        partial = [text for text in (*self.command[1:], *self.env.values()) if not _WHOLE_TASK.fullmatch(text)]
+        if any("task" in PLACEHOLDER.findall(text) for text in (self.command[0], *partial, *self.files.values())):
+            raise ValueError("{task} must be a whole argument or variable, or follow `--option=`; or use {task_file}")
+        used = PLACEHOLDER.findall(" ".join([*self.command, *self.env.values(), *self.files.values()]))
+        if not {"task", "task_file"}.intersection(used):
+            raise ValueError("it is never given its task; use {task} or {task_file}")
+
+
+@dataclass(frozen=True)
 class Harness(_Section):
-    """All that stands between a policy and an environment. Any harness works with any environment."""
+    """All that stands between a policy and an environment. Any that has no `program` works with any environment."""
 
     name: Name
     prompt: str
@@ -146,10 +187,14 @@ class Harness(_Section):
     subagents: Subagents = Subagents()
     modules: tuple[Name, ...] = ()
     """A user's own modules, by their names in the setting `harness.modules`."""
+    program: Program | None = None
+    """An outside agent that plays the episode. It needs an environment that is a workspace."""
 
     @property
     def style(self) -> str:
-        """The call format and edit style, which decide how many tokens an action takes to write."""
+        """The call format and edit style, or the program, which decide how many tokens an action takes to write."""
+        if self.program:
+            return f"program/{self.name}"
         return f"{self.format}/{self.tools.edit}"
 
 

@@ -20,9 +20,11 @@ MAX_FILE_BYTES = 100_000
 _DATA = Path(__file__).parent / "data"
 PRESETS = {path.stem: path for path in sorted(_DATA.glob("presets/*.yaml"))}
 """Harnesses in the style of known agents."""
+PROGRAMS = {path.stem: path for path in sorted(_DATA.glob("programs/*.yaml"))}
+"""Harnesses that run a real agent."""
 PLAIN = "plain"
 """The harness that adds nothing to a task but the declarations of its tools."""
-_BUILT_IN = PRESETS | {name: _DATA / f"{name}.yaml" for name in (NATIVE, PLAIN)}
+_BUILT_IN = PRESETS | PROGRAMS | {name: _DATA / f"{name}.yaml" for name in (NATIVE, PLAIN)}
 _SKILL_FILE = re.compile(r"(?P<front_matter>---\n.*?\n)---[ \t]*(?:\n(?P<body>.*))?", re.DOTALL)
 
 
@@ -34,6 +36,8 @@ def load_harness(reference: str, key: str) -> dict[str, Harness]:
     by_form: dict[str, Harness] = {}
     for form in FORMS:
         settings = {"name": path.stem} | _read_settings(path, form)
+        if settings.get("program") is not None:
+            settings = _program_settings(settings, path)
         by_form[form] = _validate(Harness, settings, path)
         _refuse_ignored_settings(by_form[form], settings, path)
     return by_form
@@ -43,6 +47,14 @@ def load_harness(reference: str, key: str) -> dict[str, Harness]:
 def built_in_skills() -> tuple[Skill, ...]:
     """Return the skills that come with Ninefold."""
     return tuple(Skill(**skill) for skill in _read_skills(_DATA / "skills"))
+
+
+def _program_settings(settings: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Complete the settings of a harness with a program, which leaves no part for a simulated harness to play."""
+    for key in settings:
+        if key not in ("name", "program"):
+            raise InputError(f"{path}: {key}: has no effect beside `program`, which brings its own prompt and tools")
+    return settings | {"prompt": "", "format": NATIVE}
 
 
 def _refuse_ignored_settings(harness: Harness, settings: dict[str, Any], path: Path) -> None:
@@ -85,6 +97,9 @@ def _read_settings(path: Path, form: str) -> dict[str, Any]:
         # A `text` of another type is left for validation to name.
         if isinstance(own_text, str):
             instructions["text"] = "\n\n".join(text.strip() for text in [own_text, *included] if text)
+    program = settings.get("program")
+    if isinstance(program, dict) and "mounts" in program:
+        program["mounts"] = [os.path.abspath(mount) for mount in _pop_paths(program, "mounts", path)]
 
     if base:
         return _deep_merge(_read_settings(_BUILT_IN[base], form), settings)

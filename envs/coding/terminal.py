@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from typing import Annotated
 
 from ninefold.envs.files import MAX_FILE_CHARACTERS, FileEnvironment, Files, normalize_path
-from ninefold.envs.sandboxes.base import Sandbox
+from ninefold.envs.outside_agent import Gateway
+from ninefold.envs.sandboxes.base import ExecResult, Sandbox, SandboxMissing
+from ninefold.envs.sandboxes.bubblewrap import BubblewrapSandbox
+from ninefold.envs.sandboxes.programs import Launch
 from ninefold.envs.tools import Schema, declaration, tool
 from ninefold.envs.types import Call, Snapshot, ToolError
 
@@ -56,6 +59,14 @@ class TerminalEnv(FileEnvironment):
 
     def close(self) -> None:
         self._sandbox.close()
+
+    def run_program(self, launch: Launch, gateway: Gateway) -> ExecResult:
+        """Run an outside agent on the workspace, to its end. One that breaks a limit changes no file."""
+        if not isinstance(self._sandbox, BubblewrapSandbox):
+            raise SandboxMissing("sandbox.shell: a harness with a program needs bubblewrap")
+        result = self._sandbox.run_program(launch, gateway)
+        self._save_and_pause()
+        return result
 
     @tool
     def shell(self, command: str, timeout: Seconds | None = None) -> str:

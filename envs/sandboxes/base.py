@@ -69,14 +69,7 @@ class Sandbox(ABC):
         if seconds is not None and seconds < timeout:
             timeout = max(seconds, 0.001)
         valid_utf8 = command.encode(errors="replace").decode()
-        result, workspace = self._run_with_retries(valid_utf8, timeout)
-        if result.limit is None:
-            try:
-                archive.read_files(workspace)
-            except ValueError:
-                return replace(result, limit="disk")
-            self._archive = workspace
-        return result
+        return self._keep(*self._run_with_retries(valid_utf8, timeout))
 
     def files(self) -> dict[str, bytes]:
         """Return the workspace's regular files, by path."""
@@ -114,6 +107,16 @@ class Sandbox(ABC):
     def close(self) -> None:
         self._archive = archive.EMPTY
         self.paused = True
+
+    def _keep(self, result: ExecResult, workspace: bytes) -> ExecResult:
+        """Take the workspace that a command has left, unless it broke a limit."""
+        if result.limit is None:
+            try:
+                archive.read_files(workspace)
+            except ValueError:
+                return replace(result, limit="disk")
+            self._archive = workspace
+        return result
 
     def _run_with_retries(self, command: str, seconds: float) -> tuple[ExecResult, bytes]:
         """Run a command, and tell an outage from a command that brings its own sandbox down.

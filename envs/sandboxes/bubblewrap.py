@@ -1,6 +1,5 @@
 """The sandbox back end with a real shell and CPython on this machine."""
 
-import contextlib
 import functools
 import os
 import selectors
@@ -8,12 +7,12 @@ import sys
 import time
 from dataclasses import replace
 
-import psutil
-
 from ninefold.core.errors import first_line
+from ninefold.envs.outside_agent import Gateway
 from ninefold.envs.sandboxes import archive
 from ninefold.envs.sandboxes.base import ExecResult, Limit, Sandbox, SandboxError, SandboxLimits
 from ninefold.envs.sandboxes.jail import Jail, jailed
+from ninefold.envs.sandboxes.programs import Launch, run_program
 
 _POLL_SECONDS = 0.05
 _SPARE_PROCESSES = 4
@@ -25,6 +24,10 @@ status=$?; kill -9 -1 2>/dev/null; {archive.PACK_COMMAND}; exit $status"""
 
 class BubblewrapSandbox(Sandbox):
     """Runs each command in a new bubblewrap jail, so between commands the sandbox is only data."""
+
+    def run_program(self, launch: Launch, gateway: Gateway) -> ExecResult:
+        """Run an outside agent in one jail for a whole episode. Raises SandboxError only if it cannot start."""
+        return self._keep(*run_program(launch, gateway, self._archive, self.limits.disk_bytes))
 
     def _run(self, command: str, seconds: float) -> tuple[ExecResult, bytes]:
         limits = self.limits
@@ -72,7 +75,7 @@ def _read_until_limit(jail: Jail, limits: SandboxLimits, seconds: float) -> tupl
             memory = 0
             if now - memory_checked_at > _POLL_SECONDS:
                 memory_checked_at = now
-                memory = _resident_bytes(jail.pid)
+                memory = jail.resident_bytes()
 
             if now - start > seconds:
                 limit = "time"
@@ -83,16 +86,6 @@ def _read_until_limit(jail: Jail, limits: SandboxLimits, seconds: float) -> tupl
             elif len(output) > limits.output_bytes:
                 limit = "output"
     return workspace, output, limit
-
-
-def _resident_bytes(pid: int) -> int:
-    """Return the memory of all of a process's descendants together. The kernel limits only each one alone."""
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        for process in psutil.Process(pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                total += process.memory_info().rss
-    return total
 
 
 def missing() -> str | None:

@@ -13,6 +13,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from ninefold.envs.sandboxes.base import SandboxError, SandboxLimits
 
 PATH = "/opt/bin:/usr/local/bin:/usr/bin:/bin"
@@ -35,6 +37,15 @@ class Jail:
         with contextlib.suppress(ProcessLookupError):
             signal.pidfd_send_signal(self._pidfd, number)
 
+    def resident_bytes(self) -> int:
+        """Return the memory of all the jail's commands together. The kernel limits only each one alone."""
+        total = 0
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    total += process.memory_info().rss
+        return total
+
 
 @contextlib.contextmanager
 def jailed(
@@ -43,15 +54,19 @@ def jailed(
     stdin: int = subprocess.PIPE,
     pass_fds: Sequence[int] = (),
     gpu: bool = False,
+    mounts: Sequence[str] = (),
 ) -> Iterator[Jail]:
-    """Start a command in a new jail, which is killed on leaving. `pass_fds` lists open files that it inherits."""
+    """Start a command in a new jail, which is killed on leaving.
+
+    `pass_fds` lists open files that it inherits, and `mounts` more of this machine's paths that it may read.
+    """
     with contextlib.ExitStack() as stack:
         # bwrap reports the pid of the jail's first process on this pipe.
         info_reader, info_writer = os.pipe()
         stack.callback(os.close, info_reader)
         try:
             process = subprocess.Popen(
-                [*_bwrap_command(limits, info_writer, gpu), *_prlimit_command(limits), *argv],
+                [*_bwrap_command(limits, info_writer, gpu, mounts), *_prlimit_command(limits), *argv],
                 bufsize=0,
                 stdin=stdin,
                 stdout=subprocess.PIPE,
@@ -90,29 +105,30 @@ def has_program(name: str) -> bool:
     return shutil.which(name, path=PATH) is not None
 
 
-def _bwrap_command(limits: SandboxLimits, info_fd: int, gpu: bool) -> list[str]:
+def _bwrap_command(limits: SandboxLimits, info_fd: int, gpu: bool, mounts: Sequence[str]) -> list[str]:
     bwrap = shutil.which("bwrap") or "bwrap"
-    options = _jail_options(limits, info_fd, gpu)
+    options = _jail_options(limits, info_fd, gpu, mounts)
     if os.geteuid() != 0:
         return [bwrap, *options]
     # No process limit binds root, so the jail runs as the user `nobody`. An outer jail shows that user the same
     # folders, even those under /root.
-    outer = [bwrap, "--die-with-parent", *_read_only_mounts()]
+    outer = [bwrap, "--die-with-parent", *_read_only_mounts(tuple(mounts))]
     outer += ["--bind", "/proc", "/proc", "--dev-bind", "/dev", "/dev", "--dir", "/tmp", "--ro-bind", bwrap, "/bwrap"]
     as_nobody = ["setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups"]
     return [*outer, *as_nobody, "/bwrap", *options]
 
 
-def _jail_options(limits: SandboxLimits, info_fd: int, gpu: bool) -> list[str]:
+def _jail_options(limits: SandboxLimits, info_fd: int, gpu: bool, mounts: Sequence[str]) -> list[str]:
     """Return bwrap's options. It mounts in this order, so a later mount covers an earlier one."""
     size = ["--size", str(limits.disk_bytes)]
     options = ["--unshare-all", "--unshare-user", "--disable-userns", "--die-with-parent", "--new-session"]
     options += ["--as-pid-1", "--hostname", "sandbox", "--info-fd", str(info_fd)]
-    options += [*size, "--tmpfs", "/", *_read_only_mounts()]
+    options += [*size, "--tmpfs", "/", *_read_only_mounts(tuple(mounts))]
 
     # Hide Ninefold's own source, which holds the solvers.
-    for folder in _site_packages():
-        source = Path(folder, "ninefold")
+    sources = [Path(folder, "ninefold") for folder in _site_packages()]
+    sources += [source for mount in mounts for source in Path(mount).glob("python3*/site-packages/ninefold")]
+    for source in dict.fromkeys(sources):
         if source.is_dir():
             options += ["--tmpfs", str(source), "--remount-ro", str(source)]
 
@@ -136,13 +152,15 @@ def _prlimit_command(limits: SandboxLimits) -> list[str]:
 
 
 @functools.cache
-def _read_only_mounts() -> list[str]:
-    """Return the options that show a jail the system's programs, this Python and its packages."""
+def _read_only_mounts(more: tuple[str, ...]) -> list[str]:
+    """Return the options that show a jail the system's programs, this Python and its packages, and `more`."""
     python_folders = [os.path.realpath(sys.base_prefix), *_site_packages()]
     outside_usr = [folder for folder in python_folders if not folder.startswith("/usr")]
     options: list[str] = []
-    for path in map(Path, [*_SYSTEM_PATHS, *outside_usr]):
-        if path.exists():
+    shown: list[Path] = []
+    for path in map(Path, [*_SYSTEM_PATHS, *outside_usr, *more]):
+        if path.exists() and not any(path.is_relative_to(folder) for folder in shown):
+            shown.append(path)
             for parent in reversed(path.parents[:-1]):
                 options += ["--dir", str(parent)]
             options += ["--ro-bind", str(path), str(path)]

@@ -26,10 +26,10 @@ def measure_budgets(
     rollouts = []
     for group, task in enumerate(new_tasks.values()):
         rng = seeds.stream(prompts.seed, "budgets", task.key)
-        harnesses = prompts.rotation.variants(prompts.rotation.draw(rng), rng, most=max(2, config.samples // 2))
-        for sample in range(config.samples):
-            harness = harnesses[sample * len(harnesses) // config.samples]
-            rollouts.append(prompts.rollout(Prompt(cell, task, harness), group, rng.getrandbits(63)))
+        for harnesses in prompts.rotation.for_budgets(rng, task.env, most=max(2, config.samples // 2)):
+            for sample in range(config.samples):
+                harness = harnesses[sample * len(harnesses) // config.samples]
+                rollouts.append(prompts.rollout(Prompt(cell, task, harness), group, rng.getrandbits(63)))
 
     budgets = estimate(generate(rollouts), config, earlier)
     if earlier:

@@ -4,7 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import fmean, median
 
@@ -42,16 +42,21 @@ class Budgets:
     """How many problems had no correct sample."""
     lengths: dict[str, float] = field(default_factory=dict)
     """l0, by task key: the median tokens in a reply, from which the judge's limit on length is reckoned."""
+    programs: dict[str, dict[str, float]] = field(default_factory=dict)
+    """b0 under each outside program, by its style and then by task key. Its prompts and tools are all its own."""
 
     def limit(self, key: str, style: str, tau: float) -> int:
         """Return the most tokens that are within tau * b0."""
+        base = self.programs.get(style, {}).get(key, self.base[key])
         # 0.7 * 10 must come to 7, however the product rounds.
-        return math.floor(tau * self.base[key] * self.style_factors.get(style, 1.0) + 1e-9)
+        return math.floor(tau * base * self.style_factors.get(style, 1.0) + 1e-9)
 
     def extended(self, more: "Budgets") -> "Budgets":
         """Return these budgets with those of further problems."""
         fallbacks = self.fallbacks + more.fallbacks
-        return Budgets(self.base | more.base, self.style_factors, fallbacks, self.lengths | more.lengths)
+        styles = self.programs | more.programs
+        programs = {style: self.programs.get(style, {}) | more.programs.get(style, {}) for style in styles}
+        return Budgets(self.base | more.base, self.style_factors, fallbacks, self.lengths | more.lengths, programs)
 
     def save(self, folder: Path) -> None:
         (folder / "budgets.json").write_text(json.dumps(formats.BUDGETS.stamped(asdict(self))))
@@ -60,7 +65,9 @@ class Budgets:
     def load(cls, folder: Path) -> "Budgets":
         saved = json.loads((folder / "budgets.json").read_text())
         formats.BUDGETS.check(saved, folder)
-        return cls(saved["base"], saved["style_factors"], saved["fallbacks"], saved["lengths"])
+        return cls(
+            saved["base"], saved["style_factors"], saved["fallbacks"], saved["lengths"], saved.get("programs", {})
+        )
 
 
 def estimate(rollouts: Sequence[Rollout], config: BudgetConfig, earlier: Budgets | None = None) -> Budgets:
@@ -69,6 +76,18 @@ def estimate(rollouts: Sequence[Rollout], config: BudgetConfig, earlier: Budgets
     A problem with no correct sample takes the median b0 of its environment and level, or else its own lengths.
     `earlier` supplies the style factors, so that held-out problems are measured with training's.
     """
+    by_program: dict[str, list[Rollout]] = defaultdict(list)
+    for rollout in rollouts:
+        if rollout.harness.program:
+            by_program[rollout.harness.style].append(rollout)
+    programs = {style: _estimate(own, config, earlier).base for style, own in by_program.items()}
+    # A problem that has been tried only under programs has no other lengths to go by.
+    simulated = {rollout.task.key for rollout in rollouts if not rollout.harness.program}
+    shared = [rollout for rollout in rollouts if not (rollout.harness.program and rollout.task.key in simulated)]
+    return replace(_estimate(shared, config, earlier), programs=programs)
+
+
+def _estimate(rollouts: Sequence[Rollout], config: BudgetConfig, earlier: Budgets | None) -> Budgets:
     by_task: dict[str, list[Rollout]] = defaultdict(list)
     for rollout in rollouts:
         by_task[rollout.task.key].append(rollout)
@@ -107,7 +126,7 @@ def _style_factors(problems: list[list[Rollout]]) -> dict[str, float]:
         for turns in {rollout.state.turns for rollout in samples} - {1}:
             lengths: dict[str, list[int]] = defaultdict(list)
             for rollout in samples:
-                if rollout.state.turns == turns:
+                if rollout.state.turns == turns and not rollout.harness.program:
                     lengths[rollout.harness.style].append(rollout.spent)
             means = {name: fmean(values) for name, values in lengths.items()}
             if len(means) > 1 and min(means.values()) > 0:

@@ -18,20 +18,13 @@ from ninefold.rl.rollout.heartbeat import Heartbeat
 from ninefold.rl.rollout.types import Rollout, Stop
 
 
-class Episode:
-    """One rollout and its open environment. It holds nothing that `close` does not write back into the rollout.
+class BaseEpisode:
+    """One rollout and its open environment, whoever decides what the policy is asked next.
 
     An error in the environment fails the episode, and a lost service loses it. Neither goes any further.
     """
 
-    def __init__(
-        self,
-        rollout: Rollout,
-        family: TaskFamily,
-        renderer: Renderer,
-        agent_loop: type[AgentLoop] = AgentLoop,
-        heartbeat: Heartbeat | None = None,
-    ) -> None:
+    def __init__(self, rollout: Rollout, family: TaskFamily, renderer: Renderer, heartbeat: Heartbeat | None) -> None:
         self.rollout = rollout
         self._family = family
         self._renderer = renderer
@@ -39,44 +32,20 @@ class Episode:
         self._env: Environment | None = None
         # Running counts, so that a turn costs the same however long the episode is.
         self._counts = Counter(kind for segment in rollout.segments for kind in segment.kinds if kind)
-        self._guarded("open", lambda: self._open(agent_loop))
-
-    @property
-    def segment(self) -> Segment:
-        """Where the next token goes."""
-        return self._agent_loop.segment
 
     def request(self, id: int) -> GenerationRequest:
         """Return the next request to the engine, for no more tokens than could reach the nearest limit."""
-        rollout = self.rollout
-        segment = self._agent_loop.segment
-        index = self._agent_loop.agent.segment
-        seed = seeds.derive(rollout.seed, index) if index else rollout.seed
-        return GenerationRequest(
-            id, segment.tokens, self._tokens_left(), seed, rollout.temperature, len(segment.routes)
-        )
+        raise NotImplementedError
 
     def accept(self, completion: Completion) -> None:
-        """Append sampled tokens. If they end a turn, the agent loop acts on it and appends the observation."""
-        segment = self._agent_loop.segment
-        start = self._agent_loop.agent.turn_start
-        segment.tokens += completion.tokens
-        segment.logprobs += completion.logprobs
-        segment.versions += completion.versions
-        segment.routes += completion.routes
-        turn = segment.tokens[start:]
-        kinds = list(self._renderer.kinds(turn))[len(segment.kinds) - start :]
-        segment.kinds += kinds
-        self._counts.update(kinds)
-        if turn and turn[-1] in self._renderer.stop_ids:
-            self._guarded("act", self._act)
-        self._stop_at_limits()
+        """Append sampled tokens, and act on them if they end a turn."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """Keep the environment's state, and have it verified if the episode is over."""
         if self._env is None:
             return
-        if self.rollout.stop not in (Stop.CRASHED, Stop.LOST):
+        if self.rollout.crash is None:
             self._guarded("close", self._save_and_verify)
         if self.rollout.crash:
             # It may hold what cannot be stored, and nothing will read it again.
@@ -85,7 +54,7 @@ class Episode:
         with contextlib.suppress(Exception):
             self._env.close()
 
-    def _open(self, agent_loop: type[AgentLoop]) -> None:
+    def _open_environment(self) -> Environment:
         rollout = self.rollout
         name = rollout.task.env
         env = call_with_retries(f"opening {name}", lambda: self._family.open(rollout.task))
@@ -93,16 +62,26 @@ class Episode:
         snapshot = rollout.snapshot
         if snapshot is not None:
             call_with_retries(f"restoring {name}", lambda: env.restore(snapshot))
-        tool_context = ToolContext(rollout.harness, env, rollout.state, rollout.limits.max_context, rollout.task.system)
-        self._agent_loop = agent_loop(tool_context, self._renderer, rollout.effort_message, rollout.segments)
-        if not rollout.segments:
-            self._agent_loop.begin(rollout.task.prompt)
-        self._stop_at_limits()
+        return env
 
-    def _act(self) -> None:
-        self._agent_loop.advance()
-        if self._agent_loop.finished:
-            self.rollout.stop = Stop.FINISHED
+    def _request(self, id: int, index: int, max_tokens: int) -> GenerationRequest:
+        """Return a request to go on with the segment at `index`. Each segment has its own sampling noise."""
+        rollout = self.rollout
+        segment = rollout.segments[index]
+        seed = seeds.derive(rollout.seed, index) if index else rollout.seed
+        return GenerationRequest(id, segment.tokens, max_tokens, seed, rollout.temperature, len(segment.routes))
+
+    def _append(self, completion: Completion, segment: Segment, turn_start: int) -> bool:
+        """Add sampled tokens to the turn that ends a segment. Return whether the turn is now whole."""
+        segment.tokens += completion.tokens
+        segment.logprobs += completion.logprobs
+        segment.versions += completion.versions
+        segment.routes += completion.routes
+        turn = segment.tokens[turn_start:]
+        kinds = list(self._renderer.kinds(turn))[len(segment.kinds) - turn_start :]
+        segment.kinds += kinds
+        self._counts.update(kinds)
+        return bool(turn) and turn[-1] in self._renderer.stop_ids
 
     def _save_and_verify(self) -> None:
         rollout = self.rollout
@@ -120,10 +99,11 @@ class Episode:
         if verdict.crashed:
             rollout.crash = verdict.reason
 
-    def _tokens_left(self) -> int:
+    def _tokens_left(self, context: int) -> int:
+        """Return how many tokens may be sampled after a context of this length."""
         limits = self.rollout.limits
         counts = self._counts
-        left = [limits.max_tokens - counts.total(), limits.max_context - len(self._agent_loop.segment.tokens)]
+        left = [limits.max_tokens - counts.total(), limits.max_context - context]
         # These two may be met exactly, so it takes one token more to know that they are broken.
         if limits.budget is not None:
             left.append(limits.budget + 1 - limits.spent(counts[TokenKind.THINKING], counts.total()))
@@ -131,9 +111,9 @@ class Episode:
             left.append(limits.max_reply_tokens + 1 - counts[TokenKind.ANSWER] - counts[TokenKind.CALL])
         return min(left)
 
-    def _stop_at_limits(self) -> None:
+    def _stop_at_limits(self, context: int) -> None:
         rollout = self.rollout
-        if rollout.stop is None and self._tokens_left() <= 0:
+        if rollout.stop is None and self._tokens_left(context) <= 0:
             over = rollout.limits.budget is not None and rollout.spent > rollout.limits.budget
             rollout.stop = Stop.BUDGET if over else Stop.CAP
 
@@ -146,3 +126,47 @@ class Episode:
             rollout.lose(first_line(error))
         except Exception as error:
             rollout.fail(describe_error(error))
+
+
+class Episode(BaseEpisode):
+    """An episode under a simulated harness. It holds nothing that `close` does not write back into the rollout."""
+
+    def __init__(
+        self,
+        rollout: Rollout,
+        family: TaskFamily,
+        renderer: Renderer,
+        agent_loop: type[AgentLoop] = AgentLoop,
+        heartbeat: Heartbeat | None = None,
+    ) -> None:
+        super().__init__(rollout, family, renderer, heartbeat)
+        self._guarded("open", lambda: self._open(agent_loop))
+
+    @property
+    def segment(self) -> Segment:
+        """Where the next token goes."""
+        return self._agent_loop.segment
+
+    def request(self, id: int) -> GenerationRequest:
+        return self._request(id, self._agent_loop.agent.segment, self._tokens_left(len(self.segment.tokens)))
+
+    def accept(self, completion: Completion) -> None:
+        """Append sampled tokens. If they end a turn, the agent loop acts on it and appends the observation."""
+        if self._append(completion, self.segment, self._agent_loop.agent.turn_start):
+            self._guarded("act", self._act)
+        if self.rollout.stop is None:
+            self._stop_at_limits(len(self.segment.tokens))
+
+    def _open(self, agent_loop: type[AgentLoop]) -> None:
+        rollout = self.rollout
+        env = self._open_environment()
+        tool_context = ToolContext(rollout.harness, env, rollout.state, rollout.limits.max_context, rollout.task.system)
+        self._agent_loop = agent_loop(tool_context, self._renderer, rollout.effort_message, rollout.segments)
+        if not rollout.segments:
+            self._agent_loop.begin(rollout.task.prompt)
+        self._stop_at_limits(len(self.segment.tokens))
+
+    def _act(self) -> None:
+        self._agent_loop.advance()
+        if self._agent_loop.finished:
+            self.rollout.stop = Stop.FINISHED

@@ -58,7 +58,7 @@ class PromptBuilder:
     ) -> Iterator[Prompt]:
         """Yield each (domain, task) at every effort in turn, under one harness, so that only the effort differs."""
         for domain, task in tasks:
-            harness = self.rotation.draw(rng)
+            harness = self.rotation.draw(rng, task.env)
             for effort in efforts:
                 yield Prompt((domain, effort), task, harness)
 
@@ -92,6 +92,6 @@ class PromptBuilder:
         rollouts = []
         for number, task in enumerate(tasks):
             rng = seeds.stream(self.seed, "exam", task.key)
-            harness = self.rotation.draw(rng, held_out=held_out_harness)
+            harness = self.rotation.draw(rng, task.env, held_out=held_out_harness)
             rollouts += self.group(Prompt(cell, task, harness), number, rng, samples, temperature)
         return rollouts

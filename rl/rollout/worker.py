@@ -1,6 +1,7 @@
 """What runs inside a rollout actor. It owns nothing durable: rollouts come in and go out as data."""
 
 import contextlib
+import time
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -24,9 +25,13 @@ from ninefold.rl.inference.vllm.engine import VllmEngine
 from ninefold.rl.models.hardware import keep_freed_memory
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.rollout.buffer import PauseCondition
-from ninefold.rl.rollout.episode import Episode
+from ninefold.rl.rollout.episode import BaseEpisode, Episode
+from ninefold.rl.rollout.gateway.episode import GatewayEpisode, has_outside_agent
+from ninefold.rl.rollout.gateway.pool import AgentPool
 from ninefold.rl.rollout.heartbeat import Heartbeat
 from ninefold.rl.rollout.types import Rollout
+
+_SECONDS_BETWEEN_POLLS = 0.005
 
 
 @dataclass
@@ -41,6 +46,8 @@ class RolloutConfig:
     """Each actor's KV cache, which limits how many rollouts run at once. With null, it follows the model."""
     tool_threads: int = setting(0, at_least=0, at_most=1024)
     """Tool calls that an actor runs while it goes on sampling. With 0 it waits for each, and a run repeats exactly."""
+    programs: int = setting(8, at_least=1, at_most=256)
+    """Outside agents' programs that an actor runs at once. Each has a jail, and takes its own memory."""
     routing_replay: bool = False
     """Whether the learner sends each token to the same routed experts as the engine did."""
     timeout: float = setting(3600.0, above=0)
@@ -68,26 +75,36 @@ def run_episodes(
     tool_threads: int = 0,
     agent_loop: type[AgentLoop] = AgentLoop,
     heartbeat: Heartbeat | None = None,
+    programs: int = RolloutConfig.programs,
 ) -> None:
-    """Advance the rollouts in place, turn by turn, until all have ended or `should_pause` says to stop."""
+    """Advance the rollouts in place, turn by turn, until all have ended or `should_pause` says to stop.
+
+    An outside agent's episode cannot be saved half-way, so the pause waits until those have all ended.
+    """
     heartbeat = heartbeat or Heartbeat()
-    episodes = [
-        Episode(rollout, families[rollout.task.env], renderer, agent_loop, heartbeat)
-        for rollout in rollouts
-        if rollout.stop is None
-    ]
-    # An episode waits for its next turn, or is in the engine, or has a tool call running in a thread.
-    waiting = list(range(len(episodes)))
+    episodes: list[BaseEpisode] = []
+    for rollout in rollouts:
+        if rollout.stop is not None:
+            continue
+        family = families[rollout.task.env]
+        if has_outside_agent(rollout, family):
+            episodes.append(GatewayEpisode(rollout, family, renderer, heartbeat))
+        else:
+            episodes.append(Episode(rollout, family, renderer, agent_loop, heartbeat))
+    outside = AgentPool(episodes, programs, heartbeat)
+
+    # An episode waits for its next turn, or is in the engine, or has a tool call or its own agent running in a thread.
+    waiting = [index for index, episode in enumerate(episodes) if isinstance(episode, Episode)]
     in_engine = 0
     in_tools: dict[Future[None], int] = {}
     # Leaving the executor waits for the calls in flight, so no environment is saved half-way through one.
-    with ThreadPoolExecutor(tool_threads) if tool_threads else contextlib.nullcontext() as threads:
+    with outside, ThreadPoolExecutor(tool_threads) if tool_threads else contextlib.nullcontext() as threads:
         while True:
-            for index in waiting:
+            for index in waiting + outside.poll():
                 if episodes[index].rollout.stop is None:
                     engine.submit(episodes[index].request(index))
                     in_engine += 1
-            if not (in_engine or in_tools) or should_pause():
+            if not outside.busy and (not (in_engine or in_tools) or should_pause()):
                 break
             waiting = []
 
@@ -96,14 +113,18 @@ def run_episodes(
                 for completion in engine.step():
                     in_engine -= 1
                     episode = episodes[completion.id]
-                    if threads:
+                    if isinstance(episode, GatewayEpisode):
+                        episode.accept(completion)
+                    elif threads:
                         in_tools[threads.submit(episode.accept, completion)] = completion.id
                     else:
                         episode.accept(completion)
                         waiting.append(completion.id)
+            elif outside.busy:
+                time.sleep(_SECONDS_BETWEEN_POLLS)
 
             if in_tools:
-                timeout = 0 if in_engine else None
+                timeout = 0 if in_engine or outside.busy else None
                 for call in wait(in_tools, timeout, FIRST_COMPLETED).done:
                     call.result()
                     waiting.append(in_tools.pop(call))
@@ -162,7 +183,11 @@ class RolloutWorker:
         CALL_LIMITS.exit_if_stuck = heartbeat.key is not None
         running = [rollout for rollout in rollouts if rollout.stop is None]
         families = [self._families[rollout.task.env] for rollout in running]
-        unpausable = {rollout.group for rollout, family in zip(running, families, strict=True) if not family.can_pause}
+        unpausable = {
+            rollout.group
+            for rollout, family in zip(running, families, strict=True)
+            if not family.can_pause or has_outside_agent(rollout, family)
+        }
         should_pause = replace(pause, due=pause.due | unpausable).watch(rollouts)
         # A lost actor can be traced to one episode only if no other is in its environment.
         threads = 0 if heartbeat.traced else self._config.tool_threads
@@ -172,7 +197,15 @@ class RolloutWorker:
                 break
             batch = running[start : start + at_once]
             run_episodes(
-                batch, self._engine, self._families, self._renderer, should_pause, threads, self.agent_loop, heartbeat
+                batch,
+                self._engine,
+                self._families,
+                self._renderer,
+                should_pause,
+                threads,
+                self.agent_loop,
+                heartbeat,
+                self._config.programs,
             )
 
 

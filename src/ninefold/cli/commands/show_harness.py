@@ -8,15 +8,18 @@ from dataclasses import replace
 from ninefold.core import seeds
 from ninefold.core.errors import InputError
 from ninefold.envs.catalog import FAMILIES
+from ninefold.envs.coding.terminal import TerminalEnv
 from ninefold.envs.types import Task
 from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.demonstrations import Demonstrator, SolverFailed
+from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.loading import load_harness
 from ninefold.harnesses.sampler import SAMPLED, HarnessSampler, SamplerConfig
 from ninefold.harnesses.state import HarnessState
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.harnesses.tools.tool_context import ToolContext
 from ninefold.harnesses.tools.toolbox import check_names
+from ninefold.rl.rollout.gateway.trial import first_prompt
 
 _EFFORT = "(the effort message)"
 # So large that nothing is cut or compacted.
@@ -32,6 +35,10 @@ def render_harness(reference: str, form: str, seed: int, task: Task, modules: Co
             harness = HarnessSampler(SamplerConfig(), [env.tools]).draw(seeds.stream(seed, "show"), form)
         else:
             harness = load_harness(reference, "harness")[form]
+        if harness.program:
+            if solved or env.tools != TerminalEnv.tools:
+                raise InputError(f"harness: {reference} runs a program, so it needs env=repository and solved=false")
+            return _text(harness, task, first_prompt(family, task, harness, renderer, _EFFORT, _WINDOW))
         missing = [name for name in harness.modules if name not in modules]
         if missing:
             raise InputError(f"modules: {reference} needs +modules.{missing[0]}._target_=MODULE.NAME")
@@ -46,6 +53,11 @@ def render_harness(reference: str, form: str, seed: int, task: Task, modules: Co
             segments = Demonstrator(renderer, _WINDOW).demonstrate(family, task, harness, _EFFORT, 1.0)
         except SolverFailed as error:
             raise InputError(f"solved: {error}") from error
-    turns = itertools.groupby(segments[0].tokens, lambda token: token in renderer.stop_ids)
-    text = "\n\n".join(renderer.text(list(tokens)) for is_stop, tokens in turns if not is_stop)
+    return _text(harness, task, segments[0].tokens)
+
+
+def _text(harness: Harness, task: Task, tokens: list[int]) -> str:
+    renderer = byte_renderer()
+    turns = itertools.groupby(tokens, lambda token: token in renderer.stop_ids)
+    text = "\n\n".join(renderer.text(list(turn)) for is_stop, turn in turns if not is_stop)
     return f"=== {harness.name} / {harness.style} / {task.env}\n{text}\n"

@@ -23,6 +23,7 @@ from ninefold.pipeline.datasets import RunData
 from ninefold.pipeline.tables import Table, TaskTable, name_rows
 from ninefold.rl.algorithms.pretraining import pieces
 from ninefold.rl.models.storage.base import StartingModel
+from ninefold.rl.rollout.gateway.trial import first_prompt
 
 SHORT_BYTES = 1024
 """A question's prompt and solution need not be measured if each has fewer bytes than this, and than its limits."""
@@ -72,6 +73,7 @@ class DryRun:
         self._training = training
         self._demonstrator = Demonstrator(base.renderer, window, recorded=True)
         self._harnesses = rotation.examples()
+        self._rotation = rotation
         self._effort = max(config.efforts.values(), key=len)
         # A model that nothing has taught to think does its working in the reply.
         self._can_think = "sft" in config.stages or THINK not in base.new_markers
@@ -88,7 +90,10 @@ class DryRun:
         for domain, domain_examples in examples.items():
             for each in domain_examples:
                 key = (domain, each.family.name)
-                found.tasks[key] = _largest([found.tasks.get(key, Size()), self._measure_tasks(domain, each)])
+                sizes = [found.tasks.get(key, Size()), *self._try_outside_agents(each)]
+                if not each.family.brings_agent:
+                    sizes.append(self._measure_tasks(domain, each))
+                found.tasks[key] = _largest(sizes)
         return found
 
     def _check_text(self, text: str) -> None:
@@ -118,6 +123,21 @@ class DryRun:
         if not kept:
             raise InputError(f"data.sft: all rows of {table.source} {self._too_long}")
         return max(kept)
+
+    def _try_outside_agents(self, examples: Examples) -> list[Size]:
+        """Start each agent that may play a family's tasks, on the longest, and measure its first request."""
+        family = examples.family
+        task = max(examples.tasks, key=lambda task: len(task.full_prompt))
+        sizes = []
+        for harness in self._rotation.for_gateway(family.name):
+            length = len(first_prompt(family, task, harness, self._renderer, self._effort, self._window))
+            if length >= self._window:
+                raise InputError(
+                    f"max_context: is {self._window}, and under the harness {harness.name} the first request for a "
+                    f"{family.name} task has {length} tokens"
+                )
+            sizes.append(Size(length))
+        return sizes
 
     def _measure_tasks(self, domain: str, examples: Examples) -> Size:
         """Return the largest size of a family's tasks: a file's every row, or the generated examples."""

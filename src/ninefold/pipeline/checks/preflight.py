@@ -13,6 +13,7 @@ from ninefold.core.cluster import Cluster, Resources, local_cpus
 from ninefold.core.errors import InputError
 from ninefold.core.settings import check_bounds, not_none
 from ninefold.core.user_code.targets import user_code_errors
+from ninefold.envs.coding.terminal import TerminalEnv
 from ninefold.harnesses.conversations import Conversation
 from ninefold.harnesses.demonstrations import Demonstrator, draw_demonstration_specs
 from ninefold.harnesses.harness import NATIVE
@@ -61,8 +62,13 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     data = RunData(config, training=training)
     examples_by_domain = examples_of(data)
     examples = list(itertools.chain(*examples_by_domain.values()))
-    with_tools = frozenset(each.family.name for each in examples if each.tools)
-    rotation = Rotation(config.harness, [each.tools for each in examples])
+    with_tools = frozenset(each.family.name for each in examples if each.tools or each.family.brings_agent)
+    envs = [each.family.name for each in examples]
+    # A program brings its own tools, so its tasks must need no others.
+    workspaces = {each.family.name for each in examples if each.tools == TerminalEnv.tools}
+    own_agents = {each.family.name for each in examples if each.family.brings_agent}
+    rotation = Rotation(config.harness, [each.tools for each in examples], workspaces, own_agents)
+    rotation.check_programs(envs)
     uses_judge = any(each.family.uses_judge for each in examples)
     judge = Judge(connect(config.judge, "judge.", device), config.judge) if uses_judge else None
     teacher = connect(config.teacher, "teacher.", device) if config.teacher.model or config.teacher.url else None
@@ -77,7 +83,7 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
             base.renderer.chat.check_tools()
     if not config.harness.rotate:
         # Only now, so that a tokenizer from scratch knows the other harnesses' words, as a pretrained one would.
-        rotation.fix(rotation.draw(seeds.stream(config.seed, "one harness")))
+        rotation.fix(rotation.draw_for_all(seeds.stream(config.seed, "one harness"), envs))
     lora = Lora(config.lora, base, config.model, seeds.derive(config.seed, "lora")) if config.lora.rank else None
     spec = policy_spec(config, base, device)
     given = given_experts(config, base) if training else {}

@@ -1,0 +1,40 @@
+"""The real agents, unmodified. Each is skipped unless it is on PATH."""
+
+import itertools
+
+import pytest
+
+from ninefold.envs.sandboxes.installations import find_installation
+from ninefold.harnesses.loading import load_harness
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
+from ninefold.rl.algorithms.rewards import reward
+from ninefold.rl.rollout.types import Stop
+from support.agents import play_program, repair_command, run, say, trained
+from support.tasks import make_task, require
+
+# Each agent's shell tool, that tool's argument, and the turn that ends an episode.
+AGENTS = {
+    "mini_swe_agent": ("bash", "command", run("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")),
+    "codex_cli": ("exec_command", "cmd", say("Fixed.", "It passes.")),
+}
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_an_agent_repairs_a_repository_and_gets_its_reward(name):
+    require("repository")
+    harness = load_harness(name, "harness")["terse"]
+    if find_installation(harness.program.command[0]) is None:
+        pytest.skip(f"it is not installed: {harness.program.install}")
+    tool, argument, last = AGENTS[name]
+    task = make_task("repository")
+    commands = ["python -m unittest", repair_command(task), "python -m unittest"]
+    script = [*(run(command, tool, argument) for command in commands), last]
+
+    rollout = play_program(harness, script, task)
+
+    assert (rollout.crash, rollout.stop, reward(rollout)) == (None, Stop.FINISHED, 1)
+    assert trained(rollout) == list(itertools.chain(*script))
+    (segment,) = rollout.segments
+    text = byte_renderer().text(segment.tokens)
+    assert task.prompt in text
+    assert text.index("FAILED (failures") < text.rindex("OK")
