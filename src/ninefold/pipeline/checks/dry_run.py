@@ -49,6 +49,8 @@ class Measurements:
     tasks: dict[tuple[str, str], Size] = field(default_factory=dict)
     """By domain and environment."""
     conversation: int = 0
+    outside_agents: set[str] = field(default_factory=set)
+    """The environments that an outside agent may play. A solver's episode says little of how long those will be."""
 
 
 class _Cap(NamedTuple):
@@ -90,10 +92,12 @@ class DryRun:
         for domain, domain_examples in examples.items():
             for each in domain_examples:
                 key = (domain, each.family.name)
-                sizes = [found.tasks.get(key, Size()), *self._try_outside_agents(each)]
+                sizes = self._try_outside_agents(each)
+                if sizes:
+                    found.outside_agents.add(each.family.name)
                 if not each.family.brings_agent:
                     sizes.append(self._measure_tasks(domain, each))
-                found.tasks[key] = _largest(sizes)
+                found.tasks[key] = _largest([found.tasks.get(key, Size()), *sizes])
         return found
 
     def _check_text(self, text: str) -> None:

@@ -43,7 +43,8 @@ def examples_of(data: RunData) -> dict[str, list[Examples]]:
 def _examples(data: RunData, part: Part) -> Iterator[Examples]:
     for name, placed in _placed_tasks(data, part).items():
         family = data.families[name]
-        if family.is_user_code:
+        # The dry run tries an environment's own agent, which no script can stand in for.
+        if family.is_user_code and not family.brings_agent:
             _validate(family, placed)
         where, last = placed[-1]
         with family_errors(family, where), contextlib.closing(family.open(last)) as env:

@@ -27,6 +27,7 @@ _HEADROOM = 2
 _UNSOLVED_TOOL_TOKENS = 4096
 _THINKING_TOKENS = 8192
 _TOOL_CONTEXT = 4096
+_OUTSIDE_AGENT_CONTEXT = 16384
 _GENERATED_ROWS = (256, 2048)
 """Generated tasks count for as many rows as the largest file has, within these bounds."""
 _MOST_TRAJECTORIES = 2048
@@ -61,10 +62,12 @@ def with_lengths(config: Config, base: StartingModel, measured: Measurements, wi
     """Return the config with each domain's `max_tokens`, and a `max_context` that has room for them."""
     window = widest_context(config, base)
     domains = {}
-    needs = [measured.conversation]
+    needs = [measured.conversation, _OUTSIDE_AGENT_CONTEXT if measured.outside_agents else 0]
     for name, domain in config.domains.items():
         sizes = {env: size for (owner, env), size in measured.tasks.items() if owner == name}
         wanted = max(_token_cap(size, env in with_tools, base.renderer.thinks) for env, size in sizes.items())
+        if measured.outside_agents.intersection(sizes):
+            wanted = max(wanted, _UNSOLVED_TOOL_TOKENS)
         domains[name] = replace(domain, max_tokens=domain.max_tokens or min(wanted, window))
         for env, size in sizes.items():
             cap = not_none(domains[name].caps(env)[0])
