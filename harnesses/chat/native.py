@@ -13,6 +13,7 @@ from ninefold.harnesses.chat import layout as placeholders
 from ninefold.harnesses.chat.calls import CallSyntax, Schemas, UnknownSyntax, infer_syntax
 from ninefold.harnesses.chat.layout import ASK, read_layout
 from ninefold.harnesses.chat.template import ChatTemplate, TemplateError, render
+from ninefold.harnesses.formats.values import declared_value_schemas
 from ninefold.harnesses.messages import END_THINK, Message, Turn
 from ninefold.harnesses.tokens.control_tokens import ControlTokens, unguard
 
@@ -233,7 +234,7 @@ class NativeChat:
 
 
 def _schemas(tools: Sequence[ToolSpec]) -> Schemas:
-    return {tool["name"]: (tool.get("parameters") or {}).get("properties") or {} for tool in tools}
+    return {tool["name"]: declared_value_schemas(tool.get("parameters")) for tool in tools}
 
 
 def _comparable(calls: Sequence[Call | ToolError]) -> list[str]:

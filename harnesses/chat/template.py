@@ -26,6 +26,12 @@ _GIVEN = ("messages", "tools", "add_generation_prompt")
 _WRAPPER = resources.files("ninefold.harnesses.chat").joinpath("template.jinja").read_text()
 _BASE_BEGINS = "{%- macro ninefold_base(messages, tools, add_generation_prompt) %}\n"
 _BASE_ENDS = "{{ '' }}{%- endmacro %}{#- The base model's template ends here. -#}\n"
+_HIDE_EFFORT = """\
+{#- Training gave the base's template neither the effort nor the `enable_thinking` that vLLM derives from it. -#}
+{%- if reasoning_effort and enable_thinking == (reasoning_effort != 'none') %}
+    {%- set enable_thinking = ninefold_undefined %}
+{%- endif %}
+{%- set reasoning_effort = ninefold_undefined %}"""
 _WRAPPED = re.compile(
     rf"\{{#- ninefold (?P<settings>[^\n]*) -#\}}\n.*?{re.escape(_BASE_BEGINS)}(?P<base>.*){re.escape(_BASE_ENDS)}",
     re.DOTALL,
@@ -114,15 +120,17 @@ class ChatTemplate:
         return "\n".join([*lines, _BASE_BEGINS + self.base + _BASE_ENDS])
 
     def _effort_lines(self) -> list[str]:
+        """Set `ninefold_effort`. By default it is the highest, unless the system prompt ends in an effort's message."""
         messages = self.effort_messages
         if not messages:
-            return ["{%- set ninefold_effort = '' %}"]
+            return ["{%- set ninefold_effort = {'message': '', 'unless_after': ()} %}"]
+        message = f"{messages!r}.get(reasoning_effort or {next(iter(messages))!r})"
+        unless_after = f"() if reasoning_effort else {tuple(filter(None, self.efforts.values()))!r}"
         refusal = f"reasoning_effort must be one of {', '.join(messages)}"
         return [
-            f"{{%- set ninefold_effort = {messages!r}.get(reasoning_effort or {next(iter(messages))!r}) %}}",
-            f"{{%- if ninefold_effort is none %}}{{{{- raise_exception({refusal!r}) }}}}{{%- endif %}}",
-            "{#- Training did not pass it to the base's template. -#}",
-            "{%- set reasoning_effort = ninefold_undefined %}",
+            f"{{%- set ninefold_effort = {{'message': {message}, 'unless_after': {unless_after}}} %}}",
+            f"{{%- if ninefold_effort.message is none %}}{{{{- raise_exception({refusal!r}) }}}}{{%- endif %}}",
+            _HIDE_EFFORT,
         ]
 
 

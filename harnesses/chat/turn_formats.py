@@ -6,6 +6,7 @@ from typing import Protocol
 from ninefold.envs.general.grading.extraction import without_thinking
 from ninefold.envs.types import Call, Tool
 from ninefold.harnesses.formats import FORMATS
+from ninefold.harnesses.formats.values import value_schemas
 from ninefold.harnesses.harness import NATIVE
 from ninefold.harnesses.messages import THINK, Message, Opening, ToolResult, Turn, with_thinking
 from ninefold.harnesses.tokens.renderer import Renderer
@@ -84,7 +85,7 @@ class NativeTurns:
 
     def parse(self, tokens: Sequence[int], tools: Mapping[str, Tool]) -> Turn:
         body = [token for token in tokens if token not in self._renderer.stop_ids]
-        return self._chat.parse(body, {name: tool.parameters for name, tool in tools.items()})
+        return self._chat.parse(body, {name: value_schemas(tool) for name, tool in tools.items()})
 
     def visible(self, reply: str) -> str:
         return reply if THINK.text in self._chat.control.ids else without_thinking(reply).strip()

@@ -148,8 +148,6 @@ def result(format_name, name, value, dialect=0):
     ],
 )
 def test_a_value_arrives_as_it_was_meant(format_name, name, values):
-    if (format_name, name) == ("native, untyped", "label"):
-        pytest.xfail("NativeTurns.parse does not yet use value_schemas")
     for dialect in (0, 3):
         assert [result(format_name, name, value, dialect) for value in values] == list(map(repr, values))
 

@@ -122,6 +122,8 @@ def test_reasoning_effort_chooses_the_message_that_ends_the_system_prompt(tmp_pa
     assert system() == system(reasoning_effort="xhigh") == "<|system|>Take care."
     assert system(reasoning_effort="medium") == "<|system|>Be sensible."
     assert system(reasoning_effort="low") == system(reasoning_effort="minimal") == "<|system|>Be brief."
+    asked_in_words = [{"role": "system", "content": "Hi.\n\nBe brief."}, *QUESTION]
+    assert served.apply_chat_template(asked_in_words, tokenize=False).startswith("<|system|>Hi.\n\nBe brief.<|end|>")
     with pytest.raises(Exception, match="reasoning_effort must be one of max, high, low"):
         system(reasoning_effort="lots")
 
@@ -141,7 +143,8 @@ def test_an_effort_message_stays_text_and_an_export_is_not_wrapped_twice(tmp_pat
     text = served.apply_chat_template(QUESTION, tokenize=False, add_generation_prompt=True)
     assert message in text
     assert text.endswith("<think></think>")
-    assert "Hurry." in served.apply_chat_template(QUESTION, tokenize=False, reasoning_effort="low")
+    as_vllm = {"reasoning_effort": "low", "enable_thinking": True, "add_generation_prompt": True}
+    assert served.apply_chat_template(QUESTION, tokenize=False, **as_vllm) == text.replace(message, "Hurry.")
     assert ChatTemplate.of(served) == ChatTemplate(
         template.base, template.arguments, {"deep": message, "quick": "Hurry."}
     )
