@@ -20,6 +20,8 @@ VARIANTS = (RECIPE, *BASELINES, *ABLATIONS)
 SEEDS = (101, 102, 103)
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
 QUANTISATION = "smollm2-quantisation.json"
+_STUDIED_ROTATION = "harness.train=[sampled]"
+"""The kept results are all under this rotation, and a new run is compared with them."""
 _log = logging.getLogger(__name__)
 
 
@@ -39,6 +41,8 @@ def run_seed(options: argparse.Namespace, seed: int) -> bool:
         command = [sys.executable, "-m", "ninefold", "run", f"experiment={options.experiment}"]
         if variant != RECIPE:
             command.append(f"variant={variant}")
+        if options.experiment.startswith("tiny"):
+            command.append(_STUDIED_ROTATION)
         command += [f"seed={seed}", *options.overrides]
         folder.parent.mkdir(exist_ok=True)
         _log.info("%s: logging to %s.log", folder, folder)

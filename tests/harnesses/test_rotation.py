@@ -48,7 +48,7 @@ def declarations(harnesses, env):
 def harnesses():
     """Every preset in both forms, and then 200 sampled harnesses."""
     rng = random.Random(0)
-    rotation = make_rotation(forms=list(FORMS))
+    rotation = make_rotation(train=["sampled"], forms=list(FORMS))
     presets = [load_harness(name, "")[form] for name in PRESETS for form in FORMS]
     return presets + [rotation.draw(rng) for _ in range(200)]
 
@@ -135,7 +135,7 @@ def test_budgets_are_measured_in_a_style_as_often_as_training_draws_it(weight, s
 
 def test_small_rotates_over_the_terse_presets_and_sampled_harnesses():
     config = compose(experiment="small").harness
-    assert (set(config.train), config.forms) == ({*PRESETS, "sampled"}, ["terse"])
+    assert (set(config.train), config.forms) == ({*PRESETS, "sampled", "native"}, ["terse"])
 
 
 @pytest.mark.parametrize(
