@@ -7,7 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ninefold.rl.inference.sampling import sample
+from ninefold.rl.inference.sampling import sample, truncate
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ class GenerationRequest:
     """How many of the context's tokens have had their experts recorded."""
     choices: tuple[tuple[int, ...], ...] = ()
     """If there are any, the completion is one of them. Each ends in a stop token."""
+    top_k: int = 0
+    """Sample among only this many of the likeliest tokens. With 0, among all."""
+    top_p: float = 1.0
+    """Of those, sample among only the fewest that hold this share of the probability."""
 
 
 @dataclass
@@ -51,6 +55,16 @@ class Engine(Protocol):
         """Stop at this token boundary, return what the unfinished requests have so far, and drop the cache."""
 
 
+class StreamingEngine(Engine, Protocol):
+    """An engine in this process, whose requests can be watched and withdrawn between steps."""
+
+    def running(self) -> list[Completion]:
+        """Return what each running request has so far. Later steps add to these same objects."""
+
+    def cancel(self, id: int) -> None:
+        """Drop a request, if it has not finished, and free its room."""
+
+
 class Job:
     """A request inside an engine. Its tokens are all its state, so a cache can be dropped at any step."""
 
@@ -66,6 +80,8 @@ def advance(jobs: Sequence[Job], logprobs: Tensor, version: int, stop_ids: Colle
     for row, job in enumerate(jobs):
         if job.request.choices:
             _restrict_to_choices(job, logprobs[row])
+        if job.request.top_k or job.request.top_p < 1:
+            truncate(logprobs[row], job.request.temperature, job.request.top_k, job.request.top_p)
     temperatures = [job.request.temperature for job in jobs]
     seeds = [job.request.seed for job in jobs]
     positions = [len(job.tokens) for job in jobs]

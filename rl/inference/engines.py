@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ninefold.rl.inference.engine import Engine
+from ninefold.rl.inference.engine import StreamingEngine
 from ninefold.rl.inference.hf_engine import HFEngine
 from ninefold.rl.inference.hybrid_cache import HybridCache, state_bytes
 from ninefold.rl.inference.kv_cache import TreeCache
@@ -36,7 +36,7 @@ def cache_size(spec: PolicySpec, megabytes: float) -> CacheSize:
 
 def build_engine(
     policy: Policy, stop_ids: Collection[int], cache_megabytes: float | CacheSize, record_routes: bool = False
-) -> Engine:
+) -> StreamingEngine:
     """Return an engine that samples from `policy`.
 
     The cache's size is in megabytes, or an exact `CacheSize`. On the plain path, transformers sizes its own cache.

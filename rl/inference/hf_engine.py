@@ -14,7 +14,7 @@ _MAX_BATCH = 16
 
 
 class HFEngine:
-    """An `Engine` for any architecture: it batches only equal lengths, which need no padding and no mask."""
+    """A `StreamingEngine` for any architecture: it batches only equal lengths, which need no padding and no mask."""
 
     def __init__(self, policy: Policy, stop_ids: Collection[int]) -> None:
         assert isinstance(policy.network, HFModel)
@@ -56,6 +56,14 @@ class HFEngine:
         self._batch = []
         self._cache = None
         return unfinished
+
+    def running(self) -> list[Completion]:
+        return [job.completion for job in self._batch if not job.done]
+
+    def cancel(self, id: int) -> None:
+        for job in self._jobs:
+            job.done = job.request.id == id
+        self._jobs = [job for job in self._jobs if not job.done]
 
     def _start_batch(self) -> None:
         """Take the job with the lowest id, and others of its length."""

@@ -16,7 +16,7 @@ _HEADROOM = 8
 
 
 class TreeEngine:
-    """An `Engine` for the fused and general tiers. Each step is one forward pass, of prefill and decoding at once."""
+    """A `StreamingEngine` for the fused and general tiers. A step is one forward pass, of prefill and decoding."""
 
     def __init__(self, policy: Policy, stop_ids: Collection[int], cache: TreeCache, record_routes: bool = False):
         assert isinstance(policy.network, Decoder | HFTreeModel)
@@ -58,6 +58,14 @@ class TreeEngine:
         unfinished = [job.completion for job in self._waiting]
         self._waiting = []
         return unfinished
+
+    def running(self) -> list[Completion]:
+        return [job.completion for job in self._running]
+
+    def cancel(self, id: int) -> None:
+        self._waiting = [job for job in self._waiting if job.request.id != id]
+        for job in [job for job in self._running if job.request.id == id]:
+            self._release(job)
 
     def _admit(self) -> list[int]:
         """Start waiting requests while the cache, and this step's forward pass, have room. Returns their last nodes."""

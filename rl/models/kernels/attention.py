@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from ninefold.rl.models.kernels import native
+from ninefold.rl.models.kernels.batch_invariance import is_batch_invariant
 
 _NATIVE_WIDTHS = (16, 32, 64, 128)
 _MAX_GATHERED_KEYS = 1 << 16
@@ -51,6 +52,13 @@ class Runs:
         return torch.from_numpy(np.stack(columns, 1)), torch.from_numpy(self.paths)
 
     @functools.cached_property
+    def singly(self) -> "Runs":
+        """The same queries, each in a run of its own."""
+        offsets = np.arange(self.counts.sum()) - self._first_queries.repeat(self.counts)
+        positions = self.first_positions.repeat(self.counts) + offsets
+        return Runs(self.paths, self.sequences.repeat(self.counts), positions, np.ones_like(positions), self.device)
+
+    @functools.cached_property
     def batches(self) -> list[_RunBatch]:
         """The runs as PyTorch's attention takes them, grouped by the power of two of their length."""
         batches = []
@@ -84,6 +92,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) 
     `query` is [queries, heads, head_dim]. `key` and `value` are [nodes, KV heads, head_dim].
     """
     if native.covers(query) and query.shape[-1] in _NATIVE_WIDTHS:
+        # The kernel sums a long run in another order than a lone query, and the cache decides where runs begin.
+        runs = runs.singly if is_batch_invariant() else runs
         return _Attend.apply(query.contiguous(), key.contiguous(), value.contiguous(), runs, float(scale))
     # Each run gathers its own copy of a shared prefix, which is far too much to keep for the backward pass.
     run = (
