@@ -25,8 +25,9 @@ class Listening:
 
 
 @contextlib.contextmanager
-def listening(backend, admit=local_only, **options):
-    with socket.create_server(("127.0.0.1", 0)) as listener, serving(create_app(admit(backend), **options), listener):
+def listening(backend, admit=local_only, max_connections=100, **options):
+    app = create_app(admit(backend), **options)
+    with socket.create_server(("127.0.0.1", 0)) as listener, serving(app, listener, max_connections):
         server = Listening(listener.getsockname()[1])
         server.backend = backend
         with server.openai, server.anthropic:

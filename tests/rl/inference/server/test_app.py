@@ -182,3 +182,15 @@ def test_a_silent_stream_is_kept_alive(server, monkeypatch):
     with sent(server, CHAT, GOOD[CHAT] | {"stream": True}) as connection, connection.getresponse() as response:
         assert b": keep-alive\n" in iter(response.readline, b"")
     eventually(lambda: server.backend.open == 0)
+
+
+def test_a_connection_past_the_limit_is_closed():
+    backend = ScriptedBackend()
+    backend.stalls = True
+    with listening(backend, max_connections=2) as server:
+        with sent(server, CHAT, GOOD[CHAT]), sent(server, CHAT, GOOD[CHAT]):
+            eventually(lambda: backend.open == 2)
+            with pytest.raises(ConnectionError):
+                ask(server, CHAT, GOOD[CHAT])
+        eventually(lambda: backend.open == 0)
+        assert ask(server, CHAT, {})[0] == 400
