@@ -1,5 +1,6 @@
 """A user's SFT conversations: reading one from a row, and rendering it to tokens under a harness."""
 
+import contextlib
 import itertools
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 from ninefold.data.conversations.rows import parse_chat_row
 from ninefold.data.reading.cells import Row
 from ninefold.envs.types import Call, Tool
+from ninefold.harnesses.chat.template import TemplateError
 from ninefold.harnesses.chat.turn_formats import turn_format
-from ninefold.harnesses.harness import Harness, ToolStyle
+from ninefold.harnesses.harness import NATIVE, Harness, ToolStyle
 from ninefold.harnesses.messages import Message, Opening, ToolResult
 from ninefold.harnesses.prompts import join_paragraphs, tool_section
 from ninefold.harnesses.recorded_tools import in_call_order, read_call, read_tools
@@ -36,8 +38,16 @@ class Conversation:
         """Render the conversation to tokens, with the harness's prompt and call format.
 
         The harness neither adds tools nor renames them, since the conversation's own text names them.
+        One that the model's own format cannot hold, such as parallel calls for Llama 3, is written in Hermes's.
         """
         harness = replace(harness, tools=ToolStyle())
+        if harness.format == NATIVE:
+            with contextlib.suppress(TemplateError):
+                return self._segment(harness, renderer, effort)
+            harness = replace(harness, format="hermes")
+        return self._segment(harness, renderer, effort)
+
+    def _segment(self, harness: Harness, renderer: Renderer, effort: str) -> Segment:
         turns_format = turn_format(harness.format, renderer)
         toolbox = Toolbox(harness.tools, self.tools)
         system = join_paragraphs([self.system, harness.prompt, tool_section(harness, toolbox), effort])

@@ -4,9 +4,11 @@ from ninefold.data.reading.reader import read_rows
 from ninefold.harnesses.conversations import conversation_from_row
 from ninefold.harnesses.formats import FORMATS
 from ninefold.harnesses.harness import Harness
+from ninefold.harnesses.tokens.renderer import Renderer
 from support.episodes import HERMES
 from support.files import read_jsonl, shared_file
 from support.runs import renderer
+from support.templates import TEMPLATES, tokenizer_for
 
 USER = {"role": "user", "content": "ask"}
 ASSISTANT = {"role": "assistant", "content": "reply"}
@@ -20,6 +22,15 @@ def test_each_tool_keeps_its_own_parameters():
     tools = [declared("f", "a"), declared("g", "b")]
     conversation = conversation_from_row({"messages": [USER, ASSISTANT], "tools": tools})
     assert "f(a?: string) - \ng(b?: string)" in renderer().text(conversation.segment(HERMES, renderer(), "").tokens)
+
+
+@pytest.mark.parametrize(("count", "written"), [(1, " for=f<|text|>{"), (2, '<tool_call>\n{"name": "f"')])
+def test_a_conversation_is_native_unless_the_template_cannot_hold_it(count, written):
+    own = Renderer(tokenizer_for(TEMPLATES["channels, and one call at a time"]))
+    calling = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"a": "b"}}}] * count}
+    conversation = conversation_from_row({"messages": [USER, calling], "tools": [declared("f", "a")]})
+    segment = conversation.segment(Harness("native", "", "native"), own, "")
+    assert own.text([segment.tokens[position] for position in segment.sampled]).count(written) == count
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,8 @@ def test_every_context_reads_back_as_its_conversation_through_compaction_and_a_s
         assert segment.tokens[-sum(map(len, again)) :] == [token for part in again for token in part]
 
 
-def test_what_the_verifier_passes_is_kept_in_the_students_tokens(endpoint, tmp_path, caplog):
+@pytest.mark.parametrize("harness", ["sampled", "native"])
+def test_what_the_verifier_passes_is_kept_in_the_students_tokens(harness, endpoint, tmp_path, caplog):
     """The teacher does the one-call errand in Hermes' format, when it is about paying."""
 
     def teach(request):
@@ -61,11 +62,12 @@ def test_what_the_verifier_passes_is_kept_in_the_students_tokens(endpoint, tmp_p
 
     words = ["~domains.general", "~domains.coding", "domains.agents.env=finance", "domains.agents.max_tokens=300"]
     words += ["harness.sampler.dialects=1", "harness.sampler.formats=[hermes]", "max_context=2048"]
-    plan = prepare(compose(*words, "teacher.model=big", f"teacher.url={endpoint.url}"))
+    plan = prepare(compose(*words, f"harness.train=[{harness}]", "teacher.model=big", f"teacher.url={endpoint.url}"))
     endpoint.reply = teach
     kept = taught(plan, "agents", tmp_path / "whole", 12)
     asked = [r["messages"][1]["content"] for r in endpoint.requests[1:] if len(r["messages"]) == 2]
     assert 0 < len(kept) == sum("to paid" in task for task in asked) < 12
+    assert "wiki_update" in endpoint.requests[-1]["messages"][0]["content"]
     (segment,) = kept[0].segments
     trained = plan.base.renderer.text([segment.tokens[position] for position in segment.sampled])
     assert trained.startswith("<think>One call.</think><tool_call>")
