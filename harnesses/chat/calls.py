@@ -31,7 +31,14 @@ _KEYS = ("ninefold_a", "ninefold_b")
 _TEXTS = ("NinefoldOne", "NinefoldTwo")
 _NUMBERS = (7001, 7002)
 _NAME = r"""\s*([^\s<>\[\]{}()"'=,]+?)"""
-_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+_TAG = re.compile(r"<[^<>\n]+>|\[[A-Z_]+\]")
+_VARIANTS = (
+    (re.compile(r"\A\s*<\|python_tag\|>"), ""),
+    (
+        re.compile(r"\A\s*<\|channel\|>commentary (to=[^\s<]+) ?(?:<\|constrain\|>)?json<\|message\|>"),
+        r" \1<|channel|>commentary json<|message|>",
+    ),
+)
 _JSON = json.JSONDecoder()
 
 
@@ -92,7 +99,9 @@ class JsonObjects(CallSyntax):
         self.name_key, self.arguments_key = keys
 
     def _begins_with_call(self, text: str) -> bool:
-        return bool(re.match(rf'{self._opener.pattern}\{{\s*"{self.name_key}"\s*:.*"{self.arguments_key}"', text, re.S))
+        return bool(re.match(rf"{self._opener.pattern}\{{", text)) and all(
+            f'"{key}"' in text for key in (self.name_key, self.arguments_key)
+        )
 
     def _read_call(self, text: str, position: int, schemas: Schemas) -> tuple[Call, int, bool]:
         value, position = _read_object(text, position)
@@ -152,9 +161,16 @@ class KeysAndValues(CallSyntax):
             if self._is_typed:
                 schema = {"type": "string" if key.lastgroup == "text" else "object"}
             else:
-                schema = schemas.get(name, {}).get(key[1], {})
+                schema = schemas.get(name, {}).get(unguard(key[1]), {})
             arguments[unguard(key[1])] = read_untyped(unguard(text[key.end() : ending.start()]), schema)
         return Call(name, arguments), ending.end(), ending.lastgroup == "call"
+
+
+def as_in_template(text: str) -> str:
+    """Rewrite the openings that Llama 3 and gpt-oss may give a call, and that their own templates never write."""
+    for pattern, replacement in _VARIANTS:
+        text = pattern.sub(replacement, text)
+    return text
 
 
 def infer_syntax(write: Write, parallel: bool) -> CallSyntax:

@@ -1,5 +1,6 @@
 """A model's own chat format, token for token: conversations to token ids, and sampled turns back to messages."""
 
+import contextlib
 import functools
 import json
 import re
@@ -10,12 +11,13 @@ from typing import Any
 from ninefold.core.errors import InputError
 from ninefold.envs.types import Call, ToolError
 from ninefold.harnesses.chat import layout as placeholders
-from ninefold.harnesses.chat.calls import CallSyntax, Schemas, UnknownSyntax, infer_syntax
+from ninefold.harnesses.chat.calls import CallSyntax, Schemas, UnknownSyntax, as_in_template, infer_syntax
 from ninefold.harnesses.chat.layout import ASK, read_layout
 from ninefold.harnesses.chat.template import ChatTemplate, TemplateError, render
+from ninefold.harnesses.formats.base import WRONG_FORMAT
 from ninefold.harnesses.formats.values import declared_value_schemas
-from ninefold.harnesses.messages import END_THINK, Message, Turn
-from ninefold.harnesses.tokens.control_tokens import ControlTokens, unguard
+from ninefold.harnesses.messages import CALL_OPENERS, END_THINK, Message, Turn
+from ninefold.harnesses.tokens.control_tokens import ESCAPE, ControlTokens, unguard
 
 ToolSpec = Mapping[str, Any]
 """A tool as OpenAI's API declares a function: its `name`, `description` and `parameters`."""
@@ -25,7 +27,7 @@ _TRIAL_ARGUMENTS = {
     "digits": "12",
     "number": -1.5,
     "flag": True,
-    "list": ["a", 1],
+    "list": ["a <", 1],
     "object": {"key": [None, False]},
 }
 _TRIAL_TYPES = {str: "string", float: "number", bool: "boolean", list: "array", dict: "object"}
@@ -111,8 +113,9 @@ class NativeChat:
         if partial:
             text = self._settled(text, with_tools=bool(tools))
         thinking, body = self.split_thinking(text)
+        body = as_in_template(body)
         start = self.call_syntax.start(body) if tools else len(body)
-        if partial and tools and self.call_syntax.may_be_call(body):
+        if partial and tools and self._may_be_call(body):
             start = 0
         calls = [] if partial or start == len(body) else self.call_syntax.parse(body[start:], _schemas(tools))
         well_formed = tuple(call for call in calls if isinstance(call, Call))
@@ -123,8 +126,13 @@ class NativeChat:
     def parse(self, tokens: Sequence[int], schemas: Schemas) -> Turn:
         """Read a sampled turn for the agent loop, which answers a malformed call with an error."""
         _, body = self.split_thinking(self.control.decode(tokens))
+        body = as_in_template(body)
         start = self.call_syntax.start(body) if schemas else len(body)
         calls = self.call_syntax.parse(body[start:], schemas) if start < len(body) else []
+        # What follows an opener counts as a call's tokens, so it must never pass for the reply.
+        stray = set(self.control.pattern.findall(body.lstrip().removeprefix(self.layout.reply_header)))
+        if not calls and (stray if schemas else stray & self.call_openers):
+            calls = [ToolError(WRONG_FORMAT if schemas else "this task has no tools")]
         return Turn(self._reply(body[:start]), tuple(calls))
 
     def split_thinking(self, text: str) -> tuple[str | None, str]:
@@ -161,6 +169,20 @@ class NativeChat:
             ) from error
         return syntax
 
+    @functools.cached_property
+    def call_openers(self) -> set[str]:
+        """The control tokens that begin a call, in this format or in a simulated one."""
+        openers = {marker.text for marker in CALL_OPENERS}
+        with contextlib.suppress(InputError):
+            openers.add(self.call_syntax.tag)
+        return openers & self.control.ids.keys()
+
+    def _may_be_call(self, body: str) -> bool:
+        """Tell whether an unfinished turn could still prove to be all calls, in a syntax that has no tag for them."""
+        syntax = self.call_syntax
+        reply = body.lstrip().removeprefix(self.layout.reply_header)
+        return syntax.may_be_call(body) or (not syntax.tag and bool(self.control.pattern.match(reply)))
+
     def _reply(self, body: str) -> str:
         return unguard(body.lstrip().removeprefix(self.layout.reply_header)).strip()
 
@@ -174,10 +196,10 @@ class NativeChat:
         while len(unguard(text)) > length:
             text = text[:-1]
         # A guard has two characters, and is never cut between them.
-        return re.sub("[\ufffd\ufdd0]+$", "", text)
+        return text.rstrip(f"\ufffd{ESCAPE}")
 
-    def _calls_text(self, calls: Sequence[Call]) -> str:
-        text = self.turn_text(Message("assistant", calls=tuple(calls)))
+    def _calls_text(self, calls: Sequence[Call], reply: str = "") -> str:
+        text = self.turn_text(Message("assistant", reply, calls=tuple(calls)))
         end = self.layout.end_of_calls or self.layout.end_of_turn
         return self.split_thinking(text.removesuffix(end))[1]
 
@@ -204,7 +226,8 @@ class NativeChat:
             message = Message("assistant", placeholders.REPLY, thinking)
             *tokens, end = self.turn(message) or [-1]
             read = self.read(tokens)
-            if end != self.end_ids[0] or replace(read, thinking=read.thinking or None) != message:
+            ends_once = end == self.end_ids[0] and end not in tokens
+            if not ends_once or replace(read, thinking=read.thinking or None) != message:
                 name = self._tokenizer.name_or_path or "this model"
                 raise InputError(f"model: cannot tell a reply from its framing in the chat template of {name}")
 
@@ -221,6 +244,10 @@ class NativeChat:
                 raise UnknownSyntax("a call's arguments cannot be read back")
             if not set(self.end_ids).isdisjoint(self.control.encode(text)):
                 raise UnknownSyntax("the token that ends a turn comes inside one")
+
+        text = self._calls_text([Call(second)], placeholders.REPLY)
+        if syntax.start(text) == len(text):
+            raise UnknownSyntax("a call that follows text cannot be found")
 
         calling = Message("assistant", calls=(Call(first),))
         result = Message("tool", placeholders.RESULT)

@@ -1,7 +1,7 @@
 """Control tokens, and text that cannot forge them.
 
 A chat template is a program over strings, in which a control token and text that spells one look the same. So text is
-*guarded* before a template sees it: a noncharacter goes inside each such spelling. In a guarded string, whatever still
+*guarded* before a template sees it: a rare symbol goes inside each such spelling. In a guarded string, whatever still
 spells a control token is one. Encoding removes the guards, and decoding puts them in.
 """
 
@@ -17,9 +17,11 @@ from tokenizers import AddedToken, Tokenizer
 
 from ninefold.harnesses.messages import MARKERS, Pieces
 
-_ESCAPE = "\ufdd0"
-_GUARD = f"{_ESCAPE}\ufdd1"
-_ESCAPED_ESCAPE = f"{_ESCAPE}\ufdd2"
+# They are printable, since some templates write a list with Python's `repr`.
+ESCAPE = "\u2bfc"
+_GUARD = f"{ESCAPE}\u2bfd"
+_ESCAPED_ESCAPE = f"{ESCAPE}\u2bfe"
+_BRACKETS = (("<", ">"), ("</", ">"), ("[", "]"))
 
 
 class ControlTokens:
@@ -50,7 +52,10 @@ class ControlTokens:
     def guard(self, value: Any) -> Any:
         """Guard a string, or every string and key in JSON-like data."""
         if isinstance(value, str):
-            return self._guard_text(value)
+            # Some templates make a tag of a schema's key.
+            start = value[: self._longest]
+            completes = any(self.pattern.match(left + start + right) for left, right in _BRACKETS)
+            return (_GUARD if completes else "") + self._guard_text(value)
         if isinstance(value, Mapping):
             return {self.guard(key): self.guard(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -96,7 +101,7 @@ class ControlTokens:
         return "".join(parts)
 
     def _guard_text(self, text: str) -> str:
-        text = text.replace(_ESCAPE, _ESCAPED_ESCAPE)
+        text = text.replace(ESCAPE, _ESCAPED_ESCAPE)
         cuts = []
         position = 0
         while found := self.pattern.search(text, position):
@@ -138,7 +143,7 @@ class ControlTokens:
 
 def unguard(guarded: str) -> str:
     """Return a guarded string as plain text."""
-    return guarded.replace(_GUARD, "").replace(_ESCAPED_ESCAPE, _ESCAPE)
+    return guarded.replace(_GUARD, "").replace(_ESCAPED_ESCAPE, ESCAPE)
 
 
 def _is_control(token: AddedToken, template: str) -> bool:

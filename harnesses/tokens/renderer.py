@@ -4,17 +4,14 @@ Sampled ids are decoded for the harness to read, and are never encoded again. `c
 simulated formats write their calls inside plain turns, and reuse the text round such a turn (its "frames").
 """
 
-import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ninefold.core.errors import InputError
 from ninefold.envs.general.grading.extraction import without_thinking
 from ninefold.harnesses.chat.layout import FOLLOW_UP, REPLY, THOUGHT
 from ninefold.harnesses.chat.native import NativeChat
 from ninefold.harnesses.chat.template import ChatTemplate
 from ninefold.harnesses.messages import (
-    CALL_OPENERS,
     END_CALL,
     END_THINK,
     MARKERS,
@@ -72,10 +69,7 @@ class Renderer:
         self._thinking_tags = [
             self._control.encode(tag, layout.end_of_turn) for tag in (layout.think, layout.end_think)
         ]
-        openers = [marker.text for marker in CALL_OPENERS]
-        with contextlib.suppress(InputError):
-            openers.append(self.chat.call_syntax.tag)
-        self._call_openers = {self._control.ids[text] for text in openers if text in self._control.ids}
+        self._call_openers = {self._control.ids[text] for text in self.chat.call_openers}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Renderer, (self.tokenizer, self.stop_ids, self.chat.template)

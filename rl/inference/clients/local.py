@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 
 from ninefold.core import interrupts
-from ninefold.harnesses.messages import MARKERS, THINK, Opening, Pieces
+from ninefold.harnesses.messages import END_THINK, MARKERS, THINK, Opening, Pieces
 from ninefold.rl.inference.clients.types import (
     ChatRequest,
     ClientConfig,
@@ -80,7 +80,9 @@ class LocalClient:
         text = renderer.text([token for token in completion.tokens if token not in renderer.stop_ids])
         if renderer.opens_thinking:
             text = THINK.text + text
-        reply = parse_reply(text)
+        layout = renderer.chat.layout
+        text = text.replace(layout.think, THINK.text).replace(layout.end_think, END_THINK.text)
+        reply = parse_reply(text.replace(layout.reply_header, ""))
         cut_off = renderer.stop_ids.isdisjoint(completion.tokens[-1:])
         if is_still_thinking(reply) or (cut_off and request.whole):
             return None

@@ -113,6 +113,20 @@ def test_the_templates_that_trl_ships(name, tmp_path, long_trial):
         assert_served_as_trained(Renderer(tokenizer), tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("llama3_1", '<|python_tag|>{"type": "function", "name": "f", "parameters": {"x": 1}}'),
+        ("gptoss", '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"x":1}'),
+    ],
+)
+def test_calls_that_models_write_otherwise_than_their_templates(name, text):
+    if name not in trl_templates():
+        pytest.skip("TRL is not installed")
+    tokenizer = tokenizer_for(trl_templates()[name])
+    assert Renderer(tokenizer).chat.parse(tokenizer.encode(text), {"f": {}}).calls == (Call("f", {"x": 1}),)
+
+
 def test_reasoning_effort_chooses_the_message_that_ends_the_system_prompt(tmp_path):
     served = exported(renderer(), tmp_path)
 

@@ -91,7 +91,7 @@ def test_no_text_forges_a_boundary_and_every_argument_comes_back(name, sentencep
     rng = random.Random(0)
     parts = [*chat.control.ids, "<", "<|", "|>", "end", "a", "\n", '"', "\\", "{", "12"]
     if not sentencepiece:
-        parts += ["\ufdd0", "\ufdd1", "\ufdd2"]
+        parts += ["\u2bfc", "\u2bfd", "\u2bfe"]
     if sentencepiece != "always":
         parts.append(" ")
 
@@ -148,6 +148,21 @@ def test_any_turn_can_be_read_and_a_partial_reading_only_grows(name):
             assert last.text.startswith(so_far.text)
             assert (last.thinking or "").startswith(so_far.thinking or "")
     assert chat.read(whole, TOOLS, partial=True).text == "A 问 < b."
+
+
+def test_a_schemas_key_cannot_become_a_tag():
+    keys = "{% for t in tools or [] %}{{ t.function.name }}{% for k in t.function.parameters %}<{{ k }}>{% endfor %}"
+    chat = Renderer(tokenizer_for(keys + "{% endfor %}" + TEMPLATES[HYBRID])).chat
+    end = chat.control.ids["<|end|>"]
+    prompts = [chat.prompt([Message("user")], [{"name": "f", "parameters": {key: 1}}]) for key in ("|end|", "end")]
+    assert prompts[0].count(end) == prompts[1].count(end)
+
+
+@pytest.mark.parametrize(("text", "schemas"), [("<tool_call>An essay.", {}), ("<|turn|>An essay.", {"say": {}})])
+def test_a_stray_boundary_is_a_malformed_call_and_never_the_reply(text, schemas):
+    renderer = renderer_for(HYBRID)
+    (error,) = renderer.chat.parse(sampled(renderer, text), schemas).calls
+    assert isinstance(error, ToolError)
 
 
 def run_on(folder, template, *words):
