@@ -5,6 +5,7 @@ import runpy
 import sys
 
 import pytest
+import torch
 
 from support.files import ROOT, read_jsonl
 
@@ -81,6 +82,7 @@ def test_merging_two_checkpoints(example, smoke, tmp_path):
 
 def test_using_the_export(example, smoke):
     question = "Work modulo 10. Let a = 3, b = a + 4. What is b?"
+    torch.manual_seed(0)
     assert "Answer: " in example("use_the_export.py", smoke[0] / "export", "low", question)
     prompts = json.loads((smoke[0] / "export/efforts.json").read_text())["system_prompts"]
-    assert prompts["low"].endswith("\n\nBe as brief as you can.")
+    assert prompts["low"] == "Be as brief as you can."

@@ -9,7 +9,6 @@ domains:
   general: {sft_batch: 40}
   agents: {experts: {max: {steps: 80}}}
   coding: {experts: {max: {steps: 50}}}
-export: {format: dequantized}
 sft: {optim: {per_head: true, qk_clip: 100, balance: true}}
 rl: {optim: {lr: 1e-3, per_head: true, qk_clip: 100}}
 warmup: {optim: {per_head: true, qk_clip: 100}}

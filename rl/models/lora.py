@@ -4,6 +4,7 @@ Merging first is what lets QAT quantise the weight that will be served, and engi
 """
 
 import functools
+import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -141,6 +142,8 @@ class Lora:
         self._base.renderer.tokenizer.save_pretrained(folder)
         self._config.save_pretrained(str(folder))
         save_file({name: factor.cpu() for name, factor in trained_part(weights).items()}, folder / ADAPTER)
+        # safetensors writes a file that only its owner can read.
+        shutil.copymode(folder / "adapter_config.json", folder / ADAPTER)
 
     @functools.cached_property
     def _whole_base(self) -> Weights:

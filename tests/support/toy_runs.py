@@ -58,7 +58,7 @@ def without_reports(monkeypatch):
     monkeypatch.setattr(outputs, "write_report", write_report)
 
 
-def run_toy(run_dir, toy=Toy(), reuse=None):
+def run_toy(run_dir, toy=Toy(), reuse=None, card=None):
     """Returns the names of the stages that were built."""
     built = []
     config = Config(run_dir=str(run_dir), price=PriceConfig(output=toy.price))
@@ -74,7 +74,7 @@ def run_toy(run_dir, toy=Toy(), reuse=None):
 
         finished = graph.run(obtain, [None])
         experts = {("general", effort): finished[f"expert-general-{effort}"] for effort in toy.efforts}
-        outputs.publish(config, tracker, cache.folders, finished, rows, finished.get("export"), experts)
+        outputs.publish(config, tracker, cache.folders, finished, rows, finished.get("export"), experts, card)
     return built
 
 

@@ -1,16 +1,15 @@
 """The model that a run starts from, and reading one from a folder or the hub."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from torch.distributed.device_mesh import DeviceMesh
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer
 
 from ninefold.core.errors import InputError, first_line
 from ninefold.harnesses.chat.template import ChatTemplate
@@ -18,6 +17,7 @@ from ninefold.harnesses.messages import Marker
 from ninefold.harnesses.tokens.renderer import Renderer, add_markers
 from ninefold.rl.models.policy import BUILD_LOCK, Weights, check_supported
 from ninefold.rl.models.storage.checkpoint import is_packed, load_model, weights_of
+from ninefold.rl.models.storage.generation import read_generation_config
 from ninefold.rl.models.storage.sharding import own_rows, scatter_rows
 from ninefold.rl.models.storage.text_config import read_config
 
@@ -40,6 +40,8 @@ class StartingModel:
     folder: Path | None = None
     new_markers: frozenset[Marker | None] = frozenset()
     """The markers that the model has never been trained on."""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """Its generation_config.json, less the end tokens."""
 
     def load(self, mesh: DeviceMesh | None = None) -> Weights:
         """Return the weights. With a `mesh`, only this rank's rows of each."""
@@ -77,14 +79,15 @@ def from_pretrained(
     stored = ChatTemplate.of(tokenizer)
     arguments = {**stored.arguments, **(template_arguments or {})}
     template = ChatTemplate(stored.base, arguments, stored.efforts if serving else {})
-    renderer = Renderer(tokenizer, _stop_ids(folder, config), template)
+    sampling, stop_ids = read_generation_config(folder, config)
+    renderer = Renderer(tokenizer, stop_ids, template)
     if template != stored:
         # So that checkpoints have it too.
         tokenizer.chat_template = renderer.chat.source
     config.vocab_size = max(config.vocab_size, renderer.vocabulary_size)
     hub_name = name if is_on_hub else None
     weights = functools.partial(_load_with_markers, folder.absolute(), hub_name, config.vocab_size, new_rows)
-    return StartingModel(config, renderer, weights, folder, frozenset(map(renderer.marker, new_rows)))
+    return StartingModel(config, renderer, weights, folder, frozenset(map(renderer.marker, new_rows)), sampling)
 
 
 def _download(name: str, revision: str | None = None) -> Path:
@@ -92,15 +95,6 @@ def _download(name: str, revision: str | None = None) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=_MODEL_FILES))
     except (OSError, ValueError) as error:
         raise InputError(f"model: {name!r} is neither a folder nor a model on the hub: {first_line(error)}") from error
-
-
-def _stop_ids(folder: Path, config: Any) -> list[int]:
-    ids = config.eos_token_id
-    with contextlib.suppress(OSError):
-        ids = GenerationConfig.from_pretrained(folder).eos_token_id or ids
-    if ids is None:
-        return []
-    return [ids] if isinstance(ids, int) else list(ids)
 
 
 @torch.no_grad()

@@ -3,8 +3,9 @@
 import contextlib
 import json
 import re
+import shutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,13 @@ from transformers.core_model_loading import (
     convert_and_load_state_dict_in_model,
 )
 from transformers.modeling_utils import LoadStateDictConfig
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ninefold.core.errors import InputError
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.policy import BUILD_LOCK, Weights, meta_model, saved_tensors
+from ninefold.rl.models.storage.declarations import FORMAT, QUANTIZATION
+from ninefold.rl.models.storage.generation import config_eos, write_generation_config
 from ninefold.rl.models.storage.sharding import own_rows, row_range, scatter_rows
 from ninefold.rl.models.storage.text_config import loading_options, read_config
 
@@ -60,17 +63,36 @@ def load_weights(location: str | Path, mesh: DeviceMesh | None = None) -> dict[s
     return weights_of(load_model(location, mesh), mesh)
 
 
-def save_checkpoint(folder: Path, config: Any, weights: Weights, renderer: Renderer) -> None:
-    """Write a folder that plain transformers loads, with the tokenizer and the tokens that end a turn."""
+def save_checkpoint(
+    folder: Path, config: Any, weights: Weights, renderer: Renderer, sampling: Mapping[str, Any] | None = None
+) -> None:
+    """Write a folder that plain transformers loads, with the tokenizer, the end tokens and the base's `sampling`."""
     model = meta_model(config, dtype=torch.float32)
     model.load_state_dict({name: value.cpu() for name, value in weights.items()}, strict=False, assign=True)
     # While another thread builds a model, transformers does not tie weights.
     with BUILD_LOCK:
         model.tie_weights()
-    stop_ids = sorted(renderer.stop_ids)
-    model.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=renderer.end_of_turn)
-    model.save_pretrained(folder)
+    model.config.eos_token_id = config_eos(getattr(config, "eos_token_id", None), renderer)
+    # What a base that was an export says of itself is not true of a model trained from it.
+    for key in (FORMAT, QUANTIZATION):
+        vars(model.config).pop(key, None)
+    save_model(model, folder)
+    write_generation_config(folder, config, renderer, sampling or {})
     renderer.tokenizer.save_pretrained(folder)
+
+
+def save_model(model: Any, folder: Path) -> None:
+    """Write a transformers model's config and weights. Its sampling defaults are for the caller to write."""
+    model.generation_config = GenerationConfig()
+    model.save_pretrained(folder)
+    (folder / GENERATION_CONFIG_NAME).unlink(missing_ok=True)
+    use_usual_modes(folder)
+
+
+def use_usual_modes(folder: Path) -> None:
+    """Give a folder's weights its config's mode. safetensors writes files that only their owner can read."""
+    for path in folder.glob("*.safetensors"):
+        shutil.copymode(folder / CONFIG_NAME, path)
 
 
 def _load_whole(location: str | Path) -> tuple[Any, set[str]]:

@@ -45,4 +45,4 @@ class ModelStore:
 
     def save_whole(self, folder: Path, weights: Weights) -> None:
         """Write a transformers folder. An adapter is merged in."""
-        save_checkpoint(folder, self.base.config, weights, self.base.renderer)
+        save_checkpoint(folder, self.base.config, weights, self.base.renderer, self.base.sampling)

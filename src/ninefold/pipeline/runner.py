@@ -19,7 +19,9 @@ from ninefold.pipeline.checks.disk_needs import DiskNeeds, estimate
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.recipe import Recipe, build_recipe
-from ninefold.pipeline.run_folder import safeguards
+from ninefold.pipeline.run_folder import hub, safeguards
+from ninefold.pipeline.run_folder.card_text import card_text
+from ninefold.pipeline.run_folder.model_copies import EXPORT
 from ninefold.pipeline.run_folder.outputs import publish
 from ninefold.pipeline.workers import Workers, cluster_for, open_workers
 from ninefold.rl.algorithms.budgets import Budgets
@@ -52,7 +54,10 @@ def run(plan: Plan) -> list[ResultRow]:
             rows = _result_rows(plan, recipe, finished)
             export = finished[recipe.export.name] if recipe.export else None
             experts = {cell: finished[stage.name] for cell, stage in recipe.experts.items()}
-            publish(plan.config, plan.tracker, cache.folders, finished, rows, export, experts)
+            card = card_text(plan, rows) if export else None
+            publish(plan.config, plan.tracker, cache.folders, finished, rows, export, experts, card)
+        if export:
+            hub.push(plan.config.export, run_dir / EXPORT, export.model_files)
     return rows
 
 
@@ -83,6 +88,7 @@ def obtain_stage(cache: StageCache, stage: Stage, inputs: list[Artifact], worker
 
 
 def _outlook(plan: Plan, recipe: Recipe, cache: StageCache) -> Outlook:
+    hub.check(plan.config.export, has_export=recipe.export is not None)
     forecast = cache.plan(recipe.graph)
     disk = estimate(plan, forecast.missing)
     disk.check()

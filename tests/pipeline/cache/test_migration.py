@@ -87,7 +87,7 @@ def test_an_old_stage_is_checked_before_it_is_taken(released, same_grader):
     run_dir = released("finished")
     stages = run_dir / "stages"
     (next(stages.glob("expert-agents-low-*/model")) / "README.md").write_text("A user's card.")
-    assert to_train(plan_in(run_dir)) == set()
+    assert to_train(plan_in(run_dir)) == {"export"}
     assert to_train(plan_in(run_dir, mopd=replace(smoke_plan().config.mopd, r_max=1.0))) == {"mopd", "export"}
 
     metrics = next(stages.glob("expert-agents-low-*/metrics.jsonl"))
@@ -117,7 +117,7 @@ def test_an_interrupted_stage_goes_on_from_its_checkpoint(released, same_grader,
 def test_prune_leaves_an_old_folder_whole(released, same_grader):
     run_dir = released("finished")
     assert "Freed 0.2 MB." in prune(PruneConfig(str(run_dir)))
-    assert to_train(plan_in(run_dir)) == set()
+    assert to_train(plan_in(run_dir)) == {"export"}
 
 
 def test_an_old_secret_is_not_shown_and_its_change_redoes_nothing():

@@ -22,6 +22,7 @@ STAGES: dict[str, list[str]] = {
     "joint": [_FAILURES],
     "trajectories": [_FAILURES],
     "mopd": [_FAILURES],
+    "export": ["it has the chat template, the sampling defaults and the end tokens that it was trained with"],
     "eval": [_FAILURES],
 }
 """By the first word of a stage's name. One that is not here is at version 1."""

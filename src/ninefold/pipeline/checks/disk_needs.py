@@ -12,7 +12,7 @@ from ninefold.pipeline.plan import Plan
 from ninefold.rl.models import qat
 from ninefold.rl.models.hardware import PRECISIONS
 from ninefold.rl.models.policy import meta_model, saved_tensors
-from ninefold.rl.models.storage.export import can_pack, export_dtype
+from ninefold.rl.models.storage.export import export_dtype, will_pack
 
 _FP32 = 4
 _MXFP4 = 17 / 32
@@ -81,7 +81,7 @@ class _Sizes:
         self._weights = {name: weight.numel() for name, weight in saved_tensors(model).items()}
         trained = plan.lora.factors if plan.lora else saved_tensors(model)
         self._trained = {name: weight.numel() for name, weight in trained.items()}
-        packed = plan.evaluation_spec.quantize and plan.config.export.format == "mxfp4" and can_pack(plan.spec.config)
+        packed = will_pack(plan.evaluation_spec, plan.config.export)
         self._packed = sum(self._weights[name] for name in qat.quantized_weights(model)) if packed else 0
         self._tokenizer = len(plan.base.renderer.tokenizer.backend_tokenizer.to_str(pretty=True).encode())
 
@@ -94,7 +94,9 @@ class _Sizes:
         if kind in (*_OPTIMIZER_KEYS, "base", "average"):
             return _FP32 * sum(self._trained.values()) + self._tokenizer
         if kind == "export":
-            plain = export_dtype(self._plan.evaluation_spec).itemsize * (whole - self._packed)
+            plain = export_dtype(self._plan.evaluation_spec, packed=bool(self._packed)).itemsize * (
+                whole - self._packed
+            )
             # Once in its stage, and once in export/.
             return 2 * (plain + _MXFP4 * self._packed + self._tokenizer)
         episode = _TOKEN_BYTES * not_none(self._config.max_context)

@@ -14,7 +14,8 @@ from ninefold.evaluation.report.page import REPORT, ReportConfig, write_report
 from ninefold.evaluation.results import ResultRow
 from ninefold.pipeline.cache.folders import METRICS, Artifact, StageFolders
 from ninefold.pipeline.config import Config
-from ninefold.pipeline.run_folder.model_copies import ModelCopies
+from ninefold.pipeline.run_folder import model_card
+from ninefold.pipeline.run_folder.model_copies import EXPORT, ModelCopies
 from ninefold.rl.rollout.prompts import Cell
 from ninefold.rl.training.cost import Cost
 from ninefold.rl.training.tracking import Tracker
@@ -30,15 +31,21 @@ def publish(
     rows: list[ResultRow],
     exported: Artifact | None,
     experts: Mapping[Cell, Artifact],
+    card: str | None = None,
 ) -> None:
-    """Write a finished run's outputs at the top of its folder.
+    """Write a finished run's outputs at the top of its folder. `card` is the text of the export's model card.
 
     `results.json` is replaced last but for the report, so a run that is killed in here publishes again.
     """
     run_dir = Path(config.run_dir)
     kept = folders.kept
     copies = ModelCopies(folders)
+    card_path = run_dir / EXPORT / model_card.CARD
+    signed = model_card.signed(card, exported.digest) if card and exported else None
+    model_card.remove_outdated(card_path, signed)
     copies.publish_export(exported)
+    if signed:
+        model_card.add(card_path, signed)
     copies.publish_experts({"-".join(cell): expert for cell, expert in experts.items()})
     folders.digests.save()
 

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from ninefold.core.errors import InputError
 from ninefold.harnesses.messages import Opening
 from ninefold.rl.models.policy import Policy, PolicySpec
+from ninefold.rl.models.qat import quantize_activations
 from ninefold.rl.models.storage.base import from_pretrained
 from ninefold.rl.models.storage.checkpoint import save_checkpoint
 from ninefold.rl.models.storage.export import export
@@ -64,6 +65,9 @@ def test_plain_from_pretrained_gives_the_weight_quantised_students_logits(export
     config, masters, policy = student(family)
     reference = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     reference.load_state_dict(policy.parameters, strict=False)
+    if packed and family in ("llama", "qwen3"):
+        # compressed-tensors rounds a linear layer's declared activations, and passes over fused experts'.
+        quantize_activations(reference)
     assert logits.dtype == torch.bfloat16
     assert (logits - reference(torch.tensor([tokens])).logits).abs().max() <= 0.001
     reference.load_state_dict(masters, strict=False)
@@ -85,6 +89,16 @@ def test_an_export_can_start_a_run(exports, family, packed):
     weights = from_pretrained(str(exports / f"{family}-{packed}")).weights()
     for name, parameter in student(family)[2].parameters.items():
         assert torch.equal(weights[name], parameter.float()), name
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_only_a_quantised_export_says_that_it_is(exports, packed, tmp_path):
+    base = from_pretrained(str(exports / f"llama-{packed}"))
+    assert base.config.ninefold_quantization == {"weights": "mxfp4", "activations": "mxfp8"}
+    save_checkpoint(tmp_path / "trained", base.config, base.weights(), base.renderer)
+    export(tmp_path / "trained", tmp_path / "export", quantized=False, packed=False)
+    for name in ("trained", "export"):
+        assert "quantization" not in (tmp_path / name / "config.json").read_text()
 
 
 def test_a_missing_weight_is_refused_rather_than_left_random(exports, tmp_path):

@@ -1,0 +1,59 @@
+"""What an export's config.json tells other programs: its quantisation, and its RoPE in transformers 4's keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ninefold.rl.models.families.base import DENSE_MLP
+from ninefold.rl.mx import BLOCK
+
+QUANTIZATION = "ninefold_quantization"
+"""The key that records what a quantised model was trained and scored with, however its weights are stored."""
+FORMAT = "ninefold_format"
+MX_FORMATS = {"weights": "mxfp4", "activations": "mxfp8"}
+
+
+def compressed_tensors_config(packed_modules: str) -> dict[str, Any]:
+    """Declare MXFP4 weights with MXFP8 activations. With no activations declared, vLLM may round them to 4 bits."""
+    blocks = {
+        "type": "float",
+        "strategy": "group",
+        "group_size": BLOCK,
+        "symmetric": True,
+        "scale_dtype": "torch.uint8",
+    }
+    targets = [f"re:{packed_modules}"]
+    ignored = ["lm_head"]
+    # SGLang refuses a model unless each linear layer is listed, under its fused name too. It is left to refuse a
+    # MoE, since SGLang 1.0 would skip Qwen3-MoE's packed experts and serve the rest with no error.
+    if packed_modules == DENSE_MLP:
+        targets.append(r"re:.*\.mlp\.gate_up_proj$")
+        ignored.append(r"re:.*\.self_attn\..*")
+    group = {
+        "targets": targets,
+        "weights": blocks | {"num_bits": 4, "dynamic": False},
+        "input_activations": blocks | {"num_bits": 8, "dynamic": True},
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "mxfp4-pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": ignored,
+    }
+
+
+def older_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys that transformers 4 reads a config's RoPE from. Without them it takes a default, in silence."""
+    rope = config.get("rope_parameters") or {}
+    keys = {}
+    if "full_attention" in rope:
+        if config["model_type"].startswith("gemma3"):
+            keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    keys |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if config["model_type"] == "gpt_neox":
+        keys |= {"rotary_emb_base": rope["rope_theta"], "rotary_pct": rope["partial_rotary_factor"]}
+    if rope.get("rope_type", "default") != "default":
+        scaling = {key: value for key, value in rope.items() if key not in keys}
+        keys["rope_scaling"] = scaling
+    return keys
