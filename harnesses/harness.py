@@ -3,6 +3,7 @@
 A harness's YAML file has the shape of `Harness`, and `AgentLoop` runs an episode under one.
 """
 
+import itertools
 import re
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -162,6 +163,8 @@ class Program(_Section):
         partial = [text for text in (*self.command[1:], *self.env.values()) if not _WHOLE_TASK.fullmatch(text)]
         if any("task" in PLACEHOLDER.findall(text) for text in (self.command[0], *partial, *self.files.values())):
             raise ValueError("{task} must be a whole argument or variable, or follow `--option=`; or use {task_file}")
+        if ("-c", "{task}") in itertools.pairwise(self.command):
+            raise ValueError("`-c {task}` would run the task as code")
         used = PLACEHOLDER.findall(" ".join([*self.command, *self.env.values(), *self.files.values()]))
         if not {"task", "task_file"}.intersection(used):
             raise ValueError("it is never given its task; use {task} or {task_file}")

@@ -115,7 +115,10 @@ def _bwrap_command(limits: SandboxLimits, info_fd: int, gpu: bool, mounts: Seque
     outer = [bwrap, "--die-with-parent", *_read_only_mounts(tuple(mounts))]
     outer += ["--bind", "/proc", "/proc", "--dev-bind", "/dev", "/dev", "--dir", "/tmp", "--ro-bind", bwrap, "/bwrap"]
     as_nobody = ["setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups"]
-    return [*outer, *as_nobody, "/bwrap", *options]
+    # A parent's death is signalled with the parent's rights, and bwrap drops root's right to signal another user. So
+    # a shell that keeps it stands in between, or the inner jail would outlive a process that is killed.
+    between = ["sh", "-c", '"$@"; exit $?', "sh"]
+    return [*outer, *between, *as_nobody, "/bwrap", *options]
 
 
 def _jail_options(limits: SandboxLimits, info_fd: int, gpu: bool, mounts: Sequence[str]) -> list[str]:

@@ -1,6 +1,9 @@
 """Confinement, tried on files, servers and variables that each test sets up."""
 
 import socket
+import subprocess
+import sys
+import time
 import uuid
 
 import psutil
@@ -81,6 +84,24 @@ def test_runaway_processes_stop_at_the_limit_and_end_with_the_command(sandbox):
     assert result.limit is None
     assert 8 < int(result.output) < LIMITS.processes
     assert not survivors(mark)
+
+
+def test_a_jail_dies_with_a_process_that_is_killed(sandbox):
+    mark = str(uuid.uuid4().int)
+    code = (
+        "from ninefold.envs.sandboxes import base, bubblewrap\n"
+        "bubblewrap.BubblewrapSandbox(base.SandboxLimits(seconds=600)).exec(input())"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, text=True) as owner:
+        print(f"sleep 600.{mark}", file=owner.stdin, flush=True)
+        while "sleep" not in [process.info["cmdline"][0] for process in survivors(mark)]:
+            assert owner.poll() is None
+            time.sleep(0.02)
+        owner.kill()
+    deadline = time.monotonic() + 30
+    while survivors(mark):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def test_the_disk_fills_up_wherever_it_is_written(sandbox):
