@@ -169,6 +169,12 @@ class Program(_Section):
         if not {"task", "task_file"}.intersection(used):
             raise ValueError("it is never given its task; use {task} or {task_file}")
 
+    @property
+    def own_paths(self) -> set[str]:
+        """The paths of this machine that it names: its mounts, and those in its command."""
+        inside = [word for word in self.command if any(PurePosixPath(word).is_relative_to(m) for m in self.mounts)]
+        return {path for path in (self.command[0], *inside, *self.mounts) if path.startswith("/")}
+
 
 @dataclass(frozen=True)
 class Harness(_Section):

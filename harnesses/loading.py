@@ -98,12 +98,30 @@ def _read_settings(path: Path, form: str) -> dict[str, Any]:
         if isinstance(own_text, str):
             instructions["text"] = "\n\n".join(text.strip() for text in [own_text, *included] if text)
     program = settings.get("program")
-    if isinstance(program, dict) and "mounts" in program:
-        program["mounts"] = [os.path.abspath(mount) for mount in _pop_paths(program, "mounts", path)]
+    if isinstance(program, dict):
+        _resolve_program_paths(program, path)
 
     if base:
         return _deep_merge(_read_settings(_BUILT_IN[base], form), settings)
     return settings
+
+
+def _resolve_program_paths(program: dict[str, Any], file: Path) -> None:
+    """Make a program's own paths absolute, since it starts in the workspace. A jail has them where this machine does.
+
+    They are its mounts, the words of its command that name a file in one, and a first word that has a slash.
+    """
+    mounts = []
+    if "mounts" in program:
+        mounts = [os.path.abspath(mount) for mount in _pop_paths(program, "mounts", file)]
+        program["mounts"] = mounts
+    command = program.get("command")
+    for place, word in enumerate(command if isinstance(command, list) else ()):
+        if isinstance(word, str):
+            path = os.path.abspath(file.parent / os.path.expanduser(word))
+            is_mounted = os.path.isfile(path) and any(Path(path).is_relative_to(mount) for mount in mounts)
+            if is_mounted or (place == 0 and "/" in word):
+                program["command"][place] = path
 
 
 def _pop_paths(settings: dict[str, Any], key: str, file: Path) -> list[Path]:
@@ -111,6 +129,7 @@ def _pop_paths(settings: dict[str, Any], key: str, file: Path) -> list[Path]:
     names = settings.pop(key)
     if not isinstance(names, list) or not all(isinstance(name, str) and "\0" not in name for name in names):
         raise InputError(f"{file}: {key}: must be a list of paths")
+    names = list(map(os.path.expanduser, names))
     for name in names:
         if not os.path.exists(file.parent / name):
             raise InputError(f"{file}: {key}: there is no {name[:100]!r}")

@@ -3,11 +3,8 @@
 import os
 import shutil
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
-
-from ninefold.envs.sandboxes.jail import has_program
 
 _MOST_LINKS = 40
 
@@ -19,17 +16,16 @@ class Installation(NamedTuple):
     mounts: list[str]
 
 
-def find_installation(name: str, mounts: Sequence[str] = ()) -> Installation | None:
-    """Find a program by its name or its path, or return None. A name is looked for in `mounts`, and then as a command.
+def find_installation(name: str) -> Installation | None:
+    """Find a program by its name or its path, or return None. `python` is the jail's own.
 
     It knows a Python environment's scripts (venv, pipx, uv, conda), npm's packages, and single executables.
     """
     if name in ("python", "python3"):
         return Installation([name], [])
     # Ninefold's own environment need not be activated.
-    folders = [*(mount if os.path.isdir(mount) else os.path.dirname(mount) for mount in mounts)]
-    folders += [os.path.dirname(sys.executable), *os.get_exec_path()]
-    found = shutil.which(os.path.expanduser(name), path=os.pathsep.join(folders))
+    folders = [os.path.dirname(sys.executable), *os.get_exec_path()]
+    found = shutil.which(name, path=os.pathsep.join(folders))
     if found is None:
         return None
     if Path(found).name.startswith("python") and not _interpreter_line(Path(found)):
@@ -37,9 +33,9 @@ def find_installation(name: str, mounts: Sequence[str] = ()) -> Installation | N
 
     program = Path(found).resolve()
     packages = [folder for folder in program.parents if folder.name == "node_modules"]
-    own = str(packages[-1] if packages else program)
+    own = [str(packages[-1])] if packages else _executable(program)
     interpreter = _interpreter(program)
-    return Installation([*interpreter.argv, str(program)], [*interpreter.mounts, own])
+    return Installation([*interpreter.argv, str(program)], [*interpreter.mounts, *own])
 
 
 def _interpreter(script: Path) -> Installation:
@@ -52,9 +48,15 @@ def _interpreter(script: Path) -> Installation:
         return _python(script.parent / "python")
     if len(words) == 2 and Path(words[0]).name == "env" and not words[1].startswith("python"):
         found = shutil.which(words[1])
-        if found and not (has_program(words[1]) and found.startswith(("/usr/", "/bin/"))):
-            return Installation([os.path.realpath(found)], [os.path.realpath(found)])
+        if found:
+            return Installation([os.path.realpath(found)], _executable(Path(found).resolve()))
     return Installation([], [])
+
+
+def _executable(path: Path) -> list[str]:
+    """Return the mounts for one file. In a conda environment, it needs that environment's libraries."""
+    prefix = path.parent.parent
+    return [str(path), str(prefix / "lib")] if (prefix / "conda-meta").is_dir() else [str(path)]
 
 
 def _interpreter_line(script: Path) -> list[str]:

@@ -38,6 +38,15 @@ def test_a_file_can_change_part_of_a_ready_made_program(tmp_path):
     assert program.command[0] == "codex"
 
 
+def test_a_programs_own_files_are_found_beside_the_harness_file(tmp_path):
+    for name in ("agent.toml", "notes.txt"):
+        (tmp_path / name).touch()
+    program = load(
+        tmp_path, "program: {command: [./run, agent.toml, notes.txt, '{task}'], mounts: [agent.toml]}"
+    ).program
+    assert program.command == (str(tmp_path / "run"), str(tmp_path / "agent.toml"), "notes.txt", "{task}")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

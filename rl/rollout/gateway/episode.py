@@ -3,6 +3,7 @@
 import bisect
 import time
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from ninefold.core.errors import ServiceLost, first_line
 from ninefold.core.user_code.calls import describe_error
@@ -13,7 +14,9 @@ from ninefold.harnesses.chat.template import TemplateError
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.messages import Message
 from ninefold.harnesses.tokens.renderer import Renderer
+from ninefold.harnesses.tokens.segments import TokenKind
 from ninefold.rl.inference.engine import Completion, GenerationRequest
+from ninefold.rl.inference.server.stops import cut_at_stop
 from ninefold.rl.inference.server.types import Reply, RequestError, ServerRequest
 from ninefold.rl.rollout.episode import BaseEpisode
 from ninefold.rl.rollout.gateway.program import ProgramAgent
@@ -111,7 +114,7 @@ class GatewayEpisode(BaseEpisode):
         request = turn.pending.request
         segment = self.rollout.segments[turn.segment]
         start = len(turn.context.tokens)
-        completion = self._until_stop_text(completion, request)
+        completion = self._until_stop_string(completion, request)
         is_whole = self._append(completion, segment, start)
         if not is_whole:
             self._stop_at_limits(len(segment.tokens))
@@ -120,16 +123,14 @@ class GatewayEpisode(BaseEpisode):
             return
 
         tokens = completion.tokens[:-1] if is_whole else completion.tokens
-        message = self._read(tokens, request, is_whole=is_whole)
-        stop_at = _stop_position(message.text, request)
-        if stop_at is not None:
-            message = Message("assistant", message.text[:stop_at], message.thinking)
-        elif is_whole:
+        message, stop_string = cut_at_stop(self._read(tokens, request, is_whole=is_whole), request.stop)
+        if is_whole and stop_string is None:
             self._recorder.end_turn(turn.context, turn.segment, message)
+        thinking_tokens = segment.kinds[start:].count(TokenKind.THINKING)
+        finish: Literal["stop", "length"] = "stop" if is_whole or stop_string else "length"
         self._turn = None
-        has_stopped = is_whole or stop_at is not None
         turn.pending.reply.set_result(
-            Reply(message, start, len(completion.tokens), "stop" if has_stopped else "length")
+            Reply(message, start, len(completion.tokens), finish, stop_string, thinking_tokens)
         )
 
     def end(self) -> None:
@@ -177,12 +178,13 @@ class GatewayEpisode(BaseEpisode):
         else:
             self._turn = _Turn(pending, context, self._recorder.begin_turn(context))
 
-    def _until_stop_text(self, completion: Completion, request: ServerRequest) -> Completion:
-        """Drop the tokens after the first of the request's stop texts, as if the engine had stopped there."""
+    def _until_stop_string(self, completion: Completion, request: ServerRequest) -> Completion:
+        """Drop the tokens after the first of the request's stop strings, as if the engine had stopped there."""
 
         def has_stop(length: int) -> bool:
-            text = self._renderer.chat.read(completion.tokens[:length]).text
-            return _stop_position(text, request) is not None
+            tokens = [token for token in completion.tokens[:length] if token not in self._renderer.stop_ids]
+            _, stop_string = cut_at_stop(self._renderer.chat.read(tokens, request.tools), request.stop)
+            return stop_string is not None
 
         total = len(completion.tokens)
         if not request.stop or not has_stop(total):
@@ -225,8 +227,3 @@ class GatewayEpisode(BaseEpisode):
             rollout.fail(describe_failure(self._agent, error))
         else:
             rollout.stop = Stop.FINISHED
-
-
-def _stop_position(text: str, request: ServerRequest) -> int | None:
-    """Return where the first of a request's stop texts begins, if any is there."""
-    return min((text.index(stop) for stop in request.stop if stop in text), default=None)

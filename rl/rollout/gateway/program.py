@@ -43,10 +43,12 @@ class ProgramAgent(OutsideAgent):
     def _launch(self, gateway: Gateway) -> Launch:
         program = self._program
         name, *arguments = program.command
-        installation = find_installation(name, program.mounts)
+        installation = find_installation(name)
         if installation is None:
             advice = f"Install it with `{program.install}`, or give" if program.install else "Give"
-            raise SandboxMissing(f"there is no program {name} on PATH. {advice} its path in program.command")
+            raise SandboxMissing(
+                f"the program {name} was not found, or is not executable. {advice} its path in program.command"
+            )
 
         # No argument can hold a NUL, or half of a surrogate pair.
         task = self._task.full_prompt.replace("\0", "").encode(errors="replace").decode()

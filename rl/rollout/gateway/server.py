@@ -13,6 +13,8 @@ from typing import NamedTuple
 from ninefold.envs.outside_agent import OutsideAgent
 from ninefold.rl.inference.server.types import Reply, RequestError, ServerRequest
 
+_MAX_CONNECTIONS = 64
+
 
 class Pending(NamedTuple):
     """A request, and where its reply or its RequestError goes."""
@@ -52,7 +54,7 @@ class EpisodeGateway:
 
         find_backend = access.with_key(self, key) if key else lambda _: self
         self._servers.enter_context(listener)
-        self._servers.enter_context(listening.serving(app.create_app(find_backend), listener))
+        self._servers.enter_context(listening.serving(app.create_app(find_backend), listener, _MAX_CONNECTIONS))
 
     def own_seconds(self) -> float:
         return self._count_time(0)

@@ -1,6 +1,7 @@
 """Trying an outside agent before a run, with no model: does it start, ask for a reply, and understand one?"""
 
 import contextlib
+from dataclasses import replace
 
 from ninefold.core.errors import InputError
 from ninefold.envs.types import Task, TaskFamily
@@ -14,6 +15,8 @@ from ninefold.rl.rollout.gateway.recorder import Recorder
 from ninefold.rl.rollout.gateway.server import EpisodeGateway, Pending, episode_over
 
 _REPLY = Reply(Message("assistant", "Done."), 1, 1, "stop")
+_PROGRAM_SECONDS = 180.0
+"""A program that is stuck should not keep the user waiting for as long as an episode may take."""
 _SECONDS_BETWEEN_POLLS = 0.01
 
 
@@ -25,6 +28,8 @@ def first_prompt(
     A program is also given one reply, after which it must exit with status 0 or make another request.
     """
     where = f"envs.{family.name}" if family.brings_agent else f"harness {harness.name}"
+    if harness.program and harness.program.seconds > _PROGRAM_SECONDS:
+        harness = replace(harness, program=replace(harness.program, seconds=_PROGRAM_SECONDS))
     recorder = Recorder(renderer.chat, effort_message, [])
 
     def render(request: ServerRequest) -> list[int]:

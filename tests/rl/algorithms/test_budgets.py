@@ -6,6 +6,7 @@ from ninefold.rl.algorithms.budgets import BudgetConfig, Budgets, estimate
 from ninefold.rl.algorithms.curriculum import multiplier
 from ninefold.rl.rollout.domains import ExpertConfig
 from ninefold.rl.rollout.types import Stop
+from support.agents import program_harness
 from support.episodes import finished_rollout
 
 
@@ -20,6 +21,16 @@ def test_b0_is_a_percentile_of_correct_finished_samples():
     ]
     assert estimate(samples, BudgetConfig(percentile=50)).base == {"task": 6}
     assert estimate(samples, BudgetConfig(percentile=100)).base == {"task": 20}
+
+
+def test_a_program_has_a_b0_of_its_own(tmp_path):
+    program = program_harness()
+    both = [finished_rollout(1, 10), finished_rollout(1, 300, harness=program)]
+    only = [finished_rollout(1, 200, key="other", harness=program)]
+    estimate(both, BudgetConfig()).extended(estimate(only, BudgetConfig())).save(tmp_path)
+    budgets = Budgets.load(tmp_path)
+    limits = [budgets.limit(key, style, 2) for key in ("task", "other") for style in (program.style, "hermes/exact")]
+    assert limits == [600, 20, 400, 400]
 
 
 def test_b0_has_a_floor():

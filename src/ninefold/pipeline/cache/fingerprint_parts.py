@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ninefold.core.disk import FileDigests
+from ninefold.core.settings import not_none
 from ninefold.envs.general.answer_format import with_answer_format
 from ninefold.envs.types import Task, TaskFamily
 from ninefold.harnesses.harness import NATIVE
@@ -78,6 +79,9 @@ class Fingerprints:
         for name, forms in rotation.named.items():
             for form, harness in zip(config.harness.forms, forms, strict=True):
                 entries |= section_entries(f"the harness {name} ({form})", harness)
+        for harness in rotation.programs:
+            paths = not_none(harness.program).own_paths
+            entries |= content_entry(f"the program of {harness.name}", self._digests.total(map(Path, paths)))
         for name, target in rotation.modules.items():
             entries |= value_entries({f"harness.modules.{name}.share": config.harness.modules[name].get("share", 1.0)})
             entries |= value_entries(target.fingerprint)

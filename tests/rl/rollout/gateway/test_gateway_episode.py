@@ -5,17 +5,22 @@ import threading
 
 import pytest
 from fake_agent import Client, Refused, opening
+from fake_vllm import FakeVllm
 
 from ninefold.core.errors import ServiceLost
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.outside_agent import AgentCutOff
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.rl.algorithms.rewards import reward
+from ninefold.rl.inference.vllm.client import VllmClient
+from ninefold.rl.inference.vllm.engine import VllmEngine
 from ninefold.rl.rollout.gateway import episode
 from ninefold.rl.rollout.types import Stop
+from ninefold.rl.rollout.weight_sync import write_served
 from ninefold.rl.rollout.worker import run_episodes
 from support.agents import OWN_TASK, OwnAgentFamily, TurnEngine, play_own, say
 from support.episodes import make_rollout
+from support.models import make_policy
 
 START = opening("Fix it.")
 TURN = say("123456789")
@@ -140,3 +145,19 @@ def test_a_pause_waits_for_the_outside_agents_and_then_takes_the_simulated_episo
     run_episodes([simulated, outside], Slow([], [TURN] * 3), families, byte_renderer(), lambda: True, tool_threads)
     assert (simulated.stop, simulated.sampled > 0) == (None, True)
     assert (outside.stop, outside.score) == (Stop.FINISHED, 1)
+
+
+def test_vllm_samples_for_an_outside_agent_and_a_simulated_episode_in_one_batch(tmp_path):
+    def play(client):
+        for _ in range(2):
+            client.ask(START, (), max_tokens=3)
+        return "1"
+
+    renderer = byte_renderer()
+    write_served(tmp_path / "model", make_policy("llama", renderer.vocabulary_size, precision="fp32"), renderer)
+    rollouts = [make_rollout(OWN_TASK), make_rollout(max_tokens=4)]
+    with FakeVllm(tmp_path / "model") as server:
+        engine = VllmEngine(VllmClient(server.url, 120), renderer.stop_ids, 4)
+        run_episodes(rollouts, engine, {**FAMILIES, "own": OwnAgentFamily(play)}, renderer)
+        server.shutdown()
+    assert [(each.stop, each.sampled, each.score) for each in rollouts] == [(Stop.FINISHED, 6, 1), (Stop.CAP, 4, 0)]

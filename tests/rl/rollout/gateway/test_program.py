@@ -176,7 +176,7 @@ WITH_AGENT = {"env": {"PYTHONPATH": str(Path(fake_agent.__file__).parent)}}
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        (["no-such-agent"], "there is no program no-such-agent on PATH"),
+        (["no-such-agent"], "the program no-such-agent was not found"),
         (["python", "-c", "print('no key'); exit(3)"], "python exited with status 3: no key"),
         (["python", "-c", "print('usage')"], "no request that could be answered: usage"),
         (["python", "-c", f"{ASK_ONCE}; exit('no price')"], "status 1: no price"),
