@@ -16,7 +16,9 @@ from typing import Any
 
 import yaml
 
+from ninefold.cli.commands.chat import ChatConfig
 from ninefold.cli.commands.score import ScoreConfig
+from ninefold.cli.commands.serve import ServeConfig
 from ninefold.cli.commands.show import ShowConfig
 from ninefold.cli.composing.keys import PLACEHOLDERS, Key, schema_keys
 from ninefold.evaluation.report.page import ReportConfig
@@ -29,6 +31,8 @@ PAGE = ROOT / "docs/configuration.md"
 SCHEMAS: dict[str, type] = {
     "run": Config,
     "eval": EvaluateConfig,
+    "serve": ServeConfig,
+    "chat": ChatConfig,
     "check": CheckConfig,
     "show": ShowConfig,
     "score": ScoreConfig,

@@ -1,9 +1,11 @@
-"""Results as the tables that commands print."""
+"""What commands print: results as tables, and a model's text."""
 
+import re
 from collections.abc import Sequence
 
 from ninefold.evaluation.results import ResultRow, failure_note, headline_models
 
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # Each optional column of `listing`: its heading and its format, by its key in a row.
 _COLUMNS = {
     "cut_off": ("cut_off", ".3f"),
@@ -17,6 +19,11 @@ _COLUMNS = {
     "tokens": ("tokens", ".1f"),
     "n": ("n", "d"),
 }
+
+
+def escape_controls(text: str) -> str:
+    """Spell out control characters, bar tabs and newlines, so that a model's text cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def grid(rows: Sequence[ResultRow]) -> str:

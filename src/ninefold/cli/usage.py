@@ -7,6 +7,8 @@ Post-train a language model: RL experts, then on-policy distillation.
 
   run          Train. The same command resumes a run that stopped.
   eval         Score a model on every row of a file.
+  serve        Serve a model over OpenAI's and Anthropic's APIs.
+  chat         Talk to a model in the terminal.
   check        Validate a run without training, or print what a file holds.
   show         Print a run's sample trajectories, or a harness's prompt.
   score        Grade ready-made responses with the training verifiers.
@@ -55,6 +57,31 @@ Score a model on every row of a file, or on an experiment's held-out tasks.
 
 example:
   ninefold eval model=runs/rl-0/export tasks=test.csv""",
+    "serve": """\
+Serve a model over OpenAI's Chat Completions and Responses, and Anthropic's
+Messages. A student runs with the quantisation that it was trained with.
+
+  model=DIR_OR_ID     an export, a checkpoint, or any transformers model
+  port=N              the port (8000)
+  host=ADDRESS        the address (127.0.0.1). Any but loopback needs an API
+                      key, in the environment variable NINEFOLD_API_KEY
+  effort=NAME         the effort of a request that names none
+  max_context=N       the most tokens in a prompt and its reply
+  precision=bf16      use half the memory of fp32, a CPU's default
+
+example:
+  ninefold serve model=runs/tiny-0/export port=8000""",
+    "chat": """\
+Talk to a model in the terminal. From a pipe, each line is a message.
+
+  model=DIR_OR_ID     an export, a checkpoint, or any transformers model
+  effort=NAME         the reasoning effort; /effort NAME changes it later
+  system=TEXT         the system prompt
+  temperature=T       by default that of the model's generation_config.json
+  max_tokens=N        the most tokens in a reply
+
+example:
+  ninefold chat model=runs/tiny-0/export effort=low""",
     "check": """\
 Validate a run's config, data and resources, and train nothing. It prints the
 stages, which of them are cached, and the disk space that the run needs.

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ninefold.cli.launch import launch
+from ninefold.cli.printing import escape_controls
 from ninefold.core import seeds
 from ninefold.core.errors import InputError, first_line
 from ninefold.core.settings import check_bounds, setting
@@ -21,7 +21,6 @@ from ninefold.envs.task_files import read_numbered_tasks
 from ninefold.envs.types import Task
 from ninefold.harnesses.harness import FORMS
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _HEADING = "=== {domain} / {effort} / {harness}: score {score:g}, {tokens} tokens, {stop} ({reason})"
 
 
@@ -75,8 +74,7 @@ def show(config: ShowConfig) -> list[str]:
         texts = list(_trajectories(config, Path(config.run_dir)))
     else:
         raise InputError("run_dir: name the folder of a run, or else a harness with harness=")
-    # A model's text must not drive the terminal.
-    return [_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text) for text in texts]
+    return [escape_controls(text) for text in texts]
 
 
 def _harness_text(config: ShowConfig, harness: str) -> str:
