@@ -137,9 +137,10 @@ def _run(call: Call, toolbox: Toolbox, tool_context: ToolContext) -> str:
 
 
 def plan_of(run_dir: Path) -> Plan:
-    """Prepare a finished run again, from the config that it stored."""
+    """Prepare a finished run again, from the config that it stored, with its export's tokenizer."""
     stored = json.loads((run_dir / "config.json").read_text())
     del stored["format"]
+    stored["model"] = str(run_dir / "export")
     config: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), stored))
     return prepare(config, training=False)
 

@@ -1,4 +1,4 @@
-"""What an export's config.json tells other programs: its quantisation, and its RoPE in transformers 4's keys."""
+"""What an export's config.json tells other programs: its quantisation, and its shape in transformers 4's keys."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -43,9 +43,11 @@ def compressed_tensors_config(packed_modules: str) -> dict[str, Any]:
 
 
 def older_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the keys that transformers 4 reads a config's RoPE from. Without them it takes a default, in silence."""
-    rope = config.get("rope_parameters") or {}
+    """Return settings that transformers 5 has renamed, under their old keys. Version 4 would take defaults for them."""
     keys = {}
+    if config["model_type"] == "qwen3_moe" and "num_local_experts" in config:
+        keys["num_experts"] = config["num_local_experts"]
+    rope = config.get("rope_parameters") or {}
     if "full_attention" in rope:
         if config["model_type"].startswith("gemma3"):
             keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]

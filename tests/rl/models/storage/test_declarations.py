@@ -43,6 +43,10 @@ def test_the_older_keys_change_no_familys_rope(tmp_path):
         assert read_rope(config | older_keys(config), tmp_path) == config.get("rope_parameters"), family
 
 
+def test_transformers_4_is_told_how_many_experts_there_are():
+    assert older_keys(stored("qwen3_moe"))["num_experts"] == FUSED_SIZES["qwen3_moe"]["num_experts"]
+
+
 def test_packed_weights_declare_dynamic_mxfp8_activations():
     declared = QuantizationConfig.model_validate(compressed_tensors_config(MODEL_FAMILIES["qwen3_moe"].packed_modules))
     inputs = declared.config_groups["group_0"].input_activations
