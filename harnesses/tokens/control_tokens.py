@@ -21,6 +21,8 @@ from ninefold.harnesses.messages import MARKERS, Pieces
 ESCAPE = "\u2bfc"
 _GUARD = f"{ESCAPE}\u2bfd"
 _ESCAPED_ESCAPE = f"{ESCAPE}\u2bfe"
+_LONG_CHARACTERS = 2000
+"""Few longer texts are cached, so that a server's memory stays bounded."""
 _BRACKETS = (("<", ">"), ("</", ">"), ("[", "]"))
 
 
@@ -46,7 +48,8 @@ class ControlTokens:
         self._text_encoder = _without(self._backend, self._tokens)
         self._text_encoder.add_tokens([AddedToken(self._anchor, normalized=False)])
         self._true_ids = {self._text_encoder.token_to_id(token.content): id for id, token in added.items()}
-        self._encode_run = functools.lru_cache(maxsize=1 << 14)(self.encode_text)
+        self._encode_short = functools.lru_cache(maxsize=1 << 14)(self.encode_text)
+        self._encode_long = functools.lru_cache(maxsize=32)(self.encode_text)
         self._adds_space = self._decode_after_token(self.encode_text("a", at_start=False)) == " a"
 
     def guard(self, value: Any) -> Any:
@@ -123,7 +126,8 @@ class ControlTokens:
                 text = text.lstrip()
             if following and self._tokens[following[0]].lstrip:
                 text = text.rstrip()
-            tokens += self._encode_run(text, at_start and not index)
+            encode = self._encode_short if len(text) < _LONG_CHARACTERS else self._encode_long
+            tokens += encode(text, at_start and not index)
             tokens += following
         return tokens
 

@@ -7,7 +7,7 @@ from support.models import model_config
 
 TEMPLATE = (
     "{% if messages[0]['role'] != 'system' %}<s>system\nI am Tiny.</s>{% endif %}"
-    "{% for m in messages %}<s>{{ m['role'] }}\n{{ m['content'] }}</s>{% endfor %}<s>assistant\n"
+    "{% for m in messages %}<s>{{ m['role'] }}\n{{ m['content'] }}</s>{% endfor %}<s>assistant{{ '\\n' }}"
 )
 THINKING_TEMPLATE = TEMPLATE.replace("m['content']", "m['content'].split('</think>')[-1]")
 
