@@ -4,7 +4,7 @@ import random
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ninefold.envs.schemas import arguments_of, plain_schema
 
@@ -38,6 +38,13 @@ class Task:
     def with_system(self, text: str) -> "Task":
         """Return the task with this system message. Empty text changes nothing."""
         return replace(self, data={**self.data, "system": text}) if text else self
+
+
+class TaskLists(NamedTuple):
+    """The tasks of a family that has its own. With none held out, the others are split as a file's rows are."""
+
+    train: list[Task]
+    held_out: list[Task]
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,6 +194,8 @@ class TaskFamily:
     fingerprint: Mapping[str, Any] = MappingProxyType({})
     """The arguments and digests of a user's code, by name, for a stage's fingerprint."""
 
+    lists_tasks = False
+    """Whether its tasks are those of `listed_tasks`, and are not generated."""
     reads_rows = False
     """Whether `read` makes its tasks from a file's rows. Otherwise a row's columns say what kind of task it is."""
     defers_solving = False
@@ -233,6 +242,10 @@ class TaskFamily:
 
     def check_config(self) -> None:
         """Raise InputError unless tasks can be generated and scored with this `config`, on this machine."""
+
+    def listed_tasks(self) -> TaskLists:
+        """Return all of its tasks. Only for a family that `lists_tasks`."""
+        raise NotImplementedError
 
     def read(self, row: Mapping[str, Any]) -> Task:
         """Make the task of a file's row. Only for a family that `reads_rows`."""

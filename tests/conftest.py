@@ -31,6 +31,7 @@ GROUPS = {
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the long trials, on every seed and harness")
+    parser.addoption("--verifiers", action="append", default=[], metavar="PYTHON", help="an interpreter with verifiers")
     parser.addoption("--vllm", nargs=2, metavar=("URL", "DIR"), help="a vLLM server, and the folder it was started on")
 
 

@@ -22,6 +22,7 @@ from ninefold.data.reading.cells import check_json, first_key, text_field
 from ninefold.data.reading.columns import ACCEPTED, ANSWER, CHOICE_ANSWER, EXACT_ANSWER, QUESTION
 from ninefold.envs.custom.mcp import McpEnv
 from ninefold.envs.custom.verdicts import fields_of, run_grader
+from ninefold.envs.custom.verifiers.family import VerifiersFamily
 from ninefold.envs.env import Env
 from ninefold.envs.types import Answer, Environment, Snapshot, Solution, Task, TaskFamily, Verdict
 from ninefold.envs.validate import VerifierCrashed, validate_task
@@ -237,14 +238,16 @@ def with_user_families(built_in: Mapping[str, TaskFamily], entries: Mapping[str,
     for name, entry in entries.items():
         key = f"envs.{name}"
         if not re.fullmatch(r"[\w-]+", name) or not isinstance(entry, dict) or not entry:
-            raise InputError(f"{key}: needs a plain name, and a `_target_`, a `verifier` or a `reward`")
+            raise InputError(f"{key}: needs a plain name, and a `_target_`, a `verifier`, a `reward` or `verifiers`")
         graders = [kind for kind in _GRADERS if kind in entry]
         env_spec = {part: value for part, value in entry.items() if part not in _GRADERS}
         if len(graders) > 1:
             raise InputError(f"{key}: takes a `verifier` or a `reward`, not both")
         if env_spec and name in built_in:
             raise InputError(f"{key}: is built in, so it takes only a `verifier` or a `reward`; or choose a new name")
-        if name not in built_in:
+        if "verifiers" in entry:
+            families[name] = VerifiersFamily(name, entry)
+        elif name not in built_in:
             families[name] = UserFamily(name, Target(key, env_spec) if env_spec else None)
         for kind in graders:
             families[name] = UserGradedFamily(families[name], kind, Target(f"{key}.{kind}", entry[kind], called=True))

@@ -48,6 +48,7 @@ Score a model on every row of a file, or on an experiment's held-out tasks.
 
   model=DIR_OR_ID     the model to score: a folder or a hub name
   tasks=FILE          the questions or tasks
+  env=NAME            an entry of `envs` that grades them, or has its own
   out=DIR             gets results.json and replies.jsonl (runs/eval-MODEL-FILE)
   temperature=T       by default 0 for one sample of each row, and otherwise 1
   max_tokens=N        the most tokens in a reply

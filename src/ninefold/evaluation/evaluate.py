@@ -89,8 +89,11 @@ class Evaluator:
     def _evaluate_domain(self, cells: list[Cell], tasks: Sequence[Task], options: EvalOptions) -> list[EvalResult]:
         config = self.config
         greedy_tasks = tasks if options.greedy and config.greedy else []
-        has_held_out = options.held_out_harnesses and self.prompts.rotation.holds_out
-        held_out_tasks = tasks[: config.side_tasks] if has_held_out else []
+        # An environment that brings its own agent meets no harness, held out or not.
+        families = self.prompts.domains[cells[0][0]].source.families
+        harnessed = [task for task in tasks if not families[task.env].brings_agent]
+        has_held_out = options.held_out_harnesses and self.prompts.rotation.holds_out and bool(harnessed)
+        held_out_tasks = harnessed[: config.side_tasks] if has_held_out else []
 
         seen = self._sample(cells, tasks, self.temperature, config.samples)
         greedy = self._sample(cells, greedy_tasks, temperature=0, samples=1)

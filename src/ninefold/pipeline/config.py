@@ -119,7 +119,7 @@ class Config:
     match_cost: bool = False
     """Whether to lengthen the last stage that trains, until this run spends as many tokens as the one in `reuse`."""
     envs: dict[str, Any] = field(default_factory=dict)
-    """Your own environments, verifiers and reward functions by name. Each has a `_target_` and its arguments."""
+    """Your own environments, verifiers and reward functions by name. Each has a `_target_`, or names `verifiers`."""
     data: DataConfig = field(default_factory=DataConfig)
     scratch: ScratchConfig = field(default_factory=ScratchConfig)
     """The sizes of a model with random weights: `model=tiny_moe` or `model=k3_mini`."""
@@ -194,7 +194,7 @@ class EvaluateConfig(Config):
     tasks: str | None = None
     """A file, of which every row is scored. With null, the experiment's held-out tasks are."""
     env: str | None = None
-    """The entry of `envs` that reads and grades `tasks`. With null, a row's columns decide how it is graded."""
+    """The entry of `envs` that grades `tasks`, or a `verifiers` one with its own. With null, a row's columns decide."""
     out: str | None = None
     """The folder for results.json and replies.jsonl. With null it is runs/eval-MODEL-FILE, or none without `tasks`."""
     temperature: float | None = setting(None, at_least=0)

@@ -125,6 +125,8 @@ class RunData:
             where = f"{key}.mix.{env}" if domain.mix else key
             if _has_files(part):
                 yield self._file_part(where, f"{where}.file", env, part, [env])
+            elif self.families[env].lists_tasks:
+                yield self._listed_part(self.families[env], part)
             else:
                 yield _generated_part(where, self.families[env], part, domain)
 
@@ -152,6 +154,21 @@ class RunData:
             count_repeats(table, operator.attrgetter("key"))
             tables.append(table)
         return Part(file_key, self.families[env], part, tables)
+
+    def _listed_part(self, family: TaskFamily, part: PartConfig) -> Part:
+        """Make a part of a family's own tasks, whose lists are then treated as files."""
+        key = f"envs.{family.name}"
+        train, held_out = family.listed_tasks()
+        if not train and (self._training or not held_out):
+            raise InputError(f"{key}: has no tasks{' to train on, only to evaluate on' if held_out else ''}")
+        tables = []
+        if train:
+            split: Split | None = "train" if held_out else None
+            tables.append(TaskTable(key, f"{family.name}'s dataset", dict(enumerate(train)), split, self.families))
+        if held_out:
+            source = f"{family.name}'s eval dataset"
+            tables.append(TaskTable(key, source, dict(enumerate(held_out)), "held_out", self.families))
+        return Part(key, family, part, tables)
 
     def _sources(self, parts: list[Part]) -> Sources:
         pairs = [self._file_sources(part) if part.tables else self._generated_sources(part) for part in parts]

@@ -68,7 +68,7 @@ def evaluate_model(config: EvaluateConfig) -> list[ResultRow]:
 
 def _evaluate(plan: Plan, config: EvaluateConfig, temperature: float) -> tuple[list[EvalResult], list[Rollout]]:
     """Return the results, and the rollouts behind the sampled scores."""
-    is_whole_file = config.tasks is not None
+    is_whole_file = bool(config.tasks or config.env)
     sizes = replace(config.eval, tasks=len(_row_numbers(plan)), side_tasks=None) if is_whole_file else config.eval
     options = EvalOptions(greedy=temperature > 0 and not is_whole_file, loss=True, held_out_harnesses=True)
     kept: list[Rollout] = []
@@ -89,20 +89,21 @@ def _evaluate(plan: Plan, config: EvaluateConfig, temperature: float) -> tuple[l
 
 def _temperature(config: EvaluateConfig) -> float:
     if config.temperature is None:
-        return 0.0 if config.tasks and config.eval.samples == 1 else 1.0
+        return 0.0 if (config.tasks or config.env) and config.eval.samples == 1 else 1.0
     if config.temperature == 0 and config.eval.samples > 1:
         raise InputError("eval.samples: at temperature=0 all samples are the same, so take 1")
     return config.temperature
 
 
 def _on_every_row(config: EvaluateConfig) -> EvaluateConfig:
-    """The config with `tasks`, all of it held out, as its only domain."""
-    if config.tasks is None:
+    """The config with `tasks`, all of it held out, as its only domain; or with a `verifiers` environment's own."""
+    if config.tasks is None and "verifiers" not in (config.envs.get(config.env or "") or {}):
         for key in ("env", "max_tokens"):
             if getattr(config, key) is not None:
                 raise InputError(f"{key}: is for `tasks`; for an experiment's own, set domains.NAME.{key}")
         return config
-    check_source("tasks", config.tasks)
+    if config.tasks is not None:
+        check_source("tasks", config.tasks)
     if config.env is not None and config.env not in config.envs:
         raise InputError("env: must be defined in `envs`")
     general = config.domains.get("general", DomainConfig())
@@ -122,10 +123,11 @@ def _on_every_row(config: EvaluateConfig) -> EvaluateConfig:
 def _output_folder(config: EvaluateConfig) -> Path | None:
     if config.out is not None:
         return Path(config.out)
-    if config.tasks is None:
+    scored = config.tasks or config.env
+    if scored is None:
         return None
     # Exports all have the same name, so a model's is told by the folder that it is in too.
-    name = "-".join([*Path(config.model).parts[-2:], Path(config.tasks).name])
+    name = "-".join([*Path(config.model).parts[-2:], Path(scored).name])
     return Path("runs", "eval-" + re.sub(r"[^\w.-]", "-", name))
 
 

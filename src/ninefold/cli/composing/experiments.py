@@ -33,7 +33,7 @@ def _implied_experiment(given: dict[str, str], evaluating: bool) -> str | None:
     """The experiment to take in place of `tiny`, whose settings are for its toy model alone."""
     if "experiment" in given or "model" not in given:
         return None
-    if evaluating and "tasks" in given:
+    if evaluating and given.keys() & {"tasks", "env"}:
         return "rl"
     if all(map(_is_from_scratch, _values(given["model"]))):
         return None

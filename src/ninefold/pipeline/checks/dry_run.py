@@ -131,7 +131,12 @@ class DryRun:
     def _try_outside_agents(self, examples: Examples) -> list[Size]:
         """Start each agent that may play a family's tasks, on the longest, and measure its first request."""
         family = examples.family
-        task = max(examples.tasks, key=lambda task: len(task.full_prompt))
+        tasks = examples.tasks
+        if family.lists_tasks:
+            # No other check measures its rows. One that may not fit is left to be cut off.
+            rows = itertools.chain(*examples.part.tables)
+            tasks = tasks + [row for row in rows if 2 * len(row.full_prompt.encode()) < self._window]
+        task = max(tasks, key=lambda task: len(task.full_prompt))
         sizes = []
         for harness in self._rotation.for_gateway(family.name):
             length = len(first_prompt(family, task, harness, self._renderer, self._effort, self._window))

@@ -1,0 +1,1 @@
+"""Environments of the `verifiers` library, which run in an interpreter of their own."""
