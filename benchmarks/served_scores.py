@@ -55,13 +55,15 @@ class Outcome:
     """Whether a request got an error, which ends the episode. `transformers serve` gives one for a malformed call."""
 
 
-def asker(client: openai.OpenAI, model: str, *, effort_in_template: bool = False) -> Ask:
+def asker(client: openai.OpenAI, model: str, *, effort_in_template: bool = False, greedy: bool = False) -> Ask:
     """Return the function that sends each request."""
 
     def ask(messages: list[Json], tools: list[Json], effort: str) -> Any:
         request: Json = {"model": model, "messages": messages, "reasoning_effort": effort}
         if tools:
             request["tools"] = tools
+        if greedy:
+            request["temperature"] = 0
         if effort_in_template:
             request["extra_body"] = {"chat_template_kwargs": {"reasoning_effort": effort}}
         return client.chat.completions.create(**request)
@@ -200,6 +202,7 @@ def main() -> None:
         action="store_true",
         help="send the effort in chat_template_kwargs too, since `transformers serve` ignores reasoning_effort",
     )
+    parser.add_argument("--greedy", action="store_true", help="send temperature=0, to compare servers without noise")
     arguments = parser.parse_args()
 
     plan = plan_of(arguments.run_dir)
@@ -207,7 +210,7 @@ def main() -> None:
     # A retry would draw again, and so hide a malformed reply.
     client = openai.OpenAI(base_url=arguments.url, api_key="none", max_retries=0)
     model = arguments.model or client.models.list().data[0].id
-    ask = asker(client, model, effort_in_template=arguments.effort_in_template)
+    ask = asker(client, model, effort_in_template=arguments.effort_in_template, greedy=arguments.greedy)
     differences: list[float] = []
     for row in rows:
         if row["model"] == "export":
