@@ -258,8 +258,8 @@ def test_a_stop_string_ends_the_text_at_the_token_that_completes_it(served, scri
 
 
 def test_each_token_is_sent_before_the_next_is_sampled(served, script):
-    # The template begins a turn with a newline and two thinking tags.
-    allowed = threading.Semaphore(4)
+    # The template begins a turn with two thinking tags.
+    allowed = threading.Semaphore(3)
     waits = []
     script(Message("assistant", "abc"), lambda: waits.append(allowed.acquire(timeout=60)))
     texts = []
@@ -283,7 +283,7 @@ def test_a_client_that_hangs_up_frees_its_slot(folder, script, stream):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
             connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
             eventually(lambda: sampled)
-        assert complete(server, messages=[{"role": "user", "content": "c" * 1200}], max_tokens=5)[1] == "bb"
+        assert complete(server, messages=[{"role": "user", "content": "c" * 1200}], max_tokens=5)[1] == "bbb"
         assert (len(sampled), model._scheduler._engine._cache.room) == (1 + 5, model.max_context)
 
 
