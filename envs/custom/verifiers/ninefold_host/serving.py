@@ -123,8 +123,12 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _exit_with_parent(pipe: int, closed: threading.Event) -> None:
+def _exit_with_parent(pipe: int, address: str, closed: threading.Event) -> None:
     os.read(pipe, 1)
+    # An actor is killed, and cannot remove these itself.
+    with contextlib.suppress(OSError):
+        os.remove(address)
+        os.rmdir(os.path.dirname(address))
     closed.set()
     time.sleep(EXIT_SECONDS)
     os.killpg(0, signal.SIGKILL)
@@ -133,11 +137,11 @@ def _exit_with_parent(pipe: int, closed: threading.Event) -> None:
 def main() -> None:
     """Run the host."""
     settings = json.loads(sys.stdin.readline())
-    closed = threading.Event()
-    threading.Thread(target=_exit_with_parent, args=(os.dup(0), closed), daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     listener = socket.socket(fileno=settings["listener"])
     listener.set_inheritable(False)
+    closed = threading.Event()
+    threading.Thread(target=_exit_with_parent, args=(os.dup(0), listener.getsockname(), closed), daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.path += settings["folders"]
     # A taskset's tools are programs, which import it again.
     os.environ["PYTHONPATH"] = os.pathsep.join(settings["folders"])

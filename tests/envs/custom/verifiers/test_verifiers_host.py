@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -66,6 +67,14 @@ def test_a_host_that_dies_or_hangs_is_replaced(reply, fate, call_rules, monkeypa
     assert (failed.score, failed.crash) == (0, f"its process {fate}")
     assert before.score != after.score
     assert not psutil.pid_exists(int(before.score)) and not psutil.pid_exists(int(after.score))
+
+
+def test_a_host_whose_parent_is_gone_exits_and_leaves_nothing():
+    with opened("obedient") as family:
+        host = family.host()
+        host._process.stdin.close()
+        assert host._process.wait(60) == 0
+        assert not Path(host._address).parent.exists()
 
 
 def test_episodes_that_die_together_are_left_out_since_any_may_be_innocent():

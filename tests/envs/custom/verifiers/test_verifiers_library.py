@@ -157,6 +157,8 @@ def test_what_cannot_be_trained_safely_is_refused(current, name, args, complaint
 def whole_run(home, python, name):
     words = ["experiment=smoke", "run_dir=run", "grid.domains=[general]", "stages=[experts,warmup,mopd]"]
     words += [f"+envs.own.verifiers={name}", f"+envs.own.python={python}", "domains.general.env=own"]
+    # In smoke's one second, a busy machine cannot start a whole batch of episodes.
+    words += ["rollout.call_timeout=60"]
     done = command("run", "--config-dir", ENVIRONMENTS, *words, cwd=home)
     assert done.returncode == 0, done.stderr
     rows = json.loads((home / "run/results.json").read_text())["rows"]
