@@ -1,7 +1,13 @@
 # mini-swe-agent itself, with its own prompts. It speaks Chat Completions, through LiteLLM.
 program:
   install: pipx install mini-swe-agent
-  command: [mini-swe-agent, --yolo, --exit-immediately, --config, mini.yaml, --config, /tmp/gateway.yaml, "--task={task}"]
+  command:
+    - mini-swe-agent
+    - --yolo
+    - --exit-immediately
+    - --config=mini.yaml
+    - --config=/home/agent/gateway.yaml
+    - --task={task}
   env:
     MSWEA_CONFIGURED: "true"
     MSWEA_SILENT_STARTUP: "true"

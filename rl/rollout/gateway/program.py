@@ -12,7 +12,8 @@ from ninefold.envs.sandboxes.programs import PORT, Launch
 from ninefold.envs.types import Task
 from ninefold.harnesses.harness import PLACEHOLDER, Program
 
-_HOME = "/tmp"
+_HOME = "/home/agent"
+"""Not under /tmp, where Codex refuses to put its helper programs."""
 _TASK_FILE = f"{_HOME}/task.txt"
 _PROCESSES = 1024
 """Threads count too, and some runtimes start a few for each of the machine's cores."""
@@ -58,7 +59,7 @@ class ProgramAgent(OutsideAgent):
         files = {f"{_HOME}/{path}": _filled(text, values) for path, text in program.files.items()}
         return Launch(
             [*installation.argv, *(_filled(argument, values) for argument in arguments)],
-            {variable: _filled(text, values) for variable, text in program.env.items()},
+            {"HOME": _HOME} | {variable: _filled(text, values) for variable, text in program.env.items()},
             files | {_TASK_FILE: task},
             [*installation.mounts, *program.mounts],
             SandboxLimits(program.seconds, program.megabytes << 20, _PROCESSES, _DISK_BYTES, _OUTPUT_BYTES),

@@ -80,7 +80,7 @@ def test_it_reaches_no_listener_file_or_variable_of_this_machine(monkeypatch, tm
             listener.accept()
     assert "Connection refused" in text
     assert "interfaces lo:." in text
-    assert "HOME=/tmp" in text
+    assert "HOME=/home/agent" in text
     assert "hunter2" not in text
 
 

@@ -4,10 +4,12 @@ import itertools
 
 import pytest
 
+from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.sandboxes.installations import find_installation
 from ninefold.harnesses.loading import load_harness
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.rl.algorithms.rewards import reward
+from ninefold.rl.rollout.gateway.trial import first_prompt
 from ninefold.rl.rollout.types import Stop
 from support.agents import play_program, repair_command, run, say, trained
 from support.tasks import make_task, require
@@ -19,12 +21,17 @@ AGENTS = {
 }
 
 
-@pytest.mark.parametrize("name", AGENTS)
-def test_an_agent_repairs_a_repository_and_gets_its_reward(name):
+def installed(name):
     require("repository")
     harness = load_harness(name, "harness")["terse"]
     if find_installation(harness.program.command[0]) is None:
         pytest.skip(f"it is not installed: {harness.program.install}")
+    return harness
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_an_agent_repairs_a_repository_and_gets_its_reward(name):
+    harness = installed(name)
     tool, argument, last = AGENTS[name]
     task = make_task("repository")
     commands = ["python -m unittest", repair_command(task), "python -m unittest"]
@@ -38,3 +45,21 @@ def test_an_agent_repairs_a_repository_and_gets_its_reward(name):
     text = byte_renderer().text(segment.tokens)
     assert task.prompt in text
     assert text.index("FAILED (failures") < text.rindex("OK")
+
+
+def test_codex_is_told_the_context_and_its_own_compaction_starts_new_segments():
+    harness = installed("codex_cli")
+    task = make_task("repository")
+    opening = len(first_prompt(FAMILIES[task.env], task, harness, byte_renderer(), "Go.", 100_000))
+    commands = ["which apply_patch; seq 1300", repair_command(task)]
+    script = [*(run(command, "exec_command", "cmd") for command in commands), say("A summary."), say("Fixed.")]
+
+    # The numbers take over 5,000 tokens, and it compacts at nine tenths of the context.
+    rollout = play_program(harness, script, task, max_context=opening + 8500)
+
+    assert (rollout.crash, rollout.stop, reward(rollout)) == (None, Stop.FINISHED, 1)
+    assert trained(rollout) == list(itertools.chain(*script))
+    first, _, last = (byte_renderer().text(segment.tokens) for segment in rollout.segments)
+    assert "/apply_patch" in first
+    assert "A summary." in last
+    assert "1299" not in last
