@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import threading
 import time
 import uuid
 import venv
@@ -97,7 +98,6 @@ def test_a_task_stays_text():
     ("command", "settings", "stop", "expected", "reason"),
     [
         ("kill -9 $PPID", {}, Stop.CRASHED, 0, "exited with status 137"),
-        ("sleep 600", {"seconds": 3.0}, Stop.CAP, -1, "time limit"),
         ("head -c 40M /dev/zero > big", {}, Stop.CAP, -1, "disk limit"),
         ("yes > /proc/$PPID/fd/1", {}, Stop.CAP, -1, "output limit"),
         (
@@ -116,16 +116,31 @@ def test_a_policy_that_breaks_its_agent_is_not_excused(monkeypatch, repair, comm
     assert reason in rollout.crash
 
 
-def test_waiting_for_the_model_is_not_the_programs_time(monkeypatch):
+def test_its_time_limit_counts_its_commands_and_not_the_wait_for_the_model(monkeypatch):
+    name = uuid.uuid4().hex
+    skipped = [0]
+
+    def monotonic(real=time.monotonic):
+        return real() + skipped[0]
+
+    def skip_during_the_command():
+        while not processes_named(name) and rollout.stop is None:
+            time.sleep(0.01)
+        skipped[0] += 1000
+
     class Slow(TurnEngine):
         def step(self):
-            monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 1000)
+            skipped[0] += 1000
             time.sleep(0.2)
             return super().step()
 
+    monkeypatch.setattr(time, "monotonic", monotonic)
     rollout = program_rollout(program_harness(seconds=100.0))
-    run_episodes([rollout], Slow([say()]), FAMILIES, byte_renderer())
-    assert (rollout.crash, rollout.stop) == (None, Stop.FINISHED)
+    threading.Thread(target=skip_during_the_command, daemon=True).start()
+    run_episodes([rollout], Slow([run("true"), run(f"exec -a {name} sleep 600")]), FAMILIES, byte_renderer())
+    assert (rollout.state.turns, rollout.stop, reward(rollout)) == (2, Stop.CAP, -1)
+    assert "time limit" in rollout.crash
+    assert_gone(name)
 
 
 def test_only_so_many_run_at_once(monkeypatch):
