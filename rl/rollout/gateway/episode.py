@@ -111,27 +111,9 @@ class GatewayEpisode(BaseEpisode):
         """Append the sampled turn, and give the agent its reply."""
         turn = self._turn
         assert turn is not None
-        request = turn.pending.request
-        segment = self.rollout.segments[turn.segment]
-        start = len(turn.context.tokens)
-        completion = self._until_stop_string(completion, request)
-        is_whole = self._append(completion, segment, start)
-        if not is_whole:
-            self._stop_at_limits(len(segment.tokens))
+        self._guarded("act", lambda: self._answer(turn, completion))
         if self.rollout.stop:
             self.end()
-            return
-
-        tokens = completion.tokens[:-1] if is_whole else completion.tokens
-        message, stop_string = cut_at_stop(self._read(tokens, request, is_whole=is_whole), request.stop)
-        if is_whole and stop_string is None:
-            self._recorder.end_turn(turn.context, turn.segment, message)
-        thinking_tokens = segment.kinds[start:].count(TokenKind.THINKING)
-        finish: Literal["stop", "length"] = "stop" if is_whole or stop_string else "length"
-        self._turn = None
-        turn.pending.reply.set_result(
-            Reply(message, start, len(completion.tokens), finish, stop_string, thinking_tokens)
-        )
 
     def end(self) -> None:
         """Tell the agent that the episode is over."""
@@ -177,6 +159,27 @@ class GatewayEpisode(BaseEpisode):
             pending.reply.set_exception(episode_over())
         else:
             self._turn = _Turn(pending, context, self._recorder.begin_turn(context))
+
+    def _answer(self, turn: _Turn, completion: Completion) -> None:
+        request = turn.pending.request
+        segment = self.rollout.segments[turn.segment]
+        start = len(turn.context.tokens)
+        completion = self._until_stop_string(completion, request)
+        is_whole = self._append(completion, segment, start)
+        if not is_whole:
+            self._stop_at_limits(len(segment.tokens))
+        if self.rollout.stop:
+            return
+
+        tokens = completion.tokens[:-1] if is_whole else completion.tokens
+        message, stop_string = cut_at_stop(self._read(tokens, request, is_whole=is_whole), request.stop)
+        if is_whole and stop_string is None:
+            self._recorder.end_turn(turn.context, turn.segment, message)
+        thinking_tokens = segment.kinds[start:].count(TokenKind.THINKING)
+        finish: Literal["stop", "length"] = "stop" if is_whole or stop_string else "length"
+        reply = Reply(message, start, len(completion.tokens), finish, stop_string, thinking_tokens)
+        self._turn = None
+        turn.pending.reply.set_result(reply)
 
     def _until_stop_string(self, completion: Completion, request: ServerRequest) -> Completion:
         """Drop the tokens after the first of the request's stop strings, as if the engine had stopped there."""

@@ -102,6 +102,14 @@ def test_an_agent_that_fails_after_a_reply_is_still_trained(error, stop, expecte
     assert "oops" in rollout.crash
 
 
+def test_a_turn_that_cannot_be_read_fails_only_its_own_episode(monkeypatch):
+    renderer = byte_renderer()
+    monkeypatch.setattr(renderer.chat, "read", lambda *_: 1 / 0)
+    rollout = make_rollout(OWN_TASK)
+    run_episodes([rollout], TurnEngine([TURN]), {"own": OwnAgentFamily(asks_thrice)}, renderer)
+    assert (rollout.stop, rollout.score, rollout.sampled) == (Stop.CRASHED, 0, len(TURN))
+
+
 def test_an_agent_that_never_asks_gets_no_score():
     rollout = play_own(lambda client: "1", [])
     assert (rollout.lost, rollout.crash) == (True, "the agent ended with no request that could be answered")
