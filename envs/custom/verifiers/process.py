@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
 from ninefold.core.errors import ServiceLost
 from ninefold.core.user_code.calls import CALL_LIMITS, CallFailed
 from ninefold.envs.custom.verifiers.ninefold_host.serving import BLOCKED, EXIT_SECONDS, POKE, TICK, TICK_SECONDS
@@ -179,7 +181,9 @@ def _stop(process: "subprocess.Popen[bytes]", folder: "tempfile.TemporaryDirecto
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:
-    if process.returncode is None:
+    """End the host, and the programs that it started, which may outlive it."""
+    # Once the host has been reaped, another process could have its number.
+    if process.returncode is None or not psutil.pid_exists(process.pid):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
     process.wait()

@@ -2,17 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ninefold.data.keys import text_key
-from ninefold.envs.sources import split_of
 from ninefold.envs.types import Task, TaskLists
 
 _POSITIONS = ("example_id", "idx")
 """The fields that say only where a row is in its data set."""
-_MOST_ROWS_FOR_A_KEY = 10
+_ENOUGH_KEYS = 10
+"""With this many different questions, a repeated one is a copy, and not a game's usual opening."""
+_log = logging.getLogger(__name__)
 
 
 def task_lists(env: str, listed: Mapping[str, list[dict[str, Any]]]) -> TaskLists:
@@ -23,27 +25,25 @@ def task_lists(env: str, listed: Mapping[str, list[dict[str, Any]]]) -> TaskList
     """
     train = [_task(env, entry) for entry in listed["train"]]
     held_out = [_task(env, entry) for entry in listed["held_out"]]
-    # Many environments give one data set as both. It is then split as if it had been given once.
-    if train and {_by_row(task) for task in train} <= {_by_row(task) for task in held_out}:
-        train = held_out
-        held_out = []
-    rows = len({_by_row(task) for task in train + held_out})
-    for key_of in (_by_question, _by_answer, _by_row):
-        lists = TaskLists(*([replace(task, key=key_of(task)) for task in side] for side in (train, held_out)))
-        keys = {task.key for task in (*lists.train, *lists.held_out)}
-        if len(keys) * _MOST_ROWS_FOR_A_KEY >= rows and _tells_apart(lists, rows):
-            break
-    return lists
+    key_of = _choose_key(train, held_out)
+    if key_of is not _by_question and train:
+        _log.warning("envs.%s: its tasks open alike, so one prompt may be both trained on and held out.", env)
+    train = [replace(task, key=key_of(task)) for task in train]
+    held_out = [replace(task, key=key_of(task)) for task in held_out]
+    train_keys = {task.key for task in train}
+    # Taking the held-out tasks out of training would leave none, so these come out of the held-out ones instead.
+    # Where one data set is given as both, none is left there, and it is split as if it had been given once.
+    if train_keys <= {task.key for task in held_out}:
+        held_out = [task for task in held_out if task.key not in train_keys]
+    return TaskLists(train, held_out)
 
 
-def _tells_apart(lists: TaskLists, rows: int) -> bool:
-    """Whether these keys leave something on each side."""
-    train = {task.key for task in lists.train}
-    held_out = {task.key for task in lists.held_out}
-    if not train:
-        # Tasks that are only scored are all scored.
-        return len(held_out) == rows
-    return bool(train - held_out) if held_out else len({split_of(key) for key in train}) == 2
+def _choose_key(train: list[Task], held_out: list[Task]) -> Callable[[Task], str]:
+    """Return the coarsest key that tells the tasks apart. Tasks that are only scored must all be told apart."""
+    tasks = train + held_out
+    rows = len(set(map(_by_row, tasks)))
+    enough = min(rows, _ENOUGH_KEYS) if train else rows
+    return next((key_of for key_of in (_by_question, _by_answer) if len(set(map(key_of, tasks))) >= enough), _by_row)
 
 
 def _task(env: str, entry: Mapping[str, Any]) -> Task:

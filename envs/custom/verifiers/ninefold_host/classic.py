@@ -71,8 +71,10 @@ class ClassicAdapter:
         if episode.failure:
             raise Reported(f"its request to the model failed: {describe(episode.failure)}")
         # After any other error of the library's, such as an empty reply, the rubric still decides.
-        stopped_by = (output.get("error") or {}).get("error_chain_repr", "")
-        if _INFRASTRUCTURE.search(stopped_by):
+        failure = output.get("error") or {}
+        stopped_by = failure.get("error_chain_repr", "")
+        # Only the errors' names, since their messages may quote the model.
+        if _INFRASTRUCTURE.search(failure.get("error_chain_str", "")):
             raise Outage(stopped_by)
         if stopped_by and not episode.was_used:
             raise Reported(stopped_by)

@@ -4,14 +4,15 @@ import os
 import socket
 import sysconfig
 import traceback
+from contextvars import ContextVar
 from pathlib import Path
 
 _NOT_THE_USERS = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
 _SOCKET_ERRORS = (ConnectionRefusedError, ConnectionResetError, ConnectionAbortedError, socket.gaierror)
 _MAX_CHARACTERS = 300
 
-refusals: list[str] = []
-"""What the environment has been kept from doing, each with the setting that would allow it."""
+refusals: ContextVar[list[str]] = ContextVar("refusals")
+"""What the running request has been kept from doing, each with the setting that would allow it."""
 
 
 class Reported(BaseException):
@@ -20,6 +21,12 @@ class Reported(BaseException):
 
 class Outage(Reported):
     """A service failed, which says nothing about the policy."""
+
+
+def refuse(advice: str) -> str:
+    """Note a refusal against the running request, and return its text."""
+    refusals.get([]).append(advice)
+    return advice
 
 
 def describe(error: BaseException) -> str:

@@ -12,7 +12,7 @@ import sys
 from typing import Any
 from urllib.parse import urlsplit
 
-from .errors import refusals
+from .errors import refuse
 
 _HUB_DOMAINS = (".huggingface.co", ".hf.co")
 _hub_addresses: set[str] = set()
@@ -36,8 +36,7 @@ def confine(key: str) -> None:
         else:
             return
         if not (_is_local(host) or _is_hub(host) or host in _hub_addresses):
-            refusals.append(f"it tried to reach {host}; to allow that, set {key}.network=true")
-            raise ConnectionRefusedError(refusals[-1])
+            raise ConnectionRefusedError(refuse(f"it tried to reach {host}; to allow that, set {key}.network=true"))
 
     socket.getaddrinfo = getaddrinfo
     sys.addaudithook(check)

@@ -39,12 +39,13 @@ class _Host:
         self._blocked_since = 0.0
         self._adapter: Adapter | None = None
         self._loaded: dict[str, Any]
+        refusals.set([])
         # Outside the event loop, since an environment may run one of its own to load.
         try:
             self._adapter, fingerprint = load(settings)
             self._loaded = {"result": fingerprint}
         except BaseException as error:
-            self._loaded = _failure(error, refusals)
+            self._loaded = _failure(error, refusals.get())
 
     async def serve(self, listener: socket.socket, closed: threading.Event) -> None:
         signal.signal(POKE, self._interrupt_if_stuck)
@@ -52,7 +53,7 @@ class _Host:
             if self._adapter:
                 await self._adapter.start()
         except Exception as error:
-            self._loaded = _failure(error, refusals)
+            self._loaded = _failure(error, refusals.get())
         await asyncio.start_unix_server(self._answer, sock=listener, limit=_MAX_REQUEST_BYTES, backlog=socket.SOMAXCONN)
         while not closed.is_set():
             self._blocker = None
@@ -76,7 +77,9 @@ class _Host:
             await writer.drain()
 
     async def _outcome(self, line: bytes) -> dict[str, Any]:
-        earlier = len(refusals)
+        # Each request is a task with its own context, so one episode's refusal excuses no other.
+        refused: list[str] = []
+        refusals.set(refused)
         try:
             request = json.loads(line)
             command = request.pop("command")
@@ -86,11 +89,11 @@ class _Host:
                 # In a thread, since it may take as long as loading does.
                 return {"result": await asyncio.to_thread(self._adapter.tasks)}
             result = await self._adapter.play(**request)
-            if result["error"] and refusals[earlier:]:
+            if result["error"] and refused:
                 raise Reported(result["error"])
             return {"result": result}
         except BaseException as error:
-            return _failure(error, refusals[earlier:])
+            return _failure(error, refused)
 
     def _interrupt_if_stuck(self, number: int, frame: FrameType | None) -> None:
         """Fail the one episode that has blocked the event loop for too long, so that the others go on."""

@@ -6,6 +6,7 @@ An agent's default there is a shell in its makers' sandboxes. Here it is a chat 
 import contextlib
 import inspect
 import itertools
+import posixpath
 import statistics
 import sys
 from types import ModuleType
@@ -19,7 +20,7 @@ from verifiers.v1.interception.server import InterceptionServer
 from verifiers.v1.utils import loaders
 
 from . import chat_harness
-from .errors import Outage, Reported, is_outage_status, refusals
+from .errors import Outage, Reported, is_outage_status, refuse
 
 _CHAT_HARNESS = "ninefold_chat"
 _ENDLESS_TASKS = 10_000
@@ -34,19 +35,29 @@ class _NoRuntimeConfig(runtimes.SubprocessConfig):
 
 
 class _NoRuntime(runtimes.SubprocessRuntime):
-    """Runs no command. A task takes its runtime for a sandbox, and may hand it code that the model wrote."""
+    """Runs no command, and keeps to its own folder. A task takes it for a sandbox, and may pass on a model's text."""
 
     advice = ""
 
     async def run(self, *arguments: Any, **options: Any) -> NoReturn:
-        refusals.append(self.advice)
-        raise PermissionError(self.advice)
+        raise PermissionError(refuse(self.advice))
 
     open_process = run
     run_background = run
 
+    async def write(self, path: str, data: bytes) -> None:
+        await super().write(self._inside(path), data)
+
+    async def _read(self, path: str, *arguments: Any, **options: Any) -> bytes:
+        return bytes(await super()._read(self._inside(path), *arguments, **options))
+
     async def alive(self) -> bool:
         return True
+
+    def _inside(self, path: str) -> str:
+        """Return a path's place in the runtime's folder, which stands for a sandbox's root."""
+        rooted = posixpath.normpath(posixpath.join("/", path.removeprefix(f"{self.workdir}/")))
+        return rooted.lstrip("/")
 
 
 class TasksetAdapter:

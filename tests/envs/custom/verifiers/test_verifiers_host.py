@@ -77,6 +77,22 @@ def test_a_host_whose_parent_is_gone_exits_and_leaves_nothing():
         assert not Path(host._address).parent.exists()
 
 
+def test_a_program_that_it_started_ends_with_it():
+    with opened("obedient") as family:
+        (started,) = replies(family, "start")
+        child = psutil.Process(int(started.score))
+    # Nothing may be there to reap an orphan.
+    _, alive = psutil.wait_procs([child], timeout=1)
+    assert [process.status() for process in alive] in ([], [psutil.STATUS_ZOMBIE])
+
+
+def test_a_refused_connection_excuses_no_other_episode(call_rules):
+    call_rules.seconds = 1
+    with opened("obedient") as family:
+        waited, refused = replies(family, "wait", "look up")
+    assert refused.lost and waited.crashed
+
+
 def test_episodes_that_die_together_are_left_out_since_any_may_be_innocent():
     with opened("obedient") as family:
         assert all(rollout.lost for rollout in replies(family, "wait", "die soon"))

@@ -140,6 +140,15 @@ def test_a_task_runs_no_command_on_this_machine_unless_the_config_says_so(curren
         assert play(family, [say("6")])[0].score == 1
 
 
+@pytest.mark.parametrize("prefix", ["", "../../../../../.."])
+def test_a_tasks_files_never_reach_the_users(current, prefix, tmp_path):
+    mine = tmp_path / "mine.txt"
+    mine.write_text("mine")
+    with opened("doubling", python=current, args={"taskset": {"task": {"writes": f"{prefix}{mine}"}}}) as family:
+        (rollout,) = play(family, [say("6")])
+    assert (rollout.score, mine.read_text()) == (1, "mine")
+
+
 @pytest.mark.parametrize(
     ("name", "args", "complaint"),
     [

@@ -52,6 +52,19 @@ def test_one_data_set_given_as_both_is_split():
     assert keys(rows, rows) == keys(rows)
 
 
+def test_an_incidental_column_never_puts_a_question_on_both_sides():
+    sides = [[entry(f"Question {number}?", "1", split=split) for number in range(50)] for split in ("train", "test")]
+    assert keys(*sides)[1] == []
+    copies, _ = keys([entry(f"Question {number}?", "1", copy=copy) for number in range(30) for copy in range(16)])
+    assert len(set(copies)) == 30
+
+
+def test_a_part_of_the_held_out_set_is_trained_on_and_the_rest_is_scored():
+    rows = [entry(f"Question {number}?") for number in range(100)]
+    everything, _ = keys(rows)
+    assert keys(rows[:10], rows) == [everything[:10], everything[10:]]
+
+
 def test_every_row_of_a_benchmark_is_scored():
     _, held_out_keys = keys([], [entry("Which?", "a"), entry("Which?", "b")])
     assert len(set(held_out_keys)) == 2

@@ -26,6 +26,7 @@ class Data(vf.TaskData):
 class TaskConfig(vf.TaskConfig):
     tools: bool = False
     commands: bool = False
+    writes: str = ""
 
 
 class Doubling(vf.Task[Data, Calls, TaskConfig]):
@@ -36,6 +37,9 @@ class Doubling(vf.Task[Data, Calls, TaskConfig]):
     async def finalize(self, trace, runtime):
         if self.config.commands:
             await runtime.run(["true"], {})
+        if self.config.writes:
+            await runtime.write(self.config.writes, b"the task's")
+            assert await runtime.read(self.config.writes) == b"the task's"
 
     @vf.reward
     async def right(self, trace):

@@ -42,6 +42,8 @@ async def score(reply):
             return 1.0
         case "pid":
             return os.getpid()
+        case "start":
+            return os.posix_spawnp("sleep", ["sleep", "100"], os.environ)
     return float(reply)
 
 
