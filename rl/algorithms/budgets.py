@@ -80,23 +80,26 @@ def estimate(rollouts: Sequence[Rollout], config: BudgetConfig, earlier: Budgets
     for rollout in rollouts:
         if rollout.harness.program:
             by_program[rollout.harness.style].append(rollout)
-    programs = {style: _estimate(own, config, earlier).base for style, own in by_program.items()}
     # A problem that has been tried only under programs has no other lengths to go by.
     simulated = {rollout.task.key for rollout in rollouts if not rollout.harness.program}
     shared = [rollout for rollout in rollouts if not (rollout.harness.program and rollout.task.key in simulated)]
-    return replace(_estimate(shared, config, earlier), programs=programs)
+    budgets = _estimate(shared, config, earlier)
+    programs = {}
+    for style, own in by_program.items():
+        solved = {rollout.task.key for rollout in own if _is_correct(rollout)}
+        # Failures may be short, and a budget of their length would punish every solution.
+        programs[style] = {
+            key: b0 if key in solved else max(b0, budgets.base[key])
+            for key, b0 in _estimate(own, config, earlier).base.items()
+        }
+    return replace(budgets, programs=programs)
 
 
 def _estimate(rollouts: Sequence[Rollout], config: BudgetConfig, earlier: Budgets | None) -> Budgets:
     by_task: dict[str, list[Rollout]] = defaultdict(list)
     for rollout in rollouts:
         by_task[rollout.task.key].append(rollout)
-    correct = {
-        key: [
-            rollout for rollout in group if rollout.stop is Stop.FINISHED and rollout.verdict and rollout.verdict.passed
-        ]
-        for key, group in by_task.items()
-    }
+    correct = {key: list(filter(_is_correct, group)) for key, group in by_task.items()}
     factors = earlier.style_factors if earlier else _style_factors(list(correct.values()))
 
     def percentile(samples: list[Rollout]) -> float:
@@ -112,6 +115,10 @@ def _estimate(rollouts: Sequence[Rollout], config: BudgetConfig, earlier: Budget
     base |= {key: typical.get(_level(group)) or percentile(group) for key, group in unsolved.items()}
     replies = {key: [rollout.count(TokenKind.ANSWER) for rollout in correct[key] or by_task[key]] for key in by_task}
     return Budgets(base, factors, len(unsolved), {key: median(counts) for key, counts in replies.items()})
+
+
+def _is_correct(rollout: Rollout) -> bool:
+    return rollout.stop is Stop.FINISHED and rollout.verdict is not None and rollout.verdict.passed
 
 
 def _level(samples: list[Rollout]) -> tuple[str, int]:

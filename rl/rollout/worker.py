@@ -45,7 +45,8 @@ class RolloutConfig:
     cache_megabytes: float | None = setting(1024.0, above=0)
     """Each actor's KV cache, which limits how many rollouts run at once. With null, it follows the model."""
     tool_threads: int = setting(0, at_least=0, at_most=1024)
-    """Tool calls that an actor runs while it goes on sampling. With 0 it waits for each, and a run repeats exactly."""
+    """Tool calls that an actor runs while it goes on sampling. With 0 it waits for each, and a run with no
+    outside agent repeats exactly."""
     programs: int = setting(8, at_least=1, at_most=256)
     """Outside agents' programs that an actor runs at once. Each has a jail, and takes its own memory."""
     routing_replay: bool = False

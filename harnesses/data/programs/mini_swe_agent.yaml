@@ -5,7 +5,8 @@ program:
     - mini-swe-agent
     - --yolo
     - --exit-immediately
-    - --config=mini.yaml
+    # Its own file. A bare `mini.yaml` is looked for in the workspace first.
+    - --config=../config/mini.yaml
     - --config=/home/agent/gateway.yaml
     - --task={task}
   env:

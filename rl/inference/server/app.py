@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable
 from dataclasses import replace
 from types import ModuleType
 
@@ -24,14 +24,30 @@ _KEEP_ALIVE_SECONDS = 15
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-def create_app(find_backend: FindBackend, max_request_bytes: int = MAX_REQUEST_BYTES) -> FastAPI:
-    """Build the app. `find_backend` sees each request before its body is read, and decides who answers it."""
+def create_app(
+    find_backend: FindBackend,
+    max_request_bytes: int = MAX_REQUEST_BYTES,
+    *,
+    ignored_fields: Collection[str] = (),
+    on_too_large: Callable[[], None] = lambda: None,
+) -> FastAPI:
+    """Build the app. `find_backend` sees each request before its body is read, and decides who answers it.
+
+    `ignored_fields` are dropped from a request, where they might have been refused.
+    """
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
 
     async def read(request: Request) -> Json:
-        return parse_object(await read_body(request, max_request_bytes), "the request's body")
+        try:
+            body = await read_body(request, max_request_bytes)
+        except RequestError as error:
+            if error.status == 413:
+                on_too_large()
+            raise
+        fields = parse_object(body, "the request's body")
+        return {name: value for name, value in fields.items() if name not in ignored_fields}
 
     async def answer(request: Request, api: type[Exchange]) -> Response:
         backend = find_backend(request)

@@ -29,6 +29,8 @@ SECONDS_TO_RETURN = 30.0
 """How long an agent may go on after its episode is over."""
 _MAX_SEGMENTS = 1000
 """Each is a sequence to train on, however few of its tokens were sampled."""
+_MAX_CONTEXTS = 32
+"""How many times `max_context` all of an episode's segments may hold. It bounds the cost of training on one."""
 
 
 def has_outside_agent(rollout: Rollout, family: TaskFamily) -> bool:
@@ -152,7 +154,7 @@ class GatewayEpisode(BaseEpisode):
             pending.reply.set_exception(error)
             return
         self._stop_at_limits(len(context.tokens))
-        if context.segment is None and len(rollout.segments) == _MAX_SEGMENTS:
+        if context.segment is None and self._has_too_many_segments():
             rollout.stop = rollout.stop or Stop.CAP
         if rollout.stop:
             self.end()
@@ -180,6 +182,11 @@ class GatewayEpisode(BaseEpisode):
         reply = Reply(message, start, len(completion.tokens), finish, stop_string, thinking_tokens)
         self._turn = None
         turn.pending.reply.set_result(reply)
+
+    def _has_too_many_segments(self) -> bool:
+        segments = self.rollout.segments
+        tokens = sum(len(segment.tokens) for segment in segments)
+        return len(segments) >= _MAX_SEGMENTS or tokens >= _MAX_CONTEXTS * self.rollout.limits.max_context
 
     def _until_stop_string(self, completion: Completion, request: ServerRequest) -> Completion:
         """Drop the tokens after the first of the request's stop strings, as if the engine had stopped there."""
@@ -223,6 +230,8 @@ class GatewayEpisode(BaseEpisode):
             return
         if not rollout.sampled or isinstance(error, ServiceLost):
             rollout.lose(describe_failure(self._agent, error))
+        elif gateway.overflowed.is_set():
+            rollout.stop = Stop.CAP
         elif isinstance(error, AgentCutOff):
             rollout.stop = Stop.CAP
             rollout.fail(describe_failure(self._agent, error))

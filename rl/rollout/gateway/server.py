@@ -14,6 +14,8 @@ from ninefold.envs.outside_agent import OutsideAgent
 from ninefold.rl.inference.server.types import Reply, RequestError, ServerRequest
 
 _MAX_CONNECTIONS = 64
+_SAMPLING_FIELDS = ("frequency_penalty", "presence_penalty", "repetition_penalty", "min_p", "logit_bias")
+"""The rollout decides how to sample, so an agent may send these."""
 
 
 class Pending(NamedTuple):
@@ -32,6 +34,8 @@ class EpisodeGateway:
         """`count` gives a request's length in tokens. The agent starts at once."""
         self.max_context = max_context
         self.over = threading.Event()
+        self.overflowed = threading.Event()
+        """Set once a request has been too large to read."""
         self.error: BaseException | None = None
         """What the agent raised, once it has returned."""
         self._agent = agent
@@ -53,8 +57,9 @@ class EpisodeGateway:
         from ninefold.rl.inference.server import access, app, listening
 
         find_backend = access.with_key(self, key) if key else lambda _: self
+        routes = app.create_app(find_backend, ignored_fields=_SAMPLING_FIELDS, on_too_large=self.overflowed.set)
         self._servers.enter_context(listener)
-        self._servers.enter_context(listening.serving(app.create_app(find_backend), listener, _MAX_CONNECTIONS))
+        self._servers.enter_context(listening.serving(routes, listener, _MAX_CONNECTIONS))
 
     def own_seconds(self) -> float:
         return self._count_time(0)

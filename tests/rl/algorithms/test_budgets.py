@@ -33,6 +33,12 @@ def test_a_program_has_a_b0_of_its_own(tmp_path):
     assert limits == [600, 20, 400, 400]
 
 
+def test_a_programs_short_failures_do_not_set_its_budget():
+    program = program_harness()
+    budgets = estimate([finished_rollout(1, 500), finished_rollout(0, 18, harness=program)], BudgetConfig())
+    assert budgets.limit("task", program.style, 2) == 1000
+
+
 def test_b0_has_a_floor():
     assert estimate([finished_rollout(1, 0)], BudgetConfig(floor=2)).base == {"task": 2}
 

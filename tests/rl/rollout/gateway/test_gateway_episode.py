@@ -67,6 +67,26 @@ def test_a_request_past_the_context_cuts_the_episode_off_whatever_the_agent_does
     assert [(status, "maximum context length" in text) for status, text in refusals] == [(400, True)] * 2
 
 
+def test_a_request_too_large_to_read_cuts_the_episode_off_too():
+    def play(client):
+        client.ask(START)
+        client.ask(opening("x" * (9 << 20)))
+
+    rollout = play_own(play, [TURN] * 2)
+    assert (rollout.stop, reward(rollout)) == (Stop.CAP, -1)
+
+
+def test_the_tokens_in_all_segments_are_capped():
+    def play(client):
+        with contextlib.suppress(Refused):
+            while True:
+                client.ask(opening("x" * 1500), tools=(), max_tokens=1)
+
+    rollout = play_own(play, [TURN] * 100)
+    assert rollout.stop is Stop.CAP
+    assert 32 <= sum(len(segment.tokens) for segment in rollout.segments) / rollout.limits.max_context < 33
+
+
 def test_the_number_of_segments_is_capped(monkeypatch):
     monkeypatch.setattr(episode, "_MAX_SEGMENTS", 2)
     rollout = play_own(asks_thrice, [TURN] * 3)
@@ -76,7 +96,7 @@ def test_the_number_of_segments_is_capped(monkeypatch):
 def test_the_agent_may_ask_for_fewer_tokens_but_sets_no_temperature_or_seed():
     def play(client):
         for _ in range(2):
-            choice = client.choice(START, max_tokens=4, temperature=0, seed=7)
+            choice = client.choice(START, max_tokens=4, temperature=0, seed=7, presence_penalty=1.5)
             assert (choice["message"]["content"], choice["finish_reason"]) == ("1234", "length")
 
     rollout = make_rollout(OWN_TASK, seed=5, temperature=0.7)

@@ -1,6 +1,7 @@
 """The real agents, unmodified. Each is skipped unless it is on PATH."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -34,6 +35,8 @@ def test_an_agent_repairs_a_repository_and_gets_its_reward(name):
     harness = installed(name)
     tool, argument, last = AGENTS[name]
     task = make_task("repository")
+    # A task's file must not pass for the agent's own settings.
+    task = replace(task, data={**task.data, "files": {**task.data["files"], "mini.yaml": "name: other"}})
     commands = ["python -m unittest", repair_command(task), "python -m unittest"]
     script = [*(run(command, tool, argument) for command in commands), last]
 
