@@ -113,6 +113,12 @@ def test_an_earlier_model_is_replaced_but_not_a_users_files(fake, folder, edit):
     assert fake.files == {"README.md": expected, "LICENSE": b"MIT", "model.safetensors": b"weights"}
 
 
+def test_a_users_own_readme_is_not_uploaded(fake, folder):
+    (folder / "README.md").write_text("Private notes.")
+    hub.push(CONFIG, folder, ["model.safetensors"])
+    assert fake.files.keys() == {"model.safetensors"}
+
+
 def test_a_failed_upload_says_that_the_run_has_finished(fake, folder):
     fake.refuses_commits = True
     with pytest.raises(RunError, match=r"the run has finished, but uploading .* failed: 403"):

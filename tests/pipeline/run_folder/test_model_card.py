@@ -37,7 +37,8 @@ def test_a_runs_card_has_its_export_rows_and_no_path(smoke):
 
 def test_the_commands_follow_the_format():
     text = card("llama", name="/home/ada/run")
-    assert "| general | low | 4 | 0.750 | 0.300 to 0.900 | 7.0 | 0.250 |" in text
+    assert "| general | low | 4 | 0.750 | 0.300 to 0.900 | 7.0 |\n\n" in text
+    assert "0.250" not in text
     assert "ada" not in text
     assert command(text, "vllm")[-4:] == ["--tool-call-parser", "hf", "--reasoning-parser", "hf"]
 

@@ -18,7 +18,6 @@ from ninefold.rl.models.families.registry import family_of
 from ninefold.rl.models.storage.export import export_dtype, will_pack
 
 _TEMPLATE = resources.files("ninefold.pipeline.run_folder").joinpath("card.md.jinja").read_text()
-_STARTING_MODELS = {"base": "Before training", "sft": "After SFT"}
 
 
 def card_text(plan: Plan, rows: Sequence[ResultRow]) -> str:
@@ -27,7 +26,6 @@ def card_text(plan: Plan, rows: Sequence[ResultRow]) -> str:
     spec = plan.evaluation_spec
     packed = will_pack(spec, config.export)
     is_from_hub = plan.base.folder is not None and not Path(config.model).is_dir()
-    start = [row for row in rows if row["model"] in _STARTING_MODELS and row["harness"] == "seen"]
     fields: Mapping[str, Any] = (response_template(plan.base.renderer) or {}).get("fields", {})
     repository = config.export.push_to_hub
 
@@ -49,7 +47,5 @@ def card_text(plan: Plan, rows: Sequence[ResultRow]) -> str:
         parses_calls="tool_calls" in fields,
         parses_thinking=not fields.keys().isdisjoint(("reasoning_content", "thinking")),
         rows=[row for row in rows if row["model"] == "export"],
-        start_name=_STARTING_MODELS[start[0]["model"]],
-        start_scores={(row["domain"], row["effort"]): row["score"] for row in start},
     )
     return str(redacted(text))

@@ -58,9 +58,12 @@ def push(config: ExportConfig, folder: Path, model_files: Collection[str]) -> No
         url = api.create_repo(name, private=config.private, exist_ok=True)
         stored = _stored_files(api, name, private=config.private)
         sent = list(model_files)
-        if CARD in stored and not _has_unedited_card(api, name):
+        card = folder / CARD
+        if not card.is_file() or not is_unedited(card.read_bytes()):
+            _log.warning("%s is yours, so it is not uploaded. `hf upload` would send it.", card)
+        elif CARD in stored and not _has_unedited_card(api, name):
             _log.info("The README of %s is yours, and is left as it is.", name)
-        elif (folder / CARD).is_file():
+        else:
             sent.append(CARD)
         # An earlier model's shards or index could be loaded in place of these.
         stale = [file for file in stored if MODEL_FILE.fullmatch(file) and file not in sent]
