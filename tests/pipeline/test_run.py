@@ -36,6 +36,12 @@ def test_standard_output_is_the_table_and_progress_goes_to_standard_error(smoke)
     assert "Warning" not in smoke[1].stderr
 
 
+def test_checkpoints_record_that_they_were_trained_with_qat(smoke):
+    configs = [json.loads(path.read_text()) for path in smoke[0].glob("stages/*/model/config.json")]
+    assert len(configs) > 9
+    assert all(config["ninefold_quantization"] == {"weights": "mxfp4", "activations": "mxfp8"} for config in configs)
+
+
 def test_the_cold_start_learns(smoke):
     losses = [m["loss"] for m in read_jsonl(smoke[0] / "metrics.jsonl") if m["stage"] == "sft" and "loss" in m]
     assert losses[-1] < losses[0] / 3

@@ -28,7 +28,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS
 from ninefold.core.errors import InputError
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.policy import BUILD_LOCK, Weights, meta_model, saved_tensors
-from ninefold.rl.models.storage.declarations import FORMAT, QUANTIZATION
+from ninefold.rl.models.storage.declarations import FORMAT, MX_FORMATS, QUANTIZATION
 from ninefold.rl.models.storage.generation import config_eos, write_generation_config
 from ninefold.rl.models.storage.sharding import own_rows, row_range, scatter_rows
 from ninefold.rl.models.storage.text_config import loading_options, read_config
@@ -64,9 +64,18 @@ def load_weights(location: str | Path, mesh: DeviceMesh | None = None) -> dict[s
 
 
 def save_checkpoint(
-    folder: Path, config: Any, weights: Weights, renderer: Renderer, sampling: Mapping[str, Any] | None = None
+    folder: Path,
+    config: Any,
+    weights: Weights,
+    renderer: Renderer,
+    sampling: Mapping[str, Any] | None = None,
+    *,
+    quantized: bool = False,
 ) -> None:
-    """Write a folder that plain transformers loads, with the tokenizer, the end tokens and the base's `sampling`."""
+    """Write a folder that plain transformers loads, with the tokenizer, the end tokens and the base's `sampling`.
+
+    `quantized` records that the weights are QAT's masters, which are to be rounded when they run.
+    """
     model = meta_model(config, dtype=torch.float32)
     model.load_state_dict({name: value.cpu() for name, value in weights.items()}, strict=False, assign=True)
     # While another thread builds a model, transformers does not tie weights.
@@ -76,6 +85,8 @@ def save_checkpoint(
     # What a base that was an export says of itself is not true of a model trained from it.
     for key in (FORMAT, QUANTIZATION):
         vars(model.config).pop(key, None)
+    if quantized:
+        setattr(model.config, QUANTIZATION, MX_FORMATS)
     save_model(model, folder)
     write_generation_config(folder, config, renderer, sampling or {})
     renderer.tokenizer.save_pretrained(folder)

@@ -23,6 +23,8 @@ class ModelStore:
 
     base: StartingModel
     lora: Lora | None = None
+    quantized: bool = False
+    """Whether the run trains with QAT, which its checkpoints record."""
 
     def load(self, source: ModelSource, mesh: DeviceMesh | None = None) -> Weights:
         """Return a model's master weights. With a `mesh`, this rank's rows of each, though an adapter stays whole."""
@@ -45,4 +47,5 @@ class ModelStore:
 
     def save_whole(self, folder: Path, weights: Weights) -> None:
         """Write a transformers folder. An adapter is merged in."""
-        save_checkpoint(folder, self.base.config, weights, self.base.renderer, self.base.sampling)
+        base = self.base
+        save_checkpoint(folder, base.config, weights, base.renderer, base.sampling, quantized=self.quantized)

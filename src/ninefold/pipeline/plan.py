@@ -54,7 +54,7 @@ class Plan:
 
     @property
     def models(self) -> ModelStore:
-        return ModelStore(self.base, self.lora)
+        return ModelStore(self.base, self.lora, self.spec.quantize)
 
     @functools.cached_property
     def tracker(self) -> Tracker:

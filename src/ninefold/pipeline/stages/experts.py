@@ -115,7 +115,8 @@ def _given_expert_stage(plan: Plan, parts: Fingerprints, cell: Cell) -> Stage:
     given = plan.given[cell]
 
     def build(job: StageJob) -> None:
-        job.backend.run(functools.partial(_save_copy, plan.models, given, job.model_folder))
+        # This run did not train it, so it is not recorded as trained with QAT.
+        job.backend.run(functools.partial(_save_copy, ModelStore(plan.base), given, job.model_folder))
 
     fingerprint = parts.stage("base") | parts.model(given, f"domains.{domain}.experts.{effort}.model")
     return Stage(f"expert-{domain}-{effort}", [], fingerprint | parts.tokenizer, build)

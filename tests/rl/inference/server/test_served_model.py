@@ -27,6 +27,7 @@ from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.base import from_pretrained
 from ninefold.rl.models.storage.export import export
+from ninefold.rl.models.storage.store import ModelStore
 from support.pretrained import pretrained
 from support.serving import eventually, listening
 
@@ -153,9 +154,8 @@ def test_a_plain_model_replies_as_transformers_does(tmp_path):
     assert (reply.message.text, reply.prompt_tokens) == (tokenizer.decode(expected).strip(), length)
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_a_student_samples_from_the_distribution_that_it_trained_with(folder, tmp_path, steps, packed):
-    export(folder, tmp_path / "export", quantized=True, packed=packed)
+@pytest.mark.parametrize("form", ["checkpoint", "dequantized", "packed"])
+def test_a_student_samples_from_the_distribution_that_it_trained_with(folder, tmp_path, steps, form):
     base = from_pretrained(str(folder), markers=False)
     # The export holds the weights that are not quantised in bf16.
     masters = {
@@ -163,9 +163,13 @@ def test_a_student_samples_from_the_distribution_that_it_trained_with(folder, tm
     }
     trained = Policy(PolicySpec(base.config, base.renderer.vocabulary_size, quantize=True))
     trained.load(masters)
+    if form == "checkpoint":
+        ModelStore(base, quantized=True).save(tmp_path / "student", masters)
+    else:
+        export(folder, tmp_path / "student", quantized=True, packed=form == "packed")
 
     def error(**keys):
-        with opened(tmp_path / "export", **keys) as model:
+        with opened(tmp_path / "student", **keys) as model:
             last_reply(model, replace(HI, temperature=1, seed=0))
         (job,) = steps[-1]
         (expected,) = trained.logprobs(
