@@ -24,7 +24,7 @@ from ninefold.envs.custom.mcp import McpEnv
 from ninefold.envs.custom.verdicts import fields_of, run_grader
 from ninefold.envs.custom.verifiers.family import VerifiersFamily
 from ninefold.envs.env import Env
-from ninefold.envs.types import Answer, Environment, Snapshot, Solution, Task, TaskFamily, Verdict
+from ninefold.envs.types import Answer, Environment, Snapshot, Solution, Task, TaskFamily, TaskLists, Verdict
 from ninefold.envs.validate import VerifierCrashed, validate_task
 
 _GRADERS = ("verifier", "reward")
@@ -154,6 +154,8 @@ class UserGradedFamily(TaskFamily):
         self.can_pause = family.can_pause
         self.has_user_tools = family.has_user_tools
         self.config = family.config
+        self.brings_agent = family.brings_agent
+        self.lists_tasks = family.lists_tasks
         self.reads_rows = family.reads_rows
         self.defers_solving = family.defers_solving
         # The grader replaces a built-in environment's judge too. A user's Env that asks for the judge keeps it.
@@ -218,6 +220,9 @@ class UserGradedFamily(TaskFamily):
 
     def check_config(self) -> None:
         self._family.check_config()
+
+    def listed_tasks(self) -> TaskLists:
+        return self._family.listed_tasks()
 
     def read(self, row: Mapping[str, Any]) -> Task:
         return self._family.read(row)
