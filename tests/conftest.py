@@ -112,14 +112,13 @@ def progress_log(caplog):
 
 
 @pytest.fixture(autouse=True)
-def own_logger(monkeypatch):
-    """The command line sets up this logger for its whole process, which must not reach the next test."""
+def own_logger():
+    """Logging is set up for a whole process, and an earlier test or a fixture of wider scope may have done so."""
+    logging.getLogger().setLevel(logging.WARNING)
     log = logging.getLogger("ninefold")
-    level = log.level
-    monkeypatch.setattr(log, "handlers", list(log.handlers))
-    monkeypatch.setattr(log, "propagate", log.propagate)
-    yield
-    log.setLevel(level)
+    log.handlers.clear()
+    log.propagate = True
+    log.setLevel(logging.NOTSET)
 
 
 @pytest.fixture

@@ -68,7 +68,8 @@ def test_a_teacher_whose_turns_end_in_another_token_is_refused(tmp_path):
     student = pretrained(tmp_path / "student")
     teacher = pretrained(tmp_path / "teacher")
     words = ["experiment=smoke", *ONE_CELL, student, f"domains.general.experts.max.{teacher}"]
-    (tmp_path / "teacher/chat_template.jinja").write_text(TEMPLATE.replace("</s>", "<s>"))
+    swapped = "</s>".join(part.replace("</s>", "<s>") for part in TEMPLATE.split("<s>"))
+    (tmp_path / "teacher/chat_template.jinja").write_text(swapped)
     with pytest.raises(ninefold.InputError, match=r"experts\.max\.model: its turns end in <s>, and .* in </s>"):
         ninefold.check(*words)
 

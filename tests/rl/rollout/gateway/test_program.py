@@ -9,6 +9,7 @@ import uuid
 import venv
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import fake_agent
 import psutil
@@ -120,9 +121,6 @@ def test_its_time_limit_counts_its_commands_and_not_the_wait_for_the_model(monke
     name = uuid.uuid4().hex
     skipped = [0]
 
-    def monotonic(real=time.monotonic):
-        return real() + skipped[0]
-
     def skip_during_the_command():
         while not processes_named(name) and rollout.stop is None:
             time.sleep(0.01)
@@ -134,7 +132,9 @@ def test_its_time_limit_counts_its_commands_and_not_the_wait_for_the_model(monke
             time.sleep(0.2)
             return super().step()
 
-    monkeypatch.setattr(time, "monotonic", monotonic)
+    # Only the gateway's clock skips. An event loop that saw the skip would sleep for as long once it was undone.
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + skipped[0])
+    monkeypatch.setattr("ninefold.rl.rollout.gateway.server.time", clock)
     rollout = program_rollout(program_harness(seconds=100.0))
     threading.Thread(target=skip_during_the_command, daemon=True).start()
     run_episodes([rollout], Slow([run("true"), run(f"exec -a {name} sleep 600")]), FAMILIES, byte_renderer())
