@@ -37,6 +37,7 @@ class _Host:
         self._writers: set[asyncio.StreamWriter] = set()
         self._blocker: asyncio.Task[Any] | None = None
         self._blocked_since = 0.0
+        self._is_answering_poke = False
         self._adapter: Adapter | None = None
         self._loaded: dict[str, Any]
         refusals.set([])
@@ -97,7 +98,14 @@ class _Host:
 
     def _interrupt_if_stuck(self, number: int, frame: FrameType | None) -> None:
         """Fail the one episode that has blocked the event loop for too long, so that the others go on."""
-        self._tell_all(BLOCKED)
+        # Each waiting episode pokes. An error raised inside a write would close that episode's connection instead.
+        if self._is_answering_poke:
+            return
+        self._is_answering_poke = True
+        try:
+            self._tell_all(BLOCKED)
+        finally:
+            self._is_answering_poke = False
         task = asyncio.current_task() if asyncio._get_running_loop() else None
         if task is not self._blocker:
             self._blocker = task

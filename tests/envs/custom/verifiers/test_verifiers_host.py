@@ -1,8 +1,11 @@
 """The host's process, under a stand-in for the library. `test_verifiers_library.py` has the real one."""
 
+import asyncio
+import contextlib
 import json
 import pickle
 import shutil
+import socket
 import sys
 from pathlib import Path
 
@@ -11,6 +14,7 @@ import pytest
 
 from ninefold import InputError, ServiceLost
 from ninefold.envs.custom.verifiers import process
+from ninefold.envs.custom.verifiers.ninefold_host import serving
 from ninefold.pipeline.checks.preflight import prepare
 from support.agents import say, trained
 from support.pretrained import pretrained
@@ -54,6 +58,30 @@ def test_an_episode_that_fails_scores_0_and_harms_no_other(call_rules):
         *failed, sound = replies(family, *complaints, "1")
     assert [(rollout.score, rollout.crash) for rollout in failed] == [(0, text) for text in complaints.values()]
     assert sound.score == 1
+
+
+def test_a_poke_during_the_answer_to_another_closes_no_connection(monkeypatch):
+    monkeypatch.setattr(serving, "load", lambda _: (None, {}))
+    host = serving._Host({"seconds": -1})
+
+    class PokedSocket(socket.socket):
+        def send(self, data):
+            host._writers.clear()
+            host._interrupt_if_stuck(serving.POKE, None)
+            return super().send(data)
+
+    async def blocking_episode(ours):
+        _, writer = await asyncio.open_connection(sock=PokedSocket(fileno=ours.detach()))
+        with contextlib.closing(writer):
+            host._interrupt_if_stuck(serving.POKE, None)
+            host._writers.add(writer)
+            with pytest.raises(serving.Reported):
+                host._interrupt_if_stuck(serving.POKE, None)
+
+    ours, theirs = socket.socketpair()
+    with theirs:
+        asyncio.run(blocking_episode(ours))
+        assert theirs.recv(100) == serving.BLOCKED
 
 
 @pytest.mark.parametrize(("reply", "fate"), [("die", "exited with status 7"), ("block for good", "hung")])
