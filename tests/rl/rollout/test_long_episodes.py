@@ -150,7 +150,7 @@ def cost(calls, context, window):
     ids=["keep all", "clear and compact"],
 )
 def test_the_cost_of_many_calls_is_linear(context, window, thorough):
-    calls = 500 if thorough else 80
-    cost(40, context, window)
+    calls = 500 if thorough else 200
+    cost(100, context, window)
     for short, long in zip(cost(calls, context, window), cost(4 * calls, context, window), strict=True):
         assert long < 5 * short

@@ -18,7 +18,8 @@ from ninefold.rl.models.kernels.softmax import target_logprobs
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 # The kernels choose their vector width from the instructions that they are built for.
-TARGETS = ["", "-mno-avx512f", "-mno-avx2"] if torch.backends.cpu.get_cpu_capability().startswith("AVX") else [""]
+NARROWER = {"AVX512": ["-mno-avx512f", "-mno-avx2"], "AVX2": ["-mno-avx2"]}
+TARGETS = ["", *NARROWER.get(torch.backends.cpu.get_cpu_capability(), [])]
 
 
 @pytest.fixture(scope="module", params=TARGETS)
