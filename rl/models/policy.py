@@ -51,6 +51,8 @@ class PolicySpec:
     recompute: bool = False
     max_context: int | None = None
     """The longest context that will be used, to compare with a sliding window. With None, the model's own."""
+    weights_only: bool = False
+    """Whether `quantize` leaves activations unrounded, as an engine that cannot round them does."""
 
     @functools.cached_property
     def tier(self) -> Tier:
@@ -119,13 +121,14 @@ class Policy:
 
     def _build_network(self, model: Any) -> Decoder | HFModel:
         spec = self.spec
+        rounds_activations = spec.quantize and not spec.weights_only
         if spec.tier == "plain":
-            return HFModel(spec.config, spec.quantize, self.dtype, self.device)
+            return HFModel(spec.config, rounds_activations, self.dtype, self.device)
         if spec.tier == "general":
-            return HFTreeModel(spec.config, spec.quantize, self.dtype, self.device)
+            return HFTreeModel(spec.config, rounds_activations, self.dtype, self.device)
         family = family_of(spec.config)
         assert family.decoder
-        return family.decoder(model, spec.quantize, self.device, spec.recompute, family.router)
+        return family.decoder(model, rounds_activations, self.device, spec.recompute, family.router)
 
     def load(self, masters: Weights) -> None:
         """Make the working copy from master weights, and count up `version`."""
