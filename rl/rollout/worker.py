@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,8 +19,7 @@ from ninefold.harnesses.modules import INSTALLED_MODULES
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.inference.engine import Engine
 from ninefold.rl.inference.engines import build_engine
-from ninefold.rl.inference.vllm.client import VllmClient, VllmConfig
-from ninefold.rl.inference.vllm.engine import VllmEngine
+from ninefold.rl.inference.vllm.client import VllmConfig
 from ninefold.rl.models.hardware import keep_freed_memory
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.rollout.buffer import PauseCondition
@@ -208,20 +206,3 @@ class RolloutWorker:
                 heartbeat,
                 self._config.programs,
             )
-
-
-class VllmWorker(RolloutWorker):
-    """A rollout actor that samples on a vLLM server. It has one to itself, since a pause stops all its requests."""
-
-    def build(self, spec: PolicySpec) -> None:
-        vllm = self._config.vllm
-        client = VllmClient(vllm.urls[self._slot], self._config.timeout)
-        self._vllm = VllmEngine(client, self._renderer.stop_ids, vllm.concurrency)
-        self._engine = self._vllm
-
-    def run(
-        self, weights: Path, version: int, rollouts: list[Rollout], pause: PauseCondition, heartbeat: Heartbeat
-    ) -> list[Rollout]:
-        self._vllm.update_weights(weights, version)
-        self._run_rollouts(rollouts, pause, heartbeat)
-        return rollouts

@@ -10,8 +10,9 @@ from ninefold.pipeline.cache.folders import STAGES
 from ninefold.pipeline.plan import Plan
 from ninefold.rl.models.hardware import keep_freed_memory
 from ninefold.rl.rollout.manager import RolloutManager
+from ninefold.rl.rollout.vllm_worker import VllmWorker
 from ninefold.rl.rollout.weight_sync import DiskWeightSync
-from ninefold.rl.rollout.worker import RolloutWorker, VllmWorker
+from ninefold.rl.rollout.worker import RolloutWorker
 from ninefold.rl.training.learners.base import Backend
 from ninefold.rl.training.learners.local import LocalBackend
 from ninefold.rl.training.learners.sharded import LearnerGroup, ShardedBackend
