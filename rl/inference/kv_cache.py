@@ -139,12 +139,14 @@ class TreeCache:
         self._new_runs = []
         return torch.tensor([indices[tip] for tip in tips], device=self._device)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
         """Store the new nodes' keys and values, and attend over the cache."""
         keys, values = self._store[layer]
         keys.index_copy_(0, self._nodes, key[: len(self._nodes)])
         values.index_copy_(0, self._nodes, value[: len(self._nodes)])
-        return attend(query, keys, values, self._runs, scale)
+        return attend(query, keys, values, self._runs, scale, window)
 
     def record_experts(self, chosen: Tensor) -> None:
         """Store the experts that the last forward pass chose. `chosen` has a row for each of its nodes."""

@@ -81,13 +81,16 @@ class MicroBatch:
         self.predictors = torch.from_numpy(np.concatenate(predictors)).to(device)
         """For each target, the node that predicts it."""
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
         if self.stats and self.stats.threshold:
             # The norms bound the logits, and nearly always show that there is no need to compute them.
             query_norm, key_norm = (x.detach().float().norm(dim=-1).max() for x in (query, key))
             if scale * query_norm * key_norm > self.stats.threshold:
-                self.stats.merge(ForwardStats(logits={layer: largest_logits(query, key, self._runs, scale).cpu()}))
-        return attend(query, key, value, self._runs, scale)
+                largest = largest_logits(query, key, self._runs, scale, window)
+                self.stats.merge(ForwardStats(logits={layer: largest.cpu()}))
+        return attend(query, key, value, self._runs, scale, window)
 
     def attend_latent(
         self, layer: int, query: Tensor, latent: Tensor, shared_key: Tensor, expand: Tensor, scale: float

@@ -161,9 +161,11 @@ class _RecordingTree:
         self.shapes: dict[int, TokenShape] = {}
         self._batch = batch
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
         self.shapes[layer] = TokenShape(2, key.shape[1], key.shape[2])
-        return self._batch.attend(layer, query, key, value, scale)
+        return self._batch.attend(layer, query, key, value, scale, window)
 
 
 class _IndexWatch(TorchFunctionMode):

@@ -13,8 +13,13 @@ class Tree(Protocol):
     routes: Tensor | None
     """Experts to use in place of the router's choice, [nodes, layers * experts per token]."""
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Attend from each node to itself and its ancestors. Every tensor is [nodes, heads, head_dim]."""
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
+        """Attend from each node to itself and its ancestors. Every tensor is [nodes, heads, head_dim].
+
+        With a sliding `window`, a node sees that many positions, its own included.
+        """
 
 
 class HybridTree(Tree, Protocol):

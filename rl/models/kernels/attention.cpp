@@ -16,19 +16,27 @@ struct Run {
 };
 
 struct Shape {
-    Index runs, heads, key_heads, width;
+    Index runs, heads, key_heads, width, window;
 };
 
-// Up to TILE lanes of one run and one key head.
+// Up to TILE lanes of one run and one key head. Its keys are numbered from the first in its first lane's window.
 struct Tile {
     Run run;
     Index key_head, first_lane, lanes;
     const Index* path;
     const Shape* shape;
+    Index skipped = 0;
+
+    void skip_to_window(Index lane) {
+        Index count = hidden(lane);
+        skipped += count;
+        path += count;
+    }
 
     Index group() const { return shape->heads / shape->key_heads; }
     Index query(Index lane) const { return (first_lane + lane) / group(); }
-    Index visible(Index lane) const { return run.first_position + query(smaller(lane, lanes - 1)) + 1; }
+    Index visible(Index lane) const { return run.first_position + query(smaller(lane, lanes - 1)) + 1 - skipped; }
+    Index hidden(Index lane) const { return larger(visible(lane) - shape->window, Index{0}); }
     Index keys() const { return visible(lanes - 1); }
     Index key_at(Index j) const { return (path[j] * shape->key_heads + key_head) * shape->width; }
     Index query_at(Index lane) const {
@@ -43,6 +51,7 @@ std::vector<Tile> tiles_of(const Run* runs, const Index* paths, const Shape& sha
         for (const Run* run = runs; run < runs + shape.runs; run++)
             for (Index lane = 0, lanes = run->queries * shape.heads / shape.key_heads; lane < lanes; lane += TILE)
                 tiles.push_back({*run, head, lane, smaller(lanes - lane, Index{TILE}), paths + run->path, &shape});
+    for (Tile& tile : tiles) tile.skip_to_window(0);
     return tiles;
 }
 
@@ -112,8 +121,10 @@ struct Workspace {
         gather(tile, key, keys);
         gather(tile, value, values);
         compare(count, keys, queries, weights);
-        for (Index lane = 0; lane < TILE; lane++)
+        for (Index lane = 0; lane < TILE; lane++) {
+            for (Index j = 0, hidden = tile.hidden(lane); j < hidden; j++) weights[j * TILE + lane] = -INFINITY;
             for (Index j = tile.visible(lane); j < count; j++) weights[j * TILE + lane] = -INFINITY;
+        }
         for (float* first = weights.data(); first < weights.data() + TILE; first += LANES) {
             float* end = first + count * TILE;
             Floats peak = load(first), total = {};
@@ -126,8 +137,9 @@ struct Workspace {
 
     // G lanes of one query, with features across the vector.
     template <int G>
-    void forward_alone(const Tile& tile, Index lane, const T* query, const T* key, const T* value, float scale, T* out) {
+    void forward_alone(Tile tile, Index lane, const T* query, const T* key, const T* value, float scale, T* out) {
         constexpr int N = W / LANES;
+        tile.skip_to_window(lane);
         Index count = tile.visible(lane), at = tile.query_at(lane), pitch = (count + LANES - 1) / LANES * LANES;
         weights.assign(G * pitch, -INFINITY);
         float *w = weights.data(), totals[G];
@@ -207,16 +219,17 @@ void for_each_tile(const Run* runs, const Index* paths, const Shape& shape, Inde
 extern "C" {
 
 void attend(const T* query, const T* key, const T* value, const Run* runs, const Index* paths, T* out, Index count,
-            Index heads, Index key_heads, Index width, float scale, Index threads) {
-    for_each_tile(runs, paths, {count, heads, key_heads, width}, threads,
+            Index heads, Index key_heads, Index width, Index window, float scale, Index threads) {
+    for_each_tile(runs, paths, {count, heads, key_heads, width, window}, threads,
                   [=](auto& workspace, const Tile& tile) { workspace.forward(tile, query, key, value, scale, out); });
 }
 
 // Runs share keys, so each thread adds to its own [2][key_size] of d_keys_values.
 void attend_backward(const T* query, const T* key, const T* value, const Run* runs, const Index* paths, const T* d_out,
                      T* d_query, float* d_keys_values, Index key_size, Index count, Index heads, Index key_heads,
-                     Index width, float scale, Index threads) {
-    for_each_tile(runs, paths, {count, heads, key_heads, width}, threads, [=](auto& workspace, const Tile& tile) {
+                     Index width, Index window, float scale, Index threads) {
+    Shape shape = {count, heads, key_heads, width, window};
+    for_each_tile(runs, paths, shape, threads, [=](auto& workspace, const Tile& tile) {
         float* own = d_keys_values + omp_get_thread_num() * 2 * key_size;
         workspace.backward(tile, query, key, value, d_out, scale, d_query, own, own + key_size);
     });

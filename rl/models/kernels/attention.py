@@ -1,7 +1,7 @@
 """Attention over token trees, where sequences that start alike share the nodes of their common prefix."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +44,7 @@ class Runs:
     first_positions: NDArray[np.int64]
     counts: NDArray[np.int64]
     device: torch.device
+    _batches: dict[int | None, list[_RunBatch]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @functools.cached_property
     def table(self) -> tuple[Tensor, Tensor]:
@@ -58,26 +59,33 @@ class Runs:
         positions = self.first_positions.repeat(self.counts) + offsets
         return Runs(self.paths, self.sequences.repeat(self.counts), positions, np.ones_like(positions), self.device)
 
-    @functools.cached_property
-    def batches(self) -> list[_RunBatch]:
-        """The runs as PyTorch's attention takes them, grouped by the power of two of their length."""
+    def batches(self, window: int | None) -> list[_RunBatch]:
+        """Return the runs as PyTorch's attention takes them, grouped by the power of two of their length."""
+        if window not in self._batches:
+            self._batches[window] = self._group(window or self.paths.shape[1])
+        return self._batches[window]
+
+    def _group(self, window: int) -> list[_RunBatch]:
         batches = []
-        ends = self.first_positions + self.counts
+        key_counts = np.minimum(self.first_positions, window - 1) + self.counts
         sizes = np.frexp(self.counts - 1)[1]
         for size in np.unique(sizes[self.counts > 0]):
             alike = np.flatnonzero((sizes == size) & (self.counts > 0))
-            pieces = min(len(alike), len(alike) * ends[alike].max() // _MAX_GATHERED_KEYS + 1)
-            batches += [self._batch(runs, ends[runs]) for runs in np.array_split(alike, pieces)]
+            pieces = min(len(alike), len(alike) * key_counts[alike].max() // _MAX_GATHERED_KEYS + 1)
+            batches += [self._batch(runs, key_counts[runs], window) for runs in np.array_split(alike, pieces)]
         return batches
 
-    def _batch(self, runs: NDArray[np.int64], ends: NDArray[np.int64]) -> _RunBatch:
+    def _batch(self, runs: NDArray[np.int64], key_counts: NDArray[np.int64], window: int) -> _RunBatch:
         steps = np.arange(self.counts[runs].max())
-        positions = np.arange(ends.max())
+        ends = self.first_positions[runs] + self.counts[runs]
+        positions = (ends - key_counts)[:, None] + np.arange(key_counts.max())
         offsets = np.minimum(steps, self.counts[runs, None] - 1)
         queries = self._first_queries[runs, None] + offsets
         # Padding repeats the last real key, since a slot that was never written may hold NaN.
         keys = self.paths[self.sequences[runs, None], np.minimum(positions, ends[:, None] - 1)]
-        mask = positions <= (self.first_positions[runs, None] + offsets)[:, None, :, None]
+        query_positions = (self.first_positions[runs, None] + offsets)[:, None, :, None]
+        key_positions = positions[:, None, None, :]
+        mask = (key_positions <= query_positions) & (key_positions > query_positions - window)
         real = np.flatnonzero(steps == offsets)
         return _RunBatch(*(torch.from_numpy(part).to(self.device) for part in (queries, keys, mask, real)))
 
@@ -86,15 +94,16 @@ class Runs:
         return self.counts.cumsum() - self.counts
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) -> Tensor:
-    """Attend from each query to the keys on its path, up to itself.
+def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float, window: int | None = None) -> Tensor:
+    """Attend from each query to the keys on its path, up to itself. With a `window`, only to that many of the last.
 
     `query` is [queries, heads, head_dim]. `key` and `value` are [nodes, KV heads, head_dim].
     """
     if native.covers(query) and query.shape[-1] in _NATIVE_WIDTHS:
         # The kernel sums a long run in another order than a lone query, and the cache decides where runs begin.
         runs = runs.singly if is_batch_invariant() else runs
-        return _Attend.apply(query.contiguous(), key.contiguous(), value.contiguous(), runs, float(scale))
+        window = window or runs.paths.shape[1]
+        return _Attend.apply(query.contiguous(), key.contiguous(), value.contiguous(), runs, float(scale), window)
     # Each run gathers its own copy of a shared prefix, which is far too much to keep for the backward pass.
     run = (
         functools.partial(checkpoint, _gathered_attention, use_reentrant=False)
@@ -102,17 +111,17 @@ def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) 
         else _gathered_attention
     )
     out = torch.zeros_like(query)
-    for queries, keys, mask, real in runs.batches:
+    for queries, keys, mask, real in runs.batches(window):
         out.index_copy_(0, queries.flatten()[real], run(query, key, value, queries, keys, mask, scale)[real])
     return out
 
 
 @torch.no_grad()
-def largest_logits(query: Tensor, key: Tensor, runs: Runs, scale: float) -> Tensor:
+def largest_logits(query: Tensor, key: Tensor, runs: Runs, scale: float, window: int | None = None) -> Tensor:
     """Return each head's largest attention logit, over the pairs that `attend` compares."""
     group = query.shape[1] // key.shape[1]
     largest = []
-    for queries, keys, mask, _ in runs.batches:
+    for queries, keys, mask, _ in runs.batches(window):
         against = key[keys].float().repeat_interleave(group, 2).permute(0, 2, 3, 1)
         for part, seen in zip(queries.split(_QUERIES_AT_ONCE, 1), mask.split(_QUERIES_AT_ONCE, 2), strict=True):
             logits = query[part].float().transpose(1, 2) @ against
@@ -149,19 +158,19 @@ def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, s
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float, window: int) -> Tensor:
         ctx.save_for_backward(query, key, value, *runs.table)
-        ctx.sizes = (len(runs.counts), query.shape[1], *key.shape[1:], scale)
+        ctx.sizes = (len(runs.counts), query.shape[1], *key.shape[1:], window, scale)
         out = torch.zeros_like(query)
         native.call("attend", query, key, value, *runs.table, out, *ctx.sizes)
         return out
 
     @staticmethod
-    def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+    def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None, None]:
         query, key, *rest = ctx.saved_tensors
         d_query = torch.zeros_like(query)
         by_thread = torch.zeros(torch.get_num_threads(), 2, *key.shape, dtype=torch.float32)
         outputs = (d_query, by_thread, key.numel())
         native.call("attend_backward", query, key, *rest, d_out[0].contiguous(), *outputs, *ctx.sizes)
         d_key, d_value = by_thread.sum(0)
-        return d_query, d_key, d_value, None, None
+        return d_query, d_key, d_value, None, None, None

@@ -96,22 +96,24 @@ def random_runs(nodes):
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "width"), [(4, 4, 16), (2, 1, 32), (9, 3, 64), (40, 1, 128)])
-def test_attention(dtype, heads, key_heads, width):
+@pytest.mark.parametrize("window", [None, 2, 21])
+def test_attention(dtype, heads, key_heads, width, window):
     runs, keys = random_runs(150), (150, key_heads, width)
-    assert_agree(lambda q, k, v: attend(q, k, v, runs, width**-0.5), dtype, (128, heads, width), keys, keys)
+    assert_agree(lambda q, k, v: attend(q, k, v, runs, width**-0.5, window), dtype, (128, heads, width), keys, keys)
 
 
-def test_the_pytorch_attention_is_a_softmax_along_each_path():
+@pytest.mark.parametrize("window", [None, 1, 21, 1000])
+def test_the_pytorch_attention_is_a_softmax_along_each_path(window):
     runs, (query, key, value) = random_runs(150), torch.randn(3, 150, 1, 8, dtype=torch.float64)
     expected = [
         (key[seen, 0] @ query[index, 0]).softmax(0) @ value[seen, 0]
         for index, seen in enumerate(
-            runs.paths[sequence, : first + step + 1]
+            runs.paths[sequence, : first + step + 1][-(window or 0) :]
             for sequence, first, count in zip(runs.sequences, runs.first_positions, runs.counts, strict=True)
             for step in range(count)
         )
     ]
-    assert torch.allclose(attend(query, key, value, runs, 1.0)[: len(expected), 0], torch.stack(expected))
+    assert torch.allclose(attend(query, key, value, runs, 1.0, window)[: len(expected), 0], torch.stack(expected))
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
