@@ -6,9 +6,11 @@ the working copy (merged with any adapter, and quantised) where the actors can r
 
 import contextlib
 import copy
+import functools
 import secrets
 import shutil
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -32,8 +34,8 @@ class WeightHolder(Protocol):
     def share_weights(self, cluster: Cluster) -> Any:
         """Put the working copy's bytes in Ray's object store, and return the reference."""
 
-    def write_weights(self, folder: Path, renderer: Renderer) -> None:
-        """Write the working copy as `write_served` does."""
+    def with_working_copy(self, action: Callable[[Policy], None]) -> None:
+        """Call `action` once, on the whole working copy, in a process that has it. It must be picklable."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,10 @@ class WeightHandle:
         self._check_current()
         return self._holder.share_weights(cluster)
 
-    def write(self, folder: Path, renderer: Renderer) -> None:
-        """Write these weights as a folder that vLLM can load."""
+    def use(self, action: Callable[[Policy], None]) -> None:
+        """Call `action` on a policy with these weights, in the process that has them."""
         self._check_current()
-        self._holder.write_weights(folder, renderer)
+        self._holder.with_working_copy(action)
 
     def _check_current(self) -> None:
         if self._holder.version != self.version:
@@ -98,7 +100,7 @@ class DiskWeightSync:
         if self._latest is None or weights != self._written:
             self._remove_latest()
             self._latest = self._folder / secrets.token_hex(8)
-            weights.write(self._latest, self._renderer)
+            weights.use(functools.partial(write_served, self._latest, renderer=self._renderer))
             self._written = weights
         return self._latest
 

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from ninefold.core.cluster import Cluster
-from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.lora import Adapted, trained_part
 from ninefold.rl.models.packing import MicroBatch, TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
-from ninefold.rl.rollout.weight_sync import WeightHandle, as_bytes, write_served
+from ninefold.rl.rollout.weight_sync import WeightHandle, as_bytes
 from ninefold.rl.training.learners.base import Loss
 from ninefold.rl.training.learners.scoring import kl_sums, loss_chunks, token_means, trained_tokens
 from ninefold.rl.training.learners.teacher_cache import TeacherCache
@@ -43,8 +42,8 @@ class LocalModel:
     def share_weights(self, cluster: Cluster) -> Any:
         return cluster.share(as_bytes(self.policy.flat))
 
-    def write_weights(self, folder: Path, renderer: Renderer) -> None:
-        write_served(folder, self.policy, renderer)
+    def with_working_copy(self, action: Callable[[Policy], None]) -> None:
+        action(self.policy)
 
     def logprobs(
         self, samples: Sequence[TrainingSample], temperature: float = 1.0, teacher: Path | None = None

@@ -20,14 +20,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 from ninefold.core.cluster import local_cpus
-from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.hardware import return_freed_memory
 from ninefold.rl.models.lora import read_adapter
 from ninefold.rl.models.packing import MicroBatch, TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
-from ninefold.rl.rollout.weight_sync import as_bytes, write_served
+from ninefold.rl.rollout.weight_sync import as_bytes
 from ninefold.rl.training.learners.base import Loss
 from ninefold.rl.training.learners.fsdp import FsdpModel, RowSharding
 from ninefold.rl.training.learners.scoring import kl_sums, loss_chunks, token_means
@@ -152,12 +151,12 @@ class _LoadedShards:
                 total += sum(sums)
         return total
 
-    def write_weights(self, folder: Path, renderer: Renderer) -> None:
+    def with_working_copy(self, action: Callable[[Policy], None]) -> None:
         flat = self.model.gather_working_copy()
         if flat is not None:
             policy = Policy(replace(self.model.policy.spec, device="cpu"), weightless=True)
             policy.update_weights(flat, 0)
-            write_served(folder, policy, renderer)
+            action(policy)
 
     def begin_training(self, config: OptimConfig, steps: int, temperature: float) -> None:
         self._temperature = temperature

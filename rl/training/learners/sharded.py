@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ninefold.core.cluster import ActorLost, Cluster, Resources, node_address
 from ninefold.core.errors import RunError, first_line
-from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
-from ninefold.rl.models.policy import PolicySpec
+from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import WeightHandle
 from ninefold.rl.training.learners.base import LearnerConfig, Loss
@@ -99,8 +98,8 @@ class ShardedModel:
     def share_weights(self, cluster: Cluster) -> Any:
         return self._group.share_weights()
 
-    def write_weights(self, folder: Path, renderer: Renderer) -> None:
-        self._group.call_model("write_weights", folder.resolve(), renderer)
+    def with_working_copy(self, action: Callable[[Policy], None]) -> None:
+        self._group.call_model("with_working_copy", action)
 
     def logprobs(
         self, samples: Sequence[TrainingSample], temperature: float = 1.0, teacher: Path | None = None
