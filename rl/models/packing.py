@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ninefold.harnesses.tokens.routes import Routes, as_routes, equal_with_routes
 from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.hardware import padded_size
 from ninefold.rl.models.kernels.attention import Runs, attend, largest_logits
@@ -25,8 +26,10 @@ class TrainingSample:
     """Positions in `tokens`, ascending. The next two fields have an entry for each."""
     advantages: Sequence[float] = ()
     sampling_logprobs: Sequence[float] = ()
-    routes: Sequence[Sequence[int]] = ()
+    routes: Routes = field(default_factory=as_routes)
     """For each token, the experts that the engine chose in every layer."""
+
+    __eq__ = equal_with_routes
 
     @property
     def inputs(self) -> Sequence[int]:
@@ -56,7 +59,7 @@ class MicroBatch:
         paths = np.zeros((len(indices), max(sample.trained[-1] for sample in self.samples)), dtype=np.int64)
         tokens: list[int] = []
         positions: list[int] = []
-        routes: list[Sequence[int]] = []
+        routes: list[Routes] = []
         counts = []
         for index, (sample, start) in enumerate(zip(self.samples, shared, strict=True)):
             end = sample.trained[-1]
@@ -64,15 +67,18 @@ class MicroBatch:
             paths[index, start:end] = np.arange(len(tokens), len(tokens) + end - start)
             tokens += sample.tokens[start:end]
             positions += range(start, end)
-            if replay:
-                routes += sample.routes[start:end]
+            if replay and len(sample.routes):
+                routes.append(sample.routes[start:end])
             counts.append(end - start)
         self._runs = Runs(paths, np.arange(len(indices)), np.array(shared), np.array(counts), device)
 
         padding = padded_size(len(tokens)) - len(tokens)
         self.tokens = torch.tensor(tokens + [0] * padding, device=device)
         self.positions = torch.tensor(positions + [0] * padding, device=device)
-        self.routes = torch.tensor(routes + routes[:1] * padding, device=device) if routes else None
+        self.routes: Tensor | None = None
+        if routes:
+            routes.append(routes[0][:1].repeat(padding, 0))
+            self.routes = torch.from_numpy(np.concatenate(routes)).to(device).long()
 
         targets = [sample.tokens[position] for sample in self.samples for position in sample.trained]
         predictors = [path[np.array(sample.trained) - 1] for path, sample in zip(paths, self.samples, strict=True)]
@@ -160,8 +166,10 @@ def pack(
 
 def _node_keys(sample: TrainingSample, replay: bool) -> list[object]:
     """Return what must be equal for two samples to share a node. With replay, that includes the experts."""
-    if replay and sample.routes:
-        return list(zip(sample.inputs, sample.routes, strict=False))
+    if replay and len(sample.routes):
+        # Big-endian bytes sort as the numbers do.
+        experts = [row.tobytes() for row in sample.routes.astype(">i2")]
+        return list(zip(sample.inputs, experts, strict=False))
     return list(sample.inputs)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ninefold.core.errors import RunError
+from ninefold.harnesses.tokens.routes import as_routes
 from ninefold.rl.algorithms.losses import LossConfig, policy_loss, sft_loss
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.training.learners.local import LocalLearner
@@ -64,7 +65,7 @@ def test_micro_batches_are_cut_between_groups_where_they_can_be():
 
 
 def test_rows_share_a_token_only_if_it_went_to_the_same_experts():
-    rows = [TrainingSample([1] * 17, [16], routes=[[0, 1]] * 8 + [[0, expert]] * 8) for expert in (1, 2)]
+    rows = [TrainingSample([1] * 17, [16], routes=as_routes([[0, 1]] * 8 + [[0, expert]] * 8)) for expert in (1, 2)]
     assert [len(next(make_policy().micro_batches(rows, replay=replay)).tokens) for replay in (False, True)] == [16, 24]
 
 
