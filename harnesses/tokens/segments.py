@@ -2,6 +2,9 @@
 
 import enum
 from dataclasses import dataclass, field
+from typing import Any
+
+from ninefold.harnesses.tokens.routes import Routes, as_routes, equal_with_routes
 
 
 class TokenKind(enum.IntEnum):
@@ -27,8 +30,15 @@ class Segment:
     """The engine's log-probability of each sampled token."""
     versions: list[int] = field(default_factory=list)
     """The version of the weights that sampled each of those tokens."""
-    routes: list[list[int]] = field(default_factory=list)
+    routes: Routes = field(default_factory=as_routes)
     """With routing replay, the MoE experts chosen for each token that the engine has read."""
+
+    __eq__ = equal_with_routes
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return it as JSON-ready data, with lists of its own."""
+        lists = {name: list(value) for name, value in vars(self).items() if name != "routes"}
+        return lists | {"routes": self.routes.tolist()}
 
     def add(self, tokens: list[int], kind: TokenKind = TokenKind.CONTEXT) -> None:
         """Append tokens that no engine sampled, and so have no log-probabilities."""

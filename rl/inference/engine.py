@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from ninefold.harnesses.tokens.routes import Routes, as_routes, equal_with_routes
 from ninefold.rl.inference.sampling import sample, truncate
 
 
@@ -38,8 +39,10 @@ class Completion:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    routes: list[list[int]] = field(default_factory=list)
+    routes: Routes = field(default_factory=as_routes)
     """With routing replay, the experts of every token that was read, from the request's `routed` on."""
+
+    __eq__ = equal_with_routes
 
 
 class Engine(Protocol):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ninefold.harnesses.tokens.routes import Routes
 from ninefold.rl.models.families.registry import attention_layout
 from ninefold.rl.models.hardware import PRECISIONS, padded_size
 from ninefold.rl.models.kernels.attention import Runs, attend
@@ -154,11 +155,11 @@ class TreeCache:
             self._experts = chosen.new_empty(self._capacity, chosen.shape[1], dtype=torch.int16)
         self._experts[self._nodes] = chosen[: len(self._nodes)].short()
 
-    def experts(self, sequence: int, start: int) -> list[list[int]]:
+    def experts(self, sequence: int, start: int) -> Routes:
         """Return the recorded experts of a sequence's tokens, from position `start` on."""
         assert self._experts is not None
         _, length = self._tips[sequence]
-        return self._experts[self._paths[sequence, start:length].tolist()].tolist()
+        return self._experts[self._paths[sequence, start:length].tolist()].cpu().numpy()
 
     def _usable_length(self, sequence: int, path: list[int]) -> int:
         """Return how much of a matched prefix a sequence can start from."""

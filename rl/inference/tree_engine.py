@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import torch
 
+from ninefold.harnesses.tokens.routes import join_routes
 from ninefold.rl.inference.engine import Completion, GenerationRequest, Job, advance
 from ninefold.rl.inference.kv_cache import TreeCache
 from ninefold.rl.models.forward.decoder import Decoder
@@ -89,7 +90,8 @@ class TreeEngine:
         """Stop running a job, and close its sequence in the cache."""
         sequence = self._running.pop(job)
         if self._record_routes:
-            job.completion.routes += self._cache.experts(sequence, job.request.routed + len(job.completion.routes))
+            routes = job.completion.routes
+            job.completion.routes = join_routes(routes, self._cache.experts(sequence, job.request.routed + len(routes)))
         self._cache.close(sequence)
         return job
 

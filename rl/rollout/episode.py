@@ -11,6 +11,7 @@ from ninefold.core.user_code.calls import call_with_retries, describe_error
 from ninefold.envs.types import Environment, TaskFamily
 from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.tokens.renderer import Renderer
+from ninefold.harnesses.tokens.routes import join_routes
 from ninefold.harnesses.tokens.segments import Segment, TokenKind
 from ninefold.harnesses.tools.tool_context import ToolContext
 from ninefold.rl.inference.engine import Completion, GenerationRequest
@@ -76,7 +77,7 @@ class BaseEpisode:
         segment.tokens += completion.tokens
         segment.logprobs += completion.logprobs
         segment.versions += completion.versions
-        segment.routes += completion.routes
+        segment.routes = join_routes(segment.routes, completion.routes)
         turn = segment.tokens[turn_start:]
         kinds = list(self._renderer.kinds(turn))[len(segment.kinds) - turn_start :]
         segment.kinds += kinds

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -135,12 +135,14 @@ class Rollout:
         return samples
 
     def to_dict(self) -> dict[str, Any]:
-        return formats.TRAJECTORY.stamped(asdict(self))
+        fields = asdict(replace(self, segments=[]))
+        fields["segments"] = [segment.to_dict() for segment in self.segments]
+        return formats.TRAJECTORY.stamped(fields)
 
     def outcome(self) -> dict[str, Any]:
         """Return what running it has added, as JSON-ready data."""
         return {
-            "segments": list(map(vars, self.segments)),
+            "segments": [segment.to_dict() for segment in self.segments],
             "state": asdict(self.state),
             "verdict": self.verdict and asdict(self.verdict),
             "snapshot": self.snapshot,

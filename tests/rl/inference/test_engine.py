@@ -69,6 +69,10 @@ def tokens_of(rollouts):
     return [rollout.segments[0].tokens for rollout in rollouts]
 
 
+def routes_of(rollouts):
+    return [rollout.segments[0].routes.tolist() for rollout in rollouts]
+
+
 def passes(policy):
     """A list that fills with the size of each forward pass, padding included."""
     sizes, run = [], policy.network.run
@@ -115,7 +119,7 @@ def test_a_small_cache_takes_more_steps_and_changes_nothing(spare, device):
     roomy, steps = conversations(policy, record_routes=True), len(sizes)
     tight = conversations(policy, record_routes=True, cache_tokens=max(map(len, tokens_of(roomy))) + spare)
     assert tokens_of(tight) == tokens_of(roomy)
-    assert [r.segments[0].routes for r in tight] == [r.segments[0].routes for r in roomy]
+    assert routes_of(tight) == routes_of(roomy)
     assert len(sizes) - steps > steps
 
 
@@ -128,7 +132,7 @@ def test_a_hybrid_short_of_states_or_of_nodes_samples_the_same(states, spare, re
         policy, count=12, record_routes=True, states=states, cache_tokens=max(map(len, tokens_of(roomy))) + spare
     )
     assert tokens_of(tight) == tokens_of(roomy)
-    assert [r.segments[0].routes for r in tight] == [r.segments[0].routes for r in roomy]
+    assert routes_of(tight) == routes_of(roomy)
 
 
 @pytest.mark.parametrize("family", ["k3_mini", "kimi_linear"])
@@ -186,7 +190,7 @@ def test_replay_trains_each_token_with_the_experts_that_sampled_it(device):
     rows = [row for rollout in conversations(policy, record_routes=True) for row in rollout.training_samples()]
     reverse_the_routers()
     assert gap(rows) < 1e-5
-    assert gap([replace(row, routes=()) for row in rows]) > 0.01
+    assert gap([replace(row, routes=row.routes[:0]) for row in rows]) > 0.01
 
 
 def test_routes_recorded_before_a_pause_are_kept():
@@ -198,7 +202,7 @@ def test_routes_recorded_before_a_pause_are_kept():
 
     for before, after in zip(unbroken, conversations(policy, 1.0, 1, update, record_routes=True), strict=True):
         (segment,), prompt = after.segments, after.segments[0].sampled[0]
-        assert segment.routes[:prompt] == before.segments[0].routes[:prompt]
+        assert (segment.routes[:prompt] == before.segments[0].routes[:prompt]).all()
         assert len(segment.routes) == len(segment.tokens) - 1
         assert segment.versions == list(range(1, len(segment.versions) + 1))
 
