@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ninefold.rl.models.kernels import native
+from ninefold.rl.models.kernels.gpu import ops
 
 Format = Literal["mxfp4", "mxfp8"]
 BLOCK = 32
@@ -32,7 +33,9 @@ def fake_quantize(tensor: Tensor, format: Format) -> Tensor:
         out = torch.empty_like(tensor)
         native.call("fake_quantize", tensor, out, tensor.numel(), _BITS[format])
         return out
-    return _quantize(tensor, format)[0].reshape(tensor.shape).to(tensor.dtype)
+    if format in _BITS and tensor.ndim and tensor.shape[-1] % BLOCK == 0 and ops.covers(tensor):
+        return _fake_quantize_op(tensor.contiguous(), _BITS[format])
+    return _rounded(tensor, format)
 
 
 def pack_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,6 +55,15 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         return gradients[0], None
+
+
+@ops.triton_op("mx", "fake_quantize", fake=lambda x, bits: torch.empty_like(x))
+def _fake_quantize_op(x: Tensor, bits: int) -> Tensor:
+    return _rounded(x, "mxfp4" if bits == 4 else "mxfp8")
+
+
+def _rounded(tensor: Tensor, format: Format) -> Tensor:
+    return _quantize(tensor, format)[0].reshape(tensor.shape).to(tensor.dtype)
 
 
 def _quantize(tensor: Tensor, format: Format) -> tuple[Tensor, Tensor]:

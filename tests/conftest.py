@@ -14,6 +14,7 @@ from ninefold.core.user_code import calls
 from ninefold.envs.sandboxes import bubblewrap
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from support.actors import run_actors_here
+from support.pretend import pretend_device
 from support.runs import command
 from support.tasks import require
 
@@ -154,6 +155,23 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     return request.param
+
+
+@pytest.fixture
+def pretend():
+    """The name of a pretend accelerator, which works for the length of the test."""
+    with pretend_device() as name:
+        yield name
+
+
+@pytest.fixture(params=["pretend", "cuda"])
+def gpu(request):
+    """A device that takes the GPU path: the pretend one, and a real one if there is any."""
+    if request.param == "pretend":
+        return request.getfixturevalue("pretend")
+    if not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return "cuda"
 
 
 @pytest.fixture(scope="session")

@@ -115,7 +115,9 @@ class Decoder:
 
     def run(self, tree: Tree, at: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Return the last hidden states of the nodes `at`, and for each MoE layer the experts that every node used."""
-        embedded = nn.functional.embedding(tree.tokens, self._embeddings, sparse=self._embeddings.is_leaf)
+        # A CPU is slow to fill a gradient as large as the table, and a GPU is not.
+        sparse = self._embeddings.is_leaf and self._embeddings.is_cpu
+        embedded = nn.functional.embedding(tree.tokens, self._embeddings, sparse=sparse)
         hidden, routes = self._run_layers(tree, embedded, at)
         return self._norm(hidden, self._final_norm), routes
 
