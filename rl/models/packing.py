@@ -1,6 +1,8 @@
 """Samples packed into a token tree, so that a forward pass computes each shared prefix once."""
 
 import functools
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -12,9 +14,13 @@ from ninefold.harnesses.tokens.routes import Routes, as_routes, equal_with_route
 from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.hardware import padded_size
 from ninefold.rl.models.kernels.attention import Runs, attend, largest_logits
-from ninefold.rl.models.kernels.branches import Branches
+from ninefold.rl.models.kernels.branches import Branches, Indices
 from ninefold.rl.models.kernels.convolution import convolve
 from ninefold.rl.models.kernels.recurrence import recur
+
+_PAIRS_PER_NODE = 8192
+"""How many attended pairs cost as much as one node's matmuls. In FLOPs it is 7,000 for Qwen3-30B-A3B and 12,000 for
+Qwen3-4B."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,10 @@ class TrainingSample:
 
 
 class MicroBatch:
-    """The samples of one forward pass, as a `HybridTree`. Each adds the nodes that the one before it lacks."""
+    """The samples of one forward pass, as a `HybridTree`. Each adds the nodes that the one before it lacks.
+
+    So nodes are in depth-first order. Tensors are built when first read: a driver that only deals builds none.
+    """
 
     stats: ForwardStats | None = None
     """Where the forward pass records its measurements, if the learner wants any."""
@@ -55,37 +64,47 @@ class MicroBatch:
         """`indices` are indices in `samples`. Each has its first `shared` tokens in common with the one before."""
         self.indices = indices
         self.samples = [samples[index] for index in indices]
-        # For each sample, the node at each position.
-        paths = np.zeros((len(indices), max(sample.trained[-1] for sample in self.samples)), dtype=np.int64)
-        tokens: list[int] = []
-        positions: list[int] = []
-        routes: list[Routes] = []
-        counts = []
-        for index, (sample, start) in enumerate(zip(self.samples, shared, strict=True)):
-            end = sample.trained[-1]
-            paths[index, :start] = paths[index - 1, :start]
-            paths[index, start:end] = np.arange(len(tokens), len(tokens) + end - start)
-            tokens += sample.tokens[start:end]
-            positions += range(start, end)
-            if replay and len(sample.routes):
-                routes.append(sample.routes[start:end])
-            counts.append(end - start)
-        self._runs = Runs(paths, np.arange(len(indices)), np.array(shared), np.array(counts), device)
+        self._replay = replay
+        self._device = device
+        self._spans = [slice(start, sample.trained[-1]) for sample, start in zip(self.samples, shared, strict=True)]
+        """For each sample, the positions at which it adds nodes."""
+        self.nodes = sum(span.stop - span.start for span in self._spans)
+        """How many there are, before padding."""
+        self._size = padded_size(self.nodes)
 
-        padding = padded_size(len(tokens)) - len(tokens)
-        self.tokens = torch.tensor(tokens + [0] * padding, device=device)
-        self.positions = torch.tensor(positions + [0] * padding, device=device)
-        self.routes: Tensor | None = None
-        if routes:
-            routes.append(routes[0][:1].repeat(padding, 0))
-            self.routes = torch.from_numpy(np.concatenate(routes)).to(device).long()
+    @property
+    def cost(self) -> float:
+        """An estimate of the work, in nodes: each node's matmuls, plus attention over the pairs that it compares."""
+        pairs = sum((span.stop - span.start) * (span.start + span.stop + 1) // 2 for span in self._spans)
+        return self.nodes + pairs / _PAIRS_PER_NODE
 
-        targets = [sample.tokens[position] for sample in self.samples for position in sample.trained]
-        predictors = [path[np.array(sample.trained) - 1] for path, sample in zip(paths, self.samples, strict=True)]
-        self.targets = torch.tensor(targets, device=device)
+    @functools.cached_property
+    def tokens(self) -> Tensor:
+        parts = [sample.tokens[span] for sample, span in zip(self.samples, self._spans, strict=True)]
+        return self._on_device(self._padded([np.array(part, dtype=np.int64) for part in parts]))
+
+    @functools.cached_property
+    def positions(self) -> Tensor:
+        return self._on_device(self._positions())
+
+    @functools.cached_property
+    def routes(self) -> Tensor | None:
+        if not self._replay or not any(len(sample.routes) for sample in self.samples):
+            return None
+        parts = [sample.routes[span] for sample, span in zip(self.samples, self._spans, strict=True)]
+        parts.append(parts[0][:1].repeat(self._size - self.nodes, 0))
+        return self._on_device(np.concatenate(parts)).long()
+
+    @functools.cached_property
+    def targets(self) -> Tensor:
         """The trained tokens of all samples, in order."""
-        self.predictors = torch.from_numpy(np.concatenate(predictors)).to(device)
+        return self._on_device(np.concatenate([np.take(sample.tokens, sample.trained) for sample in self.samples]))
+
+    @functools.cached_property
+    def predictors(self) -> Tensor:
         """For each target, the node that predicts it."""
+        parts = [path[np.array(sample.trained) - 1] for path, sample in zip(self._paths(), self.samples, strict=True)]
+        return self._on_device(np.concatenate(parts))
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
@@ -116,7 +135,7 @@ class MicroBatch:
     def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
         kernel_size = weight.shape[-1]
         if self._branches is None:
-            self._branches = Branches(self._parents(), kernel_size, self._runs.device)
+            self._branches = Branches(self._parents(), kernel_size, self._device)
         return convolve(x, weight, self._branches.taps, x.new_zeros(kernel_size - 1, x.shape[1]))
 
     def recur(self, layer: int, qkv: Tensor, g: Tensor, beta: Tensor, bounded: bool) -> Tensor:
@@ -128,61 +147,133 @@ class MicroBatch:
         if self.stats and self.stats.balance and top_k < biased_scores.shape[1]:
             self.stats.add_scores(layer, biased_scores, top_k, self._visits)
 
-    def _parents(self) -> np.ndarray:
+    def _paths(self) -> Iterator[Indices]:
+        """Yield the node at each position of each sample. Every path overwrites the one before."""
+        path = np.empty(max(span.stop for span in self._spans), dtype=np.int64)
+        nodes = 0
+        for span in self._spans:
+            count = span.stop - span.start
+            path[span] = np.arange(nodes, nodes + count)
+            nodes += count
+            yield path[: span.stop]
+
+    def _positions(self) -> Indices:
+        return self._padded([np.arange(span.start, span.stop) for span in self._spans])
+
+    def _parents(self) -> Indices:
         """Return each node's parent, or -1 for a root."""
-        runs = self._runs
-        parents = np.arange(runs.counts.sum()) - 1
-        used = runs.counts > 0
-        first_nodes = (runs.counts.cumsum() - runs.counts)[used]
-        first_positions = runs.first_positions[used]
-        parents[first_nodes] = np.where(first_positions, runs.paths[used, first_positions - 1], -1)
+        parents = np.arange(self.nodes) - 1
+        for path, span in zip(self._paths(), self._spans, strict=True):
+            if span.stop > span.start:
+                parents[path[span.start]] = path[span.start - 1] if span.start else -1
         return parents
+
+    @functools.cached_property
+    def _runs(self) -> Runs:
+        starts, stops = np.array([(span.start, span.stop) for span in self._spans]).T
+        paths = np.zeros((len(stops), stops.max()), dtype=np.int64)
+        for row, path in zip(paths, self._paths(), strict=True):
+            row[: len(path)] = path
+        return Runs(paths, np.arange(len(stops)), starts, stops - starts, self._device)
 
     @functools.cached_property
     def _visits(self) -> Tensor:
         """How many samples pass through each node, so that counts do not depend on how samples were packed."""
-        paths = [path[: sample.trained[-1]] for path, sample in zip(self._runs.paths, self.samples, strict=True)]
-        return torch.from_numpy(np.bincount(np.concatenate(paths), minlength=len(self.tokens))).to(self._runs.device)
+        visits = np.zeros(self._size, dtype=np.int64)
+        for path in self._paths():
+            visits[path] += 1
+        return self._on_device(visits)
+
+    def _padded(self, parts: list[Indices]) -> Indices:
+        return np.concatenate([*parts, np.zeros(self._size - self.nodes, dtype=np.int64)])
+
+    def _on_device(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._device, non_blocking=True)
 
 
 def pack(
-    samples: Sequence[TrainingSample], max_tokens: int, share: bool, replay: bool, device: torch.device
+    samples: Sequence[TrainingSample],
+    max_tokens: int,
+    share: bool,
+    replay: bool,
+    device: torch.device,
+    max_context: int | None,
 ) -> Iterator[MicroBatch]:
-    """Yield micro-batches of at most `max_tokens` nodes. A longer sample is a micro-batch by itself."""
+    """Yield micro-batches of at most `max_tokens` nodes. A longer sample is a micro-batch by itself.
+
+    Samples that share a prefix of more than half of `max_tokens` stay together, so that it is computed once.
+    Such a micro-batch may have `max_context` more nodes, or any number if that is None.
+    """
     keys = {index: _node_keys(sample, replay) for index, sample in enumerate(samples) if sample.trained}
     # In sorted order, a sample shares the most with the one just before it.
     order = sorted(keys, key=keys.__getitem__)
-    lengths = [len(keys[index]) for index in order]
+    lengths = [samples[index].trained[-1] for index in order]
     shared = [0] * len(order)
     if share:
         for place in range(1, len(order)):
-            shared[place] = _common_prefix(keys[order[place - 1]], keys[order[place]])
+            key = keys[order[place]]
+            shared[place] = _common_prefix(keys[order[place - 1]], key) * lengths[place] // len(key)
+    del keys
     start = 0
     while start < len(order):
-        end = _end_of_micro_batch(start, lengths, shared, max_tokens)
+        end = _end_of_micro_batch(start, lengths, shared, max_tokens, max_context)
         yield MicroBatch(samples, order[start:end], [0, *shared[start + 1 : end]], replay, device)
         start = end
 
 
-def _node_keys(sample: TrainingSample, replay: bool) -> list[object]:
-    """Return what must be equal for two samples to share a node. With replay, that includes the experts."""
+def most_nodes(max_tokens: int, max_context: int, share: bool) -> int:
+    """Return the most nodes, padding included, that `pack` puts in a micro-batch of samples within `max_context`."""
+    if share and _is_long(max_context, max_tokens):
+        return padded_size(max_tokens + max_context)
+    return padded_size(max(max_tokens, max_context))
+
+
+def _node_keys(sample: TrainingSample, replay: bool) -> bytes:
+    """Return what must be equal for two samples to share a node, in as many bytes for each node.
+
+    With replay, that includes the experts. The bytes are big-endian, so that they sort as the numbers do.
+    """
+    tokens = np.array(sample.inputs, dtype=">u4")
     if replay and len(sample.routes):
-        # Big-endian bytes sort as the numbers do.
-        experts = [row.tobytes() for row in sample.routes.astype(">i2")]
-        return list(zip(sample.inputs, experts, strict=False))
-    return list(sample.inputs)
+        routes = sample.routes[: len(tokens)].astype(">u2")
+        return np.hstack([tokens[:, None].view(np.uint8), routes.view(np.uint8)]).tobytes()
+    return tokens.tobytes()
 
 
-def _end_of_micro_batch(start: int, lengths: list[int], shared: list[int], max_tokens: int) -> int:
-    nodes = lengths[start]
-    for end in range(start + 1, len(lengths)):
-        nodes += lengths[end] - shared[end]
-        if nodes > max_tokens:
-            # What is shared across a cut is computed twice, so cut where that is least, in the later half.
-            return min(range(end, (start + end) // 2, -1), key=shared.__getitem__)
-    return len(lengths)
+def _common_prefix(one: bytes, other: bytes) -> int:
+    size = min(len(one), len(other))
+    differs = np.frombuffer(one, np.uint8, size) != np.frombuffer(other, np.uint8, size)
+    return int(differs.argmax()) if differs.any() else size
 
 
-def _common_prefix(one: list[object], other: list[object]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
+def _is_long(prefix: int, max_tokens: int) -> bool:
+    return 2 * prefix > max_tokens
+
+
+def _end_of_micro_batch(
+    start: int, lengths: list[int], shared: list[int], max_tokens: int, max_context: int | None
+) -> int:
+    """Return where to cut. What is shared across a cut is computed twice."""
+
+    def first_beyond(limit: float) -> int:
+        nodes = lengths[start]
+        for end in range(start + 1, len(lengths)):
+            nodes += lengths[end] - shared[end]
+            if nodes > limit:
+                return end
+        return len(lengths)
+
+    def cheapest_in_later_half(end: int) -> int:
+        return end if end == len(lengths) else min(range(end, (start + end) // 2, -1), key=shared.__getitem__)
+
+    def is_cheap(cut: int) -> bool:
+        return cut == len(lengths) or not _is_long(shared[cut], max_tokens)
+
+    end = first_beyond(max_tokens)
+    cut = cheapest_in_later_half(end)
+    if is_cheap(cut):
+        return cut
+    # Every cut near here would repeat a long prefix. Stop before the samples that share it, or else after them.
+    furthest = first_beyond(math.inf if max_context is None else max_tokens + max_context)
+    cuts = itertools.chain(range(end, start, -1), range(end, furthest + 1))
+    return next(filter(is_cheap, cuts), cheapest_in_later_half(furthest))

@@ -188,7 +188,7 @@ class Policy:
         """
         share = self.spec.share_prefixes and self.spec.tier != "plain"
         max_tokens = sys.maxsize if whole else self.spec.micro_batch_tokens
-        return pack(samples, max_tokens, share, replay, self.device)
+        return pack(samples, max_tokens, share, replay, self.device, self.spec.max_context)
 
     def chunks(self, batch: MicroBatch) -> list[slice]:
         """Cut a micro-batch's trained tokens into slices whose logits take little memory."""

@@ -99,6 +99,17 @@ def grouped_rows():
     return rng.sample(rows, len(rows))
 
 
+def random_samples(rng, count, longest):
+    """Samples that make a random token tree: each starts afresh, or forks from an earlier one, or repeats it."""
+    rows = []
+    for _ in range(count):
+        earlier = rng.choice(rows) if rows and rng.random() < 0.85 else []
+        start = earlier[: rng.choice([len(earlier), rng.randint(0, len(earlier))])]
+        length = rng.randint(max(len(start), 2), longest)
+        rows.append(start + rng.choices(range(32), k=rng.choice([length, max(len(start), 2)]) - len(start)))
+    return [TrainingSample(row, range(1, len(row))) for row in rows]
+
+
 def fixed_policy(logits, vocabulary=None):
     """A policy whose head gives these logits whatever it has read."""
     policy = make_policy(vocabulary=vocabulary or len(logits), head_rows=len(logits))

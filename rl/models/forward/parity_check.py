@@ -146,7 +146,7 @@ def _branching_batch() -> MicroBatch:
         for reply in range(3):
             tokens = prompt + list(range(40 + reply, 54 + reply, 2))
             samples.append(TrainingSample(tokens, range(1, len(tokens))))
-    (batch,) = pack(samples, 56, True, False, _CPU)
+    (batch,) = pack(samples, 56, True, False, _CPU, None)
     return batch
 
 

@@ -120,7 +120,9 @@ class ShardedModel:
         return sum(sums) / max(1, trained_tokens(samples))
 
     def _micro_batches(self, samples: Sequence[TrainingSample], *, replay: bool = False) -> list[MicroBatch]:
-        return list(pack(samples, self.spec.micro_batch_tokens, self.spec.share_prefixes, replay, torch.device("cpu")))
+        spec = self.spec
+        cpu = torch.device("cpu")
+        return list(pack(samples, spec.micro_batch_tokens, spec.share_prefixes, replay, cpu, spec.max_context))
 
     def _shares(self, batches: Sequence[MicroBatch]) -> list[Share]:
         """Deal the micro-batches to the ranks in turn."""

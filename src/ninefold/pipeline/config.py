@@ -92,7 +92,8 @@ class Config:
     """The most tokens in one context. Rows that need more are left out of training, never cut. With null, it follows
     the model and the data."""
     micro_batch_tokens: int = setting(4096, at_least=16)
-    """Tokens in one forward pass of the learner. It changes memory use, and not the gradient."""
+    """Tokens in one forward pass of the learner. It changes memory use, and not the gradient. A group whose prompt is
+    more than half of this may take `max_context` more, so that its prompt is computed once."""
     fast_path: bool = True
     """Whether to use Ninefold's engine and packed forward pass where the model allows. With false, transformers' own
     forward pass runs, several times more slowly."""

@@ -59,6 +59,13 @@ def test_chunks_of_the_head_and_micro_batches_change_no_gradient(monkeypatch):
     assert (gradients(learner, grouped_rows()) - whole).abs().max() < 1e-12
 
 
+def test_a_prompt_longer_than_a_micro_batch_changes_no_gradient():
+    learner = make_learner(micro_batch_tokens=32, max_context=64)
+    assert [len(batch.samples) for batch in learner.policy.micro_batches(grouped_rows())] == [6, 6]
+    apart = gradients(make_learner(share_prefixes=False), grouped_rows())
+    assert (gradients(learner, grouped_rows()) - apart).abs().max() < 1e-12
+
+
 def test_micro_batches_are_cut_between_groups_where_they_can_be():
     rows = [TrainingSample([group] * 20 + [sample] * 6, [25]) for group in (4, 5, 6) for sample in range(4)]
     assert [len(batch.samples) for batch in make_policy(micro_batch_tokens=110).micro_batches(rows)] == [8, 4]
