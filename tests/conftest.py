@@ -176,8 +176,8 @@ def gpu(request):
 
 @pytest.fixture(scope="session")
 def ray_instance():
-    """One private Ray for every test that samples in this process."""
-    with Cluster(RayConfig()) as cluster:
+    """One private Ray for every test that samples in this process. With no real GPU, it is told of three."""
+    with Cluster(RayConfig(), None if torch.cuda.is_available() else ["3", "5", "6"]) as cluster:
         cluster.connect()
         yield cluster
 

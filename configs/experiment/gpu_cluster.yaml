@@ -11,8 +11,7 @@ mopd: {optim: {lr: 2e-5}}
 
 ray: {address: auto}
 placement: {mode: separate}
-# The sixteenth GPU is the main process's: start its node's Ray with CUDA_VISIBLE_DEVICES=1,2,3,4,5,6,7.
-learner: {ranks: 15}
+learner: {ranks: 16}
 rollout:
   actors: 4
   # Four servers of two GPUs each: rollout.vllm.urls=[http://HOST:8001,...]

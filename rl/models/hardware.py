@@ -1,16 +1,57 @@
-"""Choosing the device and the compute dtype, and tuning memory and shapes for a CPU."""
+"""Finding what this machine has, choosing the device and the compute dtype, and tuning memory and shapes for a CPU."""
 
 import ctypes
+import os
 import platform
+from typing import NamedTuple
 
+import psutil
 import torch
 
+from ninefold.core import cgroups
 from ninefold.core.errors import InputError
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 # Parameters of glibc's mallopt.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
+
+
+class Hardware(NamedTuple):
+    """What one process sees of its machine."""
+
+    gpus: tuple[str, ...]
+    """Each GPU's UUID."""
+    gpu_bytes: int | None
+    """The smallest GPU's memory."""
+    host_bytes: int
+    fast_bf16: frozenset[str]
+    """The kinds of device that have instructions for bf16 matmuls."""
+
+
+def probe(with_gpus: bool) -> Hardware:
+    """Look at this machine. It makes no CUDA context, and so takes none of a GPU's memory."""
+    count = torch.cuda.device_count() if with_gpus and torch.cuda.is_available() else 0
+    gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
+    devices = ("cpu", "cuda") if gpus else ("cpu",)
+    return Hardware(
+        gpus=tuple(str(gpu.uuid) for gpu in gpus),
+        gpu_bytes=min((gpu.total_memory for gpu in gpus), default=None),
+        host_bytes=host_bytes(),
+        fast_bf16=frozenset(filter(has_fast_bf16, devices)),
+    )
+
+
+def visible_gpus() -> list[str]:
+    """Return this process's GPUs, as CUDA_VISIBLE_DEVICES names them."""
+    count = torch.cuda.device_count()
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+
+
+def host_bytes() -> int:
+    """Return this machine's memory, or the limit of this process's container or job if that is less."""
+    total: int = psutil.virtual_memory().total
+    return min(total, cgroups.memory_limit() or total)
 
 
 def choose_device(name: str) -> str:

@@ -43,7 +43,7 @@ class RolloutManager:
         """`resources` is for each actor. `sync` must suit `worker`, and by default is through Ray's object store."""
 
         def spawn(slot: int) -> Any:
-            return cluster.spawn(worker, (config, renderer, families, slot, modules), resources)
+            return cluster.spawn(worker, (config, renderer, families, slot, modules), resources, slot)
 
         self._config = config
         self._families = families

@@ -20,5 +20,5 @@ def run_actors_here(monkeypatch):
     # An actor sets this for its whole process, and sums then round differently.
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     monkeypatch.setattr(ActorPool, "run", run)
-    monkeypatch.setattr(Cluster, "spawn", lambda _, kind, arguments, claim: kind(*arguments))
+    monkeypatch.setattr(Cluster, "spawn", lambda _, kind, arguments, *where: kind(*arguments))
     monkeypatch.setattr(Cluster, "share", lambda _, value: value)

@@ -42,7 +42,7 @@ class LearnerGroup:
         if self._ranks:
             return
         settings = (self.size, self._config.cpus_per_rank, self._seconds)
-        self._ranks = [self._cluster.spawn(Rank, (rank, *settings), self._resources) for rank in range(self.size)]
+        self._ranks = [self._cluster.spawn(Rank, (rank, *settings), self._resources, rank) for rank in range(self.size)]
         (address,) = self._wait([self._ranks[0].host.remote(node_address)])
         self._wait([rank.join.remote(*address, self._device) for rank in self._ranks])
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import logging
+import math
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +16,13 @@ from unittest import mock
 
 from safetensors import SafetensorError
 
-from ninefold.core import interrupts
+from ninefold.core import cgroups, interrupts
 from ninefold.core.errors import InputError, RunError, first_line
+from ninefold.core.settings import setting
 
 _NOTES = "ninefold"
+_SECONDS_BEFORE_SAYING_WHY = 10
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -25,13 +31,38 @@ class RayConfig:
 
     address: str | None = None
     """A cluster to join, such as `auto` or `HOST:6379`. With null, a private Ray starts on loopback."""
+    wait_seconds: float = setting(600.0, above=0)
+    """How long to wait for the cluster's nodes to answer, and for other jobs to free the cores and GPUs that the run
+    needs."""
+
+
+class RayNode(NamedTuple):
+    """A live node, as Ray lists it."""
+
+    id: str
+    address: str
+    cpus: float
+    gpus: int
+    object_store_bytes: int
+
+
+class Bundle(NamedTuple):
+    """One part of a placement group: cores and GPUs that are reserved together, on the node with this id or on any."""
+
+    cpus: float
+    gpus: int = 0
+    node: str | None = None
 
 
 class Resources(NamedTuple):
-    """What an actor takes, or what a node offers."""
+    """What each of a set of actors takes."""
 
     cpus: float = 0
     gpus: float = 0
+    bundles: Sequence[int] = ()
+    """For each actor by its number, which of the cluster's bundles it runs in. With none, they go wherever they fit."""
+    name: str = "actor"
+    """What they are called in logs."""
 
 
 class ActorLost(Exception):
@@ -39,8 +70,9 @@ class ActorLost(Exception):
 
 
 def local_cpus() -> int:
-    """Count the cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count the cores that this process may use, within the quota of its container or job."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, math.ceil(cgroups.cpu_quota() or cores))
 
 
 def node_address() -> str:
@@ -61,10 +93,15 @@ def post_note(key: str, text: str) -> None:
 class Cluster:
     """A connection to Ray, made when it is first needed. As a context manager it closes only what it opened."""
 
-    def __init__(self, config: RayConfig, gpus: Sequence[str] | None = None) -> None:
-        """`gpus` are those that a private Ray may use, if not all."""
+    def __init__(self, config: RayConfig, gpus: Sequence[str] | None = None, *, bundles: Sequence[Bundle] = ()) -> None:
+        """`gpus` are those that a private Ray may use, if not all. `bundles` are reserved for the first actor."""
         self._address = config.address
+        self._wait_seconds = config.wait_seconds
         self._gpus = gpus
+        self._bundles = list(bundles)
+        self._reserved: list[tuple[Any, int]] = []
+        """For each bundle, its placement group and its index there."""
+        self._reserving = threading.Lock()
         self._stack = contextlib.ExitStack()
         self._ray: Any = None
 
@@ -101,18 +138,49 @@ class Cluster:
                         # A signal to the whole process group also ends the processes that Ray is starting.
                         interrupts.check()
                         raise
-                self._stack = stack.pop_all()
+                self._stack.enter_context(stack.pop_all())
         return ray
 
-    def nodes(self) -> list[Resources]:
-        """Return what each live node offers."""
-        offers = [node["Resources"] for node in self.connect().nodes() if node["Alive"]]
-        return [Resources(offer.get("CPU", 0), offer.get("GPU", 0)) for offer in offers]
+    def nodes(self) -> list[RayNode]:
+        """Return the live nodes, starting with the driver's."""
+        ray = self.connect()
+        nodes = []
+        for node in ray.nodes():
+            if node["Alive"]:
+                cpus, gpus, store = (node["Resources"].get(name, 0) for name in ("CPU", "GPU", "object_store_memory"))
+                nodes.append(RayNode(node["NodeID"], node["NodeManagerAddress"], cpus, int(gpus), int(store)))
+        own = ray.get_runtime_context().get_node_id()
+        return sorted(nodes, key=lambda node: (node.id != own, node.address, node.id))
 
-    def spawn(self, kind: type, arguments: Sequence[Any], resources: Resources) -> Any:
-        """Start an actor of the class `kind`."""
-        options = {"num_cpus": resources.cpus, "num_gpus": resources.gpus, "scheduling_strategy": "SPREAD"}
-        return self.connect().remote(kind).options(**options).remote(*arguments)
+    def run_on_each(self, nodes: Sequence[RayNode], function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Call a function once on each node, however busy it is. The function sees all of its node's GPUs."""
+        ray = self.connect()
+        sees_gpus = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
+        # With max_calls, its process ends, and so keeps no memory.
+        task = ray.remote(num_cpus=0, max_calls=1, runtime_env=sees_gpus)(function)
+        calls = [task.options(label_selector=_on_node(node.id)).remote(*arguments) for node in nodes]
+        results = []
+        for node, call in zip(nodes, calls, strict=True):
+            try:
+                results.append(ray.get(call, timeout=self._wait_seconds))
+            except ray.exceptions.GetTimeoutError:
+                raise RunError(f"the Ray node {node.address} gave no answer within ray.wait_seconds") from None
+            except ray.exceptions.RayError as error:
+                reason = str(error).strip().splitlines()[-1]
+                raise InputError(
+                    f"ray.address: the node {node.address} needs the driver's Python environment: {reason}"
+                ) from error
+        return results
+
+    def spawn(self, kind: type, arguments: Sequence[Any], resources: Resources, number: int = 0) -> Any:
+        """Start an actor of the class `kind`. One that replaces another takes its `number`, and so its bundle."""
+        ray = self.connect()
+        strategy = "SPREAD"
+        if resources.bundles:
+            group, index = self._place_of(resources.bundles[number])
+            strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, index)
+        options = {"num_cpus": resources.cpus, "num_gpus": resources.gpus, "scheduling_strategy": strategy}
+        return ray.remote(kind).options(**options).remote(*arguments)
 
     def kill(self, actor: Any) -> None:
         self._ray.kill(actor)
@@ -156,6 +224,49 @@ class Cluster:
         calls = [actor.__ray_ready__.remote() for actor in actors]
         self.wait(self._ray.wait(calls, num_returns=len(calls), timeout=10)[0], 10)
 
+    def _place_of(self, bundle: int) -> tuple[Any, int]:
+        """Return a bundle's placement group and its index there. The first call reserves every bundle, or none."""
+        with self._reserving:
+            if not self._reserved:
+                group = self._request(self._bundles)
+                self._await(group)
+                self._reserved = [(group, index) for index in range(len(self._bundles))]
+            node = self._bundles[bundle].node
+            if node is not None and node not in {each.id for each in self.nodes()}:
+                # A node that comes back has a new id. Until there is room somewhere, the other actors do the work.
+                self._bundles[bundle] = self._bundles[bundle]._replace(node=None)
+                self._reserved[bundle] = (self._request([self._bundles[bundle]]), 0)
+            return self._reserved[bundle]
+
+    def _request(self, bundles: Sequence[Bundle]) -> Any:
+        """Ask for a placement group, which lasts until this object closes."""
+        group = self._ray.util.placement_group(
+            [{"CPU": bundle.cpus, "GPU": bundle.gpus} for bundle in bundles],
+            bundle_label_selector=[_on_node(bundle.node) for bundle in bundles],
+        )
+        self._stack.callback(self._ray.util.remove_placement_group, group)
+        return group
+
+    def _await(self, group: Any) -> None:
+        """Wait until a group is placed. Ray itself would wait for ever."""
+        cpus = sum(bundle.cpus for bundle in self._bundles)
+        gpus = sum(bundle.gpus for bundle in self._bundles)
+        needed = f"the {cpus:g} CPUs and {gpus} GPUs that the run needs"
+        start = time.monotonic()
+        has_said_why = False
+        while not group.wait(1):
+            interrupts.check()
+            waited = time.monotonic() - start
+            if waited >= self._wait_seconds:
+                free = self._ray.available_resources()
+                raise RunError(
+                    f"Ray did not reserve {needed} within ray.wait_seconds, and has {free.get('CPU', 0):g} CPUs and "
+                    f"{free.get('GPU', 0):g} GPUs free. Stop other jobs, or lower learner.ranks or rollout.actors"
+                )
+            if waited >= _SECONDS_BEFORE_SAYING_WHY and not has_said_why:
+                _log.warning("Waiting for Ray to reserve %s.", needed)
+                has_said_why = True
+
     def _start(self, home: Path) -> None:
         # Without this file in its HOME, Ray asks cloud metadata addresses where it is, even with usage stats off.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -170,6 +281,7 @@ class Cluster:
             self._ray.init(
                 address="local",
                 num_cpus=local_cpus(),
+                num_gpus=None if self._gpus is None else len(self._gpus),
                 include_dashboard=False,
                 # Only Ray's dashboard process looks for that file. Actors run users' code, which needs its own HOME.
                 runtime_env={"env_vars": {"HOME": str(real_home)}},
@@ -184,6 +296,11 @@ class Cluster:
             self._ray.init(address=self._address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, self._ray.exceptions.AuthenticationError) as error:
             raise InputError(f"ray.address: cannot join {self._address}: {first_line(error)}") from error
+
+
+def _on_node(node: str | None) -> dict[str, str]:
+    """Return the label selector for the node with this id, or for any."""
+    return {} if node is None else {"ray.io/node-id": node}
 
 
 def _short_temporary_folder() -> "tempfile.TemporaryDirectory[str]":

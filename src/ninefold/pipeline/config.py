@@ -85,7 +85,8 @@ class Config:
     """`mxfp4` is quantisation-aware training (QAT). `after` trains without quantisation, and evaluates and exports
     with it. `none` never quantises."""
     device: str = setting("auto", choices=("auto", "cpu", "cuda"))
-    """Where the model runs. `auto` takes CUDA if PyTorch sees a GPU."""
+    """Where the model runs. `auto` takes CUDA if this machine, or a node of the cluster at `ray.address`, has a
+    GPU."""
     precision: str = setting("auto", choices=("auto", *PRECISIONS))
     """The dtype of matmuls. `auto` takes bf16 if the hardware is fast at it, and otherwise fp32."""
     max_context: int | None = setting(None, at_least=16)

@@ -107,12 +107,10 @@ def _obtain_stages(plan: Plan, recipe: Recipe, cache: StageCache, forecast: Fore
 
     at_once = plan.placement.chains if any(forecast.missing.values()) else 1
     with cluster_for(plan) as cluster, contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(open_workers(plan, cluster)) for _ in range(at_once)]
+        workers = [stack.enter_context(open_workers(plan, cluster, chain)) for chain in range(at_once)]
         if at_once > 1:
-            # Ray must start from the main thread, and every rank must have its GPU before any actor starts.
+            # Ray must start from the main thread.
             cluster.connect()
-            for each in workers:
-                each.backend.start()
         return recipe.graph.run(obtain, workers)
 
 

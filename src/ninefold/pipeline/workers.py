@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ninefold.core.cluster import Cluster
 from ninefold.pipeline.cache.folders import STAGES
 from ninefold.pipeline.plan import Plan
-from ninefold.rl.models.hardware import keep_freed_memory
+from ninefold.rl.models.hardware import keep_freed_memory, visible_gpus
 from ninefold.rl.rollout.manager import RolloutManager
 from ninefold.rl.rollout.vllm_worker import VllmWorker
 from ninefold.rl.rollout.weight_sync import DiskWeightSync
@@ -16,7 +16,6 @@ from ninefold.rl.rollout.worker import RolloutWorker
 from ninefold.rl.training.learners.base import Backend
 from ninefold.rl.training.learners.local import LocalBackend
 from ninefold.rl.training.learners.sharded import LearnerGroup, ShardedBackend
-from ninefold.rl.training.placement import gpus_for_ray
 
 
 class Workers(NamedTuple):
@@ -28,38 +27,42 @@ class Workers(NamedTuple):
 
 def cluster_for(plan: Plan) -> Cluster:
     """Return the run's Ray cluster, not yet connected."""
-    gpus = gpus_for_ray(plan.config.placement, "cuda") if plan.spec.device == "cuda" else None
-    return Cluster(plan.config.ray, gpus)
+    placement = plan.placement
+    gpus = None
+    if placement.device == "cuda":
+        gpus = visible_gpus()[1:] if placement.driver_keeps_gpu else visible_gpus()
+    return Cluster(plan.config.ray, gpus, bundles=placement.bundles())
 
 
 @contextlib.contextmanager
-def open_workers(plan: Plan, cluster: Cluster) -> Iterator[Workers]:
-    """Make one set of workers, and shut it down afterwards."""
+def open_workers(plan: Plan, cluster: Cluster, chain: int = 0) -> Iterator[Workers]:
+    """Make one chain's workers, and shut them down afterwards."""
     keep_freed_memory()
-    backend = _backend(plan, cluster)
-    rollouts = _rollout_manager(plan, cluster)
+    backend = _backend(plan, cluster, chain)
+    rollouts = _rollout_manager(plan, cluster, chain)
     with contextlib.ExitStack() as stack:
         stack.callback(backend.shutdown)
         stack.callback(rollouts.shutdown)
         yield Workers(backend, rollouts)
 
 
-def _backend(plan: Plan, cluster: Cluster) -> Backend:
+def _backend(plan: Plan, cluster: Cluster, chain: int) -> Backend:
     config = plan.config
-    if config.learner.ranks == 1:
+    if plan.placement.learner_in_driver:
         return LocalBackend(plan.models, config.resident_teachers)
-    group = LearnerGroup(config.learner, cluster, plan.placement.rank, plan.spec.device, config.rollout.timeout)
+    resources = plan.placement.resources("rank", chain)
+    group = LearnerGroup(config.learner, cluster, resources, plan.spec.device, config.rollout.timeout)
     return ShardedBackend(group, plan.models, config.resident_teachers)
 
 
-def _rollout_manager(plan: Plan, cluster: Cluster) -> RolloutManager:
+def _rollout_manager(plan: Plan, cluster: Cluster, chain: int) -> RolloutManager:
     config = plan.config
     renderer = plan.base.renderer
     uses_vllm = bool(config.rollout.vllm.urls)
     return RolloutManager(
         config.rollout,
         cluster,
-        plan.placement.actor,
+        plan.placement.resources("actor", chain),
         renderer,
         plan.data.families,
         sync=DiskWeightSync(Path(config.run_dir, STAGES, "served"), renderer) if uses_vllm else None,

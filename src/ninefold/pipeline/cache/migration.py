@@ -34,7 +34,6 @@ from ninefold.pipeline.tables import Table, TaskTable
 from ninefold.rl.algorithms.curriculum import expert_taus, joint_taus
 from ninefold.rl.algorithms.policy_gradient import joint_steps
 from ninefold.rl.inference.clients.types import ClientConfig
-from ninefold.rl.models.hardware import choose_precision
 from ninefold.rl.models.storage.base import StartingModel
 
 _PRECISION = Path(STAGES, "first_release.json")
@@ -163,7 +162,7 @@ class FirstRelease:
         """The release did not record what `auto` came to, so it is taken to be what it is here."""
         run_dir = folder.parents[1]
         stored = read_json(run_dir / _PRECISION) or (read_json(run_dir / safeguards.LAST_RUN) or {}).get("keys", {})
-        return choose_precision(stored.get("precision", self._config.precision), self._plan.spec.device)
+        return self._plan.placement.precision(stored.get("precision", self._config.precision))
 
     def _released_as(self, stage: Artifact) -> Artifact | None:
         """The release's stage that had this result. A stage that was redone may well come out the same."""

@@ -4,12 +4,12 @@ import contextlib
 import importlib.util
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from ninefold.core import seeds
-from ninefold.core.cluster import Cluster, Resources, local_cpus
+from ninefold.core.cluster import Cluster
 from ninefold.core.errors import InputError
 from ninefold.core.settings import check_bounds, not_none
 from ninefold.core.user_code.targets import user_code_errors
@@ -34,13 +34,15 @@ from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.run_folder import safeguards
 from ninefold.rl.algorithms.judging.judge import Judge
 from ninefold.rl.inference.clients.connect import connect
+from ninefold.rl.inference.clients.types import ClientConfig, LLMClient
 from ninefold.rl.inference.vllm.client import VllmClient
-from ninefold.rl.models.hardware import choose_device
 from ninefold.rl.models.lora import Lora
+from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.models.scratch import SCRATCH_MODELS, from_scratch
 from ninefold.rl.models.storage.base import StartingModel, from_pretrained
 from ninefold.rl.rollout.domains import Domain
-from ninefold.rl.training.placement import Placement, gpus_for_ray, place
+from ninefold.rl.training.nodes import Node, cluster_nodes, device_of, local_nodes
+from ninefold.rl.training.placement import Placement, place
 
 _log = logging.getLogger(__name__)
 _TOKENIZER_DEMONSTRATIONS = 600
@@ -48,15 +50,17 @@ _TOKENIZER_CHARACTERS = 500_000
 _UNLIMITED = 1 << 30
 
 
-def prepare(config: Config, *, training: bool = True) -> Plan:
-    """Check a config, read its data, and work out the settings that it leaves unset."""
+def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | None = None) -> Plan:
+    """Check a config, read its data, and work out the settings that it leaves unset.
+
+    `nodes` describes the hardware, the driver's node first. Without it, this machine or the cluster is looked at.
+    """
     check_bounds(config)
     config = sizing.with_first_sizes(select_grid(config))
     _check_settings(config)
     if training:
         safeguards.check_inputs(Path(config.run_dir), asdict(config))
-    device = choose_device(config.device)
-    placement = _placement(config, device)
+    placement = _placement(config, nodes or _find_nodes(config))
 
     # The tasks, and what they need: harnesses, a judge and a teacher.
     data = RunData(config, training=training)
@@ -70,8 +74,8 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
     rotation = Rotation(config.harness, [each.tools for each in examples], workspaces, own_agents)
     rotation.check_programs(envs)
     uses_judge = any(each.family.uses_judge for each in examples)
-    judge = Judge(connect(config.judge, "judge.", device), config.judge) if uses_judge else None
-    teacher = connect(config.teacher, "teacher.", device) if config.teacher.model or config.teacher.url else None
+    judge = Judge(_client(config.judge, "judge", placement), config.judge) if uses_judge else None
+    teacher = _client(config.teacher, "teacher", placement) if config.teacher.model or config.teacher.url else None
 
     # The model.
     if config.model in SCRATCH_MODELS:
@@ -85,7 +89,8 @@ def prepare(config: Config, *, training: bool = True) -> Plan:
         # Only now, so that a tokenizer from scratch knows the other harnesses' words, as a pretrained one would.
         rotation.fix(rotation.draw_for_all(seeds.stream(config.seed, "one harness"), envs))
     lora = Lora(config.lora, base, config.model, seeds.derive(config.seed, "lora")) if config.lora.rank else None
-    spec = policy_spec(config, base, device)
+    spec = policy_spec(replace(config, precision=placement.precision(config.precision)), base, placement.device)
+    _check_learner(config, placement, spec)
     given = given_experts(config, base) if training else {}
 
     # The lengths, from measuring the tasks.
@@ -203,17 +208,44 @@ def _check_settings(config: Config) -> None:
         raise InputError("lora.rank: needs peft; install it with `pip install '.[lora]'`")
 
 
-def _placement(config: Config, device: str) -> Placement:
-    """Share the machines out. A cluster at `ray.address` is asked what it has."""
-    nodes = [Resources(local_cpus(), len(gpus_for_ray(config.placement, device)))]
-    if config.ray.address is not None:
-        with Cluster(config.ray) as cluster:
-            nodes = cluster.nodes()
+def _find_nodes(config: Config) -> list[Node]:
+    """Look at this machine, or ask the cluster at `ray.address` what it has."""
+    if config.ray.address is None:
+        return local_nodes(config.device)
+    with Cluster(config.ray) as cluster:
+        return cluster_nodes(cluster, config.device)
+
+
+def _placement(config: Config, nodes: Sequence[Node]) -> Placement:
+    """Choose the device, and share the nodes out."""
+    device = device_of(nodes, config.device)
     wanted = replace(config.placement, chains=min(config.placement.chains, len(config.domains)))
-    placement = place(wanted, config.rollout, config.learner, nodes, device == "cuda")
+    local_llm = any(client.model and not client.url for client in (config.judge, config.teacher))
+    placement = place(wanted, config.rollout, config.learner, nodes, device, local_llm=local_llm)
     if placement.chains < wanted.chains:
         _log.warning("There is room for only %d of placement.chains=%d at once.", placement.chains, wanted.chains)
     return placement
+
+
+def _client(config: ClientConfig, key: str, placement: Placement) -> LLMClient:
+    """Return the client of a judge or a teacher. One with no URL runs in the driver, which may have no GPU."""
+    on_cpu = placement.driver.device.gpu is None
+    client = connect(config, f"{key}.", "cpu" if on_cpu else "auto")
+    if on_cpu and placement.device == "cuda" and not config.url:
+        _log.warning("%s.model runs on the driver's CPUs, as it has no GPU. Serve it, and set %s.url.", key, key)
+    return client
+
+
+def _check_learner(config: Config, placement: Placement, spec: PolicySpec) -> None:
+    """Refuse a lone learner that has to leave the driver, if its model cannot run on a rank."""
+    if config.learner.ranks > 1 or placement.learner_in_driver:
+        return
+    if spec.tier != "fused":
+        raise InputError(
+            "learner.ranks: with 1, this model learns in the driver, which has no GPU of its own. Start the command on "
+            "a node with a GPU, and with placement.mode=separate hide that GPU from Ray"
+        )
+    _log.info("The driver has no GPU of its own, so the learner runs on one of the cluster's.")
 
 
 def _tokenizer_corpus(
