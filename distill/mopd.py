@@ -79,7 +79,9 @@ class Distillation:
         return TrainBatch(samples, metrics)
 
 
-def student_rollouts(config: MopdConfig, prompts: PromptBuilder, generator: RolloutGenerator) -> RolloutBuffer:
+def student_rollouts(
+    config: MopdConfig, prompts: PromptBuilder, generator: RolloutGenerator, lag: int = 0
+) -> RolloutBuffer:
     """Make distillation's data source: groups from every cell, with each domain as often as its `distill_weight`."""
     rng = seeds.stream(prompts.seed, "mopd")
     tasks = {name: domain.source.draw(rng, "train") for name, domain in prompts.domains.items()}
@@ -91,5 +93,11 @@ def student_rollouts(config: MopdConfig, prompts: PromptBuilder, generator: Roll
         return prompts.group(next(upcoming), number, rng, config.samples, config.temperature)
 
     return RolloutBuffer(
-        config.partial, generator, draw, prompts=config.prompts, samples=config.samples, steps=not_none(config.steps)
+        config.partial,
+        generator,
+        draw,
+        prompts=config.prompts,
+        samples=config.samples,
+        steps=not_none(config.steps),
+        lag=lag,
     )

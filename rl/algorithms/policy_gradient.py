@@ -108,7 +108,12 @@ class PolicyGradient:
 
 
 def budgeted_rollouts(
-    config: RlConfig, prompts: PromptBuilder, generator: RolloutGenerator, problems: Mapping[str, Problems], taus: Taus
+    config: RlConfig,
+    prompts: PromptBuilder,
+    generator: RolloutGenerator,
+    problems: Mapping[str, Problems],
+    taus: Taus,
+    lag: int = 0,
 ) -> RolloutBuffer:
     """Make RL's data source: groups that take the domains in turn, each under its problem's budget."""
     rng = seeds.stream(prompts.seed, "expert", *taus)
@@ -142,6 +147,7 @@ def budgeted_rollouts(
         samples=config.samples,
         steps=steps_of(taus),
         steady=any(own.in_order for own in problems.values()),
+        lag=lag,
     )
 
 

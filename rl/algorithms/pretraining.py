@@ -11,6 +11,7 @@ from ninefold.core import seeds
 from ninefold.core.settings import setting
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.training.algorithm import DataSource
 from ninefold.rl.training.optim.optimizers import OptimConfig
 
 MAX_BYTES = 200 << 20
@@ -44,7 +45,7 @@ def encode(text: str, renderer: Renderer) -> NDArray[np.int32]:
     return np.concatenate([np.array(renderer.plain(piece), dtype=np.int32) for piece in pieces(text)])
 
 
-class PretrainingData:
+class PretrainingData(DataSource[TrainingSample]):
     """The data source of pretraining: windows from anywhere in the text, which depend on the step alone."""
 
     def __init__(self, config: PretrainConfig, tokens: NDArray[np.int32], seed: int) -> None:

@@ -18,7 +18,7 @@ from ninefold.harnesses.tokens.segments import Segment
 from ninefold.rl.algorithms.losses import sft_loss
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.rollout.prompts import PromptBuilder
-from ninefold.rl.training.algorithm import TrainBatch
+from ninefold.rl.training.algorithm import DataSource, TrainBatch
 from ninefold.rl.training.learners.base import Loss
 from ninefold.rl.training.optim.optimizers import OptimConfig
 
@@ -59,7 +59,7 @@ class EpisodeStream:
         self.episodes = render(self.cursor)
 
 
-class SftData:
+class SftData(DataSource[TrainingSample]):
     """The data source of SFT. Each step has some episodes from every stream."""
 
     def __init__(self, streams: Sequence[EpisodeStream]) -> None:

@@ -62,8 +62,11 @@ class ActorPool:
         self._spec: object = None
         self._losses_in_a_row = 0
 
-    def run(self, spec: object, starts: Sequence[Callable[[Any, Heartbeat], Any]]) -> list[Any]:
-        """Run jobs, and return their results in order. Each of `starts` begins a call on an actor built for `spec`."""
+    def start(self, spec: object, starts: Sequence[Callable[[Any, Heartbeat], Any]]) -> Callable[[], list[Any]]:
+        """Hand out jobs, and return a function that waits for their results, in order.
+
+        Each of `starts` begins a call on an actor built for `spec`. Lost actors are replaced only during a wait.
+        """
         if not self._slots or spec != self._spec:
             actors = [slot.actor for slot in self._slots] or map(self._spawn, range(self._size))
             self._slots = [_Slot(actor, actor.build.remote(spec)) for actor in actors]
@@ -71,11 +74,27 @@ class ActorPool:
         jobs = [_Job(start) for start in starts]
         waiting = deque(jobs)
         self._losses_in_a_row = 0
-        while not all(job.done for job in jobs):
+        self._supervise(waiting, until=lambda: not waiting)
+
+        def finish() -> list[Any]:
+            self._supervise(waiting, until=lambda: all(job.done for job in jobs))
+            return [job.result for job in jobs]
+
+        return finish
+
+    def shutdown(self) -> None:
+        while self._slots:
+            self._cluster.kill(self._slots.pop().actor)
+
+    def _supervise(self, waiting: deque[_Job], until: Callable[[], bool]) -> None:
+        """Give waiting jobs to free actors, collect results and replace lost actors, until a condition holds."""
+        while not until():
             interrupts.check()
             for slot in self._slots:
                 if slot.call is None and waiting:
                     self._begin(slot, waiting.popleft())
+            if until():
+                return
             ready = self._cluster.ready([slot.call for slot in self._slots if slot.call], _SECONDS_BETWEEN_LOOKS)
             for number, slot in enumerate(self._slots):
                 if slot.call is None or (slot.call not in ready and not self._is_hung(slot)):
@@ -86,11 +105,6 @@ class ActorPool:
                     if slot.job:
                         waiting.appendleft(slot.job)
                     self._replace(number, error)
-        return [job.result for job in jobs]
-
-    def shutdown(self) -> None:
-        while self._slots:
-            self._cluster.kill(self._slots.pop().actor)
 
     def _begin(self, slot: _Slot, job: _Job) -> None:
         slot.job = job

@@ -1,7 +1,10 @@
-"""Partial rollouts: a step trains on the groups that are whole, and the rest go on under the next step's weights."""
+"""The rollouts between sampling and training: groups that were paused, and groups that were sampled a step ahead."""
 
+import contextlib
+import copy
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -20,7 +23,8 @@ class PartialConfig:
     share: float = setting(1.0, above=0, at_most=1)
     """Sampling pauses once this share of the step's trajectories has ended. 1 waits for all."""
     max_staleness: int = setting(2, at_least=0)
-    """A group is trained at most this many steps after the one that began it."""
+    """A group is trained at most this many steps after the one that began it. That includes `placement.lag`, so with
+    0 sampling and learning take turns."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +60,13 @@ class RolloutGenerator(Protocol):
 
     def generate(self, rollouts: Sequence[Rollout], pause: PauseCondition | None = None) -> list[Rollout]: ...
 
+    def generating(
+        self, rollouts: Sequence[Rollout], pause: PauseCondition
+    ) -> AbstractContextManager[list[Rollout]]: ...
+
 
 class RolloutBuffer:
-    """The data source of RL and distillation. It samples groups, and holds those that are paused between steps."""
+    """The data source of RL and distillation. A step trains on the groups that are whole, and the rest go on later."""
 
     def __init__(
         self,
@@ -70,10 +78,12 @@ class RolloutBuffer:
         samples: int,
         steps: int,
         steady: bool = False,
+        lag: int = 0,
     ) -> None:
         """A step samples `prompts` groups of `samples` rollouts, counting those that were paused.
 
         A `steady` step begins `prompts` groups however many are paused, so its problems are known beforehand.
+        With a `lag` of 1, each step's groups are sampled during the step before.
         """
         self._config = config
         self._generator = generator
@@ -82,28 +92,32 @@ class RolloutBuffer:
         self._samples = samples
         self._steps = steps
         self._steady = steady
+        self._lag = min(lag, config.max_staleness)
         self._drawn = 0
         self._deadlines: dict[int, int] = {}
-        """For each group that is not yet trained, the last step that may train it."""
+        """For each group that is not yet whole, the last step that may train it."""
         self.paused: list[Rollout] = []
+        self._ready: list[Rollout] | None = None
+        """The next step's groups, if they were sampled ahead."""
 
     def take(self, step: int) -> list[Rollout]:
-        """Sample under the latest weights, and return the groups that are whole. Paused groups are resumed first."""
-        rollouts = list(self.paused)
-        room = self._prompts * self._samples - sum(rollout.stop is None for rollout in rollouts)
-        new_groups = self._prompts if self._steady else room // self._samples
-        for _ in range(new_groups):
-            # Nothing may be left over when the stage ends.
-            self._deadlines[self._drawn] = min(step + self._config.max_staleness, self._steps - 1)
-            rollouts += self._draw(self._drawn, step)
-            self._drawn += 1
+        """Return the step's whole groups. Unless they were sampled ahead, sample them under the latest weights."""
+        if self._ready is None:
+            return self._whole_groups(self._generator.generate(*self._work(step)))
+        # A judge changes verdicts, and a checkpoint of this step may yet be written.
+        ready = [copy.copy(rollout) for rollout in self._ready]
+        self._ready = None
+        return ready
 
-        due = frozenset(group for group, deadline in self._deadlines.items() if deadline <= step)
-        rollouts = self._generator.generate(rollouts, PauseCondition(self._config.share, due))
-        unfinished = [rollout.group for rollout in rollouts if rollout.stop is None]
-        self._deadlines = {group: self._deadlines[group] for group in unfinished}
-        self.paused = [rollout for rollout in rollouts if rollout.group in self._deadlines]
-        return [rollout for rollout in rollouts if rollout.group not in self._deadlines]
+    @contextlib.contextmanager
+    def prefetching(self, step: int) -> Iterator[None]:
+        """With a lag, sample a step's groups under the present weights while the block runs, and then wait for them."""
+        if not self._lag or step == self._steps:
+            yield
+            return
+        with self._generator.generating(*self._work(step)) as rollouts:
+            yield
+        self._ready = self._whole_groups(rollouts)
 
     def describe(self, taken: Sequence[Rollout]) -> dict[str, float]:
         """Return metrics of what `take` has just given. Staleness is the updates since a token was sampled."""
@@ -118,7 +132,8 @@ class RolloutBuffer:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"drawn": self._drawn, "deadlines": list(self._deadlines.items()), "paused": self.paused}
+        deadlines = list(self._deadlines.items())
+        return {"drawn": self._drawn, "deadlines": deadlines, "paused": self.paused, "ready": self._ready}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # Drawing the same groups again restores the random state behind them.
@@ -127,6 +142,28 @@ class RolloutBuffer:
             self._drawn += 1
         self._deadlines = dict(state["deadlines"])
         self.paused = [Rollout.from_dict(saved) for saved in state["paused"]]
+        ready = state.get("ready")
+        self._ready = None if ready is None else [Rollout.from_dict(saved) for saved in ready]
+
+    def _work(self, step: int) -> tuple[list[Rollout], PauseCondition]:
+        """Return what to sample for a step, with the paused groups first, and when to pause again."""
+        rollouts = list(self.paused)
+        room = self._prompts * self._samples - sum(rollout.stop is None for rollout in rollouts)
+        new_groups = self._prompts if self._steady else room // self._samples
+        for _ in range(new_groups):
+            # Nothing may be left over when the stage ends.
+            self._deadlines[self._drawn] = min(step - self._lag + self._config.max_staleness, self._steps - 1)
+            rollouts += self._draw(self._drawn, step)
+            self._drawn += 1
+        due = frozenset(group for group, deadline in self._deadlines.items() if deadline <= step)
+        return rollouts, PauseCondition(self._config.share, due)
+
+    def _whole_groups(self, rollouts: list[Rollout]) -> list[Rollout]:
+        """Keep the groups that are unfinished, and return the rest."""
+        unfinished = [rollout.group for rollout in rollouts if rollout.stop is None]
+        self._deadlines = {group: self._deadlines[group] for group in unfinished}
+        self.paused = [rollout for rollout in rollouts if rollout.group in self._deadlines]
+        return [rollout for rollout in rollouts if rollout.group not in self._deadlines]
 
 
 def in_groups(rollouts: Sequence[Rollout]) -> list[list[Rollout]]:

@@ -1,10 +1,13 @@
 """The driver's side of sampling: it syncs weights to the actors, and shards groups of rollouts over them."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from ninefold.core.cluster import Cluster, Resources
 from ninefold.core.redaction import redacted
@@ -39,14 +42,19 @@ class RolloutManager:
         sync: WeightSync | None = None,
         worker: type[RolloutWorker] = RolloutWorker,
         modules: Mapping[str, Target] | None = None,
+        driver_threads: int | None = None,
     ) -> None:
-        """`resources` is for each actor. `sync` must suit `worker`, and by default is through Ray's object store."""
+        """`resources` is for each actor. `sync` must suit `worker`, and by default is through Ray's object store.
+
+        `driver_threads` is what the actors leave of this process's cores, if they share them.
+        """
 
         def spawn(slot: int) -> Any:
             return cluster.spawn(worker, (config, renderer, families, slot, modules), resources, slot)
 
         self._config = config
         self._families = families
+        self._driver_threads = driver_threads
         self._sync = sync or ObjectStoreWeightSync(cluster)
         self._actors = ActorPool(cluster, spawn, config.actors, config.timeout, config.retries)
         self._failures = FailureMonitor(config.max_lost)
@@ -70,6 +78,19 @@ class RolloutManager:
 
     def generate(self, rollouts: Sequence[Rollout], pause: PauseCondition | None = None) -> list[Rollout]:
         """Run rollouts to their end, or until `pause` is met, and return them in the same order."""
+        return self._start(rollouts, pause)()
+
+    @contextlib.contextmanager
+    def generating(self, rollouts: Sequence[Rollout], pause: PauseCondition) -> Iterator[list[Rollout]]:
+        """Run rollouts while the block runs, under the present weights. The list has them once the block has ended."""
+        finish = self._start(rollouts, pause)
+        results: list[Rollout] = []
+        with _threads(self._driver_threads):
+            yield results
+        results += finish()
+
+    def _start(self, rollouts: Sequence[Rollout], pause: PauseCondition | None) -> Callable[[], list[Rollout]]:
+        """Sync the weights and hand out the rollouts. Returns a function that waits for them."""
         weights = self.weights
         location = self._sync.put(weights)
 
@@ -80,12 +101,15 @@ class RolloutManager:
         groups = in_groups(rollouts)
         count = min(self._config.actors, len(groups))
         shards = [list(itertools.chain(*groups[index::count])) for index in range(count)]
-        returned = self._actors.run(weights.spec, [functools.partial(start, shard) for shard in shards])
+        wait = self._actors.start(weights.spec, [functools.partial(start, shard) for shard in shards])
 
-        remaining = [iter(shard) for shard in returned]
-        results = [next(remaining[index % count]) for index, group in enumerate(groups) for _ in group]
-        self.review([new for old, new in zip(rollouts, results, strict=True) if new.stop and not old.stop])
-        return results
+        def finish() -> list[Rollout]:
+            remaining = [iter(shard) for shard in wait()]
+            results = [next(remaining[index % count]) for index, group in enumerate(groups) for _ in group]
+            self.review([new for old, new in zip(rollouts, results, strict=True) if new.stop and not old.stop])
+            return results
+
+        return finish
 
     def review(self, ended: Sequence[Rollout]) -> None:
         """Hide secrets in episodes that have ended, and log their failures. Raises ServiceLost if too many are lost."""
@@ -98,6 +122,17 @@ class RolloutManager:
         """Free the actors' resources. New ones start when there is more to sample."""
         self.release_weights()
         self._actors.shutdown()
+
+
+@contextlib.contextmanager
+def _threads(count: int | None) -> Iterator[None]:
+    """Limit PyTorch's threads. One that had to share a core would hold up the others at every operation."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(before, count or before))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _hide_secrets(rollout: Rollout) -> None:

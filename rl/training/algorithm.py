@@ -1,6 +1,7 @@
 """What the training loop is given: a source of data, and an algorithm that turns the data into a batch."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -24,6 +25,10 @@ class DataSource(Protocol[Item]):
 
     def take(self, step: int) -> list[Item]:
         """Return the step's data."""
+
+    def prefetching(self, step: int) -> AbstractContextManager[None]:
+        """Return a block in which a step's data may be got ready in the background. Leaving it waits for that."""
+        return nullcontext()
 
     def describe(self, taken: Sequence[Item]) -> dict[str, float]:
         """Return metrics of what `take` has just given."""

@@ -28,14 +28,19 @@ def train(
             probe(step)
             started = time.perf_counter()
             groups = data.take(step)  # For RL: whole groups, sampled under recent weights.
-            taken = time.perf_counter()
-            batch = algorithm.build_batch(groups, step)  # Rewards, advantages, teachers' scores.
+            metrics = data.describe(groups)
+            with data.prefetching(step + 1):  # With a lag, the actors sample the next step's groups meanwhile.
+                taken = time.perf_counter()
+                batch = algorithm.build_batch(groups, step)  # Rewards, advantages, teachers' scores.
+                learner.backward(batch.samples, algorithm.loss)
+                learning = time.perf_counter() - taken
+            waiting = time.perf_counter() - started - learning
 
-        metrics = batch.metrics | data.describe(groups)
-        metrics |= learner.step(batch.samples, algorithm.loss)
+        # Only now, so that a run which is stopped while it samples still has the weights that it samples under.
+        metrics = batch.metrics | metrics | learner.update()
         rollouts.update_weights(learner.publish())
 
-        metrics |= throughput(metrics, batch.samples, taken - started, time.perf_counter() - taken)
+        metrics |= throughput(metrics, batch.samples, waiting, time.perf_counter() - started - waiting)
         log.step(step + 1, metrics)
 
     with resumption.save_point(learner.steps):

@@ -11,14 +11,15 @@ from ninefold.rl.rollout.heartbeat import Heartbeat
 
 
 def run_actors_here(monkeypatch):
-    def run(pool, spec, starts):
+    def start(pool, spec, starts):
         worker = pool._spawn(0)
         worker.build(spec)
         actor = SimpleNamespace(run=SimpleNamespace(remote=lambda *given: worker.run(*copy.deepcopy(given))))
-        return [start(actor, Heartbeat()) for start in starts]
+        results = [each(actor, Heartbeat()) for each in starts]
+        return lambda: results
 
     # An actor sets this for its whole process, and sums then round differently.
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    monkeypatch.setattr(ActorPool, "run", run)
     monkeypatch.setattr(Cluster, "spawn", lambda _, kind, arguments, *where: kind(*arguments))
+    monkeypatch.setattr(ActorPool, "start", start)
     monkeypatch.setattr(Cluster, "share", lambda _, value: value)

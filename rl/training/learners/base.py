@@ -59,8 +59,16 @@ class Learner(LoadedModel, Protocol):
     version: int
     """Goes up by one with each update."""
 
+    def backward(self, samples: Sequence[TrainingSample], loss: Loss) -> None:
+        """Compute the gradient of the trained tokens' mean loss. It changes nothing that `save_state` writes."""
+
+    def update(self) -> dict[str, float]:
+        """Apply the last `backward`, and return the metrics of both. If it had no tokens, only the schedule moves."""
+
     def step(self, samples: Sequence[TrainingSample], loss: Loss) -> dict[str, float]:
-        """Make one update on the mean loss of the trained tokens. With no such tokens, only the schedule moves."""
+        """Run `backward`, and then `update`."""
+        self.backward(samples, loss)
+        return self.update()
 
     def save_state(self, folder: Path) -> None:
         """Write the master weights and the optimiser's state, to resume from."""

@@ -11,17 +11,16 @@ from torch import Tensor
 
 from ninefold.core.cluster import Cluster
 from ninefold.rl.models.flat import FlatLayout
-from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.lora import Adapted, trained_part
 from ninefold.rl.models.packing import MicroBatch, TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import WeightHandle, as_bytes
-from ninefold.rl.training.learners.base import Loss
+from ninefold.rl.training.learners.base import Learner, Loss
 from ninefold.rl.training.learners.scoring import kl_sums, loss_chunks, token_means, trained_tokens
 from ninefold.rl.training.learners.teacher_cache import TeacherCache
 from ninefold.rl.training.optim.optimizers import OptimConfig
-from ninefold.rl.training.optim.updater import Updater
+from ninefold.rl.training.optim.updater import Backward, Updater
 
 _WORTH_COLLECTING = 10_000_000
 """With fewer weights than this, a garbage collection costs more than the memory that it could free."""
@@ -63,7 +62,7 @@ class LocalModel:
         return self._teachers[folder]
 
 
-class LocalLearner(LocalModel):
+class LocalLearner(LocalModel, Learner):
     """A `Learner` in this process. The policy is its working copy, which it keeps equal to the master weights."""
 
     def __init__(
@@ -94,34 +93,33 @@ class LocalLearner(LocalModel):
 
         self.weights = replace(weights, factors=self.masters) if isinstance(weights, Adapted) else self.masters
         self._updater = Updater(config, policy.spec.config, self.masters, steps)
+        self._backward: Backward | None = None
         policy.load(self.weights)
 
-    def step(self, samples: Sequence[TrainingSample], loss: Loss) -> dict[str, float]:
-        def backward(stats: ForwardStats) -> tuple[dict[str, float], float]:
-            metrics = self.backward(samples, loss, stats)
-            # In pieces, since one fp32 sum over a whole model loses digits.
-            norm = torch.nn.utils.get_total_norm(self._gradient.split(1 << 20))
-            return metrics, float(norm)
-
-        metrics = self._updater.step(backward if trained_tokens(samples) else None)
-        if "grad_norm" in metrics:
-            self.policy.load(self.weights)
-            self.version += 1
-        return metrics
-
-    def backward(
-        self, samples: Sequence[TrainingSample], loss: Loss, stats: ForwardStats | None = None
-    ) -> dict[str, float]:
-        """Leave the mean loss's gradient in the masters' `grad`, and return the metrics."""
+    def backward(self, samples: Sequence[TrainingSample], loss: Loss) -> None:
         # Dividing by the whole batch's count makes the result the same under any split into micro-batches.
         tokens = trained_tokens(samples)
+        self._backward = None
+        if not tokens:
+            return
+        stats = self._updater.new_stats()
         sums: list[dict[str, float]] = []
         self._gradient.zero_()
         with self.policy.streaming_gradients(self._accumulate):
             for batch in self.policy.micro_batches(samples, replay=True):
                 batch.stats = stats
                 sums += self._backward_micro_batch(batch, loss, tokens)
-        return token_means(sums, tokens)
+        # In pieces, since one fp32 sum over a whole model loses digits.
+        norm = torch.nn.utils.get_total_norm(self._gradient.split(1 << 20))
+        self._backward = Backward(token_means(sums, tokens), float(norm), stats)
+
+    def update(self) -> dict[str, float]:
+        metrics = self._updater.step(self._backward)
+        self._backward = None
+        if "grad_norm" in metrics:
+            self.policy.load(self.weights)
+            self.version += 1
+        return metrics
 
     def save_state(self, folder: Path) -> None:
         self._updater.save(folder)

@@ -20,7 +20,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 from ninefold.core.cluster import local_cpus
-from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.hardware import return_freed_memory
 from ninefold.rl.models.lora import read_adapter
 from ninefold.rl.models.packing import MicroBatch, TrainingSample
@@ -32,7 +31,7 @@ from ninefold.rl.training.learners.fsdp import FsdpModel, RowSharding
 from ninefold.rl.training.learners.scoring import kl_sums, loss_chunks, token_means
 from ninefold.rl.training.learners.teacher_cache import TeacherCache
 from ninefold.rl.training.optim.optimizers import OptimConfig
-from ninefold.rl.training.optim.updater import Updater
+from ninefold.rl.training.optim.updater import Backward, Updater
 
 Share = Sequence[Sequence[TrainingSample] | None]
 """One rank's micro-batches. Ranks gather each layer together, so one that has too few is padded with None."""
@@ -165,10 +164,16 @@ class _LoadedShards:
         shard_of = {self._masters[name]: shard for name, shard in self._shards.items()}
         sharding = RowSharding(self._rank, self._ranks, shard_of)
         self._updater = Updater(config, self.model.policy.spec.config, self._masters, steps, sharding)
+        self._found: Backward | None = None
 
-    def step(self, share: Share, tokens: int, loss: Loss) -> dict[str, float]:
+    def backward(self, share: Share, tokens: int, loss: Loss) -> None:
         """`tokens` is the count of trained tokens on all ranks."""
-        return self._updater.step(functools.partial(self._backward, share, tokens, loss) if tokens else None)
+        self._found = self._backward(share, tokens, loss) if tokens else None
+
+    def update(self) -> dict[str, float]:
+        metrics = self._updater.step(self._found)
+        self._found = None
+        return metrics
 
     def save_state(self, folder: Path) -> None:
         self._updater.save(folder)
@@ -187,10 +192,11 @@ class _LoadedShards:
             (batch,) = self.model.policy.micro_batches(samples or _PADDING, replay=replay, whole=True)
             yield batch, samples is not None
 
-    def _backward(self, share: Share, tokens: int, loss: Loss, stats: ForwardStats) -> tuple[dict[str, float], float]:
-        """Fill the masters' gradients and `stats`, and return all ranks' metrics and the gradient's norm."""
+    def _backward(self, share: Share, tokens: int, loss: Loss) -> Backward:
+        """Fill the masters' gradients, and return what all the ranks found."""
         self.model.zero_grad()
-        own_stats = ForwardStats(stats.balance, stats.threshold)
+        stats = self._updater.new_stats()
+        own_stats = self._updater.new_stats()
         own_sums: list[dict[str, float]] = []
         for batch, is_real in self._micro_batches(share, replay=True):
             batch.stats = own_stats if is_real else None
@@ -213,7 +219,7 @@ class _LoadedShards:
         for rank_stats in stats_by_rank:
             stats.merge(rank_stats)
         all_sums = [chunk for sums in sums_by_rank for chunk in sums]
-        return token_means(all_sums, tokens), sum(squares) ** 0.5
+        return Backward(token_means(all_sums, tokens), sum(squares) ** 0.5, stats)
 
     def _loss(self, batch: MicroBatch, loss: Loss) -> tuple[Any, list[dict[str, float]]]:
         """Return a micro-batch's summed loss, and each chunk's sums."""

@@ -15,7 +15,7 @@ from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import WeightHandle
-from ninefold.rl.training.learners.base import LearnerConfig, Loss
+from ninefold.rl.training.learners.base import Learner, LearnerConfig, Loss
 from ninefold.rl.training.learners.rank import Rank, Share
 from ninefold.rl.training.learners.scoring import trained_tokens
 from ninefold.rl.training.optim.optimizers import OptimConfig
@@ -131,7 +131,7 @@ class ShardedModel:
         return [padded[rank::ranks] for rank in range(ranks)]
 
 
-class ShardedLearner(ShardedModel):
+class ShardedLearner(ShardedModel, Learner):
     """A `Learner` on the ranks."""
 
     def __init__(
@@ -141,9 +141,12 @@ class ShardedLearner(ShardedModel):
         self.steps = steps
         group.call_model("begin_training", config, steps, temperature)
 
-    def step(self, samples: Sequence[TrainingSample], loss: Loss) -> dict[str, float]:
+    def backward(self, samples: Sequence[TrainingSample], loss: Loss) -> None:
         shares = self._shares(self._micro_batches(samples, replay=True))
-        metrics: dict[str, float] = self._group.call_model("step", trained_tokens(samples), loss, shares=shares)[0]
+        self._group.call_model("backward", trained_tokens(samples), loss, shares=shares)
+
+    def update(self) -> dict[str, float]:
+        metrics: dict[str, float] = self._group.call_model("update")[0]
         if "grad_norm" in metrics:
             self.version += 1
         return metrics

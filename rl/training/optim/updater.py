@@ -2,9 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -18,9 +17,15 @@ from ninefold.rl.training.optim.balancing import busiest, next_bias
 from ninefold.rl.training.optim.heads import clip_factors
 from ninefold.rl.training.optim.optimizers import WHOLE, OptimConfig, Sharding, build_optimizers, learning_rate
 
-Backward = Callable[[ForwardStats], tuple[dict[str, float], float]]
-"""Fills the masters' gradients and the stats that it is given. Returns metrics, and the gradient's norm."""
 _COUNTS = ("steps", "skipped", "skipped_in_a_row")
+
+
+class Backward(NamedTuple):
+    """What a step's backward pass found. The gradient itself is in the masters' `grad`."""
+
+    metrics: dict[str, float]
+    norm: float
+    stats: ForwardStats
 
 
 class Updater:
@@ -44,6 +49,10 @@ class Updater:
             for master in group["params"]
         }
 
+    def new_stats(self) -> ForwardStats:
+        """Return the stats for a step's forward passes to fill."""
+        return ForwardStats(self._config.balance, self._config.qk_clip)
+
     def step(self, backward: Backward | None) -> dict[str, float]:
         """Take one step, and return its metrics. They have `grad_norm` only if the weights changed.
 
@@ -56,8 +65,7 @@ class Updater:
         if backward is None:
             return {"lr": rate}
 
-        stats = ForwardStats(config.balance, config.qk_clip)
-        metrics, norm = backward(stats)
+        metrics, norm, stats = backward
         if not math.isfinite(norm + metrics["loss"]):
             counts["skipped"] += 1
             counts["skipped_in_a_row"] += 1
@@ -74,8 +82,7 @@ class Updater:
             for group in optimizer.param_groups:
                 group["lr"] = rate
             optimizer.step()
-        metrics |= self._balance_experts(stats)
-        metrics |= self._clip_heads(stats)
+        metrics = metrics | self._balance_experts(stats) | self._clip_heads(stats)
         return metrics | {"lr": rate, "grad_norm": norm, "skipped_steps": counts["skipped"]}
 
     def save(self, folder: Path) -> None:

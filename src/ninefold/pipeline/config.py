@@ -178,6 +178,13 @@ class Config:
     wandb: WandbConfig = field(default_factory=WandbConfig)
     """Logging to Weights & Biases."""
 
+    @property
+    def lag(self) -> int:
+        """`placement.lag`, worked out if it is null."""
+        if self.placement.lag is not None:
+            return self.placement.lag
+        return int(self.placement.mode == "separate" or bool(self.rollout.vllm.urls))
+
 
 @dataclass
 class CheckConfig(Config):

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ninefold.core.cluster import Cluster
+from ninefold.core.cluster import Cluster, local_cpus
+from ninefold.core.settings import not_none
 from ninefold.pipeline.cache.folders import STAGES
 from ninefold.pipeline.plan import Plan
 from ninefold.rl.models.hardware import keep_freed_memory, visible_gpus
@@ -68,4 +69,11 @@ def _rollout_manager(plan: Plan, cluster: Cluster, chain: int) -> RolloutManager
         sync=DiskWeightSync(Path(config.run_dir, STAGES, "served"), renderer) if uses_vllm else None,
         worker=VllmWorker if uses_vllm else RolloutWorker,
         modules=plan.rotation.modules,
+        driver_threads=None if uses_vllm or config.ray.address else _cores_left(plan),
     )
+
+
+def _cores_left(plan: Plan) -> int:
+    """Count the cores that a private Ray's actors leave to a learner in this process."""
+    rollout = plan.config.rollout
+    return max(1, local_cpus() // plan.placement.chains - rollout.actors * not_none(rollout.cpus_per_actor))

@@ -42,7 +42,7 @@ def work(ray_instance):
 
         pool = ActorPool(ray_instance, lambda _: ray_instance.spawn(Hand, (), Resources()), 1, seconds, retries)
         try:
-            return pool.run("built", [start(number, fate) for number, fate in enumerate(fates)])
+            return pool.start("built", [start(number, fate) for number, fate in enumerate(fates)])()
         finally:
             pool.shutdown()
 

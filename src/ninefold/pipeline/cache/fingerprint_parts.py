@@ -30,6 +30,7 @@ from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.tables import Table
 from ninefold.rl.inference.clients.types import ClientConfig
 from ninefold.rl.models.storage.base import StartingModel
+from ninefold.rl.rollout.buffer import PartialConfig
 
 _TRANSPORT = ("model", "url", "key_variable", "timeout", "retries", "concurrency", "structured")
 """How a judge or a teacher is reached. An endpoint may move without redoing any work."""
@@ -56,6 +57,11 @@ class Fingerprints:
         entries = value_entries({"seed": self._config.seed, "precision": spec.precision})
         entries |= value_entries({"quant (in training)": "mxfp4" if spec.quantize else "none"})
         return entries | self.adapters()
+
+    def lag(self, partial: PartialConfig) -> Fingerprint:
+        """How far a stage's sampling runs behind its learner."""
+        lag = min(self._config.lag, partial.max_staleness)
+        return {"placement.lag": Entry(lag, is_default=lag == 0)}
 
     def adapters(self) -> Fingerprint:
         """The LoRA settings, with the base model, without which an adapter means nothing."""

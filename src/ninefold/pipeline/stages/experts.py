@@ -94,13 +94,13 @@ def _rl_stage(
         last_domain, last_effort = cells[-1]
         monitor = StallMonitor(plan.domains[last_domain], last_effort)
 
-        data = budgeted_rollouts(config, plan.prompts, job.rollouts, problems, taus)
+        data = budgeted_rollouts(config, plan.prompts, job.rollouts, problems, taus, plan.config.lag)
         algorithm = PolicyGradient(config.loss, taus, problems, plan.judge, monitor)
         learner = job.backend.learner(job.model_of(start), plan.spec, config.optim, steps_of(taus), config.temperature)
         train_and_save(plan, job, data, algorithm, learner, cells)
 
     fingerprint = parts.stage(name.partition("-")[0]) | parts.episodes([own.domain for own in tasks])
-    fingerprint |= section_entries("rl", config, without=["steps"])
+    fingerprint |= section_entries("rl", config, without=["steps"]) | parts.lag(config.partial)
     fingerprint |= value_entries({"rollout.routing_replay": plan.config.rollout.routing_replay})
     for cell in cells:
         fingerprint |= _schedule_fingerprint(plan, cell)

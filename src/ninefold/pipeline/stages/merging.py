@@ -59,14 +59,14 @@ def mopd_stage(plan: Plan, parts: Fingerprints, start: Stage, experts: Mapping[C
         teachers = {cell: job.model_of(expert) for cell, expert in experts.items()}
         for teacher in teachers.values():
             check_vocabulary(teacher, plan.base.renderer)
-        data = student_rollouts(config, plan.prompts, job.rollouts)
+        data = student_rollouts(config, plan.prompts, job.rollouts, plan.config.lag)
         steps = not_none(config.steps)
         learner = job.backend.learner(job.model_of(start), plan.spec, config.optim, steps, config.temperature)
         train_and_save(plan, job, data, Distillation(config, learner, teachers), learner, plan.prompts.cells)
 
     fingerprint = parts.stage("mopd") | parts.episodes(plan.domains, graded=False) | section_entries("mopd", config)
     fingerprint |= value_entries({"rollout.routing_replay": plan.config.rollout.routing_replay})
-    fingerprint |= _distill_weights(plan, plan.domains)
+    fingerprint |= _distill_weights(plan, plan.domains) | parts.lag(config.partial)
     return Stage("mopd", [start, *experts.values()], fingerprint, build)
 
 

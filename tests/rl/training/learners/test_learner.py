@@ -87,7 +87,7 @@ def test_a_model_off_the_fast_path_learns(family, device):
 def test_the_loss_is_a_mean_over_tokens_under_any_split(micro_batch_tokens):
     rows = [TrainingSample([1, 2], [1], [1.0]), TrainingSample([3, 4, 5, 6], [1, 2, 3], [3.0] * 3)]
     learner = make_learner(micro_batch_tokens=micro_batch_tokens)
-    assert learner.backward(rows, lambda logprobs, _, given: given + 0 * logprobs)["loss"] == 2.5
+    assert learner.step(rows, lambda logprobs, _, given: given + 0 * logprobs)["loss"] == 2.5
 
 
 def test_an_end_token_that_is_also_the_filler_is_trained_and_the_filler_is_not():
