@@ -100,15 +100,11 @@ def test_an_end_token_that_is_also_the_filler_is_trained_and_the_filler_is_not()
 
 def test_small_updates_add_up_in_the_fp32_master():
     learner = make_learner(config=OptimConfig("adamw", lr=1e-6, max_grad_norm=1e9), steps=100, precision="bf16")
-
-    def gradient_of_one(*_):
+    for _ in range(100):
+        learner.backward([TrainingSample([1, 2], [1])], sft_loss)
         for master in learner.masters.values():
             master.grad.fill_(1)
-        return {"loss": 0.0}
-
-    learner.backward = gradient_of_one
-    for _ in range(100):
-        learner.step([TrainingSample([1, 2], [1])], sft_loss)
+        learner.update()
     assert learner.masters["model.norm.weight"][0].item() == pytest.approx(0.9999, abs=5e-6)
 
 
