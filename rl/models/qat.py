@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ninefold.core.errors import InputError
+from ninefold.rl.models.kernels import routing
 from ninefold.rl.mx import BLOCK, fake_quantize
 
 
@@ -71,6 +72,8 @@ def _are_gated_and_fused(experts: nn.Module) -> bool:
 
 def _experts_forward(module: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """`hidden` is [tokens, hidden size]. `chosen` and `weights` are [tokens, experts per token]."""
+    if routing.can_group(module.gate_up_proj, module.down_proj):
+        return _grouped_experts_forward(module, hidden, chosen, weights)
 
     def matmul(inputs: Tensor, name: str, expert: int) -> Tensor:
         weight = getattr(module, name)[expert]
@@ -85,3 +88,14 @@ def _experts_forward(module: Any, hidden: Tensor, chosen: Tensor, weights: Tenso
         weighted = matmul(inner, "down_proj", expert) * weights[tokens, slots, None]
         out = out.index_add(0, tokens, weighted.to(out))
     return out
+
+
+def _grouped_experts_forward(module: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    rows = routing.ExpertRows(chosen, len(module.down_proj))
+
+    def matmul(inputs: Tensor, name: str) -> Tensor:
+        weight = getattr(module, name)
+        return rows.linear(inputs, weight.mT if module.is_transposed else weight, getattr(module, f"{name}_bias", None))
+
+    inner = module._apply_gate(matmul(rows.spread(fake_quantize(hidden, "mxfp8")), "gate_up_proj"))
+    return rows.combine(matmul(fake_quantize(inner, "mxfp8"), "down_proj"), weights)

@@ -1,6 +1,7 @@
 """Running Triton kernels on a CPU, and compiling them for an H100, in this process and with no environment variable.
 
-Within either block, call the function that launches the kernel, on CPU tensors.
+Within either block, call the function that launches the kernel, on CPU tensors. Or enter `TritonForTwins` too, and
+call the model's own code on the pretend or the meta device.
 """
 
 import contextlib
@@ -9,8 +10,19 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ninefold.rl.models.kernels.gpu import ops
 
 _H100_SHARED_MEMORY = 227 * 1024
+
+
+class TritonForTwins(TorchDispatchMode):
+    """Within this, each of our ops calls its launcher, as on cuda. Enter it before the pretend device."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        run = ops.launcher(op.overloadpacket.__name__) if op.namespace == "ninefold" else op
+        return run(*args, **kwargs or {})
 
 
 @contextlib.contextmanager

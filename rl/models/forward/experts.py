@@ -6,16 +6,19 @@ import torch
 from torch import Tensor, nn
 
 from ninefold.rl.models.hardware import padded_size
+from ninefold.rl.models.kernels import routing
 from ninefold.rl.models.kernels.layers import swiglu
 from ninefold.rl.models.kernels.linear import linear
 
 Activation = Callable[[Tensor], Tensor]
+_FEW_TOKENS = 256
+"""Up to this many, a GPU takes about as long to read a weight as to multiply by it."""
 
 
 def route(logits: Tensor, top_k: int, normalize: bool, replayed: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return each token's experts and their weights, both [tokens, top_k]. Replay fixes the choice, not the weights."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    chosen = logits.topk(top_k).indices if replayed is None else replayed
+    chosen = routing.top_k(logits, top_k) if replayed is None else replayed
     if normalize:
         return chosen, logits.gather(1, chosen).softmax(-1)
     return chosen, logits.softmax(-1).gather(1, chosen)
@@ -34,16 +37,40 @@ def mix(
 
     `hidden` is [tokens, hidden], `gate_up` [experts, 2 * inner, hidden], and `down` [experts, hidden, inner].
     """
-    most_are_chosen = 2 * chosen.shape[1] >= len(down)
-    run = _every_expert if most_are_chosen else _chosen_experts
-    return run(quantize_input(hidden), chosen, weights.to(hidden), gate_up, down, lambda x: quantize_input(glu(x)))
+    run = _best_form(chosen, gate_up, down)
+    return run(quantize_input(hidden), chosen, weights, gate_up, down, lambda x: quantize_input(glu(x)))
+
+
+def _best_form(chosen: Tensor, gate_up: Tensor, down: Tensor) -> Callable[..., Tensor]:
+    can_group = routing.can_group(gate_up, down)
+    if can_group and routing.groups_without_sync(down):
+        return _grouped_experts
+    if 2 * chosen.shape[1] >= len(down) or _may_be_decoding_on_gpu(chosen):
+        return _every_expert
+    return _grouped_experts if can_group else _chosen_experts
+
+
+def _may_be_decoding_on_gpu(chosen: Tensor) -> bool:
+    """A decoding step must not wait for the host, since it runs in a CUDA graph."""
+    if chosen.is_cpu or torch.is_grad_enabled():
+        return False
+    return len(chosen) <= _FEW_TOKENS or (chosen.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _grouped_experts(
+    hidden: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activate: Activation
+) -> Tensor:
+    """Sort the tokens by expert, and run all experts in two grouped matmuls."""
+    rows = routing.ExpertRows(chosen, len(down))
+    inner = activate(rows.linear(rows.spread(hidden), gate_up))
+    return rows.combine(rows.linear(inner, down), weights)
 
 
 def _every_expert(
     hidden: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activate: Activation
 ) -> Tensor:
     """Run all experts, and weight the unchosen by zero: two large matmuls beat many small ones."""
-    gates = weights.new_zeros(len(hidden), len(down)).scatter(1, chosen, weights)
+    gates = hidden.new_zeros(len(hidden), len(down)).scatter(1, chosen, weights.to(hidden))
     inner = activate(linear(hidden, gate_up.flatten(0, 1)).unflatten(1, (len(down), -1)))
     return (inner * gates.unsqueeze(-1)).flatten(1) @ down.mT.flatten(0, 1)
 
@@ -62,4 +89,4 @@ def _chosen_experts(
             inputs = nn.functional.pad(inputs, (0, 0, 0, padded_size(count) - count))
             outputs.append(linear(activate(linear(inputs, own_gate_up)), own_down)[:count])
     by_token = torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape)
-    return (by_token * weights.unsqueeze(-1)).sum(1)
+    return (by_token * weights.to(hidden).unsqueeze(-1)).sum(1)

@@ -1,1 +1,1 @@
-"""Fused operations. Each has a C++ form for CPUs, and a PyTorch form that runs anywhere and defines what is right."""
+"""Fused operations, in C++ for CPUs and in Triton for GPUs. Each has a PyTorch form, which defines what is right."""

@@ -9,11 +9,18 @@ from torch import Tensor
 from torch.library import CustomOpDef
 
 _DTYPES = (torch.float32, torch.bfloat16)
+_MODULES: dict[str, str] = {}
+"""For each op, the module that has its kernel."""
 
 
 def covers(tensor: Tensor) -> bool:
     """Whether a tensor takes the GPU path, in a type that the kernels have. They compute in fp32."""
     return not tensor.is_cpu and tensor.dtype in _DTYPES
+
+
+def launcher(name: str) -> Callable[..., Any]:
+    """Return the function that launches an op's Triton kernel."""
+    return getattr(importlib.import_module(f"{__package__}.{_MODULES[name]}"), name)
 
 
 def triton_op(
@@ -24,12 +31,12 @@ def triton_op(
     On cuda the op calls the function `name` in this folder's `module`, which should launch one kernel. On a CPU it
     calls the twin, and on the meta device `fake`, which returns empty outputs. All three take the same arguments.
     """
+    _MODULES[name] = module
 
     def launch(*args: Any, **kwargs: Any) -> Any:
-        launcher = getattr(importlib.import_module(f"{__package__}.{module}"), name)
         # Triton launches on the current device, whichever holds the tensors.
         with torch.cuda.device(args[0].device):
-            return launcher(*args, **kwargs)
+            return launcher(name)(*args, **kwargs)
 
     def define(twin: Callable[..., Any]) -> CustomOpDef:
         op = torch.library.custom_op(f"ninefold::{name}", twin, mutates_args=mutates, device_types="cpu")

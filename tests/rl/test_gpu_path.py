@@ -1,0 +1,47 @@
+"""The engine and the learner give on the GPU path what they give on a CPU."""
+
+import pytest
+import torch
+
+from ninefold.rl.algorithms.losses import sft_loss
+from ninefold.rl.inference.engine import GenerationRequest
+from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.models.policy import Policy, PolicySpec
+from ninefold.rl.training.learners.local import LocalLearner
+from ninefold.rl.training.optim.optimizers import OptimConfig
+from support.models import complete, make_engine, make_lora, model_config, random_weights
+
+PROMPT = list(range(1, 8))
+SAMPLES = [TrainingSample([*PROMPT, *reply], range(7, 10)) for reply in ([3, 1, 4], [3, 5, 9])]
+# Each with as few layers as have every kind of them.
+MODELS = {
+    "dense": ("qwen3", {"num_hidden_layers": 1}),
+    "moe": ("qwen3_moe", {"num_hidden_layers": 1}),
+    "hybrid": ("k3_mini", {"num_hidden_layers": 2}),
+    "general": ("olmoe", {"num_hidden_layers": 1}),
+}
+
+
+def step_and_sample(config, weights, device, precision="fp32"):
+    """Take a step with QAT and activation checkpointing, then sample. Return the metrics, gradient and completions."""
+    policy = Policy(PolicySpec(config, 32, True, precision, device, recompute=True))
+    learner = LocalLearner(policy, weights, OptimConfig(lr=1e-6), steps=2)
+    metrics = learner.step(SAMPLES, sft_loss)
+    gradient = torch.cat([master.grad.cpu().flatten() for master in learner.masters.values()])
+    requests = [GenerationRequest(id, [*PROMPT, id], 2, id, 1.0) for id in range(2)]
+    return metrics, gradient, complete(make_engine(policy, cache_tokens=256, states=8), *requests)
+
+
+@pytest.mark.parametrize(("model", "lora"), [(model, False) for model in MODELS] + [("moe", True)])
+def test_a_step_and_then_sampling_match_the_cpu(model, lora, gpu):
+    family, changes = MODELS[model]
+    config = model_config(family, **changes)
+    weights = make_lora(config).start() if lora else random_weights(config)
+    metrics, gradient, completions = step_and_sample(config, weights, gpu)
+    expected_metrics, expected_gradient, expected_completions = step_and_sample(config, weights, "cpu")
+    # A last bit can send an activation to the next MXFP8 value, which is up to an eighth away.
+    assert metrics == pytest.approx(expected_metrics, rel=1e-2)
+    assert (gradient - expected_gradient).norm() < 1e-2 * expected_gradient.norm()
+    for ours, expected in zip(completions, expected_completions, strict=True):
+        assert ours.tokens == expected.tokens
+        assert ours.logprobs == pytest.approx(expected.logprobs, abs=1e-2)
