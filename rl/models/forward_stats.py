@@ -11,7 +11,10 @@ BINS = 512
 
 @dataclass
 class ForwardStats:
-    """Router scores for load balancing, and attention logits for QK-Clip, gathered over one step."""
+    """Router scores for load balancing, and attention logits for QK-Clip, gathered over one step.
+
+    They stay on the device until `move_to_host` or `merge`, so that no layer waits for it.
+    """
 
     balance: bool = False
     """Whether to gather `histograms`."""
@@ -20,7 +23,7 @@ class ForwardStats:
     histograms: dict[int, Tensor] = field(default_factory=dict)
     """By layer, [experts, BINS]: how far each expert's biased score was above its token's cutoff."""
     logits: dict[int, Tensor] = field(default_factory=dict)
-    """By layer, each head's largest attention logit, if any could have passed the threshold."""
+    """By layer, each head's largest attention logit. A CPU leaves out layers where none could pass the threshold."""
 
     def add_scores(self, layer: int, biased: Tensor, top_k: int, tokens: Tensor) -> None:
         """Count a router's biased scores [nodes, experts]. `tokens` says how many tokens each node stands for."""
@@ -28,11 +31,21 @@ class ForwardStats:
         # The expert that sets the cutoff is not chosen, so 0 belongs to the bin below it.
         bins = ((margins.nan_to_num() * (BINS / 2)).ceil() + (BINS // 2 - 1)).clamp(0, BINS - 1).long().T
         counts = bins.new_zeros(len(bins), BINS).scatter_add_(1, bins, tokens.expand_as(bins))
-        self.merge(ForwardStats(histograms={layer: counts.cpu()}))
+        self.histograms[layer] = counts + self.histograms.get(layer, 0)
+
+    def add_logits(self, layer: int, largest: Tensor) -> None:
+        """Take note of each head's largest attention logit."""
+        self.logits[layer] = torch.maximum(largest, self.logits.get(layer, largest))
+
+    def move_to_host(self) -> None:
+        """Copy the measurements from the device."""
+        self.histograms = {layer: counts.cpu() for layer, counts in self.histograms.items()}
+        self.logits = {layer: largest.cpu() for layer, largest in self.logits.items()}
 
     def merge(self, other: "ForwardStats") -> None:
-        """Merge in the measurements of another micro-batch or rank."""
+        """Merge in the measurements of another rank, on the host."""
+        self.move_to_host()
         for layer, counts in other.histograms.items():
-            self.histograms[layer] = counts + self.histograms.get(layer, 0)
+            self.histograms[layer] = counts.cpu() + self.histograms.get(layer, 0)
         for layer, largest in other.logits.items():
-            self.logits[layer] = torch.maximum(largest, self.logits.get(layer, largest))
+            self.add_logits(layer, largest.cpu())

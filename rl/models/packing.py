@@ -14,8 +14,11 @@ from ninefold.harnesses.tokens.routes import Routes, as_routes, equal_with_route
 from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.hardware import padded_size
 from ninefold.rl.models.kernels.attention import Runs, attend, largest_logits
+from ninefold.rl.models.kernels.block_mask import TreeMask, tree_mask
 from ninefold.rl.models.kernels.branches import Branches, Indices
 from ninefold.rl.models.kernels.convolution import convolve
+from ninefold.rl.models.kernels.flex import flex_attend
+from ninefold.rl.models.kernels.gpu import ops
 from ninefold.rl.models.kernels.recurrence import recur
 
 _PAIRS_PER_NODE = 8192
@@ -71,6 +74,7 @@ class MicroBatch:
         self.nodes = sum(span.stop - span.start for span in self._spans)
         """How many there are, before padding."""
         self._size = padded_size(self.nodes)
+        self._masks: dict[int | None, TreeMask] = {}
 
     @property
     def cost(self) -> float:
@@ -81,11 +85,11 @@ class MicroBatch:
     @functools.cached_property
     def tokens(self) -> Tensor:
         parts = [sample.tokens[span] for sample, span in zip(self.samples, self._spans, strict=True)]
-        return self._on_device(self._padded([np.array(part, dtype=np.int64) for part in parts]))
+        return self._on_device(self._padded(np.fromiter(itertools.chain(*parts), np.int64, self.nodes)))
 
     @functools.cached_property
     def positions(self) -> Tensor:
-        return self._on_device(self._positions())
+        return self._on_device(self._padded(self._positions()))
 
     @functools.cached_property
     def routes(self) -> Tensor | None:
@@ -106,15 +110,26 @@ class MicroBatch:
         parts = [path[np.array(sample.trained) - 1] for path, sample in zip(self._paths(), self.samples, strict=True)]
         return self._on_device(np.concatenate(parts))
 
+    def mask(self, window: int | None) -> TreeMask:
+        """Return the tree as a GPU's attention takes it. Layers with the same window share one."""
+        if window not in self._masks:
+            self._masks[window] = tree_mask(self._subtree_ends(), self._positions(), window, self._device)
+        return self._masks[window]
+
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
     ) -> Tensor:
+        if ops.covers(query):
+            measure = bool(self.stats and self.stats.threshold)
+            out, largest = flex_attend(query, key, value, self.mask(window), scale, measure)
+            if self.stats and largest is not None:
+                self.stats.add_logits(layer, largest)
+            return out
         if self.stats and self.stats.threshold:
             # The norms bound the logits, and nearly always show that there is no need to compute them.
             query_norm, key_norm = (x.detach().float().norm(dim=-1).max() for x in (query, key))
             if scale * query_norm * key_norm > self.stats.threshold:
-                largest = largest_logits(query, key, self._runs, scale, window)
-                self.stats.merge(ForwardStats(logits={layer: largest.cpu()}))
+                self.stats.add_logits(layer, largest_logits(query, key, self._runs, scale, window))
         return attend(query, key, value, self._runs, scale, window)
 
     def attend_latent(
@@ -158,7 +173,17 @@ class MicroBatch:
             yield path[: span.stop]
 
     def _positions(self) -> Indices:
-        return self._padded([np.arange(span.start, span.stop) for span in self._spans])
+        return np.concatenate([np.arange(span.start, span.stop) for span in self._spans])
+
+    def _subtree_ends(self) -> Indices:
+        """Return, for each node, the first node after it that does not descend from it."""
+        ends = np.empty(self.nodes, dtype=np.int64)
+        nodes = 0
+        next_starts = [span.start for span in self._spans[1:]] + [0]
+        for path, span, next_start in zip(self._paths(), self._spans, next_starts, strict=True):
+            nodes += span.stop - span.start
+            ends[path[next_start:]] = nodes
+        return ends
 
     def _parents(self) -> Indices:
         """Return each node's parent, or -1 for a root."""
@@ -184,8 +209,8 @@ class MicroBatch:
             visits[path] += 1
         return self._on_device(visits)
 
-    def _padded(self, parts: list[Indices]) -> Indices:
-        return np.concatenate([*parts, np.zeros(self._size - self.nodes, dtype=np.int64)])
+    def _padded(self, values: Indices) -> Indices:
+        return np.pad(values, (0, self._size - self.nodes))
 
     def _on_device(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self._device, non_blocking=True)

@@ -82,6 +82,7 @@ class Updater:
             for group in optimizer.param_groups:
                 group["lr"] = rate
             optimizer.step()
+        stats.move_to_host()
         metrics = metrics | self._balance_experts(stats) | self._clip_heads(stats)
         return metrics | {"lr": rate, "grad_norm": norm, "skipped_steps": counts["skipped"]}
 
