@@ -18,6 +18,7 @@ from ninefold.pipeline.config import Config
 from ninefold.rl.algorithms.budgets import Budgets
 from ninefold.rl.algorithms.policy_gradient import PolicyGradient, Problems, RlConfig, budgeted_rollouts
 from ninefold.rl.models.hardware import choose_device, keep_freed_memory
+from ninefold.rl.models.lora import Lora
 from ninefold.rl.models.storage.base import from_pretrained
 from ninefold.rl.models.storage.store import ModelStore
 from ninefold.rl.rollout.buffer import PartialConfig
@@ -49,11 +50,13 @@ def run(
     rl = RlConfig(workload.prompts, workloads.SAMPLES, partial=PartialConfig(**partial or {}))
     rl.optim = OptimConfig("adamw", workloads.LEARNING_RATE)
     defaults: dict[str, Any] = {"quant": "none", "micro_batch_tokens": workload.micro_batch_tokens}
+    defaults["model"] = workloads.MODEL
     actors: dict[str, Any] = {"actors": 1, "cpus_per_actor": local_cpus()}
     config = Config(max_context=_CONTEXT, rollout=RolloutConfig(**actors | (rollout or {})), **defaults | settings)
-    base = from_pretrained(workloads.MODEL)
-    spec = policy_spec(config, base, choose_device("auto"))
-    learner = LocalBackend(ModelStore(base)).learner(None, spec, rl.optim, steps)
+    base = from_pretrained(config.model)
+    spec = policy_spec(config, base, choose_device(config.device))
+    lora = Lora(config.lora, base, config.model, seed=0) if config.lora.rank else None
+    learner = LocalBackend(ModelStore(base, lora)).learner(None, spec, rl.optim, steps)
     # Paused groups let a step draw more than its prompts.
     texts = workloads.prompts(base.renderer.tokenizer, workload, 2 * steps * workload.prompts)
     tasks = [Task("chatter", text, text, {"tool_seconds": workload.tool_seconds}) for text in texts]
