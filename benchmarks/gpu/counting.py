@@ -120,12 +120,9 @@ def _why_host_waits(name: str, args: Any, kwargs: Any) -> str | None:
 
 
 def _why_copy_waits(source: Tensor, target: torch.device, non_blocking: bool) -> str | None:
-    # Even after a non-blocking copy, the host has to wait before it reads.
-    if target.type == "cpu" and not source.is_cpu:
-        return "copy to the host"
-    if source.is_cpu and not non_blocking:
-        return "blocking copy to the device"
-    return None
+    if non_blocking or source.is_cpu == (target.type == "cpu"):
+        return None
+    return "blocking copy to the device" if source.is_cpu else "copy to the host"
 
 
 def _run(op: Any, name: str, args: Any, kwargs: Any) -> Any:
