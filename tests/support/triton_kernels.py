@@ -43,7 +43,15 @@ def interpreted():
     def call(function, *args, **kwargs):
         return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
 
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index(tensor, scope):
+        # A loop's bound is an array of one item, which NumPy no longer takes for an integer.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
     with (
+        mock.patch.object(interpreter, "_patch_lang_tensor", patch_index),
         mock.patch.multiple(triton.JITFunction, run=run, __call__=call),
         mock.patch.multiple(interpreter.InterpreterBuilder, **_faithful_arithmetic(triton.language, interpreter)),
     ):
