@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # Ops that are several CUDA kernels, memsets and copies included. Any other counts as one.
 SEVERAL_KERNELS = {
     "_grouped_mm": 2,
+    "attend_in_cache": 2,
     "cumsum": 2,
     "embedding_dense_backward": 10,
     "index_add": 2,
