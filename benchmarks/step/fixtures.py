@@ -94,6 +94,9 @@ class FixedLengths:
             completion.tokens[-1:] = [_ORDINARY_TOKEN for _ in completion.tokens[-1:]]
         return completions
 
+    def release(self) -> None:
+        self._engine.release()
+
 
 def worker_for(workload: Workload) -> type[RolloutWorker]:
     """Return a rollout actor whose turns have the workload's length."""

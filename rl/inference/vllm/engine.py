@@ -55,6 +55,9 @@ class VllmEngine:
         lost = [call for call in calls if call.cancelled() or isinstance(call.exception(), RunError)]
         return [Completion(request.id) if call in lost else call.result() for call, request in calls.items()]
 
+    def release(self) -> None:
+        """Do nothing: the cache is the server's."""
+
     def _complete(self, request: GenerationRequest) -> Completion:
         # vLLM's noise starts afresh with each request, so the seed must differ from turn to turn.
         options = {"seed": seeds.derive(request.seed, len(request.context)), "stop_token_ids": self._stop_ids}
