@@ -1,6 +1,5 @@
 """What an engine is: it turns token ids into sampled token ids, one step at a time, for many sequences at once."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -8,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from ninefold.harnesses.tokens.routes import Routes, as_routes, equal_with_routes
-from ninefold.rl.inference.sampling import sample, truncate
+from ninefold.rl.inference.sampling import Truncation, restrict, sample, truncate
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,9 @@ class Engine(Protocol):
     def abort(self) -> list[Completion]:
         """Stop at this token boundary, return what the unfinished requests have so far, and drop the cache."""
 
+    def release(self) -> None:
+        """Give back the memory of the cache. The next step takes it again, and no request is lost."""
+
 
 class StreamingEngine(Engine, Protocol):
     """An engine in this process, whose requests can be watched and withdrawn between steps."""
@@ -80,11 +82,18 @@ class Job:
 
 def advance(jobs: Sequence[Job], logprobs: Tensor, version: int, stop_ids: Collection[int]) -> None:
     """Sample each job's next token from its row of `logprobs` [jobs, vocabulary], and mark those that are done."""
+    allowed = {}
+    truncations = {}
     for row, job in enumerate(jobs):
-        if job.request.choices:
-            _restrict_to_choices(job, logprobs[row])
-        if job.request.top_k or job.request.top_p < 1:
-            truncate(logprobs[row], job.request.temperature, job.request.top_k, job.request.top_p)
+        request = job.request
+        if request.choices:
+            allowed[row] = _allowed_tokens(job)
+        if request.temperature and (request.top_k or request.top_p < 1):
+            truncations[row] = Truncation(request.temperature, request.top_k, request.top_p)
+    if allowed:
+        restrict(logprobs, allowed)
+    if truncations:
+        truncate(logprobs, truncations)
     temperatures = [job.request.temperature for job in jobs]
     seeds = [job.request.seed for job in jobs]
     positions = [len(job.tokens) for job in jobs]
@@ -97,10 +106,7 @@ def advance(jobs: Sequence[Job], logprobs: Tensor, version: int, stop_ids: Colle
         job.done = token in stop_ids or len(job.completion.tokens) >= job.request.max_tokens
 
 
-def _restrict_to_choices(job: Job, logprobs: Tensor) -> None:
-    """Renormalise `logprobs`, in place, over the tokens that continue one of the request's choices."""
+def _allowed_tokens(job: Job) -> list[int]:
+    """Return the tokens that continue one of the request's choices."""
     so_far = tuple(job.completion.tokens)
-    allowed = sorted({choice[len(so_far)] for choice in job.request.choices if choice[: len(so_far)] == so_far})
-    kept = logprobs[allowed].log_softmax(-1)
-    logprobs.fill_(-math.inf)
-    logprobs[allowed] = kept
+    return sorted({choice[len(so_far)] for choice in job.request.choices if choice[: len(so_far)] == so_far})

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
+from ninefold.rl.inference.cuda_graphs import CudaGraphs
 from ninefold.rl.inference.engine import StreamingEngine
 from ninefold.rl.inference.hf_engine import HFEngine
 from ninefold.rl.inference.hybrid_cache import HybridCache, state_bytes
@@ -12,6 +13,8 @@ from ninefold.rl.inference.tree_engine import TreeEngine
 from ninefold.rl.models.families.registry import attention_layout
 from ninefold.rl.models.hardware import PRECISIONS
 from ninefold.rl.models.policy import Policy, PolicySpec
+
+_GRAPH_DEVICES = ("cuda",)
 
 
 class CacheSize(NamedTuple):
@@ -37,7 +40,7 @@ def cache_size(spec: PolicySpec, megabytes: float) -> CacheSize:
 def build_engine(
     policy: Policy, stop_ids: Collection[int], cache_megabytes: float | CacheSize, record_routes: bool = False
 ) -> StreamingEngine:
-    """Return an engine that samples from `policy`.
+    """Return an engine that samples from `policy`. It takes no memory for its cache until its first step.
 
     The cache's size is in megabytes, or an exact `CacheSize`. On the plain path, transformers sizes its own cache.
     """
@@ -49,4 +52,5 @@ def build_engine(
         cache: TreeCache = HybridCache(spec, size.tokens, size.states)
     else:
         cache = TreeCache(spec, size.tokens)
-    return TreeEngine(policy, stop_ids, cache, record_routes)
+    graphs = CudaGraphs() if policy.device.type in _GRAPH_DEVICES else None
+    return TreeEngine(policy, stop_ids, cache, record_routes, graphs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ninefold.rl.inference.device_memory import return_unused_memory
 from ninefold.rl.inference.engine import Completion, GenerationRequest, Job, advance
 from ninefold.rl.models.forward.hf_model import HFModel
 from ninefold.rl.models.policy import Policy
@@ -56,6 +57,11 @@ class HFEngine:
         self._batch = []
         self._cache = None
         return unfinished
+
+    def release(self) -> None:
+        self._batch = []
+        self._cache = None
+        return_unused_memory(self._policy.device)
 
     def running(self) -> list[Completion]:
         return [job.completion for job in self._batch if not job.done]

@@ -4,37 +4,66 @@ A node is computed once however many sequences pass through it: a harness's prom
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ninefold.harnesses.tokens.routes import Routes
+from ninefold.rl.inference.device_memory import InputBuffers, PathTable, next_power_of_two, spanned, upload
 from ninefold.rl.models.families.registry import attention_layout
 from ninefold.rl.models.hardware import PRECISIONS, padded_size
 from ninefold.rl.models.kernels.attention import Runs, attend
+from ninefold.rl.models.kernels.cache_attention import attend_in_cache, cut_into_tiles
+from ninefold.rl.models.kernels.gpu import ops
 from ninefold.rl.models.policy import PolicySpec
+
+_BUCKET_STEP = 128
+"""Decoding batches are padded to a power of two up to this size, and to a multiple of it beyond."""
+
+
+class ForwardPlan(NamedTuple):
+    """What the engine needs to know of a forward pass that the cache has laid out."""
+
+    nodes: list[int]
+    """The nodes that it computes, in order. Any further rows are padding."""
+    at: Tensor
+    """The rows whose last hidden states are wanted."""
+    tips: list[int]
+    """Each tip's index in `at`. Sequences with equal tokens end in one node."""
+    static: bool
+    """Whether its shapes and its inputs' addresses are those of every other static pass of its size."""
 
 
 class TreeCache:
-    """A prefix cache of keys and values, with a node for each token.
+    """A prefix cache of keys and values, with a node for each token. It takes its memory at the first `plan`.
 
-    Call `extend` for each open sequence, then `plan`; the cache is then the `Tree` for one forward pass.
+    Call `extend` for some open sequences, then `plan`; the cache is then the `Tree` for one forward pass.
     """
 
     routes: Tensor | None = None
 
     def __init__(self, spec: PolicySpec, nodes: int) -> None:
         self._device = torch.device(spec.device)
+        self._dtype = PRECISIONS[spec.precision]
+        self._gpu_path = self._device.type != "cpu" and ops.covers(torch.empty(0, dtype=self._dtype, device="meta"))
         self._share = spec.share_prefixes
         self._capacity = nodes
-        dtype = PRECISIONS[spec.precision]
-        self._store = {
-            layer: torch.empty(shape.tensors, nodes, shape.heads, shape.head_dim, dtype=dtype, device=self._device)
-            for layer, shape in attention_layout(spec.config).token_shapes().items()
-        }
-        self._experts: Tensor | None = None
+        self._token_shapes = attention_layout(spec.config).token_shapes()
+        self.release()
+
+    def release(self) -> None:
+        """Forget everything, and drop every tensor."""
         self.clear()
+        self._has_memory = False
+        self._store: dict[int, tuple[Tensor, ...]] = {}
+        """Each layer's keys and values, or its latents."""
+        self._experts: Routes | None = None
+        self._inputs = InputBuffers(self._device)
+        self._path_table: PathTable | None = None
+        self.tokens = self.positions = self._nodes = self._tiles = torch.empty(0)
 
     def clear(self) -> None:
         """Forget every node and sequence."""
@@ -55,6 +84,8 @@ class TreeCache:
         """The nodes to compute, and their tokens."""
         self._new_runs: list[tuple[int, int, int]] = []
         """The pending nodes in order, as (sequence, first position, count)."""
+        self._unsent: dict[int, tuple[int, int]] = {}
+        """For each open sequence, the span of its path that was written since the last forward pass."""
 
     @property
     def room(self) -> int:
@@ -70,6 +101,11 @@ class TreeCache:
     def pending(self) -> int:
         """How many nodes the next forward pass computes."""
         return len(self._pending)
+
+    @property
+    def path_table_shape(self) -> tuple[int, ...]:
+        """It changes when a GPU's path table moves. Until `release`, no other input of a static pass does."""
+        return () if self._path_table is None else tuple(self._path_table.nodes.shape)
 
     def open(self, tokens: Sequence[int]) -> tuple[int, int]:
         """Start a sequence on as much of `tokens`, bar the last, as is cached. Returns its number and that length."""
@@ -119,6 +155,7 @@ class TreeCache:
         """End a sequence. Its nodes stay, for its next turn or for others, until their room is needed."""
         self._clock += 1
         _, length = self._tips.pop(sequence)
+        self._unsent.pop(sequence, None)
         for node in self._paths[sequence, :length].tolist():
             self._ref_counts[node] -= 1
             if not self._ref_counts[node]:
@@ -126,40 +163,93 @@ class TreeCache:
             self._last_used[node] = self._clock
         self._free_sequences.append(sequence)
 
-    def plan(self, tips: Sequence[int]) -> Tensor:
-        """Lay out the pending nodes for a forward pass, and return the indices of `tips` among them."""
-        sequences, firsts, counts = np.array(self._new_runs).T
-        self._runs = Runs(self._paths, sequences, firsts, counts, self._device)
-        positions = [position for _, first, count in self._new_runs for position in range(first, first + count)]
-        padding = [0] * (padded_size(len(positions)) - len(positions))
-        self.tokens = torch.tensor([*self._pending.values(), *padding], device=self._device)
-        self.positions = torch.tensor(positions + padding, device=self._device)
-        self._nodes = torch.tensor(list(self._pending), device=self._device)
-        indices = {node: index for index, node in enumerate(self._pending)}
+    def plan(self, tips: Sequence[int]) -> ForwardPlan:
+        """Lay out the pending nodes for a forward pass, which is to return the hidden states of the nodes `tips`."""
+        if not self._has_memory:
+            self._take_memory()
+        static = self._is_static()
+        size = self._padded_size()
+        nodes = list(self._pending)
+        runs = np.array(self._new_runs)
+        sequences, firsts, counts = runs.T
+        inputs = np.zeros((3, size), dtype=np.int64)
+        inputs[:, : len(nodes)] = list(self._pending.values()), spanned(firsts, counts), nodes
+        # Padding writes to a spare node.
+        inputs[2, len(nodes) :] = self._capacity
+
+        indices = {node: index for index, node in enumerate(nodes)}
+        tip_indices = [indices[tip] for tip in tips]
+        # Kernels are not made for no rows, so a chunk with no tips asks for its first.
+        at = np.arange(size) if static else np.array(sorted(set(tip_indices)) or [0])
+        if self._path_table is None:
+            self._runs = Runs(self._paths, sequences, firsts, counts, self._device)
+            sent = upload(inputs, self._device)
+            sent_at = upload(at, self._device)
+        else:
+            sent, sent_at = self._send(self._path_table, runs, inputs, at, static)
+        self.tokens, self.positions, self._nodes = sent.unbind()
         self._pending = {}
         self._new_runs = []
-        return torch.tensor([indices[tip] for tip in tips], device=self._device)
+        self._unsent = {}
+        return ForwardPlan(nodes, sent_at, at.searchsorted(tip_indices).tolist(), static)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
     ) -> Tensor:
         """Store the new nodes' keys and values, and attend over the cache."""
         keys, values = self._store[layer]
-        keys.index_copy_(0, self._nodes, key[: len(self._nodes)])
-        values.index_copy_(0, self._nodes, value[: len(self._nodes)])
-        return attend(query, keys, values, self._runs, scale, window)
+        keys.index_copy_(0, self._nodes, key)
+        values.index_copy_(0, self._nodes, value)
+        return self._attend_stored(query, keys, values, scale, window)
 
-    def record_experts(self, chosen: Tensor) -> None:
-        """Store the experts that the last forward pass chose. `chosen` has a row for each of its nodes."""
+    def record_experts(self, nodes: Sequence[int], chosen: Routes) -> None:
+        """Store the experts that a forward pass chose for its nodes. They stay on the host."""
         if self._experts is None:
-            self._experts = chosen.new_empty(self._capacity, chosen.shape[1], dtype=torch.int16)
-        self._experts[self._nodes] = chosen[: len(self._nodes)].short()
+            self._experts = np.empty((self._capacity, chosen.shape[1]), dtype=np.int16)
+        self._experts[nodes] = chosen[: len(nodes)]
 
     def experts(self, sequence: int, start: int) -> Routes:
         """Return the recorded experts of a sequence's tokens, from position `start` on."""
         assert self._experts is not None
         _, length = self._tips[sequence]
-        return self._experts[self._paths[sequence, start:length].tolist()].cpu().numpy()
+        return self._experts[self._paths[sequence, start:length]]
+
+    def _take_memory(self) -> None:
+        for layer, shape in self._token_shapes.items():
+            sizes = (shape.tensors, self._capacity + 1, shape.heads, shape.head_dim)
+            self._store[layer] = torch.empty(sizes, dtype=self._dtype, device=self._device).unbind()
+        if self._gpu_path:
+            self._path_table = PathTable(self._device)
+        self._has_memory = True
+
+    def _is_static(self) -> bool:
+        """Whether the next pass gets static shapes. On a GPU it does if no sequence has more than one new node."""
+        return self._gpu_path and len(self._new_runs) == len(self._pending)
+
+    def _padded_size(self) -> int:
+        """Return the number of rows in the next pass."""
+        count = len(self._pending)
+        if not self._is_static():
+            return padded_size(count)
+        return next_power_of_two(count) if count <= _BUCKET_STEP else count + -count % _BUCKET_STEP
+
+    def _send(
+        self, table: PathTable, runs: NDArray[np.int64], inputs: NDArray[np.int64], at: NDArray[np.int64], static: bool
+    ) -> list[Tensor]:
+        """Send a pass's paths, tiles, `inputs` and `at` to a GPU, and return the last two."""
+        table.update(self._paths, self._unsent)
+        # Padding attends to the first token of a sequence, which has surely been written.
+        padding = np.tile([runs[0, 0], 0, 1], (inputs.shape[1] - len(self._pending), 1))
+        tiles = cut_into_tiles(np.concatenate([runs, padding]))
+        self._longest_tile = int(tiles[:, -1].max())
+        self._tiles, *sent = self._inputs.send([tiles, inputs, at], static=static)
+        return sent
+
+    def _attend_stored(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+        if self._path_table is None:
+            return attend(query, keys, values, self._runs, scale, window)
+        paths = self._path_table.nodes
+        return attend_in_cache(query, keys, values, paths, self._tiles, self._longest_tile, scale, window)
 
     def _usable_length(self, sequence: int, path: list[int]) -> int:
         """Return how much of a matched prefix a sequence can start from."""
@@ -195,3 +285,5 @@ class TreeCache:
             more_columns = 2 * end - columns if end > columns else 0
             self._paths = np.pad(self._paths, [(0, more_rows), (0, more_columns)])
         self._paths[sequence, start:end] = nodes
+        first_unsent, _ = self._unsent.get(sequence, (start, end))
+        self._unsent[sequence] = (first_unsent, end)

@@ -170,6 +170,36 @@ def test_a_prompt_is_computed_once_for_its_group_its_later_turns_and_other_group
     assert sizes == expected
 
 
+def chunked_turns(policy, states):
+    """Two turns of requests that decode while long contexts, equal or forking, come in."""
+    prompt = [token * 7 % 32 for token in range(45)]
+    contexts = [[3, 4], prompt, prompt, [*prompt[:20], 1, 1], [*prompt, 6], prompt[:32]]
+    engine = make_engine(policy, record_routes=True, states=states)
+    first = complete(engine, *(GenerationRequest(id, context, 3, id, 1.0) for id, context in enumerate(contexts)))
+    later = (GenerationRequest(c.id, [*contexts[c.id], *c.tokens, *prompt[:18]], 2, c.id, 1.0) for c in first[:3])
+    return first + complete(engine, *later)
+
+
+@pytest.mark.parametrize(("family", "states"), [("qwen3_moe", 1), ("kimi_linear", 64), ("kimi_linear", 3)])
+def test_prefill_is_chunked_and_the_chunks_change_nothing(family, states):
+    options = {"precision": "fp32", "quantize": False}
+    policy = make_policy(family, micro_batch_tokens=16, **options)
+    sizes = passes(policy)
+    expected = chunked_turns(make_policy(family, **options), 64)
+    for one, other in zip(chunked_turns(policy, states), expected, strict=True):
+        assert (one.tokens, one.routes.tolist()) == (other.tokens, other.routes.tolist())
+        assert one.logprobs == pytest.approx(other.logprobs, abs=1e-4)
+    assert max(sizes) == 16
+
+
+@pytest.mark.parametrize("family", ["llama", "kimi_linear"])
+def test_a_prompt_of_many_chunks_is_computed_once_for_its_group(family):
+    policy = make_policy(family, precision="fp32", micro_batch_tokens=16)
+    sizes = passes(policy)
+    complete(make_engine(policy), *(GenerationRequest(id, list(range(24)) * 2, 1, id, 1.0) for id in range(8)))
+    assert sizes == [16, 16, 16]
+
+
 def test_replay_trains_each_token_with_the_experts_that_sampled_it(device):
     policy = make_policy("qwen3_moe", renderer().vocabulary_size, device=device)
     weights = random_weights(policy.spec.config)

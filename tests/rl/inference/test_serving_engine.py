@@ -7,7 +7,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ninefold.rl.inference.engine import GenerationRequest
-from ninefold.rl.inference.sampling import truncate
+from ninefold.rl.inference.sampling import Truncation, restrict, truncate
 from ninefold.rl.models.kernels import native
 from ninefold.rl.models.kernels.batch_invariance import batch_invariant
 from support.models import FUSED_SIZES, GENERAL_SIZES, PLAIN_SIZES, complete, fixed_policy, make_engine, make_policy
@@ -15,18 +15,38 @@ from support.models import FUSED_SIZES, GENERAL_SIZES, PLAIN_SIZES, complete, fi
 QUICK = ("llama", "granitemoe", "k3_mini", "gpt2", "gemma2")
 
 
-def test_top_k_and_top_p_keep_what_transformers_keeps():
+def check_truncation(device):
     rng = random.Random(0)
-    for _ in range(200):
-        logprobs = (torch.randn(1, 300, dtype=torch.float64) * rng.choice([0.1, 1, 5])).log_softmax(-1)
-        temperature = rng.choice([0.3, 1.0, 2.0])
-        top_k = rng.choice([0, 1, 7, 1000])
-        top_p = rng.choice([0.0, 0.5, 0.95, 1.0])
-        expected = logprobs
+    logprobs = torch.stack([torch.randn(300, dtype=torch.float64) * rng.choice([0.1, 1, 5]) for _ in range(200)])
+    logprobs = logprobs.log_softmax(-1)
+    options = ([0.3, 1.0, 2.0], [0, 1, 7, 1000], [0.0, 0.5, 0.95, 1.0])
+    truncations = {row: Truncation(*map(rng.choice, options)) for row in range(1, len(logprobs))}
+    truncated = logprobs.clone().to(device)
+    truncate(truncated, truncations)
+    truncated = truncated.cpu()
+    assert torch.equal(truncated[0], logprobs[0])
+    for row, (temperature, top_k, top_p) in truncations.items():
+        expected = logprobs[row, None]
         for warp in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 300), TopPLogitsWarper(top_p)):
             expected = warp(None, expected)
-        truncate(logprobs[0], temperature, top_k, top_p)
-        torch.testing.assert_close((logprobs / temperature).softmax(-1), expected.softmax(-1))
+        torch.testing.assert_close((truncated[row] / temperature).softmax(-1), expected[0].softmax(-1))
+
+
+def test_top_k_and_top_p_keep_what_transformers_keeps():
+    check_truncation("cpu")
+
+
+def test_top_k_and_top_p_keep_the_same_on_a_gpu(gpu):
+    check_truncation(gpu)
+
+
+def test_a_gpu_restricts_rows_to_their_choices_as_a_cpu_does(gpu):
+    expected = torch.randn(4, 10).log_softmax(-1)
+    actual = expected.clone().to(gpu)
+    for logprobs in (expected, actual):
+        restrict(logprobs, {1: [0, 9], 3: [2, 3, 4]})
+    assert expected.isfinite().sum(1).tolist() == [10, 2, 10, 3]
+    torch.testing.assert_close(actual.cpu(), expected)
 
 
 def test_each_request_has_its_own_truncation():

@@ -1,0 +1,96 @@
+"""CUDA graphs, which replay a decoding step's hundreds of kernels with one call from the host."""
+
+import contextlib
+import functools
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+
+from torch import Tensor, cuda
+
+_log = logging.getLogger(__name__)
+_SYNC_WARNING = "called a synchronizing CUDA operation"
+_MAX_WARM_UPS = 3
+"""A first pass may wait for the device while it sets something up. A model that does so this often always will."""
+
+Outputs = tuple[Tensor, ...]
+
+
+class CudaGraphs:
+    """A graph for each batch size. A size's first pass runs eagerly, its second is captured, and the rest replay."""
+
+    def __init__(self) -> None:
+        self._failed_warm_ups: Counter[int] = Counter()
+        """By size, how many in a row have waited for the device."""
+        self.clear()
+
+    def clear(self) -> None:
+        """Drop the graphs, and with them their memory."""
+        self._graphs: dict[int, tuple[cuda.CUDAGraph, Outputs]] = {}
+        self._warm: set[int] = set()
+        self._addresses: Hashable = None
+
+    def run(self, forward: Callable[[], Outputs], size: int, addresses: Hashable) -> Outputs:
+        """Return what `forward` would. The next call may overwrite it.
+
+        A graph holds addresses, so `addresses` must change whenever a tensor that `forward` reads has moved.
+        """
+        if self._failed_warm_ups[size] == _MAX_WARM_UPS:
+            return forward()
+        if addresses != self._addresses:
+            self.clear()
+            self._addresses = addresses
+        if size not in self._warm:
+            return self._warm_up(forward, size)
+        if size not in self._graphs:
+            self._capture(forward, size)
+        graph, outputs = self._graphs[size]
+        graph.replay()
+        return outputs
+
+    def _warm_up(self, forward: Callable[[], Outputs], size: int) -> Outputs:
+        """Run eagerly, which compiles the kernels, and shows whether the pass can be captured."""
+        stream = _capture_stream()
+        stream.wait_stream(cuda.current_stream())
+        with cuda.stream(stream), _watching_syncs() as caught:
+            outputs = forward()
+        cuda.current_stream().wait_stream(stream)
+
+        syncs = [warning for warning in caught if _SYNC_WARNING in str(warning.message)]
+        if not syncs:
+            self._warm.add(size)
+            self._failed_warm_ups[size] = 0
+            return outputs
+        self._failed_warm_ups[size] += 1
+        if self._failed_warm_ups[size] == _MAX_WARM_UPS:
+            place = f"{syncs[0].filename}:{syncs[0].lineno}"
+            _log.warning("Batches of %d decode without CUDA graphs: the model waits for the GPU at %s.", size, place)
+        return outputs
+
+    def _capture(self, forward: Callable[[], Outputs], size: int) -> None:
+        # Only one graph runs at a time, so all can keep their activations in the same memory.
+        pool = next((graph.pool() for graph, _ in self._graphs.values()), None)
+        graph = cuda.CUDAGraph()
+        # Other threads, such as NCCL's, may go on calling CUDA meanwhile.
+        with cuda.graph(graph, pool, _capture_stream(), capture_error_mode="thread_local"):
+            outputs = forward()
+        self._graphs[size] = (graph, outputs)
+
+
+@functools.cache
+def _capture_stream() -> cuda.Stream:
+    """Return the process's stream for warm-up and capture. cuBLAS keeps a workspace for each stream that it meets."""
+    return cuda.Stream()
+
+
+@contextlib.contextmanager
+def _watching_syncs() -> Iterator[list[warnings.WarningMessage]]:
+    """Collect warnings, among which is one for each time that the host waits for the GPU."""
+    previous = cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        cuda.set_sync_debug_mode("warn")
+        try:
+            yield caught
+        finally:
+            cuda.set_sync_debug_mode(previous)
