@@ -18,7 +18,7 @@ from ninefold.rl.inference.engines import CacheSize, cache_size
 from ninefold.rl.models.hardware import PRECISIONS, choose_device, choose_precision
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.base import StartingModel
-from ninefold.rl.models.storage.declarations import MX_FORMATS, QUANTIZATION
+from ninefold.rl.models.storage.declarations import QUANTIZATION, declares_weights_only, mx_formats
 from ninefold.rl.models.storage.text_config import read_config
 
 _log = logging.getLogger(__name__)
@@ -44,7 +44,9 @@ class ServedModelConfig:
     max_tokens: int | None = setting(None, at_least=1)
     """The most tokens in a reply whose request sets no limit. With null, the model's own limit, or its context."""
     quant: str | None = setting(None, choices=("mxfp4", "none"))
-    """`mxfp4` runs MXFP4 weights with MXFP8 activations. With null, a model runs as its config says it was trained."""
+    """`mxfp4` runs MXFP4 weights. With null, a model runs as its config says it was trained."""
+    quant_activations: str | None = setting(None, choices=("mxfp8", "none"))
+    """What the inputs of those weights are rounded to. With null, `mxfp8`, unless the model was trained with `none`."""
     device: str = setting("auto", choices=("auto", "cpu", "cuda"))
     """Where the model runs. `auto` takes CUDA if PyTorch sees a GPU."""
     precision: str = setting("auto", choices=("auto", *PRECISIONS))
@@ -66,9 +68,9 @@ class Sampling(NamedTuple):
 
 
 def is_quantized(config: Any) -> bool:
-    """Whether a model was trained with MXFP4 weights and MXFP8 activations, to judge by its config."""
+    """Whether a model was trained with MXFP4 weights, to judge by its config."""
     recorded = getattr(config, QUANTIZATION, None)
-    if recorded and recorded != MX_FORMATS:
+    if recorded and recorded != mx_formats(weights_only=declares_weights_only(config)):
         raise InputError(f"model: its {QUANTIZATION} is {recorded}, which this version cannot run; set quant")
     # An earlier export says so only by being packed. Other packings are other people's formats.
     packing = getattr(config, "quantization_config", None) or {}
@@ -110,6 +112,7 @@ def load_policy(base: StartingModel, config: ServedModelConfig) -> Policy:
     declared = getattr(base.config, "max_position_embeddings", None)
     if declared and config.max_context and config.max_context > declared:
         raise InputError(f"max_context: must be at most the model's own {declared}, not {config.max_context}")
+    activations = config.quant_activations
     spec = PolicySpec(
         config=base.config,
         vocabulary_size=base.renderer.vocabulary_size,
@@ -119,6 +122,7 @@ def load_policy(base: StartingModel, config: ServedModelConfig) -> Policy:
         device=device,
         micro_batch_tokens=_PREFILL_TOKENS,
         max_context=config.max_context or declared or _CONTEXT_IF_UNDECLARED,
+        weights_only=activations == "none" if activations else declares_weights_only(base.config),
     )
     policy = Policy(spec)
     try:

@@ -29,6 +29,7 @@ from ninefold.rl.inference.server.scheduler import Scheduler
 from ninefold.rl.inference.server.stops import cut_at_stop, without_begun_stop
 from ninefold.rl.inference.server.types import Reply, RequestError, ServerRequest
 from ninefold.rl.models.storage.base import from_pretrained
+from ninefold.rl.models.storage.declarations import describe_quantization
 
 _LOWEST_TEMPERATURE = 1e-5
 """Anything lower is greedy, since dividing by it could overflow."""
@@ -63,7 +64,7 @@ class ServedModel:
         facts = [f"{spec.precision} on {spec.device}", f"context {self.max_context}"]
         facts.append(f"temperature {self.sampling.temperature:g}")
         if spec.quantize:
-            facts.insert(0, "MXFP4 weights and MXFP8 activations")
+            facts.insert(0, describe_quantization(weights_only=spec.weights_only))
         template = self._renderer.chat.template
         if template.effort_messages:
             facts.append(f"efforts {' '.join(template.efforts)}")

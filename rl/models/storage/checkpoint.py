@@ -28,7 +28,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS
 from ninefold.core.errors import InputError
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.models.policy import BUILD_LOCK, Weights, meta_model, saved_tensors
-from ninefold.rl.models.storage.declarations import FORMAT, MX_FORMATS, QUANTIZATION
+from ninefold.rl.models.storage.declarations import FORMAT, QUANTIZATION, mx_formats
 from ninefold.rl.models.storage.generation import config_eos, write_generation_config
 from ninefold.rl.models.storage.sharding import own_rows, row_range, scatter_rows
 from ninefold.rl.models.storage.text_config import loading_options, read_config
@@ -71,10 +71,12 @@ def save_checkpoint(
     sampling: Mapping[str, Any] | None = None,
     *,
     quantized: bool = False,
+    weights_only: bool = False,
 ) -> None:
     """Write a folder that plain transformers loads, with the tokenizer, the end tokens and the base's `sampling`.
 
     `quantized` records that the weights are QAT's masters, which are to be rounded when they run.
+    `weights_only` adds that their activations are not.
     """
     model = meta_model(config, dtype=torch.float32)
     model.load_state_dict({name: value.cpu() for name, value in weights.items()}, strict=False, assign=True)
@@ -86,7 +88,7 @@ def save_checkpoint(
     for key in (FORMAT, QUANTIZATION):
         vars(model.config).pop(key, None)
     if quantized:
-        setattr(model.config, QUANTIZATION, MX_FORMATS)
+        setattr(model.config, QUANTIZATION, mx_formats(weights_only=weights_only))
     save_model(model, folder)
     write_generation_config(folder, config, renderer, sampling or {})
     renderer.tokenizer.save_pretrained(folder)

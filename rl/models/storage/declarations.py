@@ -9,11 +9,28 @@ from ninefold.rl.mx import BLOCK
 QUANTIZATION = "ninefold_quantization"
 """The key that records what a quantised model was trained and scored with, however its weights are stored."""
 FORMAT = "ninefold_format"
-MX_FORMATS = {"weights": "mxfp4", "activations": "mxfp8"}
 
 
-def compressed_tensors_config(packed_modules: str) -> dict[str, Any]:
-    """Declare MXFP4 weights with MXFP8 activations. With no activations declared, vLLM may round them to 4 bits."""
+def mx_formats(*, weights_only: bool) -> dict[str, str]:
+    """Return what a quantised model has under `QUANTIZATION`."""
+    return {"weights": "mxfp4", "activations": "none" if weights_only else "mxfp8"}
+
+
+def declares_weights_only(config: Any) -> bool:
+    """Whether a transformers config says that its model was quantised with its activations left unrounded."""
+    return bool(getattr(config, QUANTIZATION, None) == mx_formats(weights_only=True))
+
+
+def describe_quantization(*, weights_only: bool) -> str:
+    """Say in words how a quantised model runs."""
+    return f"MXFP4 weights and {'unrounded' if weights_only else 'MXFP8'} activations"
+
+
+def compressed_tensors_config(packed_modules: str, *, weights_only: bool) -> dict[str, Any]:
+    """Declare MXFP4 weights with MXFP8 activations, or for a dense model that is `weights_only`, with none.
+
+    Where experts declare none, vLLM may round them to 4 bits, and has no flag against it. MXFP8 is much nearer.
+    """
     blocks = {
         "type": "float",
         "strategy": "group",
@@ -28,10 +45,11 @@ def compressed_tensors_config(packed_modules: str) -> dict[str, Any]:
     if packed_modules == DENSE_MLP:
         targets.append(r"re:.*\.mlp\.gate_up_proj$")
         ignored.append(r"re:.*\.self_attn\..*")
+    activations = blocks | {"num_bits": 8, "dynamic": True}
     group = {
         "targets": targets,
         "weights": blocks | {"num_bits": 4, "dynamic": False},
-        "input_activations": blocks | {"num_bits": 8, "dynamic": True},
+        "input_activations": None if weights_only and packed_modules == DENSE_MLP else activations,
     }
     return {
         "quant_method": "compressed-tensors",

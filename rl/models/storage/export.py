@@ -22,9 +22,9 @@ from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.models.storage.checkpoint import load_model, save_model, use_usual_modes
 from ninefold.rl.models.storage.declarations import (
     FORMAT,
-    MX_FORMATS,
     QUANTIZATION,
     compressed_tensors_config,
+    mx_formats,
     older_keys,
 )
 from ninefold.rl.models.storage.generation import config_eos, write_generation_config
@@ -70,24 +70,31 @@ def will_pack(spec: PolicySpec, config: ExportConfig) -> bool:
 
 
 def export(
-    checkpoint: Path, folder: Path, *, quantized: bool, packed: bool, dtype: torch.dtype = torch.bfloat16
+    checkpoint: Path,
+    folder: Path,
+    *,
+    quantized: bool,
+    packed: bool,
+    dtype: torch.dtype = torch.bfloat16,
+    weights_only: bool = False,
 ) -> None:
     """Write a checkpoint's export. Codes and scales come from the fp32 masters through the training quantiser.
 
     With `quantized`, the weights that QAT covers are rounded. With `packed` too, they are stored in 4 bits.
+    `weights_only` declares that activations are not to be rounded.
     """
     config = json.loads((checkpoint / CONFIG_NAME).read_text())
     config |= {"dtype": str(dtype).removeprefix("torch."), FORMAT: formats.EXPORT.version, **older_keys(config)}
     config.pop(QUANTIZATION, None)
     if quantized:
-        config[QUANTIZATION] = MX_FORMATS
+        config[QUANTIZATION] = mx_formats(weights_only=weights_only)
 
     folder.mkdir(parents=True)
     packable = {name: family.packed_modules for name, family in MODEL_FAMILIES.items() if family.packed_modules}
     targets = packable.get(config["model_type"])
     if quantized and packed and targets:
         _write_packed(checkpoint, folder, targets)
-        config["quantization_config"] = compressed_tensors_config(targets)
+        config["quantization_config"] = compressed_tensors_config(targets, weights_only=weights_only)
     else:
         if quantized and packed:
             _log.warning("Only %s can be packed, so this export is dequantised.", ", ".join(packable))

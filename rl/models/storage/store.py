@@ -25,6 +25,8 @@ class ModelStore:
     lora: Lora | None = None
     quantized: bool = False
     """Whether the run trains with QAT, which its checkpoints record."""
+    weights_only: bool = False
+    """Whether that leaves activations unrounded."""
 
     def load(self, source: ModelSource, mesh: DeviceMesh | None = None) -> Weights:
         """Return a model's master weights. With a `mesh`, this rank's rows of each, though an adapter stays whole."""
@@ -48,4 +50,12 @@ class ModelStore:
     def save_whole(self, folder: Path, weights: Weights) -> None:
         """Write a transformers folder. An adapter is merged in."""
         base = self.base
-        save_checkpoint(folder, base.config, weights, base.renderer, base.sampling, quantized=self.quantized)
+        save_checkpoint(
+            folder,
+            base.config,
+            weights,
+            base.renderer,
+            base.sampling,
+            quantized=self.quantized,
+            weights_only=self.weights_only,
+        )

@@ -84,6 +84,9 @@ class Config:
     quant: str = setting("mxfp4", choices=("mxfp4", "after", "none"))
     """`mxfp4` is quantisation-aware training (QAT). `after` trains without quantisation, and evaluates and exports
     with it. `none` never quantises."""
+    quant_activations: str | None = setting(None, choices=("mxfp8", "none"))
+    """What the inputs of quantised matmuls are rounded to. With null it is `mxfp8`, but `none` where vLLM samples,
+    which does not round them, and for a `model` that was trained with `none`."""
     device: str = setting("auto", choices=("auto", "cpu", "cuda"))
     """Where the model runs. `auto` takes CUDA if this machine, or a node of the cluster at `ray.address`, has a
     GPU."""

@@ -27,6 +27,7 @@ from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.workers import cluster_for, open_workers
 from ninefold.rl.algorithms.judging.tournament import with_judge
 from ninefold.rl.models.scratch import SCRATCH_MODELS
+from ninefold.rl.models.storage.declarations import describe_quantization
 from ninefold.rl.rollout.domains import DomainConfig, ExpertConfig
 from ninefold.rl.rollout.records import record
 from ninefold.rl.rollout.types import Rollout
@@ -50,7 +51,7 @@ def evaluate_model(config: EvaluateConfig) -> list[ResultRow]:
     if out:
         _claim(out)
     spec = plan.evaluation_spec
-    weights = "quantised to MXFP4" if spec.quantize else "as it is"
+    weights = f"with {describe_quantization(weights_only=spec.weights_only)}" if spec.quantize else "as it is"
     _log.info("Scoring %s %s, in %s, at temperature %g.", config.model, weights, spec.precision, temperature)
     start = time.perf_counter()
     results, rollouts = _evaluate(plan, config, temperature)
@@ -58,6 +59,8 @@ def evaluate_model(config: EvaluateConfig) -> list[ResultRow]:
     if out:
         settings = {key: getattr(config, key) for key in ("model", "tasks", "seed", "quant")}
         settings |= {"temperature": temperature, "precision": spec.precision}
+        if spec.weights_only:
+            settings["quant_activations"] = "none"
         facts = {"seconds": time.perf_counter() - start, "rows": rows, "stages": {}, "eval": settings}
         replies = "".join(json.dumps(reply) + "\n" for reply in _replies(plan, rollouts))
         write_atomically(out / REPLIES, redacted(replies))

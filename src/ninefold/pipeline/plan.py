@@ -54,7 +54,7 @@ class Plan:
 
     @property
     def models(self) -> ModelStore:
-        return ModelStore(self.base, self.lora, self.spec.quantize)
+        return ModelStore(self.base, self.lora, self.spec.quantize, self.spec.weights_only)
 
     @functools.cached_property
     def tracker(self) -> Tracker:

@@ -36,7 +36,8 @@ def _check_run(config: Config) -> None:
     forecast = runner.check(plan)
     spec = plan.spec
     path = f"fast path, {spec.tier} tier" if spec.fast_path else "plain path"
-    how = f"{spec.device}, {spec.precision}, quant={config.quant}, {path}"
+    quant = f"quant={config.quant}, quant_activations=none" if spec.weights_only else f"quant={config.quant}"
+    how = f"{spec.device}, {spec.precision}, {quant}, {path}"
     print(f"ok: {config.model} ({spec.config.model_type}; {how})")
     print(forecast)
 

@@ -29,6 +29,7 @@ from ninefold.pipeline.datasets import Part
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.tables import Table
 from ninefold.rl.inference.clients.types import ClientConfig
+from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.rollout.buffer import PartialConfig
 
@@ -56,7 +57,13 @@ class Fingerprints:
         spec = self._plan.spec
         entries = value_entries({"seed": self._config.seed, "precision": spec.precision})
         entries |= value_entries({"quant (in training)": "mxfp4" if spec.quantize else "none"})
-        return entries | self.adapters()
+        return entries | self.activations(spec) | self.adapters()
+
+    def activations(self, spec: PolicySpec) -> Fingerprint:
+        """Whether a quantised model's activations are rounded, which by default follows the engine."""
+        if not spec.quantize:
+            return {}
+        return {"quant_activations": Entry("none" if spec.weights_only else "mxfp8", is_default=not spec.weights_only)}
 
     def lag(self, partial: PartialConfig) -> Fingerprint:
         """How far a stage's sampling runs behind its learner."""

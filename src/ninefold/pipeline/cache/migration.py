@@ -134,6 +134,8 @@ class FirstRelease:
             yield "RL now draws on every row of a file, and on new generated tasks unless budget.tasks is set"
         if "the export's type" in fingerprint and fingerprint["the export's type"].value != "bfloat16":
             yield "a model that ran in fp32 is now exported in fp32"
+        if "quant_activations" in fingerprint and not fingerprint["quant_activations"].is_default:
+            yield "activations are now left unrounded (quant_activations=mxfp8 is as it was)"
         if "precision" in fingerprint and self._precision(folder) != self._plan.spec.precision:
             yield describe_change("precision", self._precision(folder), fingerprint["precision"])
 

@@ -11,6 +11,7 @@ from ninefold.rl.models.families.registry import family_of, why_not_fused
 from ninefold.rl.models.hardware import choose_precision
 from ninefold.rl.models.policy import PolicySpec, check_supported, meta_model, saved_tensors
 from ninefold.rl.models.storage.base import StartingModel
+from ninefold.rl.models.storage.declarations import declares_weights_only
 
 _log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ def policy_spec(config: Config, base: StartingModel, device: str) -> PolicySpec:
         share_prefixes=config.share_prefixes,
         recompute=config.learner.recompute,
         max_context=config.max_context,
+        weights_only=_is_weights_only(config, base),
     )
     if spec.fast_path and spec.tier == "plain":
         _log.warning("%s trains on the plain path, which is several times slower: %s.", config.model, spec.why_plain())
@@ -44,6 +46,24 @@ def policy_spec(config: Config, base: StartingModel, device: str) -> PolicySpec:
     if config.rollout.routing_replay and not (spec.tier == "fused" and family_of(base.config).router):
         raise InputError("rollout.routing_replay: needs a model with experts, on the fast path's fused decoder")
     return spec
+
+
+def _is_weights_only(config: Config, base: StartingModel) -> bool:
+    """Decide whether quantisation leaves activations unrounded, and log why if the config did not say."""
+    if config.quant == "none":
+        return False
+    uses_vllm = bool(config.rollout.vllm.urls)
+    if uses_vllm and config.quant_activations == "mxfp8":
+        _log.warning("quant_activations=mxfp8: vLLM does not round activations, so it samples from another policy.")
+    if config.quant_activations:
+        return config.quant_activations == "none"
+    if uses_vllm:
+        _log.info("vLLM does not round activations, so nothing in this run does: quant_activations=none.")
+        return True
+    if declares_weights_only(base.config):
+        _log.info("%s was trained with unrounded activations, and runs so: quant_activations=none.", config.model)
+        return True
+    return False
 
 
 def _keys_that_need_fusing(config: Config, base: StartingModel) -> list[str]:

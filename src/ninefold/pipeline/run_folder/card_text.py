@@ -15,6 +15,7 @@ from ninefold.harnesses.chat.response_template import response_template
 from ninefold.pipeline.plan import Plan
 from ninefold.rl.models.families.base import DENSE_MLP
 from ninefold.rl.models.families.registry import family_of
+from ninefold.rl.models.storage.declarations import describe_quantization
 from ninefold.rl.models.storage.export import export_dtype, will_pack
 
 _TEMPLATE = resources.files("ninefold.pipeline.run_folder").joinpath("card.md.jinja").read_text()
@@ -39,6 +40,7 @@ def card_text(plan: Plan, rows: Sequence[ResultRow]) -> str:
         model_type=spec.config.model_type,
         stages=config.stages,
         quant=config.quant,
+        formats=describe_quantization(weights_only=spec.weights_only),
         packed=packed,
         is_dense=family_of(spec.config).packed_modules == DENSE_MLP,
         is_fp32=export_dtype(spec, packed=packed) == torch.float32,

@@ -48,5 +48,6 @@ def evaluation_stage(
     fingerprint |= section_entries("eval", config.eval) | value_entries(
         {"quant": config.quant, "the cells examined": cells}
     )
+    fingerprint |= parts.activations(plan.evaluation_spec)
     fingerprint |= value_entries({f"the option {option}": True for option, is_on in asdict(options).items() if is_on})
     return Stage(f"eval-{name}", [model, *teachers.values()], fingerprint, build, on_main_thread=options.loss)

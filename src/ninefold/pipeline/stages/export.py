@@ -42,7 +42,7 @@ def export_stage(plan: Plan, parts: Fingerprints, student: Stage) -> Stage:
 
     fingerprint = parts.stage("export") | parts.adapters() | parts.prompts
     fingerprint |= section_entries("export", config.export, without=("push_to_hub", "private"))
-    fingerprint |= value_entries({"quant": config.quant, "seed": config.seed})
+    fingerprint |= value_entries({"quant": config.quant, "seed": config.seed}) | parts.activations(plan.evaluation_spec)
     fingerprint |= value_entries({"the export's type": str(dtype).removeprefix("torch.")})
     return Stage("export", [student], fingerprint, build)
 
@@ -63,7 +63,7 @@ def _write_export(
         store.save_whole(folder / SCRATCH, store.load(model))
         model = folder / SCRATCH
         _make_room()
-    export(model, folder / MODEL, quantized=quantized, packed=packed, dtype=dtype)
+    export(model, folder / MODEL, quantized=quantized, packed=packed, dtype=dtype, weights_only=store.weights_only)
 
 
 def _make_room() -> None:

@@ -154,19 +154,20 @@ def test_a_plain_model_replies_as_transformers_does(tmp_path):
     assert (reply.message.text, reply.prompt_tokens) == (tokenizer.decode(expected).strip(), length)
 
 
+@pytest.mark.parametrize("weights_only", [False, True])
 @pytest.mark.parametrize("form", ["checkpoint", "dequantized", "packed"])
-def test_a_student_samples_from_the_distribution_that_it_trained_with(folder, tmp_path, steps, form):
+def test_a_student_samples_from_the_distribution_that_it_trained_with(folder, tmp_path, steps, form, weights_only):
     base = from_pretrained(str(folder), markers=False)
     # The export holds the weights that are not quantised in bf16.
     masters = {
         name: weight if ".mlp." in name else weight.bfloat16().float() for name, weight in base.weights().items()
     }
-    trained = Policy(PolicySpec(base.config, base.renderer.vocabulary_size, quantize=True))
+    trained = Policy(PolicySpec(base.config, base.renderer.vocabulary_size, quantize=True, weights_only=weights_only))
     trained.load(masters)
     if form == "checkpoint":
-        ModelStore(base, quantized=True).save(tmp_path / "student", masters)
+        ModelStore(base, quantized=True, weights_only=weights_only).save(tmp_path / "student", masters)
     else:
-        export(folder, tmp_path / "student", quantized=True, packed=form == "packed")
+        export(folder, tmp_path / "student", quantized=True, packed=form == "packed", weights_only=weights_only)
 
     def error(**keys):
         with opened(tmp_path / "student", **keys) as model:
@@ -177,7 +178,8 @@ def test_a_student_samples_from_the_distribution_that_it_trained_with(folder, tm
         )
         return (expected - torch.tensor(job.completion.logprobs)).abs().max()
 
-    assert error() < 1e-4 < 1e-2 < error(quant="none")
+    otherwise = {"quant_activations": "mxfp8"} if weights_only else {"quant": "none"}
+    assert error() < 1e-4 < 1e-2 < error(**otherwise)
 
 
 def test_sampling_defaults_come_from_the_generation_config(tmp_path, steps):

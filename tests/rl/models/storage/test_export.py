@@ -84,6 +84,15 @@ def test_the_packed_export_holds_four_bit_weights(exports, family):
     assert 2 * stored == sum(weight.numel() for name, weight in student(family)[1].items() if marker in name)
 
 
+@pytest.mark.parametrize(("family", "bits"), [("llama", None), ("qwen3_moe", 8)])
+def test_packed_weights_alone_declare_activations_only_for_experts(exports, family, bits, tmp_path):
+    export(exports / family, tmp_path / "export", quantized=True, packed=True, weights_only=True)
+    config = json.loads((tmp_path / "export/config.json").read_text())
+    assert config["ninefold_quantization"] == {"weights": "mxfp4", "activations": "none"}
+    declared = config["quantization_config"]["config_groups"]["group_0"]["input_activations"]
+    assert (declared and declared["num_bits"]) == bits
+
+
 @pytest.mark.parametrize(("family", "packed"), CASES)
 def test_an_export_can_start_a_run(exports, family, packed):
     weights = from_pretrained(str(exports / f"{family}-{packed}")).weights()
