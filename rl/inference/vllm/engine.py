@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from pathlib import Path
 
 from ninefold.core import seeds
 from ninefold.core.errors import RunError
@@ -16,19 +15,12 @@ _SECONDS_BETWEEN_ABORTS = 0.5
 class VllmEngine:
     """An `Engine` that sends each request to a vLLM server, from a thread of its own."""
 
-    def __init__(self, server: VllmClient, stop_ids: Collection[int], concurrency: int) -> None:
+    def __init__(self, server: VllmClient, stop_ids: Collection[int], concurrency: int, version: int = 0) -> None:
+        """`version` is that of the weights which the server has."""
         self._server = server
         self._stop_ids = sorted(stop_ids)
         self._threads = ThreadPoolExecutor(concurrency)
         self._open: dict[Future[Completion], GenerationRequest] = {}
-        self._folder: Path | None = None
-        self._version = 0
-
-    def update_weights(self, folder: Path, version: int) -> None:
-        """Have the server load a folder of weights, unless it has them already."""
-        if folder != self._folder:
-            self._server.load(folder)
-        self._folder = folder
         self._version = version
 
     def submit(self, request: GenerationRequest) -> None:
@@ -57,6 +49,10 @@ class VllmEngine:
 
     def release(self) -> None:
         """Do nothing: the cache is the server's."""
+
+    def close(self) -> None:
+        """Let the threads end. Requests that have not been sent never are."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _complete(self, request: GenerationRequest) -> Completion:
         # vLLM's noise starts afresh with each request, so the seed must differ from turn to turn.

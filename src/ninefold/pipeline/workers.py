@@ -9,10 +9,11 @@ from ninefold.core.cluster import Cluster, local_cpus
 from ninefold.core.settings import not_none
 from ninefold.pipeline.cache.folders import STAGES
 from ninefold.pipeline.plan import Plan
+from ninefold.rl.inference.vllm.client import clients_for
 from ninefold.rl.models.hardware import keep_freed_memory, visible_gpus
 from ninefold.rl.rollout.manager import RolloutManager
 from ninefold.rl.rollout.vllm_worker import VllmWorker
-from ninefold.rl.rollout.weight_sync import DiskWeightSync
+from ninefold.rl.rollout.weight_sync import WeightSync, vllm_weight_sync
 from ninefold.rl.rollout.worker import RolloutWorker
 from ninefold.rl.training.learners.base import Backend
 from ninefold.rl.training.learners.local import LocalBackend
@@ -56,6 +57,12 @@ def _backend(plan: Plan, cluster: Cluster, chain: int) -> Backend:
     return ShardedBackend(group, plan.models, config.resident_teachers)
 
 
+def _vllm_sync(plan: Plan) -> WeightSync:
+    rollout = plan.config.rollout
+    folder = Path(plan.config.run_dir, STAGES, "served")
+    return vllm_weight_sync(clients_for(rollout.vllm, rollout.timeout), plan.spec.device, folder, plan.base.renderer)
+
+
 def _rollout_manager(plan: Plan, cluster: Cluster, chain: int) -> RolloutManager:
     config = plan.config
     renderer = plan.base.renderer
@@ -66,7 +73,7 @@ def _rollout_manager(plan: Plan, cluster: Cluster, chain: int) -> RolloutManager
         plan.placement.resources("actor", chain),
         renderer,
         plan.data.families,
-        sync=DiskWeightSync(Path(config.run_dir, STAGES, "served"), renderer) if uses_vllm else None,
+        sync=_vllm_sync(plan) if uses_vllm else None,
         worker=VllmWorker if uses_vllm else RolloutWorker,
         modules=plan.rotation.modules,
         driver_threads=None if uses_vllm or config.ray.address else _cores_left(plan),

@@ -74,6 +74,15 @@ def test_precision_counts_as_it_is_resolved(rerun, monkeypatch):
     assert (redone.keys(), redone["sft"]) == (every.keys(), 'precision: "fp32" -> "bf16"')
 
 
+def test_unrounded_activations_redo_only_what_is_quantised(rerun):
+    after = [*GENERAL, "quant=after", "stages=[sft]"]
+    rerun(*after)
+    assert rerun(*after, "quant_activations=mxfp8") == {}
+    redone = rerun(*after, "quant_activations=none")
+    assert redone["export"] == redone["eval-sft"] == 'quant_activations: "mxfp8" -> "none"'
+    assert "sft" not in redone
+
+
 def test_moving_things_and_settings_that_decide_nothing_redo_nothing(rerun):
     Path("data/corpus").mkdir(parents=True)
     Path("data/corpus/sums.md").write_text("\n\n".join(f"{n} + 1 is {n + 1}." for n in range(30)))

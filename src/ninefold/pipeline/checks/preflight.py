@@ -35,7 +35,7 @@ from ninefold.pipeline.run_folder import safeguards
 from ninefold.rl.algorithms.judging.judge import Judge
 from ninefold.rl.inference.clients.connect import connect
 from ninefold.rl.inference.clients.types import ClientConfig, LLMClient
-from ninefold.rl.inference.vllm.client import VllmClient
+from ninefold.rl.inference.vllm.checks import check_servers
 from ninefold.rl.models.lora import Lora
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.models.scratch import SCRATCH_MODELS, from_scratch
@@ -103,8 +103,7 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     config = sizing.with_lengths(config, base, measured, with_tools)
     config = sizing.with_cache(config, spec)
     spec = within_cache(config, spec)
-    for url in config.rollout.vllm.urls:
-        VllmClient(url, config.rollout.timeout).check(not_none(config.max_context), base.renderer.vocabulary_size)
+    check_servers(config.rollout.vllm, spec, not_none(config.max_context))
 
     # The schedule, from the rows that are left.
     if training:

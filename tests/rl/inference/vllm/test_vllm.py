@@ -1,52 +1,59 @@
 """Against a server that follows vLLM's protocol; with `--vllm URL DIR`, against a real one."""
 
+import functools
+import json
 import math
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from fake_vllm import FakeVllm
 
-from ninefold.core.errors import InputError, RunError
+from ninefold.core.errors import RunError
+from ninefold.pipeline.checks.model_support import policy_spec
 from ninefold.rl.inference.engine import GenerationRequest
-from ninefold.rl.inference.vllm.client import VllmClient
+from ninefold.rl.inference.vllm.checks import check_servers
+from ninefold.rl.inference.vllm.client import VllmClient, VllmConfig, clients_for
 from ninefold.rl.inference.vllm.engine import VllmEngine
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.base import from_pretrained
-from ninefold.rl.rollout.weight_sync import DiskWeightSync, write_served
+from ninefold.rl.rollout.vllm_worker import make_ready
+from ninefold.rl.rollout.weight_sync import BroadcastWeightSync, DiskWeightSync
 from ninefold.rl.training.learners.local import LocalModel
-from support.files import read_jsonl
-from support.models import make_policy
-from support.runs import ONE_CELL, renderer
+from support.files import ROOT, read_jsonl
+from support.gloo_group import GlooGroup
+from support.runs import ONE_CELL, compose
 
 CONTEXT = list(range(40, 80))
+KEY = "sk-51e0b7a9c3"
+# A group whose rewards are all equal is not trained on, and has no engine_gap.
+UNEVEN_REWARD = """
+def score(task, reply):
+    return 1.0 if task["answer"] in reply.lower() else len(reply) % 7 / 20
+"""
 
 
 @pytest.fixture
-def fake(tmp_path):
-    write_served(tmp_path / "base", make_policy("qwen3_moe", renderer().vocabulary_size, precision="fp32"), renderer())
-    with FakeVllm(tmp_path / "base") as server:
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture
-def served(request, tmp_path):
+def served(request, tiny_moe, tmp_path):
+    """A server that takes weights by folder, or with the parameter `broadcast`, over gloo."""
     real = request.config.getoption("--vllm")
-    url, folder = real or (request.getfixturevalue("fake").url, str(tmp_path / "base"))
-    base = from_pretrained(folder)
+    url, folder = real or (request.getfixturevalue("fake").url, str(tiny_moe))
+    (server,) = clients_for(VllmConfig([url]), 300)
+    base = from_pretrained(folder, markers=False)
     policy = Policy(PolicySpec(base.config, base.renderer.vocabulary_size, False))
     model = LocalModel(policy)
-    sync = DiskWeightSync(tmp_path / "served", base.renderer)
+    sync = DiskWeightSync([server], tmp_path / "served", base.renderer)
+    if getattr(request, "param", None) == "broadcast":
+        if real and "OverGloo" not in server.settings()["parallel_config"]["worker_extension_cls"]:
+            pytest.skip("the server was not started as tests/support/vllm_over_gloo.py says")
+        sync = BroadcastWeightSync([server], functools.partial(GlooGroup.create, tmp_path))
 
     def engine_on(weights, stop_ids=()):
         policy.load(weights)
         model.version += 1
-        engine = VllmEngine(VllmClient(url, 120), stop_ids, 4)
-        engine.update_weights(sync.put(model.publish()), model.version)
-        return engine
+        make_ready(server, sync.put(model.publish()))
+        return VllmEngine(server, stop_ids, 4, model.version)
 
     # A real server multiplies in bf16.
     return SimpleNamespace(url=url, base=base, policy=policy, engine_on=engine_on, tolerance=0.5 if real else 1e-4)
@@ -59,14 +66,16 @@ def complete(engine, request):
     return done[0]
 
 
+@pytest.mark.parametrize("served", ["folder", "broadcast"], indirect=True)
 def test_log_probabilities_are_the_learners_at_the_same_temperature(served):
-    VllmClient(served.url, 120).check(256, served.base.renderer.vocabulary_size)
+    check_servers(VllmConfig([served.url]), served.policy.spec, 256)
     done = complete(served.engine_on(served.base.weights()), GenerationRequest(0, CONTEXT, 8, 0, 0.7))
     (own,) = served.policy.logprobs([TrainingSample(CONTEXT + done.tokens, range(40, 48))], 0.7)
     assert done.logprobs == pytest.approx(own.tolist(), abs=served.tolerance)
     assert done.versions == [1] * 8
 
 
+@pytest.mark.parametrize("served", ["folder", "broadcast"], indirect=True)
 def test_new_weights_take_effect_on_a_prompt_that_was_cached(served):
     weights, request = served.base.weights(), GenerationRequest(0, CONTEXT, 4, 0, 1.0)
     uniform = pytest.approx([-math.log(served.base.renderer.vocabulary_size)] * 4, abs=1e-3)
@@ -94,15 +103,6 @@ def test_an_abort_returns_every_request_with_what_it_has(served):
     assert len(complete(engine, GenerationRequest(0, CONTEXT, 2, 0, 1.0)).tokens) == 2
 
 
-@pytest.mark.parametrize(
-    ("setting", "advice"), [("dev_mode", "VLLM_SERVER_DEV_MODE"), ("processed", "--logprobs-mode")]
-)
-def test_a_server_that_was_started_wrongly_is_refused(fake, setting, advice):
-    setattr(fake, setting, False)
-    with pytest.raises(InputError, match=advice):
-        VllmClient(fake.url, 120).check(256, 32)
-
-
 def test_a_server_that_goes_away_stops_the_run_with_its_address(fake):
     fake.shutdown()
     fake.server_close()
@@ -110,14 +110,50 @@ def test_a_server_that_goes_away_stops_the_run_with_its_address(fake):
         complete(VllmEngine(VllmClient(fake.url, 120), (), 1), GenerationRequest(0, CONTEXT, 2, 0, 1.0))
 
 
-def test_every_stage_samples_on_a_server(ninefold, local_actors):
+def fresh_gaps():
+    """`engine_gap` at the steps that trained on their own weights' samples. At others it counts the updates too."""
+    steps = read_jsonl(Path("run/metrics.jsonl"))
+    return [step["engine_gap"] for step in steps if "engine_gap" in step and not step["staleness/max"]]
+
+
+def test_every_stage_samples_on_a_server_and_quantises_as_it_does(ninefold, local_actors, start_fake, monkeypatch):
     words = ["experiment=smoke", *ONE_CELL, "rl.prompts=2", "rl.samples=2", "mopd.prompts=2", "budget.tasks=2"]
     words += ["wandb.mode=disabled", "sft.steps=2", "eval.tasks=2", "probe.times=0", "trajectories.per_expert=2"]
+    words += ["precision=fp32", "rollout.vllm.key_variable=HANDLE"]
     assert ninefold("check", *words, "save_base=base")[0] == 0
-    with FakeVllm("base") as server:
-        status, _, errors = ninefold("run", *words, "run_dir=run", f"rollout.vllm.urls=[{server.url}]")
-        server.shutdown()
+    server = start_fake("base")
+    server.key = KEY
+    monkeypatch.setenv("HANDLE", KEY)
+    status, output, errors = ninefold("run", *words, "run_dir=run", f"rollout.vllm.urls=[{server.url}]")
     assert status == 0, errors
-    gaps = [m["engine_gap"] for m in read_jsonl(Path("run/metrics.jsonl")) if "engine_gap" in m]
-    assert 0 < max(gaps) < 0.1
+    gaps = fresh_gaps()
+    assert len(gaps) == 2
+    assert 0 < max(gaps) < 1e-4
     assert not Path("run/stages/served").exists()
+    assert KEY not in output + errors
+    assert not [path for path in Path("run").rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+    for folder in [*Path("run/stages").glob("mopd-*/model"), Path("run/export")]:
+        declared = json.loads((folder / "config.json").read_text())["ninefold_quantization"]
+        assert declared == {"weights": "mxfp4", "activations": "none"}
+    assert "MXFP4 weights and unrounded activations" in Path("run/export/README.md").read_text()
+    # A later run or evaluation follows the export, with no server.
+    export = from_pretrained("run/export")
+    assert policy_spec(compose(), export, "cpu").weights_only
+    assert not policy_spec(compose("quant_activations=mxfp8"), export, "cpu").weights_only
+
+
+def test_under_qat_a_real_server_samples_as_the_learner_scores(request, ninefold, local_actors, monkeypatch):
+    """Its folder is what `save_base` writes for a pretrained model, under `experiment=rl quant=mxfp4`."""
+    url, folder = request.config.getoption("--vllm") or pytest.skip("it needs --vllm")
+    words = ["experiment=rl", f"model={request.config.invocation_params.dir / folder}", "quant=mxfp4"]
+    words += [f"data.general={ROOT / 'examples/tickets.csv'}", "domains.general.max_tokens=48", "rl.steps=3"]
+    words += ["rl.prompts=4", "rl.samples=4", "eval.tasks=1", "probe.times=0", "wandb.mode=disabled", "placement.lag=0"]
+    words += ["+envs.own.reward._target_=uneven_reward.score", "domains.general.env=own"]
+    Path("uneven_reward.py").write_text(UNEVEN_REWARD)
+    monkeypatch.syspath_prepend(Path.cwd())
+    status, _, errors = ninefold("run", *words, "run_dir=run", f"rollout.vllm.urls=[{url}]")
+    assert status == 0, errors
+    gaps = fresh_gaps()
+    assert len(gaps) == 3
+    assert 0 < max(gaps) <= 0.03
