@@ -27,8 +27,6 @@ STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 def missing_common_feature(config: Any) -> str | None:
     """Name something that a config needs and no fused decoder has."""
-    if getattr(config, "sliding_window", None):
-        return "sliding windows"
     if getattr(config, "hidden_act", "silu") != "silu":
         return f"the {config.hidden_act} activation"
     return None
@@ -45,6 +43,13 @@ def missing_feature(config: Any) -> str | None:
 def head_dim(config: Any) -> int:
     """Return the size of one attention head."""
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def sliding_windows(config: Any) -> list[int | None]:
+    """Return each layer's attention window. A model ignores the setting unless its config class declares it."""
+    declared = hasattr(type(config), "sliding_window")
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [config.sliding_window if declared and kind == "sliding_attention" else None for kind in layer_types]
 
 
 def layer_weights(weights: Mapping[str, Tensor]) -> dict[int, LayerWeights]:
@@ -89,6 +94,7 @@ class Decoder:
         self._qkv_heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
         self._attention_scale = getattr(config, "attention_multiplier", self._head_dim**-0.5)
         self._residual_scale = getattr(config, "residual_multiplier", 1.0)
+        self._windows = sliding_windows(config)
 
     @staticmethod
     def block_of(name: str) -> str:
@@ -148,7 +154,8 @@ class Decoder:
         if "self_attn.q_norm" in layer:
             query = self._norm(query, layer["self_attn.q_norm"])
             key = self._norm(key, layer["self_attn.k_norm"])
-        mixed = tree.attend(index, rotate(query, *rope), rotate(key, *rope), value, self._attention_scale)
+        window = self._windows[index]
+        mixed = tree.attend(index, rotate(query, *rope), rotate(key, *rope), value, self._attention_scale, window)
         return project(mixed.flatten(1), layer, "self_attn.o_proj")
 
     def _mlp(self, x: Tensor, layer: LayerWeights) -> Tensor:
