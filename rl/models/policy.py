@@ -50,7 +50,7 @@ class PolicySpec:
     share_prefixes: bool = True
     recompute: bool = False
     max_context: int | None = None
-    """The longest context that will be used, to compare with a sliding window. With None, the model's own."""
+    """The longest context that will be used, which bounds a micro-batch. With None, the model's own."""
     weights_only: bool = False
     """Whether `quantize` leaves activations unrounded, as an engine that cannot round them does."""
 
@@ -66,7 +66,7 @@ class PolicySpec:
         if not why_not_fused(self.config):
             return None
         with BUILD_LOCK:
-            return why_no_tree(self.config, self.max_context)
+            return why_no_tree(self.config)
 
 
 def meta_model(config: Any, **options: Any) -> Any:

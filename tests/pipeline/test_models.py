@@ -87,14 +87,14 @@ def spec_for(config, *overrides):
     return policy_spec(compose(*overrides), StartingModel(config, renderer(), dict), "cpu")
 
 
-def test_a_sliding_window_rules_out_token_trees_only_if_the_context_is_longer(caplog):
+def test_a_sliding_window_rules_out_no_token_tree_and_what_does_is_named(caplog):
     config = model_config("mistral", sliding_window=512)
-    assert spec_for(config, "max_context=512").tier == "general"
-    assert spec_for(config, "max_context=512", "fast_path=false").tier == "plain"
+    assert spec_for(config, "max_context=513").tier == "general"
+    assert spec_for(config, "max_context=513", "fast_path=false").tier == "plain"
     with caplog.at_level(logging.WARNING, "ninefold"):
-        spec = spec_for(config, "max_context=513")
+        spec = spec_for(model_config("gemma2"), "max_context=513")
     assert (spec.tier, spec.fast_path) == ("plain", False)
-    assert "attention window of 512 tokens is shorter than the context" in caplog.text
+    assert "its attention uses soft-capping" in caplog.text
 
 
 @pytest.mark.parametrize(

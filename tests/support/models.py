@@ -32,12 +32,15 @@ _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GENERAL_SIZES = {
     "cohere": {},
     "gemma": {"head_dim": 16},
-    "gemma3_text": {"head_dim": 16, "final_logit_softcapping": 2.0, "max_position_embeddings": 4096},
+    "gemma3_text": {
+        **{"head_dim": 16, "final_logit_softcapping": 2.0, "max_position_embeddings": 4096},
+        **{"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]},
+    },
     "glm4": {"head_dim": 16},
     "gpt2": {"n_inner": 64, "num_key_value_heads": 4, "n_positions": 4096},
     "gpt_neox": {"num_key_value_heads": 4},
     "granite": {"logits_scaling": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1},
-    "mistral": {"sliding_window": None},
+    "mistral": {"sliding_window": 9},
     "olmo2": {},
     "phi3": {},
     "smollm3": {"no_rope_layers": [1, 0]},

@@ -19,6 +19,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from ninefold.core.errors import RunError
 from ninefold.rl.models import qat
 from ninefold.rl.models.forward import experts
+from ninefold.rl.models.forward.decoder import sliding_windows
 from ninefold.rl.models.forward.hf_model import HFModel
 from ninefold.rl.models.forward.trees import Tree
 from ninefold.rl.models.packing import MicroBatch
@@ -47,17 +48,12 @@ class _ForwardPass(NamedTuple):
     tree: Tree
     layers: Iterator[int]
     """Numbers the calls to attention."""
-    window: int | None
+    windows: dict[int, int | None]
+    """Each layer's, by the config."""
 
 
 # Not every model hands its keyword arguments down to attention, so the tree goes this way.
 _current_pass: ContextVar[_ForwardPass] = ContextVar("forward_pass")
-
-
-def attention_window(config: Any) -> int | None:
-    """Return the longest context in which every layer sees every earlier token, or None if there is no limit."""
-    windows = [getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size")]
-    return min(filter(None, windows), default=None)
 
 
 class HFTreeModel(HFModel):
@@ -71,7 +67,7 @@ class HFTreeModel(HFModel):
             model.config._experts_implementation = _QUANTIZED_EXPERTS if quantize else _EXPERTS
         elif quantize:
             qat.quantize_activations(model)
-        self._window = attention_window(config)
+        self._windows = dict(enumerate(sliding_windows(config)))
         # A head may scale or cap its logits, so it runs as the model's own forward pass with the layers taken out.
         self._head = copy.copy(model)
         self._head._modules = model._modules | {model.base_model_prefix: _NoLayers()}
@@ -87,11 +83,7 @@ class HFTreeModel(HFModel):
 
     def run(self, tree: Tree, at: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Return the last hidden states of the nodes `at`. The list of chosen experts is always empty."""
-        if self._window and tree.positions.max() >= self._window:
-            raise UnsupportedAttention(
-                f"a context is longer than the model's attention window of {self._window} tokens; set fast_path=false"
-            )
-        previous = _current_pass.set(_ForwardPass(tree, itertools.count(), self._window))
+        previous = _current_pass.set(_ForwardPass(tree, itertools.count(), self._windows))
         try:
             output = self.model.base_model(tree.tokens[None], position_ids=tree.positions[None], use_cache=False)
         finally:
@@ -125,27 +117,27 @@ def _tree_attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes tensors as [1, heads, nodes, head_dim], and returns [1, nodes, heads, head_dim]."""
-    tree, layers, window = _current_pass.get()
+    tree, layers, windows = _current_pass.get()
     if attention_mask is not None:
         raise UnsupportedAttention("its attention has a mask or a bias of its own")
     if key.shape != value.shape or query.shape[2:] != key.shape[2:]:
         raise UnsupportedAttention("its queries, keys and values differ in size")
-    _check_options(options, window)
+    layer = next(layers)
+    # Most models name a layer's window here. The others put it only in masks, which are not built for a tree.
+    window = options.pop("sliding_window", windows.get(layer))
+    _check_options(options)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # Some models leave their rotated queries and keys in fp32.
     query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    return tree.attend(next(layers), query, key, value, scale)[None], None
+    return tree.attend(layer, query, key, value, scale, window or None)[None], None
 
 
-def _check_options(options: dict[str, Any], window: int | None) -> None:
+def _check_options(options: dict[str, Any]) -> None:
     """Refuse any argument that could change the result, including those that we have never heard of."""
     for name, option in options.items():
         if option is None or name in _HARMLESS_ARGUMENTS:
             continue
         if (name, option) in (("dropout", 0), ("is_causal", True)):
-            continue
-        # `run` has checked that no context reaches past `window`.
-        if name == "sliding_window" and window and option >= window:
             continue
         raise UnsupportedAttention(f"its attention uses {_FEATURE_NAMES.get(name, f'the argument {name}')}")
 

@@ -13,11 +13,13 @@ from ninefold.rl.models.families.layouts import GroupedQueryLayout, TokenShape
 from ninefold.rl.models.families.registry import attention_layout
 from ninefold.rl.models.forward.decoder import STATIC_ROPE_TYPES, head_dim
 from ninefold.rl.models.forward.hf_model import HFModel
-from ninefold.rl.models.forward.hf_tree_model import HFTreeModel, UnsupportedAttention, attention_window
+from ninefold.rl.models.forward.hf_tree_model import HFTreeModel, UnsupportedAttention
 from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
 
-_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
+_ATTENTION_LAYERS = ("full_attention", "sliding_attention")
 _VOCABULARY = 64
+_WINDOW = 5
+"""Shorter than the test's samples, so that a window which the tree gets wrong shows."""
 _SIZE_LIMITS = {
     "intermediate_size": 32,
     "ffn_hidden_size": 32,
@@ -28,6 +30,7 @@ _SIZE_LIMITS = {
     "n_routed_experts": 16,
     "num_experts_per_tok": 2,
     "moe_k": 2,
+    "sliding_window": _WINDOW,
 }
 """Limits for the settings whose names end this way."""
 _MOST_PARAMETERS = 50_000_000
@@ -36,13 +39,10 @@ _CPU = torch.device("cpu")
 _verdicts: dict[str, str | None] = {}
 
 
-def why_no_tree(config: Any, max_context: int | None) -> str | None:
-    """Return why transformers' code for a model cannot run over a token tree, or None if it can.
-
-    `max_context` is the longest context that will be used. With None, it is the model's own.
-    """
+def why_no_tree(config: Any) -> str | None:
+    """Return why transformers' code for a model cannot run over a token tree, or None if it can."""
     try:
-        return _ruled_out_by_config(config, max_context) or _verdict(config)
+        return _ruled_out_by_config(config) or _verdict(config)
     except Exception as error:
         # An unknown model's config and code can fail in any way, and the plain path is always there.
         return f"a small copy of it failed on a token tree ({first_line(error)})"
@@ -59,17 +59,13 @@ def _verdict(config: Any) -> str | None:
     return _verdicts[key]
 
 
-def _ruled_out_by_config(config: Any, max_context: int | None) -> str | None:
+def _ruled_out_by_config(config: Any) -> str | None:
     """Find what the config gives away, some of which only a long context would show."""
     other_layers = sorted(set(getattr(config, "layer_types", None) or ()) - set(_ATTENTION_LAYERS))
     if other_layers:
         return f"it has layers of type {', '.join(other_layers)}"
     if not isinstance(attention_layout(config), GroupedQueryLayout):
         return "it has latent attention"
-    window = attention_window(config)
-    context = max_context or getattr(config, "max_position_embeddings", None)
-    if window and (context is None or window < context):
-        return f"its attention window of {window} tokens is shorter than the context"
     rope = getattr(config, "rope_parameters", None) or {}
     # Some models have one set of parameters for each type of layer.
     for parameters in (rope, *rope.values()):
@@ -113,6 +109,8 @@ def _compare_with_plain(config: Any) -> str | None:
         features, _ = general.run(tree, batch.predictors)
     if tree.shapes != attention_layout(config).token_shapes():
         return "its layers do not each call transformers' attention interface once, with the heads in its config"
+    if tree.widest_window > _WINDOW:
+        return "its attention window could not be made small enough to test"
     if watch.saw_indices:
         return "it uses a token's index in the batch, where a tree needs its position"
     expected = plain.features(batch)
@@ -151,7 +149,7 @@ def _branching_batch() -> MicroBatch:
 
 
 class _RecordingTree:
-    """A micro-batch that notes what each layer would put in a KV cache."""
+    """A micro-batch that notes what each layer would put in a KV cache, and how far back it looks."""
 
     routes: Tensor | None = None
 
@@ -159,12 +157,14 @@ class _RecordingTree:
         self.tokens = batch.tokens
         self.positions = batch.positions
         self.shapes: dict[int, TokenShape] = {}
+        self.widest_window = 0
         self._batch = batch
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
     ) -> Tensor:
         self.shapes[layer] = TokenShape(2, key.shape[1], key.shape[2])
+        self.widest_window = max(self.widest_window, window or 0)
         return self._batch.attend(layer, query, key, value, scale, window)
 
 

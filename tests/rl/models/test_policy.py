@@ -65,7 +65,6 @@ def test_the_fused_decoder_follows_every_option_that_it_accepts(family, changes,
     [
         ("gemma2", {}),
         ("kimi_linear", {"n_group": 2}),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 4}),
         ("llama", {"hidden_act": "gelu"}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
     ],

@@ -10,7 +10,6 @@ from transformers.models.mistral import modeling_mistral
 from ninefold.rl.inference.engine import GenerationRequest
 from ninefold.rl.inference.tree_engine import TreeEngine
 from ninefold.rl.models.forward import parity_check
-from ninefold.rl.models.forward.hf_tree_model import UnsupportedAttention
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
 from support.models import (
@@ -26,10 +25,17 @@ from support.models import (
 )
 
 TIERS = dict.fromkeys(FUSED_SIZES, "fused") | dict.fromkeys(GENERAL_SIZES, "general")
-# Families of the fused tier, with options that its decoder lacks.
+WINDOWS = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 VARIANTS = [
     ("llama", {"hidden_act": "gelu"}, "general"),
-    ("qwen2", {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 0}, "general"),
+    ("qwen2", WINDOWS, "fused"),
+    ("qwen3", WINDOWS, "fused"),
+    ("qwen3_moe", WINDOWS, "fused"),
+    # Its layers have their window only in their masks.
+    ("qwen2_moe", WINDOWS, "general"),
+    # These ignore the setting.
+    ("granite", {"sliding_window": 9}, "general"),
+    ("llama", {"sliding_window": 9}, "fused"),
 ]
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
 
@@ -105,6 +111,21 @@ def test_the_tree_engine_on_the_general_tier_samples_what_the_plain_one_does(fam
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
 
 
+@pytest.mark.parametrize(("family", "changes"), [("qwen3", WINDOWS), ("gemma3_text", {})])
+def test_past_a_window_engine_and_learner_on_a_gpu_give_the_plain_log_probabilities(family, changes, gpu):
+    config = model_config(family, **changes)
+    ours = Policy(PolicySpec(config, 32, quantize=False, device=gpu))
+    plain = Policy(PolicySpec(config, 32, quantize=False, fast_path=False))
+    for policy in (ours, plain):
+        policy.load(random_weights(config))
+    prompt = list(range(1, 14))
+    completions = complete(make_engine(ours), *(GenerationRequest(id, prompt, 4, id, 1.0) for id in range(2)))
+    samples = [TrainingSample(prompt + completion.tokens, range(13, 17)) for completion in completions]
+    expected = torch.cat(plain.logprobs(samples, 1.0)).tolist()
+    assert [value for each in completions for value in each.logprobs] == pytest.approx(expected, abs=1e-4)
+    assert torch.cat(ours.logprobs(samples, 1.0)).tolist() == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.parametrize("family", ["olmo2", "mixtral"])
 def test_the_general_tier_runs_in_bf16(family, device):
     samples = [TrainingSample(list(range(12)), range(1, 12))]
@@ -116,7 +137,9 @@ def test_the_general_tier_runs_in_bf16(family, device):
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("mistral", {"sliding_window": 63}, "window of 63 tokens"),
+        # It names a window to its attention, and leaves it out of its masks.
+        ("olmoe", {"sliding_window": 64}, "other logits"),
+        ("llama4_text", {}, "chunked_attention"),
         ("gemma2", {"sliding_window": 64}, "soft-capping"),
         ("gpt_oss", {"sliding_window": 64}, "sinks"),
         ("bloom", {}, "attention interface"),
@@ -147,7 +170,13 @@ def test_the_probe_finds_what_no_config_shows(change, reason, monkeypatch):
     forward = modeling_mistral.MistralMLP.forward
     monkeypatch.setattr(modeling_mistral.MistralMLP, "forward", lambda self, x: forward(self, change(x)))
     monkeypatch.setattr(parity_check, "_verdicts", {})
-    assert reason in parity_check.why_no_tree(model_config("mistral"), 64)
+    assert reason in parity_check.why_no_tree(model_config("mistral"))
+
+
+def test_the_probe_trusts_no_window_that_it_cannot_shrink(monkeypatch):
+    monkeypatch.delitem(parity_check._SIZE_LIMITS, "sliding_window")
+    monkeypatch.setattr(parity_check, "_verdicts", {})
+    assert "window could not be made small" in parity_check.why_no_tree(model_config("mistral", sliding_window=64))
 
 
 def test_the_probe_shrinks_a_real_config_draws_no_global_random_number_and_is_not_repeated_in_a_worker(monkeypatch):
@@ -158,15 +187,3 @@ def test_the_probe_shrinks_a_real_config_draws_no_global_random_number_and_is_no
     assert torch.equal(torch.get_rng_state(), state)
     monkeypatch.delattr(PolicySpec, "why_plain")
     assert pickle.loads(pickle.dumps(spec)).tier == "general"
-
-
-def test_a_context_past_the_window_is_an_error_rather_than_a_wrong_answer():
-    config = model_config("mistral", sliding_window=32)
-    policies = [Policy(PolicySpec(config, 32, False, fast_path=fast, max_context=32)) for fast in (True, False)]
-    for policy in policies:
-        policy.load(random_weights(config))
-    general, plain = policies
-    fits = [TrainingSample([1] * 33, [32])]
-    assert torch.allclose(general.logprobs(fits, 1.0)[0], plain.logprobs(fits, 1.0)[0], atol=1e-5)
-    with pytest.raises(UnsupportedAttention, match="window of 32 tokens"):
-        general.logprobs([TrainingSample([1] * 34, [33])], 1.0)
