@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: run test lint docs install bench
+.PHONY: run test lint docs install bench gpu-check
 
 # make run ARGS="experiment=smoke seed=1"
 run: $(READY)
@@ -26,6 +26,10 @@ docs: $(READY)
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# make gpu-check ARGS=--rehearse
+gpu-check: $(READY)
+	$(BIN)/python -m benchmarks.gpu.check $(ARGS)
 
 install: $(READY)
 

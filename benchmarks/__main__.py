@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from benchmarks.gpu import trace
 from benchmarks.step import workloads
 from benchmarks.step.measure import Measurement, measure
 from benchmarks.step.workloads import WORKLOADS, Workload
@@ -100,6 +101,7 @@ COMPARISONS: dict[str, tuple[str, Callable[[str, int], Figures]]] = {
     "C": ("four turns, with prefix reuse on and off", prefix_reuse),
     "D": ("a long tail and slow tools, with partial rollouts on and off", partial_rollouts),
     "A10": ("A, with ten times the groups", scaling),
+    "G": ("the GPU path at real sizes, traced with no GPU", lambda name, steps: trace.figures()),
 }
 
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from torchao.prototype.mx_formats.config import ScaleCalculationMode
-from torchao.prototype.mx_formats.mx_tensor import MXTensor, to_mx
 
 from ninefold.rl.mx import fake_quantize, pack_mxfp4
 
+ScaleCalculationMode = pytest.importorskip("torchao.prototype.mx_formats.config").ScaleCalculationMode
+torchao = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
 ORACLE = {
     "mxfp4": (torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.EVEN),
     "mxfp8": (torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL),
@@ -29,13 +29,13 @@ def awkward_values():
 @pytest.mark.parametrize("name", ORACLE)
 def test_equals_torchao_value_for_value(name, dtype, device):
     values = awkward_values().to(dtype)
-    expected = MXTensor.to_mx(values, *ORACLE[name]).dequantize(dtype)
+    expected = torchao.MXTensor.to_mx(values, *ORACLE[name]).dequantize(dtype)
     assert torch.equal(fake_quantize(values.to(device), name).cpu(), expected)
 
 
 def test_packed_scales_and_codes_equal_torchao():
     values = awkward_values()
-    scales, codes = (part.view(torch.uint8) for part in to_mx(values, *ORACLE["mxfp4"]))
+    scales, codes = (part.view(torch.uint8) for part in torchao.to_mx(values, *ORACLE["mxfp4"]))
     own_codes, own_scales = pack_mxfp4(values)
     assert torch.equal(own_scales, scales)
     for shift in (0, 4):

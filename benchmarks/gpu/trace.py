@@ -1,0 +1,97 @@
+"""Benchmark G: the real engine and learner at real sizes, on the meta device, which has shapes and no values."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.gpu import models
+from benchmarks.gpu.counting import Work
+from ninefold.rl.algorithms.losses import sft_loss
+from ninefold.rl.models.policy import Policy, PolicySpec, meta_model, saved_tensors
+from ninefold.rl.training.learners.local import LocalLearner
+from ninefold.rl.training.optim.optimizers import OptimConfig
+
+MODELS = {"dense": "Qwen3-4B", "moe": "Qwen3-30B-A3B"}
+DECODING_CONTEXT = 2048
+LONG_CONTEXT = 32768
+_QUADRATIC_GROWTH = 3
+"""When the context doubles, a linear tensor grows two times and a quadratic one four."""
+
+
+def figures() -> dict[str, float]:
+    """Return the launches and syncs of a decoding step, and the sizes of the tensors of a long context."""
+    found: dict[str, float] = {}
+    for label, name in MODELS.items():
+        config = models.model_config(name)
+        step = decoding_step(config)
+        found[f"{label}_decode_launches"] = step.launches.total()
+        found[f"{label}_decode_matmuls"] = step.launches["mm"]
+        found[f"{label}_decode_syncs"] = step.syncs.total()
+        for part, trace in (("prefill", prefill), ("learner", learning)):
+            work, largest, quadratic = growth(trace, config, LONG_CONTEXT)
+            found[f"{label}_{part}_launches"] = work.launches.total()
+            found[f"{label}_{part}_largest_growing"] = largest
+            found[f"{label}_{part}_largest_quadratic"] = quadratic
+    return found
+
+
+def decoding_step(config: Any, shared_tokens: int = 0) -> Work:
+    """Count one whole `step` of the engine, with QAT, and with routing replay if there are experts.
+
+    The rollouts' contexts have their first `shared_tokens` in common, which shortens only the prefill.
+    """
+    prefix = models.random_tokens(config, shared_tokens, seed=-1)
+    own_tokens = DECODING_CONTEXT - shared_tokens
+    contexts = [prefix + models.random_tokens(config, own_tokens, seed) for seed in range(models.ROLLOUTS)]
+    with Work():
+        engine = models.decoding_engine(_policy(config), contexts, record_routes=hasattr(config, "num_experts"))
+        # The first decoding step makes the buffers that later ones reuse.
+        engine.step()
+    with Work() as work:
+        engine.step()
+    return work
+
+
+def prefill(config: Any, context: int) -> Work:
+    """Count the engine's work on one prompt, up to its first token."""
+    policy = _policy(config)
+    with Work() as work:
+        models.decoding_engine(policy, [models.random_tokens(config, context, seed=0)])
+    return work
+
+
+def learning(config: Any, context: int) -> Work:
+    """Count the forward and backward passes of one sequence, with QAT and activation checkpointing."""
+    learner = LocalLearner(_policy(config), saved_tensors(meta_model(config).requires_grad_(False)), OptimConfig(), 1)
+    with Work() as work:
+        learner.backward(models.random_samples(config, 1, context), sft_loss)
+    return work
+
+
+def growth(trace: Callable[[Any, int], Work], config: Any, context: int) -> tuple[Work, int, int]:
+    """Trace at a context and at half of it. Return the work at the whole one, and the elements in two of its tensors.
+
+    Those are the largest that the shorter trace lacks, and the largest that grew faster than the context, or 0.
+    """
+    work = trace(config, context)
+    long = set(work.outputs)
+    short = set(trace(config, context // 2).outputs)
+    # What both traces have, such as a weight's gradient, could hide a smaller tensor of the same op.
+    before = _largest_by_op(short) | _largest_by_op(short - long)
+    after = _largest_by_op(long - short)
+    quadratic = [size for op, size in after.items() if size > _QUADRATIC_GROWTH * before.get(op, 0)]
+    return work, max(after.values(), default=0), max(quadratic, default=0)
+
+
+def _largest_by_op(outputs: set[tuple[str, tuple[int, ...]]]) -> dict[str, int]:
+    largest: dict[str, int] = defaultdict(int)
+    for op, shape in outputs:
+        largest[op] = max(largest[op], math.prod(shape))
+    return largest
+
+
+def _policy(config: Any) -> Policy:
+    return Policy(
+        PolicySpec(config, config.vocab_size, True, "bf16", "meta", models.MICRO_BATCH_TOKENS, recompute=True)
+    )
