@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ninefold.rl.models.forward import experts
+from ninefold.rl.models.forward.low_rank import adapted_linear
 from ninefold.rl.models.forward.trees import Tree
 from ninefold.rl.models.kernels.layers import rms_norm, rotate, swiglu
-from ninefold.rl.models.kernels.linear import linear
 from ninefold.rl.models.packing import MicroBatch
 from ninefold.rl.models.qat import input_quantizer
 
@@ -64,7 +64,7 @@ def layer_weights(weights: Mapping[str, Tensor]) -> dict[int, LayerWeights]:
 
 def project(x: Tensor, layer: LayerWeights, name: str) -> Tensor:
     """Apply a layer's linear module of that name."""
-    return linear(x, layer[name], layer.get(f"{name}.bias"))
+    return adapted_linear(x, layer[name], layer.get(f"{name}.bias"), layer, name)
 
 
 class Decoder:
@@ -117,7 +117,8 @@ class Decoder:
 
     def logits(self, features: Tensor) -> Tensor:
         """Apply the LM head. The caller multiplies by `logit_scale`."""
-        return linear(features, self._head)
+        module = "model.embed_tokens" if self._head is self._embeddings else "lm_head"
+        return adapted_linear(features, self._head, None, self._weights, module)
 
     def run(self, tree: Tree, at: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Return the last hidden states of the nodes `at`, and for each MoE layer the experts that every node used."""
