@@ -41,6 +41,10 @@ class FlatLayout:
             views |= self.members(block, flat[span])
         return views
 
+    def names(self, block: str) -> list[str]:
+        """Return the names of a block's weights, in order."""
+        return list(self._members[block])
+
     def members(self, block: str, whole: Tensor) -> dict[str, Tensor]:
         """Split one block's tensor into its weights."""
         shapes = self._members[block]
@@ -48,6 +52,10 @@ class FlatLayout:
         return {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
     def joined(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return the blocks that these weights make up, as new tensors."""
-        present = {block: names for block, names in self._members.items() if next(iter(names)) in weights}
-        return {block: torch.cat([weights[name] for name in names]) for block, names in present.items()}
+        """Return the blocks that these weights make up. A block of several is a new tensor."""
+        blocks = {}
+        for block, names in self._members.items():
+            parts = [weights[name] for name in names if name in weights]
+            if parts:
+                blocks[block] = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return blocks

@@ -21,6 +21,7 @@ from ninefold.core.errors import InputError
 from ninefold.core.settings import setting
 from ninefold.rl.models.policy import BUILD_LOCK, Weights, meta_model
 from ninefold.rl.models.storage.base import StartingModel
+from ninefold.rl.models.storage.sharding import own_rows
 
 ADAPTER = "adapter_model.safetensors"
 
@@ -43,14 +44,15 @@ class Adapted(Mapping[str, Tensor]):
     factors: Weights
     pairs: Mapping[str, tuple[str, str]]
     """For each adapted weight, the names of A and B."""
+    rank: int
     scale: float
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.pairs:
             return self.base[name]
         a, b = (self.factors[factor] for factor in self.pairs[name])
-        delta = self._delta(name, a, b)
-        return delta + self.base[name].to(delta.device)
+        left, right = self._as_sides(name, a, self.scale * b)
+        return (left @ right).add_(self.base[name].to(a.device))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.base)
@@ -64,27 +66,40 @@ class Adapted(Mapping[str, Tensor]):
     def __bool__(self) -> bool:
         return True
 
-    def accumulate(self, name: str, gradient: Tensor) -> None:
-        """Backpropagate a merged weight's gradient to its factors, and add it to their `grad`."""
-        if name not in self.pairs:
-            return
-        factors = [self.factors[factor] for factor in self.pairs[name]]
-        with torch.enable_grad():
-            leaves = [factor.detach().requires_grad_() for factor in factors]
-            gradients = torch.autograd.grad(self._delta(name, *leaves), leaves, gradient.to(leaves[0].dtype))
-        for factor, own in zip(factors, gradients, strict=True):
-            factor.grad += own  # type: ignore[operator]
+    def sides(self, name: str) -> tuple[Tensor, Tensor]:
+        """Return views of a weight's factors, such that the merged weight is `base + scale * left @ right`."""
+        return self._as_sides(name, *(self.factors[factor] for factor in self.pairs[name]))
 
-    def _delta(self, name: str, a: Tensor, b: Tensor) -> Tensor:
-        """Multiply the factors, in peft's layouts for fused experts, embeddings and plain matrices."""
-        shape = self.base[name].shape
-        scaled = self.scale * b
-        if len(shape) == 3:
-            experts = shape[0]
-            return scaled.unflatten(1, (-1, experts)).permute(2, 0, 1) @ a.unflatten(0, (experts, -1))
-        if "lora_embedding" in self.pairs[name][0]:
-            return a.T @ scaled.T
-        return scaled @ a
+    def gradient_sides(self, name: str) -> tuple[Tensor, Tensor]:
+        """Return the same views as `sides`, of the factors' `grad`."""
+        a, b = (self.factors[factor].grad for factor in self.pairs[name])
+        assert a is not None
+        assert b is not None
+        return self._as_sides(name, a, b)
+
+    def for_rows(self, mesh: DeviceMesh | None) -> "Adapted":
+        """Cut a whole adapter down to what this rank needs, to merge it with its own rows of the base."""
+        if mesh is None:
+            return self
+        factors = dict(self.factors)
+        for name, (a, b) in self.pairs.items():
+            left, right = self.sides(name)
+            if left.ndim == 3:
+                factors[a] = own_rows(right, mesh).flatten(0, 1)
+                factors[b] = own_rows(left, mesh).permute(1, 2, 0).flatten(1)
+            elif _is_embedding(a):
+                factors[a] = own_rows(left, mesh).T
+            else:
+                factors[b] = own_rows(left, mesh)
+        return replace(self, factors=factors)
+
+    def _as_sides(self, name: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """Undo peft's layouts for fused experts, embeddings and plain matrices."""
+        if self.base[name].ndim == 3:
+            return b.unflatten(1, (self.rank, -1)).permute(2, 0, 1), a.unflatten(0, (-1, self.rank))
+        if _is_embedding(self.pairs[name][0]):
+            return a.T, b.T
+        return b, a
 
 
 def trained_part(weights: Weights) -> Weights:
@@ -122,7 +137,7 @@ class Lora:
                     pairs[f"{module}.{getattr(layer, 'parameter_name', 'weight')}"] = (min(own), max(own))
                     factors |= own
         self._config.base_model_name_or_path = name
-        self._initial = Adapted({}, factors, pairs, config.alpha / config.rank)
+        self._initial = Adapted({}, factors, pairs, config.rank, config.alpha / config.rank)
 
     @property
     def factors(self) -> Weights:
@@ -131,7 +146,7 @@ class Lora:
 
     def start(self, mesh: DeviceMesh | None = None) -> Adapted:
         """Return the base weights with a new adapter. With a `mesh`, the base has only this rank's rows."""
-        return replace(self._initial, base=self._whole_base if mesh is None else self._base.load(mesh))
+        return replace(self._initial, base=self._whole_base if mesh is None else self._load_base(mesh))
 
     def load(self, folder: Path, mesh: DeviceMesh | None = None) -> Adapted:
         """Return the base weights with the adapter that `save` wrote."""
@@ -147,13 +162,23 @@ class Lora:
 
     @functools.cached_property
     def _whole_base(self) -> Weights:
-        """The base weights, in bf16 where that loses nothing."""
-        weights = dict(self._base.load())
+        return self._load_base(None)
+
+    def _load_base(self, mesh: DeviceMesh | None) -> Weights:
+        """Return the base weights, in bf16 where that loses nothing."""
+        weights = dict(self._base.load(mesh))
         for name, weight in weights.items():
             short = weight.bfloat16()
             if torch.equal(short.float(), weight):
                 weights[name] = short
+            elif mesh is not None:
+                # A view of some rows would keep them all alive.
+                weights[name] = weight.clone()
         return weights
+
+
+def _is_embedding(factor: str) -> bool:
+    return "lora_embedding" in factor
 
 
 def _targets(model: nn.Module) -> dict[str, Any]:

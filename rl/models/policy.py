@@ -31,6 +31,8 @@ Tier = Literal["fused", "general", "plain"]
 BUILD_LOCK = threading.RLock()
 """Held while transformers builds a model, since it changes torch's global settings meanwhile."""
 _LOGITS_AT_ONCE = 1 << 25
+_LOGITS_AT_ONCE_ON_A_GPU = 1 << 27
+"""Each chunk reads the whole head and writes its whole gradient, which on a GPU only many tokens make up for."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,20 @@ def check_supported(config: Any, quantize: bool) -> None:
         qat.quantized_weights(model)
 
 
+def streaming_leaf(weight: Tensor, accumulate: Callable[[Tensor], None]) -> Tensor:
+    """Return a view of a weight, whose gradient a backward pass hands to `accumulate` and frees at once."""
+
+    def hand_over(leaf: Tensor) -> None:
+        gradient = leaf.grad
+        leaf.grad = None
+        assert gradient is not None
+        accumulate(gradient)
+
+    leaf = nn.Parameter(weight.detach())
+    leaf.register_post_accumulate_grad_hook(hand_over)
+    return leaf
+
+
 class Policy:
     """A model that runs on a working copy of some master weights: quantised once when loaded, and in the compute dtype.
 
@@ -130,54 +146,74 @@ class Policy:
         assert family.decoder
         return family.decoder(model, rounds_activations, self.device, spec.recompute, family.router)
 
-    def load(self, masters: Weights) -> None:
-        """Make the working copy from master weights, and count up `version`."""
+    def allocate(self) -> Tensor:
+        """Return `flat`, after taking memory for it if it has none."""
         if self.flat.is_meta:
             self._bind(torch.empty_like(self.flat, device=self.device))
+        return self.flat
+
+    def load(self, masters: Weights) -> None:
+        """Make the working copy from master weights, and count up `version`."""
+        self.allocate()
         for name, parameter in self.parameters.items():
-            parameter.copy_(self._quantize(name, masters[name]))
+            # Where the masters are the working copy itself, PyTorch copies nothing.
+            parameter.copy_(self.quantize(name, masters[name]))
         self.version += 1
 
     def update_weights(self, flat: Tensor, version: int) -> None:
-        """Run on another policy's `flat`, or its bytes. On the same device nothing is copied."""
-        self._bind(flat.view(self.dtype).to(self.device))
+        """Run on another policy's `flat`, or its bytes. A CPU runs on them in place, and a GPU overwrites its own."""
+        flat = flat.view(self.dtype)
+        if self.device.type == "cpu":
+            self._bind(flat.cpu())
+        else:
+            self.allocate().copy_(flat)
         self.version = version
 
     def release(self) -> None:
         """Let go of the weights, until `update_weights` or `load` brings others."""
         self._bind(torch.empty_like(self.flat, device="meta"))
 
-    def working_copy(self, masters: Weights) -> dict[str, Tensor]:
-        """Return what `load` would make of some masters, in blocks, with gradients that reach the masters."""
-        return self.layout.joined({name: self._quantize(name, masters[name]).to(self.dtype) for name in masters})
+    def free_cached_memory(self) -> None:
+        """On a GPU, hand back the blocks that PyTorch has cached, so that another process can have them."""
+        if self.device.type != "cpu":
+            torch.cuda.empty_cache()
 
-    def _bind(self, flat: Tensor) -> None:
-        self.flat = flat
-        self.parameters = self.layout.named(flat)
-        self._leaves = {name: nn.Parameter(block) for name, block in self.layout.blocks(flat).items()}
-        # While another thread builds a model, transformers does not tie weights.
-        with BUILD_LOCK:
-            self.network.bind(self._leaves)
+    def is_quantized(self, name: str) -> bool:
+        """Tell whether the working copy rounds this weight."""
+        return name in self._quantized
 
-    def _quantize(self, name: str, master: Tensor) -> Tensor:
+    def quantize(self, name: str, master: Tensor) -> Tensor:
+        """Return a master weight, or some of its rows, rounded if the working copy rounds it."""
         if name not in self._quantized:
             return master
         return qat.quantize_weight(master.to(self.device), self._quantized[name])
 
     @contextlib.contextmanager
-    def streaming_gradients(self, accumulate: Callable[[str, Tensor], None]) -> Iterator[None]:
-        """Within this, a backward pass hands each block's gradient to `accumulate` and frees it at once."""
-
-        def hand_over(block: str, leaf: Tensor) -> None:
-            gradient = leaf.grad
-            leaf.grad = None
-            assert gradient is not None
-            accumulate(block, gradient)
-
-        with contextlib.ExitStack() as hooks:
-            for block, leaf in self._leaves.items():
-                hooks.enter_context(leaf.register_post_accumulate_grad_hook(functools.partial(hand_over, block)))
+    def running_on(self, blocks: Mapping[str, Tensor]) -> Iterator[None]:
+        """Within this, the forward pass runs on these tensors, in place of the blocks of `flat`."""
+        self._bind_network(blocks)
+        try:
             yield
+        finally:
+            self._bind_network(self.blocks)
+
+    def streaming_gradients(self, accumulate: Callable[[str, Tensor], None]) -> contextlib.AbstractContextManager[None]:
+        """Within this, a backward pass hands each block's gradient to `accumulate` and frees it at once."""
+        blocks = self.blocks
+        return self.running_on(
+            {name: streaming_leaf(blocks[name], functools.partial(accumulate, name)) for name in blocks}
+        )
+
+    def _bind(self, flat: Tensor) -> None:
+        self.flat = flat
+        self.parameters = self.layout.named(flat)
+        self.blocks: Weights = {name: nn.Parameter(block) for name, block in self.layout.blocks(flat).items()}
+        self._bind_network(self.blocks)
+
+    def _bind_network(self, blocks: Mapping[str, Tensor]) -> None:
+        # While another thread builds a model, transformers does not tie weights.
+        with BUILD_LOCK:
+            self.network.bind(blocks)
 
     def micro_batches(
         self, samples: Sequence[TrainingSample], *, replay: bool = False, whole: bool = False
@@ -193,7 +229,8 @@ class Policy:
     def chunks(self, batch: MicroBatch) -> list[slice]:
         """Cut a micro-batch's trained tokens into slices whose logits take little memory."""
         tokens = len(batch.targets)
-        count = tokens * self.spec.vocabulary_size // _LOGITS_AT_ONCE + 1
+        at_once = _LOGITS_AT_ONCE if self.device.type == "cpu" else _LOGITS_AT_ONCE_ON_A_GPU
+        count = tokens * self.spec.vocabulary_size // at_once + 1
         size = padded_size(-(-tokens // count))
         return [slice(start, start + size) for start in range(0, tokens, size)]
 

@@ -1,175 +1,246 @@
-"""One rank's part of a model under FSDP2: some rows of every weight, gathered a layer at a time."""
+"""One rank's rows of a model's working copy, which FSDP2 gathers a layer at a time.
 
+Rows are merged and quantised where they lie, once for each update, and cross the wire in the compute dtype.
+The embeddings and the head serve every chunk of every micro-batch, so they are gathered once for them all.
+"""
+
+import contextlib
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
+from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward.decoder import Decoder, Layer, layer_weights
-from ninefold.rl.models.lora import Adapted
-from ninefold.rl.models.policy import Policy, PolicySpec, Weights
-from ninefold.rl.models.storage.sharding import own_rows, row_range
+from ninefold.rl.models.policy import Policy, PolicySpec, Weights, streaming_leaf
+from ninefold.rl.models.storage.sharding import row_range
+from ninefold.rl.training.learners.gradients import add_gradient
 from ninefold.rl.training.optim.optimizers import Sharding
 
 T = TypeVar("T")
-_OUTSIDE_LAYERS = -1
+Leaves = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+"""Takes blocks of the working copy, and returns what the forward pass is to run on."""
 
 
 class FsdpModel:
-    """A model whose master weights are sharded by rows. All ranks must call its methods together."""
+    """A working copy that is sharded by rows. All ranks must call its methods together, except for `load`."""
 
-    def __init__(self, spec: PolicySpec, weights: Weights, mesh: DeviceMesh) -> None:
-        """`weights` is what `ModelStore.load` gives for this mesh."""
+    def __init__(self, spec: PolicySpec, mesh: DeviceMesh, *, has_gradients: bool = False) -> None:
+        """The rows are in the compute dtype. With `has_gradients` they are in the masters', as FSDP's gradients are."""
         self.policy = Policy(spec, weightless=True)
-        self.has_adapter = isinstance(weights, Adapted)
+        self.shapes = {name: weight.shape for name, weight in self.policy.parameters.items()}
         self._mesh = mesh
+        dtype = self.policy.master_dtype if has_gradients else self.policy.dtype
 
-        shapes = {name: weight.shape for name, weight in self.policy.parameters.items()}
-        adapter = None
-        if isinstance(weights, Adapted):
-            shapes |= {name: factor.shape for name, factor in weights.factors.items()}
-            adapter = replace(weights, base={}, factors={})
-        self._root, *layers = (_Unit(self.policy, unit, adapter) for unit in _by_layer(shapes))
-        self._root.layers = nn.ModuleList(layers)
-        for unit in (*layers, self._root):
-            fully_shard(unit, mesh=mesh)
+        outside, layers = _by_layer(self.shapes)
+        self._layers = [_Layer(self.policy.layout, shapes, dtype, has_gradients, spec.recompute) for shapes in layers]
+        self._root = _Root(self._layers)
+        precision = MixedPrecisionPolicy(self.policy.dtype, self.policy.master_dtype, cast_forward_inputs=False)
+        for module in (*self._layers, self._root):
+            fully_shard(module, mesh=mesh, mp_policy=precision)
         self._root.to_empty(device=self.policy.device)
-        self._units = [self._root, *layers]
-        self.shards: dict[str, Any] = {name: shard for unit in self._units for name, shard in unit.named().items()}
-        self.load(weights)
-
-        def call_layer(index: int, layer: Layer, hidden: Tensor) -> Any:
-            return layers[index](lambda working, hidden: layer(layer_weights(working)[index], hidden), hidden)
-
-        assert isinstance(self.policy.network, Decoder)
-        self.policy.network.call_layer = call_layer
+        self._shards: dict[str, Any] = {name: shard for layer in self._layers for name, shard in layer.named().items()}
+        self._outside = {
+            name: torch.empty(len(own_range(shape, mesh)), *shape[1:], dtype=dtype, device=self.policy.device)
+            for name, shape in outside.items()
+        }
 
     @property
-    def trained_shards(self) -> dict[str, Any]:
-        """Every weight, or with LoRA the adapter's factors."""
-        return {name: shard for name, shard in self.shards.items() if shard.requires_grad}
+    def rows(self) -> dict[str, Tensor]:
+        """This rank's rows of each weight."""
+        return self._outside | {name: shard.detach().to_local() for name, shard in self._shards.items()}
 
     @torch.no_grad()
-    def load(self, weights: Weights) -> None:
-        """Replace the weights with others, which have an adapter if these do."""
-        if isinstance(weights, Adapted):
-            self.load_adapter(weights.factors)
-            weights = weights.base
-        for name in self.policy.parameters:
-            self.shards[name].to_local().copy_(weights[name])
+    def load(self, masters: Weights) -> None:
+        """Make the working copy from this rank's rows of some master weights.
 
-    @torch.no_grad()
-    def load_adapter(self, factors: Weights) -> None:
-        """Replace the adapter with another, which is given whole."""
-        for name, shard in self.trained_shards.items():
-            shard.to_local().copy_(own_rows(factors[name], self._mesh))
+        MX blocks run along a matrix's inputs, and here rows are outputs or whole experts, so no block spans two ranks.
+        """
+        for name, rows in self.rows.items():
+            if len(rows):
+                rows.copy_(self.policy.quantize(name, masters[name]))
+
+    @contextlib.contextmanager
+    def ready(self, leaves: Leaves = dict) -> Iterator[None]:
+        """Within this, `policy` can apply its head, and `call` can be used. `leaves` is given every gathered block."""
+        with self._running_on(leaves(self._gather_outside()), leaves):
+            yield
+
+    @contextlib.contextmanager
+    def summing_gradients(self, gradients: dict[str, Tensor]) -> Iterator[None]:
+        """Be `ready`, and afterwards put this rank's rows of each weight's gradient, over all ranks, in `gradients`."""
+        layout = self.policy.layout
+        blocks = self._gather_outside()
+        totals = {block: torch.zeros_like(each, dtype=self.policy.master_dtype) for block, each in blocks.items()}
+        leaves = {name: streaming_leaf(blocks[name], functools.partial(add_gradient, totals[name])) for name in blocks}
+        try:
+            with self._running_on(leaves, dict):
+                yield
+            for block, total in totals.items():
+                for name, part in layout.members(block, total).items():
+                    gradients[name] = sum_rows(part, self._mesh)
+            for name, shard in self._shards.items():
+                # FSDP takes the mean over ranks. A router's bias has no gradient.
+                own = torch.zeros_like(shard.detach().to_local()) if shard.grad is None else shard.grad.to_local()
+                gradients[name] = own.mul_(self._mesh.size())
+        finally:
+            self._root.zero_grad()
 
     def call(self, compute: Callable[[], T]) -> T:
         """Run `compute`, which may make one forward pass with `policy`."""
-
-        def with_weights(working: dict[str, Tensor]) -> T:
-            self.policy.network.bind(working)
-            return compute()
-
-        result: T = self._root(with_weights)
-        if not torch.is_grad_enabled():
-            # FSDP keeps the root gathered for a backward pass, and it would be stale after the next update.
-            self._root.reshard()  # type: ignore[operator]
+        result: T = self._root(compute)
         return result
 
-    def zero_grad(self) -> None:
-        self._root.zero_grad()
-
-    @torch.no_grad()
     def gather_working_copy(self) -> Tensor | None:
-        """Return the merged and quantised weights as a policy's `flat`, on the first rank's CPU. Others get None."""
+        """Return a copy of the whole working copy as a policy's `flat`, on the first rank's CPU. Others get None."""
         layout = self.policy.layout
-        flat = torch.zeros(layout.size, dtype=self.policy.dtype) if self._mesh.get_local_rank() == 0 else None
-        blocks = {} if flat is None else layout.blocks(flat)
-        for unit in self._units:
-            masters = {name: self.shards[name].full_tensor() for name in unit.names}
-            if flat is not None:
-                for block, working in unit.working_copy(masters).items():
-                    blocks[block].copy_(working)
+        flat = torch.empty(layout.size, dtype=self.policy.dtype) if self._mesh.get_local_rank() == 0 else None
+        places = {} if flat is None else layout.named(flat)
+        for name, whole in self._gather(self.shapes):
+            if places:
+                places[name].copy_(whole)
         return flat
 
-    @torch.no_grad()
-    def gather_trained(self) -> Weights | None:
-        """Return the trained weights whole, on the first rank's CPU. Others get None."""
-        is_first = self._mesh.get_local_rank() == 0
-        gathered = {}
-        for name, shard in self.trained_shards.items():
-            whole = shard.full_tensor()
-            if is_first:
-                gathered[name] = whole.to("cpu", copy=True)
-        return gathered if is_first else None
+    def _gather(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        rows = self.rows
+        for name in names:
+            yield name, gather_rows(rows[name].to(self.policy.dtype), self.shapes[name], self._mesh)
+
+    def _gather_outside(self) -> dict[str, Tensor]:
+        return self.policy.layout.joined(dict(self._gather(self._outside)))
+
+    @contextlib.contextmanager
+    def _running_on(self, outside: Mapping[str, Tensor], leaves: Leaves) -> Iterator[None]:
+        assert isinstance(self.policy.network, Decoder)
+        self.policy.network.call_layer = functools.partial(_call_layer, self._layers, leaves)
+        try:
+            with self.policy.running_on(outside):
+                yield
+        finally:
+            self.policy.network.call_layer = functools.partial(_call_layer, self._layers, dict)
 
 
 class RowSharding(Sharding):
     """Tells the optimiser which rows of each weight this rank holds."""
 
-    def __init__(self, rank: int, ranks: int, shards: Mapping[Tensor, DTensor]) -> None:
-        """`shards` maps each local master weight to the sharded tensor that it is part of."""
-        self.rank = rank
-        self._ranks = ranks
-        self._shards = shards
+    def __init__(self, mesh: DeviceMesh, shapes: Mapping[Tensor, torch.Size]) -> None:
+        """`shapes` maps this rank's rows of each master weight to the whole weight's shape."""
+        self.rank = mesh.get_local_rank()
+        self._mesh = mesh
+        self._shapes = shapes
 
     def shape(self, master: Tensor) -> torch.Size:
-        return self._shards[master].shape
+        return self._shapes[master]
 
     def rows(self, master: Tensor) -> range:
-        return row_range(self.shape(master)[0], self.rank, self._ranks)
+        return own_range(self.shape(master), self._mesh)
 
     def whole(self, master: Tensor, own: Tensor) -> Tensor:
-        like = self._shards[master]
-        sharded = DTensor.from_local(own, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-        return sharded.full_tensor()
+        return gather_rows(own, self.shape(master), self._mesh)
 
 
-class _Unit(nn.Module):
-    """Weights that FSDP gathers together. They are merged and quantised while they are whole."""
+def own_range(shape: torch.Size, mesh: DeviceMesh) -> range:
+    """Return this rank's rows of a weight of this shape."""
+    return row_range(shape[0], mesh.get_local_rank(), mesh.size())
 
-    def __init__(self, policy: Policy, shapes: Mapping[str, torch.Size], adapter: Adapted | None) -> None:
+
+def gather_rows(own: Tensor, shape: torch.Size, mesh: DeviceMesh) -> Tensor:
+    """Return a whole tensor of this shape, from every rank's rows."""
+    most = len(row_range(shape[0], 0, mesh.size()))
+    if len(own) < most:
+        own = torch.cat([own, own.new_zeros(most - len(own), *shape[1:])])
+    whole = own.new_empty(most * mesh.size(), *shape[1:])
+    distributed.all_gather_into_tensor(whole, own.contiguous(), mesh.get_group())
+    return whole[: shape[0]]
+
+
+def sum_rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Return this rank's rows of the sum of every rank's tensor."""
+    most = len(row_range(len(whole), 0, mesh.size()))
+    missing = most * mesh.size() - len(whole)
+    padded = torch.cat([whole, whole.new_zeros(missing, *whole.shape[1:])]) if missing else whole
+    own = whole.new_empty(most, *whole.shape[1:])
+    distributed.reduce_scatter_tensor(own, padded, group=mesh.get_group())
+    return own[: len(own_range(whole.shape, mesh))]
+
+
+class _Root(nn.Module):
+    """FSDP's root. It has no weights, and is how FSDP knows where a forward and a backward pass begin."""
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
         super().__init__()
-        self.names = list(shapes)
-        self._policy = policy
-        self._adapter = adapter
-        self.masters = nn.ParameterList()
-        for name, shape in shapes.items():
-            is_frozen = adapter is not None and name in policy.parameters
-            empty = torch.empty(shape, dtype=policy.master_dtype, device="meta")
-            self.masters.append(nn.Parameter(empty, requires_grad=not is_frozen))
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, compute: Callable[[], T]) -> T:
+        return compute()
+
+
+class _Layer(nn.Module):
+    """One layer's weights, which are whole during its forward pass and again during its backward pass."""
+
+    def __init__(
+        self, layout: FlatLayout, shapes: Mapping[str, torch.Size], dtype: torch.dtype, trained: bool, recompute: bool
+    ) -> None:
+        super().__init__()
+        self._layout = layout
+        self._names = list(shapes)
+        self._recompute = recompute
+        self.weights = nn.ParameterList(
+            nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), trained) for shape in shapes.values()
+        )
 
     def named(self) -> dict[str, Tensor]:
-        return dict(zip(self.names, self.masters, strict=True))
+        return dict(zip(self._names, self.weights, strict=True))
 
-    def working_copy(self, masters: Weights) -> dict[str, Tensor]:
-        """Return the working copy of this unit's whole master weights, in blocks."""
-        base = {name: weight for name, weight in masters.items() if name in self._policy.parameters}
-        merged = replace(self._adapter, base=base, factors=masters) if self._adapter else base
-        return self._policy.working_copy(merged)
-
-    def forward(self, compute: Callable[..., Any], *inputs: Tensor) -> Any:
-        def run(*inputs: Tensor) -> Any:
-            return compute(self.working_copy(self.named()), *inputs)
-
-        if inputs and self._policy.spec.recompute:
-            return checkpoint(run, *inputs, use_reentrant=False)
-        return run(*inputs)
+    def forward(self, compute: Callable[[Mapping[str, Tensor], Tensor], T], hidden: Tensor) -> T:
+        """`compute` takes the layer's blocks and the hidden states."""
+        weights = self.named()
+        if self._recompute and torch.is_grad_enabled():
+            result: T = checkpoint(lambda x: compute(self._layout.joined(weights), x), hidden, use_reentrant=False)
+            return result
+        blocks = self._layout.joined(weights)
+        with _joined_again_for_backward(self._layout, weights, blocks):
+            return compute(blocks, hidden)
 
 
-def _by_layer(shapes: Mapping[str, torch.Size]) -> list[dict[str, torch.Size]]:
-    """Group weights by layer, in order. Those outside the layers come first."""
-    groups: dict[int, dict[str, torch.Size]] = defaultdict(dict)
+def _joined_again_for_backward(
+    layout: FlatLayout, weights: Weights, blocks: Weights
+) -> torch.autograd.graph.saved_tensors_hooks:
+    """Keep autograd from saving the blocks that are copies of several weights. FSDP frees only the weights."""
+    copies = {id(whole.untyped_storage()): block for block, whole in blocks.items() if len(layout.names(block)) > 1}
+
+    def pack(saved: Tensor) -> Any:
+        block = copies.get(id(saved.untyped_storage()))
+        return saved.detach() if block is None else (block, saved.shape, saved.stride(), saved.storage_offset())
+
+    def unpack(packed: Any) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        block, *view = packed
+        return torch.cat([weights[name].detach() for name in layout.names(block)]).as_strided(*view)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+def _call_layer(layers: list[_Layer], leaves: Leaves, index: int, layer: Layer, hidden: Tensor) -> Any:
+    return layers[index](lambda blocks, x: layer(layer_weights(leaves(blocks))[index], x), hidden)
+
+
+def _by_layer(shapes: Mapping[str, torch.Size]) -> tuple[dict[str, torch.Size], list[dict[str, torch.Size]]]:
+    """Return the weights outside the layers, and each layer's."""
+    outside = {}
+    layers: dict[int, dict[str, torch.Size]] = defaultdict(dict)
     for name, shape in shapes.items():
         match = re.search(r"\.layers\.(\d+)\.", name)
-        groups[int(match[1]) if match else _OUTSIDE_LAYERS][name] = shape
-    return [groups[number] for number in sorted(groups)]
+        if match:
+            layers[int(match[1])][name] = shape
+        else:
+            outside[name] = shape
+    return outside, [layers[number] for number in sorted(layers)]

@@ -1,5 +1,23 @@
-"""The backend that keeps the weights in this process."""
+"""The backend that keeps the weights in this process.
 
+What is on the device, in bytes for each of the model's parameters, where the compute dtype takes C:
+
+    always            the working copy, C. With no QAT, no LoRA and fp32 matmuls, a learner's is its masters.
+    a learner         the masters, 4. From the first update, AdamW's moments, 8, or Muon's momentum, 4.
+    during a step     the gradient, 4, which a CPU keeps between steps. Then one micro-batch's activations,
+                      one chunk's logits, and one block's gradient, C for each of its own parameters.
+    with LoRA         masters, moments and gradient for the factors alone. A learner also has the base: 2 if bf16 holds
+                      it exactly, and otherwise 4. The host keeps that base too, which on a CPU is the same one.
+    teachers          from their first use, C each for `teacher_cache.working_copies` of them. With LoRA, also every
+                      teacher's factors.
+
+The host holds a whole model in fp32 while it is read. For a GPU, it also holds a working copy on its way to Ray,
+and the masters and moments while a checkpoint is written. A GPU's cached blocks are freed after an update and after
+scoring.
+"""
+
+import contextlib
+import functools
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,15 +28,15 @@ import torch
 from torch import Tensor
 
 from ninefold.core.cluster import Cluster
-from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.lora import Adapted, trained_part
-from ninefold.rl.models.packing import MicroBatch, TrainingSample
+from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import WeightHandle, as_bytes
 from ninefold.rl.training.learners.base import Learner, Loss
-from ninefold.rl.training.learners.scoring import kl_sums, loss_chunks, token_means, trained_tokens
-from ninefold.rl.training.learners.teacher_cache import TeacherCache
+from ninefold.rl.training.learners.gradients import AdapterGradients, FlatMasters, add_gradient, gradient_norm
+from ninefold.rl.training.learners.scoring import backpropagate, kl_sums, read_sums, token_means, trained_tokens
+from ninefold.rl.training.learners.teacher_cache import ModelReader, TeacherCache, working_copies
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from ninefold.rl.training.optim.updater import Backward, Updater
 
@@ -43,18 +61,22 @@ class LocalModel:
 
     def with_working_copy(self, action: Callable[[Policy], None]) -> None:
         action(self.policy)
+        self.policy.free_cached_memory()
 
     def logprobs(
         self, samples: Sequence[TrainingSample], temperature: float = 1.0, teacher: Path | None = None
     ) -> list[Tensor]:
         policy = self._teacher(teacher) if teacher else self.policy
-        return policy.logprobs(samples, temperature)
+        logprobs = policy.logprobs(samples, temperature)
+        policy.free_cached_memory()
+        return logprobs
 
     @torch.no_grad()
     def kl(self, samples: Sequence[TrainingSample], teacher: Path) -> float:
         total = 0.0
         for batch in self.policy.micro_batches(samples):
             total = sum(kl_sums(self.policy, self._teacher(teacher), batch), total)
+        self.policy.free_cached_memory()
         return total / max(1, trained_tokens(samples))
 
     def _teacher(self, folder: Path) -> Policy:
@@ -79,46 +101,45 @@ class LocalLearner(LocalModel, Learner):
         self.steps = steps
         self._temperature = temperature
 
-        initial = trained_part(weights)
-        layout = policy.layout
         if isinstance(weights, Adapted):
-            layout = FlatLayout({name: factor.shape for name, factor in initial.items()}, str)
-        flat = torch.zeros(layout.size, dtype=policy.master_dtype, device=policy.device)
-        self.masters = layout.named(flat)
-        self._gradient = torch.empty_like(flat)
-        self._gradient_blocks = layout.blocks(self._gradient)
-        for name, gradient in layout.named(self._gradient).items():
-            self.masters[name].copy_(initial[name])
-            self.masters[name].grad = gradient
-
-        self.weights = replace(weights, factors=self.masters) if isinstance(weights, Adapted) else self.masters
+            self._masters = FlatMasters.of_adapter(weights.factors, policy)
+            base = {name: weight.to(policy.device) for name, weight in weights.base.items()}
+            self.weights: Weights = replace(weights, base=base, factors=self._masters.named)
+        else:
+            flat = policy.allocate()
+            if policy.spec.quantize or policy.dtype != policy.master_dtype:
+                flat = torch.empty_like(flat, dtype=policy.master_dtype)
+            self._masters = FlatMasters(policy.layout, flat, weights)
+            self.weights = self._masters.named
+        self.masters = self._masters.named
         self._updater = Updater(config, policy.spec.config, self.masters, steps)
         self._backward: Backward | None = None
-        policy.load(self.weights)
+        self._load_working_copy()
 
     def backward(self, samples: Sequence[TrainingSample], loss: Loss) -> None:
+        policy = self.policy
         # Dividing by the whole batch's count makes the result the same under any split into micro-batches.
         tokens = trained_tokens(samples)
         self._backward = None
         if not tokens:
             return
         stats = self._updater.new_stats()
-        sums: list[dict[str, float]] = []
-        self._gradient.zero_()
-        with self.policy.streaming_gradients(self._accumulate):
-            for batch in self.policy.micro_batches(samples, replay=True):
+        sums = []
+        with self._summing_gradients():
+            for batch in policy.micro_batches(samples, replay=True):
                 batch.stats = stats
-                sums += self._backward_micro_batch(batch, loss, tokens)
-        # In pieces, since one fp32 sum over a whole model loses digits.
-        norm = torch.nn.utils.get_total_norm(self._gradient.split(1 << 20))
-        self._backward = Backward(token_means(sums, tokens), float(norm), stats)
+                sums += backpropagate(policy, batch, policy.network.features(batch), loss, self._temperature, tokens)
+        self._backward = Backward(token_means(read_sums(sums), tokens), gradient_norm(self._masters.gradient), stats)
 
     def update(self) -> dict[str, float]:
         metrics = self._updater.step(self._backward)
         self._backward = None
+        if self.policy.device.type != "cpu":
+            self._masters.free_gradient()
         if "grad_norm" in metrics:
             self.policy.load(self.weights)
             self.version += 1
+        self.policy.free_cached_memory()
         return metrics
 
     def save_state(self, folder: Path) -> None:
@@ -126,63 +147,48 @@ class LocalLearner(LocalModel, Learner):
 
     def load_state(self, folder: Path, version: int) -> None:
         self._updater.load(folder)
-        self.policy.load(self.weights)
+        self._load_working_copy()
         self.version = version
 
     def save_model(self, store: ModelStore, folder: Path) -> None:
         store.save(folder, trained_part(self.weights))
 
-    def _backward_micro_batch(self, batch: MicroBatch, loss: Loss, tokens: int) -> list[dict[str, float]]:
-        features = self.policy.network.features(batch)
-        feature_gradients = []
-        sums = []
-        # Except on the plain path, the head runs forward and backward in here, so only a chunk's logits exist at once.
-        for chunk in loss_chunks(self.policy, batch):
-            chunk_features = features[chunk.span].detach().requires_grad_()
-            values = chunk.sums(self.policy, loss, self._temperature, chunk_features)
-            (values["loss"] / tokens).backward()
-            assert chunk_features.grad is not None
-            feature_gradients.append(chunk_features.grad)
-            sums.append({name: float(value.detach()) for name, value in values.items()})
-        features.backward(torch.cat(feature_gradients))
-        return sums
+    def _load_working_copy(self) -> None:
+        self.policy.load(self.weights)
+        self.policy.free_cached_memory()
 
-    def _accumulate(self, block: str, gradient: Tensor) -> None:
-        """Add the gradient of one block of the working copy to the masters'."""
+    def _summing_gradients(self) -> contextlib.AbstractContextManager[None]:
+        """Zero the gradient. Within what this returns, backward passes add to it."""
+        policy = self.policy
+        gradient = self._masters.gradient.zero_()
         if isinstance(self.weights, Adapted):
-            for name, part in self.policy.layout.members(block, gradient.to_dense()).items():
-                self.weights.accumulate(name, part)
-            return
-        total = self._gradient_blocks[block]
-        if gradient.is_sparse:
-            total.index_add_(0, gradient._indices()[0], gradient._values().to(total.dtype))
-        elif gradient.is_cpu:
-            # A CPU first converts the whole addend to the total's type, so pieces keep that copy in its cache.
-            total_pieces = total.reshape(-1).split(1 << 18)
-            for into, piece in zip(total_pieces, gradient.reshape(-1).split(1 << 18), strict=True):
-                into += piece
-        else:
-            total += gradient
+            return policy.running_on(AdapterGradients(policy, self.weights).leaves(policy.blocks))
+        totals = policy.layout.blocks(gradient)
+        return policy.streaming_gradients(lambda block, addend: add_gradient(totals[block], addend))
 
 
 class LocalBackend:
     """A `Backend` in this process."""
 
-    def __init__(self, store: ModelStore, resident_teachers: int = 1) -> None:
+    def __init__(self, store: ModelStore, resident_teachers: int | None = None) -> None:
         self._store = store
-        self._resident_teachers = resident_teachers
+        self._resident_teachers = working_copies(resident_teachers, 1, store.lora is not None)
 
     def load(self, source: ModelSource, spec: PolicySpec) -> LocalModel:
         policy = _new_policy(spec)
-        policy.load(self._store.load(source))
-        return LocalModel(policy, self._teacher_cache(spec, capacity=1))
+        reader = ModelReader(self._store, policy.device, trains=False)
+        policy.load(reader.read(source))
+        policy.free_cached_memory()
+        return LocalModel(policy, TeacherCache(1, reader, functools.partial(Policy, spec)))
 
     def learner(
         self, source: ModelSource, spec: PolicySpec, optim: OptimConfig, steps: int, temperature: float = 1.0
     ) -> LocalLearner:
         policy = _new_policy(spec)
-        teachers = self._teacher_cache(spec, self._resident_teachers)
-        return LocalLearner(policy, self._store.load(source), optim, steps, temperature, teachers)
+        reader = ModelReader(self._store, policy.device, trains=True)
+        teachers = TeacherCache(self._resident_teachers, reader, functools.partial(Policy, spec))
+        weights = reader.whole_adapter(source) or reader.read(source)
+        return LocalLearner(policy, weights, optim, steps, temperature, teachers)
 
     def run(self, job: Callable[[], None]) -> None:
         job()
@@ -192,18 +198,6 @@ class LocalBackend:
 
     def shutdown(self) -> None:
         """There is nothing to stop."""
-
-    def _teacher_cache(self, spec: PolicySpec, capacity: int) -> TeacherCache[Policy]:
-        def load(folder: Path) -> Policy:
-            teacher = Policy(spec)
-            reload(teacher, folder)
-            return teacher
-
-        def reload(teacher: Policy, folder: Path) -> bool:
-            teacher.load(self._store.load(folder))
-            return True
-
-        return TeacherCache(capacity, load, reload)
 
 
 def _new_policy(spec: PolicySpec) -> Policy:

@@ -38,6 +38,32 @@ def loss_chunks(policy: Policy, batch: MicroBatch) -> Iterator[LossChunk]:
         yield LossChunk(span, batch.targets[span], sampling_logprobs[span], advantages[span])
 
 
+def backpropagate(
+    policy: Policy, batch: MicroBatch, features: Tensor, loss: Loss, temperature: float, tokens: int
+) -> list[dict[str, Tensor]]:
+    """Run the backward pass of a micro-batch's loss, divided by `tokens`. Returns each chunk's sums, on the device."""
+    feature_gradients = []
+    sums = []
+    # Except on the plain path, the head runs forward and backward in here, so only a chunk's logits exist at once.
+    for chunk in loss_chunks(policy, batch):
+        chunk_features = features[chunk.span].detach().requires_grad_()
+        values = chunk.sums(policy, loss, temperature, chunk_features)
+        (values["loss"] / tokens).backward()
+        assert chunk_features.grad is not None
+        feature_gradients.append(chunk_features.grad)
+        sums.append({name: value.detach() for name, value in values.items()})
+    features.backward(torch.cat(feature_gradients))
+    return sums
+
+
+def read_sums(sums: Sequence[dict[str, Tensor]]) -> list[dict[str, float]]:
+    """Copy the chunks' sums to the host, waiting for the device once."""
+    if not sums:
+        return []
+    values = iter(torch.stack([value for chunk in sums for value in chunk.values()]).tolist())
+    return [{name: next(values) for name in chunk} for chunk in sums]
+
+
 def token_means(sums: Sequence[dict[str, float]], tokens: int) -> dict[str, float]:
     """Turn the chunks' sums into means over all of a step's trained tokens."""
     return {name: sum(chunk[name] for chunk in sums) / tokens for name in sums[0]}
@@ -56,5 +82,5 @@ def kl_sums(student: Policy, teacher: Policy, batch: MicroBatch) -> list[float]:
     for span in student.chunks(batch):
         student_logprobs = student.distributions(student_features[span])
         teacher_logprobs = teacher.distributions(teacher_features[span])
-        sums.append(float((student_logprobs.exp() * (student_logprobs - teacher_logprobs)).sum()))
-    return sums
+        sums.append((student_logprobs.exp() * (student_logprobs - teacher_logprobs)).sum())
+    return torch.stack(sums).tolist()

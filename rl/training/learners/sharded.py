@@ -16,8 +16,10 @@ from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import WeightHandle
 from ninefold.rl.training.learners.base import Learner, LearnerConfig, Loss
-from ninefold.rl.training.learners.rank import Rank, Share
+from ninefold.rl.training.learners.rank import Rank
 from ninefold.rl.training.learners.scoring import trained_tokens
+from ninefold.rl.training.learners.shards import Share, Training
+from ninefold.rl.training.learners.teacher_cache import working_copies
 from ninefold.rl.training.optim.optimizers import OptimConfig
 
 _log = logging.getLogger(__name__)
@@ -134,12 +136,9 @@ class ShardedModel:
 class ShardedLearner(ShardedModel, Learner):
     """A `Learner` on the ranks."""
 
-    def __init__(
-        self, group: LearnerGroup, spec: PolicySpec, config: OptimConfig, steps: int, temperature: float
-    ) -> None:
+    def __init__(self, group: LearnerGroup, spec: PolicySpec, steps: int) -> None:
         super().__init__(group, spec)
         self.steps = steps
-        group.call_model("begin_training", config, steps, temperature)
 
     def backward(self, samples: Sequence[TrainingSample], loss: Loss) -> None:
         shares = self._shares(self._micro_batches(samples, replay=True))
@@ -165,20 +164,20 @@ class ShardedLearner(ShardedModel, Learner):
 class ShardedBackend:
     """A `Backend` on FSDP2 ranks. Every rank must see the run folder and the model's at the driver's paths."""
 
-    def __init__(self, group: LearnerGroup, store: ModelStore, resident_teachers: int = 1) -> None:
+    def __init__(self, group: LearnerGroup, store: ModelStore, resident_teachers: int | None = None) -> None:
         self._group = group
         self._store = store
-        self._resident_teachers = resident_teachers
+        self._resident_teachers = working_copies(resident_teachers, group.size, store.lora is not None)
 
     def load(self, source: ModelSource, spec: PolicySpec) -> ShardedModel:
-        self._load(source, spec, resident_teachers=1)
+        self._load(source, spec, None)
         return ShardedModel(self._group, spec)
 
     def learner(
         self, source: ModelSource, spec: PolicySpec, optim: OptimConfig, steps: int, temperature: float = 1.0
     ) -> ShardedLearner:
-        self._load(source, spec, self._resident_teachers)
-        return ShardedLearner(self._group, spec, optim, steps, temperature)
+        self._load(source, spec, Training(optim, steps, temperature, self._resident_teachers))
+        return ShardedLearner(self._group, spec, steps)
 
     def run(self, job: Callable[[], None]) -> None:
         for level, message in self._group.run(job):
@@ -190,8 +189,8 @@ class ShardedBackend:
     def shutdown(self) -> None:
         self._group.shutdown()
 
-    def _load(self, source: ModelSource, spec: PolicySpec, resident_teachers: int) -> None:
-        self._group.call("load", self._store, source and source.resolve(), spec, resident_teachers)
+    def _load(self, source: ModelSource, spec: PolicySpec, training: Training | None) -> None:
+        self._group.call("load", self._store, source and source.resolve(), spec, training)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from ninefold.rl.models.storage.base import StartingModel, from_pretrained
 from ninefold.rl.models.storage.checkpoint import is_packed, load_model, load_weights, save_checkpoint
 from ninefold.rl.models.storage.export import export
 from ninefold.rl.models.storage.store import ModelStore
+from ninefold.rl.rollout.weight_sync import write_served
 from ninefold.rl.training.learners.base import LearnerConfig
 from ninefold.rl.training.learners.local import LocalBackend
 from ninefold.rl.training.learners.sharded import LearnerGroup, ShardedBackend
@@ -135,7 +136,9 @@ def test_ranks_score_teachers_and_save_models_as_one_process_does(pair, adapted,
     assert_same_step(models, one, two)
     for learner in (one, two):
         learner.save_model(models.store, tmp_path / f"saved-{learner is two}")
-        learner.publish().write(tmp_path / f"served-{learner is two}", renderer())
+        learner.publish().use(
+            functools.partial(write_served, tmp_path / f"served-{learner is two}", renderer=renderer())
+        )
     for kind in ("saved", "served"):
         by_one, by_two = (dict(models.store.load(tmp_path / f"{kind}-{is_two}")) for is_two in (False, True))
         torch.testing.assert_close(by_two, by_one, rtol=0, atol=1e-6)
