@@ -2,7 +2,12 @@
 
 import contextlib
 import json
+import resource
+import sys
+import threading
 import time
+import traceback
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +15,8 @@ from ninefold.core.cluster import post_note
 from ninefold.core.user_code.calls import CallFailed
 
 _SECONDS_BETWEEN_NOTES = 1.0
+# A MiB, which is more than Ray's own logs write in a second.
+_BLOCKS_THAT_ARE_PROGRESS = 2048
 
 
 @dataclass
@@ -49,6 +56,36 @@ class Heartbeat:
         self._last = time.monotonic()
         if self.key:
             post_note(self.key, json.dumps([self._notes, step]))
+
+
+def report_activity(_actor: object, key: str) -> None:
+    """From now on, post a note under `key` each second in which the calling thread moved or the process used the disk.
+
+    This is for a process that runs none of a user's code, such as a rank. Its hangs are waits: for a collective, a GPU
+    or a file. CPU time would not tell, since NCCL spins while it waits.
+    """
+    thread = threading.get_ident()
+
+    def watch() -> None:
+        position = None
+        blocks = 0
+        while True:
+            time.sleep(_SECONDS_BETWEEN_NOTES)
+            usage = resource.getrusage(resource.RUSAGE_SELF)
+            new_position = _position_of(thread)
+            new_blocks = usage.ru_inblock + usage.ru_oublock
+            if new_position != position or new_blocks - blocks >= _BLOCKS_THAT_ARE_PROGRESS:
+                post_note(key, uuid.uuid4().hex)
+            position = new_position
+            blocks = new_blocks
+
+    threading.Thread(target=watch, name="activity", daemon=True).start()
+
+
+def _position_of(thread: int) -> list[tuple[int, int]]:
+    """Return the instruction that each of a thread's frames is at. No frame is kept, or its tensors would be."""
+    top = sys._current_frames().get(thread)
+    return [(id(frame), frame.f_lasti) for frame, _ in traceback.walk_stack(top)] if top else []
 
 
 def step_of(note: str | None) -> str | None:

@@ -38,7 +38,7 @@ def cluster_nodes(cluster: Cluster, device: str) -> list[Node]:
     If the driver does not see the GPUs that Ray has on its machine, it is a node of its own, with no CPUs to offer.
     """
     with_gpus = device != "cpu"
-    listed = cluster.nodes()
+    listed = cluster.await_nodes()
     found = cluster.run_on_each(listed, probe, with_gpus)
     nodes = []
     for entry, hardware in zip(listed, found, strict=True):

@@ -1,11 +1,15 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
+import pytest
 
-from ninefold.core.cluster import Resources
+from ninefold.core import cgroups, cluster, redacted_output, redaction
+from ninefold.core.cluster import Bundle, Cluster, RayConfig, Resources, local_cpus
+from ninefold.core.errors import RunError
 from support.runs import as_a_user
 
 # It signals itself once Ray has started its processes, and before Ray has connected to them.
@@ -59,3 +63,94 @@ def test_sigterm_while_ray_starts_stops_as_any_other_does(tmp_path):
     started = [process for process in psutil.process_iter(["status"]) if str(process.pid) in pids]
     _, alive = psutil.wait_procs([each for each in started if each.info["status"] != psutil.STATUS_ZOMBIE], 30)
     assert not alive
+
+
+def test_bundles_that_ray_cannot_reserve_stop_the_run(ray_instance):
+    with (
+        pytest.raises(RunError, match=r"the 1 CPUs and 99 GPUs that the run needs within ray\.wait_seconds"),
+        Cluster(RayConfig(wait_seconds=0.1), bundles=[Bundle(1, 99)]) as own,
+    ):
+        own.spawn(dict, (), Resources(bundles=[0]))
+    assert {group["state"] for group in ray_instance.connect().util.placement_group_table().values()} == {"REMOVED"}
+
+
+def test_an_actors_lines_are_kept_without_secrets_and_its_lack_of_gpu_memory_is_explained(
+    ray_instance, tmp_path, monkeypatch, capfd
+):
+    class Talker:
+        def fail(self, secret):
+            print("the key is", secret)
+            os.write(2, b"a library's own warning\n")
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 79 GiB")
+
+    monkeypatch.setattr(redaction, "_in_text", {})
+    monkeypatch.setenv("SEARCH_KEY", "sk-4f9a27c1d0")
+    redaction.register_variable("SEARCH_KEY")
+    log = tmp_path / "logs/rank-3.log"
+    with Cluster(RayConfig(), logs=log.parent) as own:
+        actor = own.spawn(Talker, (), Resources(name="rank"), 3)
+        with pytest.raises(RunError, match=r"^rank-3 ran out of GPU memory \(.* 2.00 GiB\).*micro_batch_tokens"):
+            own.wait([actor.fail.remote("sk-4f9a27c1d0")], 120)
+        deadline = time.monotonic() + 60
+        while not (log.exists() and log.read_text().count("\n") >= 2) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    assert sorted(log.read_text().splitlines()) == ["a library's own warning", "the key is ${oc.env:SEARCH_KEY}"]
+    assert "the key is" not in "".join(capfd.readouterr())
+
+
+def test_a_log_that_grows_keeps_its_newer_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(redacted_output, "_LOG_FILE_BYTES", 100)
+    files = redacted_output.RedactedLogFiles(tmp_path)
+    for number in range(1000):
+        files.write("actor-0.log", f"{number} is 100%")
+    files.close()
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 200
+    assert all(cluster.LOG_FILE.fullmatch(path.name) for path in tmp_path.iterdir())
+    assert (tmp_path / "actor-0.log").read_text().endswith("999 is 100%\n")
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cpus", "memory"),
+    [
+        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, 64, None),
+        ("0::/", {"cpu.max": "250000 100000", "memory.max": "4096"}, 3, 4096),
+        (
+            "0::/slurm/job/step",
+            {"slurm/job/cpu.max": "400000 100000", "slurm/job/step/cpu.max": "max 100000", "slurm/memory.max": "9"},
+            4,
+            9,
+        ),
+        # In a container with cgroup v1, the process's own group is mounted as the root.
+        (
+            "3:cpu,cpuacct:/docker/abc\n2:memory:/docker/abc",
+            {
+                "cpu,cpuacct/cpu.cfs_quota_us": "50000",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": "7",
+            },
+            1,
+            7,
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64, None),
+    ],
+)
+def test_a_container_or_a_job_limits_cores_and_memory(tmp_path, monkeypatch, membership, files, cpus, memory):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert (local_cpus(), cgroups.memory_limit()) == (cpus, memory)
+
+
+@pytest.mark.parametrize(("megabytes", "weights_share"), [(200, 0), (None, 0.5)])
+def test_a_private_object_store_has_its_size_or_room_for_the_weights(tmp_path, long_trial, megabytes, weights_share):
+    weights = int(weights_share * psutil.virtual_memory().available)
+    script = f"""
+from ninefold.core.cluster import Cluster, RayConfig
+with Cluster(RayConfig(object_store_megabytes={megabytes}), weights_bytes={weights}) as cluster:
+    print(cluster.nodes()[0].object_store_bytes)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, **as_a_user(tmp_path))
+    assert int(done.stdout) == (megabytes * 2**20 if megabytes else weights + 2**30)

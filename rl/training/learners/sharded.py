@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from ninefold.core.errors import RunError, first_line
 from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
+from ninefold.rl.rollout.heartbeat import report_activity
 from ninefold.rl.rollout.weight_sync import WeightHandle
 from ninefold.rl.training.learners.base import Learner, LearnerConfig, Loss
 from ninefold.rl.training.learners.rank import Rank
@@ -22,6 +24,8 @@ from ninefold.rl.training.learners.shards import Share, Training
 from ninefold.rl.training.learners.teacher_cache import working_copies
 from ninefold.rl.training.optim.optimizers import OptimConfig
 
+# A collective also waits while another rank loads or saves, so it is the driver that tells a hang from long work.
+_COLLECTIVE_SECONDS = 7 * 24 * 3600
 _log = logging.getLogger(__name__)
 
 
@@ -31,7 +35,7 @@ class LearnerGroup:
     def __init__(
         self, config: LearnerConfig, cluster: Cluster, resources: Resources, device: str, seconds: float
     ) -> None:
-        """`resources` is for each rank. One that gives no answer in `seconds` counts as lost."""
+        """`resources` is for each rank. They count as lost after `seconds` in which none makes progress."""
         self.size = config.ranks
         self._config = config
         self._cluster = cluster
@@ -39,12 +43,14 @@ class LearnerGroup:
         self._device = device
         self._seconds = seconds
         self._ranks: list[Any] = []
+        self._activity = uuid.uuid4().hex
 
     def start(self) -> None:
         if self._ranks:
             return
-        settings = (self.size, self._config.cpus_per_rank, self._seconds)
+        settings = (self.size, self._config.cpus_per_rank, _COLLECTIVE_SECONDS)
         self._ranks = [self._cluster.spawn(Rank, (rank, *settings), self._resources, rank) for rank in range(self.size)]
+        self._wait([rank.__ray_call__.remote(report_activity, self._activity) for rank in self._ranks])
         (address,) = self._wait([self._ranks[0].host.remote(node_address)])
         self._wait([rank.join.remote(*address, self._device) for rank in self._ranks])
 
@@ -79,7 +85,7 @@ class LearnerGroup:
     def _wait(self, calls: list[Any], *, timed: bool = True) -> list[Any]:
         with _lost_rank_stops_the_run():
             try:
-                return self._cluster.wait(calls, self._seconds if timed else None)
+                return self._cluster.wait(calls, self._seconds if timed else None, self._activity)
             except RuntimeError:
                 # When a rank dies, the others' collectives may fail first.
                 self._cluster.check_alive(self._ranks)

@@ -2,12 +2,42 @@
 
 import contextlib
 import logging
+import logging.handlers
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ninefold.core.errors import InputError, RunError, ServiceLost
 from ninefold.core.redaction import redacted
+
+_LOG_FILE_BYTES = 10 * 2**20
+
+
+class RedactedLogFiles:
+    """A folder of logs with no secrets. One that grows large moves to `NAME.1`, in place of its older part."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+        self._files: dict[str, logging.Handler] = {}
+
+    def write(self, name: str, text: str) -> None:
+        """Append to a log. No file is made until then, and a full disk loses only the text."""
+        with contextlib.suppress(OSError):
+            if name not in self._files:
+                self._folder.mkdir(exist_ok=True)
+                self._files[name] = _QuietFile(self._folder / name, "a", _LOG_FILE_BYTES, 1, "utf-8")
+            self._files[name].handle(logging.makeLogRecord({"msg": redacted(text)}))
+
+    def close(self) -> None:
+        while self._files:
+            with contextlib.suppress(OSError):
+                self._files.popitem()[1].close()
+
+
+class _QuietFile(logging.handlers.RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """The default would print a traceback for every line that cannot be written."""
 
 
 @contextlib.contextmanager

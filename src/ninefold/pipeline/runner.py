@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ninefold.core import interrupts
+from ninefold.core.cluster import LOGS
 from ninefold.evaluation.evaluate import load_results
 from ninefold.evaluation.results import ResultRow, summarize
 from ninefold.pipeline.cache import migration
@@ -106,7 +107,7 @@ def _obtain_stages(plan: Plan, recipe: Recipe, cache: StageCache, forecast: Fore
         return finished
 
     at_once = plan.placement.chains if any(forecast.missing.values()) else 1
-    with cluster_for(plan) as cluster, contextlib.ExitStack() as stack:
+    with cluster_for(plan, Path(plan.config.run_dir, LOGS)) as cluster, contextlib.ExitStack() as stack:
         workers = [stack.enter_context(open_workers(plan, cluster, chain)) for chain in range(at_once)]
         if at_once > 1:
             # Ray must start from the main thread.

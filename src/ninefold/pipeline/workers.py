@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ninefold.core.cluster import Cluster, local_cpus
+from ninefold.core.errors import gpu_memory_errors
 from ninefold.core.settings import not_none
 from ninefold.pipeline.cache.folders import STAGES
+from ninefold.pipeline.checks.object_store import published_bytes
 from ninefold.pipeline.plan import Plan
 from ninefold.rl.inference.vllm.client import clients_for
 from ninefold.rl.models.hardware import keep_freed_memory, visible_gpus
@@ -27,13 +29,14 @@ class Workers(NamedTuple):
     rollouts: RolloutManager
 
 
-def cluster_for(plan: Plan) -> Cluster:
-    """Return the run's Ray cluster, not yet connected."""
+def cluster_for(plan: Plan, logs: Path | None = None) -> Cluster:
+    """Return the run's Ray cluster, not yet connected. What its actors print is kept in the folder `logs`."""
     placement = plan.placement
     gpus = None
     if placement.device == "cuda":
         gpus = visible_gpus()[1:] if placement.driver_keeps_gpu else visible_gpus()
-    return Cluster(plan.config.ray, gpus, bundles=placement.bundles())
+    weights_bytes = published_bytes(plan.config, plan.spec, placement)
+    return Cluster(plan.config.ray, gpus, bundles=placement.bundles(), weights_bytes=weights_bytes, logs=logs)
 
 
 @contextlib.contextmanager
@@ -42,7 +45,7 @@ def open_workers(plan: Plan, cluster: Cluster, chain: int = 0) -> Iterator[Worke
     keep_freed_memory()
     backend = _backend(plan, cluster, chain)
     rollouts = _rollout_manager(plan, cluster, chain)
-    with contextlib.ExitStack() as stack:
+    with gpu_memory_errors(), contextlib.ExitStack() as stack:
         stack.callback(backend.shutdown)
         stack.callback(rollouts.shutdown)
         yield Workers(backend, rollouts)

@@ -137,6 +137,17 @@ def test_prune_frees_what_keep_allows_and_says_so(run, ninefold, keep, current, 
     assert run_toy(run, toy) == []
 
 
+def test_prune_removes_the_actors_logs_only_when_asked_for_more_than_copies(run):
+    (run / "logs").mkdir()
+    names = {"actor-0.log", "chain-1-rank-2.log.1", "mine.log"}
+    for name in names:
+        (run / "logs" / name).write_text(name)
+    prune(PruneConfig(str(run)))
+    assert set(texts(run, "logs/*")) == names
+    prune(PruneConfig(str(run), "current"))
+    assert texts(run, "logs/*") == ["mine.log"]
+
+
 def test_prune_keeps_the_experts_of_a_copy_that_lost_its_links(run):
     shutil.rmtree(run / "experts")
     prune(PruneConfig(str(run), "experts"))

@@ -28,6 +28,7 @@ from ninefold.pipeline.checks.examples import Examples, affordable_count, exampl
 from ninefold.pipeline.checks.grid import given_experts, select_grid
 from ninefold.pipeline.checks.match_cost import matched
 from ninefold.pipeline.checks.model_support import policy_spec, within_cache
+from ninefold.pipeline.checks.object_store import check_object_store
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import RunData, Sources
 from ninefold.pipeline.plan import Plan
@@ -103,6 +104,7 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     config = sizing.with_lengths(config, base, measured, with_tools)
     config = sizing.with_cache(config, spec)
     spec = within_cache(config, spec)
+    check_object_store(config, spec, placement)
     check_servers(config.rollout.vllm, spec, not_none(config.max_context))
 
     # The schedule, from the rows that are left.
@@ -193,6 +195,8 @@ def _check_settings(config: Config) -> None:
     for key in ("stages", "model", "run_dir"):
         if not getattr(config, key):
             raise InputError(f"{key}: must not be empty")
+    if config.ray.nodes > 1 and config.ray.address is None:
+        raise InputError("ray.nodes: a private Ray has one node; set ray.address to join a cluster")
     if config.chat_template_kwargs and config.model in SCRATCH_MODELS:
         raise InputError("chat_template_kwargs: the template of a model from scratch has no settings")
     urls = config.rollout.vllm.urls

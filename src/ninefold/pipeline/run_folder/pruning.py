@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ninefold.core.cluster import LOG_FILE, LOGS
 from ninefold.core.disk import KEPT, PARTIAL, read_json, readable_size, remove_matching
 from ninefold.core.errors import InputError
 from ninefold.core.settings import check_bounds, setting
@@ -83,6 +84,8 @@ class _Pruner:
             # Once its weights are gone, only this list can vouch for a stage.
             self._folders.write_file_list(stage)
         yield from self._remove_working_files()
+        if keep != "all":
+            yield f"{LOGS}/: what actors and ranks printed", remove_matching(self._run_dir / LOGS, LOG_FILE)
         yield from self._relink_copied_experts()
         for stage in self._stages_to_strip(keep):
             yield f"{STAGES}/{stage.path.name}: its weights", self._remove(stage, self._intact_weights(stage))
