@@ -48,9 +48,10 @@ def evaluate(*overrides: str, config_dir: str | Path | None = None) -> list[Resu
 @_public_errors()
 def check(*overrides: str, config_dir: str | Path | None = None) -> None:
     """Validate the config, the data and your environments, and train nothing."""
-    from ninefold.pipeline import runner
+    from ninefold.cli.commands.check import outlook_of
+    from ninefold.pipeline.config import Config
 
-    runner.check(_plan(overrides, config_dir))
+    outlook_of(compose("recipe", Config, overrides, config_dir))
 
 
 @_public_errors()

@@ -10,13 +10,16 @@ from ninefold.rl.inference.clients.local import LocalClient
 from ninefold.rl.inference.clients.types import ClientConfig, LLMClient
 
 
-def connect(config: ClientConfig, prefix: str, device: str = "auto") -> LLMClient:
-    """Return a client for a local model or an endpoint. An InputError names the key at fault, after `prefix`."""
+def connect(config: ClientConfig, prefix: str, device: str = "auto", *, offline: bool = False) -> LLMClient:
+    """Return a client for a local model or an endpoint. An InputError names the key at fault, after `prefix`.
+
+    An `offline` client is only for planning: no weights are downloaded, and no endpoint is tried.
+    """
     if not config.model:
         raise InputError(f"{prefix}model: name a folder, a hub model, or the model at {prefix}url")
     if config.url is None:
         try:
-            return LocalClient(config, device)
+            return LocalClient(config, device, weightless=offline)
         except InputError as error:
             raise InputError(f"{prefix}{error}") from error
     if not config.url.startswith(("http://", "https://")):
@@ -26,6 +29,8 @@ def connect(config: ClientConfig, prefix: str, device: str = "auto") -> LLMClien
     from ninefold.rl.inference.clients.endpoint import EndpointClient
 
     client = EndpointClient(config)
+    if offline:
+        return client
     try:
         client.check()
     except ServiceLost as error:

@@ -25,9 +25,9 @@ _CACHED_CONTEXTS = 4
 class LocalClient:
     """An `LLMClient` for a model in a folder or on the hub. Its weights are loaded at the first request."""
 
-    def __init__(self, config: ClientConfig, device: str) -> None:
+    def __init__(self, config: ClientConfig, device: str, *, weightless: bool = False) -> None:
         assert config.model
-        self._base = from_pretrained(config.model)
+        self._base = from_pretrained(config.model, weightless=weightless)
         self._device = choose_device(device)
         self._renderer = self._base.renderer
         self._known_markers = set(MARKERS) - set(self._base.new_markers)
@@ -88,9 +88,14 @@ class LocalClient:
             return None
         return reply
 
+    @property
+    def cache_size(self) -> CacheSize:
+        return CacheSize(tokens=_CACHED_CONTEXTS * self._max_context, states=2 * _CACHED_CONTEXTS)
+
     @functools.cached_property
-    def _engine(self) -> Engine:
-        spec = PolicySpec(
+    def spec(self) -> PolicySpec:
+        """How the model is run."""
+        return PolicySpec(
             config=self._base.config,
             vocabulary_size=self._renderer.vocabulary_size,
             quantize=False,
@@ -99,7 +104,9 @@ class LocalClient:
             micro_batch_tokens=1024,
             max_context=self._max_context,
         )
-        policy = Policy(spec)
+
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        policy = Policy(self.spec)
         policy.load(self._base.weights())
-        size = CacheSize(tokens=_CACHED_CONTEXTS * self._max_context, states=2 * _CACHED_CONTEXTS)
-        return build_engine(policy, self._renderer.stop_ids, size)
+        return build_engine(policy, self._renderer.stop_ids, self.cache_size)

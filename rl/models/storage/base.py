@@ -21,7 +21,7 @@ from ninefold.rl.models.storage.generation import read_generation_config
 from ninefold.rl.models.storage.sharding import own_rows, scatter_rows
 from ninefold.rl.models.storage.text_config import read_config
 
-_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 # For a model with none. A role is named only after the end token, which no text can spell.
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
@@ -53,15 +53,21 @@ class StartingModel:
 
 
 def from_pretrained(
-    name: str, *, markers: bool = True, template_arguments: Mapping[str, Any] | None = None, serving: bool = False
+    name: str,
+    *,
+    markers: bool = True,
+    template_arguments: Mapping[str, Any] | None = None,
+    serving: bool = False,
+    weightless: bool = False,
 ) -> StartingModel:
     """Open a model from a folder or the hub. Without `markers`, its vocabulary stays as it is.
 
     An export's template adds an effort message to every prompt. That is kept only for `serving`: a run adds its own.
+    With `weightless`, only the config and the tokenizer are needed or downloaded, and the model cannot be loaded.
     """
     is_on_hub = not Path(name).is_dir()
-    folder = _download(name) if is_on_hub else Path(name)
-    if not any(folder.glob("*.safetensors")):
+    folder = _download(name, weightless=weightless) if is_on_hub else Path(name)
+    if not weightless and not any(folder.glob("*.safetensors")):
         raise InputError(f"model: {name} has no .safetensors weights")
     try:
         config = read_config(folder)
@@ -90,9 +96,10 @@ def from_pretrained(
     return StartingModel(config, renderer, weights, folder, frozenset(map(renderer.marker, new_rows)), sampling)
 
 
-def _download(name: str, revision: str | None = None) -> Path:
+def _download(name: str, revision: str | None = None, *, weightless: bool = False) -> Path:
+    patterns = _SMALL_FILES if weightless else [*_SMALL_FILES, "*.safetensors"]
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_MODEL_FILES))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except (OSError, ValueError) as error:
         raise InputError(f"model: {name!r} is neither a folder nor a model on the hub: {first_line(error)}") from error
 

@@ -16,6 +16,7 @@ from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.evaluation.evaluate import EvalConfig
 from ninefold.evaluation.results import PriceConfig
 from ninefold.harnesses.rotation import HarnessConfig
+from ninefold.pipeline.memory.hardware import HardwareConfig
 from ninefold.rl.algorithms.budgets import BudgetConfig
 from ninefold.rl.algorithms.judging.judge import JudgeConfig
 from ninefold.rl.algorithms.policy_gradient import JointConfig, RlConfig
@@ -175,6 +176,7 @@ class Config:
     """LoRA adapters, trained in place of the full weights."""
     placement: PlacementConfig = field(default_factory=PlacementConfig)
     """How the rollout actors and the learner share the CPUs and GPUs."""
+    hardware: HardwareConfig = field(default_factory=HardwareConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     """The checkpoints from which a stopped run resumes."""
     ray: RayConfig = field(default_factory=RayConfig)

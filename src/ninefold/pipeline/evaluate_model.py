@@ -23,6 +23,7 @@ from ninefold.evaluation.results import EvalResult, ResultRow, summarize
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.pipeline.checks.preflight import prepare
 from ninefold.pipeline.config import EvaluateConfig, GridConfig
+from ninefold.pipeline.memory.fitting import checked_plan
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.workers import cluster_for, open_workers
 from ninefold.rl.algorithms.judging.tournament import with_judge
@@ -48,6 +49,7 @@ def evaluate_model(config: EvaluateConfig) -> list[ResultRow]:
         raise InputError(f"out: the evaluation would replace its own tasks, {config.tasks}; choose another folder")
     temperature = _temperature(config)
     plan = prepare(_on_every_row(config), training=False)
+    checked_plan(plan.memory)
     if out:
         _claim(out)
     spec = plan.evaluation_spec

@@ -9,6 +9,7 @@ from ninefold.core.settings import not_none
 from ninefold.harnesses.rotation import Rotation
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import RunData
+from ninefold.pipeline.memory.plan import Setup
 from ninefold.rl.algorithms.judging.judge import Judge
 from ninefold.rl.inference.clients.types import LLMClient
 from ninefold.rl.models.lora import Lora
@@ -41,6 +42,8 @@ class Plan:
     """Experts that exist already."""
     sft_context: int
     """The context length that the cold start's demonstrations are written for."""
+    memory: Setup
+    """What the memory plan is made from."""
 
     @property
     def evaluation_spec(self) -> PolicySpec:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ninefold.core import interrupts
@@ -18,6 +18,8 @@ from ninefold.pipeline.cache.forecast import Forecast
 from ninefold.pipeline.cache.stage_cache import StageCache
 from ninefold.pipeline.checks.disk_needs import DiskNeeds, estimate
 from ninefold.pipeline.graph import Stage, StageJob
+from ninefold.pipeline.memory.fitting import checked_plan
+from ninefold.pipeline.memory.plan import MemoryPlan
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.recipe import Recipe, build_recipe
 from ninefold.pipeline.run_folder import hub, safeguards
@@ -33,13 +35,14 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Outlook:
-    """What a run would do: its stages with their state in the cache, and the disk that they need."""
+    """What a run would do: its stages with their state in the cache, and the disk and memory that they need."""
 
     stages: Forecast
     disk: DiskNeeds
+    memory: MemoryPlan
 
     def __str__(self) -> str:
-        return f"{self.stages}\n{self.disk}"
+        return f"{self.stages}\n{self.disk}\n{self.memory}"
 
 
 def run(plan: Plan) -> list[ResultRow]:
@@ -49,6 +52,7 @@ def run(plan: Plan) -> list[ResultRow]:
         recipe, cache = recipe_and_cache(plan)
         outlook = _outlook(plan, recipe, cache)
         _log.info("%s", outlook.disk)
+        _log.info("%s", outlook.memory.summary)
         migration.upgrade(run_dir, asdict(plan.config))
         with safeguards.recording_config(run_dir, asdict(plan.config)):
             finished = _obtain_stages(plan, recipe, cache, outlook.stages)
@@ -63,7 +67,7 @@ def run(plan: Plan) -> list[ResultRow]:
 
 
 def check(plan: Plan) -> Outlook:
-    """Work out what the run would do. It writes nothing, and refuses a run that cannot fit on the disk."""
+    """Work out what the run would do. It writes nothing, and refuses a run that cannot fit on the disk or in memory."""
     return _outlook(plan, *recipe_and_cache(plan))
 
 
@@ -95,7 +99,8 @@ def _outlook(plan: Plan, recipe: Recipe, cache: StageCache) -> Outlook:
     disk.check()
     if disk.peak > disk.free:
         _log.warning("The disk has too little room for checkpoints. Lower checkpoint.keep, or the run may stop, full.")
-    return Outlook(forecast, disk)
+    kinds = {name.partition("-")[0] for name, is_built in forecast.missing.items() if is_built}
+    return Outlook(forecast, disk, checked_plan(replace(plan.memory, kinds=kinds)))
 
 
 def _obtain_stages(plan: Plan, recipe: Recipe, cache: StageCache, forecast: Forecast) -> dict[str, Artifact]:

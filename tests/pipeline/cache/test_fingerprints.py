@@ -96,6 +96,7 @@ def test_moving_things_and_settings_that_decide_nothing_redo_nothing(rerun):
     moved = ["grid.domains=[general]", "domains.general.file=data2/rows.jsonl"]
     moved += ["harness.train=[data2/own.yaml,sampled]"]
     moved += ["model=model2", "run_dir=run2", "price.output=2", "rollout.call_timeout=9", "checkpoint.keep=1"]
+    moved += ["hardware.host_gb=500", "hardware.gpu_gb=80"]
     assert rerun(*moved) == {}
     Path("data2/corpus/sums.md").rename("data2/corpus/titled_otherwise.md")
     assert "domains.general.file (data2/rows.jsonl) has changed" in rerun(*moved).values()

@@ -10,6 +10,9 @@ from ninefold.core.errors import InputError
 from ninefold.pipeline import runner
 from ninefold.pipeline.checks.preflight import prepare
 from ninefold.pipeline.config import CheckConfig, Config
+from ninefold.pipeline.memory.fitting import checked_plan
+from ninefold.pipeline.memory.plan import MemoryPlan
+from ninefold.pipeline.plan import Plan
 from ninefold.rl.models.policy import Policy
 from ninefold.rl.rollout.weight_sync import write_served
 from ninefold.rl.rollout.worker import RolloutConfig
@@ -31,15 +34,20 @@ def _check(config: CheckConfig) -> None:
         _check_run(config)
 
 
+def outlook_of(config: Config) -> tuple[Plan, runner.Outlook | MemoryPlan]:
+    """Check a run, and say what it would do. Described machines have no run folder, so only memory is planned."""
+    plan = prepare(config, nodes=config.hardware.described_nodes())
+    return plan, checked_plan(plan.memory) if config.hardware.is_described else runner.check(plan)
+
+
 def _check_run(config: Config) -> None:
-    plan = prepare(config)
-    forecast = runner.check(plan)
+    plan, outlook = outlook_of(config)
     spec = plan.spec
     path = f"fast path, {spec.tier} tier" if spec.fast_path else "plain path"
     quant = f"quant={config.quant}, quant_activations=none" if spec.weights_only else f"quant={config.quant}"
     how = f"{spec.device}, {spec.precision}, {quant}, {path}"
     print(f"ok: {config.model} ({spec.config.model_type}; {how})")
-    print(forecast)
+    print(outlook)
 
 
 def _save_base(config: Config, folder: Path) -> None:

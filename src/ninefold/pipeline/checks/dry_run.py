@@ -44,10 +44,12 @@ class Size(NamedTuple):
 
 @dataclass
 class Measurements:
-    """The largest sizes in a run's data."""
+    """The sizes in a run's data."""
 
     tasks: dict[tuple[str, str], Size] = field(default_factory=dict)
-    """By domain and environment."""
+    """The largest, by domain and environment."""
+    episodes: list[Size] = field(default_factory=list)
+    """Each task that was measured, under each harness."""
     conversation: int = 0
     outside_agents: set[str] = field(default_factory=set)
     """The environments that an outside agent may play. A solver's episode says little of how long those will be."""
@@ -76,6 +78,7 @@ class DryRun:
         self._demonstrator = Demonstrator(base.renderer, window, recorded=True)
         self._harnesses = rotation.examples()
         self._rotation = rotation
+        self._measured: list[Size] = []
         self._effort = max(config.efforts.values(), key=len)
         # A model that nothing has taught to think does its working in the reply.
         self._can_think = "sft" in config.stages or THINK not in base.new_markers
@@ -86,7 +89,7 @@ class DryRun:
         """Measure the data. Rows that are too long are left out of training, and any other misfit is refused."""
         self._check_text(data.text)
         self._check_skills()
-        found = Measurements()
+        found = Measurements(episodes=self._measured)
         if data.conversations:
             found.conversation = self._longest_conversation(data.conversations)
         for domain, domain_examples in examples.items():
@@ -146,6 +149,7 @@ class DryRun:
                     f"{family.name} task has {length} tokens"
                 )
             sizes.append(Size(length))
+        self._measured += sizes
         return sizes
 
     def _measure_tasks(self, domain: str, examples: Examples) -> Size:
@@ -248,8 +252,11 @@ class DryRun:
     def _size(self, where: str, family: TaskFamily, task: Task, harnesses: Sequence[Harness]) -> Size:
         """Measure a task under each harness. Raises TooLong if it does not fit the window."""
         if family.defers_solving:
-            return self._untried_size(family, task, harnesses[0])
-        return _largest([self._count(self._episode(where, family, task, harness)) for harness in harnesses])
+            sizes = [self._untried_size(family, task, harnesses[0])]
+        else:
+            sizes = [self._count(self._episode(where, family, task, harness)) for harness in harnesses]
+        self._measured += sizes
+        return _largest(sizes)
 
     def _untried_size(self, family: TaskFamily, task: Task, harness: Harness) -> Size:
         """Measure a task by its shortest listed solution, since running every row's tests would take hours."""

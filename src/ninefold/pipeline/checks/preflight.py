@@ -31,6 +31,11 @@ from ninefold.pipeline.checks.model_support import policy_spec, within_cache
 from ninefold.pipeline.checks.object_store import check_object_store
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import RunData, Sources
+from ninefold.pipeline.memory.fitting import with_cache
+from ninefold.pipeline.memory.holdings import local_llms
+from ninefold.pipeline.memory.model import model_sizes
+from ninefold.pipeline.memory.plan import Setup
+from ninefold.pipeline.memory.workload import data_sizes
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.run_folder import safeguards
 from ninefold.rl.algorithms.judging.judge import Judge
@@ -59,6 +64,9 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     check_bounds(config)
     config = sizing.with_first_sizes(select_grid(config))
     _check_settings(config)
+    config.hardware.check(only_planning=nodes is not None)
+    # Described machines have no weights to load and no servers to reach.
+    offline = config.hardware.is_described
     if training:
         safeguards.check_inputs(Path(config.run_dir), asdict(config))
     placement = _placement(config, nodes or _find_nodes(config))
@@ -75,24 +83,27 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     rotation = Rotation(config.harness, [each.tools for each in examples], workspaces, own_agents)
     rotation.check_programs(envs)
     uses_judge = any(each.family.uses_judge for each in examples)
-    judge = Judge(_client(config.judge, "judge", placement), config.judge) if uses_judge else None
-    teacher = _client(config.teacher, "teacher", placement) if config.teacher.model or config.teacher.url else None
+    judge = Judge(_client(config.judge, "judge", placement, offline), config.judge) if uses_judge else None
+    has_teacher = config.teacher.model or config.teacher.url
+    teacher = _client(config.teacher, "teacher", placement, offline) if has_teacher else None
 
     # The model.
     if config.model in SCRATCH_MODELS:
         base = _new_model(config, data, examples, rotation)
     else:
         markers = _needs_markers(config, rotation, bool(with_tools))
-        base = from_pretrained(config.model, markers=markers, template_arguments=config.chat_template_kwargs)
+        arguments = config.chat_template_kwargs
+        base = from_pretrained(config.model, markers=markers, template_arguments=arguments, weightless=offline)
         if _uses_native_tools(config, data, rotation, bool(with_tools)):
             base.renderer.chat.check_tools()
     if not config.harness.rotate:
         # Only now, so that a tokenizer from scratch knows the other harnesses' words, as a pretrained one would.
         rotation.fix(rotation.draw_for_all(seeds.stream(config.seed, "one harness"), envs))
-    lora = Lora(config.lora, base, config.model, seeds.derive(config.seed, "lora")) if config.lora.rank else None
+    has_lora = config.lora.rank and not offline
+    lora = Lora(config.lora, base, config.model, seeds.derive(config.seed, "lora")) if has_lora else None
     spec = policy_spec(replace(config, precision=placement.precision(config.precision)), base, placement.device)
     _check_learner(config, placement, spec)
-    given = given_experts(config, base) if training else {}
+    given = given_experts(config, base) if training and not offline else {}
 
     # The lengths, from measuring the tasks.
     window = sizing.widest_context(config, base)
@@ -102,10 +113,16 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     measured = DryRun(config, base, rotation, window, training=training).check(data, examples_by_domain)
     sft_context = sizing.sft_context(config, base, measured, with_tools)
     config = sizing.with_lengths(config, base, measured, with_tools)
-    config = sizing.with_cache(config, spec)
-    spec = within_cache(config, spec)
+    llm_bytes = local_llms([judge.client if judge else None, teacher], placement.driver.device.gpu is not None)
+    sizes = data_sizes(config, measured, with_tools, data.sources())
+    memory = Setup(config, spec, placement, model_sizes(base.config), sizes, llm_bytes)
+    memory = memory if training else replace(memory, kinds={"eval"})
+    config = with_cache(memory)
+    # With no max_context, nothing would bound a micro-batch whose samples share a long prompt.
+    spec = within_cache(config, replace(spec, max_context=config.max_context))
     check_object_store(config, spec, placement)
-    check_servers(config.rollout.vllm, spec, not_none(config.max_context))
+    if not offline:
+        check_servers(config.rollout.vllm, spec, not_none(config.max_context))
 
     # The schedule, from the rows that are left.
     if training:
@@ -120,7 +137,10 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     if config.model not in SCRATCH_MODELS:
         caps = ", ".join(f"{domain.max_tokens} in {name}" for name, domain in config.domains.items())
         _log.info("max_context is %d, and max_tokens %s.", config.max_context, caps)
-    return Plan(config, data, domains, rotation, base, spec, judge, teacher, placement, lora, given, sft_context)
+    memory = replace(memory, config=config, spec=spec)
+    return Plan(
+        config, data, domains, rotation, base, spec, judge, teacher, placement, lora, given, sft_context, memory
+    )
 
 
 def _new_model(config: Config, data: RunData, examples: list[Examples], rotation: Rotation) -> StartingModel:
@@ -230,10 +250,10 @@ def _placement(config: Config, nodes: Sequence[Node]) -> Placement:
     return placement
 
 
-def _client(config: ClientConfig, key: str, placement: Placement) -> LLMClient:
+def _client(config: ClientConfig, key: str, placement: Placement, offline: bool) -> LLMClient:
     """Return the client of a judge or a teacher. One with no URL runs in the driver, which may have no GPU."""
     on_cpu = placement.driver.device.gpu is None
-    client = connect(config, f"{key}.", "cpu" if on_cpu else "auto")
+    client = connect(config, f"{key}.", "cpu" if on_cpu else "auto", offline=offline)
     if on_cpu and placement.device == "cuda" and not config.url:
         _log.warning("%s.model runs on the driver's CPUs, as it has no GPU. Serve it, and set %s.url.", key, key)
     return client

@@ -5,17 +5,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-import psutil
-import torch
-
 from ninefold.core.cluster import local_cpus
 from ninefold.core.settings import not_none
 from ninefold.envs.sources import ListedSource, MixedSource
 from ninefold.pipeline.checks.dry_run import SHORT_BYTES, Measurements, Size
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import Sources
-from ninefold.rl.inference.engines import cache_size
-from ninefold.rl.models.policy import PolicySpec, meta_model
+from ninefold.rl.models.policy import meta_model
 from ninefold.rl.models.scratch import SCRATCH_MODELS
 from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.rollout.domains import DomainConfig
@@ -32,8 +28,6 @@ _GENERATED_ROWS = (256, 2048)
 """Generated tasks count for as many rows as the largest file has, within these bounds."""
 _MOST_TRAJECTORIES = 2048
 _SFT_EPOCHS = 2
-_CACHED_CONTEXTS = 64
-_CACHE_MEMORY_SHARE = 0.25
 # The rates suit a model of this size. The power takes RL's to 1e-6 at 7B parameters, which is usual there.
 _RATES = {"pretrain": 2e-4, "sft": 2e-4, "rl": 2e-5, "warmup": 1e-4, "mopd": 2e-5}
 _RATES_PARAMETERS = 135e6
@@ -43,7 +37,8 @@ _LORA_RATE_FACTOR = 10
 
 def with_first_sizes(config: Config) -> Config:
     """Return the config with what is needed before any data is read: the actors' cores, and a new model's context."""
-    cpus = config.rollout.cpus_per_actor or max(1, local_cpus() // config.rollout.actors)
+    cores = config.hardware.cpus if config.hardware.is_described else local_cpus()
+    cpus = config.rollout.cpus_per_actor or max(1, cores // config.rollout.actors)
     context = config.max_context or (_SCRATCH_CONTEXT if config.model in SCRATCH_MODELS else None)
     return replace(config, max_context=context, rollout=replace(config.rollout, cpus_per_actor=cpus))
 
@@ -164,16 +159,3 @@ def with_rates(config: Config, base: StartingModel) -> Config:
         lr = stage.optim.lr or float(f"{rate * factor:.1e}")
         stages[name] = replace(stage, optim=replace(stage.optim, lr=lr))
     return replace(config, **stages)
-
-
-def with_cache(config: Config, spec: PolicySpec) -> Config:
-    """Return the config with a KV cache for many contexts, if a quarter of the device's memory holds them."""
-    if config.rollout.cache_megabytes:
-        return config
-    megabytes = 1024.0
-    if spec.tier != "plain":
-        one_context = (not_none(config.max_context) + 1) * megabytes / cache_size(spec, megabytes).tokens
-        memory = torch.cuda.mem_get_info()[1] if spec.device == "cuda" else psutil.virtual_memory().total
-        affordable = _CACHE_MEMORY_SHARE * memory / 2**20 / config.rollout.actors
-        megabytes = math.ceil(max(one_context, min(_CACHED_CONTEXTS * one_context, affordable)))
-    return replace(config, rollout=replace(config.rollout, cache_megabytes=megabytes))

@@ -1,0 +1,101 @@
+"""A model's sizes, read from the shapes of its weights. They are counts of numbers, and not of bytes."""
+
+import re
+from collections import Counter
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Size
+
+from ninefold.rl.models.policy import meta_model, saved_tensors
+
+_LAYER = re.compile(r"\.(\d+)\.")
+_SHARES_INPUT = re.compile(r"\.(k|v|up)_proj\.")
+_QUERY_OR_KEY = re.compile(r"\.([qk])_proj\.")
+_ROUTER = re.compile(r"\.(gate|router)\.")
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A count of weights, for the layers and for the rest."""
+
+    in_layers: int
+    outside_layers: int
+    """The embeddings and the LM head, which Muon leaves to AdamW."""
+
+    @property
+    def total(self) -> int:
+        return self.in_layers + self.outside_layers
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    """What decides how much memory a model takes."""
+
+    weights: Counts
+    adapter: Counts
+    """The factors of a LoRA adapter of rank 1."""
+    largest_layer: int
+    largest_in_layers: int
+    """The largest one weight of any layer. A layer's experts are stacked in one."""
+    hidden: int
+    vocabulary: int
+    cached_width: int
+    """The keys and values of one token in all layers, as transformers' own cache holds them."""
+    matmul_widths: tuple[int, ...]
+    """For each layer, the inputs and outputs of its matmuls for one token, which is what a backward pass needs."""
+
+    @property
+    def head(self) -> int:
+        return self.hidden * self.vocabulary
+
+
+def model_sizes(config: Any) -> ModelSizes:
+    """Measure the model that a transformers config describes."""
+    model = meta_model(config)
+    vocabulary, hidden = model.get_input_embeddings().weight.shape
+    weights: Counter[int | None] = Counter()
+    adapter: Counter[int | None] = Counter()
+    widths: Counter[int] = Counter()
+    largest = 0
+    cached = 0
+    tensors = saved_tensors(model)
+    for name, weight in tensors.items():
+        match = _LAYER.search(name)
+        layer = int(match[1]) if match else None
+        weights[layer] += weight.numel()
+        is_matmul = weight.ndim == 2 or (weight.ndim == 3 and ".experts." in name)
+        if is_matmul and not _ROUTER.search(name):
+            adapter[layer] += weight.shape[:-2].numel() * sum(weight.shape[-2:])
+        if layer is not None:
+            largest = max(largest, weight.numel())
+            widths[layer] += _width(config, name, weight.shape, tensors.keys()) if is_matmul else 0
+            cached += len(weight) if name.endswith((".k_proj.weight", ".v_proj.weight")) else 0
+    return ModelSizes(
+        weights=_counts(weights),
+        adapter=_counts(adapter),
+        largest_layer=max((weights[layer] for layer in widths), default=0),
+        largest_in_layers=largest,
+        hidden=hidden,
+        vocabulary=vocabulary,
+        cached_width=cached or 2 * hidden * len(widths),
+        matmul_widths=tuple(widths.values()) or (hidden,),
+    )
+
+
+def _counts(by_layer: Counter[int | None]) -> Counts:
+    return Counts(by_layer.total() - by_layer[None], by_layer[None])
+
+
+def _width(config: Any, name: str, shape: Size, names: Set[str]) -> int:
+    """Count the numbers that go into and come out of one weight for a token, and of any norm after it."""
+    outputs, inputs = shape[-2:]
+    if len(shape) == 3:
+        experts = shape[0]
+        chosen = int(getattr(config, "num_experts_per_tok", experts))
+        # Where a token chooses most of the experts, it is run through them all.
+        return (experts if 2 * chosen >= experts else chosen) * (inputs + outputs)
+    norm = _QUERY_OR_KEY.sub(r".\1_norm.", name)
+    is_normed = norm != name and norm in names
+    return (2 * outputs if is_normed else outputs) + (0 if _SHARES_INPUT.search(name) else inputs)
