@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ninefold.rl.algorithms.losses import sft_loss
 from ninefold.rl.inference.engine import GenerationRequest
@@ -22,21 +23,38 @@ MODELS = {
 }
 
 
-def step_and_sample(config, weights, device, precision="fp32"):
+def gradients_of(optimizer):
+    return [
+        weight.grad.flatten().to("cpu", copy=True) for group in optimizer.param_groups for weight in group["params"]
+    ]
+
+
+def step_and_sample(config, weights, device):
     """Take a step with QAT and activation checkpointing, then sample. Return the metrics, gradient and completions."""
-    policy = Policy(PolicySpec(config, 32, True, precision, device, recompute=True))
+    policy = Policy(PolicySpec(config, 32, True, "fp32", device, recompute=True))
     learner = LocalLearner(policy, weights, OptimConfig(lr=1e-6), steps=2)
-    metrics = learner.step(SAMPLES, sft_loss)
-    gradient = torch.cat([master.grad.cpu().flatten() for master in learner.masters.values()])
+    gradients = []
+    # A GPU frees the gradient at the end of a step.
+    with register_optimizer_step_pre_hook(lambda optimizer, *_: gradients.extend(gradients_of(optimizer))):
+        metrics = learner.step(SAMPLES, sft_loss)
     requests = [GenerationRequest(id, [*PROMPT, id], 2, id, 1.0) for id in range(2)]
-    return metrics, gradient, complete(make_engine(policy, cache_tokens=256, states=8), *requests)
+    return metrics, torch.cat(gradients), complete(make_engine(policy, cache_tokens=256, states=8), *requests)
 
 
-@pytest.mark.parametrize(("model", "lora"), [(model, False) for model in MODELS] + [("moe", True)])
+def adapted_weights(config):
+    """An adapter starts with one factor at zero, which would leave the other with no gradient."""
+    weights = make_lora(config).start()
+    for factor in weights.factors.values():
+        factor.normal_(std=0.05)
+    return weights
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("model", MODELS)
 def test_a_step_and_then_sampling_match_the_cpu(model, lora, gpu):
     family, changes = MODELS[model]
     config = model_config(family, **changes)
-    weights = make_lora(config).start() if lora else random_weights(config)
+    weights = adapted_weights(config) if lora else random_weights(config)
     metrics, gradient, completions = step_and_sample(config, weights, gpu)
     expected_metrics, expected_gradient, expected_completions = step_and_sample(config, weights, "cpu")
     # A last bit can send an activation to the next MXFP8 value, which is up to an eighth away.

@@ -1,5 +1,6 @@
 """Sending tokens through their experts on a GPU, in a few launches whose shapes do not depend on the routes."""
 
+import functools
 from typing import Any
 
 import torch
@@ -47,7 +48,10 @@ class ExpertRows:
 
     def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Apply to each row its own expert's `weight` [experts, outputs, inputs] and `bias` [experts, outputs]."""
-        out = nn.functional.grouped_mm(rows.contiguous(), weight.mT, offs=self._ends)
+        transposed = weight.mT
+        if transposed.requires_grad and torch.is_grad_enabled():
+            transposed.register_hook(functools.partial(_zero_idle_experts, self._ends))
+        out = nn.functional.grouped_mm(rows.contiguous(), transposed, offs=self._ends)
         if bias is None:
             return out
         return out + nn.functional.embedding(_by_row(self._chosen, self._places), bias)
@@ -55,6 +59,12 @@ class ExpertRows:
     def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Return, for each token, the sum of its rows times its `weights` [tokens, experts per token]."""
         return _Combine.apply(rows.contiguous(), weights.contiguous(), self._tokens, self._places)
+
+
+def _zero_idle_experts(ends: Tensor, gradient: Tensor) -> Tensor:
+    """On Blackwell, `grouped_mm` leaves garbage in the gradient of an expert that had no rows."""
+    idle = ends.diff(prepend=ends.new_zeros(1)) == 0
+    return gradient.masked_fill_(idle[:, None, None], 0)
 
 
 def _by_row(values: Tensor, places: Tensor) -> Tensor:

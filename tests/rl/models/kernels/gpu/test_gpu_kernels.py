@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ninefold.rl.models import qat
 from ninefold.rl.models.forward import experts
@@ -89,6 +90,17 @@ def routes(tokens, count):
     return torch.tensor([1, 2, 4])[torch.rand(tokens, 3).argsort()[:, :count]]
 
 
+class GarbageForIdleExperts(TorchDispatchMode):
+    """`grouped_mm` as some GPUs run it: an expert with no rows gets no defined gradient."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **kwargs or {})
+        if op is torch.ops.aten._grouped_mm.default and out.ndim == 3:
+            for expert in (0, 3, 5):
+                out[expert].fill_(torch.nan)
+        return out
+
+
 @pytest.mark.parametrize(("dtype", "tokens"), [(torch.float32, 520), (torch.bfloat16, 9)], ids=["fp32", "bf16"])
 def test_grouped_experts_equal_the_loop(device, dtype, tokens):
     chosen = routes(tokens, 2)
@@ -96,7 +108,7 @@ def test_grouped_experts_equal_the_loop(device, dtype, tokens):
     def mix(hidden, weights, gate_up, down):
         return experts.mix(hidden, chosen.to(hidden.device), weights, gate_up, down, lambda x: x)
 
-    with Work() as work:
+    with GarbageForIdleExperts(), Work() as work:
         assert_agree(mix, device, dtype, (tokens, 8), (tokens, 2), (6, 16, 8), (6, 8, 8))
     assert work.launches["_grouped_mm"]
 
