@@ -4,6 +4,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -57,6 +58,16 @@ def partial_rollouts(name: str, steps: int) -> Figures:
     return {"ratio": figures["partial_tokens_per_second"] / figures["waiting_tokens_per_second"], **figures}
 
 
+def overlap(name: str, steps: int) -> Figures:
+    """Time a step with one core for sampling and one for learning, as they overlap and as they take turns."""
+    figures = {}
+    for label, lag in (("overlapped", 1), ("in_turns", 0)):
+        result = measure("ninefold", name, steps + 1, lag=lag, learner_threads=1, rollout={"cpus_per_actor": 1})
+        # With a lag the last step samples nothing, which would flatter it.
+        figures |= summary(label, replace(result, steps=result.steps[:-1]))
+    return {"ratio": figures["in_turns_seconds"] / figures["overlapped_seconds"], **figures}
+
+
 def scaling(name: str, steps: int) -> Figures:
     """Compare time and memory on A with those on a workload that has more groups."""
     few = measure("ninefold", "A", steps)
@@ -100,6 +111,7 @@ COMPARISONS: dict[str, tuple[str, Callable[[str, int], Figures]]] = {
     "B": ("short prompts, against TRL", against_trl),
     "C": ("four turns, with prefix reuse on and off", prefix_reuse),
     "D": ("a long tail and slow tools, with partial rollouts on and off", partial_rollouts),
+    "E": ("one core to sample and one to learn, with overlap on and off", overlap),
     "A10": ("A, with ten times the groups", scaling),
     "G": ("the GPU path at real sizes, traced with no GPU", lambda name, steps: trace.figures()),
 }

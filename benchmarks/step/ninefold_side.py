@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks.step import fixtures, workloads
 from benchmarks.step.workloads import Workload
 from ninefold.core.cluster import Cluster, Resources, local_cpus
@@ -43,10 +45,14 @@ def run(
     steps: int,
     partial: dict[str, Any] | None = None,
     rollout: dict[str, Any] | None = None,
+    lag: int = 0,
+    learner_threads: int | None = None,
     **settings: Any,
 ) -> list[dict[str, float]]:
     """Train on a workload, and return each step's metrics."""
     keep_freed_memory()
+    if learner_threads:
+        torch.set_num_threads(learner_threads)
     rl = RlConfig(workload.prompts, workloads.SAMPLES, partial=PartialConfig(**partial or {}))
     rl.optim = OptimConfig("adamw", workloads.LEARNING_RATE)
     defaults: dict[str, Any] = {"quant": "none", "micro_batch_tokens": workload.micro_batch_tokens}
@@ -84,7 +90,7 @@ def run(
         worker = fixtures.worker_for(workload)
         manager = RolloutManager(config.rollout, cluster, resources, base.renderer, families, worker=worker)
         prompts = FixedPrompts(0, Rotation(config.harness, []), {}, {}, _CONTEXT)
-        data = budgeted_rollouts(rl, prompts, manager, problems, taus)
+        data = budgeted_rollouts(rl, prompts, manager, problems, taus, lag)
         with Tracker(WandbConfig("disabled"), Path(folder), base.renderer, {}).stage("ninefold") as log:
             resumption = Resumption(Checkpoints(CheckpointConfig(minutes=math.inf), Path(folder)), data, learner, log)
             train(data, Checked(rl.loss, taus, problems), learner, manager, resumption, log, probe=lambda step: None)

@@ -32,6 +32,8 @@ WORKLOADS = {
     "B": Workload(41, 128, micro_batch_tokens=676),
     "C": Workload(267, 16, turns=4),
     "D": Workload(41, 16, turns=32, long_tail=True, tool_seconds=0.5),
+    # One group decodes at a low rate, so sampling takes about as long as learning.
+    "E": Workload(41, 128, prompts=1),
     "A10": Workload(267, 64, prompts=40),
 }
 

@@ -25,7 +25,7 @@ from support.runs import ONE_CELL, as_a_user, command
 
 # Every stage, briefly. Distillation has steps enough to be stopped in the middle.
 SHORT = [*ONE_CELL, "sft.steps=8", "rl.prompts=2", "mopd.steps=6", "mopd.prompts=2", "probe.times=0"]
-SHORT += ["eval.greedy=false", "rollout.cpus_per_actor=1", "wandb.mode=disabled"]
+SHORT += ["eval.greedy=false", "rollout.cpus_per_actor=1", "placement.lag=1", "wandb.mode=disabled"]
 
 
 class Run:
@@ -192,10 +192,13 @@ def test_a_signal_a_damaged_checkpoint_a_lost_actor_and_a_kill(smoke, tmp_path, 
     assert_ends_as(Run(tmp_path), smoke[0])
 
 
-def test_twenty_kills(smoke, tmp_path, long_trial):
-    rng, mid_write, total = random.Random(0), 0, progress(smoke[0])
+@pytest.mark.parametrize("lag", ["placement.lag=0", "placement.lag=1"])
+def test_twenty_kills(tmp_path_factory, tmp_path, long_trial, lag):
+    unbroken = Run(tmp_path_factory.mktemp("unbroken"), lag)
+    assert unbroken.end() == 0, unbroken.log
+    rng, mid_write, total = random.Random(0), 0, progress(unbroken.folder)
     for ticks in sorted(rng.sample(range(1, total - 1), 20)):
-        run = Run(tmp_path)
+        run = Run(tmp_path, lag)
         run.until(lambda: "[1/41]" in run.log)  # noqa: B023
         run.reach(ticks)
         run.family()
@@ -208,7 +211,7 @@ def test_twenty_kills(smoke, tmp_path, long_trial):
         assert run.end(signal.SIGKILL) == -signal.SIGKILL
     print(f"{mid_write} of the kills came while a checkpoint was being written")
     assert mid_write >= 3
-    assert_ends_as(Run(tmp_path), smoke[0])
+    assert_ends_as(Run(tmp_path, lag), unbroken.folder)
 
 
 def test_actors_killed_in_each_stage_and_ctrl_c(smoke, tmp_path, long_trial):
