@@ -159,8 +159,8 @@ class RolloutWorker:
         self._slot = slot
 
     def build(self, spec: PolicySpec) -> None:
-        """Make the engine for a kind of model."""
-        self._policy = Policy(spec)
+        """Make the engine for a kind of model. It holds weights and a cache only while it samples."""
+        self._policy = Policy(spec, weightless=True)
         self._engine = self.engine(self._policy, self._renderer.stop_ids)
 
     def engine(self, policy: Policy, stop_ids: Collection[int]) -> Engine:
@@ -174,8 +174,9 @@ class RolloutWorker:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             self._policy.update_weights(torch.from_numpy(weights), version)
         self._run_rollouts(rollouts, pause, heartbeat)
-        # Ray can then put the next version in the same pages.
+        # A learner on this device can then have the memory, and Ray can put the next version in the same pages.
         self._policy.release()
+        self._engine.release()
         return rollouts
 
     def _run_rollouts(self, rollouts: list[Rollout], pause: PauseCondition, heartbeat: Heartbeat) -> None:

@@ -14,6 +14,7 @@ from ninefold.rl.rollout.buffer import PauseCondition
 from ninefold.rl.rollout.heartbeat import Heartbeat
 from ninefold.rl.rollout.manager import RolloutManager
 from ninefold.rl.rollout.types import Stop
+from ninefold.rl.rollout.weight_sync import as_bytes
 from ninefold.rl.rollout.worker import RolloutConfig, RolloutWorker, run_episodes
 from ninefold.rl.training.learners.local import LocalModel
 from support.episodes import ScriptedEngine, after_steps, make_rollout
@@ -144,3 +145,16 @@ def test_another_process_joins_by_address(ray_instance):
     assert context.gcs_address.startswith("127.0.0.1:")
     joined = subprocess.run([sys.executable, "-c", JOINER, context.gcs_address], capture_output=True, text=True)
     assert joined.stdout.split() == [context.get_node_id()], joined.stderr
+
+
+def test_an_actor_holds_weights_and_a_cache_only_while_it_samples(monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    policy = make_policy(vocabulary=renderer().vocabulary_size)
+    worker = RolloutWorker(RolloutConfig(), renderer(), FAMILIES)
+    for _ in range(2):
+        worker.build(policy.spec)
+        assert worker._policy.flat.is_meta
+        (rollout,) = worker.run(as_bytes(policy.flat), 0, [make_rollout(max_tokens=2)], PauseCondition(), Heartbeat())
+        assert rollout.sampled == 2
+        assert worker._policy.flat.is_meta
+        assert not worker._engine._cache._store
