@@ -11,7 +11,7 @@ from ninefold.rl.inference.engine import Completion, GenerationRequest, Job, adv
 from ninefold.rl.models.forward.hf_model import HFModel
 from ninefold.rl.models.policy import Policy
 
-_MAX_BATCH = 16
+MAX_BATCH = 16
 
 
 class HFEngine:
@@ -74,6 +74,6 @@ class HFEngine:
     def _start_batch(self) -> None:
         """Take the job with the lowest id, and others of its length."""
         length = len(min(self._jobs, key=lambda job: job.request.id).tokens)
-        self._batch = [job for job in self._jobs if len(job.tokens) == length][:_MAX_BATCH]
+        self._batch = [job for job in self._jobs if len(job.tokens) == length][:MAX_BATCH]
         self._cache = None
         self._cached_version = self._policy.version

@@ -100,6 +100,11 @@ def check_supported(config: Any, quantize: bool) -> None:
         qat.quantized_weights(model)
 
 
+def logits_at_once(device: str) -> int:
+    """Return about how many logits the learner holds at a time, on this kind of device."""
+    return _LOGITS_AT_ONCE if device == "cpu" else _LOGITS_AT_ONCE_ON_A_GPU
+
+
 def streaming_leaf(weight: Tensor, accumulate: Callable[[Tensor], None]) -> Tensor:
     """Return a view of a weight, whose gradient a backward pass hands to `accumulate` and frees at once."""
 
@@ -229,8 +234,7 @@ class Policy:
     def chunks(self, batch: MicroBatch) -> list[slice]:
         """Cut a micro-batch's trained tokens into slices whose logits take little memory."""
         tokens = len(batch.targets)
-        at_once = _LOGITS_AT_ONCE if self.device.type == "cpu" else _LOGITS_AT_ONCE_ON_A_GPU
-        count = tokens * self.spec.vocabulary_size // at_once + 1
+        count = tokens * self.spec.vocabulary_size // logits_at_once(self.device.type) + 1
         size = padded_size(-(-tokens // count))
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
