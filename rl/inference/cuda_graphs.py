@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Iterator
 
 from torch import Tensor, cuda
 
+from ninefold.rl.inference.kv_cache import PassShape
+
 _log = logging.getLogger(__name__)
 _SYNC_WARNING = "called a synchronizing CUDA operation"
 _MAX_WARM_UPS = 3
@@ -18,38 +20,38 @@ Outputs = tuple[Tensor, ...]
 
 
 class CudaGraphs:
-    """A graph for each batch size. A size's first pass runs eagerly, its second is captured, and the rest replay."""
+    """A graph for each static shape. A shape's first pass runs eagerly, its second is captured, and the rest replay."""
 
     def __init__(self) -> None:
-        self._failed_warm_ups: Counter[int] = Counter()
-        """By size, how many in a row have waited for the device."""
+        self._failed_warm_ups: Counter[PassShape] = Counter()
+        """By shape, how many in a row have waited for the device."""
         self.clear()
 
     def clear(self) -> None:
         """Drop the graphs, and with them their memory."""
-        self._graphs: dict[int, tuple[cuda.CUDAGraph, Outputs]] = {}
-        self._warm: set[int] = set()
+        self._graphs: dict[PassShape, tuple[cuda.CUDAGraph, Outputs]] = {}
+        self._warm: set[PassShape] = set()
         self._addresses: Hashable = None
 
-    def run(self, forward: Callable[[], Outputs], size: int, addresses: Hashable) -> Outputs:
+    def run(self, forward: Callable[[], Outputs], shape: PassShape, addresses: Hashable) -> Outputs:
         """Return what `forward` would. The next call may overwrite it.
 
         A graph holds addresses, so `addresses` must change whenever a tensor that `forward` reads has moved.
         """
-        if self._failed_warm_ups[size] == _MAX_WARM_UPS:
+        if self._failed_warm_ups[shape] == _MAX_WARM_UPS:
             return forward()
         if addresses != self._addresses:
             self.clear()
             self._addresses = addresses
-        if size not in self._warm:
-            return self._warm_up(forward, size)
-        if size not in self._graphs:
-            self._capture(forward, size)
-        graph, outputs = self._graphs[size]
+        if shape not in self._warm:
+            return self._warm_up(forward, shape)
+        if shape not in self._graphs:
+            self._capture(forward, shape)
+        graph, outputs = self._graphs[shape]
         graph.replay()
         return outputs
 
-    def _warm_up(self, forward: Callable[[], Outputs], size: int) -> Outputs:
+    def _warm_up(self, forward: Callable[[], Outputs], shape: PassShape) -> Outputs:
         """Run eagerly, which compiles the kernels, and shows whether the pass can be captured."""
         stream = _capture_stream()
         stream.wait_stream(cuda.current_stream())
@@ -59,23 +61,23 @@ class CudaGraphs:
 
         syncs = [warning for warning in caught if _SYNC_WARNING in str(warning.message)]
         if not syncs:
-            self._warm.add(size)
-            self._failed_warm_ups[size] = 0
+            self._warm.add(shape)
+            self._failed_warm_ups[shape] = 0
             return outputs
-        self._failed_warm_ups[size] += 1
-        if self._failed_warm_ups[size] == _MAX_WARM_UPS:
+        self._failed_warm_ups[shape] += 1
+        if self._failed_warm_ups[shape] == _MAX_WARM_UPS:
             place = f"{syncs[0].filename}:{syncs[0].lineno}"
-            _log.warning("Batches of %d decode without CUDA graphs: the model waits for the GPU at %s.", size, place)
+            _log.warning("Passes of %d tokens run without CUDA graphs: %s waits for the GPU.", shape.rows, place)
         return outputs
 
-    def _capture(self, forward: Callable[[], Outputs], size: int) -> None:
+    def _capture(self, forward: Callable[[], Outputs], shape: PassShape) -> None:
         # Only one graph runs at a time, so all can keep their activations in the same memory.
         pool = next((graph.pool() for graph, _ in self._graphs.values()), None)
         graph = cuda.CUDAGraph()
         # Other threads, such as NCCL's, may go on calling CUDA meanwhile.
         with cuda.graph(graph, pool, _capture_stream(), capture_error_mode="thread_local"):
             outputs = forward()
-        self._graphs[size] = (graph, outputs)
+        self._graphs[shape] = (graph, outputs)
 
 
 @functools.cache

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ninefold.rl.inference.device_memory import upload
-from ninefold.rl.inference.kv_cache import ForwardPlan, TreeCache
+from ninefold.rl.inference.kv_cache import ForwardPlan, PassShape, TreeCache
 from ninefold.rl.models.families.layouts import RecurrentLayers
 from ninefold.rl.models.families.registry import attention_layout
+from ninefold.rl.models.hardware import padded_size
 from ninefold.rl.models.k3.delta_rule import delta_rule
 from ninefold.rl.models.kernels.branches import Branches
 from ninefold.rl.models.kernels.convolution import convolve, gather_taps
@@ -73,8 +74,9 @@ class HybridCache(TreeCache):
         parents = self._parents(indices)
         saved = self._assign_slots(tips)
         conv_kernel = self._layers.conv_kernel
-        if self._is_static():
-            padding = (0, self._padded_size() - len(parents))
+        shape = self._shape()
+        if shape.static:
+            padding = (0, shape.rows - len(parents))
             # Padding starts from the empty slot, and writes to a spare one.
             parents = np.pad(parents, padding, constant_values=-1)
             written = np.pad([self._slots[node] for node in indices], padding, constant_values=self._max_states + 1)
@@ -182,12 +184,13 @@ class HybridCache(TreeCache):
             self._tails[layer][0].zero_()
         super()._take_memory()
 
-    def _is_static(self) -> bool:
-        """A static pass also needs every node to start from a saved state, and not from another node of the pass."""
-        if not super()._is_static():
-            return False
+    def _shape(self) -> PassShape:
+        """A pass is static only if each of its nodes starts from a saved state, and not from another of its nodes."""
+        shape = super()._shape()
         parents = (self._paths[sequence, first - 1] for sequence, first, _ in self._new_runs if first)
-        return self._pending.keys().isdisjoint(parents)
+        if not shape.static or (shape.longest_tile == 1 and self._pending.keys().isdisjoint(parents)):
+            return shape
+        return shape._replace(rows=padded_size(len(self._pending)), static=False)
 
     def _usable_length(self, sequence: int, path: list[int]) -> int:
         length = len(path)

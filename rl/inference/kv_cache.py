@@ -22,6 +22,23 @@ from ninefold.rl.models.policy import PolicySpec
 
 _BUCKET_STEP = 128
 """Decoding batches are padded to a power of two up to this size, and to a multiple of it beyond."""
+_SMALLEST_PREFILL_BUCKET = 64
+_LARGEST_PREFILL_BUCKET = 1024
+"""A larger pass keeps a GPU busy for about as long as the host takes to launch it, so it needs no graph."""
+_TILE_QUERIES = 64
+_STATIC_TILE_QUERIES = 16
+"""A static pass launches programs for tiles that may be empty, and shorter tiles have fewer."""
+
+
+class PassShape(NamedTuple):
+    """The sizes of a forward pass."""
+
+    rows: int
+    """Its nodes and their padding."""
+    longest_tile: int
+    """The most queries in a tile of a GPU's attention kernel. It is 1 in decoding."""
+    static: bool
+    """Whether all passes of this shape run the same kernels on the same addresses, as a CUDA graph needs."""
 
 
 class ForwardPlan(NamedTuple):
@@ -33,8 +50,7 @@ class ForwardPlan(NamedTuple):
     """The rows whose last hidden states are wanted."""
     tips: list[int]
     """Each tip's index in `at`. Sequences with equal tokens end in one node."""
-    static: bool
-    """Whether its shapes and its inputs' addresses are those of every other static pass of its size."""
+    shape: PassShape
 
 
 class TreeCache:
@@ -51,6 +67,7 @@ class TreeCache:
         self._gpu_path = self._device.type != "cpu" and ops.covers(torch.empty(0, dtype=self._dtype, device="meta"))
         self._share = spec.share_prefixes
         self._capacity = nodes
+        self._largest_prefill_bucket = min(_LARGEST_PREFILL_BUCKET, spec.micro_batch_tokens)
         self._token_shapes = attention_layout(spec.config).token_shapes()
         self.release()
 
@@ -167,12 +184,11 @@ class TreeCache:
         """Lay out the pending nodes for a forward pass, which is to return the hidden states of the nodes `tips`."""
         if not self._has_memory:
             self._take_memory()
-        static = self._is_static()
-        size = self._padded_size()
+        shape = self._shape()
         nodes = list(self._pending)
         runs = np.array(self._new_runs)
         sequences, firsts, counts = runs.T
-        inputs = np.zeros((3, size), dtype=np.int64)
+        inputs = np.zeros((3, shape.rows), dtype=np.int64)
         inputs[:, : len(nodes)] = list(self._pending.values()), spanned(firsts, counts), nodes
         # Padding writes to a spare node.
         inputs[2, len(nodes) :] = self._capacity
@@ -180,18 +196,20 @@ class TreeCache:
         indices = {node: index for index, node in enumerate(nodes)}
         tip_indices = [indices[tip] for tip in tips]
         # Kernels are not made for no rows, so a chunk with no tips asks for its first.
-        at = np.arange(size) if static else np.array(sorted(set(tip_indices)) or [0])
+        at = np.arange(shape.rows) if shape.static else np.array(sorted(set(tip_indices)) or [0])
         if self._path_table is None:
             self._runs = Runs(self._paths, sequences, firsts, counts, self._device)
             sent = upload(inputs, self._device)
             sent_at = upload(at, self._device)
         else:
-            sent, sent_at = self._send(self._path_table, runs, inputs, at, static)
+            self._path_table.update(self._paths, self._unsent)
+            self._tiles, sent, sent_at = self._inputs.send([self._tile(runs, shape), inputs, at], static=shape.static)
+            self._longest_tile = shape.longest_tile
         self.tokens, self.positions, self._nodes = sent.unbind()
         self._pending = {}
         self._new_runs = []
         self._unsent = {}
-        return ForwardPlan(nodes, sent_at, at.searchsorted(tip_indices).tolist(), static)
+        return ForwardPlan(nodes, sent_at, at.searchsorted(tip_indices).tolist(), shape)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
@@ -222,28 +240,23 @@ class TreeCache:
             self._path_table = PathTable(self._device)
         self._has_memory = True
 
-    def _is_static(self) -> bool:
-        """Whether the next pass gets static shapes. On a GPU it does if no sequence has more than one new node."""
-        return self._gpu_path and len(self._new_runs) == len(self._pending)
-
-    def _padded_size(self) -> int:
-        """Return the number of rows in the next pass."""
+    def _shape(self) -> PassShape:
+        """Choose the next pass's shape. On a GPU, decoding and short prefill are padded to one of a few."""
         count = len(self._pending)
-        if not self._is_static():
-            return padded_size(count)
-        return next_power_of_two(count) if count <= _BUCKET_STEP else count + -count % _BUCKET_STEP
+        if self._gpu_path and len(self._new_runs) == count:
+            rows = next_power_of_two(count) if count <= _BUCKET_STEP else count + -count % _BUCKET_STEP
+            return PassShape(rows, 1, static=True)
+        rows = max(next_power_of_two(count), _SMALLEST_PREFILL_BUCKET)
+        if self._gpu_path and rows <= self._largest_prefill_bucket:
+            return PassShape(rows, _STATIC_TILE_QUERIES, static=True)
+        return PassShape(padded_size(count), _TILE_QUERIES, static=False)
 
-    def _send(
-        self, table: PathTable, runs: NDArray[np.int64], inputs: NDArray[np.int64], at: NDArray[np.int64], static: bool
-    ) -> list[Tensor]:
-        """Send a pass's paths, tiles, `inputs` and `at` to a GPU, and return the last two."""
-        table.update(self._paths, self._unsent)
+    def _tile(self, runs: NDArray[np.int64], shape: PassShape) -> NDArray[np.int64]:
+        """Return the attention kernel's tiles. A static pass has as many as it has rows, and some may be empty."""
         # Padding attends to the first token of a sequence, which has surely been written.
-        padding = np.tile([runs[0, 0], 0, 1], (inputs.shape[1] - len(self._pending), 1))
-        tiles = cut_into_tiles(np.concatenate([runs, padding]))
-        self._longest_tile = int(tiles[:, -1].max())
-        self._tiles, *sent = self._inputs.send([tiles, inputs, at], static=static)
-        return sent
+        padding = np.tile([runs[0, 0], 0, 1], (shape.rows - len(self._pending), 1))
+        tiles = cut_into_tiles(np.concatenate([runs, padding]), shape.longest_tile)
+        return np.pad(tiles, [(0, shape.rows - len(tiles)), (0, 0)]) if shape.static else tiles
 
     def _attend_stored(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
         if self._path_table is None:

@@ -126,7 +126,8 @@ class TreeEngine:
                 cache.close(sequence)
                 if not self._running:
                     raise MemoryError(f"a context of {len(job.tokens)} tokens does not fit in rollout.cache_megabytes")
-                self._blocked = job
+                # Jobs that start in this step may save recurrent states that make this one cheaper.
+                self._blocked = None if started else job
                 break
             self._running[job] = sequence
             started.append(job)
@@ -154,9 +155,9 @@ class TreeEngine:
         """Compute the pending nodes, and add the results to `step`."""
         plan = self._cache.plan(step.tips)
         forward = functools.partial(self._forward, plan.at)
-        if plan.static and self._graphs:
+        if plan.shape.static and self._graphs:
             addresses = (self._policy.flat.data_ptr(), self._cache.path_table_shape)
-            features, *chosen = self._graphs.run(forward, len(plan.at), addresses)
+            features, *chosen = self._graphs.run(forward, plan.shape, addresses)
         else:
             features, *chosen = forward()
         earlier_rows = sum(map(len, step.features))
@@ -172,8 +173,11 @@ class TreeEngine:
         return (features, torch.cat(routes, 1).short()) if self._record_routes else (features,)
 
     def _distributions(self, step: _Step) -> Tensor:
-        """Return each running job's log-probabilities. Those of equal contexts are computed once."""
+        """Return each running job's log-probabilities."""
         features = torch.cat(step.features) if len(step.features) > 1 else step.features[0]
+        if len(features) > 2 * len(step.rows):
+            # A static pass with prefill returns every row, and few of them need logits.
+            return self._policy.distributions(features.index_select(0, upload(np.array(step.rows), features.device)))
         logprobs = self._policy.distributions(features)
         if step.rows == list(range(len(step.rows))):
             return logprobs[: len(step.rows)]

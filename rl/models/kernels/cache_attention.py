@@ -7,16 +7,14 @@ from torch import Tensor, nn
 from ninefold.rl.models.kernels.attention import Runs, attend
 from ninefold.rl.models.kernels.gpu.ops import triton_op
 
-_TILE_QUERIES = 64
 
-
-def cut_into_tiles(runs: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Cut runs of (sequence, first position, count) into short tiles of (first query, and the same three)."""
+def cut_into_tiles(runs: NDArray[np.int64], longest: int) -> NDArray[np.int64]:
+    """Cut runs of (sequence, first position, count) into tiles of (first query, and the same three)."""
     sequences, first_positions, counts = runs.T
-    pieces = -(-counts // _TILE_QUERIES)
+    pieces = -(-counts // longest)
     run = np.arange(len(runs)).repeat(pieces)
-    offsets = (np.arange(len(run)) - (pieces.cumsum() - pieces)[run]) * _TILE_QUERIES
-    sizes = np.minimum(counts[run] - offsets, _TILE_QUERIES)
+    offsets = (np.arange(len(run)) - (pieces.cumsum() - pieces)[run]) * longest
+    sizes = np.minimum(counts[run] - offsets, longest)
     return np.stack([sizes.cumsum() - sizes, sequences[run], first_positions[run] + offsets, sizes], 1)
 
 
@@ -38,7 +36,7 @@ def attend_in_cache(
     """Attend from each query to the keys on its path, as `attend` does. It has no gradient.
 
     `keys` and `values` are the whole cache, [nodes, KV heads, size], and values may be the narrower. `paths` is
-    [sequences, positions]. `tiles` come from `cut_into_tiles`, and must cover every query.
+    [sequences, positions]. `tiles` come from `cut_into_tiles`, and must cover every query. Empty ones are skipped.
     """
     _, sequences, first_positions, counts = tiles.numpy().T
     runs = Runs(paths.long().numpy(), sequences, first_positions, counts, query.device)

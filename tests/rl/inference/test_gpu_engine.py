@@ -60,7 +60,7 @@ def test_a_gpu_samples_what_a_cpu_does_under_graphs(family, gpu, request):
     expected = complete(small_engine(small_policy(family), record_routes), *REQUESTS)
     engine = small_engine(small_policy(family, gpu), record_routes)
     assert_alike(complete(engine, *REQUESTS), expected)
-    assert list(engine._graphs._graphs) == [4, 2]
+    assert [shape.rows for shape in engine._graphs._graphs] == [4, 2]
     # One step is prefill, and each size has a step of warm-up.
     assert cuda is None or cuda.replays == 5
 
@@ -80,10 +80,25 @@ def test_decoding_has_fixed_shapes_and_waits_for_the_device_once(family, pretend
     assert steps[0] == steps[1]
 
 
+def test_short_prefill_beside_decoding_runs_under_a_graph_too(gpu, request):
+    cuda = None if gpu == "cuda" else request.getfixturevalue("graphs")
+
+    def one_joins_at_each_step(device):
+        engine = small_engine(small_policy("qwen3_moe", device), record_routes=True)
+        for id, context in enumerate([PROMPT, [*PROMPT, *range(20)], [3, 3]]):
+            engine.submit(GenerationRequest(id, context, 3 - id, id, 1.0))
+            done = engine.step()
+        assert len(done) == 3
+        return done
+
+    assert_alike(one_joins_at_each_step(gpu), one_joins_at_each_step("cpu"))
+    assert cuda is None or (cuda.captures, cuda.replays) == (1, 2)
+
+
 def test_graphs_are_kept_while_the_weights_stay_where_they_are(pretend, graphs):
     policy = small_policy(device=pretend)
     engine = small_engine(policy)
-    request = GenerationRequest(0, PROMPT, 3, 0, 1.0)
+    request = GenerationRequest(0, [5], 2, 0, 1.0)
 
     def check(seed, captures):
         (expected,) = complete(small_engine(small_policy(seed=seed)), request)

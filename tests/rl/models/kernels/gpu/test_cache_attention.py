@@ -25,23 +25,23 @@ class Case(NamedTuple):
 
 CASES = {
     "decoding": Case([(2, 0, 1), (0, 69, 1)], 6, 2, 16, 16),
-    "decoding, split": Case([(1, 140, 1), (0, 3, 1)], 2, 1, 32, 32, programs=8),
+    "decoding, split": Case([(1, 140, 1), (0, 3, 1)], 2, 1, 32, 32, programs=12),
     "decoding, split, in a window": Case([(1, 140, 1), (0, 3, 1)], 2, 1, 16, 16, window=70, programs=4),
     "prefill beside decoding": Case([(0, 20, 1), (1, 5, 70)], 3, 1, 16, 16),
-    "prefill, split, in a window": Case([(1, 60, 40)], 2, 2, 8, 8, window=50, programs=4),
-    "latent": Case([(1, 66, 2)], 4, 1, 40, 24, programs=2),
-    "bf16": Case([(0, 70, 1)], 4, 2, 16, 16, programs=4, dtype=torch.bfloat16),
+    "prefill, split, in a window": Case([(1, 60, 40)], 2, 2, 8, 8, window=50, programs=8),
+    "latent": Case([(1, 66, 2)], 4, 1, 40, 24, programs=4),
+    "bf16": Case([(0, 70, 1)], 4, 2, 16, 16, programs=8, dtype=torch.bfloat16),
 }
 
 
 def arguments(case, device="cpu"):
-    """Paths are scattered over a cache whose other nodes hold NaN. The query is a view, as a decoder's can be."""
+    """Paths are scattered over a cache whose other nodes hold NaN. The query is a view, and the last tile is empty."""
     torch.manual_seed(0)
     paths = torch.randperm(3 * 150, dtype=torch.int32).view(3, 150)
     cache = torch.full((2, paths.numel(), case.kv_heads, case.key_size), torch.nan, dtype=case.dtype)
     for sequence, first, count in case.runs:
         cache[:, paths[sequence, : first + count]] = torch.randn(2, first + count, *cache.shape[2:], dtype=case.dtype)
-    tiles = torch.from_numpy(cut_into_tiles(np.array(case.runs)))
+    tiles = torch.from_numpy(np.pad(cut_into_tiles(np.array(case.runs), 64), [(0, 1), (0, 0)]))
     counts = tiles[:, -1]
     query = torch.randn(int(counts.sum()), case.heads + 1, case.key_size, dtype=case.dtype).to(device)[:, 1:]
     keys, values = cache.to(device)
@@ -73,7 +73,7 @@ def test_the_kernel_equals_its_twin_on_cuda(name, programs, monkeypatch):
 
 
 def test_tiles_cover_each_run_in_order():
-    tiles = cut_into_tiles(np.array([(3, 9, 1), (0, 10, 130), (1, 0, 64)]))
+    tiles = cut_into_tiles(np.array([(3, 9, 1), (0, 10, 130), (1, 0, 64)]), 64)
     assert tiles.tolist() == [[0, 3, 9, 1], [1, 0, 10, 64], [65, 0, 74, 64], [129, 0, 138, 2], [131, 1, 0, 64]]
 
 
@@ -81,15 +81,16 @@ def test_tiles_cover_each_run_in_order():
     ("tiles", "tile_queries", "heads", "kv_heads", "key_size", "value_size", "dtype"),
     [
         (32, 1, 32, 8, 128, 128, torch.bfloat16),
+        (32, 16, 32, 8, 128, 128, torch.bfloat16),
         (64, 64, 32, 8, 128, 128, torch.bfloat16),
         (4, 1, 32, 1, 576, 512, torch.bfloat16),
-        (4, 64, 32, 1, 576, 512, torch.float32),
+        (2, 64, 32, 1, 576, 512, torch.float32),
         (4, 64, 8, 4, 256, 256, torch.bfloat16),
         (4, 64, 9, 3, 64, 64, torch.float32),
     ],
 )
 def test_the_kernels_compile_at_real_sizes(tiles, tile_queries, heads, kv_heads, key_size, value_size, dtype, request):
-    if tiles != 32:
+    if (tiles, tile_queries) != (32, 1):
         request.getfixturevalue("long_trial")
     with torch.device("meta"), compiled_for_h100() as compiled:
         query = torch.empty(tiles * tile_queries, heads, key_size, dtype=dtype)
