@@ -18,6 +18,8 @@ _MAX_SPLITS = 32
 _SMALLEST_DOT = 16
 _BLOCK_BYTES = 1 << 14
 """For a program's queries, and for the keys that it reads at a time."""
+_MOST_ROWS = {torch.bfloat16: 64, torch.float32: 32}
+"""Of queries or keys in a block. An fp32 product uses no tensor cores, and with more rows it spills registers."""
 _NO_WINDOW = 1 << 30
 _NO_SCORE = tl.constexpr(-1e30)
 """The peak of a lane that has seen no key. With -inf, subtracting one peak from another would give NaN."""
@@ -41,7 +43,7 @@ def attend_in_cache(
     # Blocks are powers of two, so a size such as latent attention's 576 is read in two parts.
     first_part = max(1 << (key_size.bit_length() - 1), _SMALLEST_DOT)
     second_part = _block_size(key_size - first_part) if key_size > first_part else 0
-    most_rows = min(_block_size(_BLOCK_BYTES // (first_part * query.element_size())), 64)
+    most_rows = min(_block_size(_BLOCK_BYTES // (first_part * query.element_size())), _MOST_ROWS[query.dtype])
     lanes = min(_block_size(longest_tile * group), most_rows)
     busy_programs = max(len(tiles), queries * group // lanes) * kv_heads
     splits = min(triton.next_power_of_2(triton.cdiv(_WANTED_PROGRAMS, busy_programs)), _MAX_SPLITS)
