@@ -38,7 +38,11 @@ def cache_size(spec: PolicySpec, megabytes: float) -> CacheSize:
 
 
 def build_engine(
-    policy: Policy, stop_ids: Collection[int], cache_megabytes: float | CacheSize, record_routes: bool = False
+    policy: Policy,
+    stop_ids: Collection[int],
+    cache_megabytes: float | CacheSize,
+    record_routes: bool = False,
+    cuda_graphs: bool = True,
 ) -> StreamingEngine:
     """Return an engine that samples from `policy`. It takes no memory for its cache until its first step.
 
@@ -52,5 +56,5 @@ def build_engine(
         cache: TreeCache = HybridCache(spec, size.tokens, size.states)
     else:
         cache = TreeCache(spec, size.tokens)
-    graphs = CudaGraphs() if policy.device.type in _GRAPH_DEVICES else None
+    graphs = CudaGraphs() if cuda_graphs and policy.device.type in _GRAPH_DEVICES else None
     return TreeEngine(policy, stop_ids, cache, record_routes, graphs)

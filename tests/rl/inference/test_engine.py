@@ -239,10 +239,11 @@ def test_routes_recorded_before_a_pause_are_kept():
 
 def test_temperature_is_the_same_in_engine_and_learner():
     policy = fixed_policy([0, math.log(3)])
-    (completion,) = complete(make_engine(policy, ()), GenerationRequest(0, [0], 400, 1, 0.5))
+    completions = complete(make_engine(policy, ()), *(GenerationRequest(id, [0], 10, id, 0.5) for id in range(40)))
+    completion = completions[0]
     assert completion.logprobs[completion.tokens.index(1)] == pytest.approx(-0.10536, abs=1e-5)
     assert policy.logprobs([TrainingSample([0, 1], [1])], 0.5)[0].item() == pytest.approx(-0.10536, abs=1e-5)
-    assert sum(completion.tokens) / 400 == pytest.approx(0.9, abs=0.04)
+    assert sum(sum(each.tokens) for each in completions) / 400 == pytest.approx(0.9, abs=0.04)
 
 
 def test_greedy_takes_the_likeliest_token():

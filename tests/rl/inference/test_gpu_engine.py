@@ -11,9 +11,10 @@ from ninefold.rl.inference import cuda_graphs, device_memory, engines
 from ninefold.rl.inference.engine import GenerationRequest
 from ninefold.rl.inference.engines import build_engine
 from ninefold.rl.models.policy import Policy, PolicySpec
-from support.models import complete, make_engine, make_policy, model_config, random_weights
-from support.pretend import Work
+from support.models import complete, make_engine, make_policy, model_config
+from support.pretend import Work, pretend_device
 from support.pretend_graphs import PretendCuda
+from support.triton_kernels import TritonForTwins, interpreted
 
 PROMPT = [5, 9, 2, 7, 1, 8]
 REQUESTS = [
@@ -51,12 +52,12 @@ def assert_alike(actual, expected):
         assert np.array_equal(one.routes, other.routes)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "kimi_linear", "k3_mini", "phi3"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "kimi_linear", "k3_mini", "gemma3_text"])
 def test_a_gpu_samples_what_a_cpu_does_under_graphs(family, gpu, request):
     if family == "k3_mini":
         request.getfixturevalue("long_trial")
     cuda = None if gpu == "cuda" else request.getfixturevalue("graphs")
-    record_routes = family != "phi3"
+    record_routes = family != "gemma3_text"
     expected = complete(small_engine(small_policy(family), record_routes), *REQUESTS)
     engine = small_engine(small_policy(family, gpu), record_routes)
     assert_alike(complete(engine, *REQUESTS), expected)
@@ -106,9 +107,12 @@ def test_graphs_are_kept_while_the_weights_stay_where_they_are(pretend, graphs):
         assert graphs.captures == captures
 
     check(seed=0, captures=1)
-    policy.load(random_weights(policy.spec.config, seed=1))
+    policy.update_weights(small_policy(seed=1).flat, 7)
     check(seed=1, captures=1)
-    policy.update_weights(small_policy(seed=2).flat, 7)
+    before = policy.flat
+    policy.release()
+    policy.update_weights(small_policy(seed=2).flat, 8)
+    assert policy.flat.data_ptr() != before.data_ptr()
     check(seed=2, captures=2)
     engine.release()
     check(seed=2, captures=3)
@@ -141,6 +145,22 @@ def test_a_model_that_waits_for_the_device_decodes_without_graphs(pretend, graph
     assert_alike(complete(small_engine(policy), request), complete(small_engine(small_policy()), request))
     assert graphs.captures == 0
     assert caplog.text.count("without CUDA graphs") == 1
+
+
+def test_graphs_can_be_turned_off(pretend, graphs):
+    engine = build_engine(small_policy(device=pretend), (), 1.0, cuda_graphs=False)
+    complete(engine, GenerationRequest(0, [5], 2, 0, 1.0))
+    assert graphs.captures == 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "kimi_linear", "gemma3_text"])
+def test_the_triton_kernels_sample_what_a_cpu_does(family, long_trial, monkeypatch):
+    kernels = pytest.importorskip("ninefold.rl.models.kernels.gpu.cache_attention", exc_type=ImportError)
+    monkeypatch.setattr(kernels, "_WANTED_PROGRAMS", 8)
+    requests = [GenerationRequest(0, PROMPT * 2, 3, 0, 1.0), GenerationRequest(1, PROMPT[:2], 2, 1, 1.0)]
+    expected = complete(small_engine(small_policy(family)), *requests)
+    with interpreted(), TritonForTwins(), pretend_device() as device:
+        assert_alike(complete(small_engine(small_policy(family, device, micro_batch_tokens=8)), *requests), expected)
 
 
 def test_prefill_at_32k_makes_no_tensor_that_grows_with_the_context():
