@@ -42,6 +42,8 @@ class RolloutConfig:
     """Cores for each actor. With null, the actors share out this machine's."""
     cache_megabytes: float | None = setting(1024.0, above=0)
     """Each actor's KV cache, which limits how many rollouts run at once. With null, it follows the model."""
+    cuda_graphs: bool = True
+    """Whether the built-in engine decodes under CUDA graphs on a GPU. Turn it off if capturing one fails."""
     tool_threads: int = setting(0, at_least=0, at_most=1024)
     """Tool calls that an actor runs while it goes on sampling. With 0 it waits for each, and a run with no
     outside agent repeats exactly."""
@@ -164,7 +166,10 @@ class RolloutWorker:
         self._engine = self.engine(self._policy, self._renderer.stop_ids)
 
     def engine(self, policy: Policy, stop_ids: Collection[int]) -> Engine:
-        return build_engine(policy, stop_ids, not_none(self._config.cache_megabytes), self._config.routing_replay)
+        config = self._config
+        return build_engine(
+            policy, stop_ids, not_none(config.cache_megabytes), config.routing_replay, config.cuda_graphs
+        )
 
     def run(
         self, weights: Any, version: int, rollouts: list[Rollout], pause: PauseCondition, heartbeat: Heartbeat
