@@ -1,19 +1,23 @@
 """Checkpoints on disk, from which an unfinished stage resumes. They are JSON and safetensors, never pickles."""
 
+import functools
 import itertools
 import json
 import logging
 import re
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ninefold.core import formats
 from ninefold.core.disk import PARTIAL, digest_files, fsync_paths, remove_matching
+from ninefold.core.errors import first_line
 from ninefold.core.settings import setting
 from ninefold.rl.rollout.types import Rollout
+from ninefold.rl.training.background import in_background
 
 FOLDER = "checkpoints"
 _STATE = "state.json"
@@ -41,12 +45,29 @@ class CheckpointConfig:
 
 
 class Checkpoints:
-    """Writes and finds a training stage's checkpoints. Each is written aside and renamed, so it is whole or absent."""
+    """Writes and finds a training stage's checkpoints. Each is written aside and renamed, so it is whole or absent.
+
+    They are written in the background, one at a time. Leaving a `with` block waits for the last.
+    """
 
     def __init__(self, config: CheckpointConfig, stage: Path) -> None:
         self._config = config
         self._folder = stage / FOLDER
         self._last = time.monotonic()
+        self._writing: Future[None] | None = None
+
+    def __enter__(self) -> "Checkpoints":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.wait()
+        # That is a second Ctrl-C, which does not wait.
+        elif not isinstance(error, KeyboardInterrupt):
+            try:
+                self.wait()
+            except Exception as failure:
+                _log.warning("The last checkpoint could not be written: %s", first_line(failure))
 
     def due(self, step: int) -> bool:
         """Tell whether enough time or steps have passed for another checkpoint."""
@@ -55,29 +76,36 @@ class Checkpoints:
             return True
         return time.monotonic() - self._last >= 60 * config.minutes
 
-    def save(self, step: int, state: dict[str, Any], write: Callable[[Path], None]) -> None:
-        """Write a checkpoint, and remove the oldest. `state` may hold rollouts. `write` adds the learner's files."""
+    def start_saving(self, step: int, state: dict[str, Any], start_writing: Callable[[Path], Future[None]]) -> None:
+        """Start writing a checkpoint, once the one before is written. `start_writing` adds the learner's files.
+
+        `state` may hold rollouts. It is serialised later, so it must not change.
+        """
+        self.wait()
         final = self._folder / f"step-{step:09}"
         partial = self._folder / "partial"
         if final.exists():
             return
         remove_matching(partial, _CHECKPOINT_FILE)
-        try:
-            partial.mkdir(parents=True, exist_ok=True)
-            write(partial)
-            (partial / _STATE).write_text(json.dumps(formats.CHECKPOINT.stamped(state), default=Rollout.to_dict))
-            (partial / _DIGEST).write_text(_digest(partial))
-            fsync_paths(partial.iterdir())
-            partial.rename(final)
-            fsync_paths([self._folder])
-        finally:
-            remove_matching(partial, _CHECKPOINT_FILE)
-        for old in _newest_first(self._folder)[self._config.keep :]:
-            remove_matching(old, _CHECKPOINT_FILE)
+        partial.mkdir(parents=True, exist_ok=True)
         self._last = time.monotonic()
+        self._writing = in_background(functools.partial(self._finish, partial, final, state, start_writing(partial)))
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed, without waiting for one that is under way."""
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Wait until nothing is being written. Raises the error of a write that failed."""
+        writing = self._writing
+        self._writing = None
+        if writing:
+            writing.result()
 
     def latest(self) -> tuple[Path, dict[str, Any]] | None:
         """Return the newest undamaged checkpoint's folder and state, if there is one."""
+        self.wait()
         for path in _newest_first(self._folder):
             if _is_whole(path):
                 _log.info("Going on from step %d.", int(path.name.removeprefix("step-")))
@@ -91,6 +119,21 @@ class Checkpoints:
             path.rename(aside)
             _log.warning("The checkpoint %s is damaged, so the run goes back to before it.", path)
         return None
+
+    def _finish(self, partial: Path, final: Path, state: dict[str, Any], learner_files: Future[None]) -> None:
+        """Complete a checkpoint, and remove the oldest."""
+        try:
+            learner_files.result()
+            (partial / _STATE).write_text(json.dumps(formats.CHECKPOINT.stamped(state), default=Rollout.to_dict))
+            (partial / _DIGEST).write_text(_digest(partial))
+            fsync_paths(partial.iterdir())
+            partial.rename(final)
+            fsync_paths([self._folder])
+        finally:
+            remove_matching(partial, _CHECKPOINT_FILE)
+        for old in _newest_first(self._folder)[self._config.keep :]:
+            remove_matching(old, _CHECKPOINT_FILE)
+        self._last = time.monotonic()
 
 
 def clear(stage: Path) -> int:

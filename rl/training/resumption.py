@@ -42,15 +42,18 @@ class Resumption:
     def save_point(self, step: int) -> Iterator[None]:
         """Guard the work before a step's update, which must leave the learner as it is.
 
-        The state on entry is saved if a checkpoint is due, or if the work is interrupted or loses a service.
+        The state on entry is saved in the background if a checkpoint is due. If the work is interrupted or loses a
+        service, it is saved before the error is raised.
         """
+        self._checkpoints.check()
         learner = self._learner
         state = {"step": step, "version": learner.version, _DATA: self._data.state_dict(), "log": self._log.mark()}
         if self._first_step < step < learner.steps and self._checkpoints.due(step):
-            self._checkpoints.save(step, state, learner.save_state)
+            self._checkpoints.start_saving(step, state, learner.start_saving)
         try:
             interrupts.check()
             yield
         except (interrupts.Interrupted, ServiceLost):
-            self._checkpoints.save(step, state, learner.save_state)
+            self._checkpoints.start_saving(step, state, learner.start_saving)
+            self._checkpoints.wait()
             raise

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from ninefold.rl.training.background import in_background
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -22,6 +24,16 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def write_checkpoint(checkpoints, step):
+    """Save a checkpoint whose learner is a line of text, and wait for it."""
+
+    def start_writing(folder):
+        return in_background(lambda: (folder / "learner-00000.safetensors").write_text("masters and moments"))
+
+    checkpoints.start_saving(step, {"step": step}, start_writing)
+    checkpoints.wait()
 
 
 def write_harbor_task(folder, word="hello", **changes):

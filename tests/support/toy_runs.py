@@ -14,6 +14,7 @@ from ninefold.pipeline.config import Config
 from ninefold.pipeline.graph import Stage, StageGraph
 from ninefold.pipeline.run_folder import outputs, safeguards
 from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints
+from support.files import write_checkpoint
 
 WEIGHTS = "model.safetensors"
 _attempts = itertools.count()
@@ -89,7 +90,7 @@ def _graph(toy, built):
                 return
             checkpoints = Checkpoints(CheckpointConfig(keep=1), folder)
             checkpoints.latest()
-            checkpoints.save(1, {}, lambda saved: (saved / "learner-00000.safetensors").write_text("moments"))
+            write_checkpoint(checkpoints, 1)
             (folder / "model").mkdir()
             (folder / "model/config.json").write_text("{}")
             noise = "" if toy.repeatable else next(_attempts)

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -60,7 +61,7 @@ class Learner(LoadedModel, Protocol):
     """Goes up by one with each update."""
 
     def backward(self, samples: Sequence[TrainingSample], loss: Loss) -> None:
-        """Compute the gradient of the trained tokens' mean loss. It changes nothing that `save_state` writes."""
+        """Compute the gradient of the trained tokens' mean loss. It changes nothing that `start_saving` writes."""
 
     def update(self) -> dict[str, float]:
         """Apply the last `backward`, and return the metrics of both. If it had no tokens, only the schedule moves."""
@@ -70,11 +71,11 @@ class Learner(LoadedModel, Protocol):
         self.backward(samples, loss)
         return self.update()
 
-    def save_state(self, folder: Path) -> None:
-        """Write the master weights and the optimiser's state, to resume from."""
+    def start_saving(self, folder: Path) -> Future[None]:
+        """Start writing the master weights and the optimiser's state as they are now. Training may go on meanwhile."""
 
     def load_state(self, folder: Path, version: int) -> None:
-        """Restore what `save_state` wrote, with any number of ranks."""
+        """Restore what `start_saving` wrote, with any number of ranks."""
 
     def save_model(self, store: ModelStore, folder: Path) -> None:
         """Write the trained model, or its adapter."""

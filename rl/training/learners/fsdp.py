@@ -27,6 +27,9 @@ from ninefold.rl.training.optim.optimizers import Sharding
 T = TypeVar("T")
 Leaves = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 """Takes blocks of the working copy, and returns what the forward pass is to run on."""
+# torch 2.13 deprecates the only names that 2.11 has.
+_all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
+_reduce_scatter = getattr(distributed, "reduce_scatter_single", None) or distributed.reduce_scatter_tensor
 
 
 class FsdpModel:
@@ -157,7 +160,7 @@ def gather_rows(own: Tensor, shape: torch.Size, mesh: DeviceMesh) -> Tensor:
     if len(own) < most:
         own = torch.cat([own, own.new_zeros(most - len(own), *shape[1:])])
     whole = own.new_empty(most * mesh.size(), *shape[1:])
-    distributed.all_gather_into_tensor(whole, own.contiguous(), mesh.get_group())
+    _all_gather(whole, own.contiguous(), mesh.get_group())
     return whole[: shape[0]]
 
 
@@ -167,7 +170,7 @@ def sum_rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
     missing = most * mesh.size() - len(whole)
     padded = torch.cat([whole, whole.new_zeros(missing, *whole.shape[1:])]) if missing else whole
     own = whole.new_empty(most, *whole.shape[1:])
-    distributed.reduce_scatter_tensor(own, padded, group=mesh.get_group())
+    _reduce_scatter(own, padded, group=mesh.get_group())
     return own[: len(own_range(whole.shape, mesh))]
 
 

@@ -20,6 +20,7 @@ import contextlib
 import functools
 import gc
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -142,8 +143,8 @@ class LocalLearner(LocalModel, Learner):
         self.policy.free_cached_memory()
         return metrics
 
-    def save_state(self, folder: Path) -> None:
-        self._updater.save(folder)
+    def start_saving(self, folder: Path) -> Future[None]:
+        return self._updater.start_saving(folder)
 
     def load_state(self, folder: Path, version: int) -> None:
         self._updater.load(folder)

@@ -8,6 +8,8 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +35,7 @@ class Rank:
         self._timeout = datetime.timedelta(seconds=seconds)
         self._rendezvous: distributed.TCPStore | None = None
         self._loaded: LoadedShards | None = None
+        self._saving: Future[None] | None = None
 
     def host(self, address: Callable[[], str]) -> tuple[str, int]:
         """Open the rendezvous store, and return its address. Left to itself, torch would listen on every interface."""
@@ -73,6 +76,20 @@ class Rank:
         """Return a copy of the working copy from the first rank. The driver fetches only the None, to see errors."""
         flat = self.call("gather_working_copy")
         return None, None if flat is None else as_bytes(flat)
+
+    def start_saving(self, folder: Path) -> None:
+        """Start writing this rank's part of a checkpoint, if it has one."""
+        self._saving = self.call("start_saving", folder)
+
+    def is_saving(self) -> bool:
+        return self._saving is not None and not self._saving.done()
+
+    def finish_saving(self) -> None:
+        """Wait for the write, and raise its error if it failed."""
+        saving = self._saving
+        self._saving = None
+        if saving:
+            saving.result()
 
     def run(self, job: Callable[[], None]) -> list[tuple[int, str]]:
         """Unload the model, and on the first rank run the job. Returns what it logged, for the driver to show."""

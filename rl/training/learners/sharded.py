@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,14 @@ from torch import Tensor
 
 from ninefold.core.cluster import ActorLost, Cluster, Resources, node_address
 from ninefold.core.errors import RunError, first_line
-from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
+from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.heartbeat import report_activity
 from ninefold.rl.rollout.weight_sync import WeightHandle
+from ninefold.rl.training.background import in_background
 from ninefold.rl.training.learners.base import Learner, LearnerConfig, Loss
+from ninefold.rl.training.learners.dealing import Pack, deal
 from ninefold.rl.training.learners.rank import Rank
 from ninefold.rl.training.learners.scoring import trained_tokens
 from ninefold.rl.training.learners.shards import Share, Training
@@ -26,6 +30,7 @@ from ninefold.rl.training.optim.optimizers import OptimConfig
 
 # A collective also waits while another rank loads or saves, so it is the driver that tells a hang from long work.
 _COLLECTIVE_SECONDS = 7 * 24 * 3600
+_POLL_SECONDS = 0.05
 _log = logging.getLogger(__name__)
 
 
@@ -78,6 +83,19 @@ class LearnerGroup:
         self._wait([done for done, _ in calls])
         return calls[0][1]
 
+    def start_saving(self, folder: Path) -> Future[None]:
+        """Have each rank start writing its state. The future is done when all have stopped, even if one has failed."""
+        self.call("start_saving", folder)
+        ranks = list(self._ranks)
+
+        def wait_for_all() -> None:
+            # A rank answers one call at a time, so waiting inside it would hold up the next step.
+            while any(self._wait([rank.is_saving.remote() for rank in ranks])):
+                time.sleep(_POLL_SECONDS)
+            self._wait([rank.finish_saving.remote() for rank in ranks])
+
+        return in_background(wait_for_all)
+
     def shutdown(self) -> None:
         while self._ranks:
             self._cluster.kill(self._ranks.pop())
@@ -112,30 +130,25 @@ class ShardedModel:
     def logprobs(
         self, samples: Sequence[TrainingSample], temperature: float = 1.0, teacher: Path | None = None
     ) -> list[Tensor]:
-        batches = self._micro_batches(samples)
-        by_rank = self._group.call_model(
-            "logprobs", temperature, teacher and teacher.resolve(), shares=self._shares(batches)
-        )
+        packs = deal(samples, self.spec, self._group.size)
+        shares = self._shares(samples, packs)
+        by_rank = self._group.call_model("logprobs", temperature, teacher and teacher.resolve(), shares=shares)
         results = [torch.zeros(0)] * len(samples)
         for rank, scored in enumerate(by_rank):
-            for batch, by_sample in zip(batches[rank :: self._group.size], scored, strict=True):
+            for pack, by_sample in zip(packs[rank :: self._group.size], scored, strict=True):
                 for index, values in by_sample.items():
-                    results[batch.indices[index]] = torch.tensor(values)
+                    results[pack.indices[index]] = torch.tensor(values)
         return results
 
     def kl(self, samples: Sequence[TrainingSample], teacher: Path) -> float:
-        sums = self._group.call_model("kl_sum", teacher.resolve(), shares=self._shares(self._micro_batches(samples)))
+        shares = self._shares(samples, deal(samples, self.spec, self._group.size))
+        sums = self._group.call_model("kl_sum", teacher.resolve(), shares=shares)
         return sum(sums) / max(1, trained_tokens(samples))
 
-    def _micro_batches(self, samples: Sequence[TrainingSample], *, replay: bool = False) -> list[MicroBatch]:
-        spec = self.spec
-        cpu = torch.device("cpu")
-        return list(pack(samples, spec.micro_batch_tokens, spec.share_prefixes, replay, cpu, spec.max_context))
-
-    def _shares(self, batches: Sequence[MicroBatch]) -> list[Share]:
-        """Deal the micro-batches to the ranks in turn."""
+    def _shares(self, samples: Sequence[TrainingSample], packs: Sequence[Pack]) -> list[Share]:
+        """Return each rank's micro-batches."""
         ranks = self._group.size
-        padded = [batch.samples for batch in batches] + [None] * (-len(batches) % ranks)
+        padded = [[samples[index] for index in pack.indices] for pack in packs] + [None] * (-len(packs) % ranks)
         return [padded[rank::ranks] for rank in range(ranks)]
 
 
@@ -147,7 +160,7 @@ class ShardedLearner(ShardedModel, Learner):
         self.steps = steps
 
     def backward(self, samples: Sequence[TrainingSample], loss: Loss) -> None:
-        shares = self._shares(self._micro_batches(samples, replay=True))
+        shares = self._shares(samples, deal(samples, self.spec, self._group.size, replay=True))
         self._group.call_model("backward", trained_tokens(samples), loss, shares=shares)
 
     def update(self) -> dict[str, float]:
@@ -156,8 +169,8 @@ class ShardedLearner(ShardedModel, Learner):
             self.version += 1
         return metrics
 
-    def save_state(self, folder: Path) -> None:
-        self._group.call_model("save_state", folder.resolve())
+    def start_saving(self, folder: Path) -> Future[None]:
+        return self._group.start_saving(folder.resolve())
 
     def load_state(self, folder: Path, version: int) -> None:
         self._group.call_model("load_state", folder.resolve())

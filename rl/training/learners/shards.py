@@ -28,6 +28,7 @@ A GPU's cached blocks are freed after every call.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -153,9 +154,8 @@ class TrainedShards(LoadedShards):
             self.model.load(self._masters.own_rows)
         return metrics
 
-    def save_state(self, folder: Path) -> None:
-        if self._masters.is_owner:
-            self._updater.save(folder)
+    def start_saving(self, folder: Path) -> Future[None] | None:
+        return self._updater.start_saving(folder) if self._masters.is_owner else None
 
     def load_state(self, folder: Path) -> None:
         self._updater.load(folder)

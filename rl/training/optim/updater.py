@@ -1,7 +1,9 @@
 """From gradients to updates: the schedule, clipping, skipped steps, and the state that a checkpoint keeps."""
 
 import contextlib
+import functools
 import math
+from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from torch import Tensor
 from ninefold.core.errors import RunError
 from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.policy import Weights
+from ninefold.rl.training.background import in_background
 from ninefold.rl.training.optim.balancing import busiest, next_bias
 from ninefold.rl.training.optim.heads import clip_factors
 from ninefold.rl.training.optim.optimizers import WHOLE, OptimConfig, Sharding, build_optimizers, learning_rate
@@ -41,6 +44,8 @@ class Updater:
         self._steps = steps
         self._sharding = sharding
         self._counts = dict.fromkeys(_COUNTS, 0)
+        self._reading: list[futures.Future[None]] = []
+        """Any write that is reading the masters and moments themselves."""
         self._optimizers = build_optimizers(config, model, masters, sharding)
         self._optimizer_of = {
             master: optimizer
@@ -74,6 +79,7 @@ class Updater:
             return {"lr": rate, "skipped_steps": counts["skipped"]}
         counts["skipped_in_a_row"] = 0
 
+        futures.wait(self._reading)
         if norm > config.max_grad_norm:
             for master in self._masters.values():
                 assert master.grad is not None
@@ -86,16 +92,23 @@ class Updater:
         metrics = metrics | self._balance_experts(stats) | self._clip_heads(stats)
         return metrics | {"lr": rate, "grad_norm": norm, "skipped_steps": counts["skipped"]}
 
-    def save(self, folder: Path) -> None:
-        """Write this rank's masters and optimiser state. torch.distributed.checkpoint would make a pickle."""
+    def start_saving(self, folder: Path) -> futures.Future[None]:
+        """Start writing this rank's masters and optimiser state. torch.distributed.checkpoint would make a pickle.
+
+        A GPU's are first copied to the host. A CPU's are written from where they lie, and the next update waits for it.
+        """
         tensors = {f"count/{name}": torch.tensor(count) for name, count in self._counts.items()}
         for name, master in self._masters.items():
             fields = {"master": master, **self._optimizer_of[master].state.get(master, {})}
-            tensors |= {f"{field}/{name}": tensor for field, tensor in fields.items()}
-        save_file(tensors, folder / f"learner-{self._sharding.rank:05}.safetensors")
+            tensors |= {f"{field}/{name}": tensor.cpu() for field, tensor in fields.items()}
+        path = folder / f"learner-{self._sharding.rank:05}.safetensors"
+        writing = in_background(functools.partial(save_file, tensors, path))
+        self._reading = [writing] if any(master.is_cpu for master in self._masters.values()) else []
+        return writing
 
     def load(self, folder: Path) -> None:
-        """Read this rank's rows of what `save` wrote, whatever number of ranks wrote it."""
+        """Read this rank's rows of what `start_saving` wrote, whatever number of ranks wrote it."""
+        futures.wait(self._reading)
         with contextlib.ExitStack() as stack:
             files = [stack.enter_context(safe_open(path, "pt")) for path in sorted(folder.glob("learner-*"))]
             for key in files[0].keys():  # noqa: SIM118

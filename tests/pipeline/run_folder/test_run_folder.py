@@ -16,6 +16,7 @@ from ninefold.pipeline.run_folder import safeguards
 from ninefold.pipeline.run_folder.pruning import PruneConfig, prune
 from ninefold.rl.rollout import weight_sync
 from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints
+from support.files import write_checkpoint
 from support.runs import ONE_CELL, smoke_plan
 from support.toy_runs import WEIGHTS, Toy, expected_weights, run_toy, without_reports
 
@@ -176,7 +177,7 @@ def test_prune_frees_working_files_and_copied_experts(run, tmp_path):
     (copy / "experts/general-low/notes.txt").write_text("mine")
     unfinished = copy / "stages" / f"mopd-{'0' * 12}"
     for step in (1, 2):
-        Checkpoints(CheckpointConfig(), unfinished).save(step, {}, lambda _: None)
+        write_checkpoint(Checkpoints(CheckpointConfig(), unfinished), step)
     served = copy / "stages/served" / ("0" * 16)
     served.mkdir(parents=True)
     (served / WEIGHTS).write_text("served")

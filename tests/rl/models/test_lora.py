@@ -8,12 +8,14 @@ from transformers import AutoModelForCausalLM
 from ninefold.rl.algorithms.losses import sft_loss
 from ninefold.rl.models.lora import Lora, LoraConfig
 from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.models.storage.checkpoint import weights_of
 from ninefold.rl.mx import fake_quantize
 from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from support.models import make_policy, model_config, random_weights
+from support.pretend import Work
 from support.runs import renderer
 
 ROWS = [TrainingSample(list(range(12)), range(1, 12))]
@@ -67,3 +69,38 @@ def test_an_adapter_learns_and_the_base_does_not_move(family, device):
     losses = [learner.step(ROWS, sft_loss)["loss"] for _ in range(10)]
     assert losses[-1] < losses[0] - 1
     assert all(torch.equal(learner.weights.base[n], weight) for n, weight in random_weights(policy.spec.config).items())
+
+
+@pytest.mark.parametrize(
+    ("family", "tied", "recompute"),
+    [("qwen2", True, True), ("qwen3_moe", False, False), ("k3_mini", True, False), ("olmo2", False, False)],
+)
+def test_the_factors_gradient_is_the_merged_weights_taken_through_the_merge(family, tied, recompute):
+    config = model_config(family, tie_word_embeddings=tied)
+    spec = PolicySpec(config, 32, True, "fp64", recompute=recompute)
+    start = moved(make_lora(config))
+    adapted = replace(start, factors={name: factor.double().requires_grad_() for name, factor in start.factors.items()})
+    merged = dict(adapted)
+    in_full = LocalLearner(Policy(spec), {name: weight.detach() for name, weight in merged.items()}, OptimConfig(), 1)
+    in_full.backward(ROWS, sft_loss)
+    sum((merged[name] * in_full.masters[name].grad).sum() for name in adapted.pairs).backward()
+
+    learner = LocalLearner(Policy(spec), start, OptimConfig(), 1)
+    learner.backward(ROWS, sft_loss)
+    for name, factor in adapted.factors.items():
+        assert factor.grad.any()
+        torch.testing.assert_close(learner.masters[name].grad, factor.grad, rtol=0, atol=1e-12)
+
+
+def test_on_a_gpu_no_linear_layer_gets_a_whole_gradient_and_the_base_stays_on_the_device(gpu):
+    config = model_config("qwen3", 200, intermediate_size=96)
+    policy = Policy(PolicySpec(config, 200, False, "bf16", gpu, recompute=True))
+    learner = LocalLearner(policy, moved(make_lora(config)), OptimConfig("adamw"), 1)
+    with Work() as work:
+        learner.backward(ROWS, sft_loss)
+    products = [shape for op, shape in work.outputs if op == "mm"]
+    assert products
+    assert not {tuple(block.shape) for block in policy.blocks.values()}.intersection(products)
+    with Work() as work:
+        assert learner.update()["grad_norm"] > 0
+    assert not work.syncs["blocking copy to the device"]

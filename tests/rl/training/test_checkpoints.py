@@ -1,18 +1,25 @@
+import contextlib
 import os
 import shutil
+import threading
+from concurrent import futures
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from ninefold.core import interrupts
 from ninefold.core.errors import InputError, RunError
 from ninefold.core.formats import StoredFormat
 from ninefold.pipeline.run_folder import safeguards
 from ninefold.rl.training import tracking
+from ninefold.rl.training.background import in_background
 from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints, clear
+from ninefold.rl.training.resumption import Resumption
 from ninefold.rl.training.rollout_cache import RolloutCache
 from ninefold.rl.training.tracking import Tracker, WandbConfig
 from support.episodes import finished_rollout, make_rollout
-from support.files import read_jsonl
+from support.files import read_jsonl, write_checkpoint
 
 WEIGHTS = "learner-00000.safetensors"
 
@@ -20,7 +27,7 @@ WEIGHTS = "learner-00000.safetensors"
 def saved(stage, *steps, keep=2):
     checkpoints = Checkpoints(CheckpointConfig(keep=keep), stage)
     for step in steps:
-        checkpoints.save(step, {"step": step}, lambda folder: (folder / WEIGHTS).write_bytes(bytes(100)))
+        write_checkpoint(checkpoints, step)
     return checkpoints
 
 
@@ -52,11 +59,78 @@ def test_a_users_files_among_checkpoints_are_left(tmp_path):
     assert left == {newest / "notes.txt", best / WEIGHTS, best / "state.json", best / "sha256"}
 
 
+def fill_the_disk(folder):
+    return in_background(lambda: Path("/dev/full").write_bytes(b"weights"))
+
+
+def resumption(checkpoints, start_saving):
+    learner = SimpleNamespace(version=0, steps=9, start_saving=start_saving)
+    return Resumption(checkpoints, SimpleNamespace(state_dict=dict), learner, SimpleNamespace(mark=list))
+
+
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path):
     checkpoints = saved(tmp_path / "stages/sft", 1, keep=1)
-    with pytest.raises(RunError, match="is full"), safeguards.locked(tmp_path):
-        checkpoints.save(2, {}, lambda _: Path("/dev/full").write_bytes(b"weights"))
+    with pytest.raises(RunError, match="is full"), safeguards.locked(tmp_path), checkpoints:
+        checkpoints.start_saving(2, {}, fill_the_disk)
     assert checkpoints.latest()[1]["step"] == 1
+    assert [path.name for path in (tmp_path / "stages/sft/checkpoints").iterdir()] == ["step-000000001"]
+
+
+def test_a_failed_write_stops_the_next_step_though_no_checkpoint_is_due(tmp_path):
+    checkpoints = Checkpoints(CheckpointConfig(steps=2), tmp_path)
+    points = resumption(checkpoints, fill_the_disk)
+    with points.save_point(2):
+        futures.wait([checkpoints._writing])
+    with pytest.raises(OSError, match="No space left"):
+        points.save_point(3).__enter__()
+
+
+def test_a_stop_whose_checkpoint_fails_says_so_and_another_error_is_not_hidden(tmp_path, caplog):
+    checkpoints = Checkpoints(CheckpointConfig(), tmp_path)
+    with (
+        pytest.raises(OSError, match="No space left"),
+        checkpoints,
+        resumption(checkpoints, fill_the_disk).save_point(1),
+    ):
+        raise interrupts.Interrupted(15)
+    checkpoints.start_saving(2, {}, fill_the_disk)
+    with pytest.raises(RunError, match="not finite"), checkpoints:
+        raise RunError("not finite")
+    assert "could not be written" in caplog.text
+
+
+def test_a_step_goes_on_during_a_write_and_the_next_write_waits_for_it(tmp_path):
+    first = futures.Future()
+
+    def second(folder):
+        assert (tmp_path / "checkpoints/step-000000001").exists()
+        return in_background(list)
+
+    with Checkpoints(CheckpointConfig(steps=1), tmp_path) as checkpoints:
+        with resumption(checkpoints, lambda _: first).save_point(1):
+            assert not list(tmp_path.glob("checkpoints/step-*"))
+        threading.Timer(0.05, first.set_result, [None]).start()
+        checkpoints.start_saving(2, {"step": 2}, second)
+    assert checkpoints.latest()[1]["step"] == 2
+
+
+@pytest.mark.parametrize("error", [None, RunError("lost"), interrupts.Interrupted(2), KeyboardInterrupt()], ids=repr)
+def test_a_stage_waits_for_its_write_however_it_ends_but_for_a_second_signal(tmp_path, error):
+    writing = futures.Future()
+    waits = not isinstance(error, KeyboardInterrupt)
+    with (
+        pytest.raises(type(error)) if error else contextlib.nullcontext(),
+        Checkpoints(CheckpointConfig(), tmp_path) as checkpoints,
+    ):
+        checkpoints.start_saving(1, {}, lambda _: writing)
+        if waits:
+            threading.Timer(0.05, writing.set_result, [None]).start()
+        if error:
+            raise error
+    assert (tmp_path / "checkpoints/step-000000001").exists() == waits
+    if not waits:
+        writing.set_result(None)
+        checkpoints.wait()
 
 
 def test_a_checkpoint_from_a_later_version_is_refused_and_kept(tmp_path, monkeypatch):

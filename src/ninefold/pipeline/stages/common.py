@@ -30,10 +30,10 @@ def train_and_save(
 ) -> None:
     """Run the training loop, with held-out scores for the `probed` cells, and leave the model in the job's folder."""
     config = plan.config
-    with plan.tracker.stage(job.name, job.folder) as log:
+    with plan.tracker.stage(job.name, job.folder) as log, Checkpoints(config.checkpoint, job.folder) as checkpoints:
         generate = with_judge(job.rollouts.generate, plan.judge)
         probe = HeldOutProbe(config.probe, plan.prompts, probed, generate, log, learner.steps)
-        resumption = Resumption(Checkpoints(config.checkpoint, job.folder), data, learner, log)
+        resumption = Resumption(checkpoints, data, learner, log)
         train(data, algorithm, learner, job.rollouts, resumption, log, probe)
     write_lines(job.folder / SAMPLES, log.samples)
     Cost.of_steps(job.folder).save(job.folder)

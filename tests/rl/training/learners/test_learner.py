@@ -1,7 +1,9 @@
 import copy
+import threading
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from ninefold.core.errors import RunError
 from ninefold.harnesses.tokens.routes import as_routes
@@ -10,6 +12,7 @@ from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from support.models import FUSED_SIZES, PLAIN_SIZES, grouped_rows, make_policy, random_weights
+from support.pretend import Work
 
 
 def make_learner(family="llama", config=None, steps=10, **policy):
@@ -124,7 +127,7 @@ def test_a_restored_learner_goes_on_as_the_unbroken_one(kind, tmp_path, device):
     unbroken, restored = (make_learner(config=config, steps=4, device=device) for _ in range(2))
     for _ in range(2):
         unbroken.step(rows, sft_loss)
-    unbroken.save_state(tmp_path)
+    unbroken.start_saving(tmp_path).result()
     restored.load_state(tmp_path, unbroken.version)
     for _ in range(2):
         assert restored.step(rows, sft_loss) == pytest.approx(unbroken.step(rows, sft_loss), rel=1e-12)
@@ -148,3 +151,83 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted_and_several_in_a_row_s
 def test_recomputing_activations_changes_no_gradient():
     kept, again = (gradients(make_learner("qwen3_moe", recompute=on), grouped_rows()) for on in (False, True))
     assert torch.equal(kept, again)
+
+
+def test_with_nothing_to_round_the_masters_are_the_working_copy():
+    learner = make_learner(precision="fp32", quantize=False)
+    before = copy.deepcopy(learner.masters)
+    version = learner.policy.version
+    learner.step(grouped_rows(), sft_loss)
+    assert learner.policy.version == version + 1
+    for name, weight in learner.policy.parameters.items():
+        assert weight.data_ptr() == learner.masters[name].data_ptr()
+        assert not torch.equal(weight, before[name])
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    """An event that checkpoints' writes wait for."""
+    may_write = threading.Event()
+    monkeypatch.setattr(
+        "ninefold.rl.training.optim.updater.save_file", lambda *given: may_write.wait(60) and save_file(*given)
+    )
+    return may_write
+
+
+def assert_saved(folder, masters):
+    saved = load_file(folder / "learner-00000.safetensors")
+    assert all(torch.equal(saved[f"master/{name}"], master.cpu()) for name, master in masters.items())
+
+
+def test_on_a_cpu_only_the_update_waits_for_a_checkpoint(slow_disk, tmp_path):
+    learner = make_learner()
+    before = copy.deepcopy(learner.masters)
+    saving = learner.start_saving(tmp_path)
+    learner.backward(grouped_rows()[:1], sft_loss)
+    assert not saving.done()
+    threading.Timer(0.1, slow_disk.set).start()
+    learner.update()
+    assert saving.done()
+    assert_saved(tmp_path, before)
+
+
+def test_on_a_gpu_not_even_the_update_waits_for_a_checkpoint(gpu, slow_disk, tmp_path):
+    learner = make_learner(config=OptimConfig("adamw", lr=1e-2), precision="bf16", device=gpu)
+    before = copy.deepcopy(learner.masters)
+    saving = learner.start_saving(tmp_path)
+    assert learner.step(grouped_rows()[:1], sft_loss)["grad_norm"] > 0
+    assert not saving.done()
+    slow_disk.set()
+    saving.result()
+    assert_saved(tmp_path, before)
+
+
+def test_on_a_gpu_chunks_add_no_wait_and_memory_is_handed_back(gpu, monkeypatch):
+    learner = make_learner(config=OptimConfig("adamw"), precision="bf16", device=gpu)
+    rows = [TrainingSample(list(range(32)), range(1, 32))]
+    waits = []
+    for logits_at_once, chunks in ((1 << 20, 1), (32 * 8, 4)):
+        monkeypatch.setattr("ninefold.rl.models.policy._LOGITS_AT_ONCE_ON_A_GPU", logits_at_once)
+        assert len(learner.policy.chunks(next(learner.policy.micro_batches(rows)))) == chunks
+        with Work() as work:
+            learner.backward(rows, sft_loss)
+        waits.append(work.syncs.total())
+    assert waits[1] <= waits[0]
+
+    had_gradients = []
+    masters = learner.masters.values()
+    monkeypatch.setattr(
+        torch.cuda, "empty_cache", lambda: had_gradients.append(any(m.grad is not None for m in masters))
+    )
+    learner.update()
+    learner.logprobs(rows)
+    assert had_gradients == [False, False]
+
+
+def test_new_weights_overwrite_a_gpus_own(gpu):
+    policy, other = make_policy(precision="bf16", device=gpu), make_policy(precision="bf16", seed=1)
+    address = policy.flat.data_ptr()
+    with Work() as work:
+        policy.update_weights(other.flat.view(torch.uint8), 3)
+    assert (policy.flat.data_ptr(), work.launches) == (address, {"copy_": 1})
+    assert all(torch.equal(policy.parameters[name].cpu(), weight) for name, weight in other.parameters.items())

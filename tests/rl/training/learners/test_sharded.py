@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -63,12 +64,12 @@ def learners(models, kind="adamw", **optim):
     return [backend.learner(None, models.spec, config, 5) for backend in models.backends]
 
 
-def masters(models, learner):
+def masters(models, learner, field="master"):
     folder = models.folder / type(learner).__name__
     folder.mkdir(exist_ok=True)
-    learner.save_state(folder)
+    learner.start_saving(folder).result()
     files = [load_file(path) for path in sorted(folder.iterdir())]
-    return {key: torch.cat([file[key] for file in files]) for key in files[0] if key.startswith("master/")}
+    return {key: torch.cat([file[key] for file in files]) for key in files[0] if key.startswith(f"{field}/")}
 
 
 def published(models, learner):
@@ -122,10 +123,37 @@ def test_a_checkpoint_loads_at_another_world_size(pair, kind, saver, tmp_path):
     both = learners(models, kind)
     both[saver].step(SAMPLES, LOSS)
     (tmp_path / "state").mkdir()
-    both[saver].save_state(tmp_path / "state")
+    saving = both[saver].start_saving(tmp_path / "state")
+    # What comes before an update changes nothing in a checkpoint that is being written.
+    both[saver].backward(SAMPLES[-1:], LOSS)
+    saving.result()
     assert len(list((tmp_path / "state").iterdir())) == saver + 1
     both[1 - saver].load_state(tmp_path / "state", 1)
     assert_same_step(models, *both)
+
+
+def test_an_adapters_checkpoint_is_written_once_and_a_ranks_failed_write_is_raised(pair, tmp_path):
+    models = pair("llama", adapted=True)
+    one, two = learners(models)
+    one.step(SAMPLES, LOSS)
+    (tmp_path / "state").mkdir()
+    one.start_saving(tmp_path / "state").result()
+    two.load_state(tmp_path / "state", 1)
+    assert_same_step(models, one, two)
+    assert [path.name for path in (tmp_path / "ShardedLearner").iterdir()] == ["learner-00000.safetensors"]
+    with pytest.raises(SafetensorError, match="No such file"):
+        two.start_saving(tmp_path / "absent").result()
+
+
+def test_in_bf16_ranks_add_up_the_same_gradient_in_fp32_as_one_process(pair):
+    models = pair("llama", precision="bf16")
+    moments = []
+    for learner in learners(models):
+        # Four micro-batches, so that none is halved.
+        learner.step([*SAMPLES, TrainingSample([30] * 60, [59], [1.0], [-3.0])], LOSS)
+        moments.append(masters(models, learner, "exp_avg"))
+    for name, moment in moments[0].items():
+        assert (moments[1][name] - moment).norm() < 1e-5 * moment.norm(), name
 
 
 @pytest.mark.parametrize("adapted", [False, True])
