@@ -57,7 +57,8 @@ def _save_base(config: Config, folder: Path) -> None:
     # The servers and the cluster need not be up yet.
     rollout = RolloutConfig(actors=1, cache_megabytes=config.rollout.cache_megabytes)
     local = replace(config, rollout=rollout, learner=LearnerConfig(), placement=PlacementConfig(), ray=RayConfig())
-    plan = prepare(local)
+    # Nor need this machine have a GPU, if it is a cluster's head.
+    plan = prepare(replace(local, device="auto") if config.device == "cuda" else local)
     policy = Policy(plan.spec)
     policy.load(plan.base.weights())
     try:
