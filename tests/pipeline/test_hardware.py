@@ -1,5 +1,9 @@
 """Runs on hardware that this machine does not have: a cluster whose head has no GPU, and GPUs that fill up."""
 
+import json
+import os
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,9 +12,11 @@ from ninefold.core.errors import InputError, RunError, gpu_memory_error
 from ninefold.pipeline.checks.preflight import prepare
 from ninefold.pipeline.workers import cluster_for, open_workers
 from ninefold.rl.models.hardware import Hardware
+from ninefold.rl.models.policy import PolicySpec
+from ninefold.rl.rollout.actor_pool import ActorPool
 from ninefold.rl.training import nodes
 from ninefold.rl.training.learners.local import LocalLearner
-from ninefold.rl.training.learners.sharded import ShardedBackend
+from ninefold.rl.training.learners.sharded import LearnerGroup, ShardedBackend
 from ninefold.rl.training.placement import Device
 from support.pretrained import pretrained
 from support.runs import ONE_CELL, compose
@@ -42,7 +48,7 @@ HEADLESS = ([(0, 0), (8, 2)], [machine(), machine("a", "b")])
 
 def test_a_head_with_no_gpu_trains_on_the_workers_gpus(on_cluster, tmp_path, caplog):
     pretrained(tmp_path / "teacher")
-    plan = on_cluster(*HEADLESS, f"teacher.model={tmp_path / 'teacher'}", store=1000)
+    plan = on_cluster(*HEADLESS, f"teacher.model={tmp_path / 'teacher'}", "rollout.cache_megabytes=null", store=1000)
     assert (plan.spec.device, plan.spec.precision) == ("cuda", "bf16")
     assert (plan.placement.nodes[1].gpu_bytes, plan.placement.nodes[1].host_bytes) == (80 * GB, 500 * GB)
     assert [bundle.node for bundle in plan.placement.bundles()] == ["n1"]
@@ -50,6 +56,38 @@ def test_a_head_with_no_gpu_trains_on_the_workers_gpus(on_cluster, tmp_path, cap
         assert isinstance(workers.backend, ShardedBackend)
     assert "teacher.model runs on the driver's CPUs" in caplog.text
     assert "Ray's object store on node-1 holds" in caplog.text
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the driver must have no GPU")
+def test_a_driver_with_no_gpu_runs_every_stage_for_workers_that_have_them(
+    long_trial, ray_instance, command_line, monkeypatch, tmp_path
+):
+    """To the driver the run is on CUDA, so it fails if it touches a device. Only the workers are told otherwise."""
+    words = ["run", "experiment=smoke", f"run_dir={tmp_path / 'run'}", *ONE_CELL, "ray.address=auto", "precision=fp32"]
+    words += ["rl.prompts=2", "mopd.prompts=2", "eval.tasks=2", "probe.tasks=2", "wandb.mode=disabled"]
+    status, _, errors = command_line(*words)
+    assert (status, "Ray lists 3 GPUs on 127.0.0.1, but PyTorch there sees 0" in errors) == (2, True)
+
+    driver = os.getpid()
+    seen = {True: machine(), False: machine("a", "b", "c")}
+    monkeypatch.setattr(nodes, "probe", lambda _: seen[os.getpid() == driver])
+    devices = set()
+
+    def on_cpu(value):
+        if isinstance(value, PolicySpec):
+            devices.add(value.device)
+            return replace(value, device="cpu")
+        return "cpu" if isinstance(value, str) and value == "cuda" else value
+
+    def tell_otherwise(kind, name):
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *given: method(*map(on_cpu, given)))
+
+    for kind, name in ((LearnerGroup, "__init__"), (LearnerGroup, "call"), (ActorPool, "start")):
+        tell_otherwise(kind, name)
+    status, _, errors = command_line(*words)
+    assert (status, devices) == (0, {"cuda"}), errors
+    assert {"sft", "mopd", "export"} <= json.loads((tmp_path / "run/results.json").read_text())["stages"].keys()
 
 
 def test_a_gpu_that_is_hidden_from_ray_is_the_drivers(on_cluster):
