@@ -65,6 +65,23 @@ def test_sigterm_while_ray_starts_stops_as_any_other_does(tmp_path):
     assert not alive
 
 
+def test_saving_after_sigterm_may_take_its_time(tmp_path, long_trial):
+    script = """
+import os, signal, time
+from ninefold.core import interrupts
+from ninefold.core.cluster import Cluster, RayConfig
+
+with interrupts.deferred():
+    with Cluster(RayConfig()) as cluster:
+        cluster.connect()
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(5)
+    print("saved")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, **as_a_user(tmp_path))
+    assert (done.returncode, done.stdout) == (0, "saved\n"), done.stderr
+
+
 def test_bundles_that_ray_cannot_reserve_stop_the_run(ray_instance):
     with (
         pytest.raises(RunError, match=r"the 1 CPUs and 99 GPUs that the run needs within ray\.wait_seconds"),

@@ -163,7 +163,11 @@ class Cluster:
                 home = None if self._address is not None else Path(stack.enter_context(_short_temporary_folder()))
                 stack.callback(ray.shutdown)
                 # Ray would replace the SIGTERM handler that saves the run with one that exits at once.
-                with mock.patch("ray._private.utils.set_sigterm_handler"):
+                # Its handler for crashes takes SIGTERM for one too, and aborts the process three seconds later.
+                with (
+                    mock.patch("ray._private.utils.set_sigterm_handler"),
+                    mock.patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+                ):
                     try:
                         if home:
                             self._start(home)
