@@ -31,6 +31,9 @@ def work(ray_instance):
                         os._exit(1)
                 except CallFailed:
                     return "failed", number
+            elif fate == "fills its GPU":
+                mark.write_text(mark.read_text() + "again" if mark.exists() else "once")
+                raise RuntimeError("CUDA error: out of memory")
             elif fate and not (mark and mark.exists()):
                 mark and mark.touch()
                 os._exit(1) if fate == "dies" else time.sleep(600)
@@ -62,6 +65,12 @@ def test_an_actor_that_makes_progress_may_outlast_the_time_limit(work, tmp_path)
 
 def test_a_step_that_keeps_killing_its_actor_fails_alone(work):
     assert work(["dies in a step", None], None, retries=2) == [("failed", 0), ("built", 1)]
+
+
+def test_an_actor_that_runs_out_of_gpu_memory_is_not_replaced(work, tmp_path):
+    with pytest.raises(RunError, match=r"^actor-0 ran out of GPU memory .*rollout\.cache_megabytes"):
+        work(["fills its GPU"], tmp_path / "begun", retries=9)
+    assert (tmp_path / "begun").read_text() == "once"
 
 
 def test_work_that_kills_every_actor_stops_the_run(work):

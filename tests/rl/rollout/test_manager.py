@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -121,6 +122,29 @@ def test_a_reward_that_ends_the_process_costs_one_episode(ray_instance, long_tri
     assert [(rollout.score, rollout.crashed) for rollout in finished] == [(1, False), (0, True), (0, True), (1, False)]
     assert all(rollout.sampled for rollout in finished)
     assert "task 'dies': its environment or verifier ended the actor's process" in caplog.text
+
+
+def test_a_batch_may_take_longer_than_the_time_limit(ray_instance, long_trial, caplog):
+    class SlowWorker(RolloutWorker):
+        def engine(self, policy, stop_ids):
+            # With no way to stop, a rollout takes all its tokens.
+            engine = super().engine(policy, ())
+            step = engine.step
+            engine.step = lambda: time.sleep(0.25) or step()
+            return engine
+
+    manager = RolloutManager(RolloutConfig(actors=1), ray_instance, Resources(), renderer(), FAMILIES, None, SlowWorker)
+    policy = make_policy(vocabulary=renderer().vocabulary_size)
+    try:
+        generate(manager, policy, [make_rollout(max_tokens=2)])
+        # Only now, so that the imports are not timed.
+        manager._actors._seconds = 5
+        start = time.monotonic()
+        generate(manager, policy, [make_rollout(max_tokens=60)])
+    finally:
+        manager.shutdown()
+    assert time.monotonic() - start > 15
+    assert "is replaced" not in caplog.text
 
 
 def test_math_verify_grades_inside_an_actor(manager):
