@@ -6,10 +6,13 @@
 
 #include "simd.h"
 
+// Sums stay in registers only if every loop over them is unrolled.
+#define UNROLLED _Pragma("GCC unroll 16")
+
 namespace {
 
 constexpr int TILE = 2 * LANES;
-constexpr int ROWS = LANES == 16 ? 8 : 4;  // ROWS x 2 vectors of sums stay in registers.
+constexpr int ROWS = LANES == 16 ? 8 : 6;  // ROWS x 2 vectors of sums stay in registers.
 
 struct Run {
     Index first_query, queries, path, first_position;
@@ -55,26 +58,66 @@ std::vector<Tile> tiles_of(const Run* runs, const Index* paths, const Shape& sha
     return tiles;
 }
 
-// emit(i, column, the sum over k of a[i * row_step + k * k_step] * b[k][column]), for i < rows.
-template <int COLUMNS, class Emit>
-void product(Index rows, Index depth, const float* a, Index row_step, Index k_step, const float* b, Emit emit) {
-    constexpr int VECTORS = COLUMNS % TILE ? 1 : 2;
-    for (Index i = 0; i < rows; i += ROWS)
+// Floats that start on a cache line, so that no vector straddles two. Growing keeps what is there.
+class Buffer {
+    struct alignas(64) Line {
+        float values[16];
+    };
+    std::vector<Line> lines;
+
+   public:
+    float* at_least(Index count) {
+        lines.resize(larger(lines.size(), size_t(count / 16 + 1)));
+        return data();
+    }
+    float* data() { return reinterpret_cast<float*>(lines.data()); }
+};
+
+// a times b, where a's item (i, k) is at i * ROW_STEP + k * K_STEP, and b is [depth][COLUMNS].
+// Each sum starts from start(i, column) and goes to emit(i, column, sum). Both must take up to ROWS rows too many.
+template <int COLUMNS, int ROW_STEP, int K_STEP>
+struct Product {
+    static constexpr int VECTORS = COLUMNS % TILE ? 1 : 2;
+
+    template <int R, class Start, class Emit>
+    static void some_rows(Index i, Index depth, const float* a, const float* b, Start start, Emit emit) {
         for (int column = 0; column < COLUMNS; column += VECTORS * LANES) {
-            Floats sums[ROWS][VECTORS] = {};
-            for (Index k = 0; k < depth; k++)
-                for (int r = 0; r < ROWS; r++)
-                    for (int v = 0; v < VECTORS; v++)
-                        sums[r][v] += a[(i + r) * row_step + k * k_step] * load(b + k * COLUMNS + column + v * LANES);
-            for (int r = 0; r < ROWS; r++)
-                for (int v = 0; v < VECTORS && i + r < rows; v++) emit(i + r, column + v * LANES, sums[r][v]);
+            Floats sums[R][VECTORS];
+            UNROLLED for (int r = 0; r < R; r++)
+                UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = start(i + r, column + v * LANES);
+            const float *from_a = a + i * ROW_STEP, *from_b = b + column;
+            for (Index k = 0; k < depth; k++, from_a += K_STEP, from_b += COLUMNS)
+                UNROLLED for (int r = 0; r < R; r++)
+                    UNROLLED for (int v = 0; v < VECTORS; v++)
+                        sums[r][v] += from_a[r * ROW_STEP] * load(from_b + v * LANES);
+            UNROLLED for (int r = 0; r < R; r++)
+                UNROLLED for (int v = 0; v < VECTORS; v++) emit(i + r, column + v * LANES, sums[r][v]);
         }
-}
+    }
+
+    template <class Start, class Emit>
+    static void run(Index rows, Index depth, const float* a, const float* b, Start start, Emit emit) {
+        Index i = 0;
+        for (; rows - i > 4; i += ROWS) some_rows<ROWS>(i, depth, a, b, start, emit);
+        if (i < rows) some_rows<4>(i, depth, a, b, start, emit);
+    }
+};
+
+constexpr auto zeros = [](Index, int) { return Floats{}; };
 
 // One thread's buffers, for heads of width W.
 template <int W>
 struct Workspace {
-    std::vector<float> keys, values, weights, slopes;  // [keys][W] twice, [keys][TILE] twice
+    Buffer weights, slopes;  // [keys][TILE]
+
+    // The tile's keys and values as [keys][W], and where each came from. They point into the buffers below.
+    const float *keys, *values;
+    const Index* sources;
+    // A stretch of one path under one key head. A run's next tile needs only a few keys more.
+    Buffer gathered_keys, gathered_values;
+    std::vector<Index> gathered_sources;
+    const Index* gathered_path = nullptr;
+    Index gathered_head = -1;
 
     // A tile's queries or their gradients, laid out both ways. Unused lanes are zero.
     struct Block {
@@ -89,50 +132,79 @@ struct Workspace {
         }
     };
 
-    void gather(const Tile& tile, const T* from, std::vector<float>& to) {
-        to.resize(larger(to.size(), size_t(tile.keys() + ROWS) * W));
-        for (Index j = 0, count = tile.keys(); j < count; j++)
-            for (int d = 0; d < W; d += LANES) store(&to[j * W + d], load(from + tile.key_at(j) + d));
+    void gather(const Tile& tile, const T* key, const T* value) {
+        Index held = gathered_sources.size();
+        if (tile.key_head != gathered_head || tile.path < gathered_path || tile.path >= gathered_path + held) {
+            gathered_head = tile.key_head;
+            gathered_path = tile.path;
+            gathered_sources.clear();
+        }
+        Index first = tile.path - gathered_path, end = first + tile.keys();
+        float* to_keys = gathered_keys.at_least((end + ROWS) * W);
+        float* to_values = gathered_values.at_least((end + ROWS) * W);
+        for (Index j = gathered_sources.size(); j < end; j++) {
+            Index at = tile.key_at(j - first);
+            gathered_sources.push_back(at);
+            for (int d = 0; d < W; d += LANES) {
+                store(to_keys + j * W + d, load(key + at + d));
+                store(to_values + j * W + d, load(value + at + d));
+            }
+        }
+        keys = to_keys + first * W;
+        values = to_values + first * W;
+        sources = gathered_sources.data() + first;
     }
 
     // out[key][lane] = rows[key] . block[lane]
-    void compare(Index count, const std::vector<float>& rows, const Block& block, std::vector<float>& out) {
-        out.resize(larger(out.size(), size_t(count + ROWS) * TILE));
-        product<TILE>(count, W, rows.data(), W, 1, block.by_feature,
-                      [to = out.data()](Index j, int lane, Floats v) { store(to + j * TILE + lane, v); });
+    void compare(Index count, const float* rows, const Block& block, Buffer& out) {
+        float* to = out.at_least((count + ROWS) * TILE);
+        Product<TILE, W, 1>::run(count, W, rows, block.by_feature, zeros,
+                                 [=](Index j, int lane, Floats v) { store(to + j * TILE + lane, v); });
     }
 
     // out[lane] = scale * the sum over keys of mix[key][lane] * rows[key]
-    void blend(const Tile& tile, const std::vector<float>& mix, const std::vector<float>& rows, float scale, T* out) {
-        product<W>(tile.lanes, tile.keys(), mix.data(), 1, TILE, rows.data(),
-                   [&](Index lane, int d, Floats v) { store(out + tile.query_at(lane) + d, v * scale); });
+    void blend(const Tile& tile, const float* mix, const float* rows, float scale, T* out) {
+        // Rows are read several times over, so take as many at once as stay in the first cache.
+        constexpr Index AT_ONCE = 4096 / W;
+        alignas(64) float sums[(TILE + ROWS) * W] = {};
+        for (Index j = 0, count = tile.keys(); j < count; j += AT_ONCE)
+            Product<W, 1, TILE>::run(
+                tile.lanes, smaller(count - j, AT_ONCE), mix + j * TILE, rows + j * W,
+                [&](Index lane, int d) { return load(sums + lane * W + d); },
+                [&](Index lane, int d, Floats v) { store(sums + lane * W + d, v); });
+        for (Index lane = 0; lane < tile.lanes; lane++)
+            for (Index d = 0, at = tile.query_at(lane); d < W; d += LANES)
+                store(out + at + d, load(sums + lane * W + d) * scale);
     }
 
     // out[key] += the sum over lanes of mix[key][lane] * block[lane]
-    void scatter(const Tile& tile, const std::vector<float>& mix, const Block& block, float* out) {
-        product<W>(tile.keys(), tile.lanes, mix.data(), TILE, 1, block.by_lane, [&](Index j, int d, Floats v) {
-            float* to = out + tile.key_at(j) + d;
-            store(to, load(to) + v);
-        });
+    void scatter(const Tile& tile, const float* mix, const Block& block, float* out) {
+        Product<W, TILE, 1>::run(tile.keys(), tile.lanes, mix, block.by_lane, zeros,
+                                 [=, count = tile.keys(), at = sources](Index j, int d, Floats v) {
+                                     if (j < count) add(out + at[j] + d, v);
+                                 });
     }
 
     void weigh(const Tile& tile, const Block& queries, const T* key, const T* value) {
         Index count = tile.keys();
-        gather(tile, key, keys);
-        gather(tile, value, values);
+        gather(tile, key, value);
         compare(count, keys, queries, weights);
+        float *first = weights.data(), *end = first + count * TILE;
         for (Index lane = 0; lane < TILE; lane++) {
-            for (Index j = 0, hidden = tile.hidden(lane); j < hidden; j++) weights[j * TILE + lane] = -INFINITY;
-            for (Index j = tile.visible(lane); j < count; j++) weights[j * TILE + lane] = -INFINITY;
+            for (Index j = 0, hidden = tile.hidden(lane); j < hidden; j++) first[j * TILE + lane] = -INFINITY;
+            for (Index j = tile.visible(lane); j < count; j++) first[j * TILE + lane] = -INFINITY;
         }
-        for (float* first = weights.data(); first < weights.data() + TILE; first += LANES) {
-            float* end = first + count * TILE;
-            Floats peak = load(first), total = {};
-            for (float* w = first; w < end; w += TILE) peak = larger(peak, load(w));
-            for (float* w = first; w < end; w += TILE) store(w, exponential(load(w) - peak)), total += load(w);
-            Floats inverse = 1 / total;
-            for (float* w = first; w < end; w += TILE) store(w, load(w) * inverse);
-        }
+        Floats peaks[2] = {load(first), load(first + LANES)}, totals[2] = {};
+        for (float* w = first; w < end; w += TILE)
+            UNROLLED for (int v = 0; v < 2; v++) peaks[v] = larger(peaks[v], load(w + v * LANES));
+        for (float* w = first; w < end; w += TILE)
+            UNROLLED for (int v = 0; v < 2; v++) {
+                store(w + v * LANES, exponential(load(w + v * LANES) - peaks[v]));
+                totals[v] += load(w + v * LANES);
+            }
+        Floats inverses[2] = {1 / totals[0], 1 / totals[1]};
+        for (float* w = first; w < end; w += TILE)
+            UNROLLED for (int v = 0; v < 2; v++) store(w + v * LANES, load(w + v * LANES) * inverses[v]);
     }
 
     // G lanes of one query, with features across the vector.
@@ -141,18 +213,22 @@ struct Workspace {
         constexpr int N = W / LANES;
         tile.skip_to_window(lane);
         Index count = tile.visible(lane), at = tile.query_at(lane), pitch = (count + LANES - 1) / LANES * LANES;
-        weights.assign(G * pitch, -INFINITY);
-        float *w = weights.data(), totals[G];
-        Floats q[G][N], mixed[G][N] = {};
+        float *w = weights.at_least(G * pitch), totals[G];
+        for (int g = 1; g <= G; g++) store(w + g * pitch - LANES, splat(-INFINITY));
+        const Index *path = tile.path, row_size = tile.shape->key_heads * W;
+        key += tile.key_head * W;
+        value += tile.key_head * W;
+        Floats q[G][N];
         for (int g = 0; g < G; g++)
             for (int d = 0; d < N; d++) q[g][d] = load(query + at + g * W + d * LANES) * scale;
         for (Index j = 0; j < count; j++) {
-            for (Index d = 0, ahead = tile.key_at(smaller(j + 8, count - 1)); d < W; d += 64 / sizeof(T))
+            for (Index d = 0, ahead = path[smaller(j + 8, count - 1)] * row_size; d < W; d += 64 / sizeof(T))
                 __builtin_prefetch(key + ahead + d), __builtin_prefetch(value + ahead + d);
             Floats products[G] = {};
-            for (int d = 0; d < N; d++)
-                for (int g = 0; g < G; g++) products[g] += q[g][d] * load(key + tile.key_at(j) + d * LANES);
-            for (int g = 0; g < G; g++) w[g * pitch + j] = sum(products[g]);
+            const T* row = key + path[j] * row_size;
+            UNROLLED for (int d = 0; d < N; d++)
+                UNROLLED for (int g = 0; g < G; g++) products[g] += q[g][d] * load(row + d * LANES);
+            UNROLLED for (int g = 0; g < G; g++) w[g * pitch + j] = sum(products[g]);
         }
         for (int g = 0; g < G; g++) {
             Floats peaks = load(w + g * pitch), total = {};
@@ -162,17 +238,25 @@ struct Workspace {
                 store(w + i, exponential(load(w + i) - peak)), total += load(w + i);
             totals[g] = sum(total);
         }
-        for (Index j = 0; j < count; j++)
-            for (int d = 0; d < N; d++)
-                for (int g = 0; g < G; g++) mixed[g][d] += w[g * pitch + j] * load(value + tile.key_at(j) + d * LANES);
-        for (int g = 0; g < G; g++)
-            for (int d = 0; d < N; d++) store(out + at + g * W + d * LANES, mixed[g][d] / totals[g]);
+        // As many features at once as have room in registers.
+        constexpr int PART = smaller(N, G == 1 || LANES == 16 ? 8 : 4);
+        for (int first = 0; first < W; first += PART * LANES) {
+            Floats mixed[G][PART] = {};
+            for (Index j = 0; j < count; j++) {
+                const T* row = value + path[j] * row_size + first;
+                UNROLLED for (int d = 0; d < PART; d++)
+                    UNROLLED for (int g = 0; g < G; g++) mixed[g][d] += w[g * pitch + j] * load(row + d * LANES);
+            }
+            UNROLLED for (int g = 0; g < G; g++)
+                UNROLLED for (int d = 0; d < PART; d++)
+                    store(out + at + g * W + first + d * LANES, mixed[g][d] / totals[g]);
+        }
     }
 
     void forward(const Tile& tile, const T* query, const T* key, const T* value, float scale, T* out) {
         if (tile.lanes > TILE / 4) {
             weigh(tile, Block(tile, query, scale), key, value);
-            return blend(tile, weights, values, 1, out);
+            return blend(tile, weights.data(), values, 1, out);
         }
         for (Index lane = 0, count; lane < tile.lanes; lane += count) {
             count = 1;
@@ -188,15 +272,15 @@ struct Workspace {
         Block queries(tile, query, scale), d_outs(tile, d_out, 1);
         weigh(tile, queries, key, value);
         compare(tile.keys(), values, d_outs, slopes);
+        float *w = weights.data(), *s = slopes.data();
         for (Index lane = 0, end = tile.keys() * TILE; lane < TILE; lane += LANES) {
-            float *w = weights.data(), *s = slopes.data();
             Floats mean = {};
             for (Index i = lane; i < end; i += TILE) mean += load(w + i) * load(s + i);
             for (Index i = lane; i < end; i += TILE) store(s + i, load(w + i) * (load(s + i) - mean));
         }
-        blend(tile, slopes, keys, scale, d_query);
-        scatter(tile, slopes, queries, d_key);
-        scatter(tile, weights, d_outs, d_value);
+        blend(tile, s, keys, scale, d_query);
+        scatter(tile, s, queries, d_key);
+        scatter(tile, w, d_outs, d_value);
     }
 };
 
