@@ -38,8 +38,10 @@ def flex_attend(
 def _run_compiled(
     query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float, measure: bool
 ) -> tuple[Tensor, Tensor | None]:
+    query, key, value = (x[None].transpose(1, 2) for x in (query, key, value))
     with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS):
-        return _compiled()(query, key, value, _block_mask(mask), scale, measure)
+        out, largest = _compiled()(query, key, value, _block_mask(mask), scale, measure)
+    return out.squeeze(0).transpose(0, 1), largest
 
 
 @functools.cache
@@ -51,11 +53,11 @@ def _compiled() -> Callable[..., tuple[Tensor, Tensor | None]]:
 def _flex(
     query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, measure: bool
 ) -> tuple[Tensor, Tensor | None]:
-    query, key, value = (x[None].transpose(1, 2) for x in (query, key, value))
+    """Each tensor is [1, heads, nodes, head_dim]."""
     wanted = AuxRequest(max_scores=measure)
     out, aux = flex_attention(query, key, value, block_mask=mask, scale=scale, enable_gqa=True, return_aux=wanted)
     largest = None if aux.max_scores is None else aux.max_scores.detach().amax((0, 2))
-    return out.transpose(1, 2).squeeze(0), largest
+    return out, largest
 
 
 def _block_mask(mask: TreeMask) -> BlockMask:

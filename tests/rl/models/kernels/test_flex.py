@@ -14,6 +14,7 @@ from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.kernels import flex
 from ninefold.rl.models.kernels.block_mask import BLOCK, attends
 from ninefold.rl.models.packing import TrainingSample, pack
+from support.inductor import GraphRecorder, compile_for_h100
 from support.models import random_samples
 from support.pretend import Work
 
@@ -128,8 +129,15 @@ def compile_with(monkeypatch):
 def unfused(monkeypatch):
     """On a CPU, PyTorch refuses gradients and largest logits, though its unfused FlexAttention computes both."""
     options = flex_module._apply_kernel_options
+
+    def as_on_cuda(query, key, value, return_lse, given, wanted):
+        return options(query, key, value, return_lse, given) | {
+            "OUTPUT_LOGSUMEXP": True,
+            "OUTPUT_MAX": wanted.max_scores,
+        }
+
     monkeypatch.setattr(flex_module, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(flex_module, "_apply_kernel_options", lambda *arguments: options(*arguments[:5]))
+    monkeypatch.setattr(flex_module, "_apply_kernel_options", as_on_cuda)
 
 
 def test_flex_attention_equals_the_twin_and_one_graph_serves_every_tree_and_window_of_a_size(compile_with, unfused):
@@ -162,6 +170,17 @@ def test_the_fused_kernel_which_skips_unlisted_blocks_equals_the_twin(long_trial
         inputs = [torch.randn(len(batch.tokens), heads, 24) for heads in (6, 2, 2)]
         expected = batch.attend(0, *(x.double() for x in inputs), SCALE, window)
         assert (batch.attend(0, *inputs, SCALE, window) - expected).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("heads", [(32, 8, 128), (8, 4, 192), (3, 1, 6)])
+def test_both_kernels_compile_for_an_h100(long_trial, compile_with, unfused, heads, tmp_path):
+    recorder = GraphRecorder()
+    compile_with(recorder.backend)
+    batch = micro_batch(forked(300, 110))
+    results(lambda *qkv: batch.attend(0, *qkv, SCALE), batch, *heads, dtype=torch.bfloat16)
+    (forward,), (backward,) = (compile_for_h100(graph, tmp_path) for graph in recorder.graphs)
+    assert "flex_attention" in forward
+    assert "flex_attention_backward" in backward
 
 
 @pytest.mark.parametrize("window", [None, 4096])
