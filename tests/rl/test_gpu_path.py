@@ -4,13 +4,16 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.rl.algorithms.losses import sft_loss
 from ninefold.rl.inference.engine import GenerationRequest
+from ninefold.rl.models.lora import Lora, LoraConfig
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
+from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.optimizers import OptimConfig
-from support.models import complete, make_engine, make_lora, model_config, random_weights
+from support.models import complete, make_engine, model_config, random_weights
 
 PROMPT = list(range(1, 8))
 SAMPLES = [TrainingSample([*PROMPT, *reply], range(7, 10)) for reply in ([3, 1, 4], [3, 5, 9])]
@@ -43,7 +46,8 @@ def step_and_sample(config, weights, device):
 
 def adapted_weights(config):
     """An adapter starts with one factor at zero, which would leave the other with no gradient."""
-    weights = make_lora(config).start()
+    base = StartingModel(config, byte_renderer(), lambda: random_weights(config))
+    weights = Lora(LoraConfig(rank=2, alpha=4), base, "base", 0).start()
     for factor in weights.factors.values():
         factor.normal_(std=0.05)
     return weights
