@@ -98,7 +98,7 @@ def rl_step(sizes: Sizes) -> Iterator[Figures]:
         settings: dict[str, Any] = {"model": folder, "device": sizes.device, "precision": "bf16", "lora": _LORA}
         settings |= {"learner": LearnerConfig(recompute=True), "rollout": {"cache_megabytes": sizes.cache_megabytes}}
         first, timed = ninefold_side.run(sizes.rl_step, steps=2, **settings)
-    yield {"first_step_seconds": first["seconds"], "engine_gap": timed["engine_gap"]}
+    yield {"first_step_seconds": first["seconds"]}
     yield {"seconds": timed["seconds"], "sampling_seconds": timed["seconds/collect"], "tokens": timed["tokens"]}
 
 
