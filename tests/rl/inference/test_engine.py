@@ -205,12 +205,10 @@ def test_replay_trains_each_token_with_the_experts_that_sampled_it(device):
     weights = random_weights(policy.spec.config)
     routers = [name for name in weights if name.endswith(".gate.weight")]
 
-    def reverse_the_routers():
-        weights.update({name: -weights[name] for name in routers})
-        policy.load(weights)
-
     def gap(rows):
-        return LocalLearner(policy, weights, OptimConfig(), 1).backward(rows, sft_loss)["engine_gap"]
+        masters = {name: weight.clone() for name, weight in weights.items()}
+        policy.load(masters)
+        return LocalLearner(policy, masters, OptimConfig(), 1).step(rows, sft_loss)["engine_gap"]
 
     # Routers this faint choose experts and weigh them all alike, so the choice is all that reversing them changes.
     weights.update({name: 1e-9 * weights[name] for name in routers})
@@ -218,7 +216,7 @@ def test_replay_trains_each_token_with_the_experts_that_sampled_it(device):
     policy = Policy(policy.spec)
     policy.load(weights)
     rows = [row for rollout in conversations(policy, record_routes=True) for row in rollout.training_samples()]
-    reverse_the_routers()
+    weights.update({name: -weights[name] for name in routers})
     assert gap(rows) < 1e-5
     assert gap([replace(row, routes=row.routes[:0]) for row in rows]) > 0.01
 
