@@ -29,6 +29,7 @@ import torch
 from torch import Tensor
 
 from ninefold.core.cluster import Cluster
+from ninefold.rl.models.hardware import return_freed_memory
 from ninefold.rl.models.lora import Adapted, trained_part
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
@@ -189,7 +190,11 @@ class LocalBackend:
         reader = ModelReader(self._store, policy.device, trains=True)
         teachers = TeacherCache(self._resident_teachers, reader, functools.partial(Policy, spec))
         weights = reader.whole_adapter(source) or reader.read(source)
-        return LocalLearner(policy, weights, optim, steps, temperature, teachers)
+        learner = LocalLearner(policy, weights, optim, steps, temperature, teachers)
+        # A step's tensors fit badly in the holes that the weights as read leave in the heap.
+        del weights
+        return_freed_memory()
+        return learner
 
     def run(self, job: Callable[[], None]) -> None:
         job()
