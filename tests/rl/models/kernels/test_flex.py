@@ -15,7 +15,7 @@ from ninefold.rl.models.kernels import flex
 from ninefold.rl.models.kernels.block_mask import BLOCK, attends
 from ninefold.rl.models.packing import TrainingSample, pack
 from support.inductor import GraphRecorder, compile_for_h100
-from support.models import random_samples
+from support.models import make_policy, random_samples
 from support.pretend import Work
 
 SCALE = 0.3
@@ -76,6 +76,13 @@ def test_the_block_mask_is_the_dense_mask(window):
         assert np.array_equal(listed(mask.full_q_num_blocks, mask.full_q_indices), full.T)
 
 
+def test_the_lists_for_the_backward_pass_are_those_that_pytorch_would_derive():
+    mask = micro_batch(forked(300, 200)).mask(400)
+    derived = flex_module.BlockMask.from_kv_blocks(*(part[None, None] for part in mask[3:7]))
+    for name in mask._fields[7:]:
+        assert torch.equal(getattr(derived, name)[0, 0], getattr(mask, name)), name
+
+
 def results(attend, batch, heads, key_heads, head_dim, dtype=torch.float32):
     """Return the output, the three gradients and the largest logits, on inputs that bf16 holds exactly."""
     generator = torch.Generator().manual_seed(0)
@@ -108,6 +115,20 @@ def test_the_gpu_path_equals_the_twin_under_activation_checkpointing(gpu, heads,
         return checkpoint(batch.attend, 0, *qkv, SCALE, window, use_reentrant=False)
 
     assert_equals_the_twin(attend, batch, window, *heads, dtype=dtype)
+
+
+def test_latent_attention_with_padded_heads_and_its_measurements_equal_the_cpus(gpu):
+    def forward(device):
+        policy = make_policy("kimi_linear", precision="fp32", quantize=False, device=device)
+        (batch,) = policy.micro_batches(forked(5, 3))
+        batch.stats = ForwardStats(balance=True, threshold=1e-9)
+        with Work() as work, torch.no_grad():
+            features = policy.network.features(batch)
+        assert "copy to the host" not in work.syncs
+        batch.stats.move_to_host()
+        return features.cpu(), batch.stats.logits[1], batch.stats.histograms[1].sum(1)
+
+    torch.testing.assert_close(forward(gpu), forward("cpu"), atol=1e-4, rtol=1e-4)
 
 
 @pytest.fixture
