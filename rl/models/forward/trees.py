@@ -8,10 +8,17 @@ from torch import Tensor
 class Tree(Protocol):
     """Tokens in a tree, where sequences that start alike share the nodes of their common prefix."""
 
-    tokens: Tensor
-    positions: Tensor
-    routes: Tensor | None
-    """Experts to use in place of the router's choice, [nodes, layers * experts per token]."""
+    @property
+    def tokens(self) -> Tensor:
+        """Each node's token."""
+
+    @property
+    def positions(self) -> Tensor:
+        """Each node's position in its sequences."""
+
+    @property
+    def routes(self) -> Tensor | None:
+        """Experts to use in place of the router's choice, [nodes, layers * experts per token]."""
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
