@@ -24,18 +24,18 @@ def test_a_decoding_step_keeps_to_its_launches_and_waits_once(name, budget):
     assert two.syncs.total() == 1
 
 
-@pytest.mark.parametrize("part", [trace.prefill, trace.learning])
-def test_no_tensor_at_32k_is_quadratic_but_the_lists_of_attentions_blocks(part):
+@pytest.mark.parametrize(("part", "block_pairs"), [(trace.prefill, 0), (trace.learning, (32768 // 128) ** 2)])
+def test_no_tensor_at_32k_is_quadratic_but_the_lists_of_attentions_blocks(part, block_pairs):
     config = models.model_config("Qwen3-30B-A3B", num_hidden_layers=1, vocab_size=4096)
     _, largest, quadratic = trace.growth(part, config, 32768)
     assert 0 < largest < 32768**2
-    assert quadratic <= 4 * (32768 // 128) ** 2
+    assert quadratic <= block_pairs
 
 
-def test_a_quadratic_tensor_is_found_behind_a_larger_one_of_the_same_op():
+def test_a_quadratic_tensor_is_found_behind_larger_ones_of_the_same_op():
     def masked(config, context):
         with Work() as work:
-            torch.zeros(context, 500, device="meta")
+            torch.ones(context, 500, device="meta")
             torch.ones(10**6, device="meta")
             torch.ones(context, context, device="meta")
         return work
@@ -61,12 +61,14 @@ def test_a_part_that_hangs_or_fails_keeps_its_figures_and_stops_no_other():
     assert check.headline({"rl_step": second["works"], "plain_rl_step": first["fails"]})["rl_step_ratio"] is None
 
 
-def test_the_report_of_the_tests_names_each_failure(tmp_path):
-    cases = '<testcase name="a"/><testcase name="b"><skipped/></testcase>'
-    cases += '<testcase classname="file" name="c"><failure>assert 1 == 2</failure></testcase>'
-    (tmp_path / "report.xml").write_text(f"<testsuite>{cases}</testsuite>")
-    expected = {"passed": 1, "skipped": 1, "failures": {"file::c": ["assert 1 == 2"]}}
-    assert check.read_test_report(tmp_path / "report.xml") == expected
+def test_the_tests_figures_outlive_a_crash_of_pytest(tmp_path):
+    tests = {"good": "pass", "bad": "assert 1 == 2", "skipped": "pytest.skip()", "crash": "os._exit(1)"}
+    lines = ["import os, pytest", *(f"def test_{name}(): {body}" for name, body in tests.items())]
+    (tmp_path / "test_it.py").write_text("\n".join(lines))
+    command = [sys.executable, "-m", "pytest", "-p", "benchmarks.gpu.pytest_figures", f"--rootdir={tmp_path}"]
+    result = check.run_part([*command, str(tmp_path)], seconds=60)
+    assert [result[key] for key in ("status", "passed", "skipped", "failed")] == ["failed", 1, 1, 1]
+    assert "assert 1 == 2" in "".join(lines for key in result if key.endswith("test_bad") for lines in result[key])
 
 
 def test_the_rehearsal_runs_every_part(long_trial, tmp_path):

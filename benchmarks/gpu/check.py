@@ -20,7 +20,6 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import psutil
 import torch
@@ -32,7 +31,8 @@ _ROUNDS = {("decode",): 60, ("learn",): 90, ("rl_step",): 150, ("plain_rl_step",
 _PARTS = [name for names in _ROUNDS for name in names]
 _SECONDS_TO_STOP = 5
 _OUTPUT_KEPT = 4000
-_TAKES_A_DEVICE = re.compile(r"def test_\w+\([^)]*\b(device|gpu)\b|\"cuda\"")
+_FIGURES = re.compile(r'^\{"figures": .*\n', re.MULTILINE)
+_TAKES_A_DEVICE = re.compile(r"def test_\w+\([^)]*\b(device|gpu)\b")
 
 
 @dataclass(frozen=True)
@@ -69,35 +69,30 @@ def run_part(command: list[str], seconds: float) -> Result:
         log.seek(0)
         output = log.read()
     result: Result = {"status": status, "wall_seconds": round(time.monotonic() - start, 1)}
-    for line in re.findall(r'^\{"figures": .*\}$', output, re.MULTILINE):
-        result |= json.loads(line)["figures"]
+    for line in _FIGURES.findall(output):
+        # A process that was killed may have left half a line.
+        with contextlib.suppress(json.JSONDecodeError):
+            result |= json.loads(line)["figures"]
     if status != "ok":
-        result["output"] = output[-_OUTPUT_KEPT:].splitlines()
+        result["output"] = _FIGURES.sub("", output)[-_OUTPUT_KEPT:].splitlines()
     return result
 
 
 def _stop(process: "subprocess.Popen[bytes]", grace: float) -> None:
-    """Interrupt a part, so that pytest reports and Ray shuts down. Then kill all that it started, to free the GPU."""
+    """Interrupt a part, so that it can clean up. Then kill all that it started, to free the GPU."""
     family = [psutil.Process(process.pid)]
     family += family[0].children(recursive=True)
-    process.send_signal(signal.SIGINT)
+    _signal(family, signal.SIGINT)
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(grace)
-    for member in family:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            member.kill()
+    _signal(family, signal.SIGKILL)
     process.wait()
 
 
-def read_test_report(path: Path) -> Result:
-    """Count the tests in pytest's XML report, and say why each that failed did."""
-    cases = [case for case in ElementTree.parse(path).iter("testcase") if case.get("name")]
-    failures = {}
-    for case in cases:
-        for problem in (*case.iter("failure"), *case.iter("error")):
-            failures[f"{case.get('classname')}::{case.get('name')}"] = (problem.text or "")[-_OUTPUT_KEPT:].splitlines()
-    skipped = sum(case.find("skipped") is not None for case in cases)
-    return {"passed": len(cases) - skipped - len(failures), "skipped": skipped, "failures": failures}
+def _signal(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def headline(parts: dict[str, Result]) -> Result:
@@ -120,7 +115,7 @@ def _command(part: str, device: str, scratch: Path) -> list[str]:
     candidates = [_ROOT / "tests/test_pretend.py", *sorted(_ROOT.glob("tests/rl/**/test_*.py"))]
     files = [str(path) for path in candidates if _TAKES_A_DEVICE.search(path.read_text())]
     workers = min(6, (os.cpu_count() or 1) // 3)
-    options = ["-q", "--tb=short", "--continue-on-collection-errors", f"--junitxml={scratch / 'tests.xml'}"]
+    options = ["-q", "--tb=short", "--continue-on-collection-errors", "-p", "benchmarks.gpu.pytest_figures"]
     options += ["-p", "xdist.plugin", "-n", str(workers), "-k", "cuda" if device == "cuda" else "pretend"]
     return [sys.executable, "-m", "pytest", *options, *files]
 
@@ -163,9 +158,6 @@ def main() -> int:
             if wanted:
                 rounds.append(Round({name: _command(name, device, Path(scratch)) for name in wanted}, share))
         for results in run_rounds(rounds, arguments.seconds):
-            report = Path(scratch, "tests.xml")
-            if "tests" in results and report.exists():
-                results["tests"] |= read_test_report(report)
             parts |= results
             # After every round, in case this process is killed.
             path.write_text(json.dumps({"machine": machine, **headline(parts), "parts": parts}, indent=2) + "\n")

@@ -1,7 +1,7 @@
 """Benchmark G: the real engine and learner at real sizes, on the meta device, which has shapes and no values."""
 
 import math
-from collections import defaultdict
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +12,8 @@ from ninefold.rl.models.policy import Policy, PolicySpec, meta_model, saved_tens
 from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.optimizers import OptimConfig
 
+Output = tuple[str, tuple[int, ...]]
+"""An op, and the shape of one of its outputs."""
 MODELS = {"dense": "Qwen3-4B", "moe": "Qwen3-30B-A3B"}
 DECODING_CONTEXT = 2048
 LONG_CONTEXT = 32768
@@ -77,18 +79,20 @@ def growth(trace: Callable[[Any, int], Work], config: Any, context: int) -> tupl
     work = trace(config, context)
     long = set(work.outputs)
     short = set(trace(config, context // 2).outputs)
-    # What both traces have, such as a weight's gradient, could hide a smaller tensor of the same op.
-    before = _largest_by_op(short) | _largest_by_op(short - long)
-    after = _largest_by_op(long - short)
-    quadratic = [size for op, size in after.items() if size > _QUADRATIC_GROWTH * before.get(op, 0)]
-    return work, max(after.values(), default=0), max(quadratic, default=0)
+    sizes = {(op, shape): math.prod(shape) for op, shape in long - short}
+    quadratic = [size for output, size in sizes.items() if size > _QUADRATIC_GROWTH * _size_before(output, short, long)]
+    return work, max(sizes.values(), default=0), max(quadratic, default=0)
 
 
-def _largest_by_op(outputs: set[tuple[str, tuple[int, ...]]]) -> dict[str, int]:
-    largest: dict[str, int] = defaultdict(int)
-    for op, shape in outputs:
-        largest[op] = max(largest[op], math.prod(shape))
-    return largest
+def _size_before(output: Output, short: set[Output], long: set[Output]) -> int:
+    """Return the size of the output in the shorter trace that is most like this one of the longer, or 0 if none is."""
+    op, shape = output
+    candidates = [(False, 0, 0)]
+    for other_op, other in short:
+        if other_op == op and len(other) == len(shape) and all(map(operator.le, other, shape)):
+            # What both traces have, such as a weight's gradient, is a last resort.
+            candidates.append(((op, other) not in long, sum(map(operator.eq, other, shape)), math.prod(other)))
+    return max(candidates)[-1]
 
 
 def _policy(config: Any) -> Policy:
