@@ -26,8 +26,9 @@ def add_gradient(total: Tensor, gradient: Tensor) -> None:
 
 def gradient_norm(*gradients: Tensor) -> float:
     """Return the norm of some contiguous tensors together."""
-    # In pieces, since one fp32 sum over a whole model loses digits.
-    pieces = [piece for gradient in gradients for piece in gradient.view(-1).split(1 << 20) if len(piece)]
+    # In pieces, since one fp32 sum over a whole model loses digits. A GPU sums in a tree, which loses few.
+    size = 1 << 20 if gradients[0].is_cpu else 1 << 28
+    pieces = [piece for gradient in gradients for piece in gradient.view(-1).split(size) if len(piece)]
     return float(torch.nn.utils.get_total_norm(pieces))
 
 
