@@ -131,7 +131,7 @@ def main() -> None:
         results[name] = {key: round(value, 3) for key, value in compare(name, arguments.steps).items()}
         print(f"{name}: {title}")
         for key, value in results[name].items():
-            print(f"  {key:28}{value:9.2f}", flush=True)
+            print(f"  {key:32}{value:13.2f}", flush=True)
     print(json.dumps(results))
 
 
