@@ -1,7 +1,6 @@
 """Benchmark G: the real engine and learner at real sizes, on the meta device, which has shapes and no values."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -74,25 +73,21 @@ def learning(config: Any, context: int) -> Work:
 def growth(trace: Callable[[Any, int], Work], config: Any, context: int) -> tuple[Work, int, int]:
     """Trace at a context and at half of it. Return the work at the whole one, and the elements in two of its tensors.
 
-    Those are the largest that the shorter trace lacks, and the largest that grew faster than the context, or 0.
+    Those are the largest that the shorter trace lacks, and the largest that it has no linear match for, or 0.
     """
     work = trace(config, context)
-    long = set(work.outputs)
     short = set(trace(config, context // 2).outputs)
-    sizes = {(op, shape): math.prod(shape) for op, shape in long - short}
-    quadratic = [size for output, size in sizes.items() if size > _QUADRATIC_GROWTH * _size_before(output, short, long)]
+    sizes = {(op, shape): math.prod(shape) for op, shape in set(work.outputs) - short}
+    quadratic = [size for output, size in sizes.items() if not any(_grew_linearly(each, output) for each in short)]
     return work, max(sizes.values(), default=0), max(quadratic, default=0)
 
 
-def _size_before(output: Output, short: set[Output], long: set[Output]) -> int:
-    """Return the size of the output in the shorter trace that is most like this one of the longer, or 0 if none is."""
-    op, shape = output
-    candidates = [(False, 0, 0)]
-    for other_op, other in short:
-        if other_op == op and len(other) == len(shape) and all(map(operator.le, other, shape)):
-            # What both traces have, such as a weight's gradient, is a last resort.
-            candidates.append(((op, other) not in long, sum(map(operator.eq, other, shape)), math.prod(other)))
-    return max(candidates)[-1]
+def _grew_linearly(before: Output, after: Output) -> bool:
+    """Whether two outputs are of one op, and differ in just one axis, by less than a quadratic tensor's would."""
+    if before[0] != after[0] or len(before[1]) != len(after[1]):
+        return False
+    changed = [(old, new) for old, new in zip(before[1], after[1], strict=True) if old != new]
+    return len(changed) == 1 and changed[0][1] < _QUADRATIC_GROWTH * changed[0][0]
 
 
 def _policy(config: Any) -> Policy:
