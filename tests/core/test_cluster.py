@@ -1,6 +1,8 @@
 import os
+import secrets
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 from ninefold.core import cgroups, cluster, redacted_output, redaction
 from ninefold.core.cluster import Bundle, Cluster, RayConfig, Resources, local_cpus
 from ninefold.core.errors import RunError
+from support.files import ROOT
 from support.runs import as_a_user
 
 # It signals itself once Ray has started its processes, and before Ray has connected to them.
@@ -39,6 +42,34 @@ try:
         interrupts.check()
 except interrupts.Interrupted as interruption:
     sys.exit(interruption.status)
+"""
+# It puts an actor on each of two nodes, and replaces both once a node is lost.
+LOSES_A_NODE = """
+import sys, time
+from ninefold.core.cluster import Bundle, Cluster, RayConfig, Resources
+
+class Locator:
+    def node(self):
+        import ray
+        return ray.get_runtime_context().get_node_id()
+
+config = RayConfig(sys.argv[1], nodes=2)
+with Cluster(config) as cluster:
+    ids = [node.id for node in cluster.await_nodes()]
+    assert cluster.run_on_each(cluster.nodes(), lambda: Locator().node()) == ids
+with Cluster(config, bundles=[Bundle(0.5, 0, id) for id in ids]) as cluster:
+    def locate():
+        actors = [cluster.spawn(Locator, (), Resources(0.5, 0, [0, 1]), number) for number in range(2)]
+        nodes = cluster.wait([actor.node.remote() for actor in actors], 300)
+        for actor in actors:
+            cluster.kill(actor)
+        return nodes
+
+    assert locate() == ids
+    print("placed", flush=True)
+    while len(cluster.nodes()) == 2:
+        time.sleep(0.5)
+    assert locate() == [cluster.nodes()[0].id] * 2
 """
 
 
@@ -89,6 +120,23 @@ def test_bundles_that_ray_cannot_reserve_stop_the_run(ray_instance):
     ):
         own.spawn(dict, (), Resources(bundles=[0]))
     assert {group["state"] for group in ray_instance.connect().util.placement_group_table().values()} == {"REMOVED"}
+
+
+def test_bundles_are_on_their_nodes_and_a_lost_nodes_moves_to_where_there_is_room(tmp_path, long_trial):
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 1}
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        Path(home, "ray").mkdir()
+        options = as_a_user(home, **token, **quiet, RAY_TMPDIR=home) | pipes
+        with subprocess.Popen([sys.executable, ROOT / "tests/two_nodes.py", home], **options) as nodes:
+            command = [sys.executable, "-c", LOSES_A_NODE, nodes.stdout.readline().strip()]
+            with subprocess.Popen(command, **as_a_user(tmp_path, **token) | pipes) as driver:
+                assert driver.stdout.readline() == "placed\n"
+                print("lose", file=nodes.stdin)
+                driver.communicate()
+            assert driver.returncode == 0
 
 
 def test_an_actors_lines_are_kept_without_secrets_and_its_lack_of_gpu_memory_is_explained(
