@@ -95,8 +95,5 @@ class Backend(Protocol):
     def run(self, job: Callable[[], None]) -> None:
         """Run a job that needs a whole model in memory, such as an export. It must pickle, and use absolute paths."""
 
-    def start(self) -> None:
-        """Take the backend's resources now. Otherwise it does when it is first used."""
-
     def shutdown(self) -> None:
         """Give the backend's resources back."""

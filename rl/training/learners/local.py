@@ -199,9 +199,6 @@ class LocalBackend:
     def run(self, job: Callable[[], None]) -> None:
         job()
 
-    def start(self) -> None:
-        """There is nothing to start."""
-
     def shutdown(self) -> None:
         """There is nothing to stop."""
 

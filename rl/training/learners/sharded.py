@@ -202,9 +202,6 @@ class ShardedBackend:
         for level, message in self._group.run(job):
             _log.log(level, "%s", message)
 
-    def start(self) -> None:
-        self._group.start()
-
     def shutdown(self) -> None:
         self._group.shutdown()
 
