@@ -8,8 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,22 +22,21 @@ from ninefold.pipeline.memory.plan import DevicePlan, plan_memory
 
 _TICKETS = Path(__file__).parents[1] / "examples/tickets.csv"
 _COMMON = "model=HuggingFaceTB/SmolLM2-135M-Instruct device=cpu wandb.mode=disabled rollout.cpus_per_actor=1"
-_RL = (
-    f"experiment=rl data.general={_TICKETS} +envs.any.reward._target_=benchmarks.memory_plan.reward "
-    "domains.general.env=any domains.general.max_tokens=64 rl.steps=2 rl.prompts=3 eval.tasks=4 probe.times=0"
-)
+_TASKS = f"data.general={_TICKETS} +envs.any.reward._target_=benchmarks.memory_plan.reward domains.general.env=any"
+_RL = "experiment=rl domains.general.max_tokens=64 rl.steps=2 rl.prompts=3 eval.tasks=4 probe.times=0"
 SETTINGS = {
     "rl": _RL,
     "lora": f"{_RL} lora.rank=16 learner.recompute=true quant=mxfp4",
-    "ranks": f"{_RL} learner.ranks=2",
+    "ranks": f"{_RL} learner.ranks=2 rl.prompts=2 rl.samples=4 domains.general.max_tokens=24 eval.tasks=1",
     "recipe": (
-        "experiment=small grid.domains=[general] domains.general.max_tokens=48 domains.general.sft_batch=4 "
-        "domains.general.distill_weight=1 sft.steps=3 budget.tasks=4 rl.steps=2 rl.prompts=2 rl.samples=4 "
-        "trajectories.per_expert=2 trajectories.keep=all warmup.steps=2 mopd.steps=2 mopd.prompts=3 "
-        "eval.tasks=1 eval.side_tasks=1 eval.kl_tasks=1 harness.held_out=[]"
+        "experiment=small grid.domains=[general] grid.efforts=[max,high] domains.general.max_tokens=32 "
+        "domains.general.sft_batch=2 domains.general.distill_weight=1 sft.steps=2 rl.steps=2 "
+        "rl.prompts=1 rl.samples=4 rl.partial.share=1 trajectories.per_expert=1 trajectories.keep=all warmup.steps=2 "
+        "mopd.steps=2 mopd.prompts=2 mopd.samples=1 eval.tasks=1 harness.held_out=[] "
+        "data.bare_answers=true rl.budgets=false"
     ),
 }
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.5
 _MIN_GROWTH_BYTES = 5_000_000
 _STAGE_LINE = re.compile(r"\[\d+/\d+\] (\S+)")
 
@@ -51,11 +49,12 @@ def reward(task: Mapping[str, Any], reply: str) -> float:
 def compare(words: list[str]) -> dict[str, float]:
     """Run `ninefold run` with these overrides, print each stage's peak beside its plan, and return the figures."""
     with tempfile.TemporaryDirectory() as folder:
-        words = [*_COMMON.split(), *words, f"run_dir={folder}/run"]
+        words = [*_COMMON.split(), *_TASKS.split(), *words, f"run_dir={folder}/run"]
         (host,) = plan_memory(prepare(compose("recipe", Config, words)).memory).devices
-        peaks = _stage_peaks(words, Path(folder, "log"))
-    for stage, peak in peaks.items():
-        print(f"  {stage:28} measured {peak / GB:5.2f} GB, planned {_planned(host, stage) / GB:5.2f}", flush=True)
+        peaks = {}
+        for stage, peak in _stage_peaks(words, Path(folder, "log")):
+            peaks[stage] = peak
+            print(f"  {stage:28} measured {peak / GB:5.2f} GB, planned {_planned(host, stage) / GB:5.2f}", flush=True)
     measured = max(peaks.values())
     figures = {"planned_gb": host.peak.total / GB, "measured_gb": measured / GB, "ratio": host.peak.total / measured}
     for kind in ("expert", "trajectories", "eval-expert"):
@@ -71,28 +70,32 @@ def _planned(host: DevicePlan, stage: str) -> int:
     return max(moment.total for moment in host.moments if moment.stage == kind)
 
 
-def _stage_peaks(words: list[str], log: Path) -> dict[str, int]:
-    """Return each stage's peak proportional set size (PSS), summed over all of the run's processes."""
-    peaks: dict[str, int] = defaultdict(int)
-    most_resident: dict[str, int] = defaultdict(int)
+def _stage_peaks(words: list[str], log: Path) -> Iterator[tuple[str, int]]:
+    """Yield each stage as it ends, with its peak proportional set size (PSS), summed over all the run's processes."""
     with log.open("w") as output:
         run = psutil.Popen([sys.executable, "-m", "ninefold", "run", *words], stdout=output, stderr=subprocess.STDOUT)
+    stage = None
+    peak = 0
+    most_resident = 0
     while run.poll() is None:
         begun = _STAGE_LINE.findall(log.read_text())
+        if begun and begun[-1] != stage:
+            if stage:
+                yield stage, peak
+            stage = begun[-1]
+            peak = 0
+            most_resident = 0
         time.sleep(_POLL_SECONDS)
-        if not begun:
-            continue
-        stage = begun[-1]
         with contextlib.suppress(psutil.Error):
             tree = [run, *run.children(recursive=True)]
             resident = sum(process.memory_info().rss for process in tree)
             # Reading PSS walks every page, so it waits for the tree to grow.
-            if resident > most_resident[stage] + _MIN_GROWTH_BYTES:
-                peaks[stage] = max(peaks[stage], sum(process.memory_full_info().pss for process in tree))
-                most_resident[stage] = resident
-    if run.returncode:
+            if resident > most_resident + _MIN_GROWTH_BYTES:
+                peak = max(peak, sum(process.memory_full_info().pss for process in tree))
+                most_resident = resident
+    if run.returncode or not stage:
         raise RuntimeError(f"the run failed:\n{log.read_text()}")
-    return peaks
+    yield stage, peak
 
 
 def main() -> None:

@@ -1,5 +1,5 @@
 # @package _global_
-# One node with eight 80 GB GPUs. It has never been run: docs/clusters.md has the estimates behind it.
+# One node with eight 80 GB GPUs. It has never been run: docs/clusters.md has its memory plan.
 name: gpu
 model: Qwen/Qwen3-4B
 device: cuda

@@ -1,5 +1,6 @@
 # @package _global_
-# Three nodes of eight 141 GB GPUs: two in the Ray cluster, and one for vLLM. It has never been run.
+# Three nodes of eight 80 GB GPUs: two in the Ray cluster, and one for vLLM.
+# It has never been run: docs/clusters.md has its memory plan.
 defaults: [gpu, _self_]
 name: gpu_cluster
 model: Qwen/Qwen3-30B-A3B

@@ -3,8 +3,8 @@
 import functools
 
 import yaml
-from transformers import AutoConfig
 
+from benchmarks.gpu.models import model_config
 from ninefold.pipeline.checks.grid import select_grid
 from ninefold.pipeline.checks.sizing import with_first_sizes
 from ninefold.pipeline.memory.fitting import with_value
@@ -16,25 +16,21 @@ from ninefold.rl.training.nodes import device_of
 from ninefold.rl.training.placement import place
 from support.runs import compose
 
-_QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_attention_heads": 32, "max_position_embeddings": 40960}
-_DENSE = {"model_type": "qwen3", "num_hidden_layers": 36, "num_key_value_heads": 8}
-_EXPERTS = {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
-REAL_SIZES = {
-    "Qwen/Qwen3-4B": _DENSE | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
-    "Qwen/Qwen3-8B": _DENSE | {"hidden_size": 4096, "intermediate_size": 12288},
-    "Qwen/Qwen3-30B-A3B": {"model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 48}
-    | {"num_key_value_heads": 4, **_EXPERTS},
-}
+_LIKE_4B = {"Qwen3-8B": {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False}}
 _PROMPT = 1024
 
 
 def real_config(name, **changes):
-    return AutoConfig.for_model(**_QWEN3 | REAL_SIZES[name] | changes)
+    """The config of a model by its name on the hub."""
+    shape = name.removeprefix("Qwen/")
+    if shape in _LIKE_4B:
+        return model_config("Qwen3-4B", dtype="bfloat16", **_LIKE_4B[shape] | changes)
+    return model_config(shape, dtype="bfloat16", **changes)
 
 
 @functools.cache
 def _sizes(name):
-    return model_sizes(real_config(name))
+    return model_sizes(real_config(name), quantize=True)
 
 
 # Hydra is slow, so each experiment is composed once.

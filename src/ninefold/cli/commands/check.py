@@ -11,6 +11,7 @@ from ninefold.pipeline import runner
 from ninefold.pipeline.checks.preflight import prepare
 from ninefold.pipeline.config import CheckConfig, Config
 from ninefold.pipeline.memory.fitting import checked_plan
+from ninefold.pipeline.memory.hardware import HardwareConfig
 from ninefold.pipeline.memory.plan import MemoryPlan
 from ninefold.pipeline.plan import Plan
 from ninefold.rl.models.policy import Policy
@@ -57,6 +58,7 @@ def _save_base(config: Config, folder: Path) -> None:
     # The servers and the cluster need not be up yet.
     rollout = RolloutConfig(actors=1, cache_megabytes=config.rollout.cache_megabytes)
     local = replace(config, rollout=rollout, learner=LearnerConfig(), placement=PlacementConfig(), ray=RayConfig())
+    local = replace(local, hardware=HardwareConfig())
     # Nor need this machine have a GPU, if it is a cluster's head.
     plan = prepare(replace(local, device="auto") if config.device == "cuda" else local)
     policy = Policy(plan.spec)

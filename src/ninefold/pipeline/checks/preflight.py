@@ -115,7 +115,7 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     config = sizing.with_lengths(config, base, measured, with_tools)
     llm_bytes = local_llms([judge.client if judge else None, teacher], placement.driver.device.gpu is not None)
     sizes = data_sizes(config, measured, with_tools, data.sources())
-    memory = Setup(config, spec, placement, model_sizes(base.config), sizes, llm_bytes)
+    memory = Setup(config, spec, placement, model_sizes(base.config, spec.quantize), sizes, llm_bytes)
     memory = memory if training else replace(memory, kinds={"eval"})
     config = with_cache(memory)
     # With no max_context, nothing would bound a micro-batch whose samples share a long prompt.

@@ -1,9 +1,10 @@
 """Fitting a run into its memory: sizing the KV cache, and refusing a run with the settings that would fit."""
 
+import functools
 import logging
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -78,7 +79,7 @@ def checked_plan(setup: Setup) -> MemoryPlan:
             f"{plan.name([own.device])} needs {gigabytes(peak.total)} GB for {peak.phase} in the {peak.stage} stage, "
             f"and has {gigabytes(not_none(own.capacity))}. The most is for {part}: {gigabytes(size)} GB."
         )
-        changes = changes_that_fit(setup)
+        changes = _changes_that_fit(setup, with_hosts=not all(each.is_gpu for each in over))
         if changes is None:
             raise InputError(f"model: {problem} No setting makes it fit, so take a smaller model or more memory")
         words = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
@@ -109,39 +110,46 @@ def _swap(memory: int) -> int:
     return memory if sys.platform == "darwin" else int(psutil.swap_memory().total)
 
 
-def changes_that_fit(setup: Setup) -> Changes | None:
-    """Return a few changes with which every device holds its peak, the least harmful first, or None if none do."""
+def _changes_that_fit(setup: Setup, with_hosts: bool) -> Changes | None:
+    """Return a few changes with which every device holds its peak, the least harmful first, or None if none do.
+
+    Without `with_hosts`, it is enough that no host is refused.
+    """
+    excess = functools.partial(_excess, setup, with_hosts)
     chosen: Changes = {}
-    excess = _excess(setup, chosen)
+    least = excess(chosen)
     for options in _options(setup):
         # Each option goes further than the one before it.
         for option in options:
-            left = _excess(setup, chosen | option)
-            if left < excess:
+            left = excess(chosen | option)
+            if left < least:
                 chosen |= option
-                excess = left
-            if not excess:
-                return _without_needless(setup, chosen)
+                least = left
+            if not least:
+                return _without_needless(chosen, excess)
     return None
 
 
-def _without_needless(setup: Setup, changes: Changes) -> Changes:
+def _without_needless(changes: Changes, excess: Callable[[Changes], float]) -> Changes:
     """Drop each change that the later ones make needless."""
     for key in list(changes):
         others = {other: value for other, value in changes.items() if other != key}
-        if not _excess(setup, others):
+        if not excess(others):
             changes = others
     return changes
 
 
-def _excess(setup: Setup, changes: Changes) -> float:
+def _excess(setup: Setup, with_hosts: bool, changes: Changes) -> float:
     """Add up the bytes by which each phase overfills each device, so that a change that mends one phase counts."""
     try:
         changed = _changed(setup, changes)
     except InputError:
         return math.inf
-    devices = plan_memory(changed).devices
-    return sum(max(0, moment.total - own.capacity) for own in devices if own.capacity for moment in own.moments)
+    total = 0.0
+    for own in plan_memory(changed).devices:
+        limit = own.capacity if with_hosts and own.capacity else _most_allowed(setup, own)
+        total += sum(max(0, moment.total - limit) for moment in own.moments)
+    return total
 
 
 def _options(setup: Setup) -> Iterator[list[Changes]]:

@@ -3,25 +3,27 @@
 import enum
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+import torch
 
 from ninefold.core.settings import not_none
 from ninefold.pipeline.config import Config
-from ninefold.pipeline.memory.model import Counts, ModelSizes, model_sizes
+from ninefold.pipeline.memory.forward_pass import FP32, ForwardPass
+from ninefold.pipeline.memory.model import ModelSizes, model_sizes
 from ninefold.pipeline.memory.workload import Batch, Episodes, StageWork
 from ninefold.rl.inference.clients.local import LocalClient
 from ninefold.rl.inference.clients.types import LLMClient
 from ninefold.rl.inference.engines import cache_size
+from ninefold.rl.inference.hf_engine import MAX_BATCH
 from ninefold.rl.models.hardware import PRECISIONS
 from ninefold.rl.models.packing import most_nodes
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.training.optim.optimizers import OptimConfig
 
-_FP32 = 4
-_PLAIN_BATCH = 16
-_KEPT_BY_TIER = {"fused": 1.0, "general": 1.5, "plain": 2.0}
-"""What a layer keeps for its backward pass, against its matmuls' inputs and outputs. Unfused ops keep their own."""
+_MUON_COPIES = 5
+"""Of a weight in fp32, at the peak of its Newton-Schulz iteration."""
 _MB = 10**6
 # Measured on Linux, as proportional set sizes.
 _PYTHON_PROCESS = 480 * _MB
@@ -65,7 +67,7 @@ class Phase(enum.StrEnum):
     LOADING = "loading"
     SAMPLING = "sampling"
     SCORING = "scoring"
-    """A forward pass with no gradient, for an evaluation's loss or KL."""
+    """A forward pass with no gradient, for a teacher's scores or an evaluation's loss."""
     LEARNING = "learning"
     UPDATING = "updating"
     SAVING = "saving"
@@ -73,17 +75,19 @@ class Phase(enum.StrEnum):
 
 def phases_of(stage: StageWork) -> list[Phase]:
     """Return the phases that a stage goes through."""
-    if stage.optim:
-        sampling = [Phase.SAMPLING] if stage.sampled.groups else []
-        return [Phase.LOADING, *sampling, Phase.LEARNING, Phase.UPDATING, Phase.SAVING]
+    if not (stage.optim or stage.sampled.groups):
+        return [Phase.SAVING]
+    phases = [Phase.LOADING]
     if stage.sampled.groups:
-        return [Phase.LOADING, Phase.SAMPLING, *([Phase.SCORING] if stage.kind == "eval" else [])]
-    return [Phase.SAVING]
+        phases.append(Phase.SAMPLING)
+    if stage.teachers or stage.kind == "eval":
+        phases.append(Phase.SCORING)
+    return [*phases, Phase.LEARNING, Phase.UPDATING, Phase.SAVING] if stage.optim else phases
 
 
 def is_sampling(stage: StageWork, phase: Phase) -> bool:
     """Tell whether the engines are at work."""
-    return phase is Phase.SAMPLING or (stage.overlaps and phase in (Phase.LEARNING, Phase.UPDATING))
+    return phase is Phase.SAMPLING or (stage.overlaps and phase not in (Phase.LOADING, Phase.SAVING))
 
 
 @dataclass
@@ -99,7 +103,7 @@ def local_llms(clients: Iterable[LLMClient | None], on_gpu: bool) -> int:
     total = 0
     for client in clients:
         if isinstance(client, LocalClient):
-            model = model_sizes(client.spec.config)
+            model = model_sizes(client.spec.config, quantize=False)
             itemsize = 2 if on_gpu else PRECISIONS[client.spec.precision].itemsize
             total += itemsize * (model.weights.total + client.cache_size.tokens * model.cached_width)
     return total
@@ -119,45 +123,8 @@ def ray_overhead(cpus: float) -> int:
     return _RAY_SERVICES + round(cpus * _IDLE_RAY_WORKER)
 
 
-class ForwardPass:
-    """The temporary memory of running a model on some tokens."""
-
-    def __init__(self, spec: PolicySpec, model: ModelSizes) -> None:
-        self._spec = spec
-        self._model = model
-        self._itemsize = PRECISIONS[spec.precision].itemsize
-        factor = _KEPT_BY_TIER[spec.tier]
-        self._layers = [round(factor * width * self._itemsize) for width in model.matmul_widths]
-
-    def training(self, tokens: int) -> int:
-        """Return the most activations that a forward and backward pass hold."""
-        widest = max(self._layers)
-        if self._spec.recompute:
-            kept = len(self._layers) * self._model.hidden * self._itemsize + widest
-        else:
-            kept = sum(self._layers)
-        return tokens * (kept + widest)
-
-    def inference(self, tokens: int) -> int:
-        """Return the most activations that a pass with no gradient holds."""
-        return tokens * max(self._layers)
-
-    def scored_logits(self, tokens: int) -> int:
-        """Return the most that the LM head holds in a micro-batch, with its gradients."""
-        every = tokens * self._model.vocabulary
-        chunk = min(every, 1 << 25 if self._spec.device == "cpu" else 1 << 27)
-        each = 2 * self._itemsize if self._spec.device == "cpu" else self._itemsize + 4 * _FP32
-        # On the plain path, transformers returns every token's logits.
-        whole = 3 * every * self._itemsize if self._spec.tier == "plain" else 0
-        return whole + chunk * each + self._model.head * self._itemsize
-
-    def sampled_logits(self, rows: int) -> int:
-        """Return the most that drawing a token for each row holds."""
-        return rows * self._model.vocabulary * 4 * _FP32
-
-
-class Holdings:
-    """What a run's learners and engines hold, with episodes of some lengths."""
+class LearnerMemory:
+    """What a run's learner holds. `learners/local.py` and `learners/shards.py` list the same things."""
 
     def __init__(self, config: Config, spec: PolicySpec, model: ModelSizes, episodes: Episodes, sharded: bool) -> None:
         """`sharded` says that the learner is on ranks, and not in the driver."""
@@ -170,128 +137,148 @@ class Holdings:
         self._on_gpu = spec.device != "cpu"
         self._pass = ForwardPass(spec, model)
         self._itemsize = PRECISIONS[spec.precision].itemsize
-        self._master_size = max(self._itemsize, _FP32)
+        self._master_size = max(self._itemsize, FP32)
         self._weights = model.weights.total
-        rank = config.lora.rank
-        adapter = Counts(rank * model.adapter.in_layers, rank * model.adapter.outside_layers)
-        self._trained = adapter if rank else model.weights
+        self._lora = config.lora.rank
+        self._adapter = self._lora * model.adapter.total
 
-    @property
-    def working_copy(self) -> int:
-        """The bytes of one whole model in the compute dtype."""
-        return self._weights * self._itemsize
-
-    def learner(self, stage: StageWork, phase: Phase, rank: int = 0) -> Holding:
-        """Return what a learner holds in the driver, or one of its ranks."""
+    def holding(self, stage: StageWork, phase: Phase, rank: int = 0) -> Holding:
+        """Return what the learner holds in the driver, or on one of its ranks."""
         own = Holding()
-        if self._config.lora.rank and not self._sharded:
-            # They are read once, and kept in bf16.
-            own.host[Part.BASE] = 2 * self._weights
         own.host[Part.FILES] = self._files(stage, phase, rank)
-        if not (stage.optim or stage.sampled.groups):
-            return own
-
-        own.device[Part.WORKING_COPY] = self.working_copy // self._ranks
-        own.device[Part.TEACHERS] = stage.teachers * self.working_copy // self._ranks
+        own.host[Part.BASE] = self._base if self._lora and not self._sharded else 0
         if stage.optim:
-            self._add_training_state(own, stage.optim, phase)
-        if phase in (Phase.LEARNING, Phase.SCORING):
-            self._add_micro_batch(own, stage, phase)
+            self._add_training_state(own, stage.optim, phase, rank)
+        elif stage.sampled.groups:
+            own.device[Part.WORKING_COPY] = self._weights * self._itemsize // self._ranks
+        if phase is not Phase.LOADING:
+            own.device[Part.TEACHERS] = self._teachers(stage)
+        own.device += self._temporaries(stage, phase)
         return own
 
-    def _add_training_state(self, own: Holding, optim: OptimConfig, phase: Phase) -> None:
-        masters = self._trained.total * self._master_size // self._ranks
-        with_muon = self._trained.in_layers if optim.kind == "muon" else 0
-        moments = (2 * self._trained.total - with_muon) * self._master_size // self._ranks
+    @property
+    def _base(self) -> int:
+        """The bytes of LoRA's base weights, which stay in bf16 if they were stored so."""
+        return self._weights * (2 if self._spec.config.dtype == torch.bfloat16 else FP32)
+
+    def _add_training_state(self, own: Holding, optim: OptimConfig, phase: Phase, rank: int) -> None:
+        trained = self._model.adapter if self._lora else self._model.weights
+        moments = 2 * trained.total - (trained.in_layers if optim.kind == "muon" else 0)
+        # Every rank has a whole adapter, and a share of anything else.
+        size = self._master_size * self._lora if self._lora else self._master_size / self._ranks
+        masters = round(trained.total * size)
         own.device[Part.MASTERS] = masters
-        if self._config.lora.rank and self._sharded:
-            own.device[Part.BASE] = self._weights * self._master_size // self._ranks
-        elif not (self._config.lora.rank or self._spec.quantize) and self._itemsize == self._master_size:
-            # The masters are the working copy.
-            own.device[Part.WORKING_COPY] = 0
+        own.device[Part.WORKING_COPY] = self._trained_working_copy()
+        if self._lora and (self._on_gpu or self._sharded):
+            own.device[Part.BASE] = self._base // self._ranks
         if phase is Phase.LOADING:
             return
-        own.device[Part.OPTIMIZER] = moments
-        if phase in (Phase.LEARNING, Phase.UPDATING) or not self._on_gpu:
+        own.device[Part.OPTIMIZER] = round(moments * size)
+        if phase in (Phase.LEARNING, Phase.UPDATING) or self._keeps_freed_memory:
             own.device[Part.GRADIENTS] = masters
-        if phase is Phase.UPDATING:
-            own.device[Part.UPDATE] = 4 * self._model.largest_in_layers * self._master_size
-        own.host[Part.CHECKPOINT] = masters + moments if self._on_gpu else 0
+        if self._on_gpu and phase is not Phase.SAVING and not (self._lora and rank):
+            own.host[Part.CHECKPOINT] = masters + own.device[Part.OPTIMIZER]
 
-    def _add_micro_batch(self, own: Holding, stage: StageWork, phase: Phase) -> None:
+    def _trained_working_copy(self) -> int:
+        """Return the bytes of a learner's working copy, beyond what it shares with the masters."""
+        if self._sharded and not self._lora:
+            return self._model.quantized * self._master_size // self._ranks if self._spec.quantize else 0
+        is_masters = self._itemsize == self._master_size and not (self._lora or self._spec.quantize)
+        return 0 if is_masters else self._weights * self._itemsize // self._ranks
+
+    def _teachers(self, stage: StageWork) -> int:
+        """Return the bytes of the teachers' working copies, and with LoRA of every teacher's adapter."""
+        # A rank has its own experts' factors, and of any other weight's, one side whole.
+        in_experts = self._lora * self._model.adapter_in_experts
+        whole_on_each = (self._adapter - in_experts) / 2
+        adapter = whole_on_each + (self._adapter - whole_on_each) / self._ranks
+        working_copy = self._weights * self._itemsize / self._ranks
+        return round(stage.resident_teachers * working_copy + stage.teachers * adapter * FP32)
+
+    @property
+    def _keeps_freed_memory(self) -> bool:
+        """Whether the process stays at its peak until the stage ends, as the driver does on a CPU."""
+        return not (self._on_gpu or self._sharded)
+
+    def _temporaries(self, stage: StageWork, phase: Phase) -> Counter[Part]:
+        if stage.optim and self._keeps_freed_memory and phase is not Phase.LOADING:
+            return max(self._micro_batch(stage, Phase.LEARNING), self._update(stage.optim), key=Counter.total)
+        if stage.optim and phase is Phase.UPDATING:
+            return self._update(stage.optim)
+        return self._micro_batch(stage, phase) if phase in (Phase.LEARNING, Phase.SCORING) else Counter()
+
+    def _micro_batch(self, stage: StageWork, phase: Phase) -> Counter[Part]:
+        """Return what the largest micro-batch takes."""
         episodes = stage.episodes or self._episodes
-        batch = stage.trained if phase is Phase.LEARNING else stage.sampled
+        batch = stage.trained if stage.optim else stage.sampled
         shares = self._spec.share_prefixes and self._spec.tier != "plain"
-        in_step = math.ceil(batch.tokens(episodes, shares) / self._ranks)
         most = self._spec.micro_batch_tokens
         if shares and most_nodes(most, episodes.longest_prompt, shares) > most_nodes(most, 0, shares):
             # Samples that share a long prompt stay in one micro-batch.
             most = most_nodes(most, not_none(self._config.max_context), shares)
-        tokens = max(min(most, in_step), episodes.longest)
-        activations = self._pass.training if phase is Phase.LEARNING else self._pass.inference
-        own.device[Part.ACTIVATIONS] = activations(tokens)
-        own.device[Part.LOGITS] = self._pass.scored_logits(tokens)
+        tokens = max(min(most, math.ceil(batch.tokens(episodes, shares) / self._ranks)), episodes.longest)
+        learns = phase is Phase.LEARNING
+        with_kl = stage.kind == "eval" and stage.teachers > 0
+        activations, logits = self._pass.training(tokens) if learns else self._pass.scoring(tokens, with_kl)
+        parts = Counter({Part.ACTIVATIONS: activations, Part.LOGITS: logits})
         if self._sharded:
-            # What is outside the layers stays gathered, beside one layer and the next. Gradients are reduced in fp32.
-            gathered = self._model.weights.outside_layers + 2 * self._model.largest_layer
-            with_gradients = self._itemsize + self._master_size if phase is Phase.LEARNING else 0
-            own.device[Part.GATHERED] = gathered * (self._itemsize + with_gradients)
+            outside = self._model.weights.outside_layers
+            layer = self._model.largest_layer
+            # One layer is fetched while another runs.
+            parts[Part.GATHERED] = (outside + 2 * layer) * self._itemsize
+            if learns and not self._lora:
+                parts[Part.GATHERED] += (outside + layer) * self._master_size + layer * self._itemsize
+        if learns and self._itemsize < self._master_size:
+            parts[Part.GATHERED if self._sharded else Part.ACTIVATIONS] += self._adapter * self._itemsize
+        return parts
+
+    def _update(self, optim: OptimConfig) -> Counter[Part]:
+        """Return what is made for one weight at a time: Muon's update, or the merged and rounded weight."""
+        largest = self._model.largest_in_layers
+        if self._lora:
+            merged = max(2 * largest if self._spec.quantize else largest, self._model.head)
+            return Counter({Part.UPDATE: merged * self._master_size // self._ranks})
+        copies = _MUON_COPIES if optim.kind == "muon" else self._spec.quantize / self._ranks
+        return Counter({Part.UPDATE: round(copies * largest * self._master_size)})
 
     def _files(self, stage: StageWork, phase: Phase, rank: int) -> int:
         """Return the host memory of a model on its way from or to the disk."""
-        whole = self._weights * _FP32
-        if phase is Phase.LOADING:
+        whole = self._weights * FP32
+        rereads_teachers = stage.resident_teachers < stage.teachers and not self._lora
+        if phase is Phase.LOADING or (phase is Phase.SCORING and rereads_teachers):
             return whole // self._ranks
         if phase is not Phase.SAVING or rank:
             return 0
         if stage.optim:
-            return self._trained.total * _FP32 if self._on_gpu or self._sharded else 0
+            return (self._adapter * FP32 or whole) if self._on_gpu or self._sharded else 0
         if stage.kind == "export":
-            return whole + self.working_copy
+            return whole + self._weights * self._itemsize
         if stage.kind == "average":
             return 2 * whole
-        return 0 if self._config.lora.rank else whole
+        return 0 if self._lora else whole
 
-    def actor(self, stage: StageWork, phase: Phase, earlier: Sequence[StageWork]) -> Holding:
-        """Return what a rollout actor holds, after the `earlier` stages."""
-        own = Holding()
-        if self._config.rollout.vllm.urls:
-            return own
-        if not self._on_gpu:
-            # It runs on the published weights in place, and stays at the largest size that it has had.
-            sampled = [*earlier, stage] if phase is not Phase.LOADING else earlier
-            own.device = max((self._engine(each.sampled) for each in sampled), key=Counter.total, default=Counter())
-        elif is_sampling(stage, phase):
-            own.device = self._engine(stage.sampled)
-            own.device[Part.ENGINE_WEIGHTS] = self.working_copy
-        return own
 
-    def _engine(self, sampled: Batch) -> Counter[Part]:
-        """Return an engine's cache and temporaries."""
-        spec = self._spec
-        batch = sampled.share(self._config.rollout.actors)
-        rollouts = batch.groups * batch.samples
-        if not rollouts:
-            return Counter()
-        megabytes = not_none(self._config.rollout.cache_megabytes)
-        if spec.tier == "plain":
-            rollouts = min(rollouts, _PLAIN_BATCH)
-            prefill = rollouts * self._episodes.prompt
-            cache = rollouts * self._episodes.longest * self._model.cached_width * self._itemsize
-        else:
-            prefill = min(spec.micro_batch_tokens, batch.groups * self._episodes.longest)
-            cache = round(megabytes * 2**20)
-            if not self._on_gpu:
-                # The system gives a CPU's cache its pages only as they are written.
-                cache = min(cache, batch.tokens(self._episodes, spec.share_prefixes) * token_bytes(spec))
-        rows = min(rollouts, spec.micro_batch_tokens)
-        return Counter(
-            {
-                Part.KV_CACHE: cache,
-                Part.ACTIVATIONS: self._pass.inference(prefill + rows),
-                Part.LOGITS: self._pass.sampled_logits(rows),
-            }
-        )
+def engine_holding(config: Config, spec: PolicySpec, model: ModelSizes, episodes: Episodes, sampled: Batch) -> Holding:
+    """Return what one built-in engine holds while it samples its share of a batch. At other times it holds nothing."""
+    batch = sampled.share(config.rollout.actors)
+    itemsize = PRECISIONS[spec.precision].itemsize
+    on_gpu = spec.device != "cpu"
+    rows = min(batch.groups * batch.samples, spec.micro_batch_tokens)
+    if spec.tier == "plain":
+        rows = min(rows, MAX_BATCH)
+        in_a_pass = rows * episodes.longest
+        cache = in_a_pass * model.cached_width * itemsize
+    else:
+        in_a_pass = min(spec.micro_batch_tokens, batch.groups * episodes.longest)
+        cache = round(not_none(config.rollout.cache_megabytes) * 2**20)
+        if not on_gpu:
+            # The system gives a CPU's cache its pages only as they are written.
+            cache = min(cache, batch.tokens(episodes, spec.share_prefixes) * token_bytes(spec))
+    activations, logits = ForwardPass(spec, model).sampling(in_a_pass, rows)
+    parts = Counter({Part.KV_CACHE: cache, Part.ACTIVATIONS: activations, Part.LOGITS: logits})
+    # A CPU runs on the published weights where they lie.
+    parts[Part.ENGINE_WEIGHTS] = model.weights.total * itemsize if on_gpu else 0
+    return Holding(parts)
 
 
 def token_bytes(spec: PolicySpec) -> int:

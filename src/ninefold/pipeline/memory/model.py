@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Size
 
+from ninefold.rl.models import qat
 from ninefold.rl.models.policy import meta_model, saved_tensors
 
 _LAYER = re.compile(r"\.(\d+)\.")
@@ -36,6 +37,9 @@ class ModelSizes:
     weights: Counts
     adapter: Counts
     """The factors of a LoRA adapter of rank 1."""
+    adapter_in_experts: int
+    quantized: int
+    """The weights that QAT rounds."""
     largest_layer: int
     largest_in_layers: int
     """The largest one weight of any layer. A layer's experts are stacked in one."""
@@ -51,8 +55,8 @@ class ModelSizes:
         return self.hidden * self.vocabulary
 
 
-def model_sizes(config: Any) -> ModelSizes:
-    """Measure the model that a transformers config describes."""
+def model_sizes(config: Any, quantize: bool) -> ModelSizes:
+    """Measure the model that a transformers config describes. `quantize` says that it is trained with QAT."""
     model = meta_model(config)
     vocabulary, hidden = model.get_input_embeddings().weight.shape
     weights: Counter[int | None] = Counter()
@@ -60,6 +64,7 @@ def model_sizes(config: Any) -> ModelSizes:
     widths: Counter[int] = Counter()
     largest = 0
     cached = 0
+    in_experts = 0
     tensors = saved_tensors(model)
     for name, weight in tensors.items():
         match = _LAYER.search(name)
@@ -67,7 +72,9 @@ def model_sizes(config: Any) -> ModelSizes:
         weights[layer] += weight.numel()
         is_matmul = weight.ndim == 2 or (weight.ndim == 3 and ".experts." in name)
         if is_matmul and not _ROUTER.search(name):
-            adapter[layer] += weight.shape[:-2].numel() * sum(weight.shape[-2:])
+            factors = weight.shape[:-2].numel() * sum(weight.shape[-2:])
+            adapter[layer] += factors
+            in_experts += factors if weight.ndim == 3 else 0
         if layer is not None:
             largest = max(largest, weight.numel())
             widths[layer] += _width(config, name, weight.shape, tensors.keys()) if is_matmul else 0
@@ -75,6 +82,8 @@ def model_sizes(config: Any) -> ModelSizes:
     return ModelSizes(
         weights=_counts(weights),
         adapter=_counts(adapter),
+        adapter_in_experts=in_experts,
+        quantized=sum(tensors[name].numel() for name in qat.quantized_weights(model)) if quantize else 0,
         largest_layer=max((weights[layer] for layer in widths), default=0),
         largest_in_layers=largest,
         hidden=hidden,

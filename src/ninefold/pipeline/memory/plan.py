@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ninefold.pipeline.config import Config
+from ninefold.pipeline.memory.forward_pass import FP32
 from ninefold.pipeline.memory.hardware import GB
 from ninefold.pipeline.memory.holdings import (
     Holding,
-    Holdings,
+    LearnerMemory,
     Part,
     Phase,
+    engine_holding,
     is_sampling,
     phases_of,
     process_overhead,
@@ -20,9 +22,13 @@ from ninefold.pipeline.memory.holdings import (
 )
 from ninefold.pipeline.memory.model import ModelSizes
 from ninefold.pipeline.memory.workload import DataSizes, Episodes, stage_work
+from ninefold.rl.models.hardware import PRECISIONS
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.training.placement import Device, Placement, Process
 
+_SIDE_BY_SIDE = ("budgets", "expert", "trajectories")
+"""Every chain may be in one of these kinds of stage at once."""
+_FIRST = ("pretrain", "sft", "base")
 _SMALLEST_SHOWN = 0.005 * GB
 
 
@@ -153,7 +159,8 @@ class _Tally:
         self._setup = setup
         self._placement = setup.placement
         sharded = not setup.placement.learner_in_driver
-        self._holdings = Holdings(setup.config, setup.spec, setup.model, episodes, sharded)
+        self._episodes = episodes
+        self._learner = LearnerMemory(setup.config, setup.spec, setup.model, episodes, sharded)
         every = stage_work(setup.config, setup.data)
         self.stages = [stage for stage in every if setup.kinds is None or stage.kind in setup.kinds]
 
@@ -174,33 +181,40 @@ class _Tally:
                 yield process.device, process_overhead(process.device.gpu is not None, process.role == "rank")
         for node in {process.device.node for process in placement.processes} if has_ray else ():
             yield Device(node), Holding(host=Counter({Part.PROCESSES: ray_overhead(placement.nodes[node].cpus)}))
+        # The adapter that each stage starts from is in the driver, and is sent to every rank.
+        adapter = Counter({Part.BASE: self._setup.config.lora.rank * self._setup.model.adapter.total * FP32})
+        for process in placement.processes:
+            if process.role != "actor":
+                yield process.device, Holding(host=adapter)
         yield placement.driver.device, Holding(Counter({Part.LOCAL_LLM: self._setup.local_llms}))
 
         yield from self._in_chain(0, index, phase)
         for chain in range(1, placement.chains):
-            # Experts train side by side. Beside any later stage, the other chains can only be evaluating.
-            if self.stages[index].kind in ("budgets", "expert", "trajectories"):
+            if self.stages[index].kind in _SIDE_BY_SIDE:
                 yield from self._in_chain(chain, index, phase)
-            elif self.stages[-1].kind == "eval" and self.stages[index].kind not in ("pretrain", "sft", "base"):
+            elif self.stages[-1].kind == "eval" and self.stages[index].kind not in _FIRST:
+                # Beside a merge or the export, the other chains can be evaluating.
                 yield from self._in_chain(chain, len(self.stages) - 1, Phase.SAMPLING)
 
     def _in_chain(self, chain: int, index: int, phase: Phase) -> Iterator[tuple[Device, Holding]]:
-        holdings = self._holdings
+        setup = self._setup
         stage = self.stages[index]
         own = [process for process in self._placement.processes[1:] if process.chain == chain]
         actors = [process for process in own if process.role == "actor"]
         learners = [process for process in own if process.role == "rank"] or [self._placement.driver]
         for process in learners:
-            yield process.device, holdings.learner(stage, phase, process.number)
-        actor = holdings.actor(stage, phase, self.stages[:index])
-        for process in actors:
-            yield process.device, actor
+            yield process.device, self._learner.holding(stage, phase, process.number)
+        if is_sampling(stage, phase) and not setup.config.rollout.vllm.urls:
+            engine = engine_holding(setup.config, setup.spec, setup.model, self._episodes, stage.sampled)
+            for process in actors:
+                yield process.device, engine
         if any(each.sampled.groups for each in self.stages[: index + 1]):
             yield from self._published(learners[0], actors, is_sampling(stage, phase))
 
     def _published(self, source: Process, actors: Sequence[Process], in_use: bool) -> Iterator[tuple[Device, Holding]]:
         """Yield the copies of the weights that are on their way to the engines."""
-        copy = Holding(host=Counter({Part.PUBLISHED: self._holdings.working_copy}))
+        size = self._setup.model.weights.total * PRECISIONS[self._setup.spec.precision].itemsize
+        copy = Holding(host=Counter({Part.PUBLISHED: size}))
         is_gathered = source.role == "rank" or source.device.gpu is not None
         if in_use and is_gathered:
             yield source.device, copy

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
 from ninefold.core.settings import not_none
 from ninefold.envs.sources import ListedSource, MixedSource
 from ninefold.pipeline.checks.dry_run import Measurements, Size
-from ninefold.pipeline.config import Config
+from ninefold.pipeline.config import Config, EvaluateConfig
 from ninefold.pipeline.datasets import Sources
 from ninefold.rl.rollout.buffer import PartialConfig
+from ninefold.rl.training.learners.teacher_cache import working_copies
 from ninefold.rl.training.optim.optimizers import OptimConfig
 
 _SHORTEST_REPLY = 128
@@ -70,7 +71,8 @@ class StageWork:
     """A step's batch."""
     optim: OptimConfig | None = None
     teachers: int = 0
-    """How many are in memory at once."""
+    resident_teachers: int = 0
+    """How many of them have a working copy at once."""
     overlaps: bool = False
     """Whether it samples while it learns."""
     episodes: Episodes | None = None
@@ -110,7 +112,7 @@ def stage_work(config: Config, data: DataSizes) -> list[StageWork]:
     """Return the kinds of stage that a run has, in their order."""
     domains = config.domains.values()
     cells = len(domains) * len(config.efforts)
-    wanted = set(config.stages)
+    wanted = set() if isinstance(config, EvaluateConfig) else set(config.stages)
 
     def held_out(tasks: int) -> int:
         return tasks if data.held_out is None else min(tasks, data.held_out)
@@ -121,10 +123,10 @@ def stage_work(config: Config, data: DataSizes) -> list[StageWork]:
     def probed(domain_count: int) -> Batch:
         return Batch(held_out(config.probe.tasks) * domain_count if config.probe.times else 0)
 
-    def on_policy(kind: str, step: Batch, optim: OptimConfig, partial: PartialConfig, teachers: int = 0) -> StageWork:
+    def on_policy(kind: str, step: Batch, optim: OptimConfig, partial: PartialConfig) -> StageWork:
         probe = probed(1 if kind == "expert" else len(domains))
         sampled = max(step, probe, key=lambda batch: batch.tokens(data.usual, config.share_prefixes))
-        return StageWork(kind, sampled, step, optim, teachers, overlaps=min(config.lag, partial.max_staleness) > 0)
+        return StageWork(kind, sampled, step, optim, overlaps=min(config.lag, partial.max_staleness) > 0)
 
     stages = []
     if config.data.text:
@@ -160,11 +162,12 @@ def stage_work(config: Config, data: DataSizes) -> list[StageWork]:
         stages.append(StageWork("warmup", probed(len(domains)), imitated, config.warmup.optim))
     if "mopd" in wanted:
         mopd = config.mopd
-        teachers = min(config.resident_teachers or cells, cells)
-        stages.append(on_policy("mopd", Batch(mopd.prompts, mopd.samples), mopd.optim, mopd.partial, teachers))
+        resident = working_copies(config.resident_teachers, config.learner.ranks, bool(config.lora.rank)) or cells
+        distillation = on_policy("mopd", Batch(mopd.prompts, mopd.samples), mopd.optim, mopd.partial)
+        stages.append(replace(distillation, teachers=cells, resident_teachers=min(resident, cells)))
 
     stages.append(StageWork("export"))
     scored = saved_in_batches(held_out(config.eval.tasks), len(config.efforts) * config.eval.samples)
     has_teacher = bool(wanted & {"average", "warmup", "mopd"}) or {"experts", "joint"} <= wanted
-    stages.append(StageWork("eval", scored, teachers=int(has_teacher)))
+    stages.append(StageWork("eval", scored, teachers=cells * has_teacher, resident_teachers=int(has_teacher)))
     return stages
