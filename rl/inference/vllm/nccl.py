@@ -23,7 +23,7 @@ class NcclGroup:
     def join(self, world_size: int) -> None:
         nccl = self._nccl
         with torch.cuda.device(self.device):
-            self._communicator = nccl.comm_init_rank_scalable(world_size, 0, 1, bytearray(self.unique_id), 0)
+            self._communicator = nccl.comm_init_rank(world_size, bytearray(self.unique_id), 0)
             # vLLM's workers warm a new communicator up with this all-reduce, and wait for every rank to.
             zero = torch.zeros(1, device=self.device)
             self._run(nccl.all_reduce, zero, nccl.DataType.Float32, nccl.RedOp.Sum)
