@@ -18,6 +18,8 @@ def served_model(policy: Policy) -> tuple[Any, dict[str, Tensor]]:
     """Return the config and the weights to serve. Rows beyond the tokenizer's are cut, since vLLM would sample them."""
     config = copy.deepcopy(policy.spec.config)
     config.vocab_size = policy.spec.vocabulary_size
+    # vLLM reads this key. Its logits would otherwise be in bf16, whose step at 16 is an eighth.
+    config.head_dtype = "float32"
     shapes = {name: weight.shape for name, weight in saved_tensors(meta_model(config)).items()}
     return config, {name: weight[: shapes[name][0]] for name, weight in policy.parameters.items()}
 
