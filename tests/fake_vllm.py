@@ -130,22 +130,24 @@ class FakeVllm(ThreadingHTTPServer):
     @torch.no_grad()
     def _complete(self, request):
         assert request["model"] == "served" and request["return_token_ids"]
-        assert all(int(token) < self._model.config.vocab_size for token in request.get("logit_bias", ()))
+        bias = torch.zeros(self._model.config.vocab_size)
+        for token, value in request.get("logit_bias", {}).items():
+            assert int(token) < len(bias), "logit_bias contains out-of-vocab token ids"
+            bias[int(token)] = value
         self._running.wait()
         assert self._received is None, "the real one's weights would be on the meta device"
         pauses, noise = self._pauses, torch.Generator().manual_seed(request.get("seed", 0))
-        tokens, logprobs, tops, temperature = [], [], [], request["temperature"]
+        tokens, logprobs, temperature = [], [], request["temperature"]
         while len(tokens) < request["max_tokens"] and self._pauses == pauses:
             with self._one_at_a_time:
                 logits = self._model(torch.tensor([request["prompt"] + tokens])).logits[0, -1]
-            tempered = (logits / (temperature or 1)).log_softmax(-1)
+            tempered = ((logits + bias) / (temperature or 1)).log_softmax(-1)
             tokens.append(int(tempered.exp().multinomial(1, generator=noise) if temperature else logits.argmax()))
             told = tempered if self.processed else logits.log_softmax(-1)
             logprobs.append(float(told[tokens[-1]]))
-            tops.append({"best": float(told.max())})
             if tokens[-1] in request.get("stop_token_ids", ()):
                 break
-        return {"token_ids": tokens, "logprobs": {"token_logprobs": logprobs, "top_logprobs": tops}}
+        return {"token_ids": tokens, "logprobs": {"token_logprobs": logprobs}}
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -63,8 +63,7 @@ def _check_routes(server: VllmClient, vocabulary_size: int, max_context: int) ->
         server.end_abandoned_transfer()
         server.resume()
         advice = _SERVE_THE_BASE
-        cold = _top_logprob(server, vocabulary_size - 1, temperature=0.5)
-        hot = _top_logprob(server, vocabulary_size - 1, temperature=2.0)
+        logprob = _forced_logprob(server, vocabulary_size - 1)
         has_more_tokens = _can_sample(server, vocabulary_size)
     except Unauthorized as error:
         raise InputError(str(error)) from error
@@ -72,21 +71,22 @@ def _check_routes(server: VllmClient, vocabulary_size: int, max_context: int) ->
         raise InputError(f"rollout.vllm.urls: {first_line(error)}; {advice}") from error
     if length < max_context:
         raise InputError(f"max_context: the vLLM server at {server.url} takes {length} tokens")
-    if abs(cold - hot) < 0.01:
+    if abs(logprob) > 0.01:
         raise InputError(f"rollout.vllm.urls: start {server.url} with --logprobs-mode processed_logprobs")
     if has_more_tokens:
         raise InputError(f"rollout.vllm.urls: {server.url} has more tokens than the tokenizer; {_SERVE_THE_BASE}")
 
 
-def _top_logprob(server: VllmClient, token: int, temperature: float) -> float:
-    (top,) = server.complete([token], 1, temperature, logprobs=1)["logprobs"]["top_logprobs"]
-    return float(max(top.values()))
+def _forced_logprob(server: VllmClient, token: int) -> float:
+    """Force a token by a bias. Whatever the weights, its log-probability is 0 if it is the sampler's own."""
+    choice = server.complete([0], 1, 1.0, logit_bias={token: 100})
+    return float(choice["logprobs"]["token_logprobs"][0])
 
 
 def _can_sample(server: VllmClient, token: int) -> bool:
     """vLLM refuses a bias on a token that its LM head lacks."""
     try:
-        server.complete([0], 1, 1.0, logit_bias={token: 0})
+        _forced_logprob(server, token)
     except Refused:
         return False
     return True

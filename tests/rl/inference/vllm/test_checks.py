@@ -35,6 +35,8 @@ def test_a_server_that_was_started_wrongly_is_refused(fake, setting, advice):
 def test_a_server_with_another_vocabulary_or_its_own_quantisation_is_refused(fake):
     with pytest.raises(InputError, match="has more tokens than the tokenizer"):
         check(fake, vocabulary_size=32)
+    with pytest.raises(InputError, match=r"out-of-vocab.*save_base"):
+        check(fake, vocabulary_size=10**6)
     fake.settings["model_config"]["quantization"] = "fp8"
     with pytest.raises(InputError, match="quantises by fp8"):
         check(fake)

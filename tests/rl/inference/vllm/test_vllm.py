@@ -69,7 +69,10 @@ def complete(engine, request):
 @pytest.mark.parametrize("served", ["folder", "broadcast"], indirect=True)
 def test_log_probabilities_are_the_learners_at_the_same_temperature(served):
     check_servers(VllmConfig([served.url]), served.policy.spec, 256)
-    done = complete(served.engine_on(served.base.weights()), GenerationRequest(0, CONTEXT, 8, 0, 0.7))
+    # No matrix is what the server started on. A tied LM head is never sent, and must follow the embeddings.
+    weights = served.base.weights()
+    weights = {name: weight.roll(1, 0) if "embed" in name else 0.9 * weight for name, weight in weights.items()}
+    done = complete(served.engine_on(weights), GenerationRequest(0, CONTEXT, 8, 0, 0.7))
     (own,) = served.policy.logprobs([TrainingSample(CONTEXT + done.tokens, range(40, 48))], 0.7)
     assert done.logprobs == pytest.approx(own.tolist(), abs=served.tolerance)
     assert done.versions == [1] * 8
