@@ -104,14 +104,15 @@ def _check_numerics(server: VllmClient, precision: str) -> None:
             f"rollout.vllm.urls: {server.url} quantises by {model['quantization']}, and the learner does not; "
             f"{_SERVE_THE_BASE}, with no --quantization"
         )
-    dtype = str(PRECISIONS[precision])
-    if model["dtype"] != dtype:
+    served = model["dtype"].removeprefix("torch.")
+    learnt = str(PRECISIONS[precision]).removeprefix("torch.")
+    if served != learnt:
         _log.warning(
-            "%s runs in %s and the learner in %s, which widens engine_gap. Set its --dtype, or `precision`.",
+            "%s runs in %s and the learner in %s, which widens engine_gap. Make its --dtype and `precision` agree.",
             server.url,
-            model["dtype"].removeprefix("torch."),
-            dtype.removeprefix("torch."),
+            served,
+            learnt,
         )
     cache = settings["cache_config"]["cache_dtype"]
-    if cache not in ("auto", model["dtype"].removeprefix("torch.")):
+    if cache not in ("auto", served):
         _log.warning("%s rounds its KV cache to %s, which widens engine_gap.", server.url, cache)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from ninefold.rl.models.families.registry import family_of
 from ninefold.rl.models.policy import Policy, meta_model, saved_tensors
 
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -20,8 +21,14 @@ def served_model(policy: Policy) -> tuple[Any, dict[str, Tensor]]:
     config.vocab_size = policy.spec.vocabulary_size
     # vLLM reads this key. Its logits would otherwise be in bf16, whose step at 16 is an eighth.
     config.head_dtype = "float32"
+    weights = dict(policy.parameters)
+    # On a CPU, vLLM keeps a packed copy of a tied LM head, and does not renew it with the embeddings.
+    # It cannot run every architecture untied, but it can these.
+    if family_of(config).decoder and "lm_head.weight" not in weights:
+        config.tie_word_embeddings = False
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
     shapes = {name: weight.shape for name, weight in saved_tensors(meta_model(config)).items()}
-    return config, {name: weight[: shapes[name][0]] for name, weight in policy.parameters.items()}
+    return config, {name: weight[: shapes[name][0]] for name, weight in weights.items()}
 
 
 def served_chunks(policy: Policy, most_bytes: int) -> Iterator[dict[str, Tensor]]:

@@ -13,9 +13,9 @@ from ninefold.core.errors import RunError
 from ninefold.rl.inference.vllm import transfer
 from ninefold.rl.inference.vllm.checks import check_servers
 from ninefold.rl.inference.vllm.client import VllmClient, VllmConfig
-from ninefold.rl.inference.vllm.weights import served_chunks
+from ninefold.rl.inference.vllm.weights import served_chunks, served_model
 from ninefold.rl.models.packing import TrainingSample
-from ninefold.rl.models.policy import PolicySpec
+from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.base import from_pretrained
 from ninefold.rl.models.storage.store import ModelStore
 from ninefold.rl.rollout.buffer import PauseCondition
@@ -27,7 +27,7 @@ from ninefold.rl.training.learners.base import LearnerConfig
 from ninefold.rl.training.learners.local import LocalModel
 from ninefold.rl.training.learners.sharded import LearnerGroup, ShardedBackend
 from support.gloo_group import GlooGroup
-from support.models import make_policy
+from support.models import make_policy, model_config, random_weights
 from support.runs import renderer
 
 CONTEXT = list(range(40, 60))
@@ -60,6 +60,14 @@ def test_the_chunks_hold_what_the_folder_does(family, tmp_path):
     for chunk in chunks:
         assert len(chunk) == 1 or sum(weight.nbytes for weight in chunk.values()) <= 10_000
         torch.testing.assert_close(chunk, {name: stored[name] for name in chunk}, rtol=0, atol=0)
+
+
+def test_a_tied_head_is_served_as_a_weight_of_its_own():
+    policy = Policy(PolicySpec(model_config("llama", tie_word_embeddings=True), 32, False))
+    policy.load(random_weights(policy.spec.config))
+    config, weights = served_model(policy)
+    assert policy.spec.config.tie_word_embeddings and not config.tie_word_embeddings
+    assert torch.equal(weights["lm_head.weight"], policy.parameters["model.embed_tokens.weight"])
 
 
 def test_one_group_brings_each_version_to_every_server_once(start_fake, tmp_path, monkeypatch):

@@ -69,7 +69,7 @@ def complete(engine, request):
 @pytest.mark.parametrize("served", ["folder", "broadcast"], indirect=True)
 def test_log_probabilities_are_the_learners_at_the_same_temperature(served):
     check_servers(VllmConfig([served.url]), served.policy.spec, 256)
-    # No matrix is what the server started on. A tied LM head is never sent, and must follow the embeddings.
+    # No matrix is what the server started on.
     weights = served.base.weights()
     weights = {name: weight.roll(1, 0) if "embed" in name else 0.9 * weight for name, weight in weights.items()}
     done = complete(served.engine_on(weights), GenerationRequest(0, CONTEXT, 8, 0, 0.7))
@@ -147,11 +147,19 @@ def test_every_stage_samples_on_a_server_and_quantises_as_it_does(ninefold, loca
 
 
 def test_under_qat_a_real_server_samples_as_the_learner_scores(request, ninefold, local_actors, monkeypatch):
-    """Its folder is what `save_base` writes for a pretrained model, under `experiment=rl quant=mxfp4`."""
-    url, folder = request.config.getoption("--vllm") or pytest.skip("it needs --vllm")
-    words = ["experiment=rl", f"model={request.config.invocation_params.dir / folder}", "quant=mxfp4"]
+    """It serves what `save_base` writes for this model, with `--dtype float32`. The model is in the hub's cache."""
+    url, _ = request.config.getoption("--vllm") or pytest.skip("it needs --vllm")
+    words = ["experiment=rl", "model=HuggingFaceTB/SmolLM2-135M-Instruct", "quant=mxfp4"]
     words += [f"data.general={ROOT / 'examples/tickets.csv'}", "domains.general.max_tokens=48", "rl.steps=3"]
-    words += ["rl.prompts=4", "rl.samples=4", "eval.tasks=1", "probe.times=0", "wandb.mode=disabled", "placement.lag=0"]
+    words += [
+        "rl.prompts=4",
+        "rl.samples=4",
+        "eval.tasks=1",
+        "probe.times=0",
+        "wandb.mode=disabled",
+        "placement.lag=0",
+        "precision=fp32",
+    ]
     words += ["+envs.own.reward._target_=uneven_reward.score", "domains.general.env=own"]
     Path("uneven_reward.py").write_text(UNEVEN_REWARD)
     monkeypatch.syspath_prepend(Path.cwd())
@@ -159,4 +167,5 @@ def test_under_qat_a_real_server_samples_as_the_learner_scores(request, ninefold
     assert status == 0, errors
     gaps = fresh_gaps()
     assert len(gaps) == 3
-    assert 0 < max(gaps) <= 0.03
+    # With the LM head alone left as it was, two updates make it 0.006.
+    assert 0 < max(gaps) < 0.001
