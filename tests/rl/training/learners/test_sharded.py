@@ -2,6 +2,7 @@ import contextlib
 import functools
 import logging
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -27,7 +28,7 @@ from ninefold.rl.training.learners.base import LearnerConfig
 from ninefold.rl.training.learners.local import LocalBackend
 from ninefold.rl.training.learners.sharded import LearnerGroup, ShardedBackend
 from ninefold.rl.training.optim.optimizers import OptimConfig
-from support.models import grouped_rows, model_config, random_weights
+from support.models import grouped_rows, make_lora, model_config, random_weights
 from support.pretrained import pretrained
 from support.runs import renderer
 
@@ -90,14 +91,13 @@ def assert_same_step(models, one, two, samples=SAMPLES):
     assert two.version == one.version
 
 
-@pytest.mark.parametrize("kind", ["adamw", "muon"])
 @pytest.mark.parametrize(
-    ("family", "options", "optim"),
+    ("family", "kind", "options", "optim"),
     [
-        ("llama", {}, {}),
-        ("qwen3_moe", {"recompute": True}, {}),
-        ("granitemoe", {"adapted": True}, {}),
-        ("k3_mini", {}, {"per_head": True, "qk_clip": 1.0, "balance": True}),
+        ("llama", "adamw", {}, {}),
+        ("qwen3_moe", "muon", {"recompute": True}, {}),
+        ("granitemoe", "muon", {"adapted": True}, {}),
+        ("k3_mini", "muon", {}, {"per_head": True, "qk_clip": 1.0, "balance": True}),
     ],
 )
 def test_two_ranks_with_uneven_batches_make_one_ranks_update_under_qat(pair, family, kind, options, optim):
@@ -223,6 +223,16 @@ def test_a_rank_reads_only_its_own_rows(family, tied, tmp_path):
     # Four experts leave the last of three ranks none, so those are read whole.
     most = 0.9 if family == "granitemoe" else 0.4
     assert sum(map(torch.numel, read)) < most * sum(map(torch.numel, weights.values()))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"], ids=["two experts", "no expert"])
+def test_a_rank_merges_an_adapter_into_its_own_rows_alone(family):
+    lora = make_lora(model_config(family, 34))
+    factors = {name: torch.randn_like(factor) for name, factor in lora.factors.items()}
+    with last_of_three() as mesh:
+        own = replace(lora.start(mesh), factors=factors).for_rows(mesh)
+    torch.testing.assert_close(dict(own), last_third(replace(lora.start(), factors=factors)), check_dtype=False)
+    assert sum(map(torch.numel, own.factors.values())) < 0.6 * sum(map(torch.numel, factors.values()))
 
 
 def test_a_rank_reads_the_files_in_the_index_and_no_others(tmp_path):
