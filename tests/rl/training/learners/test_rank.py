@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.rl.algorithms.losses import sft_loss
 from ninefold.rl.models import qat
 from ninefold.rl.models.flat import FlatLayout
@@ -26,7 +27,6 @@ from ninefold.rl.training.learners.rank import Rank
 from ninefold.rl.training.learners.shards import Training
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from support.models import model_config, random_weights
-from support.runs import renderer
 
 CONFIG = model_config("llama", tie_word_embeddings=True)
 WEIGHTS = random_weights(CONFIG)
@@ -83,7 +83,7 @@ def quantized(monkeypatch):
 
 @functools.cache
 def model_store(adapted):
-    base = StartingModel(CONFIG, renderer(), lambda: WEIGHTS)
+    base = StartingModel(CONFIG, byte_renderer(), lambda: WEIGHTS)
     return ModelStore(base, Lora(LoraConfig(rank=2), base, "base", 0) if adapted else None)
 
 
