@@ -60,7 +60,7 @@ def partial_rollouts(name: str, steps: int) -> Figures:
 
 def overlap(name: str, steps: int) -> Figures:
     """Time a step with one core for sampling and one for learning, as they overlap and as they take turns."""
-    figures = {}
+    figures: Figures = {}
     for label, lag in (("overlapped", 1), ("in_turns", 0)):
         result = measure("ninefold", name, steps + 1, lag=lag, learner_threads=1, rollout={"cpus_per_actor": 1})
         # With a lag the last step samples nothing, which would flatter it.
