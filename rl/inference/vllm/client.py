@@ -118,7 +118,7 @@ class VllmClient:
         try:
             self._send("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
         except Refused as error:
-            raise RunError(f"{error}; it must serve the run's model, and be able to read {folder}") from error
+            raise RunError(f"{error}; restart it, on the run's model and where it can read {folder}") from error
 
     def world_size(self) -> int:
         """Count the server's workers, over every kind of parallelism."""

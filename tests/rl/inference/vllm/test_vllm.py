@@ -167,5 +167,5 @@ def test_under_qat_a_real_server_samples_as_the_learner_scores(request, ninefold
     assert status == 0, errors
     gaps = fresh_gaps()
     assert len(gaps) == 3
-    # With the LM head alone left as it was, two updates make it 0.006.
+    # With the LM head alone left as it was, two small updates made it 0.006.
     assert 0 < max(gaps) < 0.001
