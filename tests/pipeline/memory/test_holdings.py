@@ -59,7 +59,8 @@ def test_a_gpus_activations_and_logits_at_real_sizes(long_trial, name, layers, r
 
 @pytest.mark.parametrize(("family", "error"), [("llama", 0.15), ("qwen3_moe", 0.2), ("k3_mini", 0.3), ("gpt_oss", 0.3)])
 def test_a_cpus_activations_on_each_kind_of_model(family, error):
-    config = model_config(family, hidden_size=128, intermediate_size=384)
+    experts = {"num_local_experts": 8} if family == "gpt_oss" else {}
+    config = model_config(family, hidden_size=128, intermediate_size=384, **experts)
     spec = PolicySpec(config, config.vocab_size, False, fast_path=family in FUSED_SIZES)
     assert planned_over_traced(spec, random_weights(config), 256) == pytest.approx(1, abs=error)
 
