@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ninefold.core.cluster import Cluster, RayNode, local_cpus
+from ninefold.core.cluster import Cluster, RayNode, offered_cpus
 from ninefold.core.errors import InputError
 from ninefold.rl.models.hardware import Hardware, probe
 
@@ -29,7 +29,7 @@ class Node:
 def local_nodes(device: str) -> list[Node]:
     """Return this machine, as the only node. `device` is the setting: with cpu, no GPU is touched or counted."""
     hardware = probe(device != "cpu")
-    return [_node(hardware, local_cpus(), len(hardware.gpus))]
+    return [_node(hardware, offered_cpus(), len(hardware.gpus))]
 
 
 def cluster_nodes(cluster: Cluster, device: str) -> list[Node]:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from ninefold.core import cgroups, cluster, redacted_output, redaction
-from ninefold.core.cluster import Bundle, Cluster, RayConfig, Resources, local_cpus
+from ninefold.core.cluster import Bundle, Cluster, RayConfig, Resources, local_cpus, offered_cpus
 from ninefold.core.errors import RunError
 from support.files import ROOT
 from support.runs import as_a_user
@@ -207,6 +207,8 @@ def test_a_container_or_a_job_limits_cores_and_memory(tmp_path, monkeypatch, mem
     monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     assert (local_cpus(), cgroups.memory_limit()) == (cpus, memory)
+    # The default actors must fit under any quota.
+    assert offered_cpus() == {1: 2}.get(cpus, cpus)
 
 
 @pytest.mark.parametrize(("megabytes", "weights_share"), [(200, 0), (None, 0.5)])

@@ -17,12 +17,15 @@ from numpy.typing import NDArray
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 
-from ninefold.core.cluster import local_cpus
+from ninefold.core.cluster import local_cpus, post_note
 from ninefold.rl.models.hardware import return_freed_memory
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import as_bytes
 from ninefold.rl.training.learners.shards import LoadedShards, TrainedShards, Training
+
+SAVED = "saved"
+"""The note of a rank that has written its part of a checkpoint."""
 
 
 class Rank:
@@ -77,12 +80,13 @@ class Rank:
         flat = self.call("gather_working_copy")
         return None, None if flat is None else as_bytes(flat)
 
-    def start_saving(self, folder: Path) -> None:
-        """Start writing this rank's part of a checkpoint, if it has one."""
+    def start_saving(self, folder: Path, key: str) -> None:
+        """Start writing this rank's part of a checkpoint, if it has one. The outcome is posted under `key`."""
         self._saving = self.call("start_saving", folder)
-
-    def is_saving(self) -> bool:
-        return self._saving is not None and not self._saving.done()
+        if self._saving is None:
+            post_note(key, SAVED)
+            return
+        self._saving.add_done_callback(lambda write: post_note(key, "failed" if write.exception() else SAVED))
 
     def finish_saving(self) -> None:
         """Wait for the write, and raise its error if it failed."""

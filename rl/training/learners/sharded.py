@@ -1,6 +1,7 @@
 """The driver's side of the sharded backend. It sends samples and paths to the ranks, and never holds a weight."""
 
 import contextlib
+import functools
 import logging
 import time
 import uuid
@@ -22,7 +23,7 @@ from ninefold.rl.rollout.weight_sync import WeightHandle
 from ninefold.rl.training.background import in_background
 from ninefold.rl.training.learners.base import Learner, LearnerConfig, Loss
 from ninefold.rl.training.learners.dealing import Pack, deal
-from ninefold.rl.training.learners.rank import Rank
+from ninefold.rl.training.learners.rank import SAVED, Rank
 from ninefold.rl.training.learners.scoring import trained_tokens
 from ninefold.rl.training.learners.shards import Share, Training
 from ninefold.rl.training.learners.teacher_cache import working_copies
@@ -85,20 +86,36 @@ class LearnerGroup:
 
     def start_saving(self, folder: Path) -> Future[None]:
         """Have each rank start writing its state. The future is done when all have stopped, even if one has failed."""
-        self.call("start_saving", folder)
-        ranks = list(self._ranks)
-
-        def wait_for_all() -> None:
-            # A rank answers one call at a time, so waiting inside it would hold up the next step.
-            while any(self._wait([rank.is_saving.remote() for rank in ranks])):
-                time.sleep(_POLL_SECONDS)
-            self._wait([rank.finish_saving.remote() for rank in ranks])
-
-        return in_background(wait_for_all)
+        keys = [uuid.uuid4().hex for _ in self._ranks]
+        self._wait([rank.start_saving.remote(folder, key) for rank, key in zip(self._ranks, keys, strict=True)])
+        return in_background(functools.partial(self._finish_saving, list(self._ranks), keys))
 
     def shutdown(self) -> None:
         while self._ranks:
             self._cluster.kill(self._ranks.pop())
+
+    def _finish_saving(self, ranks: list[Any], keys: list[str]) -> None:
+        """Wait for the ranks' writes. They report by notes, since one that is stuck in a collective answers no call."""
+        outcomes = [self._outcome_of_write(rank, key) for rank, key in zip(ranks, keys, strict=True)]
+        failed = [rank for rank, outcome in zip(ranks, outcomes, strict=True) if outcome != SAVED]
+        if failed:
+            self._wait([rank.finish_saving.remote() for rank in failed])
+
+    def _outcome_of_write(self, rank: Any, key: str) -> str | None:
+        """Return the note that a rank posts after its write, or None if it has died or hung."""
+        deadline = time.monotonic() + self._seconds
+        ping = rank.__ray_ready__.remote()
+        while self._cluster.read_note(key) is None and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            if self._cluster.ready([ping], 0):
+                try:
+                    self._cluster.wait([ping], None)
+                except ActorLost:
+                    break
+                ping = rank.__ray_ready__.remote()
+        outcome = self._cluster.read_note(key)
+        self._cluster.drop_note(key)
+        return outcome
 
     def _wait(self, calls: list[Any], *, timed: bool = True) -> list[Any]:
         with _lost_rank_stops_the_run():

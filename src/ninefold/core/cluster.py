@@ -93,6 +93,11 @@ def local_cpus() -> int:
     return min(cores, math.ceil(cgroups.cpu_quota() or cores))
 
 
+def offered_cpus() -> int:
+    """Count the CPUs that a private Ray offers. The default two actors may share a lone core."""
+    return max(2, local_cpus())
+
+
 def node_address() -> str:
     """Inside an actor, return the address at which Ray knows its node."""
     import ray
@@ -384,7 +389,7 @@ class Cluster:
         with _environment({"HOME": str(home), **inherited, **permissions}):
             self._ray.init(
                 address="local",
-                num_cpus=local_cpus(),
+                num_cpus=offered_cpus(),
                 num_gpus=None if self._gpus is None else len(self._gpus),
                 object_store_memory=self._object_store_bytes(),
                 include_dashboard=False,

@@ -106,7 +106,7 @@ class Config:
     """Whether the engine and the learner compute a prefix once for all the sequences that share it."""
     resident_teachers: int | None = setting(None, at_least=1)
     """How many teachers stay in memory during distillation. The others are loaded when they are needed. With null,
-    all stay if the learner has several ranks and no LoRA, and otherwise one. Adapters always stay."""
+    all stay if the learner has several ranks, no LoRA and room for them, and otherwise one. Adapters always stay."""
     answer_format: str = answer_format.DEFAULT_INSTRUCTION
     """The line added to each question, unless the question asks for a format itself. With `""`, none is added."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)

@@ -9,7 +9,7 @@ import pytest
 
 from ninefold.core.errors import InputError
 from ninefold.pipeline.memory import fitting
-from ninefold.pipeline.memory.fitting import checked_plan, with_cache
+from ninefold.pipeline.memory.fitting import checked_plan, with_cache, with_teachers
 from ninefold.pipeline.memory.hardware import GB
 from ninefold.pipeline.memory.holdings import Part, Phase, token_bytes
 from ninefold.pipeline.memory.plan import plan_memory
@@ -41,6 +41,14 @@ def test_a_refusal_names_settings_with_which_the_run_fits(words, keys):
     suggested = str(refusal.value).partition("It would fit with ")[2].split()
     assert [word.partition("=")[0] for word in suggested] == keys
     checked_plan(described(*words, *suggested))
+
+
+def test_by_default_ranks_keep_every_teacher_only_if_they_have_room():
+    assert with_teachers(described(*NODE)).config.resident_teachers is None
+    tight = described(*NODE, "hardware.gpu_gb=44")
+    with pytest.raises(InputError, match="in the mopd stage"):
+        checked_plan(tight)
+    checked_plan(with_teachers(tight))
 
 
 def test_a_model_that_nothing_fits_is_named():

@@ -31,7 +31,7 @@ from ninefold.pipeline.checks.model_support import policy_spec, within_cache
 from ninefold.pipeline.checks.object_store import check_object_store
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import RunData, Sources
-from ninefold.pipeline.memory.fitting import with_cache
+from ninefold.pipeline.memory.fitting import with_cache, with_teachers
 from ninefold.pipeline.memory.holdings import local_llms
 from ninefold.pipeline.memory.model import model_sizes
 from ninefold.pipeline.memory.plan import Setup
@@ -117,7 +117,7 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     sizes = data_sizes(config, measured, with_tools, data.sources())
     memory = Setup(config, spec, placement, model_sizes(base.config, spec.quantize), sizes, llm_bytes)
     memory = memory if training else replace(memory, kinds={"eval"})
-    config = with_cache(memory)
+    config = with_cache(with_teachers(memory))
     # With no max_context, nothing would bound a micro-batch whose samples share a long prompt.
     spec = within_cache(config, replace(spec, max_context=config.max_context))
     check_object_store(config, spec, placement)

@@ -33,6 +33,18 @@ _SHORTEST_CONTEXT = 1024
 _log = logging.getLogger(__name__)
 
 
+def with_teachers(setup: Setup) -> Setup:
+    """Return the setup with one resident teacher, if that is left open and a device has no room for them all."""
+    config = setup.config
+    if config.resident_teachers or config.learner.ranks == 1:
+        return setup
+    least_cache = {} if config.rollout.cache_megabytes else {"rollout.cache_megabytes": _least_cache(setup)}
+    devices = plan_memory(_changed(setup, least_cache)).devices
+    if all(own.peak.total <= _USABLE_SHARE * (own.capacity or math.inf) for own in devices):
+        return setup
+    return _changed(setup, {"resident_teachers": 1})
+
+
 def with_cache(setup: Setup) -> Config:
     """Return the config with a KV cache for many contexts, or for as many as the plan leaves room for."""
     config = setup.config
@@ -43,6 +55,11 @@ def with_cache(setup: Setup) -> Config:
         one_context = _one_context(setup)
         megabytes = math.ceil(max(one_context, min(_CACHED_CONTEXTS * one_context, _room_for_cache(setup))))
     return with_value(config, "rollout.cache_megabytes", megabytes)
+
+
+def _least_cache(setup: Setup) -> float:
+    """Return the fewest megabytes that `with_cache` would choose."""
+    return _PLAIN_CACHE_MEGABYTES if setup.spec.tier == "plain" else _one_context(setup)
 
 
 def _one_context(setup: Setup) -> float:

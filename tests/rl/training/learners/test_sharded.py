@@ -254,6 +254,20 @@ def test_a_rank_gets_its_rows_of_the_new_markers(tmp_path):
         torch.testing.assert_close(base.load(mesh), last_third(base.load()), rtol=0, atol=0)
 
 
+def test_a_checkpoint_is_finished_while_a_rank_is_stuck(pair, group, tmp_path, long_trial):
+    def failing(*arguments):
+        return 1 / 0 if distributed.get_rank() else LOSS(*arguments)
+
+    _, sharded = learners(pair("llama"))
+    saving = sharded.start_saving(tmp_path)
+    # The first rank then waits in a collective.
+    with pytest.raises(ZeroDivisionError):
+        sharded.backward(SAMPLES, failing)
+    saving.result(timeout=60)
+    assert len(list(tmp_path.glob("learner-*"))) == 2
+    group.shutdown()
+
+
 def test_a_rank_lost_within_a_step_stops_the_run_with_a_message(pair, group):
     def fatal(*arguments):
         return os._exit(1) if distributed.get_rank() else LOSS(*arguments)
