@@ -162,9 +162,11 @@ class BroadcastWeightSync:
         self._sent = None
 
 
-def vllm_weight_sync(servers: Sequence[VllmClient], device: str, folder: Path, renderer: Renderer) -> WeightSync:
+def vllm_weight_sync(
+    servers: Sequence[VllmClient], device: str, folder: Path, renderer: Renderer, on_loopback: bool = False
+) -> WeightSync:
     """Return a broadcast if a learner on `device` and all the servers can take part, and else a sync by `folder`."""
-    if can_broadcast(servers, device):
+    if can_broadcast(servers, device, on_loopback):
         return BroadcastWeightSync(servers, NcclGroup)
     return DiskWeightSync(servers, folder, renderer)
 

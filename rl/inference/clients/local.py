@@ -109,4 +109,5 @@ class LocalClient:
     def _engine(self) -> Engine:
         policy = Policy(self.spec)
         policy.load(self._base.weights())
-        return build_engine(policy, self._renderer.stop_ids, self.cache_size)
+        # Chains call it from several threads, and a graph cannot be captured on one that has not warmed up.
+        return build_engine(policy, self._renderer.stop_ids, self.cache_size, cuda_graphs=False)

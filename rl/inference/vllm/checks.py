@@ -4,7 +4,9 @@ import importlib.util
 import logging
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
+from ninefold.core.cluster import is_loopback
 from ninefold.core.errors import InputError, RunError, first_line
 from ninefold.rl.inference.vllm.client import Refused, Unauthorized, VllmClient, VllmConfig, clients_for
 from ninefold.rl.models.hardware import PRECISIONS
@@ -15,8 +17,11 @@ _SERVE_THE_BASE = "serve the folder that `ninefold check save_base=DIR` writes"
 _log = logging.getLogger(__name__)
 
 
-def check_servers(config: VllmConfig, spec: PolicySpec, max_context: int) -> None:
-    """Raise InputError for a server that was not started as training needs, and log how weights will reach them."""
+def check_servers(config: VllmConfig, spec: PolicySpec, max_context: int, on_loopback: bool = False) -> None:
+    """Raise InputError for a server that was not started as training needs, and log how weights will reach them.
+
+    `on_loopback` is as `can_broadcast` takes it.
+    """
     if not config.urls:
         return
     servers = clients_for(config, _SECONDS_TO_CHECK)
@@ -25,7 +30,7 @@ def check_servers(config: VllmConfig, spec: PolicySpec, max_context: int) -> Non
             raise InputError(f"rollout.vllm.urls: {server.url} must start with http:// or https://")
         _check_routes(server, spec.vocabulary_size, max_context)
         _check_numerics(server, spec.precision)
-    if not can_broadcast(servers, spec.device):
+    if not can_broadcast(servers, spec.device, on_loopback):
         _log.info("Weights reach vLLM through the run folder, which the servers must be able to read.")
     elif importlib.util.find_spec("nccl"):
         _log.info("Weights reach vLLM by NCCL broadcast.")
@@ -36,8 +41,13 @@ def check_servers(config: VllmConfig, spec: PolicySpec, max_context: int) -> Non
         )
 
 
-def can_broadcast(servers: Sequence[VllmClient], device: str) -> bool:
-    """Whether the learner is on a GPU, and so is every server, with its NCCL weight transfer turned on."""
+def can_broadcast(servers: Sequence[VllmClient], device: str, on_loopback: bool = False) -> bool:
+    """Whether the learner is on a GPU, and so is every server, with its NCCL weight transfer turned on.
+
+    Ranks that are `on_loopback` keep NCCL there, so they reach only servers at a loopback address.
+    """
+    if on_loopback and not all(is_loopback(urlsplit(server.url).netloc.rpartition("@")[2]) for server in servers):
+        return False
     return device == "cuda" and all(_takes_nccl(_settings(server)) for server in servers)
 
 
@@ -60,7 +70,10 @@ def _check_routes(server: VllmClient, vocabulary_size: int, max_context: int) ->
     try:
         length = server.model_card["max_model_len"]
         advice = "it must be vLLM 0.32 or later, started with VLLM_SERVER_DEV_MODE=1"
-        server.end_abandoned_transfer()
+        if server.is_changing_weights():
+            # It may be a live run that is changing them, so the server is left as it is.
+            _log.warning("%s is taking new weights, or was left so. Its sampling is not checked.", server.url)
+            return
         server.resume()
         advice = _SERVE_THE_BASE
         logprob = _forced_logprob(server, vocabulary_size - 1)

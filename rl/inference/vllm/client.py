@@ -101,9 +101,14 @@ class VllmClient:
         """Return the tag of the weights that the server has. One that has restarted has forgotten ours."""
         return str(self._send("/weight_info", None)["weight_version"])
 
+    def is_changing_weights(self) -> bool:
+        """Whether a run is replacing the server's weights, or stopped while it was."""
+        return self.weights_tag() == _CHANGING
+
     @contextlib.contextmanager
     def changing_weights(self, tag: str) -> Iterator[None]:
         """Pause the server while its weights are replaced. It gets `tag`, and resumes, only if that succeeds."""
+        self._end_abandoned_transfer()
         self.pause()
         self._send("/update_weight_version", {"new_version": _CHANGING})
         yield
@@ -144,9 +149,9 @@ class VllmClient:
     def finish_transfer(self) -> None:
         self._send("/finish_weight_update", {})
 
-    def end_abandoned_transfer(self) -> None:
+    def _end_abandoned_transfer(self) -> None:
         """Finish a transfer that a run left half done. Until then, the server can neither sample nor start another."""
-        if self.weights_tag() == _CHANGING:
+        if self.is_changing_weights():
             # It refuses if the run had stopped before or after the transfer itself.
             with contextlib.suppress(Refused):
                 self.finish_transfer()

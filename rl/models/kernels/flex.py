@@ -5,6 +5,7 @@ the GPU path, such as meta, two custom ops stand in for its two kernels. They vi
 """
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,8 @@ from ninefold.rl.models.kernels.block_mask import BLOCK, TreeMask, attends
 _NARROWEST_HEAD = 16
 _MOST_GRAPHS = 1024
 """There is one for each size of mask and shape of heads, with and without gradients. PyTorch's default allows eight."""
+_COMPILER_LOCK = threading.Lock()
+"""Chains' learners are threads, and some of the compiler's state is the whole process's."""
 
 
 def flex_attend(
@@ -39,7 +42,8 @@ def _run_compiled(
     query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float, measure: bool
 ) -> tuple[Tensor, Tensor | None]:
     query, key, value = (x[None].transpose(1, 2) for x in (query, key, value))
-    with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS):
+    limits = torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS)
+    with _COMPILER_LOCK, limits:
         out, largest = _compiled()(query, key, value, _block_mask(mask), scale, measure)
     return out.squeeze(0).transpose(0, 1), largest
 

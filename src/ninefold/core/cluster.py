@@ -98,6 +98,11 @@ def offered_cpus() -> int:
     return max(2, local_cpus())
 
 
+def is_loopback(address: str) -> bool:
+    """Whether `HOST:PORT` is on this machine's loopback interface."""
+    return address.startswith(("127.", "localhost:"))
+
+
 def node_address() -> str:
     """Inside an actor, return the address at which Ray knows its node."""
     import ray
@@ -157,7 +162,7 @@ class Cluster:
             return self._ray
         # Ray reads these when it is imported. With auto-connect, a stray call would start it without our settings.
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0", RAY_ENABLE_AUTO_CONNECT="0")
-        if self._address is None or self._address.startswith(("127.", "localhost:")):
+        if self._address is None or is_loopback(self._address):
             # Despite its name, this is what keeps every listener on loopback.
             os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         import ray

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ninefold.core.cluster import RayConfig
+from ninefold.core.cluster import RayConfig, is_loopback
 from ninefold.core.settings import setting
 from ninefold.data.reading.reader import ReadConfig
 from ninefold.distill.mopd import MopdConfig
@@ -190,6 +190,11 @@ class Config:
         if self.placement.lag is not None:
             return self.placement.lag
         return int(self.placement.mode == "separate" or bool(self.rollout.vllm.urls))
+
+    @property
+    def ranks_on_loopback(self) -> bool:
+        """Whether the learner is on ranks whose collectives cannot leave this machine."""
+        return self.learner.ranks > 1 and (self.ray.address is None or is_loopback(self.ray.address))
 
 
 @dataclass

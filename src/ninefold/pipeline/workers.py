@@ -63,7 +63,8 @@ def _backend(plan: Plan, cluster: Cluster, chain: int) -> Backend:
 def _vllm_sync(plan: Plan) -> WeightSync:
     rollout = plan.config.rollout
     folder = Path(plan.config.run_dir, STAGES, "served")
-    return vllm_weight_sync(clients_for(rollout.vllm, rollout.timeout), plan.spec.device, folder, plan.base.renderer)
+    servers = clients_for(rollout.vllm, rollout.timeout)
+    return vllm_weight_sync(servers, plan.spec.device, folder, plan.base.renderer, plan.config.ranks_on_loopback)
 
 
 def _rollout_manager(plan: Plan, cluster: Cluster, chain: int) -> RolloutManager:

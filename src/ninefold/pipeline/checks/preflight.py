@@ -122,7 +122,7 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     spec = within_cache(config, replace(spec, max_context=config.max_context))
     check_object_store(config, spec, placement)
     if not offline:
-        check_servers(config.rollout.vllm, spec, not_none(config.max_context))
+        check_servers(config.rollout.vllm, spec, not_none(config.max_context), config.ranks_on_loopback)
 
     # The schedule, from the rows that are left.
     if training:

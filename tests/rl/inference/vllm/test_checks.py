@@ -3,12 +3,13 @@
 import importlib.util
 import pickle
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from ninefold.core.errors import InputError, RunError
 from ninefold.core.redaction import redacted
-from ninefold.rl.inference.vllm.checks import check_servers
+from ninefold.rl.inference.vllm.checks import can_broadcast, check_servers
 from ninefold.rl.inference.vllm.client import VllmConfig, clients_for
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.rollout.weight_sync import BroadcastWeightSync, DiskWeightSync, vllm_weight_sync
@@ -106,3 +107,10 @@ def test_a_broadcast_without_its_library_says_what_to_install(fake):
     fake.settings |= NCCL
     with pytest.raises(InputError, match=r"\.\[nccl\]"):
         check(fake, device="cuda")
+
+
+@pytest.mark.parametrize(("url", "expected"), [("http://127.0.0.1:8001", True), ("http://node2:8001", False)])
+def test_ranks_on_loopback_broadcast_only_to_servers_there(url, expected):
+    server = SimpleNamespace(url=url, settings=lambda: NCCL)
+    assert can_broadcast([server], "cuda", on_loopback=True) is expected
+    assert can_broadcast([server], "cuda")
