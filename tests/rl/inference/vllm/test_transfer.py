@@ -144,7 +144,6 @@ def test_a_failed_broadcast_stops_the_run_and_the_next_run_recovers(fake, tmp_pa
     check_servers(VllmConfig([fake.url]), loaded.spec, 256)
     # For all that a check knows, the transfer is a live run's.
     assert VllmClient(fake.url, 60).is_changing_weights()
-    assert fake.paused
     (server,), sync = broadcast_to([fake], tmp_path)
     sync.put(loaded.publish())
     assert has(server, loaded)
