@@ -25,7 +25,7 @@ def against_trl(name: str, steps: int) -> Figures:
     ours = measure("ninefold", name, steps)
     theirs = measure("trl", name, steps)
     counts = {step["tokens"] for step in ours.steps + theirs.steps}
-    if counts != {workload.prompts * workloads.SAMPLES * workload.turn_tokens}:
+    if counts != {workload.prompts * workload.samples * workload.turn_tokens}:
         raise RuntimeError(f"the two sides sampled different numbers of tokens: {counts}")
     seconds = ours.median("seconds")
     rate = peak_matmul_rate()
@@ -90,7 +90,7 @@ def step_flops(workload: Workload) -> float:
     model = meta_model(from_pretrained(workloads.MODEL).config)
     layer_weights = sum(weight.numel() for weight in model.model.layers.parameters())
     prompt_tokens = workload.prompts * workload.prompt_tokens
-    sampled_tokens = workload.prompts * workloads.SAMPLES * workload.turn_tokens
+    sampled_tokens = workload.prompts * workload.samples * workload.turn_tokens
     return 8.0 * (layer_weights * (prompt_tokens + sampled_tokens) + model.lm_head.weight.numel() * sampled_tokens)
 
 

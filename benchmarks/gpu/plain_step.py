@@ -37,7 +37,7 @@ class PlainTrainer:
         self._model.train()
         replies = sequences[:, self._workload.prompt_tokens :]
         rewards = torch.tensor([workloads.reward(str(reply)) for reply in replies.tolist()], device=sequences.device)
-        groups = rewards.view(-1, workloads.SAMPLES)
+        groups = rewards.view(-1, self._workload.samples)
         advantages = (groups - groups.mean(1, keepdim=True)).flatten()
         rows = max(1, self._workload.micro_batch_tokens // sequences.shape[1])
         for tokens, targets, own in zip(

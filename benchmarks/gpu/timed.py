@@ -110,7 +110,7 @@ def plain_rl_step(sizes: Sizes) -> Iterator[Figures]:
     workload = sizes.rl_step
     trainer = PlainTrainer(models.transformers_model(config, sizes.device), _LORA, workload)
     texts = [models.random_tokens(config, workload.prompt_tokens, seed) for seed in range(workload.prompts)]
-    prompts = torch.tensor(texts, device=sizes.device).repeat_interleave(workloads.SAMPLES, 0)
+    prompts = torch.tensor(texts, device=sizes.device).repeat_interleave(workload.samples, 0)
     trainer.learn(trainer.sample(prompts, new_tokens=4))
 
     start = _clock()

@@ -53,7 +53,7 @@ def run(
     keep_freed_memory()
     if learner_threads:
         torch.set_num_threads(learner_threads)
-    rl = RlConfig(workload.prompts, workloads.SAMPLES, partial=PartialConfig(**partial or {}))
+    rl = RlConfig(workload.prompts, workload.samples, partial=PartialConfig(**partial or {}))
     rl.optim = OptimConfig("adamw", workloads.LEARNING_RATE)
     defaults: dict[str, Any] = {"quant": "none", "micro_batch_tokens": workload.micro_batch_tokens}
     defaults["model"] = workloads.MODEL

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLES = 8
 LEARNING_RATE = 1e-6
 SYSTEM = "You are a helpful assistant."
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The shape of one training step: `prompts` groups of `SAMPLES` episodes."""
+    """The shape of one training step: `prompts` groups of `samples` episodes."""
 
     prompt_tokens: int
     turn_tokens: int
@@ -23,6 +22,7 @@ class Workload:
     """Whether `turns` is only the most: the chance of n turns or more is then 1/n."""
     tool_seconds: float = 0.0
     prompts: int = 4
+    samples: int = 8
     micro_batch_tokens: int = 1024
 
 
@@ -32,8 +32,8 @@ WORKLOADS = {
     "B": Workload(41, 128, micro_batch_tokens=676),
     "C": Workload(267, 16, turns=4),
     "D": Workload(41, 16, turns=32, long_tail=True, tool_seconds=0.5),
-    # One group decodes at a low rate, so sampling takes about as long as learning.
-    "E": Workload(41, 128, prompts=1),
+    # Decoding so few rollouts is bound by reading the weights, and in fp32 takes about as long as learning from them.
+    "E": Workload(41, 128, prompts=1, samples=6),
     "A10": Workload(267, 64, prompts=40),
 }
 

@@ -110,7 +110,7 @@ def test_a_sub_agent_spends_its_parents_budget(steered):
     assert (capped.stop, len(capped.state.agents), capped.spent) == (Stop.BUDGET, 2, rollout.spent + 4)
 
 
-def cost(calls, context, window):
+def cost(calls, context, window, trace=True):
     """Lines of Python run, bytes allocated and let go again, and bytes kept."""
     rollout = make_rollout(
         make_task("relay"), Harness("long", "", context=context), max_tokens=10**9, max_context=window
@@ -127,8 +127,9 @@ def cost(calls, context, window):
         lines += 1
         return count
 
-    tracemalloc.start()
-    sys.settrace(count)
+    if trace:
+        tracemalloc.start()
+        sys.settrace(count)
     try:
         while rollout.state.turns - rollout.state.compactions < calls:
             tokens = summary if rollout.state.agents[-1].summarizing else call
@@ -151,6 +152,7 @@ def cost(calls, context, window):
 )
 def test_the_cost_of_many_calls_is_linear(context, window, thorough):
     calls = 500 if thorough else 200
-    cost(100, context, window)
+    # Whatever is set up at its first use would be very slow to trace.
+    cost(100, context, window, trace=False)
     for short, long in zip(cost(calls, context, window), cost(4 * calls, context, window), strict=True):
         assert long < 5 * short

@@ -48,14 +48,15 @@ def test_transformers_4_is_told_how_many_experts_there_are():
 
 
 def test_packed_weights_declare_dynamic_mxfp8_activations():
-    declared = QuantizationConfig.model_validate(compressed_tensors_config(MODEL_FAMILIES["qwen3_moe"].packed_modules))
+    config = compressed_tensors_config(MODEL_FAMILIES["qwen3_moe"].packed_modules, weights_only=False)
+    declared = QuantizationConfig.model_validate(config)
     inputs = declared.config_groups["group_0"].input_activations
     assert (inputs.num_bits, inputs.type, inputs.dynamic, inputs.group_size) == (8, "float", True, 32)
 
 
 def listed(family, module):
     """Return where a layer is listed. SGLang refuses a model with a layer that is in neither list."""
-    config = compressed_tensors_config(MODEL_FAMILIES[family].packed_modules)
+    config = compressed_tensors_config(MODEL_FAMILIES[family].packed_modules, weights_only=False)
     lists = {"targets": config["config_groups"]["group_0"]["targets"], "ignore": config["ignore"]}
     name = f"model.layers.0.{module}"
     return [key for key, entries in lists.items() if any(re.match(each.removeprefix("re:"), name) for each in entries)]

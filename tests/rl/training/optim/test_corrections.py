@@ -75,8 +75,10 @@ def test_the_learner_balances_alike_however_rows_are_packed(family):
 )
 def test_qk_clip_brings_the_heads_above_the_threshold_back_to_it(family, changes):
     def largest():
-        own.backward(grouped_rows(), sft_loss, stats := ForwardStats(threshold=1e-9))
-        return stats.logits[min(stats.logits)].double()
+        optim.qk_clip = 1e-9
+        own.backward(grouped_rows(), sft_loss)
+        logits = own._backward.stats.logits
+        return logits[min(logits)].double()
 
     own = learner(family, optim := OptimConfig(lr=1e-12), changes)
     before = largest()
