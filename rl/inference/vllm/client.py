@@ -131,6 +131,7 @@ class VllmClient:
 
     def join_group(self, init_info: Mapping[str, Any]) -> None:
         """Have the workers leave any earlier group, and join this one. It returns once every rank has."""
+        self._end_abandoned_transfer()
         self._send("/shutdown_weight_transfer_engine", {})
         self._send("/init_weight_transfer_engine", {"init_info": init_info})
 
