@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from ninefold.core import formats
+from ninefold.core.background import in_background
 from ninefold.core.disk import PARTIAL, digest_files, fsync_paths, remove_matching
 from ninefold.core.errors import first_line
 from ninefold.core.settings import setting
 from ninefold.rl.rollout.types import Rollout
-from ninefold.rl.training.background import in_background
 
 FOLDER = "checkpoints"
 _STATE = "state.json"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ninefold.rl.training.background import in_background
+from ninefold.core.background import in_background
 
 ROOT = Path(__file__).parents[2]
 

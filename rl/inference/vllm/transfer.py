@@ -8,13 +8,14 @@ import base64
 import contextlib
 import functools
 import queue
-import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ninefold.core.background import in_background
 from ninefold.core.errors import RunError, first_line
 from ninefold.rl.inference.vllm.client import VllmClient
 from ninefold.rl.inference.vllm.weights import served_chunks
@@ -109,22 +110,12 @@ def _together(calls: Sequence[Callable[[], None]], seconds: float) -> None:
     The other calls may then wait for ever on the one that failed. So they run in daemon threads, and not in an
     executor's, which would keep the process from exiting.
     """
-    outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-
-    def run(call: Callable[[], None]) -> None:
-        try:
-            call()
-        except Exception as error:
-            outcomes.put(error)
-        else:
-            outcomes.put(None)
-
+    ended: queue.SimpleQueue[Future[None]] = queue.SimpleQueue()
     for call in calls:
-        threading.Thread(target=run, args=(call,), daemon=True).start()
+        in_background(call).add_done_callback(ended.put)
     for _ in calls:
         try:
-            error = outcomes.get(timeout=seconds)
+            outcome = ended.get(timeout=seconds)
         except queue.Empty:
             raise RunError("it made no progress within rollout.timeout") from None
-        if error:
-            raise error
+        outcome.result()

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ninefold.core.background import in_background
 from ninefold.core.cluster import ActorLost, Cluster, Resources, node_address
 from ninefold.core.errors import RunError, first_line
 from ninefold.rl.models.packing import TrainingSample
@@ -20,7 +21,6 @@ from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.heartbeat import report_activity
 from ninefold.rl.rollout.weight_sync import WeightHandle
-from ninefold.rl.training.background import in_background
 from ninefold.rl.training.learners.base import Learner, LearnerConfig, Loss
 from ninefold.rl.training.learners.dealing import Pack, deal
 from ninefold.rl.training.learners.rank import SAVED, Rank

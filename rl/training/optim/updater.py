@@ -12,10 +12,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ninefold.core.background import in_background
 from ninefold.core.errors import RunError
 from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.policy import Weights
-from ninefold.rl.training.background import in_background
 from ninefold.rl.training.optim.balancing import busiest, next_bias
 from ninefold.rl.training.optim.heads import clip_factors
 from ninefold.rl.training.optim.optimizers import WHOLE, OptimConfig, Sharding, build_optimizers, learning_rate

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from ninefold.core import interrupts
+from ninefold.core.background import in_background
 from ninefold.core.errors import InputError, RunError
 from ninefold.core.formats import StoredFormat
 from ninefold.pipeline.run_folder import safeguards
 from ninefold.rl.training import tracking
-from ninefold.rl.training.background import in_background
 from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints, clear
 from ninefold.rl.training.resumption import Resumption
 from ninefold.rl.training.rollout_cache import RolloutCache
