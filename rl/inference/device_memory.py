@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ninefold.rl.models.hardware import return_freed_memory
+from ninefold.rl.models.hardware import next_power_of_two, return_freed_memory
 
 _SMALLEST_PATH_TABLE = (64, 4096)
 """Sequences and positions. CUDA graphs are captured again whenever the table grows."""
@@ -77,11 +77,6 @@ class PathTable:
 def spanned(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
     """Return `counts[i]` consecutive numbers from each `starts[i]`, one span after another."""
     return np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
-
-
-def next_power_of_two(count: int) -> int:
-    """Return the least power of two that is at least `count`."""
-    return 1 << (count - 1).bit_length()
 
 
 def _pinned(array: NDArray[np.generic], device: torch.device) -> Tensor:

@@ -89,6 +89,11 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def next_power_of_two(count: int) -> int:
+    """Return the least power of two that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
 def padded_size(count: int) -> int:
     """Round `count` up by at most a sixteenth. On a CPU, each new shape of a bf16 matmul compiles a new kernel."""
     step = max(8, 1 << max(count.bit_length() - 5, 0))

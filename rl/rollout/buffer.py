@@ -26,6 +26,10 @@ class PartialConfig:
     """A group is trained at most this many steps after the one that began it. That includes `placement.lag`, so with
     0 sampling and learning take turns."""
 
+    def allowed_lag(self, lag: int) -> int:
+        """Return as much of a run's lag as this stage allows."""
+        return min(lag, self.max_staleness)
+
 
 @dataclass(frozen=True)
 class PauseCondition:
@@ -92,7 +96,7 @@ class RolloutBuffer:
         self._samples = samples
         self._steps = steps
         self._steady = steady
-        self._lag = min(lag, config.max_staleness)
+        self._lag = config.allowed_lag(lag)
         self._drawn = 0
         self._deadlines: dict[int, int] = {}
         """For each group that is not yet whole, the last step that may train it."""

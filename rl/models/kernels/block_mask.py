@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ninefold.rl.models.hardware import next_power_of_two
 from ninefold.rl.models.kernels.branches import Indices
 
 BLOCK = 128
@@ -46,7 +47,7 @@ class TreeMask(NamedTuple):
 def tree_mask(subtree_ends: Indices, positions: Indices, window: int | None, device: torch.device) -> TreeMask:
     """Build the mask. It is padded to a power of two, since each size compiles a kernel and empty blocks are free."""
     nodes = len(subtree_ends)
-    size = max(1 << (nodes - 1).bit_length(), _FEWEST_NODES)
+    size = max(next_power_of_two(nodes), _FEWEST_NODES)
     subtree_ends = np.pad(subtree_ends, (0, size - nodes))
     positions = np.pad(positions, (0, size - nodes), mode="edge")
     window_ends = positions + min(window or _NO_WINDOW, _NO_WINDOW)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from ninefold.rl.models.hardware import next_power_of_two
 from ninefold.rl.models.kernels.block_mask import BLOCK, TreeMask, attends
 
 _NARROWEST_HEAD = 16
@@ -30,7 +31,7 @@ def flex_attend(
     With `measure`, also return each head's largest logit, which the kernel finds on its way.
     """
     nodes, _, head_dim = query.shape
-    width = max(1 << (head_dim - 1).bit_length(), _NARROWEST_HEAD)
+    width = max(next_power_of_two(head_dim), _NARROWEST_HEAD)
     padding = (0, width - head_dim, 0, 0, 0, mask.size - nodes)
     query, key, value = (nn.functional.pad(x, padding) if any(padding) else x.contiguous() for x in (query, key, value))
     run = _run_compiled if query.is_cuda else _run_stand_in

@@ -67,7 +67,7 @@ class Fingerprints:
 
     def lag(self, partial: PartialConfig) -> Fingerprint:
         """How far a stage's sampling runs behind its learner."""
-        lag = min(self._config.lag, partial.max_staleness)
+        lag = partial.allowed_lag(self._config.lag)
         return {"placement.lag": Entry(lag, is_default=lag == 0)}
 
     def adapters(self) -> Fingerprint:

@@ -126,7 +126,7 @@ def stage_work(config: Config, data: DataSizes) -> list[StageWork]:
     def on_policy(kind: str, step: Batch, optim: OptimConfig, partial: PartialConfig) -> StageWork:
         probe = probed(1 if kind == "expert" else len(domains))
         sampled = max(step, probe, key=lambda batch: batch.tokens(data.usual, config.share_prefixes))
-        return StageWork(kind, sampled, step, optim, overlaps=min(config.lag, partial.max_staleness) > 0)
+        return StageWork(kind, sampled, step, optim, overlaps=partial.allowed_lag(config.lag) > 0)
 
     stages = []
     if config.data.text:
