@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 from ray.cluster_utils import Cluster
 
-# As in `core/cluster.py`: the file stops the metadata probe, and the variables keep Ray on loopback.
+# As in `core/cluster/private.py`: the file stops the metadata probe, and the variables keep Ray on loopback.
 assert (Path.home() / "ray_bootstrap_config.yaml").read_text() == "{}"
 assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
 

@@ -11,7 +11,8 @@ import torch
 
 from benchmarks.step import fixtures, workloads
 from benchmarks.step.workloads import Workload
-from ninefold.core.cluster import Cluster, Resources, local_cpus
+from ninefold.core.cluster import Cluster, Resources
+from ninefold.core.machine import local_cpus
 from ninefold.core.settings import not_none
 from ninefold.envs.types import Task
 from ninefold.harnesses.rotation import Rotation

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ninefold.rl.models.hardware import next_power_of_two, return_freed_memory
+from ninefold.rl.models.kernels.attention import spanned
 
 _SMALLEST_PATH_TABLE = (64, 4096)
 """Sequences and positions. CUDA graphs are captured again whenever the table grows."""
@@ -72,11 +73,6 @@ class PathTable:
         needed = map(max, (sequences, positions), old.shape, _SMALLEST_PATH_TABLE)
         self.nodes = old.new_zeros([next_power_of_two(size) for size in needed])
         self.nodes[: old.shape[0], : old.shape[1]].copy_(old)
-
-
-def spanned(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Return `counts[i]` consecutive numbers from each `starts[i]`, one span after another."""
-    return np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
 
 
 def _pinned(array: NDArray[np.generic], device: torch.device) -> Tensor:

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ninefold.harnesses.tokens.routes import Routes
-from ninefold.rl.inference.device_memory import InputBuffers, PathTable, spanned, upload
+from ninefold.rl.inference.device_memory import InputBuffers, PathTable, upload
 from ninefold.rl.models.families.registry import attention_layout
 from ninefold.rl.models.hardware import PRECISIONS, next_power_of_two, padded_size
-from ninefold.rl.models.kernels.attention import Runs, attend
+from ninefold.rl.models.kernels.attention import Runs, attend, spanned
 from ninefold.rl.models.kernels.cache_attention import attend_in_cache, cut_into_tiles
 from ninefold.rl.models.kernels.gpu import ops
 from ninefold.rl.models.policy import PolicySpec

@@ -5,11 +5,10 @@ import os
 import platform
 from typing import NamedTuple
 
-import psutil
 import torch
 
-from ninefold.core import cgroups
 from ninefold.core.errors import InputError
+from ninefold.core.machine import host_bytes
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 # Parameters of glibc's mallopt.
@@ -46,12 +45,6 @@ def visible_gpus() -> list[str]:
     """Return this process's GPUs, as CUDA_VISIBLE_DEVICES names them."""
     count = torch.cuda.device_count()
     return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
-
-
-def host_bytes() -> int:
-    """Return this machine's memory, or the limit of this process's container or job if that is less."""
-    total: int = psutil.virtual_memory().total
-    return min(total, cgroups.memory_limit() or total)
 
 
 def choose_device(name: str) -> str:

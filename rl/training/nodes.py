@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ninefold.core.cluster import Cluster, RayNode, offered_cpus
+from ninefold.core.cluster import Cluster, RayNode
+from ninefold.core.cluster.private import offered_cpus
 from ninefold.core.errors import InputError
 from ninefold.rl.models.hardware import Hardware, probe
 

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ninefold.core.cluster import Bundle, Resources
+from ninefold.core.cluster import Resources
+from ninefold.core.cluster.reservation import Bundle
 from ninefold.core.errors import InputError
 from ninefold.core.settings import not_none, setting
 from ninefold.rl.rollout.worker import RolloutConfig

@@ -9,9 +9,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ninefold.core import cgroups, cluster, redacted_output, redaction
-from ninefold.core.cluster import Bundle, Cluster, RayConfig, Resources, local_cpus, offered_cpus
+from ninefold.core import machine, redacted_output, redaction
+from ninefold.core.cluster import Cluster, RayConfig, Resources, logs
+from ninefold.core.cluster.private import offered_cpus
+from ninefold.core.cluster.reservation import Bundle
 from ninefold.core.errors import RunError
+from ninefold.core.machine import local_cpus
 from support.files import ROOT
 from support.runs import as_a_user
 
@@ -20,10 +23,10 @@ SIGNALLED = """
 import os, signal, sys
 import psutil
 from ninefold.core import interrupts
-from ninefold.core.cluster import Cluster, RayConfig
+from ninefold.core.cluster import Cluster, RayConfig, private
 
-def start(self, home, start=Cluster._start):
-    worker = self._ray._private.worker
+def start(ray, home, *rest, start=private.start):
+    worker = ray._private.worker
     connect = worker.connect
 
     def signalled(*arguments, **options):
@@ -33,9 +36,9 @@ def start(self, home, start=Cluster._start):
 
     worker.connect = signalled
     print(home)
-    start(self, home)
+    start(ray, home, *rest)
 
-Cluster._start = start
+private.start = start
 try:
     with interrupts.deferred(), Cluster(RayConfig()) as cluster:
         cluster.connect()
@@ -46,7 +49,8 @@ except interrupts.Interrupted as interruption:
 # It puts an actor on each of two nodes, and replaces both once a node is lost.
 LOSES_A_NODE = """
 import sys, time
-from ninefold.core.cluster import Bundle, Cluster, RayConfig, Resources
+from ninefold.core.cluster.reservation import Bundle
+from ninefold.core.cluster import Cluster, RayConfig, Resources
 
 class Locator:
     def node(self):
@@ -152,7 +156,7 @@ def test_an_actors_lines_are_kept_without_secrets_and_its_lack_of_gpu_memory_is_
     monkeypatch.setenv("SEARCH_KEY", "sk-4f9a27c1d0")
     redaction.register_variable("SEARCH_KEY")
     log = tmp_path / "logs/rank-3.log"
-    with Cluster(RayConfig(), logs=log.parent) as own:
+    with Cluster(RayConfig(), log_folder=log.parent) as own:
         actor = own.spawn(Talker, (), Resources(name="rank"), 3)
         with pytest.raises(RunError, match=r"^rank-3 ran out of GPU memory \(.* 2.00 GiB\).*micro_batch_tokens"):
             own.wait([actor.fail.remote("sk-4f9a27c1d0")], 120)
@@ -170,7 +174,7 @@ def test_a_log_that_grows_keeps_its_newer_lines(tmp_path, monkeypatch):
         files.write("actor-0.log", f"{number} is 100%")
     files.close()
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 200
-    assert all(cluster.LOG_FILE.fullmatch(path.name) for path in tmp_path.iterdir())
+    assert all(logs.LOG_FILE.fullmatch(path.name) for path in tmp_path.iterdir())
     assert (tmp_path / "actor-0.log").read_text().endswith("999 is 100%\n")
 
 
@@ -203,10 +207,10 @@ def test_a_container_or_a_job_limits_cores_and_memory(tmp_path, monkeypatch, mem
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(machine, "_MOUNT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert (local_cpus(), cgroups.memory_limit()) == (cpus, memory)
+    assert (local_cpus(), machine.host_bytes()) == (cpus, memory or psutil.virtual_memory().total)
     # The default actors must fit under any quota.
     assert offered_cpus() == {1: 2}.get(cpus, cpus)
 

@@ -56,6 +56,8 @@ class ServedModelConfig:
     cache_megabytes: float | None = setting(None, above=0)
     """The KV cache, which limits how many requests run at once. With null, 32 whole contexts or a quarter of the free
     memory, whichever is less."""
+    cuda_graphs: bool = True
+    """Whether to decode under CUDA graphs on a GPU. Turn it off if capturing one fails."""
 
 
 class Sampling(NamedTuple):

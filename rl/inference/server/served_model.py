@@ -56,7 +56,9 @@ class ServedModel:
         self.policy = load_policy(base, config)
         cache = choose_cache(self.policy.spec, config)
         self.max_context = min(not_none(self.policy.spec.max_context), cache.tokens)
-        self._scheduler = Scheduler(functools.partial(build_engine, self.policy, base.renderer.stop_ids, cache))
+        stop_ids = base.renderer.stop_ids
+        build = functools.partial(build_engine, self.policy, stop_ids, cache, cuda_graphs=config.cuda_graphs)
+        self._scheduler = Scheduler(build)
 
     def describe(self) -> str:
         """Say in one line how the model runs."""

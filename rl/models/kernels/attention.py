@@ -55,8 +55,7 @@ class Runs:
     @functools.cached_property
     def singly(self) -> "Runs":
         """The same queries, each in a run of its own."""
-        offsets = np.arange(self.counts.sum()) - self._first_queries.repeat(self.counts)
-        positions = self.first_positions.repeat(self.counts) + offsets
+        positions = spanned(self.first_positions, self.counts)
         return Runs(self.paths, self.sequences.repeat(self.counts), positions, np.ones_like(positions), self.device)
 
     def batches(self, window: int | None) -> list[_RunBatch]:
@@ -92,6 +91,11 @@ class Runs:
     @property
     def _first_queries(self) -> NDArray[np.int64]:
         return self.counts.cumsum() - self.counts
+
+
+def spanned(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return `counts[i]` consecutive numbers from each `starts[i]`, one span after another."""
+    return np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float, window: int | None = None) -> Tensor:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ninefold.rl.models.kernels.attention import Runs, attend
+from ninefold.rl.models.kernels.attention import Runs, attend, spanned
 from ninefold.rl.models.kernels.gpu.ops import triton_op
 
 
@@ -13,7 +13,7 @@ def cut_into_tiles(runs: NDArray[np.int64], longest: int) -> NDArray[np.int64]:
     sequences, first_positions, counts = runs.T
     pieces = -(-counts // longest)
     run = np.arange(len(runs)).repeat(pieces)
-    offsets = (np.arange(len(run)) - (pieces.cumsum() - pieces)[run]) * longest
+    offsets = spanned(np.zeros_like(pieces), pieces) * longest
     sizes = np.minimum(counts[run] - offsets, longest)
     return np.stack([sizes.cumsum() - sizes, sequences[run], first_positions[run] + offsets, sizes], 1)
 

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 
-from ninefold.core.cluster import local_cpus, post_note
+from ninefold.core.cluster import post_note
+from ninefold.core.machine import local_cpus
 from ninefold.rl.models.hardware import return_freed_memory
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.models.storage.store import ModelSource, ModelStore

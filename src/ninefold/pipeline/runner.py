@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ninefold.core import interrupts
-from ninefold.core.cluster import LOGS
+from ninefold.core.cluster.logs import LOGS
 from ninefold.evaluation.evaluate import load_results
 from ninefold.evaluation.results import ResultRow, summarize
 from ninefold.pipeline.cache import migration

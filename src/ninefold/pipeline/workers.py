@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ninefold.core.cluster import Cluster, local_cpus
+from ninefold.core.cluster import Cluster
 from ninefold.core.errors import gpu_memory_errors
+from ninefold.core.machine import local_cpus
 from ninefold.core.settings import not_none
 from ninefold.pipeline.cache.folders import STAGES
 from ninefold.pipeline.checks.object_store import published_bytes
@@ -36,7 +37,7 @@ def cluster_for(plan: Plan, logs: Path | None = None) -> Cluster:
     if placement.device == "cuda":
         gpus = visible_gpus()[1:] if placement.driver_keeps_gpu else visible_gpus()
     weights_bytes = published_bytes(plan.config, plan.spec, placement)
-    return Cluster(plan.config.ray, gpus, bundles=placement.bundles(), weights_bytes=weights_bytes, logs=logs)
+    return Cluster(plan.config.ray, gpus, bundles=placement.bundles(), weights_bytes=weights_bytes, log_folder=logs)
 
 
 @contextlib.contextmanager

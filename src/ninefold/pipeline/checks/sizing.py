@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ninefold.core.cluster import local_cpus
+from ninefold.core.machine import local_cpus
 from ninefold.core.settings import not_none
 from ninefold.envs.sources import ListedSource, MixedSource
 from ninefold.pipeline.checks.dry_run import SHORT_BYTES, Measurements, Size

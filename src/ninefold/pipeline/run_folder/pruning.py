@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ninefold.core.cluster import LOG_FILE, LOGS
+from ninefold.core.cluster.logs import LOG_FILE, LOGS
 from ninefold.core.disk import KEPT, PARTIAL, read_json, readable_size, remove_matching
 from ninefold.core.errors import InputError
 from ninefold.core.settings import check_bounds, setting

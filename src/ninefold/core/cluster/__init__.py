@@ -2,40 +2,25 @@
 
 import contextlib
 import logging
-import math
 import os
 import re
-import secrets
-import shutil
-import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-import psutil
 from safetensors import SafetensorError
 
-from ninefold.core import cgroups, interrupts
-from ninefold.core.disk import readable_size
+from ninefold.core import interrupts
+from ninefold.core.cluster import logs, private
+from ninefold.core.cluster.reservation import Bundle, Reservation, on_node
 from ninefold.core.errors import InputError, RunError, first_line, gpu_memory_error
-from ninefold.core.redacted_output import RedactedLogFiles
 from ninefold.core.settings import setting
 
-LOGS = "logs"
-"""The folder of a run that has what its actors printed."""
-LOG_FILE = re.compile(r"((chain-\d+-)?(actor|rank)-\d+|ray)\.log(\.1)?")
 _NOTES = "ninefold"
-_SECONDS_BEFORE_SAYING_WHY = 10
 _SECONDS_FOR_LAST_LINES = 1.0
-_SHARED_MEMORY = Path("/dev/shm")
-# Ray's own choice for its object store: this share of the free memory, within /dev/shm and up to this many bytes.
-_USUAL_STORE_SHARE = 0.3
-_USUAL_STORE_MOST = 200 * 10**9
-_STORE_BYTES_FOR_ROLLOUTS = 2**30
 _log = logging.getLogger(__name__)
 
 
@@ -64,14 +49,6 @@ class RayNode(NamedTuple):
     object_store_bytes: int
 
 
-class Bundle(NamedTuple):
-    """One part of a placement group: cores and GPUs that are reserved together, on the node with this id or on any."""
-
-    cpus: float
-    gpus: int = 0
-    node: str | None = None
-
-
 class Resources(NamedTuple):
     """What each of a set of actors takes."""
 
@@ -85,17 +62,6 @@ class Resources(NamedTuple):
 
 class ActorLost(Exception):
     """An actor died, or made no progress in time."""
-
-
-def local_cpus() -> int:
-    """Count the cores that this process may use, within the quota of its container or job."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, math.ceil(cgroups.cpu_quota() or cores))
-
-
-def offered_cpus() -> int:
-    """Count the CPUs that a private Ray offers. The default two actors may share a lone core."""
-    return max(2, local_cpus())
 
 
 def is_loopback(address: str) -> bool:
@@ -128,31 +94,27 @@ class Cluster:
         *,
         bundles: Sequence[Bundle] = (),
         weights_bytes: int = 0,
-        logs: Path | None = None,
+        log_folder: Path | None = None,
     ) -> None:
         """A private Ray may use `gpus`, if not all, and its object store must hold `weights_bytes`.
 
-        `bundles` are reserved when the first actor needs one. What actors print is kept in the folder `logs`.
+        `bundles` are reserved when the first actor needs one. What actors print is kept in `log_folder`.
         """
         self._config = config
         self._address = config.address
         self._gpus = gpus
         self._weights_bytes = weights_bytes
-        self._logs = logs
-        self._bundles = list(bundles)
-        self._reserved: list[tuple[Any, int]] = []
-        """For each bundle, its placement group and its index there."""
-        self._reserving = threading.Lock()
+        self._log_folder = log_folder
         self._stack = contextlib.ExitStack()
         self._ray: Any = None
-        self._is_private = False
+        self._bundles = bundles
 
     def __enter__(self) -> "Cluster":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         with self._stack:
-            if kind and issubclass(kind, Exception) and self._logs and self._ray:
+            if kind and issubclass(kind, Exception) and self._log_folder and self._ray:
                 # Ray forwards lines after a delay, and an actor's last ones may say why the run failed.
                 time.sleep(_SECONDS_FOR_LAST_LINES)
 
@@ -168,9 +130,11 @@ class Cluster:
         import ray
 
         self._ray = ray
+        home = None
         if not ray.is_initialized():
             with contextlib.ExitStack() as stack:
-                home = None if self._address is not None else Path(stack.enter_context(_short_temporary_folder()))
+                if self._address is None:
+                    home = Path(stack.enter_context(private.temporary_home()))
                 stack.callback(ray.shutdown)
                 # Ray would replace the SIGTERM handler that saves the run with one that exits at once.
                 # Its handler for crashes takes SIGTERM for one too, and aborts the process three seconds later.
@@ -180,7 +144,8 @@ class Cluster:
                 ):
                     try:
                         if home:
-                            self._start(home)
+                            store_megabytes = self._config.object_store_megabytes
+                            private.start(ray, home, self._gpus, store_megabytes, self._weights_bytes)
                         else:
                             self._join()
                     except Exception:
@@ -188,11 +153,13 @@ class Cluster:
                         interrupts.check()
                         raise
                 self._stack.enter_context(stack.pop_all())
-            self._is_private = home is not None
-            # This handler would print actors' lines on the terminal, secrets and all.
-            self._actors_lines().remove_handler("ray_print_logs")
-        if self._logs is not None:
-            self._keep_logs(self._logs)
+            logs.stop_printing(ray)
+        if self._log_folder is not None:
+            self._stack.enter_context(logs.kept_in(ray, self._log_folder))
+        self._reservation = Reservation(ray, self._bundles, self._config.wait_seconds)
+        # A private Ray takes its placement groups with it, and after a signal may be gone already.
+        if home is None:
+            self._stack.callback(self._reservation.release)
         return ray
 
     def nodes(self) -> list[RayNode]:
@@ -225,7 +192,7 @@ class Cluster:
         sees_gpus = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
         # With max_calls, its process ends, and so keeps no memory.
         task = ray.remote(num_cpus=0, max_calls=1, runtime_env=sees_gpus)(function)
-        calls = [task.options(label_selector=_on_node(node.id)).remote(*arguments) for node in nodes]
+        calls = [task.options(label_selector=on_node(node.id)).remote(*arguments) for node in nodes]
         results = []
         for node, call in zip(nodes, calls, strict=True):
             try:
@@ -244,7 +211,7 @@ class Cluster:
         ray = self.connect()
         strategy = "SPREAD"
         if resources.bundles:
-            group, index = self._place_of(resources.bundles[number])
+            group, index = self._reservation.place_of(resources.bundles[number])
             strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, index)
         options = {"num_cpus": resources.cpus, "num_gpus": resources.gpus, "scheduling_strategy": strategy}
         # Ray labels an actor's lines and errors with its repr.
@@ -318,139 +285,8 @@ class Cluster:
                 if time.monotonic() - since >= seconds:
                     raise
 
-    def _actors_lines(self) -> Any:
-        """Return the object to which Ray hands what this job's actors print, on whichever node."""
-        return self._ray._private.ray_logging.global_worker_stdstream_dispatcher
-
-    def _keep_logs(self, folder: Path) -> None:
-        files = self._stack.enter_context(contextlib.closing(RedactedLogFiles(folder)))
-
-        def keep(batch: Mapping[str, Any]) -> None:
-            # An actor has no name until it has been made, and nor have Ray's own processes.
-            name = f"{batch.get('actor_name')}.log"
-            files.write(name if LOG_FILE.fullmatch(name) else "ray.log", "\n".join(batch["lines"]))
-
-        handler = f"ninefold-{id(self)}"
-        self._actors_lines().add_handler(handler, keep)
-        self._stack.callback(self._actors_lines().remove_handler, handler)
-
-    def _place_of(self, bundle: int) -> tuple[Any, int]:
-        """Return a bundle's placement group and its index there. The first call reserves every bundle, or none."""
-        with self._reserving:
-            if not self._reserved:
-                group = self._request(self._bundles)
-                self._await(group)
-                self._reserved = [(group, index) for index in range(len(self._bundles))]
-            node = self._bundles[bundle].node
-            if node is not None and node not in {each.id for each in self.nodes()}:
-                # A node that comes back has a new id. Until there is room somewhere, the other actors do the work.
-                self._bundles[bundle] = self._bundles[bundle]._replace(node=None)
-                self._reserved[bundle] = (self._request([self._bundles[bundle]]), 0)
-            return self._reserved[bundle]
-
-    def _request(self, bundles: Sequence[Bundle]) -> Any:
-        """Ask for a placement group, which lasts until this object closes."""
-        group = self._ray.util.placement_group(
-            [{"CPU": bundle.cpus, "GPU": bundle.gpus} for bundle in bundles],
-            bundle_label_selector=[_on_node(bundle.node) for bundle in bundles],
-        )
-        # A private Ray takes its groups with it, and after a signal may be gone already.
-        if not self._is_private:
-            self._stack.callback(self._ray.util.remove_placement_group, group)
-        return group
-
-    def _await(self, group: Any) -> None:
-        """Wait until a group is placed. Ray itself would wait for ever."""
-        cpus = sum(bundle.cpus for bundle in self._bundles)
-        gpus = sum(bundle.gpus for bundle in self._bundles)
-        needed = f"the {cpus:g} CPUs and {gpus} GPUs that the run needs"
-        start = time.monotonic()
-        has_said_why = False
-        while not group.wait(1):
-            interrupts.check()
-            waited = time.monotonic() - start
-            if waited >= self._config.wait_seconds:
-                free = self._ray.available_resources()
-                raise RunError(
-                    f"Ray did not reserve {needed} within ray.wait_seconds, and has {free.get('CPU', 0):g} CPUs and "
-                    f"{free.get('GPU', 0):g} GPUs free. Stop other jobs, or lower learner.ranks or rollout.actors"
-                )
-            if waited >= _SECONDS_BEFORE_SAYING_WHY and not has_said_why:
-                _log.warning("Waiting for Ray to reserve %s.", needed)
-                has_said_why = True
-
-    def _start(self, home: Path) -> None:
-        # Without this file in its HOME, Ray asks cloud metadata addresses where it is, even with usage stats off.
-        (home / "ray_bootstrap_config.yaml").write_text("{}")
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-        real_home = Path.home()
-        # Ray's own processes must still find packages that are installed under the real HOME.
-        inherited = {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(real_home / ".local"))}
-        if self._gpus is not None:
-            inherited["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus)
-        # Ray would refuse a large object store that it has to keep on disk, and that is better than none.
-        permissions = {"RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1", "RAY_ENABLE_MAC_LARGE_OBJECT_STORE": "1"}
-        with _environment({"HOME": str(home), **inherited, **permissions}):
-            self._ray.init(
-                address="local",
-                num_cpus=offered_cpus(),
-                num_gpus=None if self._gpus is None else len(self._gpus),
-                object_store_memory=self._object_store_bytes(),
-                include_dashboard=False,
-                # Only Ray's dashboard process looks for that file. Actors run users' code, which needs its own HOME.
-                runtime_env={"env_vars": {"HOME": str(real_home)}},
-                logging_level=logging.ERROR,
-                _node_ip_address="127.0.0.1",
-                _temp_dir=str(home),
-            )
-
-    def _object_store_bytes(self) -> int | None:
-        """Return the size for a private Ray's object store, or None if Ray's own choice will do."""
-        total = psutil.virtual_memory().total
-        memory = min(total, cgroups.memory_limit() or total)
-        shared = shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.exists() else memory
-        if self._config.object_store_megabytes is not None:
-            size = int(self._config.object_store_megabytes * 2**20)
-        else:
-            size = min(self._weights_bytes + _STORE_BYTES_FOR_ROLLOUTS, memory)
-            free = min(psutil.virtual_memory().available, memory)
-            if not self._weights_bytes or size <= min(_USUAL_STORE_SHARE * free, shared, _USUAL_STORE_MOST):
-                return None
-        if size > shared:
-            _log.warning(
-                "Ray's object store needs %s, and is kept on disk since %s has only %s. In Docker, raise --shm-size.",
-                readable_size(size),
-                _SHARED_MEMORY,
-                readable_size(shared),
-            )
-        return size
-
     def _join(self) -> None:
         try:
             self._ray.init(address=self._address, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, self._ray.exceptions.AuthenticationError) as error:
             raise InputError(f"ray.address: cannot join {self._address}: {first_line(error)}") from error
-
-
-def _on_node(node: str | None) -> dict[str, str]:
-    """Return the label selector for the node with this id, or for any."""
-    return {} if node is None else {"ray.io/node-id": node}
-
-
-def _short_temporary_folder() -> "tempfile.TemporaryDirectory[str]":
-    """Ray keeps its sockets here, and a socket's whole path must fit in about 100 bytes."""
-    parent = None if len(tempfile.gettempdir()) < 20 else "/tmp"
-    return tempfile.TemporaryDirectory(prefix="nf-", dir=parent, ignore_cleanup_errors=True)
-
-
-@contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(before)

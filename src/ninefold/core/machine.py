@@ -1,16 +1,34 @@
-"""The limits that a container, systemd or Slurm puts on this process through Linux's control groups.
+"""The cores and memory that this process may use, within the cgroup limits of its container, service or Slurm job.
 
 Ray's and joblib's readers look only at the root of the hierarchy, and so miss a limit on a job or a service.
 """
 
+import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _MOUNT = Path("/sys/fs/cgroup")
 
 
-def cpu_quota() -> float | None:
+def local_cpus() -> int:
+    """Count the cores that this process may use, within the quota of its container or job."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, math.ceil(_cpu_quota() or cores))
+
+
+def host_bytes() -> int:
+    """Return this machine's memory, or the limit of this process's container or job if that is less."""
+    limits: list[int] = [psutil.virtual_memory().total]
+    for folder in _groups("memory"):
+        limits += _read(folder / "memory.max") + _read(folder / "memory.limit_in_bytes")
+    return min(limits)
+
+
+def _cpu_quota() -> float | None:
     """Return how many cores' worth of time this process may use, or None if there is no quota."""
     quotas = []
     for folder in _groups("cpu"):
@@ -19,14 +37,6 @@ def cpu_quota() -> float | None:
             quota, period = numbers
             quotas.append(quota / period)
     return min(quotas, default=None)
-
-
-def memory_limit() -> int | None:
-    """Return how many bytes of memory this process may use, or None if there is no limit."""
-    limits = []
-    for folder in _groups("memory"):
-        limits += _read(folder / "memory.max") + _read(folder / "memory.limit_in_bytes")
-    return min(limits, default=None)
 
 
 def _groups(controller: str) -> Iterator[Path]:
