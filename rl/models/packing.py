@@ -63,6 +63,7 @@ class MicroBatch:
         shared: list[int],
         replay: bool,
         device: torch.device,
+        pad: bool,
     ) -> None:
         """`indices` are indices in `samples`. Each has its first `shared` tokens in common with the one before."""
         self.indices = indices
@@ -73,7 +74,7 @@ class MicroBatch:
         """For each sample, the positions at which it adds nodes."""
         self.nodes = sum(span.stop - span.start for span in self._spans)
         """How many there are, before padding."""
-        self._size = padded_size(self.nodes)
+        self._size = padded_size(self.nodes) if pad else self.nodes
         self._masks: dict[int | None, TreeMask] = {}
 
     @property
@@ -223,11 +224,13 @@ def pack(
     replay: bool,
     device: torch.device,
     max_context: int | None,
+    pad: bool = True,
 ) -> Iterator[MicroBatch]:
     """Yield micro-batches of at most `max_tokens` nodes. A longer sample is a micro-batch by itself.
 
     Samples that share a prefix of more than half of `max_tokens` stay together, so that it is computed once.
     Such a micro-batch may have `max_context` more nodes, or any number if that is None.
+    `pad` rounds each up to one of a few sizes.
     """
     keys = {index: _node_keys(sample, replay) for index, sample in enumerate(samples) if sample.trained}
     # In sorted order, a sample shares the most with the one just before it.
@@ -242,7 +245,7 @@ def pack(
     start = 0
     while start < len(order):
         end = _end_of_micro_batch(start, lengths, shared, max_tokens, max_context)
-        yield MicroBatch(samples, order[start:end], [0, *shared[start + 1 : end]], replay, device)
+        yield MicroBatch(samples, order[start:end], [0, *shared[start + 1 : end]], replay, device, pad)
         start = end
 
 

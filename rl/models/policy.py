@@ -5,7 +5,7 @@ import copy
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -105,20 +105,6 @@ def logits_at_once(device: str) -> int:
     return _LOGITS_AT_ONCE if device == "cpu" else _LOGITS_AT_ONCE_ON_A_GPU
 
 
-def streaming_leaf(weight: Tensor, accumulate: Callable[[Tensor], None]) -> Tensor:
-    """Return a view of a weight, whose gradient a backward pass hands to `accumulate` and frees at once."""
-
-    def hand_over(leaf: Tensor) -> None:
-        gradient = leaf.grad
-        leaf.grad = None
-        assert gradient is not None
-        accumulate(gradient)
-
-    leaf = nn.Parameter(weight.detach())
-    leaf.register_post_accumulate_grad_hook(hand_over)
-    return leaf
-
-
 class Policy:
     """A model that runs on a working copy of some master weights: quantised once when loaded, and in the compute dtype.
 
@@ -202,13 +188,6 @@ class Policy:
         finally:
             self._bind_network(self.blocks)
 
-    def streaming_gradients(self, accumulate: Callable[[str, Tensor], None]) -> contextlib.AbstractContextManager[None]:
-        """Within this, a backward pass hands each block's gradient to `accumulate` and frees it at once."""
-        blocks = self.blocks
-        return self.running_on(
-            {name: streaming_leaf(blocks[name], functools.partial(accumulate, name)) for name in blocks}
-        )
-
     def _bind(self, flat: Tensor) -> None:
         self.flat = flat
         self.parameters = self.layout.named(flat)
@@ -229,7 +208,9 @@ class Policy:
         """
         share = self.spec.share_prefixes and self.spec.tier != "plain"
         max_tokens = sys.maxsize if whole else self.spec.micro_batch_tokens
-        return pack(samples, max_tokens, share, replay, self.device, self.spec.max_context)
+        # Only a CPU's fp32 matmuls have no cost for each new shape.
+        pad = self.device.type != "cpu" or self.dtype == torch.bfloat16
+        return pack(samples, max_tokens, share, replay, self.device, self.spec.max_context, pad)
 
     def chunks(self, batch: MicroBatch) -> list[slice]:
         """Cut a micro-batch's trained tokens into slices whose logits take little memory."""

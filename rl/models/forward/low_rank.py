@@ -16,6 +16,8 @@ LEFT = ".lora_left"
 """After a module's name, this names its [outputs, rank] matrix."""
 RIGHT = ".lora_right"
 """After a module's name, this names its [rank, inputs] matrix."""
+GRADIENT = ".gradient"
+"""After a module's name, this names the total that its weight's gradient is added to."""
 
 
 def adapted_linear(
@@ -23,7 +25,7 @@ def adapted_linear(
 ) -> Tensor:
     """Return `linear(x, weight, bias)`. If `weights` has the module's thin matrices, they get the weight's gradient."""
     if module + LEFT not in weights:
-        return linear(x, weight, bias)
+        return linear(x, weight, bias, weights.get(module + GRADIENT))
     # What the backward pass needs is saved before the matmul, so activation checkpointing can skip a layer's last one.
     stand_in = _ThinGradients.apply(x, weights[module + LEFT], weights[module + RIGHT])
     out: Tensor = _ShareGradient.apply(linear(x, weight.detach(), bias), stand_in)

@@ -6,9 +6,6 @@
 
 #include "simd.h"
 
-// Sums stay in registers only if every loop over them is unrolled.
-#define UNROLLED _Pragma("GCC unroll 16")
-
 namespace {
 
 constexpr int TILE = 2 * LANES;
@@ -50,8 +47,9 @@ struct Tile {
 
 std::vector<Tile> tiles_of(const Run* runs, const Index* paths, const Shape& shape) {
     std::vector<Tile> tiles;
-    for (Index head = 0; head < shape.key_heads; head++)
-        for (const Run* run = runs; run < runs + shape.runs; run++)
+    // A node's heads lie side by side, so a run's heads go one after another.
+    for (const Run* run = runs; run < runs + shape.runs; run++)
+        for (Index head = 0; head < shape.key_heads; head++)
             for (Index lane = 0, lanes = run->queries * shape.heads / shape.key_heads; lane < lanes; lane += TILE)
                 tiles.push_back({*run, head, lane, smaller(lanes - lane, Index{TILE}), paths + run->path, &shape});
     for (Tile& tile : tiles) tile.skip_to_window(0);

@@ -107,7 +107,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float, 
         # The kernel sums a long run in another order than a lone query, and the cache decides where runs begin.
         runs = runs.singly if is_batch_invariant() else runs
         window = window or runs.paths.shape[1]
-        return _Attend.apply(query.contiguous(), key.contiguous(), value.contiguous(), runs, float(scale), window)
+        return _Attend.run(query.contiguous(), key.contiguous(), value.contiguous(), runs, float(scale), window)
     # Each run gathers its own copy of a shared prefix, which is far too much to keep for the backward pass.
     run = (
         functools.partial(checkpoint, _gathered_attention, use_reentrant=False)
@@ -160,7 +160,7 @@ def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, s
         return nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale).reshape(shape)
 
 
-class _Attend(torch.autograd.Function):
+class _Attend(native.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float, window: int) -> Tensor:
         ctx.save_for_backward(query, key, value, *runs.table)

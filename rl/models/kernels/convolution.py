@@ -15,7 +15,7 @@ def convolve(x: Tensor, weight: Tensor, taps: Tensor, tails: Tensor) -> Tensor:
     """
     weight = weight.flatten(1).flip(1).T.contiguous()
     if native.covers(x):
-        return _Convolve.apply(x.contiguous(), weight, taps, tails)
+        return _Convolve.run(x.contiguous(), weight, taps, tails)
     mixed = nn.functional.silu((gather_taps(x, taps, tails) * weight).sum(1))
     return nn.functional.pad(mixed, (0, 0, 0, len(x) - len(taps)))
 
@@ -27,7 +27,7 @@ def gather_taps(x: Tensor, taps: Tensor, tails: Tensor) -> Tensor:
     return rows.unflatten(0, taps.shape)
 
 
-class _Convolve(torch.autograd.Function):
+class _Convolve(native.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, taps: Tensor, tails: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight, taps, tails)

@@ -17,7 +17,7 @@ _WEIGHT_GRADIENT_PARTS = 512
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """Apply RMSNorm over the last axis."""
     if native.covers(x):
-        return _RmsNorm.apply(x.contiguous(), weight, float(epsilon))
+        return _RmsNorm.run(x.contiguous(), weight, float(epsilon))
     if ops.covers(x):
         return _GpuRmsNorm.apply(_by_head(x), weight, float(epsilon)).view(x.shape)
     return nn.functional.rms_norm(x, weight.shape, weight, epsilon)
@@ -26,7 +26,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 def swiglu(gate_up: Tensor) -> Tensor:
     """Apply SwiGLU, from [..., 2 * width] to [..., width]."""
     if native.covers(gate_up, multiple=32):
-        return _Glu.apply(gate_up.contiguous(), "swiglu", ())
+        return _Glu.run(gate_up.contiguous(), "swiglu", ())
     if ops.covers(gate_up):
         return _gpu_glu(gate_up, ())
     gate, up = gate_up.chunk(2, -1)
@@ -36,7 +36,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
 def situ_glu(gate_up: Tensor) -> Tensor:
     """Apply SiTU-GLU, which is K3's capped SwiGLU."""
     if native.covers(gate_up, multiple=32):
-        return _Glu.apply(gate_up.contiguous(), "situ_glu", _SITU_CAPS)
+        return _Glu.run(gate_up.contiguous(), "situ_glu", _SITU_CAPS)
     if ops.covers(gate_up):
         return _gpu_glu(gate_up, _SITU_CAPS)
     return situ.situ_glu(gate_up)
@@ -45,7 +45,7 @@ def situ_glu(gate_up: Tensor) -> Tensor:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply RoPE to [nodes, heads, dim]. `cos` and `sin` are fp32 [nodes, dim], with `sin`'s first half negated."""
     if native.covers(x):
-        return _Rotate.apply(x.contiguous(), cos, sin, 1.0)
+        return _Rotate.run(x.contiguous(), cos, sin, 1.0)
     if ops.covers(x):
         return _GpuRotate.apply(_by_head(x), cos.contiguous(), sin.contiguous(), 1.0)
     return _rotated(x, cos, sin)
@@ -59,7 +59,7 @@ def _rows_and_width(x: Tensor) -> tuple[int, int]:
     return x.numel() // x.shape[-1], x.shape[-1]
 
 
-class _RmsNorm(torch.autograd.Function):
+class _RmsNorm(native.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -78,7 +78,7 @@ class _RmsNorm(torch.autograd.Function):
         return d_x, d_weights.sum(0), None
 
 
-class _Glu(torch.autograd.Function):
+class _Glu(native.Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor, kernel: str, caps: tuple[float, ...]) -> Tensor:
         ctx.save_for_backward(gate_up)
@@ -97,7 +97,7 @@ class _Glu(torch.autograd.Function):
         return d_gate_up, None, None
 
 
-class _Rotate(torch.autograd.Function):
+class _Rotate(native.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
         ctx.angles = (cos, sin)
@@ -107,7 +107,7 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Rotate.apply(d_out[0].contiguous(), *ctx.angles, -1.0), None, None, None
+        return _Rotate.run(d_out[0].contiguous(), *ctx.angles, -1.0), None, None, None
 
 
 def _by_head(x: Tensor) -> Tensor:

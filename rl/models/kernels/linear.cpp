@@ -24,14 +24,15 @@ static inline Floats add_products(Floats sums, Bits x, uint32_t word) {
 constexpr int OUTPUTS = LANES == 16 ? 8 : 6, MOST_VECTORS = LANES == 16 ? 3 : 2, TILE = MOST_VECTORS * LANES;
 
 // words is [depth][MOST_VECTORS]: for each word of a row, that of every row in a tile.
+// With each word it fetches `pace` more bytes from `ahead`.
 template <int VECTORS>
 static void multiply(const Bits* words, const uint32_t* weight, T* out, Index rows, Index columns, Index outputs,
-                     Index depth) {
+                     Index depth, const char* ahead, Index pace) {
     Floats sums[OUTPUTS][VECTORS] = {};
     const uint32_t* from[OUTPUTS];
     for (int o = 0; o < OUTPUTS; o++) from[o] = weight + smaller(o, columns - 1) * depth;
     for (Index k = 0; k < depth; k++) {
-        __builtin_prefetch(weight + (2 * depth + k) * OUTPUTS);
+        __builtin_prefetch(ahead + k * pace);
         for (int o = 0; o < OUTPUTS; o++)
             for (int v = 0; v < VECTORS; v++)
                 sums[o][v] = add_products(sums[o][v], words[k * MOST_VECTORS + v], from[o][k]);
@@ -51,12 +52,16 @@ extern "C" void thin_linear(const uint32_t* x, const uint32_t* weight, T* out, I
         uint32_t* to = (uint32_t*)&words[row / TILE * depth * MOST_VECTORS] + row % TILE;
         for (Index k = 0; k < depth; k++) to[k * TILE] = x[row * depth + k];
     }
-#pragma omp parallel for schedule(static) num_threads(team(threads, outputs * depth))
+    // A shared machine's cores are unequal, so threads take outputs as they come free.
+#pragma omp parallel for schedule(guided, 4) num_threads(team(threads, outputs * depth))
     for (Index first = 0; first < outputs; first += OUTPUTS)
         for (Index tile = 0; tile < tiles; tile++) {
             Index count = smaller(TILE, rows - tile * TILE);
+            // Each tile fetches its share of the weights that come next.
+            Index pace = (4 * OUTPUTS + tiles - 1) / tiles;
+            auto ahead = (const char*)(weight + (first + OUTPUTS) * depth) + tile * depth * pace;
             auto run = count <= LANES ? multiply<1> : count <= 2 * LANES ? multiply<2> : multiply<MOST_VECTORS>;
             run(&words[tile * depth * MOST_VECTORS], weight + first * depth, out + tile * TILE * outputs + first, count,
-                outputs - first, outputs, depth);
+                outputs - first, outputs, depth, ahead, pace);
         }
 }

@@ -9,15 +9,18 @@ import shlex
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from ninefold.core.errors import first_line
 
 _log = logging.getLogger(__name__)
 _FOLDER = Path(__file__).parent
 _ELEMENTS = {torch.float32: "float", torch.bfloat16: "bf16"}
+_NUMBERS = {int: ctypes.c_int64, bool: ctypes.c_int64, float: ctypes.c_float}
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-Wno-psabi"]
 
 
@@ -28,7 +31,24 @@ def covers(tensor: Tensor, multiple: int = 16) -> bool:
 
 def call(name: str, first: Tensor, *rest: Tensor | int | float) -> None:
     """Run the kernel for `first`'s type. A tensor goes as a bare pointer, so its size is the caller's to get right."""
-    getattr(library(first.dtype), name)(*map(_argument, (first, *rest, torch.get_num_threads())))
+    kernel = getattr(library(first.dtype), name)
+    arguments: list[Any] = [first, *rest, torch.get_num_threads()]
+    if kernel.argtypes is None:
+        kernel.argtypes = [_NUMBERS.get(type(argument), ctypes.c_void_p) for argument in arguments]
+    for index, argument in enumerate(arguments):
+        if type(argument) not in _NUMBERS:
+            assert argument.is_contiguous()
+            arguments[index] = argument.data_ptr()
+    kernel(*arguments)
+
+
+class Function(torch.autograd.Function):
+    """An autograd function around a kernel. In decoding, `apply` would cost more than most kernels do."""
+
+    @classmethod
+    def run(cls, *arguments: Any) -> Any:
+        """Call `apply`, or with gradients off `forward` alone."""
+        return cls.apply(*arguments) if torch.is_grad_enabled() else cls.forward(FunctionCtx(), *arguments)
 
 
 @functools.cache
@@ -63,12 +83,3 @@ def _cache_folder() -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ninefold")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
-
-
-def _argument(value: Tensor | int | float) -> object:
-    if isinstance(value, int):
-        return ctypes.c_int64(value)
-    if isinstance(value, float):
-        return ctypes.c_float(value)
-    assert value.is_contiguous()
-    return ctypes.c_void_p(value.data_ptr())

@@ -26,7 +26,7 @@ def recur(
     if native.covers(qkv) and qkv.shape[-1] in _NATIVE_WIDTHS:
         stretches = branches.stretches(_NATIVE_CHUNK)
         table = torch.from_numpy(np.stack(stretches[:3], 1))
-        out, ends = _Recur.apply(qkv.contiguous(), g.float().contiguous(), beta.float().contiguous(), table, saved)
+        out, ends = _Recur.run(qkv.contiguous(), g.float().contiguous(), beta.float().contiguous(), table, saved)
         return out, ends.index_select(0, torch.from_numpy(stretches.wanted))
     return _recur_by_depth(qkv, g, beta, branches.stretches(len(qkv)), saved, bounded)
 
@@ -63,7 +63,7 @@ def _recur_by_depth(
     return out, torch.stack([ends[each] for each in wanted.tolist()])
 
 
-class _Recur(torch.autograd.Function):
+class _Recur(native.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, g: Tensor, beta: Tensor, table: Tensor, saved: Tensor) -> tuple[Tensor, Tensor]:
         out = qkv.new_zeros(g.shape)

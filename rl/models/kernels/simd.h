@@ -14,6 +14,9 @@ constexpr int LANES = 8;
 constexpr int LANES = 4;
 #endif
 
+// Sums stay in registers only if every loop over them is unrolled.
+#define UNROLLED _Pragma("GCC unroll 16")
+
 struct bf16 {
     uint16_t bits;
 };

@@ -9,9 +9,10 @@ from ninefold.rl.models.kernels import native
 from ninefold.rl.models.kernels.gpu import ops
 
 
-def log_softmax(logits: Tensor, used: int, scale: float | Tensor) -> Tensor:
+def log_softmax(logits: Tensor, used: int, scale: float) -> Tensor:
     """Return log-probabilities [rows, used], in fp32 at least. Columns from `used` on are padding."""
-    return (logits[:, :used].to(torch.promote_types(logits.dtype, torch.float32)) * scale).log_softmax(-1)
+    logits = logits[:, :used].to(torch.promote_types(logits.dtype, torch.float32))
+    return (logits if scale == 1 else logits * scale).log_softmax(-1)
 
 
 def target_logprobs(logits: Tensor, targets: Tensor, used: int, scale: float) -> tuple[Tensor, Tensor]:

@@ -19,9 +19,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward.decoder import Decoder, Layer, layer_weights
-from ninefold.rl.models.policy import Policy, PolicySpec, Weights, streaming_leaf
+from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 from ninefold.rl.models.storage.sharding import row_range
-from ninefold.rl.training.learners.gradients import add_gradient
+from ninefold.rl.training.learners.gradients import add_gradient, streaming_leaf
 from ninefold.rl.training.optim.optimizers import Sharding
 
 T = TypeVar("T")

@@ -1,15 +1,15 @@
 """Adding up a step's gradient in the masters' dtype, from the working copy's gradient on each micro-batch."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ninefold.rl.models.flat import FlatLayout
-from ninefold.rl.models.forward.low_rank import LEFT, RIGHT
+from ninefold.rl.models.forward.low_rank import GRADIENT, LEFT, RIGHT
 from ninefold.rl.models.lora import Adapted
-from ninefold.rl.models.policy import Policy, Weights, streaming_leaf
+from ninefold.rl.models.policy import Policy, Weights
 
 
 def add_gradient(total: Tensor, gradient: Tensor) -> None:
@@ -22,6 +22,32 @@ def add_gradient(total: Tensor, gradient: Tensor) -> None:
             into += piece
     else:
         total += gradient
+
+
+def streaming_leaf(weight: Tensor, accumulate: Callable[[Tensor], None]) -> Tensor:
+    """Return a view of a weight, whose gradient a backward pass hands to `accumulate` and frees at once."""
+
+    def hand_over(leaf: Tensor) -> None:
+        gradient = leaf.grad
+        leaf.grad = None
+        # There is none if a linear layer has added it in place.
+        if gradient is not None:
+            accumulate(gradient)
+
+    leaf = nn.Parameter(weight.detach())
+    leaf.register_post_accumulate_grad_hook(hand_over)
+    return leaf
+
+
+def leaves_adding_to(policy: Policy, gradient: Tensor) -> dict[str, Tensor]:
+    """Return what a forward pass is to run on, so that its backward pass adds to a flat gradient."""
+    leaves = {}
+    in_place = policy.spec.tier == "fused" and gradient.dtype == policy.dtype
+    for block, total in policy.layout.blocks(gradient).items():
+        leaves[block] = streaming_leaf(policy.blocks[block], functools.partial(add_gradient, total))
+        if in_place and block.endswith(".weight"):
+            leaves[block.removesuffix(".weight") + GRADIENT] = total
+    return leaves
 
 
 def gradient_norm(*gradients: Tensor) -> float:

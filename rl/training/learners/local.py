@@ -5,7 +5,8 @@ What is on the device, in bytes for each of the model's parameters, where the co
     always            the working copy, C. With no QAT, no LoRA and fp32 matmuls, a learner's is its masters.
     a learner         the masters, 4. From the first update, AdamW's moments, 8, or Muon's momentum, 4.
     during a step     the gradient, 4, which a CPU keeps between steps. Then one micro-batch's activations,
-                      one chunk's logits, and one block's gradient, C for each of its own parameters.
+                      one chunk's logits, and one block's gradient, C for each of its own parameters. In fp32, the
+                      fused tier's linear layers add theirs in place.
     with LoRA         masters, moments and gradient for the factors alone. A learner also has the base: 2 if bf16 holds
                       it exactly, and otherwise 4. The host keeps that base too, which on a CPU is the same one.
     teachers          from their first use, C each for `teacher_cache.working_copies` of them. With LoRA, also every
@@ -36,7 +37,7 @@ from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import WeightHandle, as_bytes
 from ninefold.rl.training.learners.base import Learner, Loss
-from ninefold.rl.training.learners.gradients import AdapterGradients, FlatMasters, add_gradient, gradient_norm
+from ninefold.rl.training.learners.gradients import AdapterGradients, FlatMasters, gradient_norm, leaves_adding_to
 from ninefold.rl.training.learners.scoring import backpropagate, kl_sums, read_sums, token_means, trained_tokens
 from ninefold.rl.training.learners.teacher_cache import ModelReader, TeacherCache, working_copies
 from ninefold.rl.training.optim.optimizers import OptimConfig
@@ -165,8 +166,7 @@ class LocalLearner(LocalModel, Learner):
         gradient = self._masters.gradient.zero_()
         if isinstance(self.weights, Adapted):
             return policy.running_on(AdapterGradients(policy, self.weights).leaves(policy.blocks))
-        totals = policy.layout.blocks(gradient)
-        return policy.streaming_gradients(lambda block, addend: add_gradient(totals[block], addend))
+        return policy.running_on(leaves_adding_to(policy, gradient))
 
 
 class LocalBackend:

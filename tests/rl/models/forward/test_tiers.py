@@ -12,6 +12,7 @@ from ninefold.rl.inference.tree_engine import TreeEngine
 from ninefold.rl.models.forward import parity_check
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
+from ninefold.rl.training.learners.gradients import leaves_adding_to
 from support.models import (
     FUSED_SIZES,
     GENERAL_SIZES,
@@ -43,16 +44,11 @@ LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 
 def logits_and_gradients(policy, samples):
     """Return the one micro-batch, its trained tokens' logits, and the gradient of a loss on them by weight name."""
     (batch,) = policy.micro_batches(samples)
-    gradients = {}
-
-    def keep(block, gradient):
-        for name, part in policy.layout.members(block, gradient.to_dense()).items():
-            gradients[name] = gradients.get(name, 0) + part
-
-    with policy.streaming_gradients(keep):
+    gradient = torch.zeros_like(policy.flat)
+    with policy.running_on(leaves_adding_to(policy, gradient)):
         logits = policy.logits(policy.network.features(batch))[: len(batch.targets)] * policy.network.logit_scale
         torch.nn.functional.cross_entropy(logits, batch.targets).backward()
-    return batch, logits, gradients
+    return batch, logits, policy.layout.named(gradient)
 
 
 @pytest.mark.parametrize(("family", "changes", "tier"), [*((f, {}, tier) for f, tier in TIERS.items()), *VARIANTS])

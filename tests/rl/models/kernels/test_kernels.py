@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from ninefold.rl import mx
+from ninefold.rl.models.kernels import linear as linear_kernels
 from ninefold.rl.models.kernels import native
 from ninefold.rl.models.kernels.attention import Runs, attend
 from ninefold.rl.models.kernels.layers import rms_norm, rotate, swiglu
@@ -86,6 +87,28 @@ def test_linear(dtype, rows, outputs):
     with torch.no_grad():
         fast, plain = linear(x, weight, bias), x.double() @ weight.double().T + bias
     assert (fast - plain).abs().max() <= TOLERANCES[dtype] * plain.abs().max()
+
+
+@pytest.fixture
+def own_matmul(target, monkeypatch):
+    monkeypatch.setattr(linear_kernels, "_mkl_is_slow", lambda: True)
+    monkeypatch.setattr(linear_kernels, "_NARROWEST_FOR_OWN_MATMUL", 0)
+
+
+# Each axis is in turn shorter than a tile, and longer than a block.
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (1700, 35, 5), (7, 610, 300), (600, 96, 610)])
+def test_a_linear_layer_with_gradients(own_matmul, rows, outputs, inputs):
+    assert_agree(linear, torch.float32, (rows, inputs), (outputs, inputs), (outputs,))
+
+
+@pytest.mark.parametrize("rows", [0, 50])
+def test_a_linear_layer_adds_its_gradient_in_place(own_matmul, rows):
+    x = torch.randn(rows, 80)[:, ::2]
+    weight = torch.randn(33, 40, requires_grad=True)
+    gradient = torch.ones(33, 40)
+    linear(x, weight, gradient=gradient).sum().backward()
+    torch.testing.assert_close(gradient, 1 + x.sum(0).expand(33, -1))
+    assert weight.grad is None
 
 
 def random_runs(nodes):
