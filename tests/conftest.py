@@ -14,6 +14,7 @@ from ninefold.core.user_code import calls
 from ninefold.envs.sandboxes import bubblewrap
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from support.actors import run_actors_here
+from support.files import ROOT
 from support.pretend import pretend_device
 from support.runs import command
 from support.tasks import require
@@ -54,6 +55,13 @@ def pytest_collection_finish():
 def pytest_runtest_setup():
     """Random weights must not depend on which tests a worker ran before."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_subprocesses():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/startup"), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture

@@ -108,7 +108,9 @@ def test_other_bad_input_is_refused_by_name_before_ray_starts(ninefold, capsys, 
     assert not Path("runs").exists()
 
 
-def test_no_library_adds_to_that_line(tmp_path):
+def test_no_library_adds_to_that_line(tmp_path, monkeypatch):
+    # That lets the process see torchao, which is the noisiest.
+    monkeypatch.delenv("PYTHONPATH")
     done = command("run", "model=no/such-model", cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
 
