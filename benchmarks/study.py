@@ -14,7 +14,7 @@ from pathlib import Path
 
 RECIPE = "recipe"
 BASELINES = ("joint", "average", "trajectories_only", "no_warmup")
-ABLATIONS = ("r_max_1", "no_budgets", "full_rollouts", "no_quant", "quant_after", "one_harness")
+ABLATIONS = ("r_max_1", "no_budgets", "full_rollouts", "overlap", "no_quant", "quant_after", "one_harness")
 # Each comes after the run whose stages it reuses.
 VARIANTS = (RECIPE, *BASELINES, *ABLATIONS)
 SEEDS = (101, 102, 103)

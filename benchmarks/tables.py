@@ -19,6 +19,8 @@ from ninefold.evaluation.results import ResultRow
 PAGES = (RESULTS.parent.parent / "README.md", RESULTS.parent / "results.md")
 _BLOCK = re.compile(r"(?P<start><!-- table: (?P<name>\w+) -->\n).*?(?P<end><!-- end -->)", re.DOTALL)
 _MODEL_LABELS = {"sft": "cold start", "expert": "expert", "warmup": "warm-up", "student": "student"}
+_COMPARED_BY_STUDENT = ("r_max_1", "overlap")
+"""The ablations that change distillation. The others stop at their experts."""
 Study = dict[str, VariantResults | None]
 """Each variant's results, or None where it has not been run."""
 
@@ -63,8 +65,17 @@ def by_seed(recipe: VariantResults) -> Table:
     return table
 
 
-def figures(recipe: VariantResults) -> Table:
-    """Tabulate the recipe against its aims. Each figure is worked out from the seeds' means."""
+def figures(recipe: VariantResults, overlap: VariantResults | None) -> Table:
+    """Tabulate the recipe against its aims, as sampling and learning take turns and as they overlap."""
+    table = [["Figure", "Aim", "Measured", "With overlap"], *_against_aims(recipe)]
+    if overlap:
+        for row, (*_, measured) in zip(table[1:], _against_aims(overlap), strict=True):
+            row.append(measured)
+    return table
+
+
+def _against_aims(recipe: VariantResults) -> Table:
+    """Return a row for each aim. Each figure is worked out from the seeds' means."""
     mean = recipe.mean
     domains = recipe.values("domain")
     grid = [{"domain": domain, "effort": effort} for domain in domains for effort in recipe.values("effort")]
@@ -109,7 +120,7 @@ def figures(recipe: VariantResults) -> Table:
         "Student's tokens against the expert's, as a share, in the worst cell": (0.2, max(length_gaps)),
     }
 
-    table = [["Figure", "Aim", "Measured"]]
+    table = []
     for name, (aim, value) in floors.items():
         table.append([name, f"at least {aim:.2g}", flag_if_missed(f"{value:z.3f}", value >= aim)])
     for name, (aim, value) in ceilings.items():
@@ -120,7 +131,7 @@ def figures(recipe: VariantResults) -> Table:
 def merges(study: Study, recipe: VariantResults) -> Table:
     """Tabulate each way of getting one model for every domain and effort, against the recipe."""
     table = [["Run", "Million tokens", "Score at max", "Score", "Score in budget", "Less the recipe's", "Low / max"]]
-    for name in (RECIPE, *BASELINES, "r_max_1"):
+    for name in (RECIPE, *BASELINES, *_COMPARED_BY_STUDENT):
         variant = study[name]
         if not variant:
             table.append([f"`{name}`", "not run"])
@@ -143,8 +154,7 @@ def ablations(study: Study, recipe: VariantResults) -> Table:
     """Tabulate the experts of each ablation, against the recipe's."""
     table = [["Experts of", "Score at max", "Less the recipe's", "Score in budget", "Less the recipe's"]]
     table[0] += ["Held-out harnesses, at max", "Low / max"]
-    # `r_max_1` changes distillation alone, so its experts are the recipe's.
-    for name in (RECIPE, *(name for name in ABLATIONS if name != "r_max_1")):
+    for name in (RECIPE, *(name for name in ABLATIONS if name not in _COMPARED_BY_STUDENT)):
         variant = study[name]
         if not variant:
             table.append([f"`{name}`", "not run"])
@@ -188,7 +198,7 @@ def fill_tables(page: str, folder: Path = RESULTS) -> str:
         "headline": headline(recipe),
         "cells": cells(recipe),
         "by_seed": by_seed(recipe),
-        "figures": figures(recipe),
+        "figures": figures(recipe, study["overlap"]),
         "merges": merges(study, recipe),
         "ablations": ablations(study, recipe),
         "small_scores": small_scores(small),
