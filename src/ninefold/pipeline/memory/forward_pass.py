@@ -33,8 +33,11 @@ class ForwardPass:
         self._layers = [round(_KEPT_BY_TIER[spec.tier] * width * self._itemsize) for width in model.matmul_widths]
         """Each layer's bytes for a token."""
 
-    def training(self, tokens: int) -> Temporaries:
-        """Size a forward and a backward pass. The peak is in the LM head, or else in a layer's backward pass."""
+    def training(self, tokens: int, adds_in_place: bool = False) -> Temporaries:
+        """Size a forward and a backward pass. The peak is in the LM head, or else in a layer's backward pass.
+
+        `adds_in_place` says that the LM head's gradient goes straight into the step's total.
+        """
         model = self._model
         widest = max(self._layers)
         hidden = model.hidden * self._itemsize
@@ -43,7 +46,7 @@ class ForwardPass:
         kept = tokens * (kept + 3 * hidden)
         gradients = max(round(_IN_BACKWARD * tokens * widest), model.largest_in_layers * self._itemsize)
         in_layer = gradients + (tokens * widest if self._spec.recompute else 0)
-        in_head = self._logits(tokens, copies=2) + model.head * self._itemsize
+        in_head = self._logits(tokens, copies=2) + (0 if adds_in_place else model.head * self._itemsize)
         return Temporaries(kept + max(0, in_layer - in_head), in_head)
 
     def scoring(self, tokens: int, with_kl: bool) -> Temporaries:
