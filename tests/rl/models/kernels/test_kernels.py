@@ -27,6 +27,8 @@ TARGETS = ["", *NARROWER.get(torch.backends.cpu.get_cpu_capability(), [])]
 def target(request):
     if not shutil.which("c++"):
         pytest.skip("there is no C++ compiler")
+    if request.param and not request.config.getoption("--thorough"):
+        pytest.skip("it builds the kernels again; run it with --thorough")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CXX", f"c++ {request.param}")
         native.library.cache_clear()
