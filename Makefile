@@ -8,9 +8,9 @@ READY := .venv/ready
 run: $(READY)
 	$(BIN)/ninefold run $(ARGS)
 
-# Tests often wait for other processes, so three workers keep two cores busy. A waiting thread must sleep, not spin.
+# Two workers share the cores, so a waiting thread must sleep rather than spin.
 test: $(READY)
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -98,7 +98,8 @@ MOODS = {
     "fine": lambda: 1,
     "raises": lambda: 1 / 0,
     "exits": lambda: sys.exit(0),
-    "sleeps": lambda: time.sleep(60),
+    # On Python 3.11, code under `sys.settrace` stalls until an abandoned thread wakes, so this is brief.
+    "sleeps": lambda: time.sleep(3),
     "spins": _spin,
     "ignores": _ignore_the_interruption,
     "nothing": lambda: None,
