@@ -77,7 +77,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Hand freed memory back to the system. This is for between stages, whose tensors would not fit the holes."""
+    """Hand freed memory back to the system. This is for when the next tensors would not fit the holes."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -87,7 +87,19 @@ def next_power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def needs_padding(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether each new shape of a matmul has a cost, as in bf16 on a CPU, where it compiles a kernel."""
+    return device.type != "cpu" or dtype == torch.bfloat16
+
+
+def pad_rows(matrix: torch.Tensor) -> torch.Tensor:
+    """Add rows of zeros up to `padded_size`, if the matrix's device and dtype need them."""
+    if not needs_padding(matrix.device, matrix.dtype):
+        return matrix
+    return torch.nn.functional.pad(matrix, (0, 0, 0, padded_size(len(matrix)) - len(matrix)))
+
+
 def padded_size(count: int) -> int:
-    """Round `count` up by at most a sixteenth. On a CPU, each new shape of a bf16 matmul compiles a new kernel."""
+    """Round `count` up by at most a sixteenth, so that matmuls have few shapes."""
     step = max(8, 1 << max(count.bit_length() - 5, 0))
     return -(-count // step) * step

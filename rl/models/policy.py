@@ -21,7 +21,7 @@ from ninefold.rl.models.forward.decoder import Decoder
 from ninefold.rl.models.forward.hf_model import HFModel
 from ninefold.rl.models.forward.hf_tree_model import HFTreeModel
 from ninefold.rl.models.forward.parity_check import why_no_tree
-from ninefold.rl.models.hardware import PRECISIONS, padded_size
+from ninefold.rl.models.hardware import PRECISIONS, needs_padding, pad_rows, padded_size
 from ninefold.rl.models.kernels.softmax import log_softmax, target_logprobs
 from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
 
@@ -62,6 +62,11 @@ class PolicySpec:
         if not self.fast_path or self.why_plain():
             return "plain"
         return "general" if why_not_fused(self.config) else "fused"
+
+    @property
+    def adds_gradients_in_place(self) -> bool:
+        """Whether a linear layer can add its weight's gradient straight to the step's total, which is never in bf16."""
+        return self.tier == "fused" and PRECISIONS[self.precision] != torch.bfloat16
 
     def why_plain(self) -> str | None:
         """Return why the model cannot run over token trees, or None if it can."""
@@ -208,8 +213,7 @@ class Policy:
         """
         share = self.spec.share_prefixes and self.spec.tier != "plain"
         max_tokens = sys.maxsize if whole else self.spec.micro_batch_tokens
-        # Only a CPU's fp32 matmuls have no cost for each new shape.
-        pad = self.device.type != "cpu" or self.dtype == torch.bfloat16
+        pad = needs_padding(self.device, self.dtype)
         return pack(samples, max_tokens, share, replay, self.device, self.spec.max_context, pad)
 
     def chunks(self, batch: MicroBatch) -> list[slice]:
@@ -220,9 +224,8 @@ class Policy:
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
     def logits(self, features: Tensor) -> Tensor:
-        """Apply the LM head. The result has rows of padding at its end."""
-        count = len(features)
-        return self.network.logits(nn.functional.pad(features, (0, 0, 0, padded_size(count) - count)))
+        """Apply the LM head. The result may have rows of padding at its end."""
+        return self.network.logits(pad_rows(features))
 
     def score(self, features: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """Return the log-probability of each target, and the entropy at its position."""

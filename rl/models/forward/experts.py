@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ninefold.rl.models.hardware import padded_size
+from ninefold.rl.models.hardware import pad_rows
 from ninefold.rl.models.kernels import routing
 from ninefold.rl.models.kernels.layers import swiglu
 from ninefold.rl.models.kernels.linear import linear
@@ -86,7 +86,6 @@ def _chosen_experts(
     for inputs, own_gate_up, own_down in zip(inputs_by_expert, gate_up.unbind(), down.unbind(), strict=True):
         count = len(inputs)
         if count:
-            inputs = nn.functional.pad(inputs, (0, 0, 0, padded_size(count) - count))
-            outputs.append(linear(activate(linear(inputs, own_gate_up)), own_down)[:count])
+            outputs.append(linear(activate(linear(pad_rows(inputs), own_gate_up)), own_down)[:count])
     by_token = torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape)
     return (by_token * weights.to(hidden).unsqueeze(-1)).sum(1)

@@ -77,5 +77,9 @@ class _Linear(native.Function):
     def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x, weight = ctx.saved_tensors
         d_x = ctx.matmul(d_out[0], weight) if ctx.needs_input_grad[0] else None
-        d_weight = ctx.matmul(d_out[0].T, x, ctx.gradient) if ctx.needs_input_grad[1] else None
-        return d_x, d_weight if ctx.gradient is None else None, None
+        if not ctx.needs_input_grad[1]:
+            return d_x, None, None
+        if ctx.gradient is None:
+            return d_x, ctx.matmul(d_out[0].T, x), None
+        ctx.matmul(d_out[0].T, x, total=ctx.gradient)
+        return d_x, None, None

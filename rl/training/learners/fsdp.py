@@ -21,7 +21,7 @@ from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward.decoder import Decoder, Layer, layer_weights
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 from ninefold.rl.models.storage.sharding import row_range
-from ninefold.rl.training.learners.gradients import add_gradient, streaming_leaf
+from ninefold.rl.training.learners.gradients import leaves_adding_to
 from ninefold.rl.training.optim.optimizers import Sharding
 
 T = TypeVar("T")
@@ -82,9 +82,8 @@ class FsdpModel:
         layout = self.policy.layout
         blocks = self._gather_outside()
         totals = {block: torch.zeros_like(each, dtype=self.policy.master_dtype) for block, each in blocks.items()}
-        leaves = {name: streaming_leaf(blocks[name], functools.partial(add_gradient, totals[name])) for name in blocks}
         try:
-            with self._running_on(leaves, dict):
+            with self._running_on(leaves_adding_to(totals, blocks, self.policy.spec), dict):
                 yield
             for block, total in totals.items():
                 for name, part in layout.members(block, total).items():

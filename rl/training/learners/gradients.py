@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward.low_rank import GRADIENT, LEFT, RIGHT
 from ninefold.rl.models.lora import Adapted
-from ninefold.rl.models.policy import Policy, Weights
+from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 
 
 def add_gradient(total: Tensor, gradient: Tensor) -> None:
@@ -39,13 +39,12 @@ def streaming_leaf(weight: Tensor, accumulate: Callable[[Tensor], None]) -> Tens
     return leaf
 
 
-def leaves_adding_to(policy: Policy, gradient: Tensor) -> dict[str, Tensor]:
-    """Return what a forward pass is to run on, so that its backward pass adds to a flat gradient."""
+def leaves_adding_to(totals: Weights, blocks: Weights, spec: PolicySpec) -> dict[str, Tensor]:
+    """Return what a forward pass is to run on in place of these blocks, so that its backward pass adds to `totals`."""
     leaves = {}
-    in_place = policy.spec.tier == "fused" and gradient.dtype == policy.dtype
-    for block, total in policy.layout.blocks(gradient).items():
-        leaves[block] = streaming_leaf(policy.blocks[block], functools.partial(add_gradient, total))
-        if in_place and block.endswith(".weight"):
+    for block, total in totals.items():
+        leaves[block] = streaming_leaf(blocks[block], functools.partial(add_gradient, total))
+        if spec.adds_gradients_in_place and block.endswith(".weight"):
             leaves[block.removesuffix(".weight") + GRADIENT] = total
     return leaves
 

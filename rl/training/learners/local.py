@@ -166,7 +166,7 @@ class LocalLearner(LocalModel, Learner):
         gradient = self._masters.gradient.zero_()
         if isinstance(self.weights, Adapted):
             return policy.running_on(AdapterGradients(policy, self.weights).leaves(policy.blocks))
-        return policy.running_on(leaves_adding_to(policy, gradient))
+        return policy.running_on(leaves_adding_to(policy.layout.blocks(gradient), policy.blocks, policy.spec))
 
 
 class LocalBackend:

@@ -70,9 +70,11 @@ class Rank:
         self._loaded.model.policy.free_cached_memory()
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the loaded model, and then free what it has left in a GPU's cache."""
+        """Call a method of the loaded model, and then hand back the memory that it has freed."""
         assert self._loaded is not None
         result = getattr(self._loaded, method)(*arguments)
+        # FSDP's buffers lie between the activations, and the next step's tensors would not fit the holes.
+        return_freed_memory()
         self._loaded.model.policy.free_cached_memory()
         return result
 

@@ -219,8 +219,7 @@ class LearnerMemory:
         tokens = max(min(most, math.ceil(batch.tokens(episodes, shares) / self._ranks)), episodes.longest)
         learns = phase is Phase.LEARNING
         with_kl = stage.kind == "eval" and stage.teachers > 0
-        in_place = self._spec.tier == "fused" and self._itemsize == self._master_size
-        in_place = in_place and not (self._sharded or self._lora)
+        in_place = self._spec.adds_gradients_in_place and not self._lora
         activations, logits = self._pass.training(tokens, in_place) if learns else self._pass.scoring(tokens, with_kl)
         parts = Counter({Part.ACTIVATIONS: activations, Part.LOGITS: logits})
         if self._sharded:

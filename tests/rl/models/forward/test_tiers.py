@@ -45,7 +45,7 @@ def logits_and_gradients(policy, samples):
     """Return the one micro-batch, its trained tokens' logits, and the gradient of a loss on them by weight name."""
     (batch,) = policy.micro_batches(samples)
     gradient = torch.zeros_like(policy.flat)
-    with policy.running_on(leaves_adding_to(policy, gradient)):
+    with policy.running_on(leaves_adding_to(policy.layout.blocks(gradient), policy.blocks, policy.spec)):
         logits = policy.logits(policy.network.features(batch))[: len(batch.targets)] * policy.network.logit_scale
         torch.nn.functional.cross_entropy(logits, batch.targets).backward()
     return batch, logits, policy.layout.named(gradient)
