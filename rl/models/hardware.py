@@ -13,6 +13,7 @@ from ninefold.core.machine import host_bytes
 PRECISIONS = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 # Parameters of glibc's mallopt.
 _M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 
 
@@ -76,8 +77,17 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def map_large_tensors() -> None:
+    """Have glibc map each large tensor apart, so that freeing it returns its memory.
+
+    In the heap, each layer that FSDP gathers leaves holes that the next layer's aligned buffers do not fit.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 256 * 1024)
+
+
 def return_freed_memory() -> None:
-    """Hand freed memory back to the system. This is for when the next tensors would not fit the holes."""
+    """Hand freed memory back to the system. This is for between stages, whose tensors would not fit the holes."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

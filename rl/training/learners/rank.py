@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from ninefold.core.cluster import post_note
 from ninefold.core.machine import local_cpus
-from ninefold.rl.models.hardware import return_freed_memory
+from ninefold.rl.models.hardware import map_large_tensors, return_freed_memory
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import as_bytes
@@ -34,6 +34,7 @@ class Rank:
 
     def __init__(self, rank: int, ranks: int, threads: int, seconds: float) -> None:
         torch.set_num_threads(threads)
+        map_large_tensors()
         self._rank = rank
         self._ranks = ranks
         self._timeout = datetime.timedelta(seconds=seconds)
@@ -70,11 +71,9 @@ class Rank:
         self._loaded.model.policy.free_cached_memory()
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the loaded model, and then hand back the memory that it has freed."""
+        """Call a method of the loaded model, and then free what it has left in a GPU's cache."""
         assert self._loaded is not None
         result = getattr(self._loaded, method)(*arguments)
-        # FSDP's buffers lie between the activations, and the next step's tensors would not fit the holes.
-        return_freed_memory()
         self._loaded.model.policy.free_cached_memory()
         return result
 

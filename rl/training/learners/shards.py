@@ -22,7 +22,7 @@ Whole, on every rank:
 
 The host holds the rank's rows of a model in fp32 while they are read, and for a GPU the masters and moments while a
 checkpoint is written. The first rank's holds the whole working copy to publish it, and the whole masters to save them.
-Freed memory is handed back after every call.
+A GPU's cached blocks are freed after every call.
 """
 
 import contextlib
