@@ -17,6 +17,7 @@ _BITS = {"mxfp4": 4, "mxfp8": 8}
 _SMALLEST_SCALE = 2.0**-127
 _E2M1_SIGN = 8
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_E2M1_TIES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 # For each working type: the integer of the same width, and its mantissa and exponent bits.
 _LAYOUT = {torch.float32: (torch.int32, 23, 8), torch.float64: (torch.int64, 52, 11)}
 
@@ -45,6 +46,19 @@ def pack_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
     codes = torch.where(values < 0, codes + _E2M1_SIGN, codes).to(torch.uint8).reshape(weight.shape)
     exponents = (scales.squeeze(-1).view(torch.int32) >> 23).to(torch.uint8)
     return codes[..., 0::2] | codes[..., 1::2] << 4, exponents
+
+
+def move_off_ties(weight: Tensor) -> Tensor:
+    """Move each value that is midway between two MXFP4 values by one bf16 step, towards the one that it rounds to.
+
+    The result rounds as `weight` does, and is exact in bf16 wherever `weight` is.
+    """
+    rounded, scales = _quantize(weight, "mxfp4")
+    blocks = weight.reshape(rounded.shape)
+    is_tie = torch.isin(blocks.abs() / scales, scales.new_tensor(_E2M1_TIES))
+    moved = blocks.clone()
+    moved[is_tie] = blocks[is_tie].bfloat16().nextafter(rounded[is_tie].bfloat16()).to(weight.dtype)
+    return moved.reshape(weight.shape)
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -37,6 +37,8 @@ class TrainingSample:
     sampling_logprobs: Sequence[float] = ()
     routes: Routes = field(default_factory=as_routes)
     """For each token, the experts that the engine chose in every layer."""
+    versions: Sequence[int] = ()
+    """For each trained token, the version of the weights that sampled it. With none, it is the learner's own."""
 
     __eq__ = equal_with_routes
 

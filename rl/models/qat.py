@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ninefold.core.errors import InputError
 from ninefold.rl.models.kernels import routing
-from ninefold.rl.mx import BLOCK, fake_quantize
+from ninefold.rl.mx import BLOCK, fake_quantize, move_off_ties
 
 
 def quantized_weights(model: nn.Module) -> dict[str, bool]:
@@ -34,6 +34,11 @@ def quantize_weight(weight: Tensor, transposed: bool) -> Tensor:
     if transposed:
         return fake_quantize(weight.mT.contiguous(), "mxfp4").mT
     return fake_quantize(weight, "mxfp4")
+
+
+def move_weight_off_ties(weight: Tensor, transposed: bool) -> Tensor:
+    """Apply `move_off_ties` to a weight, in the blocks that `quantize_weight` rounds it in."""
+    return move_off_ties(weight.mT).mT.contiguous() if transposed else move_off_ties(weight)
 
 
 def input_quantizer(quantize: bool) -> Callable[[Tensor], Tensor]:

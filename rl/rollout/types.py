@@ -129,9 +129,10 @@ class Rollout:
         for segment in self.segments:
             if segment.logprobs:
                 advantages = [advantage] * len(segment.logprobs)
-                samples.append(
-                    TrainingSample(segment.tokens, segment.sampled, advantages, segment.logprobs, segment.routes)
+                sample = TrainingSample(
+                    segment.tokens, segment.sampled, advantages, segment.logprobs, segment.routes, segment.versions
                 )
+                samples.append(sample)
         return samples
 
     def to_dict(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,11 +10,16 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import ninefold
 from ninefold.pipeline.checks.model_support import policy_spec
+from ninefold.pipeline.checks.preflight import prepare
+from ninefold.rl.algorithms.losses import sft_loss
+from ninefold.rl.models.policy import Policy
 from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.models.storage.checkpoint import load_weights
 from ninefold.rl.mx import fake_quantize
+from ninefold.rl.training.learners.local import LocalBackend
+from ninefold.rl.training.optim.optimizers import OptimConfig
 from support.files import read_jsonl
-from support.models import make_policy, model_config, random_weights
+from support.models import grouped_rows, make_policy, model_config, random_weights
 from support.pretrained import TEMPLATE, pretrained
 from support.runs import ONE_CELL, compose, renderer
 
@@ -110,3 +116,18 @@ def test_a_sliding_window_rules_out_no_token_tree_and_what_does_is_named(caplog)
 def test_the_general_tier_refuses_what_needs_the_fused_decoder(setting):
     with pytest.raises(ninefold.InputError, match=f"^{setting.partition('=')[0]}: needs .*fused decoder"):
         spec_for(model_config("glm4_moe"), setting)
+
+
+@pytest.mark.parametrize(("family", "option"), [("qwen3_moe", "lora.rank=0"), ("llama", "lora.rank=2"), ("gpt2", "")])
+def test_a_small_first_update_leaves_a_bf16_checkpoint_rounded_as_it_was(family, option, tmp_path):
+    model = AutoModelForCausalLM.from_config(model_config(family, renderer().vocabulary_size)).bfloat16()
+    plan = prepare(compose(*ONE_CELL, saved(tmp_path, model), "precision=fp32", *option.split()))
+    as_stored = Policy(plan.spec)
+    as_stored.load(replace(plan.base, off_ties=False).load())
+    learner = LocalBackend(plan.models).learner(None, plan.spec, OptimConfig("adamw", lr=1e-7), 1)
+    assert all(torch.equal(learner.policy.parameters[name], own) for name, own in as_stored.parameters.items())
+
+    assert learner.step(grouped_rows(), sft_loss)["grad_norm"] > 0
+    quantized = list(filter(as_stored.is_quantized, as_stored.parameters))
+    assert quantized
+    assert all(torch.equal(learner.policy.parameters[name], as_stored.parameters[name]) for name in quantized)

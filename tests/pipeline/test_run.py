@@ -90,11 +90,7 @@ def test_every_stage_runs_with(option, command_line, long_trial, ray_instance, t
     words = ["experiment=smoke", "run_dir=run", *ONE_CELL, "wandb.mode=disabled", *option.split()]
     status, _, errors = command_line("run", *words)
     assert status == 0, errors
-    gaps = [
-        m["engine_gap"]
-        for m in read_jsonl(tmp_path / "run/metrics.jsonl")
-        if m.get("staleness/max") == 0 and "loss" in m
-    ]
+    gaps = [m["engine_gap"] for m in read_jsonl(tmp_path / "run/metrics.jsonl") if "engine_gap" in m]
     assert 0 <= max(gaps) < 0.05
 
 

@@ -42,7 +42,7 @@ def test_with_ranks_the_driver_loads_no_model_in_any_stage(ray_instance, monkeyp
     words = ["learner.ranks=2", "lora.rank=2", "stages=[sft,experts,average,warmup,mopd]", f"run_dir={tmp_path}"]
     rows = runner.run(prepare(compose(*SHORT, "rollout.routing_replay=true", *words)))
     steps = [step for step in read_jsonl(tmp_path / "metrics.jsonl") if "engine_gap" in step]
-    assert max(step["engine_gap"] for step in steps if step["staleness/max"] == 0) < 0.05
+    assert max(step["engine_gap"] for step in steps) < 0.05
     assert {row["model"] for row in rows} == {"sft", "expert", "average", "warmup", "student", "export"}
     assert all(row["kl"] > 0 for row in rows if row["model"] == "student" and row["harness"] == "seen")
     assert (tmp_path / "export/model.safetensors").exists()

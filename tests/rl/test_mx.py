@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ninefold.rl.mx import fake_quantize, pack_mxfp4
+from ninefold.rl.mx import fake_quantize, move_off_ties, pack_mxfp4
 
 ScaleCalculationMode = pytest.importorskip("torchao.prototype.mx_formats.config").ScaleCalculationMode
 torchao = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
@@ -80,3 +80,20 @@ def test_refuses_a_ragged_block_and_an_unknown_format():
         fake_quantize(torch.ones(33), "mxfp4")
     with pytest.raises(ValueError, match="mxfp4 or mxfp8"):
         fake_quantize(torch.ones(32), "int4")
+
+
+def test_values_moved_off_ties_round_as_before_even_after_a_small_update():
+    weight = awkward_values().bfloat16().float()
+    rounded = fake_quantize(weight, "mxfp4")
+    moved = move_off_ties(weight)
+    assert torch.equal(moved.bfloat16().float(), moved)
+    assert ((moved - weight).abs() <= weight.abs() / 128).all()
+    assert torch.equal(move_off_ties(moved), moved)
+    for factor in (1 - 1e-5, 1, 1 + 1e-5):
+        assert torch.equal(fake_quantize(moved * factor, "mxfp4"), rounded)
+    assert not torch.equal(fake_quantize(weight * (1 + 1e-5), "mxfp4"), rounded)
+
+
+def test_only_ties_are_moved():
+    moved = move_off_ties(block(6, 2.5, -3.5, 0.25, 2, 2.4))
+    assert moved.tolist() == block(6, 2.5 - 2**-6, -3.5 - 2**-6, 0.25 - 2**-10, 2, 2.4).tolist()

@@ -15,7 +15,8 @@ from ninefold.core.errors import InputError, first_line
 from ninefold.harnesses.chat.template import ChatTemplate
 from ninefold.harnesses.messages import Marker
 from ninefold.harnesses.tokens.renderer import Renderer, add_markers
-from ninefold.rl.models.policy import BUILD_LOCK, Weights, check_supported
+from ninefold.rl.models import qat
+from ninefold.rl.models.policy import BUILD_LOCK, Weights, check_supported, meta_model
 from ninefold.rl.models.storage.checkpoint import is_packed, load_model, weights_of
 from ninefold.rl.models.storage.generation import read_generation_config
 from ninefold.rl.models.storage.sharding import own_rows, scatter_rows
@@ -42,9 +43,19 @@ class StartingModel:
     """The markers that the model has never been trained on."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """Its generation_config.json, less the end tokens."""
+    off_ties: bool = False
+    """Whether `load` moves the weights that QAT rounds off MXFP4's ties. Over 1% of a bf16 checkpoint's lie on one,
+    and the first update would round half of those the other way, however low the learning rate."""
 
     def load(self, mesh: DeviceMesh | None = None) -> Weights:
         """Return the weights. With a `mesh`, only this rank's rows of each."""
+        weights = dict(self._read(mesh))
+        if self.off_ties:
+            for name, transposed in qat.quantized_weights(meta_model(self.config)).items():
+                weights[name] = qat.move_weight_off_ties(weights[name], transposed)
+        return weights
+
+    def _read(self, mesh: DeviceMesh | None) -> Weights:
         if self.folder:
             return self.weights(mesh)
         # Random weights come from torch's one generator, which another stage's thread must not draw from meanwhile.

@@ -131,7 +131,8 @@ class LocalLearner(LocalModel, Learner):
         with self._summing_gradients():
             for batch in policy.micro_batches(samples, replay=True):
                 batch.stats = stats
-                sums += backpropagate(policy, batch, policy.network.features(batch), loss, self._temperature, tokens)
+                features = policy.network.features(batch)
+                sums += backpropagate(policy, batch, features, loss, self._temperature, tokens, self.version)
         self._backward = Backward(token_means(read_sums(sums), tokens), gradient_norm(self._masters.gradient), stats)
 
     def update(self) -> dict[str, float]:

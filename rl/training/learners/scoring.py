@@ -10,6 +10,9 @@ from ninefold.rl.models.packing import MicroBatch, TrainingSample
 from ninefold.rl.models.policy import Policy
 from ninefold.rl.training.learners.base import Loss
 
+_COUNTED_BY = {"engine_gap": "fresh_tokens", "stale_gap": "stale_tokens"}
+"""The metrics that are means over only some of the trained tokens, each with the sum that counts those."""
+
 
 @dataclass(frozen=True)
 class LossChunk:
@@ -19,33 +22,46 @@ class LossChunk:
     targets: Tensor
     sampling_logprobs: Tensor
     advantages: Tensor
+    stale: Tensor
+    """1 for a token that older weights sampled, and otherwise 0."""
 
     def sums(self, policy: Policy, loss: Loss, temperature: float, features: Tensor) -> dict[str, Tensor]:
         """Return the loss and the metrics, each summed over these tokens."""
         logprobs, entropies = policy.score(features, self.targets, temperature)
         values = {"loss": loss(logprobs, self.sampling_logprobs, self.advantages), "entropy": entropies}
         if len(self.sampling_logprobs):
-            values["engine_gap"] = (logprobs.detach() - self.sampling_logprobs).abs()
+            gap = (logprobs.detach() - self.sampling_logprobs).abs()
+            fresh = 1 - self.stale
+            values |= {"engine_gap": gap * fresh, "fresh_tokens": fresh}
+            values |= {"stale_gap": gap * self.stale, "stale_tokens": self.stale}
         return {name: value.sum() for name, value in values.items()}
 
 
-def loss_chunks(policy: Policy, batch: MicroBatch) -> Iterator[LossChunk]:
+def loss_chunks(policy: Policy, batch: MicroBatch, version: int) -> Iterator[LossChunk]:
     """Split a micro-batch's trained tokens, so that its logits never exist all at once."""
     like = torch.empty(0, dtype=policy.master_dtype, device=policy.device)
     sampling_logprobs = like.new_tensor([value for sample in batch.samples for value in sample.sampling_logprobs])
     advantages = like.new_tensor([value for sample in batch.samples for value in sample.advantages])
+    stale = like.new_tensor([flag for sample in batch.samples for flag in _stale(sample, version)])
     for span in policy.chunks(batch):
-        yield LossChunk(span, batch.targets[span], sampling_logprobs[span], advantages[span])
+        yield LossChunk(span, batch.targets[span], sampling_logprobs[span], advantages[span], stale[span])
+
+
+def _stale(sample: TrainingSample, version: int) -> list[bool]:
+    return [own < version for own in sample.versions] or [False] * len(sample.trained)
 
 
 def backpropagate(
-    policy: Policy, batch: MicroBatch, features: Tensor, loss: Loss, temperature: float, tokens: int
+    policy: Policy, batch: MicroBatch, features: Tensor, loss: Loss, temperature: float, tokens: int, version: int
 ) -> list[dict[str, Tensor]]:
-    """Run the backward pass of a micro-batch's loss, divided by `tokens`. Returns each chunk's sums, on the device."""
+    """Run the backward pass of a micro-batch's loss, divided by `tokens`. Returns each chunk's sums, on the device.
+
+    `version` is that of the policy's weights.
+    """
     feature_gradients = []
     sums = []
     # Except on the plain path, the head runs forward and backward in here, so only a chunk's logits exist at once.
-    for chunk in loss_chunks(policy, batch):
+    for chunk in loss_chunks(policy, batch, version):
         chunk_features = features[chunk.span].detach().requires_grad_()
         values = chunk.sums(policy, loss, temperature, chunk_features)
         (values["loss"] / tokens).backward()
@@ -65,8 +81,10 @@ def read_sums(sums: Sequence[dict[str, Tensor]]) -> list[dict[str, float]]:
 
 
 def token_means(sums: Sequence[dict[str, float]], tokens: int) -> dict[str, float]:
-    """Turn the chunks' sums into means over all of a step's trained tokens."""
-    return {name: sum(chunk[name] for chunk in sums) / tokens for name in sums[0]}
+    """Turn the chunks' sums into means over a step's trained tokens. A metric that has no tokens is left out."""
+    totals = {name: sum(chunk[name] for chunk in sums) for name in sums[0]}
+    counts = {name: totals.pop(count) for name, count in _COUNTED_BY.items() if name in totals}
+    return {name: total / counts.get(name, tokens) for name, total in totals.items() if counts.get(name, tokens)}
 
 
 def trained_tokens(samples: Sequence[TrainingSample]) -> int:

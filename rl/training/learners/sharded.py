@@ -178,7 +178,7 @@ class ShardedLearner(ShardedModel, Learner):
 
     def backward(self, samples: Sequence[TrainingSample], loss: Loss) -> None:
         shares = self._shares(samples, deal(samples, self.spec, self._group.size, replay=True))
-        self._group.call_model("backward", trained_tokens(samples), loss, shares=shares)
+        self._group.call_model("backward", trained_tokens(samples), loss, self.version, shares=shares)
 
     def update(self) -> dict[str, float]:
         metrics: dict[str, float] = self._group.call_model("update")[0]

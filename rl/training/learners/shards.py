@@ -142,9 +142,9 @@ class TrainedShards(LoadedShards):
         self._found: Backward | None = None
         model.load(self._masters.own_rows)
 
-    def backward(self, share: Share, tokens: int, loss: Loss) -> None:
-        """`tokens` is the count of trained tokens on all ranks."""
-        self._found = self._backward(share, tokens, loss) if tokens else None
+    def backward(self, share: Share, tokens: int, loss: Loss, version: int) -> None:
+        """`tokens` is the count of trained tokens on all ranks, and `version` is that of the weights."""
+        self._found = self._backward(share, tokens, loss, version) if tokens else None
 
     def update(self) -> dict[str, float]:
         metrics = self._updater.step(self._found)
@@ -171,7 +171,7 @@ class TrainedShards(LoadedShards):
         if is_first:
             store.save(folder, trained)
 
-    def _backward(self, share: Share, tokens: int, loss: Loss) -> Backward:
+    def _backward(self, share: Share, tokens: int, loss: Loss, version: int) -> Backward:
         """Fill the masters' gradients, and return what all the ranks found."""
         policy = self.model.policy
         own_stats = self._updater.new_stats()
@@ -181,7 +181,7 @@ class TrainedShards(LoadedShards):
                 batch.stats = own_stats if is_real else None
                 features = self.model.call(functools.partial(policy.network.features, batch))
                 if is_real:
-                    own_sums += backpropagate(policy, batch, features, loss, self._temperature, tokens)
+                    own_sums += backpropagate(policy, batch, features, loss, self._temperature, tokens, version)
                 else:
                     features.backward(torch.zeros_like(features))
         own_norm = self._masters.gradient_norm() if self._masters.is_owner else 0.0

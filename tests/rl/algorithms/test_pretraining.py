@@ -51,5 +51,5 @@ def test_k3_mini_reads_a_text_and_goes_through_every_stage(tmp_path, long_trial)
     first, *_, last = (m for m in steps if m["stage"] == "pretrain")
     assert (first["context"], last["context"]) == (32, 64)
     assert last["loss"] < first["loss"] - 1
-    assert 0 <= max(m["engine_gap"] for m in steps if m.get("staleness/max") == 0) < 0.05
+    assert 0 <= max(m["engine_gap"] for m in steps if "engine_gap" in m) < 0.05
     assert (tmp_path / "run/export/modeling.py").exists()

@@ -92,7 +92,10 @@ def test_the_next_batch_is_sampled_while_this_one_is_learnt(tmp_path):
     assert events == ["start 0", "wait 0", *overlapped, "learn 3"]
     assert [step["staleness/mean"] for step in steps] == [0, 1, 1, 1]
     # The log-probabilities are those of the weights that sampled, so the loss's ratio corrects for the lag.
-    assert [step["engine_gap"] > 1e-3 for step in steps] == [False, True, True, True]
+    first, *later = steps
+    assert first["engine_gap"] < 1e-3
+    assert "stale_gap" not in first
+    assert all(step["stale_gap"] > 1e-3 and "engine_gap" not in step for step in later)
 
 
 @pytest.mark.parametrize("max_staleness", [0, 1, 2])

@@ -111,7 +111,8 @@ class Fingerprints:
         """A starting model: its files, or the settings that build it from scratch."""
         if base.folder:
             tokens = value_entries({"the vocabulary's size": base.renderer.vocabulary_size})
-            return self._folder(key, base.folder) | tokens
+            start = version_entry("the start of QAT", versions.QAT_START) if base.off_ties else {}
+            return self._folder(key, base.folder) | tokens | start
         entries = value_entries(
             {key: self._config.model, "seed": self._config.seed, "max_context": self._config.max_context}
         )

@@ -15,6 +15,9 @@ PROMPTS = ["with no system prompt, the chat template writes its own"]
 FRAMING = ["turns are framed and encoded as the model's own template and tokenizer do it"]
 """Only for a pretrained model."""
 
+QAT_START = ["weights that lie midway between two MXFP4 values no longer jump at the first update"]
+"""Only for a pretrained model that is trained with QAT."""
+
 STAGES: dict[str, list[str]] = {
     "teacher": ["a reasoning model's thinking, and a cut-off reply, are not taken for an answer"],
     "sft": ["a reasoning model is not trained to leave its thinking empty"],

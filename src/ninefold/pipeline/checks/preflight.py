@@ -94,6 +94,7 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
         markers = _needs_markers(config, rotation, bool(with_tools))
         arguments = config.chat_template_kwargs
         base = from_pretrained(config.model, markers=markers, template_arguments=arguments, weightless=offline)
+        base = replace(base, off_ties=training and config.quant == "mxfp4")
         if _uses_native_tools(config, data, rotation, bool(with_tools)):
             base.renderer.chat.check_tools()
     if not config.harness.rotate:

@@ -114,9 +114,7 @@ def test_a_server_that_goes_away_stops_the_run_with_its_address(fake):
 
 
 def fresh_gaps():
-    """`engine_gap` at the steps that trained on their own weights' samples. At others it counts the updates too."""
-    steps = read_jsonl(Path("run/metrics.jsonl"))
-    return [step["engine_gap"] for step in steps if "engine_gap" in step and not step["staleness/max"]]
+    return [step["engine_gap"] for step in read_jsonl(Path("run/metrics.jsonl")) if "engine_gap" in step]
 
 
 def test_every_stage_samples_on_a_server_and_quantises_as_it_does(ninefold, local_actors, start_fake, monkeypatch):

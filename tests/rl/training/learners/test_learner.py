@@ -1,5 +1,6 @@
 import copy
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -231,3 +232,13 @@ def test_new_weights_overwrite_a_gpus_own(gpu):
         policy.update_weights(other.flat.view(torch.uint8), 3)
     assert (policy.flat.data_ptr(), work.launches) == (address, {"copy_": 1})
     assert all(torch.equal(policy.parameters[name].cpu(), weight) for name, weight in other.parameters.items())
+
+
+def test_engine_gap_is_over_the_fresh_tokens_and_stale_gap_over_the_rest():
+    learner = make_learner()
+    learner.version = 3
+    sample = TrainingSample([5, 6, 7, 8], [1, 2, 3], [1.0] * 3, versions=[2, 3, 3])
+    (logprobs,) = learner.logprobs([sample])
+    sampled = logprobs + torch.tensor([0.5, 0.125, -0.25])
+    metrics = learner.step([replace(sample, sampling_logprobs=sampled.tolist())], policy_loss(LossConfig()))
+    assert (metrics["stale_gap"], metrics["engine_gap"]) == pytest.approx((0.5, 0.1875))

@@ -94,7 +94,7 @@ def load(rank, adapted=False, recompute=False):
 
 
 def step(rank):
-    rank.call("backward", SHARE, 42, sft_loss)
+    rank.call("backward", SHARE, 42, sft_loss, 0)
     assert rank.call("update")["grad_norm"] > 0
 
 
@@ -146,7 +146,7 @@ def test_no_whole_layer_waits_in_memory_for_the_backward_pass(rank, monkeypatch)
 
     monkeypatch.setattr(FlatLayout, "joined", watched_join)
     load(rank)
-    rank.call("backward", SHARE, 42, loss)
+    rank.call("backward", SHARE, 42, loss, 0)
 
 
 @pytest.mark.parametrize("adapted", [False, True])
@@ -175,7 +175,7 @@ def half_of(weights):
 
 def test_gradients_go_with_the_update_and_a_stages_tensors_before_the_next_is_read(rank, monkeypatch):
     load(rank)
-    rank.call("backward", SHARE, 42, sft_loss)
+    rank.call("backward", SHARE, 42, sft_loss, 0)
     masters = list(rank._loaded._masters.named.values())
     gradients = [weakref.ref(master.grad.untyped_storage()) for master in masters]
     kept = [weakref.ref(tensor.untyped_storage()) for tensor in (*masters, *rank._loaded.model.rows.values())]
