@@ -17,7 +17,7 @@ _BITS = {"mxfp4": 4, "mxfp8": 8}
 _SMALLEST_SCALE = 2.0**-127
 _E2M1_SIGN = 8
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_E2M1_TIES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+_BLOCKS_IN_CACHE = 4096
 # For each working type: the integer of the same width, and its mantissa and exponent bits.
 _LAYOUT = {torch.float32: (torch.int32, 23, 8), torch.float64: (torch.int64, 52, 11)}
 
@@ -53,12 +53,13 @@ def move_off_ties(weight: Tensor) -> Tensor:
 
     The result rounds as `weight` does, and is exact in bf16 wherever `weight` is.
     """
-    rounded, scales = _quantize(weight, "mxfp4")
-    blocks = weight.reshape(rounded.shape)
-    is_tie = torch.isin(blocks.abs() / scales, scales.new_tensor(_E2M1_TIES))
-    moved = blocks.clone()
-    moved[is_tie] = blocks[is_tie].bfloat16().nextafter(rounded[is_tie].bfloat16()).to(weight.dtype)
-    return moved.reshape(weight.shape)
+    moved = weight.clone(memory_format=torch.contiguous_format)
+    for blocks in moved.view(-1, BLOCK).split(_BLOCKS_IN_CACHE):
+        rounded, scales = (each.squeeze(1) for each in _quantize(blocks, "mxfp4"))
+        spacing = _floor_to_power_of_two_(blocks.abs()).clamp_(min=scales) / 2
+        ties = torch.where((blocks - rounded).abs_() == spacing / 2)
+        blocks[ties] = blocks[ties].bfloat16().nextafter(rounded[ties].bfloat16()).to(blocks.dtype)
+    return moved
 
 
 class _StraightThrough(torch.autograd.Function):

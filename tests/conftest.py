@@ -47,8 +47,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Spare each garbage collection from walking all that the libraries have loaded."""
+    """Spare each garbage collection from walking all that the libraries have loaded, and make them rarer."""
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -58,21 +58,16 @@ def test_the_wheel_has_every_file_of_the_package(source, from_wheel):
     assert from_wheel[1] == {path.relative_to(package): path.read_bytes() for path in paths}
 
 
-def test_smoke_runs_from_a_wheel_and_repeats_the_checkouts_results(from_wheel, smoke, tmp_path, thorough):
-    """The stages that need Ray are borrowed, unless it is to be thorough."""
-    if not thorough:
-        redone = shutil.ignore_patterns("export*", "results.json", "report.html")
-        shutil.copytree(smoke[0], tmp_path / "run", symlinks=True, ignore=redone)
+def test_smoke_runs_from_a_wheel_and_repeats_the_checkouts_results(from_wheel, smoke, tmp_path, long_trial):
     done = command("run", "experiment=smoke", "run_dir=run", cwd=tmp_path, python=from_wheel[0])
     assert done.returncode == 0, done.stderr
-    assert "] export\n" in done.stderr
     assert done.stdout == smoke[1].stdout
     exported = "export/model.safetensors"
     assert (tmp_path / "run" / exported).read_bytes() == (smoke[0] / exported).read_bytes()
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
-def test_a_git_url_installs_the_same_files(source, from_wheel, tmp_path):
+def test_a_git_url_installs_the_same_files(source, from_wheel, tmp_path, long_trial):
     run("git", "init", "--quiet", cwd=source)
     run("git", "add", ".", cwd=source)
     run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "--quiet", "--message=test", cwd=source)

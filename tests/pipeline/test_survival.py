@@ -125,7 +125,7 @@ def unbroken_run(tmp_path_factory):
     return folder
 
 
-def test_a_run_loses_its_actor_is_killed_and_resumes(unbroken_run, tmp_path):
+def test_a_run_loses_its_actor_is_killed_and_resumes(unbroken_run, command_line, progress_log, tmp_path):
     run = Run(tmp_path, *SHORT, OMP_NUM_THREADS="1")
     run.until(lambda: "expert-general-max" in run.log, 0.002)
     kill_actors(run)
@@ -135,9 +135,10 @@ def test_a_run_loses_its_actor_is_killed_and_resumes(unbroken_run, tmp_path):
     run.process.kill()
     run.process.wait()
     assert "A rollout actor is replaced" in run.log
-    resumed = Run(tmp_path, *SHORT, OMP_NUM_THREADS="1")
-    assert_ends_as(resumed, unbroken_run)
-    assert "Going on from step" in resumed.log
+    with in_this_process():
+        assert command_line("run", "experiment=smoke", "run_dir=run", *SHORT)[0] == 0
+    assert "Going on from step" in progress_log.text
+    assert_same_weights(run.folder, unbroken_run)
 
 
 def test_sigterm_saves_and_a_damaged_checkpoint_gives_way_to_the_one_before(

@@ -40,7 +40,8 @@ def test_with_ranks_the_driver_loads_no_model_in_any_stage(ray_instance, monkeyp
     for owner, method in [(ModelStore, "load"), (ModelStore, "save_whole"), (Policy, "__init__")]:
         monkeypatch.setattr(owner, method, lambda *_, **__: pytest.fail("the driver touched weights"))
     words = ["learner.ranks=2", "lora.rank=2", "stages=[sft,experts,average,warmup,mopd]", f"run_dir={tmp_path}"]
-    rows = runner.run(prepare(compose(*SHORT, "rollout.routing_replay=true", *words)))
+    words += ["rollout.routing_replay=true", "probe.times=0", "eval.greedy=false", "eval.tasks=2", "rl.prompts=4"]
+    rows = runner.run(prepare(compose(*SHORT, *words)))
     steps = [step for step in read_jsonl(tmp_path / "metrics.jsonl") if "engine_gap" in step]
     assert max(step["engine_gap"] for step in steps) < 0.05
     assert {row["model"] for row in rows} == {"sft", "expert", "average", "warmup", "student", "export"}

@@ -4,11 +4,11 @@ import functools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from ninefold.cli import composing
 from ninefold.pipeline.checks.preflight import prepare
 from ninefold.pipeline.config import Config
-from support.files import ROOT
 
 # For tests that need a run but not the whole grid.
 ONE_CELL = ["grid.domains=[general]", "grid.efforts=[max]", "sft.steps=2", "rollout.actors=1"]
@@ -31,7 +31,8 @@ def as_a_user(home, **variables):
     """Options for a process whose user has no wandb login and no model hub."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "RAY_"))}
     # Each new home would compile the kernels again.
-    env |= {"HOME": str(home), "XDG_CACHE_HOME": str(ROOT / ".test_cache"), "HF_HUB_OFFLINE": "1", **variables}
+    env.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    env |= {"HOME": str(home), "HF_HOME": str(Path(home, ".cache/huggingface")), "HF_HUB_OFFLINE": "1", **variables}
     return {"cwd": home, "env": env, "stdin": subprocess.DEVNULL, "text": True}
 
 
