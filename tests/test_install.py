@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.files import ROOT
-from support.runs import command
+from support.runs import ONE_CELL, command
 
 
 def run(*words, cwd=None):
@@ -56,6 +56,12 @@ def test_the_wheel_has_every_file_of_the_package(source, from_wheel):
     walked = os.walk(package, followlinks=True)
     paths = [Path(folder, name) for folder, _, names in walked for name in names if not name.endswith(".pyc")]
     assert from_wheel[1] == {path.relative_to(package): path.read_bytes() for path in paths}
+
+
+def test_a_run_is_checked_from_a_wheel(from_wheel, tmp_path):
+    done = command("check", "experiment=smoke", *ONE_CELL, cwd=tmp_path, python=from_wheel[0])
+    assert done.returncode == 0, done.stderr
+    assert "expert-general-max" in done.stdout
 
 
 def test_smoke_runs_from_a_wheel_and_repeats_the_checkouts_results(from_wheel, smoke, tmp_path, long_trial):

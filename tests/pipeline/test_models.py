@@ -131,3 +131,15 @@ def test_a_small_first_update_leaves_a_bf16_checkpoint_rounded_as_it_was(family,
     quantized = list(filter(as_stored.is_quantized, as_stored.parameters))
     assert quantized
     assert all(torch.equal(learner.policy.parameters[name], as_stored.parameters[name]) for name in quantized)
+
+
+def test_a_given_expert_is_moved_off_ties_only_if_the_next_effort_is_trained_from_it(tmp_path):
+    model = AutoModelForCausalLM.from_config(model_config("llama", renderer().vocabulary_size)).bfloat16()
+    given = saved(tmp_path, model)
+    words = [given, f"domains.general.experts.max.{given}", f"domains.general.experts.low.{given}"]
+    plan = prepare(compose("grid.domains=[general]", *words))
+    name = "model.layers.0.mlp.up_proj.weight"
+    stored = model.state_dict()[name].float()
+    trained_from = plan.given["general", "max"].load()[name]
+    assert torch.equal(fake_quantize(trained_from * (1 + 1e-5), "mxfp4"), fake_quantize(stored, "mxfp4"))
+    assert torch.equal(plan.given["general", "low"].load()[name], stored)

@@ -48,7 +48,7 @@ def loss_chunks(policy: Policy, batch: MicroBatch, version: int) -> Iterator[Los
 
 
 def _stale(sample: TrainingSample, version: int) -> list[bool]:
-    return [own < version for own in sample.versions] or [False] * len(sample.trained)
+    return [own < version for own in sample.versions] or [False] * len(sample.sampling_logprobs)
 
 
 def backpropagate(

@@ -41,15 +41,17 @@ def select_grid(config: Config) -> Config:
 
 
 def given_experts(config: Config, student: StartingModel) -> dict[tuple[str, str], StartingModel]:
-    """Open the experts that name a `model`, by domain and effort."""
+    """Open the experts that name a `model`, by domain and effort. The next effort's may be trained from one."""
     given: dict[tuple[str, str], StartingModel] = {}
     for name, domain in config.domains.items():
         for effort, expert in domain.experts.items():
             key = f"domains.{name}.experts.{effort}.model"
             if expert.model is None:
-                follows_given = any(given_domain == name for given_domain, _ in given)
-                if config.lora.rank and "experts" in config.stages and follows_given:
-                    raise InputError(f"{key}: is needed, since LoRA cannot go on from a given expert")
+                earlier = [cell for cell in given if cell[0] == name]
+                if earlier and "experts" in config.stages:
+                    if config.lora.rank:
+                        raise InputError(f"{key}: is needed, since LoRA cannot go on from a given expert")
+                    given[earlier[-1]] = replace(given[earlier[-1]], off_ties=config.quant == "mxfp4")
                 continue
             try:
                 given[name, effort] = from_pretrained(expert.model)

@@ -25,7 +25,7 @@ _TEACHER_SAMPLES = 8
 
 
 def base_stage(plan: Plan, parts: Fingerprints) -> Stage:
-    """The starting model as it came, with its markers. It stands in for SFT in a run that has none."""
+    """The starting model, untrained, with its markers. It stands in for SFT in a run that has none."""
 
     def build(job: StageJob) -> None:
         job.backend.run(functools.partial(_save_starting_model, plan.models, job.model_folder))
