@@ -19,12 +19,13 @@ rl:
 mopd:
   partial: {share: 0.9}
 
+# Few rollouts are longer than b0, so `high` hurries through the taus that bind none.
 domains:
   general:
     env: reasoning
     experts:
       max: {tau: 2.0}
-      high: {tau: 1.0, tau_start: 1.0}
+      high: {tau: 1.0, anneal_share: 0.25}
       low: {tau: 0.75}
   agents:
     env: relay
@@ -32,12 +33,12 @@ domains:
     budget_percentile: 90
     experts:
       max: {tau: 2.0}
-      high: {tau: 1.0, tau_start: 1.0}
+      high: {tau: 1.0, anneal_share: 0.25}
       low: {tau: 0.75}
   coding:
     env: repair
     budget_percentile: 90
     experts:
       max: {tau: 2.0}
-      high: {tau: 1.0, tau_start: 1.0}
+      high: {tau: 1.0, anneal_share: 0.25}
       low: {tau: 0.8}

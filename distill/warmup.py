@@ -12,6 +12,7 @@ from ninefold.core.cursor import epochs
 from ninefold.core.errors import InputError
 from ninefold.core.settings import not_none, setting
 from ninefold.rl.algorithms.sft import EpisodeStream, Segments, SftData
+from ninefold.rl.algorithms.snapshots import SnapshotConfig
 from ninefold.rl.rollout.prompts import Cell, Prompt, PromptBuilder
 from ninefold.rl.rollout.types import Rollout, passed, scored
 from ninefold.rl.training.optim.optimizers import OptimConfig
@@ -38,6 +39,7 @@ class WarmupConfig:
     batch_per_expert: int = setting(4, at_least=1)
     """Trajectories from each expert in each step."""
     optim: OptimConfig = field(default_factory=OptimConfig)
+    snapshots: SnapshotConfig = field(default_factory=SnapshotConfig)
 
 
 def trajectory_rollouts(config: TrajectoriesConfig, prompts: PromptBuilder, cell: Cell) -> list[Rollout]:

@@ -39,6 +39,7 @@ class EnvFamily(TaskFamily):
 
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         score = self._env.verify(_fields(task), snapshot)
+        assert not isinstance(score, dict)
         return score if isinstance(score, Verdict) else Verdict(float(score))
 
     def can_solve(self, task: Task | None = None) -> bool:

@@ -9,14 +9,20 @@ from ninefold.core import seeds
 from ninefold.envs.general.answer_format import with_answer_format
 from ninefold.envs.types import Task, TaskFamily
 
-Split = Literal["train", "held_out"]
+Split = Literal["train", "held_out", "validation"]
 HELD_OUT_ONE_IN = 5
+VALIDATION_ONE_IN = 10
 _REPEATS_BEFORE_GIVING_UP = 2000
 
 
 def split_of(key: str) -> Split:
     """Return the split of the task with this key. No seed or setting can move a held-out task into training."""
     return "held_out" if seeds.derive("split", key) % HELD_OUT_ONE_IN == 0 else "train"
+
+
+def is_for_validation(key: str) -> bool:
+    """Tell whether a training task is one of those that a run sets aside, if it chooses among snapshots."""
+    return seeds.derive("validation", key) % VALIDATION_ONE_IN == 0
 
 
 class Source(Protocol):
@@ -36,16 +42,25 @@ class GeneratedSource:
     family: TaskFamily
     levels: Sequence[int]
     answer_format: str = ""
+    has_validation: bool = False
 
     @property
     def families(self) -> Mapping[str, TaskFamily]:
         return {self.family.name: self.family}
 
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
-        while True:
+        misses = 0
+        # The checks before a run have found tasks in the other two splits.
+        while split != "validation" or misses < _REPEATS_BEFORE_GIVING_UP:
             task = self.family.generate(rng, rng.choice(self.levels))
-            if split_of(task.key) == split:
+            misses += 1
+            if self._split_of(task) == split:
+                misses = 0
                 yield with_answer_format(task, self.answer_format)
+
+    def _split_of(self, task: Task) -> Split:
+        split = split_of(task.key)
+        return "validation" if split == "train" and self.has_validation and is_for_validation(task.key) else split
 
 
 @dataclass(frozen=True)
@@ -57,9 +72,10 @@ class ListedSource:
     held_out: Sequence[Task] = ()
     usable: Callable[[TaskFamily, Task], bool] = lambda family, task: True
     """Whether to yield a task. It may be slow, so it is asked only as the task is drawn."""
+    validation: Sequence[Task] = ()
 
     def draw(self, rng: random.Random, split: Split) -> Iterator[Task]:
-        tasks = self.train if split == "train" else self.held_out
+        tasks = {"train": self.train, "held_out": self.held_out, "validation": self.validation}[split]
         drawn = True
         while drawn:
             drawn = False

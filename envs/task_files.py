@@ -1,6 +1,7 @@
 """Task files: questions, briefs, functions, whole tasks as `ninefold check file=` prints them, or Harbor folders."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -26,6 +27,8 @@ from ninefold.envs.types import Task, TaskFamily, ToolError, Unjudgeable
 from ninefold.envs.validate import validate_task
 
 Families = Mapping[str, TaskFamily]
+_ROWS_TO_TRY = 100
+_GRADABLE_SHARE = 0.9
 _log = logging.getLogger(__name__)
 
 
@@ -57,6 +60,20 @@ def read_numbered_tasks(
         return dict(reader.numbered(source, family.read, every_column=True))
     make_task = TaskMaker(source, families, reader, training=training)
     return dict(reader.numbered(source, make_task, quiet=False, unused=make_task.unused))
+
+
+def has_gradable_rows(source: str | Path, families: Families, reader: RowReader) -> bool:
+    """Whether nearly all of a source's first rows are tasks that a built-in verifier can score."""
+    if is_harbor(source):
+        return True
+    make_task = TaskMaker(source, families, reader)
+    rows = list(itertools.islice(reader.scan(source), _ROWS_TO_TRY))
+    gradable = 0
+    for row in rows:
+        with contextlib.suppress(ValueError):
+            make_task(row)
+            gradable += 1
+    return gradable >= _GRADABLE_SHARE * len(rows)
 
 
 def is_harbor(source: str | Path) -> bool:

@@ -141,7 +141,7 @@ def _declare(function: Callable[..., Any], name: str) -> Tool:
     arguments = _arguments(function)
     schemas = {argument.name: _schema(hints[argument.name], argument.default is None) for argument in arguments}
     optional = tuple(argument.name for argument in arguments if argument.default is not argument.empty)
-    return Tool(name, description, schemas, optional)
+    return Tool(name, description, schemas, optional, is_users=not function.__module__.startswith("ninefold."))
 
 
 def _schema(hint: Any, defaults_to_none: bool) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from ninefold.envs.schemas import arguments_of, plain_schema
 
 Snapshot = dict[str, Any]
 """An environment's whole state as JSON-ready data."""
+EARLIER = "earlier_messages"
+"""The key of a task's data that has the messages before its prompt, each with a `role` and a `content`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +23,7 @@ class Task:
     """What makes this problem the same as another. It decides the split and indexes the budget."""
     prompt: str
     data: Mapping[str, Any]
-    """For the environment and the verifier. A harness sees only its `system`."""
+    """For the environment and the verifier. A harness sees only its `system` and `earlier`."""
     level: int = 1
 
     @property
@@ -31,9 +33,14 @@ class Task:
         return text.strip() if isinstance(text, str) else ""
 
     @property
+    def earlier(self) -> tuple[str, ...]:
+        """The conversation before the prompt: a message of the user's, one of the assistant's, and so on."""
+        return tuple(message["content"] for message in self.data.get(EARLIER, ()))
+
+    @property
     def full_prompt(self) -> str:
-        """All that the task tells the policy: its system message, then its prompt."""
-        return f"{self.system}\n\n{self.prompt}" if self.system else self.prompt
+        """All that the task tells the policy: its system message, any earlier messages, and then its prompt."""
+        return "\n\n".join([*filter(None, [self.system]), *self.earlier, self.prompt])
 
     def with_system(self, text: str) -> "Task":
         """Return the task with this system message. Empty text changes nothing."""
@@ -59,12 +66,14 @@ class Tool:
     parameters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """A JSON schema for each argument."""
     optional: tuple[str, ...] = ()
+    is_users: bool = False
+    """A harness gives a user's tool no synonyms, since it cannot know what the words mean there."""
 
     @classmethod
     def from_mcp(cls, declared: Mapping[str, Any]) -> "Tool":
         """Make a declaration from an entry of MCP's `tools/list`."""
         parameters, optional = arguments_of(plain_schema(declared["inputSchema"]))
-        return cls(declared["name"], declared.get("description", ""), parameters, optional)
+        return cls(declared["name"], declared.get("description", ""), parameters, optional, is_users=True)
 
 
 @dataclass(frozen=True)
@@ -99,6 +108,8 @@ class Verdict:
     """A tool or the verifier failed on what the policy did, so the score is 0."""
     network_error: bool = False
     """The verifier crashed on a connection, which may be no fault of the policy's."""
+    parts: dict[str, float] = field(default_factory=dict, hash=False)
+    """Named parts of the score, which are logged apart."""
 
     @property
     def passed(self) -> bool:
@@ -122,8 +133,12 @@ class Environment:
         """Run a call whose arguments fit the tool's declaration, and return the observation."""
         raise ToolError("this task has no tools")
 
-    def submit(self, reply: str) -> None:
-        """Receive the final reply. Where the reply is the work, it becomes part of the state."""
+    def submit(self, reply: str) -> str | None:
+        """Receive a reply, and return the user's next message. With None, the reply was the final one.
+
+        Where the reply is the work, it becomes part of the state.
+        """
+        return None
 
     def snapshot(self) -> Snapshot:
         """Return a copy of the state, for the verifier or for a paused rollout."""
@@ -154,7 +169,7 @@ class SingleTurnEnv(Environment):
 
 
 Solution = Generator[Call | Answer, str, None]
-"""A scripted agent: yields an action and is sent the observation."""
+"""A scripted agent: yields an action and is sent the observation. After an Answer, that is the user's message."""
 
 
 class TaskFamily:
@@ -181,6 +196,10 @@ class TaskFamily:
     """Whether its `Environment` is an `OutsideAgent` too, which makes the requests in place of any harness."""
     uses_judge = False
     """Whether `verify` gives provisional verdicts, which the judge replaces."""
+    has_user_turns = False
+    """Whether `Environment.submit` may go on with the conversation."""
+    is_async = False
+    """Whether its calls spend their time waiting, so that an actor should make many at once."""
 
     is_user_code = False
     """Whether its episodes run any of a user's code, whose faults are bad input and whose state may hold secrets."""

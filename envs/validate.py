@@ -30,11 +30,15 @@ class VerifierCrashed(ValueError):
 
 
 class RecordedStep(NamedTuple):
-    """One call of a solver, with its result or the text of its `ToolError`."""
+    """One call of a solver, with its result or the text of its `ToolError`; or a reply, with the user's answer."""
 
-    call: Call
+    call: Call | Answer
     text: str
     refused: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.call.name if isinstance(self.call, Call) else "the user"
 
     @property
     def observation(self) -> str:
@@ -74,7 +78,7 @@ def validate_task(family: TaskFamily, task: Task, *, solved: bool | None = None,
     else:
         recording = _play(family, task, solving=solved, pausing=pausing)
     if solved and not recording.verdict.passed:
-        refusals = [f"; {step.call.name} said: {step.text}" for step in recording.steps if step.refused]
+        refusals = [f"; {step.name} said: {step.text}" for step in recording.steps if step.refused]
         error = VerifierCrashed if recording.verdict.crashed else ValueError
         raise error(f"its own solution fails this task: {recording.verdict.reason}{''.join(refusals[:1])}")
     if recording.idle.provisional:
@@ -106,7 +110,7 @@ def played_back(family: TaskFamily, task: Task) -> TaskFamily:
     if not family.has_user_tools:
         return family
     with contextlib.closing(family.open(task)) as env:
-        if not env.tools:
+        if not (env.tools or family.has_user_turns):
             return family
     return _Playback(family, record(family, task))
 
@@ -127,26 +131,36 @@ def _solve(family: TaskFamily, task: Task, episode: "_PausableEpisode", recordin
     try:
         action = next(solution)
     except NotImplementedError:
+        if family.has_user_turns:
+            # So that a fault in the user's turn shows before the run.
+            episode.env.submit("")
         return
-    while isinstance(action, Call):
-        try:
-            step = RecordedStep(action, episode.env.call(action))
-        except ToolError as error:
-            # A user's solver may go on from an error, as an agent does. The built-in ones meet none.
-            if not family.has_user_tools:
-                raise
-            step = RecordedStep(action, str(error), refused=True)
+    while step := _act(family, episode.env, action):
         recording.steps.append(step)
         action = solution.send(step.observation)
         episode.pause()
-    if not isinstance(action, Answer):
-        raise ValueError(f"its solver must yield a Call or an Answer, not {action!r:.40}")
-    episode.env.submit(action.text)
+    assert isinstance(action, Answer)
     recording.answer = action
     final = episode.env.snapshot()
     if episode.pausing:
         _through_json(final)
     recording.verdict = family.verify(task, final)
+
+
+def _act(family: TaskFamily, env: Environment, action: Call | Answer) -> RecordedStep | None:
+    """Take a solver's action. Returns None if that ends the episode."""
+    if isinstance(action, Answer):
+        message = env.submit(action.text)
+        return None if message is None else RecordedStep(action, message)
+    if not isinstance(action, Call):
+        raise ValueError(f"its solver must yield a Call or an Answer, not {action!r:.40}")
+    try:
+        return RecordedStep(action, env.call(action))
+    except ToolError as error:
+        # A user's solver may go on from an error, as an agent does. The built-in ones meet none.
+        if not family.has_user_tools:
+            raise
+        return RecordedStep(action, str(error), refused=True)
 
 
 class _PausableEpisode:
@@ -192,17 +206,21 @@ class _Playback(TaskFamily, Environment):
         yield self._recording.answer
 
     def call(self, call: Call) -> str:
-        if not self._remaining or call.name != self._remaining[0].call.name:
+        if not self._remaining or call.name != self._remaining[0].name:
             raise ToolError("the solver made no such call")
         step = self._remaining.pop(0)
         if step.refused:
             raise ToolError(step.text)
         return step.text
 
+    def submit(self, reply: str) -> str | None:
+        is_answered = self._remaining and isinstance(self._remaining[0].call, Answer)
+        return self._remaining.pop(0).text if is_answered else None
+
     def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
         """Give the recorded verdict, if the harness passed on each call, and what the solver needs of its result."""
         if self._remaining:
-            return Verdict(0, f"its call of {self._remaining[0].call.name} did not reach the environment")
+            return Verdict(0, f"its call of {self._remaining[0].name} did not reach the environment")
         steps = self._recording.steps
         is_uncut = all(step.observation in shown for step, shown in zip(steps, self._observations, strict=True))
         if not is_uncut and not self._acts_alike(task):

@@ -8,8 +8,8 @@ The engine samples onto the end of `AgentLoop.segment` until the turn ends. Then
     truncate                the result            ->  as much of it as the harness allows
     ContextBuilder.observe  all the results       ->  the observation's token ids, appended to the segment
 
-A turn with no tool call is the final reply, and ends the episode. If it is a sub-agent's, it is the result of the
-parent's `delegate` call, and the parent goes on.
+A turn with no tool call is a reply. It ends the episode, unless the environment answers it as the user. If it is a
+sub-agent's, it is the result of the parent's `delegate` call, and the parent goes on.
 """
 
 import zlib
@@ -20,7 +20,7 @@ from ninefold.envs.custom.methods import run_tool
 from ninefold.envs.types import Call, Tool, ToolError
 from ninefold.harnesses.chat.turn_formats import turn_format
 from ninefold.harnesses.contexts import ContextBuilder
-from ninefold.harnesses.messages import Opening, ToolResult, Turn
+from ninefold.harnesses.messages import Message, Opening, ToolResult, Turn
 from ninefold.harnesses.modules import INSTALLED_MODULES, apply_hook, module_tools
 from ninefold.harnesses.prompts import system_prompt
 from ninefold.harnesses.state import AgentState
@@ -168,9 +168,12 @@ class AgentLoop:
 
     def _finish_agent(self, reply: str) -> list[ToolResult]:
         """Submit the main agent's reply, or give a sub-agent's to its parent."""
+        message = self._env.submit(self.format.visible(reply)) if len(self._agents) == 1 else None
+        if message is not None:
+            self._context_builder().observe(self.agent, message)
+            return [ToolResult("", message)]
         self._agents.pop()
         if self.finished:
-            self._env.submit(self.format.visible(reply))
             return []
         name = self.toolbox.shown_names[DELEGATE.name]
         self.agent.results.append(ToolResult(name, truncate(reply, self.tool_context)))
@@ -193,4 +196,11 @@ class AgentLoop:
         return ContextBuilder(self._harness, self.format, window, self.segments, self._opening)
 
     def _opening(self, task: str) -> list[int]:
-        return self.format.opening(Opening(self.system_prompt(), task), self.toolbox)
+        """Encode a context up to its first sampled token. Only the main agent is shown the earlier messages."""
+        earlier = self.tool_context.earlier if len(self._agents) == 1 else ()
+        first, *rest = (*earlier, task)
+        tokens = self.format.opening(Opening(self.system_prompt(), first), self.toolbox)
+        for reply, answer in zip(rest[::2], rest[1::2], strict=True):
+            prefix, turn = self.format.sft_turn([Message("assistant", reply)])
+            tokens = [*tokens, *prefix, *turn, *self.format.observation([], answer)]
+        return tokens

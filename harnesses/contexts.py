@@ -45,14 +45,14 @@ class ContextBuilder:
         agent.cleared_length = agent.turn_start
         agent.compacted_length = agent.turn_start
 
-    def observe(self, agent: AgentState) -> None:
-        """Append the results of the agent's latest turn to its context.
+    def observe(self, agent: AgentState, user: str = "") -> None:
+        """Append the results of the agent's latest turn to its context, or the `user`'s answer to it.
 
         If they fill it, old results are cleared first. If it is still full, the observation asks for a summary.
         """
         rules = self._rules
         compacts = rules.compaction != "none"
-        latest = Exchange(agent.turn_start, len(self._segments[agent.segment].tokens), agent.results)
+        latest = Exchange(agent.turn_start, len(self._segments[agent.segment].tokens), agent.results, user=user)
         agent.results = []
         observation = self._render_observation(latest)
 
@@ -82,6 +82,9 @@ class ContextBuilder:
                 head = self._fit_in_tail([replace(agent.exchanges[0], note="")])
             tail = self._fit_in_tail(agent.exchanges[len(head) :])
 
+        if not tail and agent.exchanges[-1].user and len(agent.exchanges) > len(head):
+            # The agent has yet to answer it.
+            note += f"\n\n{agent.exchanges[-1].user}"
         # The summary follows the first exchange if that is kept, and otherwise the task.
         agent.exchanges = [replace(exchange, note=note) for exchange in head]
         agent.exchanges += [replace(exchange, note="") for exchange in tail]
@@ -135,7 +138,7 @@ class ContextBuilder:
         return exchanges
 
     def _render_observation(self, exchange: Exchange) -> list[int]:
-        return self._format.observation(exchange.results, exchange.note)
+        return self._format.observation(exchange.results, exchange.user + exchange.note)
 
     def _render_summary_request(self, latest: Exchange) -> list[int]:
         """Render an observation that asks for a summary, with its results cut until there is room to write one."""

@@ -12,7 +12,7 @@ from ninefold.core.errors import InputError, ServiceLost
 from ninefold.core.user_code.calls import describe_error
 from ninefold.envs.files import READ
 from ninefold.envs.sources import Source
-from ninefold.envs.types import Call, Environment, Solution, Task, TaskFamily
+from ninefold.envs.types import Answer, Call, Environment, Solution, Task, TaskFamily
 from ninefold.envs.validate import played_back
 from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.harness import Harness, character_limit
@@ -156,7 +156,7 @@ class Demonstrator:
             raise SolverCrashed(describe_error(error)) from error
 
     def _begin(self, env: Environment, task: Task, harness: Harness, effort: str) -> AgentLoop:
-        tool_context = ToolContext(harness, env, HarnessState(), self.window, task.system)
+        tool_context = ToolContext(harness, env, HarnessState(), self.window, task.system, task.earlier)
         agent_loop = AgentLoop(tool_context, self.renderer, effort, [])
         agent_loop.begin(task.prompt)
         return agent_loop
@@ -195,7 +195,20 @@ class _ScriptedPolicy:
             self._call(Call("delegate", {"brief": task}))
             self._histories.append([])
 
-        action = next(solution)
+        answer = self._work(solution, next(solution), note_due)
+        if delegates:
+            self._take_turn(answer)
+            self._histories.pop()
+            self._histories[-1].append(f"A helper did the task and said: {answer.text}")
+        if uses_todo:
+            self._call(Call("todo", {"items": [{"title": title, "stage": "done"}]}))
+        message = self._take_turn(answer)
+        while not self._agent_loop.finished:
+            self._histories[-1].append(f"The user said: {message}")
+            message = self._take_turn(self._work(solution, solution.send(message)))
+
+    def _work(self, solution: Solution, action: Call | Answer, note_due: bool = False) -> Message:
+        """Make the solver's calls, from `action` on, and return the reply that it comes to."""
         while isinstance(action, Call):
             if READ in self._tool_context.env.tools:
                 action = restyle_call(action, self._tool_context)
@@ -204,15 +217,7 @@ class _ScriptedPolicy:
                 note_due = False
                 self._call(Call("memory", {"action": "add", "text": result.split("\n")[0][:60]}))
             action = solution.send(result)
-        answer = Message("assistant", action.text, action.thinking)
-
-        if delegates:
-            self._take_turn(answer)
-            self._histories.pop()
-            self._histories[-1].append(f"A helper did the task and said: {action.text}")
-        if uses_todo:
-            self._call(Call("todo", {"items": [{"title": title, "stage": "done"}]}))
-        self._take_turn(answer)
+        return Message("assistant", action.text, action.thinking)
 
     def _load_skill(self, task: str) -> None:
         """Load the skill whose description shares the most words with the task."""

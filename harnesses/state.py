@@ -16,6 +16,8 @@ class Exchange:
     results: list[ToolResult]
     note: str = ""
     """Text after the results: a summary, or the request for one."""
+    user: str = ""
+    """The user's answer, if the turn was a reply."""
 
 
 @dataclass

@@ -63,7 +63,7 @@ ninefold run --config-dir mine experiment=own       # read mine/experiment/own.y
 
 1. The default, which is in the code or in [configs/recipe.yaml](../configs/recipe.yaml).
 2. `experiment=NAME`, a file in [configs/experiment](../configs/experiment). If none is named it is `tiny`,
-   or `full` for a pretrained `model`, or `rl` for `eval` with `tasks`.
+   or `full` for a pretrained `model`, or `distill` with `mopd.teacher`, or `rl` for `eval` with `tasks`.
 3. `variant=NAME`, a baseline or ablation in [configs/variant](../configs/variant).
 4. The command line.
 

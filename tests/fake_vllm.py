@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from transformers import AutoTokenizer
 
 from ninefold.rl.models.storage.checkpoint import load_model
 from support.gloo_group import GlooGroup
@@ -55,6 +56,10 @@ class FakeVllm(ThreadingHTTPServer):
         match route:
             case "/v1/models":
                 return {"data": [{"id": "served", "max_model_len": 2048}]}
+            case "/detokenize":
+                return {"prompt": AutoTokenizer.from_pretrained(self._folder).decode(request["tokens"])}
+            case "/v1/completions" if "prompt_logprobs" in request:
+                return {"choices": [{"prompt_logprobs": self._score(request["prompt"], request["prompt_logprobs"])}]}
             case "/v1/completions":
                 return {"choices": [self._complete(request)]}
             case _ if not self.dev_mode:
@@ -126,6 +131,16 @@ class FakeVllm(ThreadingHTTPServer):
     def _on_each_worker(self, call):
         with ThreadPoolExecutor(self._workers) as threads:
             list(threads.map(call, self._groups))
+
+    @torch.no_grad()
+    def _score(self, prompt, top_k):
+        assert top_k <= 20, "Requested prompt logprobs is greater than max allowed: 20"
+        with self._one_at_a_time:
+            logprobs = self._model(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
+        listed = [None]
+        for token, row in zip(prompt[1:], logprobs, strict=True):
+            listed.append({each: {"logprob": float(row[each])} for each in (token, *row.topk(top_k).indices.tolist())})
+        return listed
 
     @torch.no_grad()
     def _complete(self, request):

@@ -61,6 +61,22 @@ def test_an_environment_and_a_harness_module_reach_the_actors(
     assert all(words in shown for words in ("Open locker", "Your calls are counted."))
 
 
+def test_a_loss_of_your_own_trains_on_two_ranks_against_a_simulated_user(
+    command_line, ray_instance, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    words = ["--config-dir", str(EXAMPLES), "experiment=booking", "learner.ranks=2", "rollout.actors=1"]
+    words += ["rl.loss._target_=gmpo.gmpo", "rl.epochs=2", "+rl.loss.arguments.clip=0.01", "rl.partial.share=0.5"]
+    words += ["sft.steps=40", "sft.optim.warmup_steps=0", "rl.steps=3", "eval.tasks=4", "probe.times=0"]
+    status, _, errors = command_line("run", *words, "wandb.mode=disabled", "scratch.layers=1")
+    assert status == 0, errors
+    steps = [step for step in read_jsonl(tmp_path / "runs/booking-0/metrics.jsonl") if "tau" in step]
+    assert [step["crashed"] for step in steps] == [0] * 3
+    for metric in ("grad_norm", "clip_fraction", "groups_paused", "reward/people"):
+        assert max(step.get(metric, 0) for step in steps) > 0, metric
+    assert len((EXAMPLES / "gmpo.py").read_text().splitlines()) < 25
+
+
 def test_rl_on_a_csv(example, smoke, tmp_path):
     words = [EXAMPLES / "questions.csv", f"model={smoke[0] / 'export'}", "rl.steps=1", "eval.tasks=4"]
     words += ["domains.general.max_tokens=16", "wandb.mode=disabled"]

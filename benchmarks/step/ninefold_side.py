@@ -18,7 +18,9 @@ from ninefold.envs.types import Task
 from ninefold.harnesses.rotation import Rotation
 from ninefold.pipeline.checks.model_support import policy_spec
 from ninefold.pipeline.config import Config
+from ninefold.rl.algorithms.advantages import advantage_rule
 from ninefold.rl.algorithms.budgets import Budgets
+from ninefold.rl.algorithms.objective import Objective
 from ninefold.rl.algorithms.policy_gradient import PolicyGradient, Problems, RlConfig, budgeted_rollouts
 from ninefold.rl.models.hardware import choose_device, keep_freed_memory
 from ninefold.rl.models.lora import Lora
@@ -94,6 +96,8 @@ def run(
         data = budgeted_rollouts(rl, prompts, manager, problems, taus, lag)
         with Tracker(WandbConfig("disabled"), Path(folder), base.renderer, {}).stage("ninefold") as log:
             resumption = Resumption(Checkpoints(CheckpointConfig(minutes=math.inf), Path(folder)), data, learner, log)
-            train(data, Checked(rl.loss, taus, problems), learner, manager, resumption, log, probe=lambda step: None)
+            advantages = advantage_rule(rl.advantage, rl.loss.preset.advantage)
+            algorithm = Checked(rl, Objective(rl.loss, learner), advantages, taus, problems)
+            train(data, algorithm, learner, manager, resumption, log, probe=lambda step: None)
         logged = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     return [step | {"seconds": step["seconds/collect"] + step["seconds/learn"]} for step in logged]

@@ -15,6 +15,7 @@ harness:
 relay: {corrected: 0.6, away: 0, via: chat}
 repair: {second_fault: 0.6, changed: 0}
 
+# Its stages are too short to anneal tau in.
 domains:
   general:
     env: word_problem

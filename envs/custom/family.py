@@ -17,16 +17,20 @@ from ninefold.core.user_code.calls import call_user
 from ninefold.core.user_code.digests import fingerprint_command
 from ninefold.core.user_code.targets import Target, user_code_errors
 from ninefold.data.keys import text_key
+from ninefold.data.messages import as_message_list
+from ninefold.data.questions.earlier_messages import without_earlier_messages
 from ninefold.data.questions.prompts import question_of, system_of, with_plain_columns
 from ninefold.data.reading.cells import check_json, first_key, text_field
 from ninefold.data.reading.columns import ACCEPTED, ANSWER, CHOICE_ANSWER, EXACT_ANSWER, QUESTION
 from ninefold.envs.custom.mcp import McpEnv
+from ninefold.envs.custom.methods import has_coroutines, overrides
 from ninefold.envs.custom.verdicts import fields_of, run_grader
 from ninefold.envs.custom.verifiers.family import VerifiersFamily
 from ninefold.envs.env import Env
-from ninefold.envs.types import Answer, Environment, Snapshot, Solution, Task, TaskFamily, TaskLists, Verdict
+from ninefold.envs.types import EARLIER, Answer, Environment, Snapshot, Solution, Task, TaskFamily, TaskLists, Verdict
 from ninefold.envs.validate import VerifierCrashed, validate_task
 
+UNGRADED = "ungraded"
 _GRADERS = ("verifier", "reward")
 _TASKS_TO_TRY = 4
 _log = logging.getLogger(__name__)
@@ -52,7 +56,13 @@ class UserFamily(TaskFamily):
         self.words = tuple(env.words)
         self.slow = env.slow
         self.most_open = env.most_open
-        self.can_pause = env.can_pause
+        # A pause would tear down what the saved state still refers to.
+        self.can_pause = env.can_pause and not overrides(env, Env, "teardown")
+        self.has_user_turns = overrides(env, Env, "user_turn")
+        self.is_async = has_coroutines(env, "user_turn")
+        self._system = env.system_prompt if isinstance(env.system_prompt, str) else ""
+        if isinstance(env, McpEnv) and (self.has_user_turns or overrides(env, Env, "teardown")):
+            raise InputError(f"envs.{name}: an McpEnv's state is its server's, so it takes no user_turn or teardown")
         # An `Env` may have an option or a tool of its own by this name.
         self.uses_judge = type(env).uses_judge is True and env.uses_judge
         if target:
@@ -71,19 +81,23 @@ class UserFamily(TaskFamily):
     def generate(self, rng: random.Random, level: int) -> Task:
         with user_code_errors(f"envs.{self.name}", ServiceLost):
             fields = call_user("generate()", functools.partial(self._env.generate, rng, level))
-        if not isinstance(fields, dict) or not isinstance(fields.get("prompt"), str):
-            raise TypeError("generate() must return a dict with text in `prompt`")
+        prompt = fields.get("prompt") if isinstance(fields, dict) else None
+        if not (isinstance(prompt, str) or as_message_list(prompt)):
+            raise TypeError("generate() must return a dict with text or messages in `prompt`")
         text = json.dumps(fields, sort_keys=True)
         if json.loads(text) != fields:
             raise TypeError("generate() must return only what JSON can hold: no tuples, and keys that are text")
         check_json(fields)
         # The key is stored, and decides the split, so no secret may be part of it.
         key = redacted(str(fields.get("task_key", text)))
-        return Task(self.name, key, fields["prompt"], fields, level)
+        if not isinstance(prompt, str):
+            fields |= _fields_of_messages(prompt, fields.get("system"))
+        return self._with_system(Task(self.name, key, fields["prompt"], fields, level))
 
     def read(self, row: Mapping[str, Any]) -> Task:
         """The task is the row, with `prompt` and `answer` filled in from whatever the file calls them."""
-        row = with_plain_columns(dict(row))
+        row, earlier = without_earlier_messages(dict(row))
+        row = with_plain_columns(row)
         shown = row
         if self._target:
             # An Env's other columns may be secrets, so it shows only the prompt.
@@ -95,8 +109,15 @@ class UserFamily(TaskFamily):
         if column and row[column] not in (None, ""):
             is_nested = isinstance(row[column], dict | list)
             data["answer"] = data[column] if is_nested else text_field(row, column).strip()
-        key = text_field(row, "task_key") if "task_key" in row else text_key(data["prompt"])
-        return Task(self.name, key, data["prompt"], data).with_system(system_of(shown))
+        data.pop(EARLIER, None)
+        if earlier:
+            data[EARLIER] = earlier
+        said = "\n".join([*(message["content"] for message in earlier), data["prompt"]])
+        key = text_field(row, "task_key") if "task_key" in row else text_key(said)
+        return self._with_system(Task(self.name, key, data["prompt"], data).with_system(system_of(shown)))
+
+    def _with_system(self, task: Task) -> Task:
+        return task if task.system else task.with_system(self._system)
 
     def open(self, task: Task) -> Environment:
         return self._env.open(fields_of(task))
@@ -125,8 +146,26 @@ class UserFamily(TaskFamily):
             try:
                 action = call_user("solve()", functools.partial(solution.send, observation))
             except StopIteration:
-                raise TypeError("solve() must end by yielding an Answer") from None
+                raise TypeError("solve() must end by yielding an Answer, to which the user says no more") from None
             observation = yield action
+
+
+class UngradedPrompts(UserFamily):
+    """The family of a file that has no answers. That does for distillation, which needs no scores."""
+
+    is_user_code = False
+
+    def __init__(self) -> None:
+        super().__init__(UNGRADED, None)
+
+    def verify(self, task: Task, snapshot: Snapshot) -> Verdict:
+        return Verdict(0.0, "there is no answer to grade it by")
+
+    def can_solve(self, task: Task | None = None) -> bool:
+        return False
+
+    def check_config(self) -> None:
+        raise InputError(f"data.general: {UNGRADED} generates no tasks, so it needs a file of prompts")
 
 
 class UserGradedFamily(TaskFamily):
@@ -152,6 +191,8 @@ class UserGradedFamily(TaskFamily):
         self.slow = family.slow
         self.most_open = family.most_open
         self.can_pause = family.can_pause
+        self.has_user_turns = family.has_user_turns
+        self.is_async = family.is_async
         self.has_user_tools = family.has_user_tools
         self.config = family.config
         self.brings_agent = family.brings_agent
@@ -272,6 +313,15 @@ def check_envs_used(entries: Collection[str], used: Collection[str | None], key:
 def family_errors(family: TaskFamily, where: str) -> contextlib.AbstractContextManager[None]:
     """Report an error in a user's family as bad input at `where`. One in a built-in family keeps its traceback."""
     return user_code_errors(where) if family.is_user_code else contextlib.nullcontext()
+
+
+def _fields_of_messages(messages: Any, system: Any) -> dict[str, Any]:
+    """Return the `prompt`, `system` and earlier messages of a task whose prompt is a list of messages."""
+    row, earlier = without_earlier_messages({"prompt": messages, "system": system})
+    row = with_plain_columns(row)
+    if "completion" in row:
+        raise TypeError("the last message of a `prompt` must be the user's")
+    return {"prompt": row["question"], "system": row["system"] or "", EARLIER: earlier}
 
 
 def _check_judge(family: TaskFamily, verdict: Verdict, key: str) -> None:

@@ -4,7 +4,7 @@ import copy
 import math
 import numbers
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -16,7 +16,7 @@ _SOCKET_ERRORS = (ConnectionRefusedError, ConnectionResetError, ConnectionAborte
 
 
 class _NotAScore(CallFailed):
-    """A result of a type that is never a score, such as a list or a coroutine."""
+    """A result of a type that is never a score, such as a list."""
 
 
 class _Fields(dict[str, Any]):
@@ -69,20 +69,47 @@ def _is_network_error(error: BaseException) -> bool:
 
 
 def _verdict(given: Any) -> Verdict:
-    """Check what a grader returned, and make a verdict of it."""
-    score: Any = given.score if isinstance(given, Verdict) else given
+    """Check what a grader returned, and make a verdict of it. Named parts are added up, unless one is `score`."""
+    if isinstance(given, Mapping) and given:
+        if "score" in given:
+            # As in verl, the rest is only for the log, and may be anything.
+            total = given["score"]
+            parts = _parts({name: value for name, value in given.items() if name != "score" and _is_finite(value)})
+        else:
+            parts = _parts(given)
+            total = math.fsum(parts.values())
+        listed = ", ".join(f"{name} {value:g}" for name, value in parts.items())
+        given = Verdict(total, listed, parts=parts)
+    if not isinstance(given, Verdict):
+        score = _number(given)
+        return Verdict(score, f"scored {score:g}")
+    score = _number(given.score)
+    parts = _parts(given.parts)
+    if given.provisional:
+        # The judge gives the score. Until then the reply counts as a pass, so that a solver's can be a demonstration.
+        return Verdict(1.0, str(given.reason) or "it is for the judge to score", provisional=True, parts=parts)
+    return Verdict(score, str(given.reason) or f"scored {score:g}", bool(given.correct), parts=parts)
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        _number(value)
+    except CallFailed:
+        return False
+    return True
+
+
+def _parts(given: Mapping[Any, Any]) -> dict[str, float]:
+    return {str(name): _number(value, f"the part {name!r:.40} of a score") for name, value in given.items()}
+
+
+def _number(score: Any, what: str = "a score") -> float:
     if getattr(score, "ndim", None) == 0:
         # A scalar of NumPy or PyTorch.
         score = score.item()
-    complaint = f"a score must be a finite number, not {score!r:.40}"
+    complaint = f"{what} must be a finite number, not {score!r:.40}"
     if score is not None and not isinstance(score, numbers.Real | Decimal):
         raise _NotAScore(complaint)
     if score is None or not math.isfinite(score):
         raise CallFailed(complaint)
-    reason = f"scored {float(score):g}"
-    if not isinstance(given, Verdict):
-        return Verdict(float(score), reason)
-    if given.provisional:
-        # The judge gives the score. Until then the reply counts as a pass, so that a solver's can be a demonstration.
-        return Verdict(1.0, str(given.reason) or "it is for the judge to score", provisional=True)
-    return Verdict(float(score), str(given.reason) or reason, bool(given.correct))
+    return float(score)

@@ -86,6 +86,9 @@ class _TranscribedChat(NativeChat):
         opening = Opening(join_paragraphs(paragraphs), user.text)
         return self._remember(super().prompt(messages, tools, **variables), opening)
 
+    def turn(self, message: Message) -> list[int]:
+        return self._remember(super().turn(message), (message.text,))
+
     def observation(self, after: Message, messages: Sequence[Message]) -> list[int]:
         results = [ToolResult("", message.text) for message in messages if message.role == "tool"]
         notes = [message.text for message in messages if message.role != "tool"]

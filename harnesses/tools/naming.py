@@ -119,13 +119,21 @@ def renamable_paths(path: str, schema: Mapping[str, Any]) -> Iterator[str]:
         yield from renamable_paths(f"{path}.{key}", part)
 
 
-def rename(style: ToolStyle, prefix: str, names: list[str]) -> dict[str, str]:
+def rename(
+    style: ToolStyle, prefix: str, names: list[str], own_styles: Mapping[str, ToolStyle] | None = None
+) -> dict[str, str]:
     """Return the style's name for each of some sibling names, whose paths start with `prefix`.
+
+    A name that is in `own_styles` follows that instead.
 
     If the dialect would make two of them alike, it is not applied. If `style.names` does, this raises ValueError.
     """
-    for dialect in (style.dialect, 0):
-        renamed = {name: style.names.get(prefix + name) or _in_dialect(dialect, name) for name in names}
+    styles = dict.fromkeys(names, style) | dict(own_styles or {})
+    for has_dialect in (True, False):
+        renamed = {
+            name: own.names.get(prefix + name) or _in_dialect(own.dialect if has_dialect else 0, name)
+            for name, own in styles.items()
+        }
         if len(set(renamed.values())) == len(renamed):
             return renamed
     new_names = list(renamed.values())

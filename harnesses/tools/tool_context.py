@@ -1,7 +1,7 @@
 """The tool context: what the harness's built-in tools work on."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ninefold.envs.files import FileEnvironment, Files, normalize_path
@@ -21,6 +21,8 @@ class ToolContext:
     """The context length in tokens."""
     task_system: str = ""
     """The task's own system message."""
+    earlier: Sequence[str] = ()
+    """The conversation before the task's prompt, as `Task.earlier` has it."""
 
     @property
     def files(self) -> Files:

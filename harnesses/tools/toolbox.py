@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ninefold.core.errors import InputError
@@ -25,12 +26,13 @@ class Toolbox:
     def __init__(self, style: ToolStyle, tools: Sequence[Tool]) -> None:
         """Raises ValueError if the style makes two names alike."""
         self._tools = {tool.name: tool for tool in tools}
-        self.shown_names = rename(style, "", list(self._tools))
+        styles = {tool.name: _style_of(tool, style) for tool in tools}
+        self.shown_names = rename(style, "", list(self._tools), styles)
         """The name that the model is shown for each tool's real name."""
         self._real_names = {shown: real for real, shown in self.shown_names.items()}
         self._translations = {
-            tool.name: SchemaTranslation(style, tool.name, _object_schema(tool) | {"additionalProperties": False})
-            for tool in tools
+            name: SchemaTranslation(styles[name], name, _object_schema(tool) | {"additionalProperties": False})
+            for name, tool in self._tools.items()
         }
         self.shown_tools = {self.shown_names[tool.name]: self._shown_tool(tool) for tool in tools}
         """The tools as the model is shown them, by those names."""
@@ -101,6 +103,14 @@ def check_names(harness: Harness, toolsets: Sequence[tuple[Tool, ...]]) -> None:
             build_toolbox(harness, tools)
     except ValueError as error:
         raise InputError(f"harness {harness.name}: tools.names: {error}") from error
+
+
+def _style_of(tool: Tool, style: ToolStyle) -> ToolStyle:
+    """Return the style that names a tool. A user's takes no synonyms, nor the names meant for a built-in namesake."""
+    if not tool.is_users:
+        return style
+    has_namesake = any(tool.name == built_in.name for built_in in HARNESS_TOOLS)
+    return replace(style, dialect=0, names={} if has_namesake else style.names)
 
 
 def _file_tools(harness: Harness, *, env_has_files: bool) -> list[Tool]:

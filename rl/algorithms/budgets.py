@@ -47,9 +47,12 @@ class Budgets:
 
     def limit(self, key: str, style: str, tau: float) -> int:
         """Return the most tokens that are within tau * b0."""
-        base = self.programs.get(style, {}).get(key, self.base[key])
         # 0.7 * 10 must come to 7, however the product rounds.
-        return math.floor(tau * base * self.style_factors.get(style, 1.0) + 1e-9)
+        return math.floor(tau * self.b0(key, style) + 1e-9)
+
+    def b0(self, key: str, style: str) -> float:
+        """Return a problem's b0 under a harness style."""
+        return self.programs.get(style, {}).get(key, self.base[key]) * self.style_factors.get(style, 1.0)
 
     def extended(self, more: "Budgets") -> "Budgets":
         """Return these budgets with those of further problems."""

@@ -1,11 +1,16 @@
 """What is logged about a batch of rollouts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+import numpy as np
+
 from ninefold.harnesses.tokens.segments import TokenKind
+from ninefold.rl.algorithms.budgets import Budgets
 from ninefold.rl.algorithms.rewards import by_group, reward
-from ninefold.rl.rollout.types import Rollout, over_budget, scored
+from ninefold.rl.rollout.types import Rollout, over_budget, passed, scored
+
+LENGTH_PERCENTILES = {f"length_over_b0/p{percent}": percent for percent in (25, 50, 75, 90)}
 
 
 def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
@@ -38,6 +43,18 @@ def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
     return _scores(kept) | metrics
 
 
+def length_metrics(rollouts: Sequence[Rollout], budgets: Mapping[str, Budgets]) -> dict[str, float]:
+    """Return percentiles of the passing rollouts' lengths, each as a multiple of its b0. `budgets` is by domain."""
+    ratios = [
+        rollout.spent / budgets[rollout.domain].b0(rollout.task.key, rollout.harness.style)
+        for rollout in rollouts
+        if rollout.limits.budget is not None and rollout.domain in budgets and passed(rollout)
+    ]
+    if not ratios:
+        return {}
+    return {name: float(np.percentile(ratios, percent)) for name, percent in LENGTH_PERCENTILES.items()}
+
+
 def _scores(rollouts: Sequence[Rollout]) -> dict[str, float]:
     """Return mean rewards and scores. Distillation does not call the judge, so judged tasks have none."""
     waiting = {rollout.task.env for rollout in rollouts if rollout.verdict and rollout.verdict.provisional}
@@ -49,4 +66,7 @@ def _scores(rollouts: Sequence[Rollout]) -> dict[str, float]:
         metrics[f"harness/{name}/score"] = fmean(r.score for r in final if r.harness.name == name)
     for name in sorted({rollout.task.env for rollout in final}):
         metrics[f"env/{name}/score"] = fmean(r.score for r in final if r.task.env == name)
+    parts = [rollout.verdict.parts for rollout in final if rollout.verdict]
+    for name in sorted(set().union(*parts)):
+        metrics[f"reward/{name}"] = fmean(own[name] for own in parts if name in own)
     return metrics

@@ -2,27 +2,32 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import NamedTuple
+
+import numpy as np
 
 from ninefold.core import seeds
 from ninefold.core.cursor import epochs
 from ninefold.core.settings import not_none, setting
 from ninefold.envs.types import Task
+from ninefold.rl.algorithms.advantages import AdvantageConfig, AdvantageRule
 from ninefold.rl.algorithms.budgets import Budgets
+from ninefold.rl.algorithms.curriculum import Curriculum, CurriculumConfig
 from ninefold.rl.algorithms.judging.judge import Judge
 from ninefold.rl.algorithms.judging.tournament import judge_groups
-from ninefold.rl.algorithms.losses import LossConfig, policy_loss
-from ninefold.rl.algorithms.metrics import rollout_metrics
-from ninefold.rl.algorithms.rewards import advantages, training_rewards
-from ninefold.rl.models.packing import TrainingSample
-from ninefold.rl.rollout.buffer import PartialConfig, RolloutBuffer, RolloutGenerator
+from ninefold.rl.algorithms.losses import LossConfig
+from ninefold.rl.algorithms.metrics import length_metrics, rollout_metrics
+from ninefold.rl.algorithms.objective import Objective
+from ninefold.rl.algorithms.rewards import has_equal_rewards, training_rewards
+from ninefold.rl.algorithms.snapshots import SnapshotConfig
+from ninefold.rl.rollout.buffer import PartialConfig, Refill, RolloutBuffer, RolloutGenerator, in_groups
 from ninefold.rl.rollout.domains import DomainConfig
 from ninefold.rl.rollout.prompts import Cell, PromptBuilder
 from ninefold.rl.rollout.types import Rollout, scored
-from ninefold.rl.training.algorithm import TrainBatch
+from ninefold.rl.training.algorithm import Graded, TrainBatch
 from ninefold.rl.training.optim.optimizers import OptimConfig
 
 Taus = Mapping[Cell, Sequence[float]]
@@ -44,9 +49,26 @@ class RlConfig:
     reply scores 0. With `caps`, a cut-off reply gets -1, and budgets are measured only to be reported."""
     partial: PartialConfig = field(default_factory=PartialConfig)
     loss: LossConfig = field(default_factory=LossConfig)
+    advantage: AdvantageConfig = field(default_factory=AdvantageConfig)
+    equal_groups: str | None = setting(None, choices=("drop", "keep", "refill"))
+    """What becomes of a group whose rewards are all equal. `drop` leaves it out of the loss and its average, `keep`
+    trains on it, and `refill` samples another in its place. With null, `rl.loss.kind` decides."""
+    refills: int = setting(3, at_least=1)
+    """For `refill`: the most extra batches in a step. Each has a new group for every equal one in the batch before."""
+    epochs: int = setting(1, at_least=1)
+    """Passes over each step's rollouts."""
+    minibatches: int = setting(1, at_least=1)
+    """Optimiser updates in each of those passes, each on its share of the rollouts."""
+    curriculum: CurriculumConfig = field(default_factory=CurriculumConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
+    snapshots: SnapshotConfig = field(default_factory=SnapshotConfig)
     steps: int | None = setting(None, at_least=1)
     """Steps for every expert. With null, each takes its own `steps`."""
+
+    @property
+    def on_equal_groups(self) -> str:
+        """`equal_groups`, worked out if it is null."""
+        return self.equal_groups or self.loss.preset.equal_groups
 
 
 @dataclass
@@ -60,51 +82,59 @@ class JointConfig:
 class Problems(NamedTuple):
     """What one stage trains on in one domain."""
 
-    tasks: Sequence[Task]
+    tasks: Iterable[Task]
     budgets: Budgets | None
     in_order: bool = False
     """Whether the stage takes each of the tasks in turn. Otherwise they are a pool, which it shuffles and repeats."""
 
 
 class PolicyGradient:
-    """The algorithm of RL. Every token of a rollout gets the rollout's reward, less its group's mean."""
+    """The algorithm of RL. Each group's rewards become advantages, which weigh its tokens in the loss."""
 
     def __init__(
         self,
-        config: LossConfig,
+        config: RlConfig,
+        objective: Objective,
+        advantages: AdvantageRule,
         taus: Taus,
         problems: Mapping[str, Problems],
         judge: Judge | None = None,
         monitor: Callable[[dict[str, float]], None] | None = None,
     ) -> None:
         """`monitor` is shown each step's metrics."""
-        self.loss = policy_loss(config)
-        self._normalize = config.kind == "grpo"
+        self._objective = replace(objective, epochs=config.epochs, minibatches=config.minibatches)
+        self.loss = objective.loss
+        self._advantages = advantages
+        self._keeps_equal_groups = config.on_equal_groups == "keep"
         self._taus = taus
         self._judge = judge
         self._monitor = monitor
+        self._budgets = {domain: own.budgets for domain, own in problems.items() if own.budgets}
         self._reply_lengths: dict[str, float] = {}
-        for own in problems.values():
-            if own.budgets:
-                self._reply_lengths |= own.budgets.lengths
+        for budgets in self._budgets.values():
+            self._reply_lengths |= budgets.lengths
 
     def build_batch(self, rollouts: list[Rollout], step: int) -> TrainBatch:
         metrics = judge_groups(self._judge, rollouts, self._reply_lengths) if self._judge else {}
-        metrics |= rollout_metrics(rollouts)
+        metrics |= rollout_metrics(rollouts) | length_metrics(rollouts, self._budgets)
         metrics["tau"] = fmean(taus[step] for taus in self._taus.values())
         if self._monitor:
             self._monitor(metrics)
 
         kept = scored(rollouts)
-        groups = [rollout.group for rollout in kept]
-        values = advantages(training_rewards(kept), groups, normalize=self._normalize)
-        # A group of equal rewards has no policy gradient, so it is not worth a backward pass.
-        varied = {group for group, advantage in zip(groups, values, strict=True) if advantage}
-        samples: list[TrainingSample] = []
-        for rollout, advantage in zip(kept, values, strict=True):
-            if rollout.group in varied:
-                samples += rollout.training_samples(advantage)
-        return TrainBatch(samples, metrics)
+        graded = []
+        sequences = []
+        for group in in_groups(kept):
+            rewards = training_rewards(group)
+            advantages = self._advantages(group, rewards)
+            # A group with no advantage has no policy gradient, so it is seldom worth a backward pass.
+            is_trained = self._keeps_equal_groups or any(map(np.any, advantages))
+            for rollout, reward, advantage in zip(group, rewards, advantages, strict=True):
+                graded.append(Graded(rollout, reward, float(np.mean(advantage or 0.0))))
+                if is_trained:
+                    sequences.append(rollout.training_samples(advantage))
+        batch = self._objective.batch(sequences, kept, step)
+        return replace(batch, metrics=metrics | batch.metrics, graded=graded)
 
 
 def budgeted_rollouts(
@@ -114,13 +144,16 @@ def budgeted_rollouts(
     problems: Mapping[str, Problems],
     taus: Taus,
     lag: int = 0,
+    curriculum: Curriculum | None = None,
 ) -> RolloutBuffer:
     """Make RL's data source: groups that take the domains in turn, each under its problem's budget."""
     rng = seeds.stream(prompts.seed, "expert", *taus)
     tasks: dict[str, Iterator[Task]] = {
-        domain: itertools.cycle(own.tasks) if own.in_order else epochs(own.tasks, rng)
+        domain: itertools.cycle(own.tasks) if own.in_order else epochs(list(own.tasks), rng)
         for domain, own in problems.items()
     }
+    if curriculum:
+        tasks = {domain: curriculum.chosen(own) for domain, own in tasks.items()}
     in_turn = ((domain, next(tasks[domain])) for domain in itertools.cycle(problems))
     efforts = list(dict.fromkeys(effort for _, effort in taus))
     upcoming = prompts.at_each_effort(in_turn, efforts, rng)
@@ -148,6 +181,8 @@ def budgeted_rollouts(
         steps=steps_of(taus),
         steady=any(own.in_order for own in problems.values()),
         lag=lag,
+        refill=Refill(has_equal_rewards, config.refills) if config.on_equal_groups == "refill" else None,
+        curriculum=curriculum,
     )
 
 

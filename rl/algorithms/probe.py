@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ninefold.core.settings import setting
-from ninefold.envs.types import Task
+from ninefold.envs.sources import Split
 from ninefold.rl.rollout.manager import Generate
 from ninefold.rl.rollout.prompts import Cell, PromptBuilder
-from ninefold.rl.training.tracking import StageLog
+from ninefold.rl.rollout.types import Rollout
+from ninefold.rl.training.tracking import StageLog, is_due
 
 
 @dataclass
@@ -38,23 +39,25 @@ class HeldOutProbe:
         self._log = log
         self._steps = steps
         self._times = config.times if cells else 0
-        self._tasks: dict[Cell, list[Task]] = {}
-        for domain in dict.fromkeys(domain for domain, _ in cells):
-            tasks = prompts.tasks(domain, "held_out", config.tasks)
-            own_cells = [cell for cell in cells if cell[0] == domain]
-            for index, cell in enumerate(own_cells):
-                self._tasks[cell] = tasks[index :: len(own_cells)]
+        self._cells = cells
+        self._count = config.tasks
 
     def __call__(self, step: int) -> None:
         """Probe the present weights, if one is due after this many steps."""
-        if step == 0 or self._probes_by(step) == self._probes_by(step - 1):
+        if not is_due(step, self._steps, self._times):
             return
-        rollouts = []
-        for cell, tasks in self._tasks.items():
-            rollouts += self._prompts.for_evaluation(cell, tasks)
-        for group, rollout in enumerate(rollouts):
-            rollout.group = group
+        rollouts = probe_rollouts(self._prompts, self._cells, "held_out", self._count)
         self._log.held_out(step, self._generate(rollouts))
 
-    def _probes_by(self, step: int) -> int:
-        return step * self._times // self._steps
+
+def probe_rollouts(prompts: PromptBuilder, cells: Sequence[Cell], split: Split, count: int) -> list[Rollout]:
+    """Make a rollout for each of `count` tasks in each domain, which are shared out over its efforts."""
+    rollouts = []
+    for domain in dict.fromkeys(domain for domain, _ in cells):
+        tasks = prompts.tasks(domain, split, count)
+        own_cells = [cell for cell in cells if cell[0] == domain]
+        for index, cell in enumerate(own_cells):
+            rollouts += prompts.for_evaluation(cell, tasks[index :: len(own_cells)])
+    for group, rollout in enumerate(rollouts):
+        rollout.group = group
+    return rollouts

@@ -1,10 +1,9 @@
-"""From verdicts to rewards, and from rewards to advantages."""
+"""From verdicts to rewards."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean, stdev
 
-from ninefold.rl.rollout.types import Rollout, over_budget
+from ninefold.rl.rollout.types import Rollout, over_budget, scored
 
 
 def reward(rollout: Rollout) -> float:
@@ -26,16 +25,11 @@ def training_rewards(rollouts: Sequence[Rollout]) -> list[float]:
     ]
 
 
-def advantages(rewards: Sequence[float], groups: Sequence[int], *, normalize: bool = False) -> list[float]:
-    """Return each reward less its group's mean. With `normalize`, as in GRPO, divide by the group's deviation."""
-    # The mean of equal floats need not equal them, and such a group must give exactly zero.
-    varied = {group: values for group, values in by_group(rewards, groups).items() if len(set(values)) > 1}
-    means = {group: fmean(values) for group, values in varied.items()}
-    scales = {group: stdev(values) + 1e-6 if normalize else 1.0 for group, values in varied.items()}
-    return [
-        (value - means[group]) / scales[group] if group in varied else 0.0
-        for value, group in zip(rewards, groups, strict=True)
-    ]
+def has_equal_rewards(group: Sequence[Rollout]) -> bool:
+    """Tell whether a group has nothing to teach. One that waits for the judge may yet have."""
+    kept = scored(group)
+    is_unjudged = any(rollout.verdict and rollout.verdict.provisional for rollout in kept)
+    return not is_unjudged and len(set(training_rewards(kept))) < 2
 
 
 def by_group(values: Sequence[float], groups: Sequence[int]) -> dict[int, list[float]]:

@@ -16,6 +16,7 @@ from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.rl.algorithms.losses import sft_loss
+from ninefold.rl.algorithms.snapshots import SnapshotConfig
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.rollout.prompts import PromptBuilder
 from ninefold.rl.training.algorithm import DataSource, TrainBatch
@@ -35,6 +36,7 @@ class SftConfig:
     file_batch: int = setting(8, at_least=1)
     """Conversations from `data.sft` in each step."""
     optim: OptimConfig = field(default_factory=OptimConfig)
+    snapshots: SnapshotConfig = field(default_factory=SnapshotConfig)
 
 
 class SFT:

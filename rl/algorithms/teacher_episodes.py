@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from ninefold.core import interrupts, seeds
 from ninefold.core.errors import RunError
+from ninefold.core.progress import Progress
 from ninefold.core.settings import setting
 from ninefold.envs.types import TaskFamily
 from ninefold.harnesses.tokens.renderer import Renderer
@@ -88,8 +89,10 @@ class TeacherAgent:
                 # An outage leaves no sandbox open, and nothing of this batch is saved.
                 stack.callback(episode.close)
                 episodes.append(episode)
+            progress = Progress("The teacher has finished %d of this batch's %d episodes")
             while running := [episode for episode in episodes if episode.rollout.stop is None]:
                 interrupts.check()
+                progress.update(len(episodes) - len(running), len(episodes))
                 self._take_turns(transcriber, running)
         self.review([rollout for rollout in rollouts if rollout.crash != _UNANSWERED])
         if all(rollout.stop is Stop.CRASHED for rollout in rollouts):

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -39,6 +39,8 @@ class TrainingSample:
     """For each token, the experts that the engine chose in every layer."""
     versions: Sequence[int] = ()
     """For each trained token, the version of the weights that sampled it. With none, it is the learner's own."""
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Whatever else the loss needs, by name, with a row for each trained token. All of a step's samples have each."""
 
     __eq__ = equal_with_routes
 

@@ -22,8 +22,9 @@ from ninefold.rl.models.forward.hf_model import HFModel
 from ninefold.rl.models.forward.hf_tree_model import HFTreeModel
 from ninefold.rl.models.forward.parity_check import why_no_tree
 from ninefold.rl.models.hardware import PRECISIONS, needs_padding, pad_rows, padded_size
-from ninefold.rl.models.kernels.softmax import log_softmax, target_logprobs
+from ninefold.rl.models.kernels.softmax import log_softmax
 from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
+from ninefold.rl.models.predictions import NO_SCORES, Predictions, TokenScores
 
 Weights = Mapping[str, Tensor]
 Tier = Literal["fused", "general", "plain"]
@@ -227,30 +228,36 @@ class Policy:
         """Apply the LM head. The result may have rows of padding at its end."""
         return self.network.logits(pad_rows(features))
 
-    def score(self, features: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """Return the log-probability of each target, and the entropy at its position."""
-        logits = self.logits(features)
-        count = len(targets)
-        targets = nn.functional.pad(targets, (0, len(logits) - count))
+    def predict(self, features: Tensor, targets: Tensor, temperature: float) -> Predictions:
+        """Apply the LM head at positions that each have a target token."""
         scale = self.network.logit_scale / temperature
-        logprobs, entropies = target_logprobs(logits, targets, self.spec.vocabulary_size, scale)
-        return logprobs[:count], entropies[:count]
+        return Predictions(self.logits(features), targets, self.spec.vocabulary_size, scale)
 
     def distributions(self, features: Tensor) -> Tensor:
         """Return log-probabilities [len(features), vocabulary]."""
         return log_softmax(self.logits(features)[: len(features)], self.spec.vocabulary_size, self.network.logit_scale)
 
-    @torch.no_grad()
     def logprobs(self, samples: Sequence[TrainingSample], temperature: float) -> list[Tensor]:
         """Return, for each sample, the log-probabilities of its trained tokens."""
-        by_index: dict[int, Tensor] = {}
-        for batch in self.micro_batches(samples):
-            by_index |= self.batch_logprobs(batch, temperature)
-        return [by_index.get(index, torch.zeros(0)) for index in range(len(samples))]
+        return [scores.logprobs for scores in self.scores(samples, temperature)]
 
-    def batch_logprobs(self, batch: MicroBatch, temperature: float) -> dict[int, Tensor]:
-        """Return the log-probabilities of each sample's trained tokens, by the sample's index before packing."""
+    @torch.no_grad()
+    def scores(
+        self, samples: Sequence[TrainingSample], temperature: float, top_k: int = 0, replay: bool = False
+    ) -> list[TokenScores]:
+        """Return, for each sample, the scores of its trained tokens."""
+        by_index: dict[int, TokenScores] = {}
+        for batch in self.micro_batches(samples, replay=replay):
+            by_index |= self.batch_scores(batch, temperature, top_k)
+        return [by_index.get(index, NO_SCORES) for index in range(len(samples))]
+
+    def batch_scores(self, batch: MicroBatch, temperature: float, top_k: int) -> dict[int, TokenScores]:
+        """Return the scores of each sample's trained tokens, by the sample's index before packing."""
         features = self.network.features(batch)
-        scores = [self.score(features[chunk], batch.targets[chunk], temperature)[0] for chunk in self.chunks(batch)]
-        by_sample = torch.cat(scores).cpu().split([len(sample.trained) for sample in batch.samples])
-        return dict(zip(batch.indices, by_sample, strict=True))
+        chunks = [
+            self.predict(features[chunk], batch.targets[chunk], temperature).scores(top_k)
+            for chunk in self.chunks(batch)
+        ]
+        lengths = [len(sample.trained) for sample in batch.samples]
+        fields = [torch.cat(parts).cpu().split(lengths) for parts in zip(*chunks, strict=True)]
+        return {index: TokenScores(*own) for index, *own in zip(batch.indices, *fields, strict=True)}

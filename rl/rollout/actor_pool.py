@@ -11,7 +11,8 @@ from typing import Any
 from ninefold.core import interrupts
 from ninefold.core.cluster import ActorLost, Cluster
 from ninefold.core.errors import RunError, first_line
-from ninefold.rl.rollout.heartbeat import Heartbeat, step_of
+from ninefold.core.progress import Progress
+from ninefold.rl.rollout.heartbeat import Heartbeat, episodes_of, step_of
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 # An actor can be killed from outside in the middle of any step, so once proves nothing.
@@ -26,6 +27,9 @@ class _Job:
     start: Callable[[Any, Heartbeat], Any]
     losses: Counter[str | None] = field(default_factory=Counter)
     """How many actors it has lost, by the step that they were in."""
+    ended: int = 0
+    episodes: int = 0
+    """These two are as its actor last reported them."""
     done: bool = False
     result: Any = None
 
@@ -77,7 +81,14 @@ class ActorPool:
         self._supervise(waiting, until=lambda: not waiting)
 
         def finish() -> list[Any]:
-            self._supervise(waiting, until=lambda: all(job.done for job in jobs))
+            progress = Progress("%d of this batch's %d episodes have ended")
+
+            def is_done() -> bool:
+                ended = sum(job.episodes if job.done else job.ended for job in jobs)
+                progress.update(ended, sum(job.episodes for job in jobs))
+                return all(job.done for job in jobs)
+
+            self._supervise(waiting, until=is_done)
             return [job.result for job in jobs]
 
         return finish
@@ -116,6 +127,8 @@ class ActorPool:
         note = self._cluster.read_note(slot.key)
         if note != slot.note:
             slot.note = note
+            if slot.job:
+                slot.job.ended, slot.job.episodes = episodes_of(note)
             slot.since = time.monotonic()
         return time.monotonic() >= slot.since + self._seconds
 

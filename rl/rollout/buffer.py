@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from ninefold.core.settings import setting
+from ninefold.core.settings import not_none, setting
 from ninefold.rl.rollout.types import Rollout, Stop
 from ninefold.rl.rollout.weight_sync import WeightHandle
 
@@ -64,9 +64,30 @@ class RolloutGenerator(Protocol):
 
     def generate(self, rollouts: Sequence[Rollout], pause: PauseCondition | None = None) -> list[Rollout]: ...
 
+    def top_up(self, rollouts: Sequence[Rollout], batch: Sequence[Rollout]) -> list[Rollout]: ...
+
     def generating(
         self, rollouts: Sequence[Rollout], pause: PauseCondition
     ) -> AbstractContextManager[list[Rollout]]: ...
+
+
+class Refill(NamedTuple):
+    """Sampling a new group for each one that has nothing to teach, in up to `rounds` more batches."""
+
+    is_useless: Callable[[Sequence[Rollout]], bool]
+    rounds: int
+
+
+class Observer(Protocol):
+    """Something that watches the whole groups, and on whose state the later draws depend."""
+
+    def observe(self, group: Sequence[Rollout]) -> None: ...
+
+    def describe(self) -> dict[str, float]: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class RolloutBuffer:
@@ -83,6 +104,8 @@ class RolloutBuffer:
         steps: int,
         steady: bool = False,
         lag: int = 0,
+        refill: Refill | None = None,
+        curriculum: Observer | None = None,
     ) -> None:
         """A step samples `prompts` groups of `samples` rollouts, counting those that were paused.
 
@@ -97,6 +120,8 @@ class RolloutBuffer:
         self._steps = steps
         self._steady = steady
         self._lag = config.allowed_lag(lag)
+        self._refill = refill
+        self._curriculum = curriculum
         self._drawn = 0
         self._deadlines: dict[int, int] = {}
         """For each group that is not yet whole, the last step that may train it."""
@@ -107,7 +132,7 @@ class RolloutBuffer:
     def take(self, step: int) -> list[Rollout]:
         """Return the step's whole groups. Unless they were sampled ahead, sample them under the latest weights."""
         if self._ready is None:
-            return self._whole_groups(self._generator.generate(*self._work(step)))
+            return self._refilled(self._whole_groups(self._generator.generate(*self._work(step))), step)
         # A judge changes verdicts, and a checkpoint of this step may yet be written.
         ready = [copy.copy(rollout) for rollout in self._ready]
         self._ready = None
@@ -121,7 +146,7 @@ class RolloutBuffer:
             return
         with self._generator.generating(*self._work(step)) as rollouts:
             yield
-        self._ready = self._whole_groups(rollouts)
+        self._ready = self._refilled(self._whole_groups(rollouts), step)
 
     def describe(self, taken: Sequence[Rollout]) -> dict[str, float]:
         """Return metrics of what `take` has just given. Staleness is the updates since a token was sampled."""
@@ -133,13 +158,17 @@ class RolloutBuffer:
             "groups_paused": len(self._deadlines),
             "staleness/mean": sum(ages) / max(1, len(ages)),
             "staleness/max": max(ages, default=0),
+            **(self._curriculum.describe() if self._curriculum else {}),
         }
 
     def state_dict(self) -> dict[str, Any]:
         deadlines = list(self._deadlines.items())
-        return {"drawn": self._drawn, "deadlines": deadlines, "paused": self.paused, "ready": self._ready}
+        state = {"drawn": self._drawn, "deadlines": deadlines, "paused": self.paused, "ready": self._ready}
+        return state | {"curriculum": self._curriculum.state_dict()} if self._curriculum else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._curriculum:
+            self._curriculum.load_state_dict(state["curriculum"])
         # Drawing the same groups again restores the random state behind them.
         while self._drawn < state["drawn"]:
             self._draw(self._drawn, 0)
@@ -168,6 +197,23 @@ class RolloutBuffer:
         self._deadlines = {group: self._deadlines[group] for group in unfinished}
         self.paused = [rollout for rollout in rollouts if rollout.group in self._deadlines]
         return [rollout for rollout in rollouts if rollout.group not in self._deadlines]
+
+    def _refilled(self, whole: list[Rollout], step: int) -> list[Rollout]:
+        """Return a step's whole groups with any that replace the useless ones. Those stay too, for the metrics."""
+        latest = whole
+        for _ in range(self._refill.rounds if self._refill else 0):
+            new = []
+            for _ in filter(not_none(self._refill).is_useless, in_groups(latest)):
+                new += self._draw(self._drawn, step)
+                self._drawn += 1
+            if not new:
+                break
+            latest = self._generator.top_up(new, whole)
+            whole = whole + latest
+        if self._curriculum:
+            for group in in_groups(whole):
+                self._curriculum.observe(group)
+        return whole
 
 
 def in_groups(rollouts: Sequence[Rollout]) -> list[list[Rollout]]:

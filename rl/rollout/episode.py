@@ -1,7 +1,7 @@
 """A running rollout: its environment is open, and the tokens sampled for it are turned into actions."""
 
-import contextlib
 import json
+import logging
 from collections import Counter
 from collections.abc import Callable
 
@@ -17,6 +17,8 @@ from ninefold.harnesses.tools.tool_context import ToolContext
 from ninefold.rl.inference.engine import Completion, GenerationRequest
 from ninefold.rl.rollout.heartbeat import Heartbeat
 from ninefold.rl.rollout.types import Rollout, Stop
+
+_log = logging.getLogger(__name__)
 
 
 class BaseEpisode:
@@ -51,9 +53,17 @@ class BaseEpisode:
         if self.rollout.crash:
             # It may hold what cannot be stored, and nothing will read it again.
             self.rollout.state.modules.clear()
-        # The outcome is settled, whatever becomes of the cleaning up.
-        with contextlib.suppress(Exception):
-            self._env.close()
+        self.release()
+
+    def release(self) -> None:
+        """Close the environment, if it is open. The outcome stands, whatever becomes of that."""
+        env = self._env
+        self._env = None
+        try:
+            if env:
+                env.close()
+        except Exception as error:
+            _log.warning("An episode of %s could not be closed: %s", self.rollout.task.env, describe_error(error))
 
     def _open_environment(self) -> Environment:
         rollout = self.rollout
@@ -161,10 +171,12 @@ class Episode(BaseEpisode):
     def _open(self, agent_loop: type[AgentLoop]) -> None:
         rollout = self.rollout
         env = self._open_environment()
-        tool_context = ToolContext(rollout.harness, env, rollout.state, rollout.limits.max_context, rollout.task.system)
+        task = rollout.task
+        window = rollout.limits.max_context
+        tool_context = ToolContext(rollout.harness, env, rollout.state, window, task.system, task.earlier)
         self._agent_loop = agent_loop(tool_context, self._renderer, rollout.effort_message, rollout.segments)
         if not rollout.segments:
-            self._agent_loop.begin(rollout.task.prompt)
+            self._agent_loop.begin(task.prompt)
         self._stop_at_limits(len(self.segment.tokens))
 
     def _act(self) -> None:

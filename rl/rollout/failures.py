@@ -21,14 +21,18 @@ class FailureMonitor:
         self._max_lost = max_lost
         self._warnings: Counter[tuple[str, str]] = Counter()
 
-    def review(self, ended: Sequence[Rollout]) -> None:
-        """Raises ServiceLost if too many of these episodes say nothing about the policy."""
+    def review(self, ended: Sequence[Rollout], earlier: Sequence[Rollout] = ()) -> None:
+        """Raises ServiceLost if too many of these episodes say nothing about the policy.
+
+        Where they only top up a batch, their share is of that too: of `earlier`, which has been reviewed.
+        """
         lost = [rollout for rollout in ended if rollout.lost]
         crashed = [rollout for rollout in ended if rollout.crashed]
-        self._limit(lost, ended, "lost a service")
+        whole = [*earlier, *ended]
+        self._limit(lost, whole, "lost a service")
         # These score 0, but a broken environment or an undeclared outage must not pass for a policy that fails.
-        self._limit([r for r in crashed if r.stop is Stop.CRASHED and not r.sampled], ended, "could not start")
-        self._limit([r for r in crashed if r.verdict and r.verdict.network_error], ended, "met a network error")
+        self._limit([r for r in crashed if r.stop is Stop.CRASHED and not r.sampled], whole, "could not start")
+        self._limit([r for r in crashed if r.verdict and r.verdict.network_error], whole, "met a network error")
         self._warn(lost, len(ended), "lost a service, and are left out")
         self._warn(crashed, len(ended), "crashed, and score 0")
 

@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ninefold.core.cluster import post_note
@@ -29,6 +29,8 @@ class Heartbeat:
     """Whether each step is announced. That takes time, so it is only for a job that has lost an actor."""
     fatal: frozenset[str] = frozenset()
     """Steps that have ended actors before. Each fails its episode, and is not run."""
+    count_ended: Callable[[], tuple[int, int]] | None = None
+    """Gives how many of the job's episodes have ended, and how many it has."""
     _notes: int = 0
     _last: float = field(default=0.0, repr=False)
 
@@ -55,7 +57,7 @@ class Heartbeat:
         self._notes += 1
         self._last = time.monotonic()
         if self.key:
-            post_note(self.key, json.dumps([self._notes, step]))
+            post_note(self.key, json.dumps([self._notes, step, self.count_ended() if self.count_ended else (0, 0)]))
 
 
 def report_activity(_actor: object, key: str) -> None:
@@ -91,3 +93,9 @@ def _position_of(thread: int) -> list[tuple[int, int]]:
 def step_of(note: str | None) -> str | None:
     """Return the step that an actor was in when it posted `note`."""
     return json.loads(note)[1] if note else None
+
+
+def episodes_of(note: str | None) -> tuple[int, int]:
+    """Return how many of its episodes had ended when an actor posted `note`, and how many it had."""
+    ended, total = json.loads(note)[2] if note else (0, 0)
+    return ended, total

@@ -80,6 +80,10 @@ class RolloutManager:
         """Run rollouts to their end, or until `pause` is met, and return them in the same order."""
         return self._start(rollouts, pause)()
 
+    def top_up(self, rollouts: Sequence[Rollout], batch: Sequence[Rollout]) -> list[Rollout]:
+        """Run a few more rollouts for a batch. One bad task among them is then not taken for an outage."""
+        return self._start(rollouts, None, batch)()
+
     @contextlib.contextmanager
     def generating(self, rollouts: Sequence[Rollout], pause: PauseCondition) -> Iterator[list[Rollout]]:
         """Run rollouts while the block runs, under the present weights. The list has them once the block has ended."""
@@ -89,7 +93,9 @@ class RolloutManager:
             yield results
         results += finish()
 
-    def _start(self, rollouts: Sequence[Rollout], pause: PauseCondition | None) -> Callable[[], list[Rollout]]:
+    def _start(
+        self, rollouts: Sequence[Rollout], pause: PauseCondition | None, earlier: Sequence[Rollout] = ()
+    ) -> Callable[[], list[Rollout]]:
         """Sync the weights and hand out the rollouts. Returns a function that waits for them."""
         weights = self.weights
         location = self._sync.put(weights)
@@ -106,17 +112,18 @@ class RolloutManager:
         def finish() -> list[Rollout]:
             remaining = [iter(shard) for shard in wait()]
             results = [next(remaining[index % count]) for index, group in enumerate(groups) for _ in group]
-            self.review([new for old, new in zip(rollouts, results, strict=True) if new.stop and not old.stop])
+            ended = [new for old, new in zip(rollouts, results, strict=True) if new.stop and not old.stop]
+            self.review(ended, earlier)
             return results
 
         return finish
 
-    def review(self, ended: Sequence[Rollout]) -> None:
+    def review(self, ended: Sequence[Rollout], earlier: Sequence[Rollout] = ()) -> None:
         """Hide secrets in episodes that have ended, and log their failures. Raises ServiceLost if too many are lost."""
         for rollout in ended:
             if self._families[rollout.task.env].is_user_code or rollout.crash:
                 _hide_secrets(rollout)
-        self._failures.review(ended)
+        self._failures.review(ended, earlier)
 
     def shutdown(self) -> None:
         """Free the actors' resources. New ones start when there is more to sample."""

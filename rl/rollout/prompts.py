@@ -48,10 +48,10 @@ class PromptBuilder:
             self.domains[domain].source, seeds.stream(self.seed, "tasks", domain, split), split, count
         )
 
-    def problems(self, domain: str, span: range) -> list[Task]:
-        """Return a stretch of the order in which RL meets a domain's tasks. Every row comes once before any repeats."""
+    def problems(self, domain: str, start: int) -> Iterator[Task]:
+        """Yield, from `start`, the order in which RL meets a domain's tasks. Every row comes before any repeats."""
         order = self.domains[domain].source.draw(seeds.stream(self.seed, "problems", domain), "train")
-        return list(itertools.islice(order, span.start, span.stop))
+        return itertools.islice(order, start, None)
 
     def at_each_effort(
         self, tasks: Iterable[tuple[str, Task]], efforts: Sequence[str], rng: random.Random

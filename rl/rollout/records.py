@@ -20,18 +20,12 @@ def record(rollout: Rollout, renderer: Renderer, values: Iterable[float] | None 
     Given a value for each sampled token, it also has `spans`: the text in pieces, each with its value or None.
     """
     verdict = rollout.verdict
-    if verdict is None:
-        reason = f"it could not be judged: {rollout.crash}"
-    elif rollout.cut_off and verdict.unreadable:
-        reason = "cut off"
-    else:
-        reason = verdict.reason
     fields = {
         "domain": rollout.domain,
         "effort": rollout.effort,
         "harness": rollout.harness.name,
         "score": verdict and verdict.score,
-        "reason": reason,
+        "reason": reason_of(rollout),
         "tokens": rollout.spent,
         "stop": str(rollout.stop),
         "text": redacted("\n\n".join(renderer.text(segment.tokens) for segment in rollout.segments)),
@@ -39,6 +33,13 @@ def record(rollout: Rollout, renderer: Renderer, values: Iterable[float] | None 
     if values is not None:
         fields["spans"] = _spans(rollout, renderer, iter(values))
     return formats.TRAJECTORY.stamped(fields)
+
+
+def reason_of(rollout: Rollout) -> str:
+    """Say why a rollout got its score."""
+    if rollout.verdict is None:
+        return f"it could not be judged: {rollout.crash}"
+    return "cut off" if rollout.cut_off and rollout.verdict.unreadable else rollout.verdict.reason
 
 
 def _spans(rollout: Rollout, renderer: Renderer, values: Iterator[float]) -> list[list[Any]]:

@@ -1,6 +1,7 @@
 """A rollout as plain data: it can be paused, sent to another actor or written to disk."""
 
 import enum
+import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -123,12 +124,16 @@ class Rollout:
         """Whether it ended by itself, in a reply with no answer that the verifier could find."""
         return self.stop is Stop.FINISHED and self.verdict is not None and self.verdict.unreadable
 
-    def training_samples(self, advantage: float = 0.0) -> list[TrainingSample]:
-        """Return a training sample for each segment in which anything was sampled. All share the advantage."""
+    def training_samples(self, advantage: float | Sequence[float] = 0.0) -> list[TrainingSample]:
+        """Return a training sample for each segment in which anything was sampled.
+
+        All the tokens share the advantage, unless there is one for each.
+        """
+        remaining = iter(advantage) if isinstance(advantage, Sequence) else itertools.repeat(advantage)
         samples = []
         for segment in self.segments:
             if segment.logprobs:
-                advantages = [advantage] * len(segment.logprobs)
+                advantages = list(itertools.islice(remaining, len(segment.logprobs)))
                 sample = TrainingSample(
                     segment.tokens, segment.sampled, advantages, segment.logprobs, segment.routes, segment.versions
                 )

@@ -30,6 +30,7 @@ from ninefold.rl.rollout.heartbeat import Heartbeat
 from ninefold.rl.rollout.types import Rollout
 
 _SECONDS_BETWEEN_POLLS = 0.005
+_ASYNC_CALLS = 64
 
 
 @dataclass
@@ -46,7 +47,7 @@ class RolloutConfig:
     """Whether the built-in engine decodes under CUDA graphs on a GPU. Turn it off if capturing one fails."""
     tool_threads: int = setting(0, at_least=0, at_most=1024)
     """Tool calls that an actor runs while it goes on sampling. With 0 it waits for each, and a run with no
-    outside agent repeats exactly."""
+    outside agent repeats exactly; but an `Env` with `async` tools gets 64."""
     programs: int = setting(8, at_least=1, at_most=256)
     """Outside agents' programs that an actor runs at once. Each has a jail, and takes its own memory."""
     routing_replay: bool = False
@@ -84,14 +85,30 @@ def run_episodes(
     """
     heartbeat = heartbeat or Heartbeat()
     episodes: list[BaseEpisode] = []
-    for rollout in rollouts:
-        if rollout.stop is not None:
-            continue
-        family = families[rollout.task.env]
-        if has_outside_agent(rollout, family):
-            episodes.append(GatewayEpisode(rollout, family, renderer, heartbeat))
-        else:
-            episodes.append(Episode(rollout, family, renderer, agent_loop, heartbeat))
+    with contextlib.ExitStack() as stack:
+        for rollout in rollouts:
+            if rollout.stop is not None:
+                continue
+            family = families[rollout.task.env]
+            if has_outside_agent(rollout, family):
+                episodes.append(GatewayEpisode(rollout, family, renderer, heartbeat))
+            else:
+                episodes.append(Episode(rollout, family, renderer, agent_loop, heartbeat))
+            # Even if the engine fails.
+            stack.callback(episodes[-1].release)
+        _take_turns(episodes, engine, should_pause, tool_threads, heartbeat, programs)
+        for episode in episodes:
+            episode.close()
+
+
+def _take_turns(
+    episodes: Sequence[BaseEpisode],
+    engine: Engine,
+    should_pause: Callable[[], bool],
+    tool_threads: int,
+    heartbeat: Heartbeat,
+    programs: int,
+) -> None:
     outside = AgentPool(episodes, programs, heartbeat)
 
     # An episode waits for its next turn, or is in the engine, or has a tool call or its own agent running in a thread.
@@ -134,8 +151,6 @@ def run_episodes(
         call.result()
     for completion in engine.abort():
         episodes[completion.id].accept(completion)
-    for episode in episodes:
-        episode.close()
 
 
 class RolloutWorker:
@@ -186,6 +201,7 @@ class RolloutWorker:
 
     def _run_rollouts(self, rollouts: list[Rollout], pause: PauseCondition, heartbeat: Heartbeat) -> None:
         CALL_LIMITS.exit_if_stuck = heartbeat.key is not None
+        heartbeat.count_ended = lambda: (sum(rollout.stop is not None for rollout in rollouts), len(rollouts))
         running = [rollout for rollout in rollouts if rollout.stop is None]
         families = [self._families[rollout.task.env] for rollout in running]
         unpausable = {
@@ -195,7 +211,8 @@ class RolloutWorker:
         }
         should_pause = replace(pause, due=pause.due | unpausable).watch(rollouts)
         # A lost actor can be traced to one episode only if no other is in its environment.
-        threads = 0 if heartbeat.traced else self._config.tool_threads
+        threads = self._config.tool_threads or (_ASYNC_CALLS if any(family.is_async for family in families) else 0)
+        threads = 0 if heartbeat.traced else threads
         at_once = min((family.most_open for family in families if family.most_open), default=len(rollouts))
         for start in range(0, len(running), at_once):
             if start and should_pause():

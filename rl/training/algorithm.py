@@ -1,15 +1,25 @@
 """What the training loop is given: a source of data, and an algorithm that turns the data into a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.training.learners.base import Loss
 
 Item = TypeVar("Item")
 """What a data source gives: rollouts for RL and distillation, and ready-made samples for SFT."""
+
+
+class Graded(NamedTuple):
+    """A rollout, with what the algorithm made of it."""
+
+    rollout: Rollout
+    reward: float
+    advantage: float
+    """The mean over its tokens."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,10 @@ class TrainBatch:
 
     samples: Sequence[TrainingSample]
     metrics: dict[str, float] = field(default_factory=dict)
+    later: Iterable["TrainBatch"] = ()
+    """The step's further updates. Each is asked for after the one before has been made."""
+    graded: Sequence[Graded] = ()
+    """The rollouts behind the samples, and those that were left out of the loss, for the log."""
 
 
 class DataSource(Protocol[Item]):

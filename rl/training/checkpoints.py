@@ -20,6 +20,8 @@ from ninefold.core.settings import setting
 from ninefold.rl.rollout.types import Rollout
 
 FOLDER = "checkpoints"
+END = "end"
+"""The folder of a finished stage's last state. It has no weights, since the stage has saved those."""
 _STATE = "state.json"
 _DIGEST = "sha256"
 _STEP = re.compile(r"step-\d{9}")
@@ -42,6 +44,8 @@ class CheckpointConfig:
     """How many of a stage's latest checkpoints are kept."""
     rollouts: int = setting(2048, at_least=1)
     """A stage that only samples saves after each batch of this many rollouts."""
+    extendable: bool = True
+    """Whether a finished stage keeps its optimiser's state, so that raising its `steps` goes on from where it ended."""
 
 
 class Checkpoints:
@@ -81,8 +85,16 @@ class Checkpoints:
 
         `state` may hold rollouts. It is serialised later, so it must not change.
         """
+        self._start(self._folder / f"step-{step:09}", state, start_writing)
+
+    def save_end(self, state: dict[str, Any], start_writing: Callable[[Path], Future[None]]) -> None:
+        """Write the state in which the stage ends, which outlasts its checkpoints."""
+        remove_end(self._folder.parent)
+        self._start(self._folder.parent / END, state, start_writing)
         self.wait()
-        final = self._folder / f"step-{step:09}"
+
+    def _start(self, final: Path, state: dict[str, Any], start_writing: Callable[[Path], Future[None]]) -> None:
+        self.wait()
         partial = self._folder / "partial"
         if final.exists():
             return
@@ -109,9 +121,7 @@ class Checkpoints:
         for path in _newest_first(self._folder):
             if _is_whole(path):
                 _log.info("Going on from step %d.", int(path.name.removeprefix("step-")))
-                state = json.loads((path / _STATE).read_text())
-                formats.CHECKPOINT.check(state, path)
-                return path, state
+                return path, read_state(path)
             # Its weights may be sound, and the only ones, so they stay until the stage has finished.
             aside = path
             while aside.exists():
@@ -134,6 +144,23 @@ class Checkpoints:
         for old in _newest_first(self._folder)[self._config.keep :]:
             remove_matching(old, _CHECKPOINT_FILE)
         self._last = time.monotonic()
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    """Read all of a checkpoint but the learner's part."""
+    state: dict[str, Any] = json.loads((checkpoint / _STATE).read_text())
+    formats.CHECKPOINT.check(state, checkpoint)
+    return state
+
+
+def has_end(stage: Path) -> bool:
+    """Tell whether a stage has the whole of what `save_end` wrote."""
+    return _is_whole(stage / END)
+
+
+def remove_end(stage: Path) -> int:
+    """Remove what `save_end` wrote. Returns the bytes freed."""
+    return remove_matching(stage / END, _CHECKPOINT_FILE)
 
 
 def clear(stage: Path) -> int:

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable
 
 from ninefold.rl.rollout.manager import RolloutManager
-from ninefold.rl.training.algorithm import Algorithm, DataSource, Item
+from ninefold.rl.training.algorithm import Algorithm, DataSource, Item, TrainBatch
 from ninefold.rl.training.learners.base import Learner
+from ninefold.rl.training.learners.scoring import trained_tokens
 from ninefold.rl.training.resumption import Resumption
-from ninefold.rl.training.tracking import StageLog, throughput
+from ninefold.rl.training.tracking import StageLog, over_updates, throughput
 
 
 def train(
@@ -37,11 +38,20 @@ def train(
             waiting = time.perf_counter() - started - learning
 
         # Only now, so that a run which is stopped while it samples still has the weights that it samples under.
-        metrics = batch.metrics | metrics | learner.update()
+        updates = [_update(learner, batch)]
+        for later in batch.later:  # With rl.epochs or rl.minibatches.
+            learner.backward(later.samples, algorithm.loss)
+            updates.append(_update(learner, later, same_step=True))
         rollouts.update_weights(learner.publish())
 
-        metrics |= throughput(metrics, batch.samples, waiting, time.perf_counter() - started - waiting)
+        metrics = over_updates(updates) | metrics
+        metrics |= throughput(metrics, waiting, time.perf_counter() - started - waiting)
         log.step(step + 1, metrics)
+        log.rollouts(step + 1, batch.graded)
 
     with resumption.save_point(learner.steps):
         probe(learner.steps)
+
+
+def _update(learner: Learner, batch: TrainBatch, same_step: bool = False) -> dict[str, float]:
+    return batch.metrics | learner.update(same_step) | {"trained_tokens": trained_tokens(batch.samples)}

@@ -21,16 +21,20 @@ from ninefold.core.errors import first_line
 from ninefold.core.redaction import redacted
 from ninefold.core.settings import setting
 from ninefold.harnesses.tokens.renderer import Renderer
-from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.rollout.records import record
 from ninefold.rl.rollout.types import Rollout, scored
-from ninefold.rl.training.learners.scoring import trained_tokens
+from ninefold.rl.training.algorithm import Graded
+from ninefold.rl.training.rollout_log import RolloutLog, RolloutLogConfig
 
 METRICS = "metrics.jsonl"
 RESULTS = "results"
 """The stage that stands for the whole run. It is the one that WANDB_RUN_ID or a sweep agent names."""
-_SHOWN = ("loss", "reward", "score", "tokens", "kl")
+_SHOWN = ("loss", "reward", "score", "tokens", "cut_off", "kl")
 _TABLE_COLUMNS = ["step", "domain", "effort", "harness", "score", "tokens", "stop", "text"]
+_GROUP_COLUMNS = ["step", "group", "domain", "effort", "harness", "prompt"]
+_MEMBER_COLUMNS = ["response", "reward", "advantage", "score", "reason", "tokens", "stop"]
+_TABLES_PER_STAGE = 10
+_COMBINED_BY: dict[str, Callable[[list[float]], float]] = {"trained_tokens": sum, "skipped_steps": max}
 _SAMPLES_PER_DOMAIN = 2
 _STARTING = threading.Lock()
 _log = logging.getLogger(__name__)
@@ -67,7 +71,15 @@ class _SafeRun:
 class StageLog:
     """One stage's log: its wandb run, its progress bar, and its lines in the run's metrics file and in its own."""
 
-    def __init__(self, stage: str, run: _SafeRun, shared: Path, own: Path | None, renderer: Renderer) -> None:
+    def __init__(
+        self,
+        stage: str,
+        run: _SafeRun,
+        shared: Path,
+        own: Path | None,
+        renderer: Renderer,
+        rollout_log: RolloutLog | None = None,
+    ) -> None:
         self.samples: list[dict[str, Any]] = []
         """A few held-out episodes from each probe, as text."""
         self._stage = stage
@@ -75,10 +87,13 @@ class StageLog:
         self._shared = shared
         self._own = own
         self._renderer = renderer
+        self._rollout_log = rollout_log
         self._bar: tqdm[Any] | None = None
+        self._steps = 1
 
     def progress(self, first: int, steps: int) -> Iterator[int]:
         """Yield `range(first, steps)`, with a progress bar."""
+        self._steps = steps
         interval = 0.5 if sys.stderr.isatty() else 30
         options: dict[str, Any] = {"mininterval": interval, "maxinterval": interval, "dynamic_ncols": True}
         with tqdm(range(first, steps), self._stage, steps, initial=first, **options) as self._bar:
@@ -107,6 +122,21 @@ class StageLog:
         if self._bar is not None and shown:
             self._bar.set_postfix(shown, refresh=False)
 
+    def rollouts(self, step: int, graded: Sequence[Graded]) -> None:
+        """Keep a sample of a step's training rollouts. At every tenth of the stage, wandb gets it as a table too."""
+        if not (self._rollout_log and graded):
+            return
+        groups = self._rollout_log.write(step, graded)
+        if not groups or not is_due(step, self._steps, _TABLES_PER_STAGE):
+            return
+        rows = [
+            [*(group[name] for name in _GROUP_COLUMNS), *(member[name] for name in _MEMBER_COLUMNS)]
+            for group in groups
+            for member in group["rollouts"]
+        ]
+        columns = [*_GROUP_COLUMNS, *_MEMBER_COLUMNS]
+        self._run.do(lambda run: run.log({"step": step, "training_rollouts": _wandb().Table(columns, rows)}))
+
     def held_out(self, step: int, rollouts: Sequence[Rollout]) -> None:
         """Log a probe's scores by domain, and keep a few of its episodes."""
         metrics = {}
@@ -131,11 +161,14 @@ class Tracker:
         self._settings = settings
 
     @contextlib.contextmanager
-    def stage(self, name: str, folder: Path | None = None) -> Iterator[StageLog]:
-        """Open a stage's log. With a `folder`, its metrics are also written there."""
+    def stage(
+        self, name: str, folder: Path | None = None, rollouts: RolloutLogConfig | None = None
+    ) -> Iterator[StageLog]:
+        """Open a stage's log. With a `folder`, its metrics are also written there, and so are some `rollouts`."""
         run = _SafeRun(lambda: self._start(name, folder))
         status = 1
-        log = StageLog(name, run, self._run_dir / METRICS, folder and folder / METRICS, self._renderer)
+        rollout_log = RolloutLog(rollouts, folder, self._renderer) if folder and rollouts else None
+        log = StageLog(name, run, self._run_dir / METRICS, folder and folder / METRICS, self._renderer, rollout_log)
         try:
             yield log
             rows = [[sample[column] for column in _TABLE_COLUMNS] for sample in log.samples]
@@ -197,15 +230,26 @@ class Tracker:
         }
 
 
-def throughput(
-    metrics: Mapping[str, float], samples: Sequence[TrainingSample], taking: float, learning: float
-) -> dict[str, float]:
-    """Return a step's token counts and speed, given its seconds in taking data and in learning from it."""
+def is_due(step: int, steps: int, times: int) -> bool:
+    """Tell whether a step is one of `times` that are evenly spaced over a stage, the last at its end."""
+    return step > 0 and step * times // steps != (step - 1) * times // steps
+
+
+def over_updates(updates: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Return a step's metrics from those of its updates: each one's mean over the updates that have it."""
+    by_name = defaultdict(list)
+    for update in updates:
+        for name, value in update.items():
+            by_name[name].append(value)
+    return {name: own[0] if len(own) == 1 else _COMBINED_BY.get(name, fmean)(own) for name, own in by_name.items()}
+
+
+def throughput(metrics: Mapping[str, float], taking: float, learning: float) -> dict[str, float]:
+    """Return a step's speed, given its seconds in taking data and in learning from it."""
     sampled = metrics.get("sampled_tokens", 0)
-    trained = trained_tokens(samples)
+    trained = metrics["trained_tokens"]
     return {
         "sampled_tokens": sampled,
-        "trained_tokens": trained,
         "seconds/collect": taking,
         "seconds/learn": learning,
         "tokens_per_second": (sampled or trained) / (taking + learning),

@@ -19,6 +19,9 @@ _PUBLIC = {
     "envs.types": ("Answer", "Call", "ToolError", "Verdict"),
     "core.errors": ("InputError", "RunError", "ServiceLost"),
     "harnesses.modules": ("HarnessModule",),
+    "rl.algorithms.advantages": ("Trajectory",),
+    "rl.algorithms.sequence_losses": ("ScoredSequence",),
+    "rl.inference.clients.simulated_user": ("SimulatedUser",),
 }
 __all__ = [
     "Answer",
@@ -28,8 +31,11 @@ __all__ = [
     "InputError",
     "McpEnv",
     "RunError",
+    "ScoredSequence",
     "ServiceLost",
+    "SimulatedUser",
     "ToolError",
+    "Trajectory",
     "Verdict",
     "check",
     "evaluate",
@@ -46,6 +52,9 @@ if TYPE_CHECKING:
     from ninefold.envs.tools import tool
     from ninefold.envs.types import Answer, Call, ToolError, Verdict
     from ninefold.harnesses.modules import HarnessModule
+    from ninefold.rl.algorithms.advantages import Trajectory
+    from ninefold.rl.algorithms.sequence_losses import ScoredSequence
+    from ninefold.rl.inference.clients.simulated_user import SimulatedUser
 else:
 
     def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -17,6 +18,8 @@ from ninefold.evaluation.results import ResultRow
 if TYPE_CHECKING:
     from ninefold.pipeline.plan import Plan
 
+_log = logging.getLogger(__name__)
+
 
 @contextlib.contextmanager
 def _public_errors() -> Iterator[None]:
@@ -30,10 +33,15 @@ def _public_errors() -> Iterator[None]:
 
 @_public_errors()
 def run(*overrides: str, config_dir: str | Path | None = None) -> list[ResultRow]:
-    """Run the recipe, or resume it. Returns the rows of `results.json`."""
+    """Run the recipe, or resume it. Returns the rows of `results.json`, or with `stop_after_expert` those so far."""
     from ninefold.pipeline import runner
+    from ninefold.pipeline.review import StoppedForReview
 
-    return runner.run(_plan(overrides, config_dir))
+    try:
+        return runner.run(_plan(overrides, config_dir))
+    except StoppedForReview as stop:
+        _log.warning("%s", stop)
+        return stop.rows
 
 
 @_public_errors()

@@ -42,7 +42,7 @@ def assert_exits_2_with_one_line(ninefold, words, named):
         ("rl.samples=1", "rl.samples: must be at least 2"),
         ("rl.optim.lr=nan", "rl.optim.lr"),
         ("quant=int4", "quant: must be one of mxfp4, after, none"),
-        ("experiment=huge", "choose from full, gpu, gpu_cluster, rl, small, smoke, tiny"),
+        ("experiment=huge", "choose from distill, full, gpu, gpu_cluster, rl, small, smoke, tiny"),
         ("data.general=broken.jsonl", "broken.jsonl, line 31 (row 30)"),
         ("rollout.cache_megabytes=0.01", "rollout.cache_megabytes"),
         ("run_dir=taken", "run_dir: taken is not a run folder"),

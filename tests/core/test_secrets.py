@@ -194,7 +194,7 @@ def test_logs_and_tracebacks_of_a_python_call_show_no_secret(monkeypatch, caplog
 
 def test_a_sweep_over_secrets_leaves_them_in_no_folder_name_and_no_file(ninefold, monkeypatch):
     folders = []
-    monkeypatch.setattr("ninefold.cli.commands.run.run", lambda config: folders.append(config.run_dir))
+    monkeypatch.setattr("ninefold.cli.commands.run.run", lambda config, _: folders.append(config.run_dir))
     assert ninefold("run", "--multirun", "experiment=smoke", "+envs.a.api_key=zqx,zqy")[0] == 0
     assert (len(set(folders)), "zq" in str(folders)) == (2, False)
     assert ninefold("run", "--multirun", "experiment=smoke", "+envs.a.api_key=zqx", "seed=1,x")[0] == 2

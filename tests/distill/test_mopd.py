@@ -10,6 +10,8 @@ from ninefold.core.errors import InputError
 from ninefold.distill.mopd import Distillation, MopdConfig
 from ninefold.distill.teachers import check_vocabulary
 from ninefold.distill.warmup import paired
+from ninefold.rl.algorithms.losses import LossConfig
+from ninefold.rl.algorithms.objective import Objective
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.storage.checkpoint import save_checkpoint
 from ninefold.rl.models.storage.store import ModelStore
@@ -23,7 +25,7 @@ CELLS = [(domain, effort) for domain in ("general", "agents", "coding") for effo
 
 
 def distil(rollouts, student, teachers, step=0, **settings):
-    return Distillation(MopdConfig(**settings), student, teachers).build_batch(rollouts, step)
+    return Distillation(MopdConfig(**settings), Objective(LossConfig(), student), teachers).build_batch(rollouts, step)
 
 
 def said(tokens, cell=CELLS[0], group=0):

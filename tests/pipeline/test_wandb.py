@@ -47,10 +47,22 @@ def test_the_table_holds_trajectories(runs):
     assert all("<|assistant|>" in row["text"] for row in rows)
 
 
+def test_training_rollouts_have_a_table_of_their_own(runs):
+    _, history, folder = runs["expert-general-max"]
+    last = [row for row in history if "training_rollouts.path" in row][-1]
+    table = json.loads((folder / "files" / last["training_rollouts.path"]).read_text())
+    rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    assert {row["step"] for row in rows} == {2}
+    for group in {row["group"] for row in rows}:
+        members = [row for row in rows if row["group"] == group]
+        mean = sum(row["reward"] for row in members) / 8
+        assert [row["advantage"] for row in members] == pytest.approx([row["reward"] - mean for row in members])
+
+
 def test_json_lines_hold_the_same_metrics(runs, smoke):
     lines = read_jsonl(smoke[0] / "metrics.jsonl")
     for stage, (_, history, _) in runs.items():
-        steps = [row for row in history if "trajectories.path" not in row]
+        steps = [row for row in history if row.keys().isdisjoint({"trajectories.path", "training_rollouts.path"})]
         logged = [{key: value for key, value in row.items() if not key.startswith("_")} for row in steps]
         assert [line for line in lines if line["stage"] == stage] == [
             {"format": 1, "stage": stage, **r} for r in logged

@@ -52,7 +52,7 @@ def judge_groups(judge: Judge, rollouts: Sequence[Rollout], lengths: Mapping[str
         if id(rollout) in unscored:
             rollout.fail(_UNREADABLE)
         elif own:
-            rollout.verdict = Verdict(fmean(own), f"won {sum(own):g} of {len(own)} matches")
+            _settle(rollout, fmean(own), f"won {sum(own):g} of {len(own)} matches")
         else:
             rollout.lose("the rest of its group was lost, so it had no match")
     if not groups:
@@ -108,7 +108,7 @@ def judge_each(judge: Judge, rollouts: Sequence[Rollout]) -> None:
         _log.warning("%d of the judge's %d ratings were unreadable, and score 0.", records.count(None), len(records))
     for rollout, scores in zip(waiting, records, strict=True):
         if scores:
-            rollout.verdict = Verdict((scores[0] - LOWEST) / (HIGHEST - LOWEST), f"the judge gave it {scores[0]}")
+            _settle(rollout, (scores[0] - LOWEST) / (HIGHEST - LOWEST), f"the judge gave it {scores[0]}")
         else:
             rollout.fail(_UNREADABLE)
 
@@ -152,6 +152,11 @@ def _result(first: int, second: int) -> float:
 
 def _is_waiting(rollout: Rollout) -> bool:
     return rollout.verdict is not None and rollout.verdict.provisional
+
+
+def _settle(rollout: Rollout, score: float, reason: str) -> None:
+    """Replace a provisional verdict. Its named parts are still logged."""
+    rollout.verdict = Verdict(score, reason, parts=rollout.verdict.parts if rollout.verdict else {})
 
 
 def _text(rollout: Rollout) -> str:

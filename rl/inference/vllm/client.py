@@ -67,11 +67,27 @@ class VllmClient:
     seconds: float
     key: str = field(default="", repr=False)
     key_variable: str = VllmConfig.key_variable
+    section: str = "rollout.vllm"
+    """Where its settings are, for messages."""
 
     @functools.cached_property
     def model_card(self) -> dict[str, Any]:
         """The served model's name and context length."""
         return dict(self._send("/v1/models", None)["data"][0])
+
+    def model_cards(self) -> dict[str, dict[str, Any]]:
+        """Return the card of every model and adapter that the server has, by name."""
+        return {card["id"]: card for card in self._send("/v1/models", None)["data"]}
+
+    def detokenize(self, model: str, tokens: list[int]) -> str:
+        """Return the text that a served model's tokenizer makes of some ids."""
+        return str(self._send("/detokenize", {"model": model, "tokens": tokens})["prompt"])
+
+    def prompt_logprobs(self, model: str, tokens: list[int], top_k: int) -> list[dict[int, float]]:
+        """Return, for each position, the log-probabilities of its token and of the likeliest. The first has none."""
+        request = {"model": model, "prompt": tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": top_k}
+        positions = self._send("/v1/completions", request)["choices"][0]["prompt_logprobs"]
+        return [{int(token): entry["logprob"] for token, entry in (own or {}).items()} for own in positions]
 
     def settings(self) -> dict[str, Any]:
         """Return the server's `VllmConfig`, as JSON. The first call takes it some seconds."""
@@ -176,7 +192,7 @@ class VllmClient:
         if error.code == HTTPStatus.UNAUTHORIZED:
             problem = "refuses the API key in" if self.key else "needs an API key; put it in"
             return Unauthorized(
-                f"rollout.vllm.key_variable: {self.url} {problem} the environment variable {self.key_variable}"
+                f"{self.section}.key_variable: {self.url} {problem} the environment variable {self.key_variable}"
             )
         answer = error.read().decode(errors="replace")
         # An answer may quote the request, and an actor's process has no list of secrets.
@@ -185,10 +201,10 @@ class VllmClient:
         return Refused(f"{route} at {self.url} failed: {first_line(error)} {answer[:_QUOTED_CHARACTERS]}".strip())
 
 
-def clients_for(config: VllmConfig, seconds: float) -> list[VllmClient]:
+def clients_for(config: VllmConfig, seconds: float, section: str = VllmClient.section) -> list[VllmClient]:
     """Return a client for each server, with the key from this process's environment."""
     register_variable(config.key_variable)
     key = os.environ.get(config.key_variable, "").strip()
     if not (key.isascii() and key.isprintable()):
-        raise InputError("rollout.vllm.key_variable: the key must be printable ASCII, to go in a header")
-    return [VllmClient(url, seconds, key, config.key_variable) for url in config.urls]
+        raise InputError(f"{section}.key_variable: the key must be printable ASCII, to go in a header")
+    return [VllmClient(url, seconds, key, config.key_variable, section) for url in config.urls]

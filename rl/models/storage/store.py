@@ -1,17 +1,28 @@
 """Reading and writing the models that a run's stages hand to one another."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch.distributed.device_mesh import DeviceMesh
 
 from ninefold.rl.models.lora import ADAPTER, Lora
-from ninefold.rl.models.policy import Weights
+from ninefold.rl.models.policy import PolicySpec, Weights
 from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.models.storage.checkpoint import load_weights, save_checkpoint
 
-ModelSource = Path | None
-"""The folder of a model that a stage saved, or None for the model that the run starts from."""
+
+@dataclass(frozen=True)
+class OutsideModel:
+    """A model that the run only reads, such as a larger teacher. It has its own architecture and quantisation."""
+
+    folder: Path
+    spec: PolicySpec = field(compare=False)
+    weights: Callable[[DeviceMesh | None], Weights] = field(compare=False)
+
+
+ModelSource = Path | OutsideModel | None
+"""The folder of a model that a stage saved, an outside model, or None for the model that the run starts from."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,8 @@ class ModelStore:
         """Return a model's master weights. With a `mesh`, this rank's rows of each, though an adapter stays whole."""
         if source is None:
             return self.lora.start(mesh) if self.lora else self.base.load(mesh)
+        if isinstance(source, OutsideModel):
+            return source.weights(mesh)
         if self.lora and self.has_adapter(source):
             return self.lora.load(source, mesh)
         return load_weights(source, mesh)

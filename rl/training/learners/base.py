@@ -3,9 +3,9 @@
 `local.py` keeps the weights in this process, and `sharded.py` on FSDP2 ranks. No algorithm can tell which it has.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -14,12 +14,35 @@ from torch import Tensor
 from ninefold.core.settings import setting
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import PolicySpec
-from ninefold.rl.models.storage.store import ModelSource, ModelStore
+from ninefold.rl.models.predictions import Predictions, TokenScores
+from ninefold.rl.models.storage.store import ModelSource, ModelStore, OutsideModel
 from ninefold.rl.rollout.weight_sync import WeightHandle
 from ninefold.rl.training.optim.optimizers import OptimConfig
 
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Maps (log-probabilities, sampling log-probabilities, advantages) to a loss. Each has one entry per trained token."""
+Scorer = Path | OutsideModel
+"""A model that scores tokens beside the loaded one, as a teacher or a reference. A folder has one of its own kind."""
+
+
+@dataclass(frozen=True)
+class TrainedTokens:
+    """What a loss is given: some of a step's trained tokens, from any samples. Each tensor has a row for each."""
+
+    predictions: Predictions
+    sampling_logprobs: Tensor
+    advantages: Tensor
+    columns: Mapping[str, Tensor]
+    """Those of their samples."""
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+    """The loss may put values here, whose means over the step's tokens are logged."""
+
+    @property
+    def logprobs(self) -> Tensor:
+        """Under the present weights, with their gradient."""
+        return self.predictions.logprobs
+
+
+Loss = Callable[[TrainedTokens], Tensor]
+"""Gives each token's loss."""
 
 
 @dataclass
@@ -40,15 +63,27 @@ class LoadedModel(Protocol):
     def publish(self) -> WeightHandle:
         """Return a handle to the present weights, for the rollout manager."""
 
-    def logprobs(
-        self, samples: Sequence[TrainingSample], temperature: float = 1.0, teacher: Path | None = None
-    ) -> list[Tensor]:
-        """Return the log-probabilities of each sample's trained tokens, under this model or the teacher in a folder.
+    def scores(
+        self,
+        samples: Sequence[TrainingSample],
+        temperature: float = 1.0,
+        teacher: Scorer | None = None,
+        *,
+        top_k: int = 0,
+        replay: bool = False,
+    ) -> list[TokenScores]:
+        """Score each sample's trained tokens, under this model or a teacher. `replay` routes them as `backward` does.
 
         Both are computed on the same micro-batches, or MXFP8 rounding would turn kernel noise into reward.
         """
 
-    def kl(self, samples: Sequence[TrainingSample], teacher: Path) -> float:
+    def logprobs(
+        self, samples: Sequence[TrainingSample], temperature: float = 1.0, teacher: Scorer | None = None
+    ) -> list[Tensor]:
+        """Return only the log-probabilities of `scores`."""
+        return [scores.logprobs for scores in self.scores(samples, temperature, teacher)]
+
+    def kl(self, samples: Sequence[TrainingSample], teacher: Scorer) -> float:
         """Return KL(this model || teacher) over the whole vocabulary, averaged over the trained positions."""
 
 
@@ -63,16 +98,19 @@ class Learner(LoadedModel, Protocol):
     def backward(self, samples: Sequence[TrainingSample], loss: Loss) -> None:
         """Compute the gradient of the trained tokens' mean loss. It changes nothing that `start_saving` writes."""
 
-    def update(self) -> dict[str, float]:
-        """Apply the last `backward`, and return the metrics of both. If it had no tokens, only the schedule moves."""
+    def update(self, same_step: bool = False) -> dict[str, float]:
+        """Apply the last `backward`, and return the metrics of both. If it had no tokens, only the schedule moves.
+
+        With `same_step`, the learning rate is that of the update before.
+        """
 
     def step(self, samples: Sequence[TrainingSample], loss: Loss) -> dict[str, float]:
         """Run `backward`, and then `update`."""
         self.backward(samples, loss)
         return self.update()
 
-    def start_saving(self, folder: Path) -> Future[None]:
-        """Start writing the master weights and the optimiser's state as they are now. Training may go on meanwhile."""
+    def start_saving(self, folder: Path, masters: bool = True) -> Future[None]:
+        """Start writing the optimiser's state as it is now, with the `masters`. Training may go on meanwhile."""
 
     def load_state(self, folder: Path, version: int) -> None:
         """Restore what `start_saving` wrote, with any number of ranks."""

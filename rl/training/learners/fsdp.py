@@ -129,6 +129,25 @@ class FsdpModel:
             self.policy.network.call_layer = functools.partial(_call_layer, self._layers, dict)
 
 
+class ReplicatedModel:
+    """A working copy that every rank has whole, for a teacher that cannot be sharded. It is used as an `FsdpModel`."""
+
+    def __init__(self, spec: PolicySpec) -> None:
+        self.policy = Policy(spec, weightless=True)
+        self.ready = contextlib.nullcontext
+
+    def load(self, masters: Weights) -> None:
+        self.policy.load(masters)
+
+    def call(self, compute: Callable[[], T]) -> T:
+        return compute()
+
+
+def teacher_on_ranks(mesh: DeviceMesh, spec: PolicySpec) -> FsdpModel | ReplicatedModel:
+    """Return an empty working copy for a teacher, sharded if its forward pass allows."""
+    return FsdpModel(spec, mesh) if spec.tier == "fused" else ReplicatedModel(spec)
+
+
 class RowSharding(Sharding):
     """Tells the optimiser which rows of each weight this rank holds."""
 

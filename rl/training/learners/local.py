@@ -18,7 +18,6 @@ scoring.
 """
 
 import contextlib
-import functools
 import gc
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -27,16 +26,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ninefold.core.cluster import Cluster
 from ninefold.rl.models.hardware import return_freed_memory
 from ninefold.rl.models.lora import Adapted, trained_part
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
+from ninefold.rl.models.predictions import TokenScores
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import WeightHandle, as_bytes
-from ninefold.rl.training.learners.base import Learner, Loss
+from ninefold.rl.training.learners.base import Learner, LoadedModel, Loss, Scorer
 from ninefold.rl.training.learners.gradients import AdapterGradients, FlatMasters, gradient_norm, leaves_adding_to
 from ninefold.rl.training.learners.scoring import backpropagate, kl_sums, read_sums, token_means, trained_tokens
 from ninefold.rl.training.learners.teacher_cache import ModelReader, TeacherCache, working_copies
@@ -47,7 +46,7 @@ _WORTH_COLLECTING = 10_000_000
 """With fewer weights than this, a garbage collection costs more than the memory that it could free."""
 
 
-class LocalModel:
+class LocalModel(LoadedModel):
     """A `LoadedModel` in this process."""
 
     def __init__(self, policy: Policy, teachers: TeacherCache[Policy] | None = None) -> None:
@@ -66,25 +65,31 @@ class LocalModel:
         action(self.policy)
         self.policy.free_cached_memory()
 
-    def logprobs(
-        self, samples: Sequence[TrainingSample], temperature: float = 1.0, teacher: Path | None = None
-    ) -> list[Tensor]:
+    def scores(
+        self,
+        samples: Sequence[TrainingSample],
+        temperature: float = 1.0,
+        teacher: Scorer | None = None,
+        *,
+        top_k: int = 0,
+        replay: bool = False,
+    ) -> list[TokenScores]:
         policy = self._teacher(teacher) if teacher else self.policy
-        logprobs = policy.logprobs(samples, temperature)
+        scores = policy.scores(samples, temperature, top_k, replay)
         policy.free_cached_memory()
-        return logprobs
+        return scores
 
     @torch.no_grad()
-    def kl(self, samples: Sequence[TrainingSample], teacher: Path) -> float:
+    def kl(self, samples: Sequence[TrainingSample], teacher: Scorer) -> float:
         total = 0.0
         for batch in self.policy.micro_batches(samples):
             total = sum(kl_sums(self.policy, self._teacher(teacher), batch), total)
         self.policy.free_cached_memory()
         return total / max(1, trained_tokens(samples))
 
-    def _teacher(self, folder: Path) -> Policy:
+    def _teacher(self, source: Scorer) -> Policy:
         assert self._teachers is not None
-        return self._teachers[folder]
+        return self._teachers[source]
 
 
 class LocalLearner(LocalModel, Learner):
@@ -135,8 +140,8 @@ class LocalLearner(LocalModel, Learner):
                 sums += backpropagate(policy, batch, features, loss, self._temperature, tokens, self.version)
         self._backward = Backward(token_means(read_sums(sums), tokens), gradient_norm(self._masters.gradient), stats)
 
-    def update(self) -> dict[str, float]:
-        metrics = self._updater.step(self._backward)
+    def update(self, same_step: bool = False) -> dict[str, float]:
+        metrics = self._updater.step(self._backward, same_step)
         self._backward = None
         if self.policy.device.type != "cpu":
             self._masters.free_gradient()
@@ -146,8 +151,8 @@ class LocalLearner(LocalModel, Learner):
         self.policy.free_cached_memory()
         return metrics
 
-    def start_saving(self, folder: Path) -> Future[None]:
-        return self._updater.start_saving(folder)
+    def start_saving(self, folder: Path, masters: bool = True) -> Future[None]:
+        return self._updater.start_saving(folder, masters)
 
     def load_state(self, folder: Path, version: int) -> None:
         self._updater.load(folder)
@@ -182,14 +187,14 @@ class LocalBackend:
         reader = ModelReader(self._store, policy.device, trains=False)
         policy.load(reader.read(source))
         policy.free_cached_memory()
-        return LocalModel(policy, TeacherCache(1, reader, functools.partial(Policy, spec)))
+        return LocalModel(policy, TeacherCache(1, reader, spec, Policy))
 
     def learner(
         self, source: ModelSource, spec: PolicySpec, optim: OptimConfig, steps: int, temperature: float = 1.0
     ) -> LocalLearner:
         policy = _new_policy(spec)
         reader = ModelReader(self._store, policy.device, trains=True)
-        teachers = TeacherCache(self._resident_teachers, reader, functools.partial(Policy, spec))
+        teachers = TeacherCache(self._resident_teachers, reader, spec, Policy)
         weights = reader.whole_adapter(source) or reader.read(source)
         learner = LocalLearner(policy, weights, optim, steps, temperature, teachers)
         # A step's tensors fit badly in the holes that the weights as read leave in the heap.

@@ -82,9 +82,9 @@ class Rank:
         flat = self.call("gather_working_copy")
         return None, None if flat is None else as_bytes(flat)
 
-    def start_saving(self, folder: Path, key: str) -> None:
+    def start_saving(self, folder: Path, key: str, masters: bool = True) -> None:
         """Start writing this rank's part of a checkpoint, if it has one. The outcome is posted under `key`."""
-        self._saving = self.call("start_saving", folder)
+        self._saving = self.call("start_saving", folder, masters)
         if self._saving is None:
             post_note(key, SAVED)
             return

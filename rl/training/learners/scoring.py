@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ninefold.rl.models.packing import MicroBatch, TrainingSample
 from ninefold.rl.models.policy import Policy
-from ninefold.rl.training.learners.base import Loss
+from ninefold.rl.training.learners.base import Loss, TrainedTokens
 
 _COUNTED_BY = {"engine_gap": "fresh_tokens", "stale_gap": "stale_tokens"}
 """The metrics that are means over only some of the trained tokens, each with the sum that counts those."""
@@ -24,11 +25,14 @@ class LossChunk:
     advantages: Tensor
     stale: Tensor
     """1 for a token that older weights sampled, and otherwise 0."""
+    columns: dict[str, Tensor]
 
     def sums(self, policy: Policy, loss: Loss, temperature: float, features: Tensor) -> dict[str, Tensor]:
         """Return the loss and the metrics, each summed over these tokens."""
-        logprobs, entropies = policy.score(features, self.targets, temperature)
-        values = {"loss": loss(logprobs, self.sampling_logprobs, self.advantages), "entropy": entropies}
+        predictions = policy.predict(features, self.targets, temperature)
+        logprobs = predictions.logprobs
+        tokens = TrainedTokens(predictions, self.sampling_logprobs, self.advantages, self.columns)
+        values = {"loss": loss(tokens), "entropy": predictions.entropies} | tokens.metrics
         if len(self.sampling_logprobs):
             gap = (logprobs.detach() - self.sampling_logprobs).abs()
             fresh = 1 - self.stale
@@ -43,8 +47,15 @@ def loss_chunks(policy: Policy, batch: MicroBatch, version: int) -> Iterator[Los
     sampling_logprobs = like.new_tensor([value for sample in batch.samples for value in sample.sampling_logprobs])
     advantages = like.new_tensor([value for sample in batch.samples for value in sample.advantages])
     stale = like.new_tensor([flag for sample in batch.samples for flag in _stale(sample, version)])
+    columns = {name: _column(batch, name, like) for name in batch.samples[0].columns}
     for span in policy.chunks(batch):
-        yield LossChunk(span, batch.targets[span], sampling_logprobs[span], advantages[span], stale[span])
+        own = {name: column[span] for name, column in columns.items()}
+        yield LossChunk(span, batch.targets[span], sampling_logprobs[span], advantages[span], stale[span], own)
+
+
+def _column(batch: MicroBatch, name: str, like: Tensor) -> Tensor:
+    column = torch.from_numpy(np.concatenate([sample.columns[name] for sample in batch.samples]))
+    return column.to(like) if column.is_floating_point() else column.to(like.device)
 
 
 def _stale(sample: TrainingSample, version: int) -> list[bool]:

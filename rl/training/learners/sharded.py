@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ninefold.core.background import in_background
 from ninefold.core.cluster import ActorLost, Cluster, Resources, node_address
 from ninefold.core.errors import RunError, first_line
 from ninefold.rl.models.packing import TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec
+from ninefold.rl.models.predictions import NO_SCORES, TokenScores
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.heartbeat import report_activity
 from ninefold.rl.rollout.weight_sync import WeightHandle
-from ninefold.rl.training.learners.base import Learner, LearnerConfig, Loss
+from ninefold.rl.training.learners.base import Learner, LearnerConfig, LoadedModel, Loss, Scorer
 from ninefold.rl.training.learners.dealing import Pack, deal
 from ninefold.rl.training.learners.rank import SAVED, Rank
 from ninefold.rl.training.learners.scoring import trained_tokens
@@ -84,10 +84,11 @@ class LearnerGroup:
         self._wait([done for done, _ in calls])
         return calls[0][1]
 
-    def start_saving(self, folder: Path) -> Future[None]:
+    def start_saving(self, folder: Path, masters: bool = True) -> Future[None]:
         """Have each rank start writing its state. The future is done when all have stopped, even if one has failed."""
         keys = [uuid.uuid4().hex for _ in self._ranks]
-        self._wait([rank.start_saving.remote(folder, key) for rank, key in zip(self._ranks, keys, strict=True)])
+        pairs = zip(self._ranks, keys, strict=True)
+        self._wait([rank.start_saving.remote(folder, key, masters) for rank, key in pairs])
         return in_background(functools.partial(self._finish_saving, list(self._ranks), keys))
 
     def shutdown(self) -> None:
@@ -127,7 +128,7 @@ class LearnerGroup:
                 raise
 
 
-class ShardedModel:
+class ShardedModel(LoadedModel):
     """A `LoadedModel` on the ranks. It is valid until the backend loads another."""
 
     def __init__(self, group: LearnerGroup, spec: PolicySpec) -> None:
@@ -144,22 +145,28 @@ class ShardedModel:
     def with_working_copy(self, action: Callable[[Policy], None]) -> None:
         self._group.call_model("with_working_copy", action)
 
-    def logprobs(
-        self, samples: Sequence[TrainingSample], temperature: float = 1.0, teacher: Path | None = None
-    ) -> list[Tensor]:
-        packs = deal(samples, self.spec, self._group.size)
+    def scores(
+        self,
+        samples: Sequence[TrainingSample],
+        temperature: float = 1.0,
+        teacher: Scorer | None = None,
+        *,
+        top_k: int = 0,
+        replay: bool = False,
+    ) -> list[TokenScores]:
+        packs = deal(samples, self.spec, self._group.size, replay=replay)
         shares = self._shares(samples, packs)
-        by_rank = self._group.call_model("logprobs", temperature, teacher and teacher.resolve(), shares=shares)
-        results = [torch.zeros(0)] * len(samples)
+        by_rank = self._group.call_model("scores", temperature, _absolute(teacher), top_k, replay, shares=shares)
+        results = [NO_SCORES] * len(samples)
         for rank, scored in enumerate(by_rank):
             for pack, by_sample in zip(packs[rank :: self._group.size], scored, strict=True):
-                for index, values in by_sample.items():
-                    results[pack.indices[index]] = torch.tensor(values)
+                for index, fields in by_sample.items():
+                    results[pack.indices[index]] = TokenScores(*map(torch.tensor, fields))
         return results
 
-    def kl(self, samples: Sequence[TrainingSample], teacher: Path) -> float:
+    def kl(self, samples: Sequence[TrainingSample], teacher: Scorer) -> float:
         shares = self._shares(samples, deal(samples, self.spec, self._group.size))
-        sums = self._group.call_model("kl_sum", teacher.resolve(), shares=shares)
+        sums = self._group.call_model("kl_sum", _absolute(teacher), shares=shares)
         return sum(sums) / max(1, trained_tokens(samples))
 
     def _shares(self, samples: Sequence[TrainingSample], packs: Sequence[Pack]) -> list[Share]:
@@ -180,14 +187,14 @@ class ShardedLearner(ShardedModel, Learner):
         shares = self._shares(samples, deal(samples, self.spec, self._group.size, replay=True))
         self._group.call_model("backward", trained_tokens(samples), loss, self.version, shares=shares)
 
-    def update(self) -> dict[str, float]:
-        metrics: dict[str, float] = self._group.call_model("update")[0]
+    def update(self, same_step: bool = False) -> dict[str, float]:
+        metrics: dict[str, float] = self._group.call_model("update", same_step)[0]
         if "grad_norm" in metrics:
             self.version += 1
         return metrics
 
-    def start_saving(self, folder: Path) -> Future[None]:
-        return self._group.start_saving(folder.resolve())
+    def start_saving(self, folder: Path, masters: bool = True) -> Future[None]:
+        return self._group.start_saving(folder.resolve(), masters)
 
     def load_state(self, folder: Path, version: int) -> None:
         self._group.call_model("load_state", folder.resolve())
@@ -223,7 +230,11 @@ class ShardedBackend:
         self._group.shutdown()
 
     def _load(self, source: ModelSource, spec: PolicySpec, training: Training | None) -> None:
-        self._group.call("load", self._store, source and source.resolve(), spec, training)
+        self._group.call("load", self._store, _absolute(source), spec, training)
+
+
+def _absolute(source: ModelSource) -> ModelSource:
+    return source.resolve() if isinstance(source, Path) else source
 
 
 @contextlib.contextmanager

@@ -43,8 +43,8 @@ from ninefold.rl.models.lora import Adapted
 from ninefold.rl.models.packing import MicroBatch, TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
-from ninefold.rl.training.learners.base import Loss
-from ninefold.rl.training.learners.fsdp import FsdpModel, RowSharding
+from ninefold.rl.training.learners.base import Loss, Scorer
+from ninefold.rl.training.learners.fsdp import FsdpModel, ReplicatedModel, RowSharding, teacher_on_ranks
 from ninefold.rl.training.learners.gradients import AdapterGradients, FlatMasters, gradient_norm
 from ninefold.rl.training.learners.scoring import backpropagate, kl_sums, read_sums, token_means
 from ninefold.rl.training.learners.teacher_cache import ModelReader, TeacherCache
@@ -70,7 +70,7 @@ class Training:
 class LoadedShards:
     """A rank's rows of one stage's model and teachers."""
 
-    def __init__(self, model: FsdpModel, teachers: TeacherCache[FsdpModel]) -> None:
+    def __init__(self, model: FsdpModel, teachers: TeacherCache[FsdpModel | ReplicatedModel]) -> None:
         self.model = model
         self._teachers = teachers
 
@@ -80,23 +80,25 @@ class LoadedShards:
         model = FsdpModel(spec, mesh)
         reader = ModelReader(store, model.policy.device, trains=False, mesh=mesh)
         model.load(reader.read(source))
-        return LoadedShards(model, TeacherCache(1, reader, functools.partial(FsdpModel, spec, mesh)))
+        return LoadedShards(model, TeacherCache(1, reader, spec, functools.partial(teacher_on_ranks, mesh)))
 
     @torch.no_grad()
-    def logprobs(self, share: Share, temperature: float, teacher: Path | None) -> list[dict[int, NDArray[Any]]]:
-        """Return, for each real micro-batch, its samples' log-probabilities by their index in it."""
+    def scores(
+        self, share: Share, temperature: float, teacher: Scorer | None, top_k: int = 0, replay: bool = False
+    ) -> list[dict[int, list[NDArray[Any]]]]:
+        """Return, for each real micro-batch, the fields of its samples' `TokenScores` by their index in it."""
         model = self._teachers[teacher] if teacher else self.model
         results = []
         with model.ready():
-            for batch, is_real in self._micro_batches(share):
-                by_sample = model.call(functools.partial(model.policy.batch_logprobs, batch, temperature))
+            for batch, is_real in self._micro_batches(share, replay=replay):
+                by_sample = model.call(functools.partial(model.policy.batch_scores, batch, temperature, top_k))
                 if is_real:
-                    results.append({index: values.numpy() for index, values in by_sample.items()})
+                    results.append({index: [field.numpy() for field in own] for index, own in by_sample.items()})
         return results
 
     @torch.no_grad()
-    def kl_sum(self, share: Share, folder: Path) -> float:
-        teacher = self._teachers[folder]
+    def kl_sum(self, share: Share, source: Scorer) -> float:
+        teacher = self._teachers[source]
         total = 0.0
         with self.model.ready(), teacher.ready():
             for batch, is_real in self._micro_batches(share):
@@ -132,7 +134,7 @@ class TrainedShards(LoadedShards):
         reader = ModelReader(store, torch.device(spec.device), trains=True, mesh=mesh)
         adapter = reader.whole_adapter(source)
         model = FsdpModel(spec, mesh, has_gradients=adapter is None)
-        teachers = TeacherCache(training.resident_teachers, reader, functools.partial(FsdpModel, spec, mesh))
+        teachers = TeacherCache(training.resident_teachers, reader, spec, functools.partial(teacher_on_ranks, mesh))
         super().__init__(model, teachers)
         self._temperature = training.temperature
         self._masters = _WholeAdapter(model, adapter, mesh) if adapter else _Rows(model, reader.read(source), mesh)
@@ -146,16 +148,16 @@ class TrainedShards(LoadedShards):
         """`tokens` is the count of trained tokens on all ranks, and `version` is that of the weights."""
         self._found = self._backward(share, tokens, loss, version) if tokens else None
 
-    def update(self) -> dict[str, float]:
-        metrics = self._updater.step(self._found)
+    def update(self, same_step: bool = False) -> dict[str, float]:
+        metrics = self._updater.step(self._found, same_step)
         self._found = None
         self._masters.free_gradient()
         if "grad_norm" in metrics:
             self.model.load(self._masters.own_rows)
         return metrics
 
-    def start_saving(self, folder: Path) -> Future[None] | None:
-        return self._updater.start_saving(folder) if self._masters.is_owner else None
+    def start_saving(self, folder: Path, masters: bool = True) -> Future[None] | None:
+        return self._updater.start_saving(folder, masters) if self._masters.is_owner else None
 
     def load_state(self, folder: Path) -> None:
         self._updater.load(folder)

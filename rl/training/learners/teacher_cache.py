@@ -10,8 +10,9 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from ninefold.rl.models.lora import Adapted, read_adapter
-from ninefold.rl.models.policy import Weights
-from ninefold.rl.models.storage.store import ModelSource, ModelStore
+from ninefold.rl.models.policy import PolicySpec, Weights
+from ninefold.rl.models.storage.store import ModelSource, ModelStore, OutsideModel
+from ninefold.rl.training.learners.base import Scorer
 
 
 def working_copies(resident_teachers: int | None, ranks: int, has_adapters: bool) -> int | None:
@@ -37,7 +38,7 @@ class ModelReader:
     def whole_adapter(self, source: ModelSource) -> Adapted | None:
         """Return a model's adapter over this process's rows of the base, or None if the model has no adapter."""
         lora = self._store.lora
-        if lora is None or (source is not None and not self._store.has_adapter(source)):
+        if lora is None or isinstance(source, OutsideModel) or (source and not self._store.has_adapter(source)):
             return None
         if self._start is None:
             start = lora.start(self._mesh)
@@ -66,24 +67,38 @@ Model = TypeVar("Model", bound=WorkingCopy)
 
 
 class TeacherCache(Generic[Model]):
-    """The working copies of the most recently used teachers, by their folders."""
+    """The working copies of the most recently used teachers. An outside model always stays."""
 
-    def __init__(self, capacity: int | None, reader: ModelReader, new_model: Callable[[], Model]) -> None:
-        """With no `capacity`, every teacher stays."""
+    def __init__(
+        self, capacity: int | None, reader: ModelReader, spec: PolicySpec, new_model: Callable[[PolicySpec], Model]
+    ) -> None:
+        """`spec` is the student's. With no `capacity`, every teacher stays."""
         self._capacity = capacity
         self._reader = reader
+        self._spec = spec
         self._new_model = new_model
         self._loaded: OrderedDict[Path, Model] = OrderedDict()
+        self._outside: dict[OutsideModel, Model] = {}
 
-    def __getitem__(self, folder: Path) -> Model:
+    def __getitem__(self, source: Scorer) -> Model:
         """Return a teacher. It is valid until another is asked for, which may take its memory."""
-        if folder not in self._loaded:
+        if isinstance(source, OutsideModel):
+            if source not in self._outside:
+                self._outside[source] = self._read_outside(source)
+            return self._outside[source]
+        if source not in self._loaded:
             is_full = len(self._loaded) == self._capacity
-            teacher = self._loaded.popitem(last=False)[1] if is_full else self._new_model()
-            teacher.load(self._reader.read(folder))
-            self._loaded[folder] = teacher
-        self._loaded.move_to_end(folder)
-        return self._loaded[folder]
+            teacher = self._loaded.popitem(last=False)[1] if is_full else self._new_model(self._spec)
+            teacher.load(self._reader.read(source))
+            self._loaded[source] = teacher
+        self._loaded.move_to_end(source)
+        return self._loaded[source]
+
+    def _read_outside(self, source: OutsideModel) -> Model:
+        teacher = self._new_model(source.spec)
+        # Only the fused tier is sharded. Every rank has the whole of any other model.
+        teacher.load(self._reader.read(source) if source.spec.tier == "fused" else source.weights(None))
+        return teacher
 
 
 def _moved(weights: Weights, device: torch.device, *, copy: bool = False) -> Weights:

@@ -58,15 +58,16 @@ class Updater:
         """Return the stats for a step's forward passes to fill."""
         return ForwardStats(self._config.balance, self._config.qk_clip)
 
-    def step(self, backward: Backward | None) -> dict[str, float]:
+    def step(self, backward: Backward | None, same_step: bool = False) -> dict[str, float]:
         """Take one step, and return its metrics. They have `grad_norm` only if the weights changed.
 
-        With no `backward`, only the learning rate moves.
+        With no `backward`, only the learning rate moves. With `same_step`, it does not.
         """
         config = self._config
         counts = self._counts
-        rate = learning_rate(config, counts["steps"], self._steps)
-        counts["steps"] += 1
+        if not same_step:
+            counts["steps"] += 1
+        rate = learning_rate(config, counts["steps"] - 1, self._steps)
         if backward is None:
             return {"lr": rate}
 
@@ -92,14 +93,16 @@ class Updater:
         metrics = metrics | self._balance_experts(stats) | self._clip_heads(stats)
         return metrics | {"lr": rate, "grad_norm": norm, "skipped_steps": counts["skipped"]}
 
-    def start_saving(self, folder: Path) -> futures.Future[None]:
+    def start_saving(self, folder: Path, masters: bool = True) -> futures.Future[None]:
         """Start writing this rank's masters and optimiser state. torch.distributed.checkpoint would make a pickle.
 
         A GPU's are first copied to the host. A CPU's are written from where they lie, and the next update waits for it.
         """
         tensors = {f"count/{name}": torch.tensor(count) for name, count in self._counts.items()}
         for name, master in self._masters.items():
-            fields = {"master": master, **self._optimizer_of[master].state.get(master, {})}
+            fields = dict(self._optimizer_of[master].state.get(master, {}))
+            if masters:
+                fields["master"] = master
             tensors |= {f"{field}/{name}": tensor.cpu() for field, tensor in fields.items()}
         path = folder / f"learner-{self._sharding.rank:05}.safetensors"
         writing = in_background(functools.partial(save_file, tensors, path))

@@ -1,7 +1,9 @@
 """What commands print: results as tables, and a model's text."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
+from statistics import fmean
 
 from ninefold.evaluation.results import ResultRow, failure_note, headline_models
 
@@ -42,7 +44,18 @@ def grid(rows: Sequence[ResultRow]) -> str:
             scores = [_cell(cells.get((domain, model, effort))) for effort in efforts]
             lines.append([label, model, *scores])
     stalls = dict.fromkeys(f"* {row['stalled']}" for row in rows if "stalled" in row)
-    return "\n".join(filter(None, [_aligned(lines), *stalls, failure_note(rows)]))
+    return "\n".join(filter(None, [_aligned(lines), _kl_note(rows), *stalls, failure_note(rows)]))
+
+
+def _kl_note(rows: Sequence[ResultRow]) -> str | None:
+    """In a run with `mopd.teacher`, where the first model has a KL too, give each model's mean."""
+    if not rows or "kl" not in rows[0]:
+        return None
+    by_model = defaultdict(list)
+    for row in rows:
+        if "kl" in row:
+            by_model[row["model"]].append(row["kl"])
+    return "KL to the teacher: " + ", ".join(f"{model} {fmean(own):.3f}" for model, own in by_model.items())
 
 
 def _cell(row: ResultRow | None) -> str:

@@ -10,7 +10,7 @@ Post-train a language model: RL experts, then on-policy distillation.
   serve        Serve a model over OpenAI's and Anthropic's APIs.
   chat         Talk to a model in the terminal.
   check        Validate a run without training, or print what a file holds.
-  show         Print a run's sample trajectories, or a harness's prompt.
+  show         Print a run's training rollouts or samples, or a prompt.
   score        Grade ready-made responses with the training verifiers.
   report       Write a run's report.html, with other runs beside it.
   prune        Free the disk space that a run can safely lose.
@@ -28,9 +28,9 @@ COMMANDS = {
     "run": """\
 Train. The same command resumes a run, and redoes only what a change affects.
 
-  experiment=NAME     rl (GRPO on one file), full (the whole recipe), tiny,
-                      tiny_k3, small, smoke, gpu or gpu_cluster. By default
-                      tiny, or full with a pretrained model
+  experiment=NAME     rl (GRPO on one file), distill, full (the whole recipe),
+                      tiny, tiny_k3, small, smoke, gpu or gpu_cluster. By
+                      default tiny, or full with a pretrained model
   model=DIR_OR_ID     the model to start from: a folder or a hub name
   data.general=FILE   your tasks; also data.agents, data.coding and data.sft
   run_dir=DIR         where everything is saved (runs/NAME-SEED)
@@ -96,20 +96,21 @@ examples:
   ninefold check experiment=rl model=Qwen/Qwen3-0.6B data.general=tasks.csv
   ninefold check file=tasks.csv""",
     "show": """\
-Print a run's sample trajectories, or the prompt that a harness gives a model.
+Print a run's held-out samples or training rollouts, or a harness's prompt.
 
   run_dir=DIR         a run's folder
   stage=NAME          the stage (the student's evaluation, or else the latest)
   domain=NAME         only this domain; effort=NAME works in the same way
-  count=N             trajectories for each domain and effort (1)
+  step=N              that step's training rollouts, by group; -1 is the last
+  failed=true         only failures, or with false passes; also contains=TEXT
 
   harness=NAME        in place of run_dir: a preset, a YAML file or `sampled`
-  env=NAME            the environment that generates the task (repair)
+  env=NAME            the task's environment (repair), which may be in `envs`
   tasks=FILE row=N    a row of a file, in place of a generated task
   solved=true         add the scripted solver's turns
 
 examples:
-  ninefold show run_dir=runs/tiny-0 domain=coding effort=low
+  ninefold show run_dir=runs/rl-0 step=20 failed=true
   ninefold show harness=codex solved=true""",
     "score": """\
 Grade ready-made responses with the verifiers that training uses. It prints a
@@ -124,7 +125,7 @@ example:
     "report": """\
 Write report.html in a finished run's folder.
 
-  run_dir=DIR         the run's folder
+  run_dir=DIR         the run's folder, or a sweep's, which holds several runs
   compare=[DIR,...]   up to nine other runs to show beside it
 
 example:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
 HIDDEN = "<secret>"
-_USER_DEFINED_KEY = re.compile(r"(^|\.)(envs|harness\.modules)\.")
-_ADDRESS_KEY = re.compile(r"(^|\.)((judge|teacher|sandbox)\.url|vllm\.urls|ray\.address)$")
+_USER_DEFINED_KEY = re.compile(r"(^|\.)(envs|harness\.modules|(loss|advantage)\.arguments)\.")
+_ADDRESS_KEY = re.compile(r"(^|\.)((judge|teacher|sandbox)\.url|vllm\.urls?|ray\.address)$")
 _SERVER_VARIABLE_KEY = re.compile(r"(^|\.)envs\..+\.environment\.[^.]+$")
 _SECRET_NAME = re.compile(
     r"(^|_)((api|access|secret|private|licen[cs]e|subscription)_?keys?|(api|access|auth|bearer|refresh|session)_?token"

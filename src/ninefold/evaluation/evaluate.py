@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import logging
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -13,13 +14,14 @@ import torch
 from ninefold.core import formats, seeds
 from ninefold.core.errors import ServiceLost
 from ninefold.core.settings import setting
-from ninefold.distill.teachers import log_ratios
+from ninefold.distill.teachers import Teacher, kl_to_teacher, log_ratios
 from ninefold.envs.types import Task
 from ninefold.evaluation.results import EpisodeResult, EvalResult
 from ninefold.harnesses.demonstrations import DemonstrationSpec, Demonstrator, SolverFailed
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.models.storage.store import OutsideModel
 from ninefold.rl.rollout.buffer import in_groups
 from ninefold.rl.rollout.manager import Generate
 from ninefold.rl.rollout.prompts import Cell, PromptBuilder
@@ -29,6 +31,7 @@ from ninefold.rl.training.learners.base import LoadedModel
 
 _FILE = "exams.json"
 _SAMPLES_PER_CELL = 4
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -49,6 +52,8 @@ class EvalConfig:
     """Tasks on which the starting model's loss on the scripted solution is measured."""
     expert_harnesses: bool = False
     """Whether the experts are evaluated under held-out harnesses too."""
+    teacher: bool = True
+    """Whether `mopd.teacher` is sampled and scored too."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ class Evaluator:
     generate: Generate
     """Samples from the model, and has the judge score what is left to it."""
     temperature: float = 1.0
-    teachers: Mapping[Cell, Path] = field(default_factory=dict)
+    teachers: Mapping[Cell, Teacher] = field(default_factory=dict)
     """With these, each cell's result has the KL to its teacher."""
 
     def evaluate(self, cells: Sequence[Cell], options: EvalOptions) -> list[EvalResult]:
@@ -108,7 +113,9 @@ class Evaluator:
             if cell in self.teachers:
                 rollouts = _one_for_each_task(scored(seen[cell]))[: config.kl_tasks]
                 samples = [sample for rollout in rollouts for sample in rollout.training_samples()]
-                result.kl = self.model.kl(samples, self.teachers[cell])
+                if isinstance(self.teachers[cell], OutsideModel):
+                    _log.info("Measuring the KL to the teacher, on %d episodes.", len(rollouts))
+                result.kl = kl_to_teacher(self.model, self.teachers[cell], samples)
             results.append(result)
             if has_held_out:
                 results.append(self._result(cell, "held_out", held_out[cell]))

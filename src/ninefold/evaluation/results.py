@@ -169,9 +169,9 @@ def failure_note(rows: Iterable[ResultRow]) -> str | None:
 
 
 def headline_models(rows: Iterable[ResultRow]) -> list[str]:
-    """Return the models that a summary shows, of those that a run has: its start, its experts and its last model."""
+    """Return the models that a summary shows, of those that a run has: its start, its teachers and its last model."""
     present = {row["model"] for row in rows}
-    earlier = [model for model in ("base", "sft", "expert") if model in present]
+    earlier = [model for model in ("base", "sft", "expert", "teacher") if model in present]
     final = [model for model in _FINAL_MODELS if model in present]
     return earlier + final[:1]
 

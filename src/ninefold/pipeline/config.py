@@ -33,10 +33,13 @@ from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.training.checkpoints import CheckpointConfig
 from ninefold.rl.training.learners.base import LearnerConfig
 from ninefold.rl.training.placement import PlacementConfig
+from ninefold.rl.training.rollout_log import RolloutLogConfig
 from ninefold.rl.training.tracking import WandbConfig
 
 STAGES = ("sft", "experts", "warmup", "mopd")
 BASELINE_STAGES = ("joint", "average")
+SNAPSHOT_STAGES = ("sft", "rl", "warmup", "mopd")
+"""The sections that have `snapshots`."""
 FILE_KEYS = ("general", "agents", "coding")
 """The domains whose files `data` can name."""
 
@@ -120,9 +123,12 @@ class Config:
     stages: list[str] = setting(list(STAGES), choices=STAGES + BASELINE_STAGES)
     """The stages to run: the SFT cold start, the RL experts, the student's warm-up and on-policy distillation.
     `joint` (one RL run on everything) and `average` (of the experts' weights) are baselines."""
+    stop_after_expert: bool = False
+    """Whether the run stops after each expert that it trains, to show its score against tokens and suggest the next
+    tau. The same command goes on."""
     reuse: str | None = None
-    """Another run's folder, whose finished stages are copied where their settings and inputs are the same. With null,
-    none are."""
+    """Another run's folder, or a folder of runs, whose finished stages are copied where their settings and inputs are
+    the same. With null, none are."""
     match_cost: bool = False
     """Whether to lengthen the last stage that trains, until this run spends as many tokens as the one in `reuse`."""
     envs: dict[str, Any] = field(default_factory=dict)
@@ -143,7 +149,7 @@ class Config:
     judge: JudgeConfig = field(default_factory=JudgeConfig)
     """The LLM judge, which scores tasks that have no verifier."""
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
-    """A model that acts out episodes for the SFT cold start. The teachers in distillation are the experts."""
+    """A model that acts out episodes for the SFT cold start. Distillation's is `mopd.teacher`."""
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)
     """Next-token training on `data.text`, before SFT."""
     sft: SftConfig = field(default_factory=SftConfig)
@@ -159,9 +165,10 @@ class Config:
     warmup: WarmupConfig = field(default_factory=WarmupConfig)
     """The student's warm-up: SFT on the experts' trajectories."""
     mopd: MopdConfig = field(default_factory=MopdConfig)
-    """Multi-teacher on-policy distillation of the experts into the student."""
+    """On-policy distillation into the student, of the experts or of another teacher."""
     probe: ProbeConfig = field(default_factory=ProbeConfig)
     """Held-out tasks that are scored during each training stage."""
+    rollout_log: RolloutLogConfig = field(default_factory=RolloutLogConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     """The final evaluation of each model, on held-out tasks."""
     price: PriceConfig = field(default_factory=PriceConfig)
@@ -190,6 +197,11 @@ class Config:
         if self.placement.lag is not None:
             return self.placement.lag
         return int(self.placement.mode == "separate" or bool(self.rollout.vllm.urls))
+
+    @property
+    def has_validation(self) -> bool:
+        """Whether some training tasks are set aside, to choose among snapshots."""
+        return any(getattr(self, stage).snapshots.best for stage in SNAPSHOT_STAGES)
 
     @property
     def ranks_on_loopback(self) -> bool:

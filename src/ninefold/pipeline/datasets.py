@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,9 +12,18 @@ from ninefold.core.settings import not_none
 from ninefold.data.reading.reader import RowReader, check_source
 from ninefold.data.reading.text import read_text
 from ninefold.envs.catalog import DEFAULT_ENV, build_families
+from ninefold.envs.custom.family import UNGRADED, UngradedPrompts
 from ninefold.envs.general.answer_format import with_answer_format
-from ninefold.envs.sources import HELD_OUT_ONE_IN, GeneratedSource, ListedSource, MixedSource, Source, Split
-from ninefold.envs.task_files import read_numbered_tasks
+from ninefold.envs.sources import (
+    HELD_OUT_ONE_IN,
+    GeneratedSource,
+    ListedSource,
+    MixedSource,
+    Source,
+    Split,
+    is_for_validation,
+)
+from ninefold.envs.task_files import has_gradable_rows, read_numbered_tasks
 from ninefold.envs.types import Task, TaskFamily
 from ninefold.harnesses.conversations import Conversation, conversation_from_row
 from ninefold.pipeline.config import FILE_KEYS, Config
@@ -62,13 +71,16 @@ class RunData:
         )
         config.rollout.limit_calls()
         self.families = build_families(config.sandbox, config.gym, config.relay, config.repair, config.envs)
+        self._only_distils = bool(config.mopd.teacher) and set(config.stages) <= {"warmup", "mopd"}
+        if self._only_distils:
+            self.families.setdefault(UNGRADED, UngradedPrompts())
         self.parts = {name: list(self._parts(name)) for name in config.domains}
         self.conversations: Table[Conversation] | None = None
         if config.data.sft is not None:
             self.conversations = self._read_conversations(config.data.sft)
         self._reader.check_columns()
         self.text = _plain_text(config)
-        leave_out_overlap(self.tables, self.conversations)
+        leave_out_overlap(self.tables, self.conversations, config.has_validation)
 
     @property
     def tables(self) -> list[TaskTable]:
@@ -86,6 +98,15 @@ class RunData:
             file_key = next((part.key for part in self.parts[name] if part.tables), None)
             domains[name] = Domain(name, configs[name], sources.tasks, sources.shown, with_tools, file_key)
         return domains
+
+    def levels(self, domains: Iterable[str]) -> dict[str, list[int]]:
+        """Return the levels that RL draws, ascending, for each environment that generates tasks in these domains."""
+        found: dict[str, list[int]] = {}
+        for name in domains:
+            for part in self.parts[name]:
+                if not part.tables:
+                    found[part.family.name] = sorted({*found.get(part.family.name, ()), *(part.config.levels or ())})
+        return found
 
     def withholds(self, family: TaskFamily, task: Task | None = None) -> bool:
         """Whether a solution is kept from the cold start, because it would teach the model to answer unthinkingly."""
@@ -118,7 +139,11 @@ class RunData:
             kinds = {self.families[env].domain for env in envs or self.families}
             allowed = [env for env, family in self.families.items() if family.domain in kinds]
             file_key = f"{key}.file" if data_file is None else f"data.{name}"
-            yield self._file_part(key, file_key, envs[0] if envs else DEFAULT_ENV, whole, allowed)
+            env = envs[0] if envs else DEFAULT_ENV
+            if not envs and self._is_ungraded(file_key, whole.file):
+                env = UNGRADED
+                allowed = [env]
+            yield self._file_part(key, file_key, env, whole, allowed)
             return
 
         for env, part in (domain.mix or {str(domain.env): whole}).items():
@@ -129,6 +154,19 @@ class RunData:
                 yield self._listed_part(self.families[env], part)
             else:
                 yield _generated_part(where, self.families[env], part, domain)
+
+    def _is_ungraded(self, key: str, source: str | None) -> bool:
+        """Whether a file has only prompts, in a run that only distils and so can do without scores."""
+        config = self._config
+        if not (source and self._only_distils):
+            return False
+        check_source(key, source)
+        if has_gradable_rows(source, self.families, self._reader):
+            return False
+        if config.has_validation:
+            raise InputError(f"{key}: has too few answers to grade, and snapshots.best needs scores")
+        _log.warning("%s: has too few answers to grade, so every score is 0. The KL to the teacher still tells.", key)
+        return True
 
     def _file_part(self, where: str, file_key: str, env: str, part: PartConfig, allowed: list[str]) -> Part:
         """Read a part's files, whose rows must be tasks of the `allowed` environments."""
@@ -185,12 +223,20 @@ class RunData:
             table = part.tables[0 if held_out else -1]
             raise InputError(f"{table.key}: {table.source} has too few different rows left to {wanted}")
         present = {task.env: self.families[task.env] for task in (*train, *held_out)}
+        validation = []
+        if self._config.has_validation:
+            validation = [task for task in train if is_for_validation(task.key)]
+            train = [task for task in train if not is_for_validation(task.key)]
+            if self._training and not train:
+                raise InputError(f"{part.key}: has too few rows to set some aside for snapshots.best")
         shown = [task for task in train if self._may_be_shown(present[task.env], task)]
-        return ListedSource(present, train, held_out), ListedSource(present, shown, usable=_can_be_shown)
+        tasks = ListedSource(present, train, held_out, validation=validation)
+        return tasks, ListedSource(present, shown, usable=_can_be_shown)
 
     def _generated_sources(self, part: Part) -> tuple[Source, Source]:
         """Return a part's tasks, and those that the cold start can be shown."""
-        tasks = GeneratedSource(part.family, part.config.levels or [], self._config.answer_format)
+        config = self._config
+        tasks = GeneratedSource(part.family, part.config.levels or [], config.answer_format, config.has_validation)
         if not part.family.can_solve() or self.withholds(part.family):
             return tasks, ListedSource({}, [])
         return tasks, replace(tasks, levels=part.config.sft_levels or [])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ninefold.core import interrupts
 from ninefold.pipeline.cache.fingerprint import Fingerprint
@@ -14,6 +14,25 @@ from ninefold.rl.rollout.manager import RolloutManager
 from ninefold.rl.training.learners.base import Backend
 
 Workers = TypeVar("Workers")
+
+
+class Growth(NamedTuple):
+    """What lets a stage that trains go on from a shorter one."""
+
+    steps: int
+    settings: Fingerprint
+    """What the two must have in common, apart from their inputs."""
+    free_inputs: frozenset[str] = frozenset()
+    """The inputs that grow with it. `settings` stands for them."""
+
+
+class Shorter(NamedTuple):
+    """A finished stage that another goes on from."""
+
+    folder: Path
+    steps: int
+    weights: Path
+    """The folder of its last weights."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +47,7 @@ class Stage:
     """Writes the stage's outputs in the job's folder: `model/`, and JSON files."""
     on_main_thread: bool = False
     """For a stage that runs environments in the driver. Their code may set alarms, which other threads cannot."""
+    growth: Growth | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +59,7 @@ class StageJob:
     inputs: Mapping[str, Artifact]
     backend: Backend
     rollouts: RolloutManager
+    shorter: Shorter | None = None
 
     @property
     def model_folder(self) -> Path:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from ninefold.core.redaction import redacted
 from ninefold.core.settings import not_none
+from ninefold.distill.served_teacher import ServedTeacher
 from ninefold.harnesses.rotation import Rotation
+from ninefold.pipeline.checks.algorithms import Algorithms
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import RunData
 from ninefold.pipeline.memory.plan import Setup
@@ -15,7 +17,7 @@ from ninefold.rl.inference.clients.types import LLMClient
 from ninefold.rl.models.lora import Lora
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.models.storage.base import StartingModel
-from ninefold.rl.models.storage.store import ModelStore
+from ninefold.rl.models.storage.store import ModelStore, OutsideModel
 from ninefold.rl.rollout.domains import Domain
 from ninefold.rl.rollout.prompts import Cell, PromptBuilder
 from ninefold.rl.training.placement import Placement
@@ -44,6 +46,11 @@ class Plan:
     """The context length that the cold start's demonstrations are written for."""
     memory: Setup
     """What the memory plan is made from."""
+    algorithms: Algorithms
+    outside_teacher: OutsideModel | ServedTeacher | None
+    """`mopd.teacher`."""
+    sampled_teacher: OutsideModel | None
+    """The same, if the run's engines sample from it."""
 
     @property
     def evaluation_spec(self) -> PolicySpec:

@@ -13,6 +13,7 @@ from ninefold.pipeline.stages.evaluation import evaluation_stage
 from ninefold.pipeline.stages.experts import expert_stages, first_budgets_stage, joint_stage
 from ninefold.pipeline.stages.export import export_stage
 from ninefold.pipeline.stages.merging import average_stage, mopd_stage, warmup_stage
+from ninefold.pipeline.stages.teachers import Teachers
 from ninefold.rl.rollout.prompts import Cell
 
 
@@ -47,25 +48,24 @@ def build_recipe(plan: Plan, parts: Fingerprints) -> Recipe:
             budgets[domain] = first_budgets_stage(plan, parts, domain, start)
         experts |= expert_stages(plan, parts, domain, start, budgets.get(domain))
 
+    teachers = Teachers(plan, parts, experts)
     merged: dict[str, Stage] = {}
     if "joint" in wanted:
         merged["joint"] = joint_stage(plan, parts, start, budgets)
     if "average" in wanted:
         merged["average"] = average_stage(plan, parts, list(experts.values()))
     if "warmup" in wanted:
-        merged["warmup"] = warmup_stage(plan, parts, start, experts)
+        merged["warmup"] = warmup_stage(plan, parts, start, teachers)
     if "mopd" in wanted:
-        merged["student"] = mopd_stage(plan, parts, merged.get("warmup", start), experts)
+        merged["student"] = mopd_stage(plan, parts, merged.get("warmup", start), teachers)
 
     graph = StageGraph()
     models = [*experts.values(), *merged.values()]
-    graph.add([start, *budgets.values(), *models])
 
     # Several experts that were not merged leave no one model to export.
     export = None
     if merged or len(experts) < 2:
         export = export_stage(plan, parts, models[-1] if models else start)
-        graph.add([export])
         graph.products[export.name] = False
     graph.products |= {expert.name: export is not None for expert in experts.values()}
 
@@ -74,6 +74,11 @@ def build_recipe(plan: Plan, parts: Fingerprints) -> Recipe:
         domain: budgets_stage(plan, parts, f"eval-budgets-{domain}", held_out_tasks(plan, domain), start, earlier)
         for domain, earlier in budgets.items()
     }
+    graph.add([start, *budgets.values()])
+    if plan.config.stop_after_expert:
+        # Each expert is scored before the next is trained.
+        graph.add(stage for model, stage in evaluations if model in (start.name, "expert"))
+    graph.add([*models, export] if export else models)
     graph.add(evaluation.stage for evaluation in evaluations)
     graph.add(held_out_budgets.values())
     return Recipe(graph, experts, export, evaluations, held_out_budgets)
@@ -88,14 +93,18 @@ def _evaluations(
     export: Stage | None,
 ) -> list[Evaluation]:
     cells = plan.prompts.cells
+    teachers = Teachers(plan, parts, experts) if plan.outside_teacher or len(experts) == len(cells) else None
     options = EvalOptions(greedy=True, loss=True)
-    evaluations = [Evaluation(start.name, evaluation_stage(plan, parts, start.name, start, cells, options))]
+    first = evaluation_stage(plan, parts, start.name, start, cells, options, teachers if plan.outside_teacher else None)
+    evaluations = [Evaluation(start.name, first)]
+    if plan.sampled_teacher and plan.config.eval.teacher:
+        stage = evaluation_stage(plan, parts, "teacher", plan.sampled_teacher, cells, EvalOptions(greedy=True))
+        evaluations.append(Evaluation("teacher", stage))
 
     options = EvalOptions(greedy=True, held_out_harnesses=plan.config.eval.expert_harnesses)
     for cell, expert in experts.items():
         evaluations.append(Evaluation("expert", evaluation_stage(plan, parts, expert.name, expert, [cell], options)))
 
-    teachers = experts if len(experts) == len(cells) else None
     for name, model in merged.items():
         is_final = name != "warmup" or "student" not in merged
         options = EvalOptions(greedy=is_final, held_out_harnesses=is_final, side=not is_final)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from ninefold.pipeline.memory.fitting import checked_plan
 from ninefold.pipeline.memory.plan import MemoryPlan
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.recipe import Recipe, build_recipe
+from ninefold.pipeline.review import stop_for_review
 from ninefold.pipeline.run_folder import hub, safeguards
 from ninefold.pipeline.run_folder.card_text import card_text
 from ninefold.pipeline.run_folder.model_copies import EXPORT
@@ -45,11 +47,14 @@ class Outlook:
         return f"{self.stages}\n{self.disk}\n{self.memory}"
 
 
-def run(plan: Plan) -> list[ResultRow]:
-    """Bring the run folder up to date with the plan, and return the rows of its `results.json`."""
+def run(plan: Plan, sweep: Path | None = None) -> list[ResultRow]:
+    """Bring the run folder up to date with the plan, and return the rows of its `results.json`.
+
+    It reuses the stages of the other runs in `sweep`. With `stop_after_expert`, it may raise StoppedForReview.
+    """
     run_dir = Path(plan.config.run_dir)
     with safeguards.locked(run_dir), interrupts.deferred():
-        recipe, cache = recipe_and_cache(plan)
+        recipe, cache = recipe_and_cache(plan, sweep)
         outlook = _outlook(plan, recipe, cache)
         _log.info("%s", outlook.disk)
         _log.info("%s", outlook.memory.summary)
@@ -71,10 +76,10 @@ def check(plan: Plan) -> Outlook:
     return _outlook(plan, *recipe_and_cache(plan))
 
 
-def recipe_and_cache(plan: Plan) -> tuple[Recipe, StageCache]:
+def recipe_and_cache(plan: Plan, sweep: Path | None = None) -> tuple[Recipe, StageCache]:
     """Lay out a plan's stages, and open the cache in its run folder."""
     config = plan.config
-    folders = StageFolders(Path(config.run_dir), Path(config.reuse) if config.reuse else None)
+    folders = StageFolders(Path(config.run_dir), Path(config.reuse) if config.reuse else None, sweep)
     cache = StageCache(folders, migration.FirstRelease(plan, folders).differences)
     return build_recipe(plan, Fingerprints(plan, folders.digests)), cache
 
@@ -85,7 +90,8 @@ def obtain_stage(cache: StageCache, stage: Stage, inputs: list[Artifact], worker
     def build(folder: Path) -> None:
         by_name = {each.name: each for each in inputs}
         try:
-            stage.build(StageJob(stage.name, folder, by_name, workers.backend, workers.rollouts))
+            shorter = cache.shorter[stage.name]
+            stage.build(StageJob(stage.name, folder, by_name, workers.backend, workers.rollouts, shorter))
         finally:
             workers.rollouts.release_weights()
 
@@ -104,11 +110,17 @@ def _outlook(plan: Plan, recipe: Recipe, cache: StageCache) -> Outlook:
 
 
 def _obtain_stages(plan: Plan, recipe: Recipe, cache: StageCache, forecast: Forecast) -> dict[str, Artifact]:
+    so_far: dict[str, Artifact] = {}
+
     def obtain(stage: Stage, inputs: list[Artifact], workers: Workers) -> Artifact:
+        started = time.time()
         finished = obtain_stage(cache, stage, inputs, workers)
+        so_far[stage.name] = finished
         stall = _stall(plan, finished)
         if stall:
             _log.warning("%s", stall)
+        if plan.config.stop_after_expert and finished.finished >= started:
+            stop_for_review(plan, recipe, stage, so_far, functools.partial(_result_rows, plan, recipe, so_far))
         return finished
 
     at_once = plan.placement.chains if any(forecast.missing.values()) else 1
@@ -132,11 +144,14 @@ def _stall(plan: Plan, stage: Artifact) -> str | None:
 
 
 def _result_rows(plan: Plan, recipe: Recipe, finished: Mapping[str, Artifact]) -> list[ResultRow]:
-    budgets = {domain: Budgets.load(finished[stage.name].path) for domain, stage in recipe.held_out_budgets.items()}
+    """Return the rows of the evaluations that have finished."""
+    measured = {domain: stage.name for domain, stage in recipe.held_out_budgets.items() if stage.name in finished}
+    budgets = {domain: Budgets.load(finished[name].path) for domain, name in measured.items()}
     rows = []
     for model, stage in recipe.evaluations:
-        trained = stage.inputs[0]
-        stall = _stall(plan, finished[trained.name])
+        if stage.name not in finished:
+            continue
+        stall = _stall(plan, finished[stage.inputs[0].name]) if stage.inputs else None
         for result in load_results(finished[stage.name].path):
             limit = None
             if result.domain in budgets:

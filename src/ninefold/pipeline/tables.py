@@ -8,7 +8,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any, Generic, TypeVar
 
 from ninefold.data.keys import text_key
-from ninefold.envs.sources import Split, split_of
+from ninefold.envs.sources import Split, is_for_validation, split_of
 from ninefold.envs.types import Task, TaskFamily
 from ninefold.harnesses.conversations import Conversation
 from ninefold.pipeline.cache.fingerprint import default_of
@@ -119,12 +119,16 @@ def count_repeats(table: Table[T], key: Callable[[T], object]) -> None:
         table.warn(differing, "give a repeated question another answer")
 
 
-def leave_out_overlap(tables: Sequence[TaskTable], conversations: Table[Conversation] | None) -> None:
-    """Leave out of training whatever any file holds out."""
+def leave_out_overlap(
+    tables: Sequence[TaskTable], conversations: Table[Conversation] | None, has_validation: bool = False
+) -> None:
+    """Leave out of training whatever any file holds out, or sets aside for validation."""
     reason = "are also in the evaluation set"
     held_out = {task.key for table in tables for task in table.side("held_out")}
     for table in tables:
         table.leave_out(lambda number, task: task.key in held_out and table.is_trained(number), reason)  # noqa: B023
+    if has_validation:
+        held_out |= {task.key for table in tables for task in table.side("train") if is_for_validation(task.key)}
     if conversations:
         conversations.leave_out(lambda _, conversation: text_key(conversation.messages[0].text) in held_out, reason)
 

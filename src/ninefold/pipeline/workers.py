@@ -36,7 +36,8 @@ def cluster_for(plan: Plan, logs: Path | None = None) -> Cluster:
     gpus = None
     if placement.device == "cuda":
         gpus = visible_gpus()[1:] if placement.driver_keeps_gpu else visible_gpus()
-    weights_bytes = published_bytes(plan.config, plan.spec, placement)
+    specs = [plan.spec, plan.sampled_teacher.spec] if plan.sampled_teacher else [plan.spec]
+    weights_bytes = max(published_bytes(plan.config, spec, placement) for spec in specs)
     return Cluster(plan.config.ray, gpus, bundles=placement.bundles(), weights_bytes=weights_bytes, log_folder=logs)
 
 

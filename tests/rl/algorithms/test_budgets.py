@@ -3,7 +3,7 @@ import pytest
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.state import HarnessState
 from ninefold.rl.algorithms.budgets import BudgetConfig, Budgets, estimate
-from ninefold.rl.algorithms.curriculum import multiplier
+from ninefold.rl.algorithms.tau_schedule import multiplier
 from ninefold.rl.rollout.domains import ExpertConfig
 from ninefold.rl.rollout.types import Stop
 from support.agents import program_harness

@@ -4,9 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from ninefold import InputError
+from ninefold.rl.algorithms.advantages import AdvantageConfig, advantage_rule
 from ninefold.rl.algorithms.budgets import Budgets
-from ninefold.rl.algorithms.curriculum import joint_taus
 from ninefold.rl.algorithms.losses import LossConfig
+from ninefold.rl.algorithms.objective import Objective
 from ninefold.rl.algorithms.policy_gradient import (
     JointConfig,
     PolicyGradient,
@@ -16,13 +18,40 @@ from ninefold.rl.algorithms.policy_gradient import (
     joint_steps,
 )
 from ninefold.rl.algorithms.stalls import StallMonitor
+from ninefold.rl.algorithms.tau_schedule import joint_taus
 from ninefold.rl.rollout.domains import DomainConfig, ExpertConfig
 from support.episodes import finished_rollout
 from support.runs import smoke_plan
 
 
-def algorithm(monitor=None):
-    return PolicyGradient(LossConfig(), {("coding", "low"): [1.0]}, {}, monitor=monitor)
+def algorithm(monitor=None, **settings):
+    config = RlConfig(**settings)
+    advantages = advantage_rule(config.advantage, "centred")
+    return PolicyGradient(
+        config, Objective(LossConfig(), None), advantages, {("coding", "low"): [1.0]}, {}, None, monitor
+    )
+
+
+def late_tokens_count_more(group, power):
+    return [[each.reward * place**power for place in range(len(each.tokens))] for each in group]
+
+
+def best_of_group(group):
+    return [max(each.score for each in group)]
+
+
+def test_a_users_advantage_gets_whole_rollouts_and_may_give_each_token_its_own():
+    group = [finished_rollout(2, 2), finished_rollout(1, 2, budget=1)]
+    group[0].segments += finished_rollout(length=1).segments
+    own = AdvantageConfig(_target_=f"{__name__}.late_tokens_count_more", arguments={"power": 2})
+    batch = algorithm(advantage=own).build_batch(group, 0)
+    assert [sample.advantages for sample in batch.samples] == [[0, 2], [8], [0, -1]]
+    with pytest.raises(InputError, match=r"rl\.advantage: must return, for each trajectory"):
+        algorithm(advantage=AdvantageConfig(_target_=f"{__name__}.best_of_group")).build_batch(group, 0)
+
+
+def test_equal_groups_can_be_kept():
+    assert len(algorithm(equal_groups="keep").build_batch([finished_rollout()] * 2, 0).samples) == 2
 
 
 def test_advantages_use_the_override_and_leave_out_lost_episodes_and_equal_groups():

@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 
 from ninefold.envs.types import Verdict
+from ninefold.rl.algorithms.advantages import group_advantages
 from ninefold.rl.algorithms.metrics import rollout_metrics
-from ninefold.rl.algorithms.rewards import advantages, reward, training_rewards
+from ninefold.rl.algorithms.rewards import reward, training_rewards
 from ninefold.rl.rollout.types import Stop, scored
 from support.episodes import finished_rollout
 
@@ -18,24 +19,20 @@ def test_unfinished_at_the_cap_is_minus_one_whatever_the_verifier_said():
     assert reward(finished_rollout(1.0, stop=Stop.CAP)) == -1
 
 
-def test_uneven_shuffled_groups():
-    assert advantages([1, 5, 3], [0, 1, 0]) == [-1, 0, 1]
-
-
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize("count", [3, 8])
 def test_equal_rewards_give_exactly_zero(normalize, count):
-    assert advantages([0.1] * count, [0] * count, normalize=normalize) == [0] * count
+    assert group_advantages([0.1] * count, normalize=normalize) == [0] * count
 
 
 def test_only_grpo_divides_by_the_deviation():
-    assert advantages([0, 2, 4], [0] * 3) == [-2, 0, 2]
-    assert advantages([0, 2, 4], [0] * 3, normalize=True) == pytest.approx([-1, 0, 1], abs=1e-5)
+    assert group_advantages([0, 2, 4]) == [-2, 0, 2]
+    assert group_advantages([0, 2, 4], normalize=True) == pytest.approx([-1, 0, 1], abs=1e-5)
 
 
 def test_a_lost_episode_is_dropped_and_counted():
     rollouts = [finished_rollout(score) for score in (1, 3, 2, None)]
-    assert advantages([reward(rollout) for rollout in scored(rollouts)], [0] * 3) == [-1, 1, 0]
+    assert group_advantages([reward(rollout) for rollout in scored(rollouts)]) == [-1, 1, 0]
     assert (rollout_metrics(rollouts)["reward"], rollout_metrics(rollouts)["lost"]) == (2, 1)
 
 

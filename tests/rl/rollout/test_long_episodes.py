@@ -81,9 +81,9 @@ def test_two_compactions_and_a_sub_agent_train_each_sampled_token_once_with_pari
 
     gaps = []
 
-    def loss(logprobs, sampling, advantages):
-        gaps.append((logprobs - sampling).detach())
-        return -logprobs * advantages
+    def loss(tokens):
+        gaps.append((tokens.logprobs - tokens.sampling_logprobs).detach())
+        return -tokens.logprobs * tokens.advantages
 
     LocalLearner(policy(), random_weights(policy().spec.config), OptimConfig(), 1).backward(rows, loss)
     assert len(torch.cat(gaps)) == len(steered.said)

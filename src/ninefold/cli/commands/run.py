@@ -8,6 +8,7 @@ from ninefold.cli.launch import launch, sweep_subfolder
 from ninefold.pipeline import runner
 from ninefold.pipeline.checks.preflight import prepare
 from ninefold.pipeline.config import Config
+from ninefold.pipeline.review import StoppedForReview
 
 _log = logging.getLogger(__name__)
 
@@ -19,15 +20,22 @@ def main(words: list[str]) -> None:
 
 def _run_job(config: Config) -> None:
     subfolder = sweep_subfolder()
-    if subfolder is not None:
-        # No two jobs of a sweep may share a run folder.
-        config.run_dir = str(Path(config.run_dir, subfolder))
-    run(config)
+    if subfolder is None:
+        run(config)
+        return
+    # No two jobs of a sweep may share a run folder, but they do share stages.
+    sweep = Path(config.run_dir)
+    config.run_dir = str(sweep / subfolder)
+    run(config, sweep)
 
 
-def run(config: Config) -> None:
-    """Build the stages that are not cached, and print the scores."""
-    rows = runner.run(prepare(config))
+def run(config: Config, sweep: Path | None = None) -> None:
+    """Build the stages that are not cached here or by another run in `sweep`, and print the scores."""
+    try:
+        rows = runner.run(prepare(config), sweep)
+    except StoppedForReview as stop:
+        print(printing.grid(stop.rows), stop, sep="\n")
+        return
     where = "export" if Path(config.run_dir, "export").exists() else "experts"
     _log.info("What was trained is in %s/%s, with results.json and report.html beside it", config.run_dir, where)
     print(printing.grid(rows))

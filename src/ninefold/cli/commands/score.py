@@ -113,7 +113,7 @@ def _final_state(family: TaskFamily, task: Task, response: str) -> Snapshot:
         if family.has_user_tools:
             # In a user's tasks, those two keys mean nothing.
             path = None
-        if env.tools and not path:
+        if (env.tools and not path) or family.has_user_turns:
             raise ValueError(f"a {task.env} task is judged on what the agent did, which a response cannot show")
         # In training, no verifier is given the thinking.
         env.submit(without_thinking(response))

@@ -7,9 +7,8 @@ from dataclasses import replace
 
 from ninefold.core import seeds
 from ninefold.core.errors import InputError
-from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.coding.terminal import TerminalEnv
-from ninefold.envs.types import Task
+from ninefold.envs.types import Task, TaskFamily
 from ninefold.harnesses.agent_loop import AgentLoop
 from ninefold.harnesses.demonstrations import Demonstrator, SolverFailed
 from ninefold.harnesses.harness import Harness
@@ -26,9 +25,10 @@ _EFFORT = "(the effort message)"
 _WINDOW = 1 << 20
 
 
-def render_harness(reference: str, form: str, seed: int, task: Task, modules: Collection[str], *, solved: bool) -> str:
+def render_harness(
+    reference: str, form: str, seed: int, family: TaskFamily, task: Task, modules: Collection[str], *, solved: bool
+) -> str:
     """Return the prompt as text, followed by the scripted solver's turns if `solved`."""
-    family = FAMILIES[task.env]
     renderer = byte_renderer()
     with contextlib.closing(family.open(task)) as env:
         if reference == SAMPLED:
@@ -43,12 +43,14 @@ def render_harness(reference: str, form: str, seed: int, task: Task, modules: Co
         if missing:
             raise InputError(f"modules: {reference} needs +modules.{missing[0]}._target_=MODULE.NAME")
         harness = replace(harness, modules=tuple(dict.fromkeys([*harness.modules, *modules])))
-        tool_context = ToolContext(harness, env, HarnessState(), _WINDOW, task.system)
+        tool_context = ToolContext(harness, env, HarnessState(), _WINDOW, task.system, task.earlier)
         agent_loop = AgentLoop(tool_context, renderer, _EFFORT, [])
         check_names(harness, [env.tools])
         agent_loop.begin(task.prompt)
     segments = agent_loop.segments
     if solved:
+        if family.is_user_code and not family.can_solve(task):
+            raise InputError(f"solved: {task.env} has no solver for this task")
         try:
             segments = Demonstrator(renderer, _WINDOW).demonstrate(family, task, harness, _EFFORT, 1.0)
         except SolverFailed as error:

@@ -33,6 +33,8 @@ def _implied_experiment(given: dict[str, str], evaluating: bool) -> str | None:
     """The experiment to take in place of `tiny`, whose settings are for its toy model alone."""
     if "experiment" in given or "model" not in given:
         return None
+    if "mopd.teacher" in given:
+        return "distill"
     if evaluating and given.keys() & {"tasks", "env"}:
         return "rl"
     if all(map(_is_from_scratch, _values(given["model"]))):

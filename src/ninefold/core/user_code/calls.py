@@ -8,10 +8,11 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from ninefold.core.errors import ServiceLost, first_line
 from ninefold.core.interrupts import Interrupted
+from ninefold.core.user_code.coroutines import awaited
 from ninefold.core.user_code.time_limits import TimeLimitExceeded, exit_after, run_with_time_limit
 
 T = TypeVar("T")
@@ -54,9 +55,9 @@ class _RetriesExhausted(ServiceLost):
 def call_user(name: str, function: Callable[[], T]) -> T:
     """Call a user's function, with the time limit and the retries. `name` says what it is in messages.
 
-    Its own exceptions pass through. A time-out or a `sys.exit` becomes CallFailed.
+    Its own exceptions pass through. A time-out or a `sys.exit` becomes CallFailed. A coroutine is awaited.
     """
-    return call_with_retries(name, lambda: _call_with_time_limit(name, function))
+    return call_with_retries(name, lambda: _call_with_time_limit(name, lambda: cast(T, awaited(function()))))
 
 
 def call_with_retries(name: str, function: Callable[[], T]) -> T:

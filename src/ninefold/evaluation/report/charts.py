@@ -33,13 +33,14 @@ _WIDTH_INCHES = 10.5
 _MAX_POINTS = 80
 _LABEL_WIDTH = 0.11
 """The share of a panel's width that an effort's name takes."""
-_EXPERT_METRICS = ("score", "tokens")
+_HELD_OUT = "held-out score"
+_RL_METRICS = ("reward", "score", _HELD_OUT, "tokens", "over_budget", "entropy")
 _STAGE_METRICS = {
     "pretrain": ["loss"],
-    "sft": ["loss"],
-    "warmup": ["loss"],
-    "mopd": ["kl"],
-    "joint": ["reward", "score", "tokens"],
+    "sft": ["loss", _HELD_OUT],
+    "warmup": ["loss", _HELD_OUT],
+    "mopd": ["kl", "entropy", _HELD_OUT],
+    "joint": _RL_METRICS,
 }
 
 
@@ -65,7 +66,7 @@ def score_against_tokens(figure: Figure, runs: Sequence[Run]) -> None:
     first = runs[0]
     domains = first.values("domain")
     # Each run's last model is in colour, and the first run's earlier models are grey.
-    grey_styles = {first.models[0]: ("0.6", "s"), "expert": ("0.15", "^")}
+    grey_styles = {first.models[0]: ("0.6", "s"), "expert": ("0.15", "^"), "teacher": ("0.15", "^")}
     series = [(first, model, model, *grey_styles[model]) for model in first.models[:-1]]
     for index, run in enumerate(runs):
         model = run.models[-1]
@@ -126,21 +127,41 @@ def _curve_panels(runs: Sequence[Run]) -> list[tuple[str, str]]:
     stages = {stage for run in runs for stage in run.steps}
     experts = dict.fromkeys(f"expert-{domain}" for run in runs for domain in run.values("domain"))
     trained_experts = [name for name in experts if any(stage.startswith(f"{name}-") for stage in stages)]
-    panels = [(name, metric) for metric in _EXPERT_METRICS for name in trained_experts]
+    panels = [(name, metric) for metric in _RL_METRICS for name in trained_experts]
     for stage, metrics in _STAGE_METRICS.items():
         if stage in stages:
             panels += [(stage, metric) for metric in metrics]
-    return panels
+    return [panel for panel in panels if any(_has_points(run, *panel) for run in runs)]
+
+
+def _has_points(run: Run, name: str, metric: str) -> bool:
+    return any(_points(steps, metric) for steps in _stages_named(run, name).values())
+
+
+def _stages_named(run: Run, name: str) -> dict[str, list[dict[str, Any]]]:
+    """Return the steps of the stage `name`, or of each stage `name-EFFORT`."""
+    return {stage: steps for stage, steps in run.steps.items() if stage == name or stage.startswith(f"{name}-")}
+
+
+def _points(steps: Sequence[dict[str, Any]], metric: str) -> list[tuple[int, float]]:
+    """Return a metric at each step that has it. The held-out score is the mean over the stage's domains."""
+    points = []
+    for step in steps:
+        if metric == _HELD_OUT:
+            values = [value for key, value in step.items() if key.startswith("held_out/") and key.endswith("/score")]
+        else:
+            values = [step[metric]] if metric in step else []
+        if values:
+            points.append((step["step"], fmean(values)))
+    return points
 
 
 def _plot_stages(axes: Axes, run: Run, name: str, metric: str, *, colour: str, label_stages: bool) -> None:
     """Plot a metric of the stage `name`, or of each stage `name-EFFORT` in turn."""
     offset = 0
-    for stage, steps in run.steps.items():
-        if stage != name and not stage.startswith(f"{name}-"):
-            continue
-        xs, ys = _smooth([(offset + step["step"], step[metric]) for step in steps if metric in step])
-        axes.plot(xs, ys, color=colour, linewidth=1.2, marker="." if len(xs) < 4 else "", label=run.name)
+    for stage, steps in _stages_named(run, name).items():
+        xs, ys = _smooth([(offset + step, value) for step, value in _points(steps, metric)])
+        axes.plot(xs, ys, color=colour, linewidth=1.2, marker="." if len(xs) < 10 else "", label=run.name)
         if label_stages and stage != name:
             effort = stage.rpartition("-")[2]
             axes.axvline(offset, color="0.85", linewidth=0.8, zorder=0)

@@ -12,6 +12,7 @@ import jinja2
 
 from ninefold.core.errors import InputError, RunError, first_line
 from ninefold.evaluation.report.runs import Run, read_run
+from ninefold.evaluation.report.sweeps import Sweep, sweep_points
 
 REPORT = "report.html"
 _MAX_RUNS = 10
@@ -22,7 +23,7 @@ class ReportConfig:
     """The settings of `ninefold report`."""
 
     run_dir: str | None = None
-    """The folder of a finished run, where report.html is written. It must be given."""
+    """The folder of a finished run, or of a sweep of them, where report.html is written. It must be given."""
     compare: list[str] = field(default_factory=list)
     """The folders of up to nine other runs, to show beside it."""
 
@@ -33,27 +34,33 @@ def write_report(config: ReportConfig) -> Path:
         raise InputError("run_dir: name the folder of a finished run")
     if len(config.compare) >= _MAX_RUNS:
         raise InputError(f"compare: takes at most {_MAX_RUNS - 1} runs, since each needs a colour")
-    folders = [Path(folder) for folder in (config.run_dir, *config.compare)]
+    root = Path(config.run_dir)
+    points = sweep_points(root)
+    folders = [*(points or [root]), *map(Path, config.compare)]
     runs: list[Run] = []
     for folder, name in zip(folders, _run_names(folders), strict=True):
-        runs.append(read_run(folder, name, key="compare" if runs else "run_dir"))
-    path = folders[0] / REPORT
-    partial = folders[0] / f"{REPORT}.partial"
+        runs.append(read_run(folder, name, key="run_dir" if len(runs) < max(1, len(points)) else "compare"))
+    sweep = None
+    if points:
+        sweep = Sweep.of(root.resolve().name, runs[: len(points)])
+        runs = sweep.runs[: _MAX_RUNS - len(config.compare)] + runs[len(points) :]
+    path = root / REPORT
+    partial = root / f"{REPORT}.partial"
     try:
         # Opened first, since matplotlib fails in its own way where nothing can be written.
         with partial.open("wb") as file:
-            file.write(_render(runs).encode(errors="replace"))
+            file.write(_render(runs, sweep).encode(errors="replace"))
         return partial.replace(path)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise RunError(f"cannot write {path}: {error.strerror}") from error
-        raise InputError(f"run_dir: cannot write to {folders[0]}: {error.strerror or first_line(error)}") from error
+        raise InputError(f"run_dir: cannot write to {root}: {error.strerror or first_line(error)}") from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
 
 
-def _render(runs: list[Run]) -> str:
+def _render(runs: list[Run], sweep: Sweep | None) -> str:
     # matplotlib announces that it is building its font cache, and takes a second to import.
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
     from ninefold.evaluation.report import charts
@@ -66,7 +73,7 @@ def _render(runs: list[Run]) -> str:
         lstrip_blocks=True,
     )
     templates.filters |= {"data_uri": _data_uri, "reward_colour": _reward_colour}
-    return templates.get_template("page.html").render(runs=runs, charts=charts)
+    return templates.get_template("page.html").render(runs=runs, sweep=sweep, charts=charts)
 
 
 def _run_names(folders: list[Path]) -> list[str]:

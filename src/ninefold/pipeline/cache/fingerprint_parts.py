@@ -28,9 +28,11 @@ from ninefold.pipeline.cache.folders import MODEL_FILE
 from ninefold.pipeline.datasets import Part
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.tables import Table
+from ninefold.rl.algorithms.snapshots import SnapshotConfig
 from ninefold.rl.inference.clients.types import ClientConfig
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.models.storage.base import StartingModel
+from ninefold.rl.models.storage.store import OutsideModel
 from ninefold.rl.rollout.buffer import PartialConfig
 
 _TRANSPORT = ("model", "url", "key_variable", "timeout", "retries", "concurrency", "structured")
@@ -97,7 +99,7 @@ class Fingerprints:
             entries |= content_entry(f"the program of {harness.name}", self._digests.total(map(Path, paths)))
         for name, target in rotation.modules.items():
             entries |= value_entries({f"harness.modules.{name}.share": config.harness.modules[name].get("share", 1.0)})
-            entries |= value_entries(target.fingerprint)
+            entries |= value_entries(target.fingerprint) | version_entry("the modules' tools", versions.MODULES)
         if self._plan.base.folder:
             entries |= version_entry("the chat framing", versions.FRAMING)
             arguments = config.chat_template_kwargs
@@ -132,6 +134,30 @@ class Fingerprints:
         if not config.url and Path(str(config.model)).is_dir():
             return entries | self._folder(f"{key}.model", Path(str(config.model)))
         return entries | value_entries({f"{key}.model": config.model})
+
+    def outside_teacher(self) -> Fingerprint:
+        """`mopd.teacher`, if there is one: its files, or its name at a server."""
+        teacher = self._plan.outside_teacher
+        if isinstance(teacher, OutsideModel):
+            return self._folder("mopd.teacher", teacher.folder)
+        return value_entries({"mopd.teacher": teacher.name}) if teacher else {}
+
+    def user_code(self, section: str) -> Fingerprint:
+        """The code of a user's loss and advantage, in `rl` or `mopd`."""
+        entries: Fingerprint = {}
+        for target in self._plan.algorithms.targets:
+            if target.key.startswith(f"{section}."):
+                entries |= value_entries(target.fingerprint)
+        return entries
+
+    def training(self, key: str, without: Iterable[str] = ()) -> Fingerprint:
+        """The section of a stage that trains. Its snapshots count only if it hands on the best of them."""
+        section = getattr(self._config, key)
+        return section_entries(key, section, without=(*without, *(() if section.snapshots.best else ["snapshots"])))
+
+    def validation(self, snapshots: SnapshotConfig) -> Fingerprint:
+        """What the choice of a stage's best snapshot depends on, if it makes one."""
+        return self.episodes(self._plan.domains) if snapshots.best else {}
 
     def table(self, key: str, table: Table[Any]) -> Fingerprint:
         """A file's rows, as they were read."""
@@ -203,7 +229,9 @@ class Fingerprints:
     def _tasks(self, domain: str, levels: str, held_out: bool) -> Fingerprint:
         """Where a domain's tasks come from. `levels` is the key that applies: `levels` or `sft_levels`."""
         parts = self._plan.data.parts[domain]
-        entries: Fingerprint = {}
+        entries = (
+            value_entries({"validation tasks": "set aside"}) if self._config.has_validation and not held_out else {}
+        )
         if len(parts) > 1:
             entries |= value_entries({f"domains.{domain}.mix": [part.family.name for part in parts]})
         for part in parts:

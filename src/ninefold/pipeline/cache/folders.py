@@ -53,6 +53,8 @@ class Artifact:
     """How long the stage took."""
     finished: float = 0.0
     """When it finished, in seconds since 1970."""
+    extended_from: int = 0
+    """The steps of the shorter stage that it went on from, if it did."""
 
     @property
     def digest(self) -> str:
@@ -76,11 +78,13 @@ class Artifact:
 
 
 class StageFolders:
-    """Reads, verifies and repairs a run's stage folders. `reuse` is another run, which is only ever read."""
+    """Reads, verifies and repairs a run's stage folders. The runs that it reuses are only ever read."""
 
-    def __init__(self, run_dir: Path, reuse: Path | None = None) -> None:
+    def __init__(self, run_dir: Path, *reused: Path | None) -> None:
+        """Each of `reused` is a run's folder, or a sweep's, which holds several."""
         self.run_dir = run_dir
-        self.runs = [run_dir, reuse] if reuse else [run_dir]
+        others = [run for folder in filter(None, reused) for run in runs_in(folder)]
+        self.runs = [run_dir, *(run for run in dict.fromkeys(others) if run.resolve() != run_dir.resolve())]
         self.digests = FileDigests(run_dir / STAGES / "digests.json")
         self.kept = KeptFolder(run_dir)
         self._restore_lock = threading.Lock()
@@ -102,7 +106,8 @@ class StageFolders:
         if not {"name", "digest", "seconds"} <= manifest.keys():
             return None
         for files in self._file_lists(folder):
-            stage = Artifact(manifest["name"], folder, files, manifest["seconds"], manifest.get("finished", 0.0))
+            history = (manifest["seconds"], manifest.get("finished", 0.0), manifest.get("extended_from", 0))
+            stage = Artifact(manifest["name"], folder, files, *history)
             if stage.whole_digest == manifest["digest"]:
                 return stage
         return None
@@ -132,13 +137,17 @@ class StageFolders:
         """Whether there is a file at `path` with this size and digest."""
         return path.is_file() and path.stat().st_size == file.size and self.digests.of(path) == file.sha256
 
-    def finish(self, name: str, folder: Path, files: Mapping[str, FileInfo], seconds: float) -> Artifact:
+    def finish(
+        self, name: str, folder: Path, files: Mapping[str, FileInfo], seconds: float, extended_from: int = 0
+    ) -> Artifact:
         """Mark a stage as finished: flush its files, and then write their list and the manifest."""
-        stage = Artifact(name, folder, files, seconds, time.time())
+        stage = Artifact(name, folder, files, seconds, time.time(), extended_from)
         paths = [folder / output for output in files if (folder / output).exists()]
         fsync_paths({*paths, *(path.parent for path in paths)})
         self.write_file_list(stage)
         manifest = {"name": name, "digest": stage.whole_digest, "seconds": seconds, "finished": stage.finished}
+        if extended_from:
+            manifest["extended_from"] = extended_from
         write_atomically(folder / MANIFEST, json.dumps(formats.STAGE.stamped(manifest), indent=1))
         fsync_paths([folder])
         return stage
@@ -179,6 +188,11 @@ class StageFolders:
                     _log.warning("%s is not as its stage wrote it, so it is moved to %s", target, moved_to)
                 if partial:
                     partial.rename(target)
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """Return the run folders that a folder is, or directly holds."""
+    return [path for path in (folder, *sorted(folder.glob("*/"))) if (path / STAGES).is_dir()]
 
 
 def output_files(folder: Path) -> list[Path]:

@@ -19,6 +19,8 @@ class State(enum.StrEnum):
     COPY = "to copy"
     """It is finished in the run that `reuse` names."""
     RESUME = "to resume"
+    EXTEND = "to extend"
+    """It goes on from a finished version with fewer steps."""
     RUN = "to run"
     """It was never begun, or it waits for an input. If that comes out as before, it is cached after all."""
     REDO = "to redo"

@@ -31,8 +31,8 @@ from ninefold.pipeline.datasets import Part
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.run_folder import safeguards
 from ninefold.pipeline.tables import Table, TaskTable
-from ninefold.rl.algorithms.curriculum import expert_taus, joint_taus
 from ninefold.rl.algorithms.policy_gradient import joint_steps
+from ninefold.rl.algorithms.tau_schedule import expert_taus, joint_taus
 from ninefold.rl.inference.clients.types import ClientConfig
 from ninefold.rl.models.storage.base import StartingModel
 
@@ -124,6 +124,8 @@ class FirstRelease:
                     yield describe_change(key, had, entry)
             elif key.startswith(("judge.", "teacher.")) and key.split(".")[1] not in _FIELDS and not entry.is_default:
                 yield f"{key} is new"
+        if "validation tasks" in fingerprint:
+            yield "snapshots.best sets some training tasks aside"
         if "answer_format" in fingerprint:
             yield 'questions now state the answer format (answer_format="" is as it was)'
         if "data.bare_answers" in fingerprint:

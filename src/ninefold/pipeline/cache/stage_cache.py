@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from ninefold.core import formats, interrupts
 from ninefold.core.disk import read_json, write_atomically
 from ninefold.core.errors import RunError, ServiceLost
+from ninefold.pipeline.cache import extension
 from ninefold.pipeline.cache import fingerprint as fingerprints
 from ninefold.pipeline.cache.fingerprint import Fingerprint
 from ninefold.pipeline.cache.folders import (
@@ -30,9 +31,10 @@ from ninefold.pipeline.cache.folders import (
     output_files,
 )
 from ninefold.pipeline.cache.forecast import Forecast, StageForecast, State, listed
-from ninefold.pipeline.graph import StageGraph
+from ninefold.pipeline.graph import Growth, Shorter, StageGraph
+from ninefold.rl.algorithms import snapshots
 from ninefold.rl.models.hardware import return_freed_memory
-from ninefold.rl.training import checkpoints
+from ninefold.rl.training import checkpoints, rollout_log
 
 SCRATCH = "scratch"
 """A folder in which a build may put what it needs only until it ends."""
@@ -52,6 +54,7 @@ class _Found:
     unfinished: Path | None = None
     reasons: list[str] = field(default_factory=list)
     """Why the nearest folder of this stage will not do."""
+    shorter: Shorter | None = None
 
 
 class StageCache:
@@ -67,6 +70,8 @@ class StageCache:
         self._inputs_of_work: set[str] = set()
         """The stages from which something has still to be built."""
         self._positions = itertools.count(1)
+        self.shorter: dict[str, Shorter | None] = {}
+        """For each stage that `obtain` has been asked for, the one that its build is to go on from."""
 
     def plan(self, graph: StageGraph) -> Forecast:
         """Work out which of a graph's stages are cached, and which pruned ones are needed again. It writes nothing."""
@@ -89,6 +94,7 @@ class StageCache:
         fingerprint = _with_inputs(fingerprint, inputs)
         found = self._find(name, fingerprint, inputs)
         self._announce(name, found)
+        self.shorter[name] = found.shorter
         if found.finished and self._is_own(found.finished.path):
             stage = self._reuse(found.finished, fingerprint)
         else:
@@ -123,12 +129,17 @@ class StageCache:
             return State.CACHED if self._is_own(found.finished.path) else State.COPY
         if found.unfinished:
             return State.RESUME
+        if found.shorter:
+            return State.EXTEND
         return State.REDO if found.reasons else State.RUN
 
     def _announce(self, name: str, found: _Found) -> None:
         status = ""
         if found.finished:
-            status = ": already done"
+            extended_from = found.finished.extended_from
+            status = f": already done, as an extension of {extended_from} steps" if extended_from else ": already done"
+        elif found.shorter and not found.unfinished:
+            status = f": extended, from the {found.shorter.steps} steps that are done"
         elif found.reasons:
             status = f": redone, because {listed(found.reasons)}"
         total = f"/{len(self._graph)}" if self._graph else ""
@@ -160,9 +171,15 @@ class StageCache:
                 if fault is None:
                     return _Found(stage, found.unfinished)
                 faults.append(fault)
-        if not found.unfinished:
+        growth = self._growth(name)
+        found.shorter = extension.find_shorter(self.folders, name, growth, inputs) if growth else None
+        if not (found.unfinished or found.shorter):
             found.reasons = faults[:1] or min(misses, key=len, default=[])
         return found
+
+    def _growth(self, name: str) -> Growth | None:
+        stage = self._graph.stages.get(name)
+        return stage.growth if stage else None
 
     def _differences(self, folder: Path, name: str, fingerprint: Fingerprint, inputs: Sequence[Artifact]) -> list[str]:
         stored = read_json(folder / FINGERPRINT)
@@ -226,7 +243,8 @@ class StageCache:
 
     def _copy_from_other_run(self, source: Artifact, folder: Path) -> Artifact:
         self.folders.restore_files(replace(source, path=folder), source.files)
-        return self.folders.finish(source.name, folder, source.files, source.seconds)
+        copy_records(source.path, folder)
+        return self.folders.finish(source.name, folder, source.files, source.seconds, source.extended_from)
 
     def _build(self, name: str, folder: Path, inputs: Sequence[Artifact], build: Callable[[Path], None]) -> Artifact:
         for each in inputs:
@@ -248,10 +266,25 @@ class StageCache:
             raise
         finally:
             shutil.rmtree(folder / SCRATCH, ignore_errors=True)
+        growth = self._growth(name)
+        if growth:
+            extension.record(self.folders, folder, growth, inputs)
         seconds = time.perf_counter() - start
-        stage = self.folders.finish(name, folder, self.folders.outputs(folder), seconds)
+        shorter = self.shorter[name]
+        if shorter:
+            seconds += (read_json(shorter.folder / MANIFEST) or {}).get("seconds", 0.0)
+        stage = self.folders.finish(
+            name, folder, self.folders.outputs(folder), seconds, shorter.steps if shorter else 0
+        )
         (folder / _ATTEMPTS).unlink(missing_ok=True)
         return stage
+
+
+def copy_records(source: Path, target: Path) -> None:
+    """Copy one stage's stored rollouts and snapshots to another's folder. No later stage depends on them."""
+    for name in (rollout_log.FOLDER, snapshots.FOLDER):
+        if (source / name).is_dir():
+            shutil.copytree(source / name, target / name, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
 
 def _with_inputs(fingerprint: Fingerprint, inputs: Sequence[Artifact]) -> Fingerprint:

@@ -9,6 +9,7 @@ _FAILURES = "an episode that crashes scores 0, and is no longer left out"
 _QUESTIONS = "it no longer pays for an unworked expression or a restated question, and reads more forms of an answer"
 _ANSWER_FORMAT = "`answer_format` states how to answer"
 _ARGUMENTS = "tools take null, unions and free-form objects under every call format"
+_NAMES = "a harness no longer gives your tools synonyms"
 
 PROMPTS = ["with no system prompt, the chat template writes its own"]
 
@@ -17,6 +18,9 @@ FRAMING = ["turns are framed and encoded as the model's own template and tokeniz
 
 QAT_START = ["weights that lie midway between two MXFP4 values no longer jump at the first update"]
 """Only for a pretrained model that is trained with QAT."""
+
+MODULES = [_NAMES]
+"""Only for a run with harness modules."""
 
 STAGES: dict[str, list[str]] = {
     "teacher": ["a reasoning model's thinking, and a cut-off reply, are not taken for an answer"],
@@ -33,8 +37,8 @@ STAGES: dict[str, list[str]] = {
 ENVIRONMENTS: dict[str, list[str]] = {
     "research": [_ANSWER_FORMAT],
     "gym": [_ANSWER_FORMAT],
-    "Env": ["the `system` that generate() returns is shown", _ARGUMENTS],
-    "McpEnv": ["results and errors follow the MCP specification, and no call is repeated", _ARGUMENTS],
+    "Env": ["the `system` that generate() returns is shown", _ARGUMENTS, _NAMES],
+    "McpEnv": ["results and errors follow the MCP specification, and no call is repeated", _ARGUMENTS, _NAMES],
 }
 """What a policy or a solver sees. By a built-in environment's name, or by the class that a user's extends."""
 

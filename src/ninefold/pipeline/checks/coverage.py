@@ -32,11 +32,16 @@ def log_coverage(config: Config, data: RunData, domains: Mapping[str, Domain]) -
             rl_draws = weight * _rl_draws(config, domain)
             if rl_draws:
                 uses.append(f"RL draws {_share(rl_draws, len(tasks.train))}.")
+            if "mopd" in config.stages and config.mopd.teacher:
+                share = domain.config.distill_weight / sum(each.config.distill_weight for each in domains.values())
+                draws = weight * share * not_none(config.mopd.steps) * config.mopd.prompts / len(config.efforts)
+                uses.append(f"Distillation draws {_share(draws, len(tasks.train))}.")
             held_out = len(tasks.held_out)
             # A repeated row is scored once.
             scored = min(weight * config.eval.tasks, len({task.key for task in tasks.held_out}))
             uses.append(f"Evaluation scores {_share(scored, held_out)}.")
-            counts = f"{len(tasks.train)} rows to train on, {held_out} held out."
+            validation = f" {len(tasks.validation)} for validation," if tasks.validation else ""
+            counts = f"{len(tasks.train)} rows to train on,{validation} {held_out} held out."
             _log.info("%s: %s %s", part.key, counts, " ".join(uses))
     if data.conversations:
         rows = sum(1 for _ in data.conversations)

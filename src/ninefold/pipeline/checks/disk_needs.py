@@ -8,7 +8,9 @@ from typing import NamedTuple
 from ninefold.core.disk import readable_size
 from ninefold.core.errors import InputError
 from ninefold.core.settings import not_none
+from ninefold.pipeline.config import SNAPSHOT_STAGES
 from ninefold.pipeline.plan import Plan
+from ninefold.rl.algorithms.policy_gradient import joint_steps
 from ninefold.rl.models import qat
 from ninefold.rl.models.hardware import PRECISIONS
 from ninefold.rl.models.policy import meta_model, saved_tensors
@@ -92,7 +94,8 @@ class _Sizes:
         if tuple(cell) in self._plan.given and kind == "expert":
             return _FP32 * whole + self._tokenizer
         if kind in (*_OPTIMIZER_KEYS, "base", "average"):
-            return _FP32 * sum(self._trained.values()) + self._tokenizer
+            model = _FP32 * sum(self._trained.values()) + self._tokenizer
+            return model + (self._beside_model(kind, cell, model) if kind in _OPTIMIZER_KEYS else 0)
         if kind == "export":
             plain = export_dtype(self._plan.evaluation_spec, packed=bool(self._packed)).itemsize * (
                 whole - self._packed
@@ -115,12 +118,34 @@ class _Sizes:
         served = PRECISIONS[self._plan.spec.precision].itemsize * whole if self._config.rollout.vllm.urls else 0
         if kind not in _OPTIMIZER_KEYS or tuple(cell) in self._plan.given:
             return served
-        is_muon = getattr(self._config, _OPTIMIZER_KEYS[kind]).optim.kind == "muon"
-        # A weight is saved with Muon's one moment, or AdamW's two.
-        checkpoint = 0
-        for name, count in self._trained.items():
-            uses_muon = is_muon and "embed" not in name and "lm_head" not in name
-            checkpoint += _FP32 * count * (2 if uses_muon else 3)
+        checkpoint = _FP32 * sum(self._trained.values()) + self._moments(kind)
         # The oldest is removed only when the newest is whole.
         held = (self._config.checkpoint.keep + 1) * checkpoint + served
         return held * self._plan.placement.chains if kind == "expert" else held
+
+    def _moments(self, kind: str) -> int:
+        """Return the bytes of a stage's optimiser state: Muon's one moment for a weight, or AdamW's two."""
+        is_muon = getattr(self._config, _OPTIMIZER_KEYS[kind]).optim.kind == "muon"
+        total = 0
+        for name, count in self._trained.items():
+            uses_muon = is_muon and "embed" not in name and "lm_head" not in name
+            total += _FP32 * count * (1 if uses_muon else 2)
+        return total
+
+    def _beside_model(self, kind: str, cell: list[str], model: float) -> float:
+        """Return the bytes of a finished stage's optimiser state, snapshots and stored rollouts."""
+        config = self._config
+        key = _OPTIMIZER_KEYS[kind]
+        section = getattr(config, key)
+        if kind == "expert":
+            steps = not_none(config.domains[cell[0]].experts[cell[1]].steps)
+        else:
+            steps = joint_steps(config.joint, config.domains) if kind == "joint" else section.steps
+        total: float = self._moments(kind) if config.checkpoint.extendable else 0
+        if key in SNAPSHOT_STAGES and section.snapshots.every:
+            total += model * ((steps - 1) // section.snapshots.every + section.snapshots.best)
+        if key in ("rl", "mopd"):
+            rollouts = min(config.rollout_log.groups, section.prompts) * section.samples
+            most = max(not_none(domain.max_tokens) for domain in config.domains.values())
+            total += steps * min(1000 * config.rollout_log.kilobytes, rollouts * most * _TOKEN_BYTES)
+        return total

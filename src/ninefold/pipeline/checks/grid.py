@@ -7,6 +7,7 @@ from dataclasses import replace
 from ninefold.core.errors import InputError
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.custom.family import check_envs_used
+from ninefold.pipeline.checks.teacher import check_same_tokens
 from ninefold.pipeline.config import FILE_KEYS, Config
 from ninefold.rl.models.policy import meta_model, saved_tensors
 from ninefold.rl.models.storage.base import StartingModel, from_pretrained
@@ -63,15 +64,9 @@ def given_experts(config: Config, student: StartingModel) -> dict[tuple[str, str
 
 def _check_like_student(key: str, expert: StartingModel, student: StartingModel, student_name: str) -> None:
     """A given expert runs in the student's place, so it must have the student's tokens and architecture."""
-    if expert.renderer.tokenizer.get_vocab() != student.renderer.tokenizer.get_vocab():
-        raise InputError(f"{key}: its vocabulary differs from that of model={student_name}")
-    if expert.renderer.end_of_turn != student.renderer.end_of_turn:
-        # It would take the student's way of ending a turn for a mistake, and teach it never to stop.
-        its_end = expert.renderer.text([expert.renderer.end_of_turn])
-        students_end = student.renderer.text([student.renderer.end_of_turn])
-        raise InputError(f"{key}: its turns end in {its_end}, and those of model={student_name} in {students_end}")
+    check_same_tokens(key, expert, student, student_name)
     if _architecture(expert) != _architecture(student):
-        raise InputError(f"{key}: its architecture differs from that of model={student_name}")
+        raise InputError(f"{key}: its architecture differs from that of model={student_name}; mopd.teacher's may")
 
 
 def _architecture(base: StartingModel) -> list[object]:

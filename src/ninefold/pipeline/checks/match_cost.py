@@ -8,6 +8,7 @@ from pathlib import Path
 from ninefold.core.errors import InputError
 from ninefold.core.settings import not_none
 from ninefold.evaluation.results import read_results, tokens_by_kind
+from ninefold.pipeline.cache.folders import runs_in
 from ninefold.pipeline.config import Config
 from ninefold.rl.algorithms.policy_gradient import JointConfig, joint_steps
 
@@ -20,8 +21,8 @@ def matched(config: Config) -> Config:
     A step is taken to cost what it did in the `reuse` run, so the match is close and not exact.
     """
     if not config.match_cost:
-        if config.reuse and not Path(config.reuse, "stages").is_dir():
-            _log.warning("reuse: %s is not a run folder, so nothing is reused.", config.reuse)
+        if config.reuse and not runs_in(Path(config.reuse)):
+            _log.warning("reuse: %s is not a run folder, and holds none, so nothing is reused.", config.reuse)
         return config
     if not config.reuse:
         raise InputError("match_cost: needs the folder of a finished run in `reuse`")

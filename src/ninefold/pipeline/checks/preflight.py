@@ -22,6 +22,7 @@ from ninefold.harnesses.rotation import Rotation
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer, train_tokenizer
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.pipeline.checks import sizing
+from ninefold.pipeline.checks.algorithms import check_tasks, load_algorithms
 from ninefold.pipeline.checks.coverage import log_coverage
 from ninefold.pipeline.checks.dry_run import DryRun
 from ninefold.pipeline.checks.examples import Examples, affordable_count, examples_of
@@ -29,12 +30,19 @@ from ninefold.pipeline.checks.grid import given_experts, select_grid
 from ninefold.pipeline.checks.match_cost import matched
 from ninefold.pipeline.checks.model_support import policy_spec, within_cache
 from ninefold.pipeline.checks.object_store import check_object_store
+from ninefold.pipeline.checks.teacher import (
+    open_local_teacher,
+    open_served_teacher,
+    wants_samples,
+    with_context,
+    with_top_k,
+)
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import RunData, Sources
 from ninefold.pipeline.memory.fitting import with_cache, with_teachers
 from ninefold.pipeline.memory.holdings import local_llms
 from ninefold.pipeline.memory.model import model_sizes
-from ninefold.pipeline.memory.plan import Setup
+from ninefold.pipeline.memory.plan import Setup, with_outside_teacher
 from ninefold.pipeline.memory.workload import data_sizes
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.run_folder import safeguards
@@ -70,6 +78,7 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     if training:
         safeguards.check_inputs(Path(config.run_dir), asdict(config))
     placement = _placement(config, nodes or _find_nodes(config))
+    algorithms = load_algorithms(config)
 
     # The tasks, and what they need: harnesses, a judge and a teacher.
     data = RunData(config, training=training)
@@ -105,23 +114,35 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     spec = policy_spec(replace(config, precision=placement.precision(config.precision)), base, placement.device)
     _check_learner(config, placement, spec)
     given = given_experts(config, base) if training and not offline else {}
+    config = with_top_k(config, base)
+    local_teacher = open_local_teacher(config, base, spec) if training else None
+    samples_teacher = training and wants_samples(config, local_teacher, placement.learner_in_driver)
 
     # The lengths, from measuring the tasks.
     window = sizing.widest_context(config, base)
-    model_context = sizing.model_context(base)
+    model_context = sizing.model_context(base.config)
     if model_context and window > model_context:
         raise InputError(f"max_context: the model takes at most {model_context} tokens")
     measured = DryRun(config, base, rotation, window, training=training).check(data, examples_by_domain)
-    sft_context = sizing.sft_context(config, base, measured, with_tools)
-    config = sizing.with_lengths(config, base, measured, with_tools)
+    # A user's turns take room as tools' results do.
+    multi_turn = with_tools | {each.family.name for each in examples if each.family.has_user_turns}
+    sft_context = sizing.sft_context(config, base, measured, multi_turn)
+    config = sizing.with_lengths(config, base, measured, multi_turn)
     llm_bytes = local_llms([judge.client if judge else None, teacher], placement.driver.device.gpu is not None)
-    sizes = data_sizes(config, measured, with_tools, data.sources())
+    sizes = data_sizes(config, measured, multi_turn, data.sources())
     memory = Setup(config, spec, placement, model_sizes(base.config, spec.quantize), sizes, llm_bytes)
+    if local_teacher:
+        local_teacher = with_context(local_teacher, not_none(config.max_context))
+        memory = with_outside_teacher(memory, local_teacher.spec, samples_teacher)
     memory = memory if training else replace(memory, kinds={"eval"})
     config = with_cache(with_teachers(memory))
     # With no max_context, nothing would bound a micro-batch whose samples share a long prompt.
     spec = within_cache(config, replace(spec, max_context=config.max_context))
     check_object_store(config, spec, placement)
+    if local_teacher and samples_teacher:
+        local_teacher = replace(local_teacher, spec=within_cache(config, local_teacher.spec))
+        check_object_store(config, local_teacher.spec, placement)
+    served_teacher = open_served_teacher(config, base) if training else None
     if not offline:
         check_servers(config.rollout.vllm, spec, not_none(config.max_context), config.ranks_on_loopback)
 
@@ -134,13 +155,29 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     if training:
         config = _without_idle_cold_start(config, data, domains)
         _check_stages(config, domains)
+        check_tasks(config, data, domains)
         log_coverage(config, data, domains)
     if config.model not in SCRATCH_MODELS:
         caps = ", ".join(f"{domain.max_tokens} in {name}" for name, domain in config.domains.items())
         _log.info("max_context is %d, and max_tokens %s.", config.max_context, caps)
     memory = replace(memory, config=config, spec=spec)
     return Plan(
-        config, data, domains, rotation, base, spec, judge, teacher, placement, lora, given, sft_context, memory
+        config=config,
+        data=data,
+        domains=domains,
+        rotation=rotation,
+        base=base,
+        spec=spec,
+        judge=judge,
+        teacher=teacher,
+        placement=placement,
+        lora=lora,
+        given=given,
+        sft_context=sft_context,
+        memory=memory,
+        algorithms=algorithms,
+        outside_teacher=local_teacher or served_teacher,
+        sampled_teacher=local_teacher if samples_teacher else None,
     )
 
 
@@ -205,11 +242,13 @@ def _check_stages(config: Config, domains: dict[str, Domain]) -> None:
             raise InputError("stages: needs sft, since data.sft, data.text and `teacher` are for the cold start")
         if any(Path(config.run_dir).glob("stages/sft-*/stage.json")):
             _log.warning("`stages` leaves out sft, so this starts from `model`. To go on from the cold start, list it.")
-    if "experts" not in config.stages and {"average", "warmup", "mopd"} & set(config.stages):
+    has_teachers = "experts" in config.stages or config.mopd.teacher
+    if not has_teachers and {"average", "warmup", "mopd"} & set(config.stages):
         for name, domain in config.domains.items():
             for effort, expert in domain.experts.items():
                 if expert.model is None:
-                    raise InputError(f"domains.{name}.experts.{effort}.model: is needed, unless `stages` has experts")
+                    key = f"domains.{name}.experts.{effort}.model"
+                    raise InputError(f"{key}: is needed, unless `stages` has experts or mopd.teacher is set")
 
 
 def _check_settings(config: Config) -> None:
@@ -244,6 +283,8 @@ def _placement(config: Config, nodes: Sequence[Node]) -> Placement:
     """Choose the device, and share the nodes out."""
     device = device_of(nodes, config.device)
     wanted = replace(config.placement, chains=min(config.placement.chains, len(config.domains)))
+    if config.stop_after_expert:
+        wanted = replace(wanted, chains=1)
     local_llm = any(client.model and not client.url for client in (config.judge, config.teacher))
     placement = place(wanted, config.rollout, config.learner, nodes, device, local_llm=local_llm)
     if placement.chains < wanted.chains:

@@ -43,14 +43,14 @@ def with_first_sizes(config: Config) -> Config:
     return replace(config, max_context=context, rollout=replace(config.rollout, cpus_per_actor=cpus))
 
 
-def model_context(base: StartingModel) -> int | None:
-    """Return the most tokens that the model takes, if its config says."""
-    return getattr(base.config, "max_position_embeddings", None)
+def model_context(model: Any) -> int | None:
+    """Return the most tokens that a model takes, if its transformers config says."""
+    return getattr(model, "max_position_embeddings", None)
 
 
 def widest_context(config: Config, base: StartingModel) -> int:
     """Return the context that the data must fit in."""
-    return config.max_context or model_context(base) or _UNSTATED_CONTEXT
+    return config.max_context or model_context(base.config) or _UNSTATED_CONTEXT
 
 
 def with_lengths(config: Config, base: StartingModel, measured: Measurements, with_tools: Collection[str]) -> Config:

@@ -64,7 +64,8 @@ def _least_cache(setup: Setup) -> float:
 
 def _one_context(setup: Setup) -> float:
     """Return the megabytes of the smallest cache that a run accepts."""
-    return (not_none(setup.config.max_context) + 1) * token_bytes(setup.spec) / 2**20
+    widest = max(token_bytes(spec) for spec in setup.sampled_specs if spec is setup.spec or spec.tier != "plain")
+    return (not_none(setup.config.max_context) + 1) * widest / 2**20
 
 
 def _room_for_cache(setup: Setup) -> float:

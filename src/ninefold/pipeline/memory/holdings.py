@@ -80,7 +80,7 @@ def phases_of(stage: StageWork) -> list[Phase]:
     phases = [Phase.LOADING]
     if stage.sampled.groups:
         phases.append(Phase.SAMPLING)
-    if stage.teachers or stage.kind == "eval":
+    if stage.teachers or stage.uses_outside_teacher or stage.kind == "eval":
         phases.append(Phase.SCORING)
     return [*phases, Phase.LEARNING, Phase.UPDATING, Phase.SAVING] if stage.optim else phases
 
@@ -218,9 +218,11 @@ class LearnerMemory:
             most = most_nodes(most, not_none(self._config.max_context), shares)
         tokens = max(min(most, math.ceil(batch.tokens(episodes, shares) / self._ranks)), episodes.longest)
         learns = phase is Phase.LEARNING
-        with_kl = stage.kind == "eval" and stage.teachers > 0
+        with_kl = stage.kind == "eval" and (stage.teachers > 0 or stage.uses_outside_teacher)
         in_place = self._spec.adds_gradients_in_place and not self._lora
         activations, logits = self._pass.training(tokens, in_place) if learns else self._pass.scoring(tokens, with_kl)
+        if stage.needs_distributions:
+            logits += self._pass.scoring(tokens, with_kl=True).logits
         parts = Counter({Part.ACTIVATIONS: activations, Part.LOGITS: logits})
         if self._sharded:
             outside = self._model.weights.outside_layers
@@ -257,6 +259,16 @@ class LearnerMemory:
         if stage.kind == "average":
             return 2 * whole
         return 0 if self._lora else whole
+
+
+def outside_teacher_holding(spec: PolicySpec, model: ModelSizes, shards: int, phase: Phase) -> Holding:
+    """Return what a learner holds of `mopd.teacher`, which it reads when it first scores."""
+    weights = model.weights.total // shards
+    own = Holding(Counter({Part.TEACHERS: weights * PRECISIONS[spec.precision].itemsize}))
+    if phase is Phase.SCORING:
+        own.host[Part.FILES] = weights * FP32
+        own.device[Part.ACTIVATIONS] = ForwardPass(spec, model).scoring(spec.micro_batch_tokens, False).activations
+    return own
 
 
 def engine_holding(config: Config, spec: PolicySpec, model: ModelSizes, episodes: Episodes, sampled: Batch) -> Holding:

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ninefold.pipeline.config import Config
@@ -16,13 +16,15 @@ from ninefold.pipeline.memory.holdings import (
     Phase,
     engine_holding,
     is_sampling,
+    outside_teacher_holding,
     phases_of,
     process_overhead,
     ray_overhead,
 )
-from ninefold.pipeline.memory.model import ModelSizes
+from ninefold.pipeline.memory.model import ModelSizes, model_sizes
 from ninefold.pipeline.memory.workload import DataSizes, Episodes, stage_work
 from ninefold.rl.models.hardware import PRECISIONS
+from ninefold.rl.models.lora import LoraConfig
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.training.placement import Device, Placement, Process
 
@@ -30,6 +32,14 @@ _SIDE_BY_SIDE = ("budgets", "expert", "trajectories")
 """Every chain may be in one of these kinds of stage at once."""
 _FIRST = ("pretrain", "sft", "base")
 _SMALLEST_SHOWN = 0.005 * GB
+
+
+class OutsideTeacher(NamedTuple):
+    """`mopd.teacher`, where it runs beside the student."""
+
+    spec: PolicySpec
+    model: ModelSizes
+    is_sampled: bool
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,17 @@ class Setup:
     """The bytes of a judge and a cold start's teacher that run in the driver."""
     kinds: Collection[str] | None = None
     """The kinds of stage that are still to be built, or None for all."""
+    teacher: OutsideTeacher | None = None
+
+    @property
+    def sampled_specs(self) -> list[PolicySpec]:
+        """The kinds of model that the engines run."""
+        return [self.spec, self.teacher.spec] if self.teacher and self.teacher.is_sampled else [self.spec]
+
+
+def with_outside_teacher(setup: Setup, spec: PolicySpec, is_sampled: bool) -> Setup:
+    """Return the setup with a teacher of this kind."""
+    return replace(setup, teacher=OutsideTeacher(spec, model_sizes(spec.config, spec.quantize), is_sampled))
 
 
 class Moment(NamedTuple):
@@ -149,6 +170,12 @@ def _moments(setup: Setup, episodes: Episodes) -> dict[Device, list[Moment]]:
         for phase in phases_of(stage):
             for device, parts in tally.at(index, phase).items():
                 moments[device].append(Moment(stage.kind, phase, parts))
+    teacher = setup.teacher
+    if teacher and teacher.is_sampled and any(stage.kind in ("eval", "trajectories") for stage in tally.stages):
+        alone = replace(setup.config, stages=[], lora=LoraConfig())
+        as_policy = replace(setup, config=alone, spec=teacher.spec, model=teacher.model, kinds={"eval"}, teacher=None)
+        for device, own in _moments(as_policy, episodes).items():
+            moments[device] += [moment._replace(stage="teacher's eval") for moment in own]
     return moments
 
 
@@ -204,6 +231,9 @@ class _Tally:
         learners = [process for process in own if process.role == "rank"] or [self._placement.driver]
         for process in learners:
             yield process.device, self._learner.holding(stage, phase, process.number)
+            if setup.teacher and stage.uses_outside_teacher and phase is not Phase.LOADING:
+                shards = len(learners) if setup.teacher.spec.tier == "fused" else 1
+                yield process.device, outside_teacher_holding(setup.teacher.spec, setup.teacher.model, shards, phase)
         if is_sampling(stage, phase) and not setup.config.rollout.vllm.urls:
             engine = engine_holding(setup.config, setup.spec, setup.model, self._episodes, stage.sampled)
             for process in actors:

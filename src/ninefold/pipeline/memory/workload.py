@@ -7,11 +7,12 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ninefold.core.settings import not_none
+from ninefold.distill.mopd import MopdConfig
 from ninefold.envs.sources import ListedSource, MixedSource
 from ninefold.pipeline.checks.dry_run import Measurements, Size
 from ninefold.pipeline.config import Config, EvaluateConfig
 from ninefold.pipeline.datasets import Sources
-from ninefold.rl.rollout.buffer import PartialConfig
+from ninefold.rl.algorithms.policy_gradient import RlConfig
 from ninefold.rl.training.learners.teacher_cache import working_copies
 from ninefold.rl.training.optim.optimizers import OptimConfig
 
@@ -77,6 +78,9 @@ class StageWork:
     """Whether it samples while it learns."""
     episodes: Episodes | None = None
     """The lengths that it trains on, if they are not those of the run's tasks."""
+    uses_outside_teacher: bool = False
+    needs_distributions: bool = False
+    """Whether its loss takes the log-probabilities of the whole vocabulary."""
 
 
 def data_sizes(
@@ -111,8 +115,9 @@ def _held_out(source: MixedSource) -> int | None:
 def stage_work(config: Config, data: DataSizes) -> list[StageWork]:
     """Return the kinds of stage that a run has, in their order."""
     domains = config.domains.values()
-    cells = len(domains) * len(config.efforts)
     wanted = set() if isinstance(config, EvaluateConfig) else set(config.stages)
+    outside = bool(wanted and config.mopd.teacher)
+    experts = 0 if outside else len(domains) * len(config.efforts)
 
     def held_out(tasks: int) -> int:
         return tasks if data.held_out is None else min(tasks, data.held_out)
@@ -123,10 +128,14 @@ def stage_work(config: Config, data: DataSizes) -> list[StageWork]:
     def probed(domain_count: int) -> Batch:
         return Batch(held_out(config.probe.tasks) * domain_count if config.probe.times else 0)
 
-    def on_policy(kind: str, step: Batch, optim: OptimConfig, partial: PartialConfig) -> StageWork:
+    def on_policy(kind: str, step: Batch, section: RlConfig | MopdConfig) -> StageWork:
         probe = probed(1 if kind == "expert" else len(domains))
         sampled = max(step, probe, key=lambda batch: batch.tokens(data.usual, config.share_prefixes))
-        return StageWork(kind, sampled, step, optim, overlaps=partial.allowed_lag(config.lag) > 0)
+        # A reference is kept as a teacher is.
+        references = int(section.loss.needs_reference)
+        work = StageWork(kind, sampled, step, section.optim, teachers=references, resident_teachers=references)
+        overlaps = section.partial.allowed_lag(config.lag) > 0
+        return replace(work, overlaps=overlaps, needs_distributions=section.loss.entropy > 0)
 
     stages = []
     if config.data.text:
@@ -150,7 +159,7 @@ def stage_work(config: Config, data: DataSizes) -> list[StageWork]:
         stages.append(StageWork("budgets", saved_in_batches(problems, config.budget.samples)))
     for name, kind in (("experts", "expert"), ("joint", "joint")):
         if name in wanted:
-            stages.append(on_policy(kind, Batch(rl.prompts, rl.samples), rl.optim, rl.partial))
+            stages.append(on_policy(kind, Batch(rl.prompts, rl.samples), rl))
 
     if "average" in wanted:
         stages.append(StageWork("average"))
@@ -162,12 +171,15 @@ def stage_work(config: Config, data: DataSizes) -> list[StageWork]:
         stages.append(StageWork("warmup", probed(len(domains)), imitated, config.warmup.optim))
     if "mopd" in wanted:
         mopd = config.mopd
-        resident = working_copies(config.resident_teachers, config.learner.ranks, bool(config.lora.rank)) or cells
-        distillation = on_policy("mopd", Batch(mopd.prompts, mopd.samples), mopd.optim, mopd.partial)
-        stages.append(replace(distillation, teachers=cells, resident_teachers=min(resident, cells)))
+        work = on_policy("mopd", Batch(mopd.prompts, mopd.samples), mopd)
+        teachers = work.teachers + experts
+        resident = working_copies(config.resident_teachers, config.learner.ranks, bool(config.lora.rank)) or teachers
+        work = replace(work, teachers=teachers, resident_teachers=min(resident, teachers), uses_outside_teacher=outside)
+        stages.append(replace(work, needs_distributions=work.needs_distributions or mopd.top_k != 0))
 
     stages.append(StageWork("export"))
     scored = saved_in_batches(held_out(config.eval.tasks), len(config.efforts) * config.eval.samples)
-    has_teacher = bool(wanted & {"average", "warmup", "mopd"}) or {"experts", "joint"} <= wanted
-    stages.append(StageWork("eval", scored, teachers=cells * has_teacher, resident_teachers=int(has_teacher)))
-    return stages
+    is_taught = bool(wanted & {"average", "warmup", "mopd"}) or {"experts", "joint"} <= wanted
+    teachers = experts if is_taught else 0
+    evaluation = StageWork("eval", scored, teachers=teachers, resident_teachers=min(teachers, 1))
+    return [*stages, replace(evaluation, uses_outside_teacher=outside)]

@@ -85,4 +85,5 @@ def _holds(path: Path, text: str) -> bool:
 
 def _facts(stage: Artifact) -> dict[str, object]:
     cost = {f"{kind}_tokens": count for kind, count in Cost.load(stage.path)._asdict().items()}
-    return {"folder": stage.path.name, "seconds": stage.seconds, **cost}
+    extension = {"extended_from": stage.extended_from} if stage.extended_from else {}
+    return {"folder": stage.path.name, "seconds": stage.seconds, **cost, **extension}

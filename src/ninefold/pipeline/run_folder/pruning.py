@@ -12,6 +12,7 @@ from ninefold.core.settings import check_bounds, setting
 from ninefold.pipeline.cache.folders import MANIFEST, MODEL, MODEL_FILE, STAGES, Artifact, StageFolders, is_weights
 from ninefold.pipeline.run_folder import safeguards
 from ninefold.pipeline.run_folder.model_copies import EXPERTS, EXPORT, is_expert_link, link_expert
+from ninefold.rl.algorithms import snapshots
 from ninefold.rl.training import checkpoints
 
 _FREED_BY_LEVEL = {
@@ -87,8 +88,12 @@ class _Pruner:
         if keep != "all":
             yield f"{LOGS}/: what actors and ranks printed", remove_matching(self._run_dir / LOGS, LOG_FILE)
         yield from self._relink_copied_experts()
+        for stage in self._stages:
+            if keep not in ("all", "current") or (keep == "current" and stage not in self._current):
+                yield f"{STAGES}/{stage.path.name}: its optimiser's state", checkpoints.remove_end(stage.path)
         for stage in self._stages_to_strip(keep):
             yield f"{STAGES}/{stage.path.name}: its weights", self._remove(stage, self._intact_weights(stage))
+            yield f"{STAGES}/{stage.path.name}: its snapshots", _remove_snapshots(stage)
             link = self._run_dir / EXPERTS / stage.name.removeprefix("expert-")
             if is_expert_link(link) and link.resolve() == (stage.path / MODEL).resolve():
                 link.unlink()
@@ -211,6 +216,11 @@ class _Pruner:
         for name in names:
             (stage.path / name).unlink()
         return sum(stage.files[name].size for name in names)
+
+
+def _remove_snapshots(stage: Artifact) -> int:
+    folders = [path for path in (stage.path / snapshots.FOLDER).glob("step-*") if not path.is_symlink()]
+    return sum(remove_matching(folder, MODEL_FILE) for folder in folders)
 
 
 def _weight_files(stage: Artifact) -> list[str]:

@@ -24,7 +24,7 @@ LAST_RUN = Path(STAGES, "last_config.json")
 """The config of the latest run, the stage folders that it names as its inputs, and whether it finished."""
 _REPLACED_BY_A_RUN = ("export", "experts", "results.json", "config.json", "metrics.jsonl", "report.html")
 _INPUT_KEY = re.compile(
-    r"(.*\.)?model|data\.(sft|general|agents|coding|text)|domains\..*\.(file|held_out)"
+    r"(.*\.)?model|mopd\.teacher|data\.(sft|general|agents|coding|text)|domains\..*\.(file|held_out)"
     r"|harness\.(train|held_out|modules\..*)|envs\..*"
 )
 _USER_NAMED_SECTIONS = ("domains.", "efforts.", "envs.", "harness.")

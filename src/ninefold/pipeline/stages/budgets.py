@@ -1,6 +1,7 @@
 """The stages that measure b0, each problem's base token budget, on the cold-start model."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from ninefold.envs.types import Task
@@ -24,6 +25,10 @@ class TaskSet:
     is_pool: bool = False
     """Whether every RL stage of the domain shuffles and repeats these same tasks."""
     is_held_out: bool = False
+    endless: Callable[[], Iterator[Task]] | None = None
+    """For a stretch of a domain's problems: it and all that follow."""
+    start: int = 0
+    """Where that stretch begins."""
 
 
 def training_tasks(plan: Plan, domain: str, span: range) -> TaskSet:
@@ -35,7 +40,14 @@ def training_tasks(plan: Plan, domain: str, span: range) -> TaskSet:
         )
     # The span follows from `rl.prompts`, and from the steps of this expert and those before.
     fingerprint = value_entries({f"its stretch of {domain} problems": [span.start, span.stop]})
-    return TaskSet(domain, lambda: plan.prompts.problems(domain, span), fingerprint)
+
+    def endless() -> Iterator[Task]:
+        return plan.prompts.problems(domain, span.start)
+
+    def draw() -> list[Task]:
+        return list(itertools.islice(endless(), len(span)))
+
+    return TaskSet(domain, draw, fingerprint, endless=endless, start=span.start)
 
 
 def held_out_tasks(plan: Plan, domain: str) -> TaskSet:

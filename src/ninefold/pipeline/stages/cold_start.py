@@ -10,9 +10,10 @@ from ninefold.pipeline.cache.fingerprint import section_entries, value_entries
 from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
-from ninefold.pipeline.stages.common import train_and_save
+from ninefold.pipeline.stages.common import Training
 from ninefold.rl.algorithms.pretraining import PretrainingData, encode
 from ninefold.rl.algorithms.sft import SFT, EpisodeStream, SftData, conversation_stream, demonstration_stream
+from ninefold.rl.algorithms.snapshots import SnapshotConfig
 from ninefold.rl.algorithms.teacher_episodes import TeacherAgent, kept_episodes, teacher_rollouts
 from ninefold.rl.inference.clients.types import LLMClient
 from ninefold.rl.models.storage.store import ModelStore
@@ -39,15 +40,15 @@ def base_stage(plan: Plan, parts: Fingerprints) -> Stage:
 def pretrain_stage(plan: Plan, parts: Fingerprints) -> Stage:
     """Next-token training on `data.text`."""
     config = plan.config
+    training = Training(plan, config.pretrain.optim, config.pretrain.steps, [], SnapshotConfig())
 
     def build(job: StageJob) -> None:
         data = PretrainingData(config.pretrain, encode(plan.data.text, plan.base.renderer), config.seed)
-        learner = job.backend.learner(None, plan.spec, config.pretrain.optim, config.pretrain.steps)
-        train_and_save(plan, job, data, SFT(), learner, probed=[])
+        training.run(job, None, data, lambda _: SFT())
 
     fingerprint = parts.stage("pretrain") | parts.policy() | parts.model(plan.base)
     fingerprint |= section_entries("pretrain", config.pretrain) | parts.file("data.text", str(config.data.text))
-    return Stage("pretrain", [], fingerprint, build)
+    return Stage("pretrain", [], fingerprint, build, growth=training.growth(fingerprint))
 
 
 def teacher_stage(plan: Plan, parts: Fingerprints, domain: str, client: LLMClient) -> Stage:
@@ -77,6 +78,7 @@ def sft_stage(plan: Plan, parts: Fingerprints) -> Stage:
     conversations = plan.data.conversations
     pretrained = [pretrain_stage(plan, parts)] if plan.data.text else []
     taught = [teacher_stage(plan, parts, domain, plan.teacher) for domain in plan.domains] if plan.teacher else []
+    training = Training(plan, config.sft.optim, not_none(config.sft.steps), plan.prompts.cells, config.sft.snapshots)
 
     def build(job: StageJob) -> None:
         streams = [conversation_stream(list(conversations or ()), config.sft.file_batch, plan.prompts, renderer)]
@@ -86,18 +88,17 @@ def sft_stage(plan: Plan, parts: Fingerprints) -> Stage:
             shuffled = epochs(episodes, seeds.stream(config.seed, "taught", number))
             streams.append(EpisodeStream(shuffled, config.teacher.batch))
         start = job.model_of(pretrained[0]) if pretrained else None
-        learner = job.backend.learner(start, plan.spec, config.sft.optim, not_none(config.sft.steps))
-        train_and_save(plan, job, SftData(streams), SFT(), learner, plan.prompts.cells)
+        training.run(job, start, SftData(streams), lambda _: SFT())
 
     fingerprint = parts.stage("sft") | parts.policy() | parts.model(plan.base) | parts.prompts
-    fingerprint |= (
-        section_entries("sft", config.sft) | parts.demonstrations() | value_entries({"max_context": plan.sft_context})
-    )
+    fingerprint |= parts.training("sft") | parts.demonstrations() | value_entries({"max_context": plan.sft_context})
     if conversations:
         fingerprint |= parts.table("data.sft", conversations)
     if plan.teacher:
         fingerprint |= value_entries({"teacher.batch": config.teacher.batch})
-    return Stage("sft", taught + pretrained, fingerprint, build, on_main_thread=True)
+    fingerprint |= parts.validation(config.sft.snapshots)
+    growth = training.growth(fingerprint)
+    return Stage("sft", taught + pretrained, fingerprint, build, on_main_thread=True, growth=growth)
 
 
 def _save_starting_model(store: ModelStore, folder: Path) -> None:

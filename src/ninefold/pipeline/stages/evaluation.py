@@ -1,6 +1,6 @@
 """The stages that score a model on held-out tasks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from ninefold.evaluation.evaluate import EvalOptions, Evaluator, save_results
@@ -9,7 +9,9 @@ from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.stages.common import load_for_sampling
+from ninefold.pipeline.stages.teachers import Teachers
 from ninefold.rl.algorithms.judging.tournament import with_judge
+from ninefold.rl.models.storage.store import OutsideModel
 from ninefold.rl.rollout.prompts import Cell
 
 
@@ -17,10 +19,10 @@ def evaluation_stage(
     plan: Plan,
     parts: Fingerprints,
     name: str,
-    model: Stage,
+    model: Stage | OutsideModel,
     cells: Sequence[Cell],
     options: EvalOptions,
-    teachers: Mapping[Cell, Stage] | None = None,
+    teachers: Teachers | None = None,
     *,
     served: bool = False,
 ) -> Stage:
@@ -29,25 +31,33 @@ def evaluation_stage(
     `served` runs the weights as transformers will: as they are stored, with no rounding of activations.
     """
     config = plan.config
-    teachers = teachers or {}
 
     def build(job: StageJob) -> None:
-        spec = replace(plan.spec, quantize=False) if served else plan.evaluation_spec
-        loaded, generate = load_for_sampling(plan, job, job.model_of(model), spec)
+        if isinstance(model, OutsideModel):
+            loaded, generate = load_for_sampling(plan, job, model, model.spec)
+        else:
+            spec = replace(plan.spec, quantize=False) if served else plan.evaluation_spec
+            loaded, generate = load_for_sampling(plan, job, job.model_of(model), spec)
         evaluator = Evaluator(
             config.eval,
             plan.prompts,
             plan.base.renderer,
             loaded,
             with_judge(generate, plan.judge),
-            teachers={cell: job.model_of(teacher) for cell, teacher in teachers.items()},
+            teachers=teachers.to_score(job, cells) if teachers else {},
         )
         save_results(job.folder, evaluator.evaluate(cells, options))
 
-    fingerprint = parts.stage("eval") | parts.episodes([domain for domain, _ in cells], held_out=True)
-    fingerprint |= section_entries("eval", config.eval) | value_entries(
-        {"quant": config.quant, "the cells examined": cells}
-    )
-    fingerprint |= parts.activations(plan.evaluation_spec)
+    is_own = isinstance(model, Stage)
+    domains = [domain for domain, _ in cells]
+    fingerprint = parts.stage("eval") | parts.episodes(domains, of_policy=is_own, held_out=True)
+    fingerprint |= section_entries("eval", config.eval, without=["teacher"])
+    fingerprint |= value_entries({"the cells examined": cells, "precision": plan.spec.precision})
+    if is_own:
+        fingerprint |= value_entries({"quant": config.quant}) | parts.activations(plan.evaluation_spec)
     fingerprint |= value_entries({f"the option {option}": True for option, is_on in asdict(options).items() if is_on})
-    return Stage(f"eval-{name}", [model, *teachers.values()], fingerprint, build, on_main_thread=options.loss)
+    if teachers or not is_own:
+        fingerprint |= parts.outside_teacher()
+    inputs = [model] if isinstance(model, Stage) else []
+    inputs += teachers.inputs(cells) if teachers else []
+    return Stage(f"eval-{name}", inputs, fingerprint, build, on_main_thread=options.loss)

@@ -1,6 +1,7 @@
 """The RL stages: each domain's chain of experts, and the joint baseline."""
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +12,10 @@ from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.stages.budgets import TaskSet, budgets_stage, training_tasks
-from ninefold.pipeline.stages.common import train_and_save
+from ninefold.pipeline.stages.common import Training
 from ninefold.rl.algorithms.budgets import Budgets
-from ninefold.rl.algorithms.curriculum import expert_taus, joint_taus, previous_tau
+from ninefold.rl.algorithms.curriculum import Curriculum
+from ninefold.rl.algorithms.objective import Objective
 from ninefold.rl.algorithms.policy_gradient import (
     PolicyGradient,
     Problems,
@@ -24,9 +26,13 @@ from ninefold.rl.algorithms.policy_gradient import (
     steps_of,
 )
 from ninefold.rl.algorithms.stalls import StallMonitor
+from ninefold.rl.algorithms.tau_schedule import expert_taus, joint_taus, previous_tau
 from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.models.storage.store import ModelStore
 from ninefold.rl.rollout.prompts import Cell
+from ninefold.rl.training.learners.base import Learner
+
+_log = logging.getLogger(__name__)
 
 
 def first_budgets_stage(plan: Plan, parts: Fingerprints, domain: str, start: Stage) -> Stage:
@@ -85,28 +91,56 @@ def _rl_stage(
     """RL on the cells in `taus`. `tasks` has a set for each of their domains."""
     config = plan.config.rl
     cells = list(taus)
+    settled = _settled_step(taus) if config.budgets is True else 1
+    training = Training(plan, config.optim, steps_of(taus), cells, config.snapshots, config.temperature, settled)
 
     def build(job: StageJob) -> None:
         problems = {}
         for own in tasks:
             measured = Budgets.load(job.folder_of(budgets[own.domain])) if own.domain in budgets else None
-            problems[own.domain] = Problems(own.draw(), measured, in_order=not own.is_pool)
+            # Refills and a curriculum draw more than the stretch, which only a stage with no budgets can go beyond.
+            drawn = own.endless() if own.endless and not measured else own.draw()
+            problems[own.domain] = Problems(drawn, measured, in_order=not own.is_pool)
         last_domain, last_effort = cells[-1]
         monitor = StallMonitor(plan.domains[last_domain], last_effort)
+        if job.shorter and settled > 1:
+            tau = taus[cells[-1]][job.shorter.steps]
+            _log.info("tau now anneals until step %d, and goes on from %.3g.", settled, tau)
 
-        data = budgeted_rollouts(config, plan.prompts, job.rollouts, problems, taus, plan.config.lag)
-        algorithm = PolicyGradient(config.loss, taus, problems, plan.judge, monitor)
-        learner = job.backend.learner(job.model_of(start), plan.spec, config.optim, steps_of(taus), config.temperature)
-        train_and_save(plan, job, data, algorithm, learner, cells)
+        def algorithm_for(learner: Learner) -> PolicyGradient:
+            objective = Objective(
+                config.loss, learner, config.temperature, job.model_of(start), plan.algorithms.rl_loss
+            )
+            return PolicyGradient(config, objective, plan.algorithms.advantages, taus, problems, plan.judge, monitor)
 
-    fingerprint = parts.stage(name.partition("-")[0]) | parts.episodes([own.domain for own in tasks])
-    fingerprint |= section_entries("rl", config, without=["steps"]) | parts.lag(config.partial)
-    fingerprint |= value_entries({"rollout.routing_replay": plan.config.rollout.routing_replay})
+        curriculum = _curriculum(plan, list(problems))
+        data = budgeted_rollouts(config, plan.prompts, job.rollouts, problems, taus, plan.config.lag, curriculum)
+        training.run(job, job.model_of(start), data, algorithm_for)
+
+    settings = parts.stage(name.partition("-")[0]) | parts.episodes([own.domain for own in tasks])
+    settings |= parts.training("rl", without=["steps"]) | parts.lag(config.partial) | parts.user_code("rl")
+    settings |= value_entries({"rollout.routing_replay": plan.config.rollout.routing_replay})
     for cell in cells:
-        fingerprint |= _schedule_fingerprint(plan, cell)
+        settings |= _schedule_fingerprint(plan, cell)
+    fingerprint = dict(settings)
     for own in tasks:
         fingerprint |= own.fingerprint
-    return Stage(name, [start, *budgets.values()], fingerprint, build)
+        settings |= own.fingerprint if own.is_pool else value_entries({f"its first {own.domain} problem": own.start})
+    stretches = {key for own in tasks if not own.is_pool for key in own.fingerprint}
+    for domain, stage in budgets.items():
+        settings |= {f"{domain}: {key}": entry for key, entry in stage.fingerprint.items() if key not in stretches}
+    growth = training.growth(settings, frozenset(stage.name for stage in budgets.values()))
+    return Stage(name, [start, *budgets.values()], fingerprint, build, growth=growth)
+
+
+def _settled_step(taus: Taus) -> int:
+    """Return the first step, counted from 1, from which every tau has its last value."""
+    return 1 + max(own.index(own[-1]) for own in taus.values())
+
+
+def _curriculum(plan: Plan, domains: Sequence[str]) -> Curriculum | None:
+    config = plan.config.rl.curriculum
+    return None if config.kind == "none" else Curriculum(config, plan.data.levels(domains), plan.config.seed)
 
 
 def _given_expert_stage(plan: Plan, parts: Fingerprints, cell: Cell) -> Stage:

@@ -132,9 +132,9 @@ def largest_gap(rollout):
     """The learner's log-probabilities against the engine's, over exactly the sampled tokens."""
     gaps = []
 
-    def loss(logprobs, sampling, advantages):
-        gaps.append((logprobs - sampling).detach())
-        return -logprobs * advantages
+    def loss(tokens):
+        gaps.append((tokens.logprobs - tokens.sampling_logprobs).detach())
+        return -tokens.logprobs * tokens.advantages
 
     learner = LocalLearner(policy(), random_weights(policy().spec.config), OptimConfig(), 1)
     learner.backward(rollout.training_samples(1.0), loss)

@@ -91,13 +91,13 @@ def test_a_model_off_the_fast_path_learns(family, device):
 def test_the_loss_is_a_mean_over_tokens_under_any_split(micro_batch_tokens):
     rows = [TrainingSample([1, 2], [1], [1.0]), TrainingSample([3, 4, 5, 6], [1, 2, 3], [3.0] * 3)]
     learner = make_learner(micro_batch_tokens=micro_batch_tokens)
-    assert learner.step(rows, lambda logprobs, _, given: given + 0 * logprobs)["loss"] == 2.5
+    assert learner.step(rows, lambda tokens: tokens.advantages + 0 * tokens.logprobs)["loss"] == 2.5
 
 
 def test_an_end_token_that_is_also_the_filler_is_trained_and_the_filler_is_not():
     seen = []
     make_learner().backward(
-        [TrainingSample([7, 5, 0], [1, 2])], lambda logprobs, *_: seen.append(len(logprobs)) or logprobs
+        [TrainingSample([7, 5, 0], [1, 2])], lambda tokens: seen.append(len(tokens.logprobs)) or tokens.logprobs
     )
     assert seen == [2]
 
@@ -138,8 +138,8 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted_and_several_in_a_row_s
     learner, rows = make_learner(config=OptimConfig(lr=1e-2, max_skipped=2)), [TrainingSample([1, 2], [1])]
     before = copy.deepcopy(learner.masters)
 
-    def broken(logprobs, *_):
-        return logprobs * float("nan")
+    def broken(tokens):
+        return tokens.logprobs * float("nan")
 
     assert learner.step(rows, broken)["skipped_steps"] == 1
     assert all(torch.equal(before[name], master) for name, master in learner.masters.items())

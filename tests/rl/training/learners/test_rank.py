@@ -161,7 +161,7 @@ def test_teachers_are_read_once_and_kept_as_rows_in_bf16(rank, quantized, adapte
     monkeypatch.setattr(ModelStore, "load", lambda _, folder, mesh: reads.append(folder) or half_of(WEIGHTS))
     quantized.clear()
     for folder in 2 * folders:
-        rank.call("logprobs", SHARE[:1], 1.0, folder)
+        rank.call("scores", SHARE[:1], 1.0, folder)
     assert reads == folders
     # Adapters take turns in one working copy.
     assert sum(quantized) == (6 if adapted else 3) * IN_MLPS // 2

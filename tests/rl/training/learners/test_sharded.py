@@ -22,12 +22,13 @@ from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.base import StartingModel, from_pretrained
 from ninefold.rl.models.storage.checkpoint import is_packed, load_model, load_weights, save_checkpoint
 from ninefold.rl.models.storage.export import export
-from ninefold.rl.models.storage.store import ModelStore
+from ninefold.rl.models.storage.store import ModelStore, OutsideModel
 from ninefold.rl.rollout.weight_sync import write_served
 from ninefold.rl.training.learners.base import LearnerConfig
 from ninefold.rl.training.learners.local import LocalBackend
 from ninefold.rl.training.learners.sharded import LearnerGroup, ShardedBackend
 from ninefold.rl.training.optim.optimizers import OptimConfig
+from support.losses import check_hand_worked_values
 from support.models import grouped_rows, make_lora, model_config, random_weights
 from support.pretrained import pretrained
 from support.runs import renderer
@@ -179,6 +180,27 @@ def test_ranks_score_teachers_and_save_models_as_one_process_does(pair, adapted,
         assert one.kl(SAMPLES, teacher) > 1e-4
         for scorer in (teacher, None):
             torch.testing.assert_close(two.logprobs(SAMPLES, 0.7, scorer), one.logprobs(SAMPLES, 0.7, scorer))
+
+
+def test_each_named_loss_has_its_hand_worked_value_on_two_ranks(pair, tmp_path):
+    models = pair("llama", quantize=False)
+    models.store.save_whole(tmp_path / "reference", random_weights(models.spec.config, seed=1))
+    spec = replace(models.spec, micro_batch_tokens=16)
+    new_learner = functools.partial(models.backends[1].learner, None, spec, OptimConfig("adamw", 1e-3), 2)
+    check_hand_worked_values(new_learner, LossConfig(), tmp_path / "reference")
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mistral"])
+def test_ranks_run_a_teacher_of_another_architecture_as_one_process_does(pair, tmp_path, family):
+    models = pair("llama")
+    config = model_config(family, 33, hidden_size=96)
+    save_checkpoint(tmp_path / "teacher", config, random_weights(config), renderer())
+    spec = replace(models.spec, config=config, quantize=False)
+    teacher = OutsideModel(tmp_path / "teacher", spec, functools.partial(load_weights, tmp_path / "teacher"))
+    one, two = learners(models)
+    assert two.kl(SAMPLES, teacher) == pytest.approx(one.kl(SAMPLES, teacher), rel=1e-6)
+    torch.testing.assert_close(two.scores(SAMPLES, 0.7, teacher, top_k=3), one.scores(SAMPLES, 0.7, teacher, top_k=3))
+    assert_same_step(models, one, two)
 
 
 def test_ranks_get_the_rows_of_a_packed_export(pair, tmp_path):
