@@ -1,4 +1,4 @@
-"""A loss of your own: GMPO (arXiv 2507.20673), which takes the geometric mean of a sequence's clipped ratios.
+"""A loss of your own: GMPO, which takes the geometric mean of a sequence's clipped ratios.
 
 ninefold run --config-dir examples experiment=smoke learner.ranks=2 \
     rl.loss._target_=gmpo.gmpo rl.loss.averaging=sequence rl.epochs=2 +rl.loss.arguments.clip=0.2

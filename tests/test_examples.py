@@ -61,11 +61,14 @@ def test_an_environment_and_a_harness_module_reach_the_actors(
     assert all(words in shown for words in ("Open locker", "Your calls are counted."))
 
 
-def test_a_loss_of_your_own_trains_on_two_ranks_against_a_simulated_user(
-    command_line, ray_instance, monkeypatch, tmp_path
-):
+@pytest.mark.parametrize(
+    ("ranks", "needs"), [(1, ["local_actors"]), (2, ["long_trial", "ray_instance"])], ids=["one process", "two ranks"]
+)
+def test_a_loss_of_your_own_trains_against_a_simulated_user(command_line, request, monkeypatch, tmp_path, ranks, needs):
+    for fixture in needs:
+        request.getfixturevalue(fixture)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    words = ["--config-dir", str(EXAMPLES), "experiment=booking", "learner.ranks=2", "rollout.actors=1"]
+    words = ["--config-dir", str(EXAMPLES), "experiment=booking", f"learner.ranks={ranks}", "rollout.actors=1"]
     words += ["rl.loss._target_=gmpo.gmpo", "rl.epochs=2", "+rl.loss.arguments.clip=0.01", "rl.partial.share=0.5"]
     words += ["sft.steps=40", "sft.optim.warmup_steps=0", "rl.steps=3", "eval.tasks=4", "probe.times=0"]
     status, _, errors = command_line("run", *words, "wandb.mode=disabled", "scratch.layers=1")

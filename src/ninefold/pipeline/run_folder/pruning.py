@@ -88,12 +88,12 @@ class _Pruner:
         if keep != "all":
             yield f"{LOGS}/: what actors and ranks printed", remove_matching(self._run_dir / LOGS, LOG_FILE)
         yield from self._relink_copied_experts()
-        for stage in self._stages:
-            if keep not in ("all", "current") or (keep == "current" and stage not in self._current):
-                yield f"{STAGES}/{stage.path.name}: its optimiser's state", checkpoints.remove_end(stage.path)
+        for stage in self._stages_to_end(keep):
+            yield f"{STAGES}/{stage.path.name}: its optimiser's state", checkpoints.remove_end(stage.path)
         for stage in self._stages_to_strip(keep):
             yield f"{STAGES}/{stage.path.name}: its weights", self._remove(stage, self._intact_weights(stage))
-            yield f"{STAGES}/{stage.path.name}: its snapshots", _remove_snapshots(stage)
+            freed = sum(remove_matching(folder, MODEL_FILE) for folder in _snapshots_of(stage))
+            yield f"{STAGES}/{stage.path.name}: its snapshots", freed
             link = self._run_dir / EXPERTS / stage.name.removeprefix("expert-")
             if is_expert_link(link) and link.resolve() == (stage.path / MODEL).resolve():
                 link.unlink()
@@ -104,9 +104,12 @@ class _Pruner:
         """Yield a line for each further thing that could be freed."""
         freed_by_last_level = 0
         for keep, what in _FREED_BY_LEVEL.items():
-            size = 0
+            size = sum(
+                _bytes_under(end) for stage in self._stages_to_end(keep) for end in stage.path.glob(checkpoints.END)
+            )
             for stage in self._stages_to_strip(keep):
                 size += sum(stage.files[name].size for name in self._intact_weights(stage))
+                size += sum(map(_bytes_under, _snapshots_of(stage)))
             if size > freed_by_last_level and not self.obstacle(keep):
                 yield f"keep={keep} would free {readable_size(size)} more: {what}. They have no other copy."
                 freed_by_last_level = size
@@ -169,6 +172,11 @@ class _Pruner:
                     what = f"{STAGES}/{stage.path.name}/{name}: {original.path.name} has the same"
                     yield what, self._remove(stage, [name])
 
+    def _stages_to_end(self, keep: str) -> list[Artifact]:
+        """Return the stages that this level of `keep` leaves with no optimiser's state to be extended from."""
+        kept = {"all": self._stages, "current": self._current}.get(keep, [])
+        return [stage for stage in self._stages if stage not in kept]
+
     def _stages_to_strip(self, keep: str) -> list[Artifact]:
         """Return the stages whose weights this level of `keep` does without."""
         if keep == "all":
@@ -218,9 +226,8 @@ class _Pruner:
         return sum(stage.files[name].size for name in names)
 
 
-def _remove_snapshots(stage: Artifact) -> int:
-    folders = [path for path in (stage.path / snapshots.FOLDER).glob("step-*") if not path.is_symlink()]
-    return sum(remove_matching(folder, MODEL_FILE) for folder in folders)
+def _snapshots_of(stage: Artifact) -> list[Path]:
+    return [path for path in (stage.path / snapshots.FOLDER).glob("step-*") if not path.is_symlink()]
 
 
 def _weight_files(stage: Artifact) -> list[str]:

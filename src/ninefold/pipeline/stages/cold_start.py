@@ -10,7 +10,7 @@ from ninefold.pipeline.cache.fingerprint import section_entries, value_entries
 from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
-from ninefold.pipeline.stages.common import Training
+from ninefold.pipeline.stages.common import StageTraining
 from ninefold.rl.algorithms.pretraining import PretrainingData, encode
 from ninefold.rl.algorithms.sft import SFT, EpisodeStream, SftData, conversation_stream, demonstration_stream
 from ninefold.rl.algorithms.snapshots import SnapshotConfig
@@ -40,7 +40,7 @@ def base_stage(plan: Plan, parts: Fingerprints) -> Stage:
 def pretrain_stage(plan: Plan, parts: Fingerprints) -> Stage:
     """Next-token training on `data.text`."""
     config = plan.config
-    training = Training(plan, config.pretrain.optim, config.pretrain.steps, [], SnapshotConfig())
+    training = StageTraining(plan, config.pretrain.optim, config.pretrain.steps, [], SnapshotConfig())
 
     def build(job: StageJob) -> None:
         data = PretrainingData(config.pretrain, encode(plan.data.text, plan.base.renderer), config.seed)
@@ -78,7 +78,8 @@ def sft_stage(plan: Plan, parts: Fingerprints) -> Stage:
     conversations = plan.data.conversations
     pretrained = [pretrain_stage(plan, parts)] if plan.data.text else []
     taught = [teacher_stage(plan, parts, domain, plan.teacher) for domain in plan.domains] if plan.teacher else []
-    training = Training(plan, config.sft.optim, not_none(config.sft.steps), plan.prompts.cells, config.sft.snapshots)
+    sft = config.sft
+    training = StageTraining(plan, sft.optim, not_none(sft.steps), plan.prompts.cells, sft.snapshots)
 
     def build(job: StageJob) -> None:
         streams = [conversation_stream(list(conversations or ()), config.sft.file_batch, plan.prompts, renderer)]

@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Training:
+class StageTraining:
     """How one stage trains its model."""
 
     plan: Plan
@@ -63,6 +63,7 @@ class Training:
         """Train from `start`, or from where the job's shorter stage ended, and leave the model in the job's folder."""
         plan = self.plan
         config = plan.config
+        prompts = plan.prompts
         shorter = job.shorter
         learner = job.backend.learner(
             shorter.weights if shorter else start, plan.spec, self.optim, self.steps, self.temperature
@@ -71,10 +72,8 @@ class Training:
         generate = with_judge(job.rollouts.generate, plan.judge)
         tracking = plan.tracker.stage(job.name, job.folder, config.rollout_log)
         with tracking as log, Checkpoints(config.checkpoint, job.folder) as checkpoints:
-            probe = HeldOutProbe(config.probe, plan.prompts, self.probed, generate, log, self.steps)
-            snapshots = Snapshots(
-                self.snapshots, job.folder, self.steps, save, plan.prompts, self.probed, generate, log
-            )
+            probe = HeldOutProbe(config.probe, prompts, self.probed, generate, log, self.steps)
+            snapshots = Snapshots(self.snapshots, job.folder, self.steps, save, prompts, self.probed, generate, log)
 
             def between_steps(step: int) -> None:
                 probe(step)

@@ -12,7 +12,7 @@ from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.stages.budgets import TaskSet, budgets_stage, training_tasks
-from ninefold.pipeline.stages.common import Training
+from ninefold.pipeline.stages.common import StageTraining
 from ninefold.rl.algorithms.budgets import Budgets
 from ninefold.rl.algorithms.curriculum import Curriculum
 from ninefold.rl.algorithms.objective import Objective
@@ -92,7 +92,7 @@ def _rl_stage(
     config = plan.config.rl
     cells = list(taus)
     settled = _settled_step(taus) if config.budgets is True else 1
-    training = Training(plan, config.optim, steps_of(taus), cells, config.snapshots, config.temperature, settled)
+    training = StageTraining(plan, config.optim, steps_of(taus), cells, config.snapshots, config.temperature, settled)
 
     def build(job: StageJob) -> None:
         problems = {}

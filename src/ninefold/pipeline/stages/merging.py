@@ -11,7 +11,7 @@ from ninefold.pipeline.cache.fingerprint import Fingerprint, section_entries, va
 from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
-from ninefold.pipeline.stages.common import Training, load_for_sampling
+from ninefold.pipeline.stages.common import StageTraining, load_for_sampling
 from ninefold.pipeline.stages.teachers import Teachers
 from ninefold.rl.algorithms.objective import Objective
 from ninefold.rl.algorithms.sft import SFT
@@ -42,7 +42,7 @@ def warmup_stage(plan: Plan, parts: Fingerprints, start: Stage, teachers: Teache
     config = plan.config.warmup
     cells = plan.prompts.cells
     sources = {cell: trajectories_stage(plan, parts, cell, teachers) for cell in cells}
-    training = Training(plan, config.optim, not_none(config.steps), cells, config.snapshots)
+    training = StageTraining(plan, config.optim, not_none(config.steps), cells, config.snapshots)
 
     def build(job: StageJob) -> None:
         trajectories = {cell: read_trajectories(job.folder_of(source)) for cell, source in sources.items()}
@@ -57,7 +57,7 @@ def mopd_stage(plan: Plan, parts: Fingerprints, start: Stage, teachers: Teachers
     """On-policy distillation of the teachers into the student."""
     config = plan.config.mopd
     cells = plan.prompts.cells
-    training = Training(plan, config.optim, not_none(config.steps), cells, config.snapshots, config.temperature)
+    training = StageTraining(plan, config.optim, not_none(config.steps), cells, config.snapshots, config.temperature)
 
     def build(job: StageJob) -> None:
         by_cell = teachers.to_score(job, cells)
