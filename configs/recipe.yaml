@@ -19,13 +19,14 @@ rl:
 mopd:
   partial: {share: 0.9}
 
-# Few rollouts are longer than b0, so `high` hurries through the taus that bind none.
+# Few rollouts are longer than b0, so `high` hurries through the taus that bind none. Over a quarter of its
+# steps, it ends nearly as long as `max`.
 domains:
   general:
     env: reasoning
     experts:
       max: {tau: 2.0}
-      high: {tau: 1.0, anneal_share: 0.25}
+      high: {tau: 1.0, anneal_share: 0.1}
       low: {tau: 0.75}
   agents:
     env: relay
@@ -33,12 +34,12 @@ domains:
     budget_percentile: 90
     experts:
       max: {tau: 2.0}
-      high: {tau: 1.0, anneal_share: 0.25}
+      high: {tau: 1.0, anneal_share: 0.1}
       low: {tau: 0.75}
   coding:
     env: repair
     budget_percentile: 90
     experts:
       max: {tau: 2.0}
-      high: {tau: 1.0, anneal_share: 0.25}
+      high: {tau: 1.0, anneal_share: 0.1}
       low: {tau: 0.8}

@@ -155,8 +155,11 @@ def test_tau_anneals_from_each_expert_to_the_next(experiment):
     for domain in config.domains.values():
         for expert in domain.experts.values():
             expert.steps = expert.steps or 40
-        taus = [tau for effort in config.efforts for tau in expert_taus(domain, list(config.efforts), effort)]
-        assert all(0 <= before - after < 0.15 for before, after in itertools.pairwise(taus))
+        efforts = list(config.efforts)
+        for before, effort in itertools.pairwise(efforts):
+            taus = [domain.experts[before].tau, *expert_taus(domain, efforts, effort)]
+            falls = [earlier - later for earlier, later in itertools.pairwise(taus)]
+            assert all(0 <= fall <= 0.34 * sum(falls) for fall in falls)
 
 
 def test_a_sweep_shares_stages_and_has_one_report(command_line, words, progress_log, tmp_path):
