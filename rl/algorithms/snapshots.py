@@ -1,6 +1,5 @@
 """Snapshots of a stage's weights, and choosing the best of them on validation tasks."""
 
-import json
 import logging
 import shutil
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from ninefold.rl.algorithms.probe import probe_rollouts
 from ninefold.rl.rollout.manager import Generate
 from ninefold.rl.rollout.prompts import Cell, PromptBuilder
 from ninefold.rl.rollout.types import scored
-from ninefold.rl.training.tracking import METRICS, StageLog
+from ninefold.rl.training.tracking import StageLog, read_steps
 
 FOLDER = "snapshots"
 _SCORE = "validation/score"
@@ -64,7 +63,7 @@ class Snapshots:
 
     def best(self, first_step: int) -> Path:
         """Return the best snapshot from `first_step` on. Of equals, it takes the latest."""
-        logged = map(json.loads, (self.stage / METRICS).read_text().splitlines())
+        logged = read_steps(self.stage)
         scores = {line["step"]: line[_SCORE] for line in logged if _SCORE in line and line["step"] >= first_step}
         step = max(scores, key=lambda step: (scores[step], step))
         message = "The best snapshot is of step %d, with a validation score of %.3f. The last step has %.3f."

@@ -1,7 +1,6 @@
 """Recognising RL that learns nothing, and saying which setting to change."""
 
 import enum
-import json
 import logging
 from collections import deque
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from ninefold.rl.rollout.domains import Domain
-from ninefold.rl.training.tracking import METRICS
+from ninefold.rl.training.tracking import read_steps
 
 WINDOW = 5
 """How many steps are looked at while a stage runs, and at its end."""
@@ -75,10 +74,7 @@ def stall_of(steps: Sequence[dict[str, float]]) -> Stall | None:
 
 def diagnose(stage: Path, domain: Domain, effort: str) -> str | None:
     """Say why a finished RL stage learnt nothing or ended badly, with the key to change. None for a sound stage."""
-    if not (stage / METRICS).exists():
-        return None
-    logged = map(json.loads, (stage / METRICS).read_text().splitlines())
-    steps = [step for step in logged if "cut_off" in step]
+    steps = [step for step in read_steps(stage) if "cut_off" in step]
     scores = [step["score"] for step in steps]
     gained = len(steps) > WINDOW and fmean(scores[-WINDOW:]) - fmean(scores[:WINDOW]) >= _CLEAR_GAIN
     stall = stall_of(steps)

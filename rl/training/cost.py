@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ninefold.core import formats
-from ninefold.rl.training.tracking import METRICS
+from ninefold.rl.training.tracking import read_steps
 
 _FILE = "cost.json"
 
@@ -19,7 +19,7 @@ class Cost(NamedTuple):
     @classmethod
     def of_steps(cls, stage: Path) -> "Cost":
         """Add up a training stage's logged steps."""
-        steps = [json.loads(line) for line in (stage / METRICS).read_text().splitlines()]
+        steps = read_steps(stage)
         sampled = sum(step.get("sampled_tokens", 0) for step in steps)
         trained = sum(step.get("trained_tokens", 0) for step in steps)
         return cls(sampled, trained)

@@ -230,6 +230,12 @@ class Tracker:
         }
 
 
+def read_steps(stage: Path) -> list[dict[str, Any]]:
+    """Return the lines of a stage's own metrics. A finished stage may have lost its file, and then has none."""
+    path = stage / METRICS
+    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+
+
 def is_due(step: int, steps: int, times: int) -> bool:
     """Tell whether a step is one of `times` that are evenly spaced over a stage, the last at its end."""
     return step > 0 and step * times // steps != (step - 1) * times // steps

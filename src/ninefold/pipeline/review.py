@@ -1,18 +1,19 @@
 """Stopping after an expert, so that a person can look at it and choose the next tau."""
 
-import json
+import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import fmean
 
 from ninefold.evaluation.results import ResultRow
-from ninefold.pipeline.cache.folders import METRICS, Artifact
+from ninefold.pipeline.cache.folders import Artifact
 from ninefold.pipeline.graph import Stage
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.recipe import Recipe
 from ninefold.rl.algorithms.metrics import LENGTH_PERCENTILES
 from ninefold.rl.algorithms.stalls import WINDOW
 from ninefold.rl.rollout.prompts import Cell
+from ninefold.rl.training.tracking import read_steps
 
 _SUGGESTED_PERCENTILE = 50
 
@@ -49,8 +50,8 @@ def _advice(plan: Plan, cell: Cell, stage: Path) -> list[str]:
     experts = plan.config.domains[domain].experts
     listed = ", ".join(f"{percent}% within {length:.2f}" for percent, length in lengths.items())
     lines = [f"Under tau={experts[effort].tau:g}, its passing rollouts took, as multiples of b0: {listed}."]
-    efforts = list(experts)
-    for following in efforts[efforts.index(effort) + 1 :][:1]:
+    following = dict(itertools.pairwise(experts)).get(effort)
+    if following:
         # A tau of 0 is not allowed, and one who passes with no tokens cannot get shorter.
         suggested = max(lengths[_SUGGESTED_PERCENTILE], 0.01)
         key = f"domains.{domain}.experts.{following}.tau"
@@ -62,10 +63,7 @@ def _advice(plan: Plan, cell: Cell, stage: Path) -> list[str]:
 
 def _lengths(stage: Path) -> dict[int, float]:
     """Return each percentile of the lengths, as its mean over the stage's last steps."""
-    if not (stage / METRICS).exists():
-        return {}
-    logged = map(json.loads, (stage / METRICS).read_text().splitlines())
-    last = [step for step in logged if "tau" in step][-WINDOW:]
+    last = [step for step in read_steps(stage) if "tau" in step][-WINDOW:]
     measured = [step for step in last if LENGTH_PERCENTILES.keys() <= step.keys()]
     if not measured:
         return {}
