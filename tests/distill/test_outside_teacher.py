@@ -121,9 +121,8 @@ def test_a_file_of_prompts_and_a_teacher_are_enough_to_lower_the_held_out_kl(wor
     assert list(rows) == ["base", "teacher", "warmup", "student", "export"]
     assert rows["student"]["kl"] < 0.67 * rows["base"]["kl"]
     (path,) = tmp_path.glob("run/stages/mopd-*/rollouts/step-000012.jsonl")
-    assert {each["reason"] for group in read_jsonl(path) for each in group["rollouts"]} == {
-        "there is no answer to grade it by"
-    }
+    reasons = {each["reason"].rpartition(": ")[2] for group in read_jsonl(path) for each in group["rollouts"]}
+    assert reasons == {"there is no answer to grade it by"}
 
 
 @pytest.mark.parametrize(
