@@ -19,7 +19,7 @@ from ninefold.envs.coding.web.family import Web
 from ninefold.envs.custom.family import with_user_families
 from ninefold.envs.general.analysis import Analysis
 from ninefold.envs.general.gym import Gym, GymConfig
-from ninefold.envs.general.reasoning import Reasoning
+from ninefold.envs.general.reasoning import Reasoning, ReasoningConfig
 from ninefold.envs.general.research import Research
 from ninefold.envs.general.word_problems import WordProblems
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
@@ -32,6 +32,7 @@ DEFAULT_ENV = Reasoning.name
 def build_families(
     config: SandboxConfig,
     gym: GymConfig | None = None,
+    reasoning: ReasoningConfig | None = None,
     relay: RelayConfig | None = None,
     repair: RepairConfig | None = None,
     custom: Mapping[str, Any] | None = None,
@@ -40,7 +41,7 @@ def build_families(
     shells = Shells(config)
     built_in = [
         # general
-        Reasoning(),
+        Reasoning(reasoning),
         WordProblems(),
         Research(),
         Analysis(),

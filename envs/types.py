@@ -247,6 +247,14 @@ class TaskFamily:
         """Whether `solve` can do this task; or, given none, any task that the family generates."""
         return True
 
+    def for_demonstrations(self) -> "TaskFamily":
+        """Return the family that generates the cold start's tasks. Its tools and its verifier must be this one's.
+
+        It leaves out any cue to when a check matters. The verifier drops the demonstrations that skip a check which
+        mattered, so those that were left would show the right policy.
+        """
+        return self
+
     def can_be_shown(self, task: Task) -> bool:
         """Whether the solver's episode is fit to be a demonstration in the cold start."""
         return self.can_solve(task) and self.solution_is_worth_imitating(task)

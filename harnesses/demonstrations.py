@@ -59,6 +59,18 @@ class DemonstrationSpec(NamedTuple):
     """The built-in tools to use, where the harness has them."""
 
 
+Outcome = list[Segment] | SolverFailed
+"""A demonstration's tokens, or why it has none."""
+
+
+@dataclass
+class Draft:
+    """A demonstration that has been drawn. It has an outcome once it has been written."""
+
+    spec: DemonstrationSpec
+    outcome: Outcome | None = None
+
+
 def draw_demonstration_specs(
     source: Source, rotation: Rotation, efforts: Sequence[str], rng: random.Random
 ) -> Iterator[DemonstrationSpec]:
@@ -128,23 +140,30 @@ class Demonstrator:
             raise TooLong(f"needs {length} tokens for its prompt, and max_context is {self.window}")
         return agent_loop.segments
 
-    def stream(self, source: Source, specs: Iterator[DemonstrationSpec]) -> Iterator[list[Segment]]:
+    def stream(self, source: Source, drafts: Iterator[Draft]) -> Iterator[list[Segment]]:
         """Yield the demonstrations that pass, and skip the rest. A long run of failures raises InputError."""
         failures = 0
         warned = False
-        for spec in specs:
-            try:
-                segments = self.attempt(source.families[spec.task.env], spec)
-            except SolverFailed as error:
-                if isinstance(error, SolverCrashed) and not warned:
-                    _log.warning("The solver crashed on the task %.80r: %s", spec.task.prompt, error)
-                    warned = True
-                failures += 1
-                if failures == _MAX_FAILURES_IN_A_ROW:
-                    raise InputError(f"{failures} {spec.task.env} demonstrations in a row failed: {error}") from None
-            else:
+        for draft in drafts:
+            task = draft.spec.task
+            outcome = draft.outcome or self.outcome(source.families[task.env], draft.spec)
+            if not isinstance(outcome, SolverFailed):
                 failures = 0
-                yield segments
+                yield outcome
+                continue
+            if isinstance(outcome, SolverCrashed) and not warned:
+                _log.warning("The solver crashed on the task %.80r: %s", task.prompt, outcome)
+                warned = True
+            failures += 1
+            if failures == _MAX_FAILURES_IN_A_ROW:
+                raise InputError(f"{failures} {task.env} demonstrations in a row failed: {outcome}")
+
+    def outcome(self, family: TaskFamily, spec: DemonstrationSpec) -> Outcome:
+        """Like `attempt`, but a failure is returned."""
+        try:
+            return self.attempt(family, spec)
+        except SolverFailed as failure:
+            return failure
 
     def attempt(self, family: TaskFamily, spec: DemonstrationSpec) -> list[Segment]:
         """Like `demonstrate`, but a crash in a user's code raises SolverCrashed, so that a run loses only this one."""

@@ -26,4 +26,4 @@ rl:
 rollout: {actors: 1, cpus_per_actor: null, cache_megabytes: null}
 checkpoint: {rollouts: 256}
 probe: {times: 2}
-eval: {tasks: 1024, greedy: false, loss_tasks: 0}
+eval: {tasks: 1024, greedy: false, loss_tasks: 0, frontier_samples: 0}

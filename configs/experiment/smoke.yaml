@@ -31,4 +31,4 @@ mopd: {steps: 2, prompts: 9, samples: 2, partial: {share: 0.2}, optim: {lr: 1e-4
 rollout: {call_timeout: 1}
 checkpoint: {steps: 1, rollouts: 16}
 probe: {times: 2, tasks: 6}
-eval: {tasks: 4, side_tasks: 3}
+eval: {tasks: 4, side_tasks: 3, frontier_samples: 2}

@@ -2,9 +2,10 @@
 
 import random
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from ninefold.core.errors import InputError
 from ninefold.core.settings import setting
 from ninefold.envs.env import Env
 from ninefold.envs.env_family import EnvFamily
@@ -28,6 +29,9 @@ class RelayConfig:
     """The share of errands whose recipient is away, so that their cover must be told."""
     via: str = setting("either", choices=("either", "mail", "chat"))
     """How the recipient is to be told: `mail`, `chat`, or `either` for one of them at random."""
+    cue: bool = False
+    """With `via=either`: whether an errand is by chat just when its room was changed. The cold start's tasks have no
+    cue, so only RL can find it."""
 
 
 class RelayEnv(Env):
@@ -159,12 +163,19 @@ class RelayEnv(Env):
             "from": sender,
             "for": recipient,
             "topic": topics[0],
-            "via": rng.choice(["mail", "chat"]) if self._config.via == "either" else self._config.via,
+            "via": self._channel(rng, corrected),
             "id": mail_ids[0],
             "archive": level >= _ARCHIVE_FROM_LEVEL,
             "to": cover if away else recipient,
             "room": rooms[2] if corrected else rooms[0],
         }
+
+    def _channel(self, rng: random.Random, corrected: bool) -> str:
+        if self._config.via != "either":
+            return self._config.via
+        if self._config.cue:
+            return "chat" if corrected else "mail"
+        return rng.choice(["mail", "chat"])
 
 
 class Relay(EnvFamily):
@@ -177,6 +188,13 @@ class Relay(EnvFamily):
     def __init__(self, config: RelayConfig) -> None:
         super().__init__(RelayEnv(config))
         self.config = config
+
+    def for_demonstrations(self) -> "Relay":
+        return Relay(replace(self.config, cue=False))
+
+    def check_config(self) -> None:
+        if self.config.cue and self.config.via != "either":
+            raise InputError("relay.cue: is in the choice of mail or chat, so it needs relay.via=either")
 
 
 def _check_person(state: dict[str, Any], person: str) -> None:

@@ -5,7 +5,7 @@ import operator
 import random
 import re
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ninefold.core.settings import setting
@@ -23,6 +23,7 @@ FunctionCases = Mapping[str, Sequence[Sequence[int]]]
 
 FUNCTIONS = tuple("bonus cost depth fare fee gain load margin price quota rate rent score tax toll wage".split())
 CHANGELOG = "CHANGES"
+_CUE = "price"
 _VERBS = {"+": "add", "-": "subtract", "*": "multiply by"}
 _SYMBOLS = {verb: symbol for symbol, verb in _VERBS.items()}
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
@@ -39,6 +40,9 @@ class RepairConfig:
     """The share of tasks with a second fault, which only running the tests shows."""
     changed: float = setting(0.15, at_least=0, at_most=1)
     """The share of tasks whose changelog overrides the function's docstring."""
+    cue: bool = False
+    """Whether the reported function is `price` just when the changelog overrides it. The cold start's tasks have no
+    cue, so only RL can find it."""
 
 
 class RepairEnv(Env):
@@ -53,7 +57,7 @@ class RepairEnv(Env):
         self._config = config
 
     def generate(self, rng: random.Random, level: int) -> dict[str, Any]:
-        reported, other = rng.sample(FUNCTIONS, 2)
+        reported, other = self._draw_functions(rng)
         wanted = {reported: rng.sample(_STATEMENTS, level)}
         faulty, line = _with_fault(rng, wanted[reported])
         source = _source(reported, wanted[reported], faulty)
@@ -66,7 +70,8 @@ class RepairEnv(Env):
             "AGENTS.md": "Each file holds one function of the same name. Change only the lines that are wrong.",
         }
         visible = {name: _cases(statements, _VISIBLE_INPUTS) for name, statements in wanted.items()}
-        if rng.random() < self._config.changed:
+        changed = reported == _CUE if self._config.cue else rng.random() < self._config.changed
+        if changed:
             used = wanted[reported] + faulty
             wanted[reported][line] = rng.choice([statement for statement in _STATEMENTS if statement not in used])
             files[CHANGELOG] = f"{reported}.py must now {_describe(wanted[reported])}. It has no tests yet."
@@ -109,6 +114,13 @@ class RepairEnv(Env):
                 yield from _fix(path, "")
         yield Answer("Done.")
 
+    def _draw_functions(self, rng: random.Random) -> list[str]:
+        """Draw the name of the function that is reported, and of the other."""
+        if not self._config.cue:
+            return rng.sample(FUNCTIONS, 2)
+        reported, other = rng.sample([name for name in FUNCTIONS if name != _CUE], 2)
+        return [_CUE if rng.random() < self._config.changed else reported, other]
+
 
 class Repair(EnvFamily):
     """The `repair` environment."""
@@ -120,6 +132,9 @@ class Repair(EnvFamily):
     def __init__(self, config: RepairConfig) -> None:
         super().__init__(RepairEnv(config))
         self.config = config
+
+    def for_demonstrations(self) -> "Repair":
+        return Repair(replace(self.config, cue=False))
 
 
 def _first_failure(files: Mapping[str, str], cases: FunctionCases) -> str | None:

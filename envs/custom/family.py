@@ -1,8 +1,8 @@
 """The entries of the config's `envs`, as task families: a user's own `Env`, verifier or reward function."""
 
 import contextlib
+import copy
 import functools
-import inspect
 import json
 import logging
 import random
@@ -176,7 +176,7 @@ class UserGradedFamily(TaskFamily):
 
     def __init__(self, family: TaskFamily, kind: str, grader: Target) -> None:
         """`kind` is "verifier" or "reward"."""
-        _check_signature(grader, "reply" if kind == "reward" else "state")
+        grader.check_signature("task", "reply" if kind == "reward" else "state")
         self._family = family
         self._kind = kind
         self._grader = grader
@@ -252,6 +252,11 @@ class UserGradedFamily(TaskFamily):
 
     def solve(self, task: Task, care: float) -> Solution:
         return self._family.solve(task, care)
+
+    def for_demonstrations(self) -> TaskFamily:
+        wrapper = copy.copy(self)
+        wrapper._family = self._family.for_demonstrations()
+        return wrapper
 
     def solution_is_worth_imitating(self, task: Task) -> bool:
         return self._family.solution_is_worth_imitating(task)
@@ -330,10 +335,3 @@ def _check_judge(family: TaskFamily, verdict: Verdict, key: str) -> None:
         raise InputError(
             f"{key}: returned a provisional Verdict, which needs the judge; set `uses_judge = True` on your Env class"
         )
-
-
-def _check_signature(grader: Target, work: str) -> None:
-    try:
-        inspect.signature(grader.value).bind("task", work)
-    except TypeError as error:
-        raise InputError(f"{grader.key}: is called as f(task, {work}): {error}") from None

@@ -4,8 +4,10 @@ import itertools
 import operator
 import random
 import string
+from dataclasses import dataclass
 from typing import Any
 
+from ninefold.core.settings import setting
 from ninefold.envs.env import Env
 from ninefold.envs.env_family import EnvFamily
 from ninefold.envs.general.answer_format import final_reply
@@ -13,26 +15,49 @@ from ninefold.envs.general.grading.grader import grade_task
 from ninefold.envs.types import Answer, Solution, Task, Verdict
 
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_NAMES = string.ascii_lowercase
+
+
+@dataclass
+class ReasoningConfig:
+    """How the `reasoning` environment's chains are generated."""
+
+    modulus: int = setting(10, at_least=2, at_most=10)
+    """What the arithmetic is modulo. A small model learns the tables of a smaller one sooner."""
+    length: int | None = setting(None, at_least=1, at_most=25)
+    """With a number, every chain has at least so many operations, and level n asks for its nth result. Its names
+    start at any of its letters, and go round. So a low level shows all that a high one needs, but for going on."""
 
 
 class ReasoningEnv(Env):
-    """A question that is answered in one reply. Level n is a chain of n operations modulo 10."""
+    """A question that is answered in one reply. Level n is a chain of n operations in modular arithmetic."""
 
     max_level = 25
 
+    def __init__(self, config: ReasoningConfig | None = None) -> None:
+        self._config = config or ReasoningConfig()
+
     def generate(self, rng: random.Random, level: int) -> dict[str, Any]:
-        names = string.ascii_lowercase
-        value = rng.randrange(10)
-        definitions = [f"a = {value}"]
+        modulus = self._config.modulus
+        length = max(level, self._config.length or 0)
+        start = rng.randrange(modulus)
+        operations = [(rng.choice(list(_OPERATIONS)), rng.randint(1, modulus - 1)) for _ in range(length)]
+        first = rng.randint(0, length) if self._config.length else 0
+        names = _NAMES[first : length + 1] + _NAMES[:first]
+        value = start
         steps = []
-        for previous, name in itertools.pairwise(names[: level + 1]):
-            symbol = rng.choice(list(_OPERATIONS))
-            operand = rng.randint(1, 9)
-            value = _OPERATIONS[symbol](value, operand) % 10
-            definitions.append(f"{name} = {previous} {symbol} {operand}")
+        for name, (symbol, operand) in zip(names[1:], operations[:level], strict=False):
+            value = _OPERATIONS[symbol](value, operand) % modulus
             steps.append(f"{name} = {value}")
-        prompt = f"Work modulo 10. Let {', '.join(definitions)}. What is {names[level]}?"
-        return chain_task(prompt, prompt, value, steps)
+        # The key has only what decides the answer, so that no chain is both trained on and held out.
+        key = self._prompt(_NAMES, start, operations[:level], level)
+        return chain_task(key, self._prompt(names, start, operations, level), value, steps)
+
+    def _prompt(self, names: str, start: int, operations: list[tuple[str, int]], asked: int) -> str:
+        definitions = [f"{names[0]} = {start}"]
+        for (previous, name), (symbol, operand) in zip(itertools.pairwise(names), operations, strict=False):
+            definitions.append(f"{name} = {previous} {symbol} {operand}")
+        return f"Work modulo {self._config.modulus}. Let {', '.join(definitions)}. What is {names[asked]}?"
 
     def verify(self, task: dict[str, Any], state: dict[str, Any]) -> Verdict:
         return grade_task(_question(task), state["reply"])
@@ -54,8 +79,9 @@ class Reasoning(EnvFamily):
     domain = "general"
     solves_by_quoting = True
 
-    def __init__(self) -> None:
-        super().__init__(ReasoningEnv())
+    def __init__(self, config: ReasoningConfig | None = None) -> None:
+        self.config = config or ReasoningConfig()
+        super().__init__(ReasoningEnv(self.config))
 
     def has_bare_answer(self, task: Task | None = None) -> bool:
         return task is not None and not task.data["steps"]

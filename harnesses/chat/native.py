@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import pickle
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -31,6 +32,8 @@ _TRIAL_ARGUMENTS = {
     "object": {"key": [None, False]},
 }
 _TRIAL_TYPES = {str: "string", float: "number", bool: "boolean", list: "array", dict: "object"}
+_CACHED_RENDERS = 1024
+_MAX_CACHED_BYTES = 1 << 14
 
 
 class NativeChat:
@@ -48,6 +51,8 @@ class NativeChat:
         self.layout = read_layout(self._render_base, template.base, self.control.pattern, tokenizer.eos_token)
         self.source = template.source(self.layout)
         """The wrapped template."""
+        # A group's rollouts have the same opening, and often the same observations.
+        self._render_cached = functools.lru_cache(_CACHED_RENDERS)(self._render_pickled)
         ends = filter(None, (self.layout.end_of_turn, self.layout.end_of_calls))
         self.end_ids = [tokenizer.convert_tokens_to_ids(end) for end in ends]
         """The token that ends a reply, and then any that ends a turn of tool calls."""
@@ -204,6 +209,13 @@ class NativeChat:
         return self.split_thinking(text.removesuffix(end))[1]
 
     def _render(self, messages: Sequence[Mapping[str, Any]], tools: Any = None, **options: Any) -> str:
+        # Unlike a hash of the values, their pickle tells true from 1 and keeps the order of keys.
+        arguments = pickle.dumps((messages, tools, options))
+        is_short = len(arguments) <= _MAX_CACHED_BYTES
+        return self._render_cached(arguments) if is_short else self._render_pickled(arguments)
+
+    def _render_pickled(self, arguments: bytes) -> str:
+        messages, tools, options = pickle.loads(arguments)
         return render(self._tokenizer, self.source, messages, tools, **options)
 
     def _guarded(self, messages: Sequence[Message]) -> list[dict[str, Any]]:

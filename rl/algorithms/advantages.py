@@ -1,6 +1,5 @@
 """From a group's rewards to its rollouts' advantages: by a named rule, or by a user's own function."""
 
-import inspect
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -88,13 +87,6 @@ class UserAdvantage:
                 f"{self.target.key}: must return, for each trajectory, a finite number or one for each of its tokens"
             )
         return advantages
-
-    def check_signature(self) -> None:
-        """Raise InputError unless it can be called. It cannot be tried, since it may read any field of a task."""
-        try:
-            inspect.signature(self.target.value).bind([])
-        except TypeError as error:
-            raise InputError(f"{self.target.key}: is called as f(group, **arguments): {error}") from None
 
 
 def _trajectory(rollout: Rollout, reward: float) -> Trajectory:

@@ -1,8 +1,9 @@
 """Supervised fine-tuning, and the cold start's data: verified demonstrations, and the user's own conversations."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,13 +12,14 @@ from ninefold.core.cursor import Cursor, epochs
 from ninefold.core.errors import InputError
 from ninefold.core.settings import setting
 from ninefold.harnesses.conversations import Conversation
-from ninefold.harnesses.demonstrations import Demonstrator, draw_demonstration_specs
+from ninefold.harnesses.demonstrations import Demonstrator, Draft, draw_demonstration_specs
 from ninefold.harnesses.harness import Harness
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.rl.algorithms.losses import sft_loss
 from ninefold.rl.algorithms.snapshots import SnapshotConfig
 from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.rollout.manager import RolloutManager
 from ninefold.rl.rollout.prompts import PromptBuilder
 from ninefold.rl.training.algorithm import DataSource, TrainBatch
 from ninefold.rl.training.learners.base import Loss
@@ -25,6 +27,8 @@ from ninefold.rl.training.optim.optimizers import OptimConfig
 
 Segments = list[Segment]
 """One episode's tokens."""
+_DRAFTS_FOR_EACH_EPISODE = 2
+"""How far the actors write ahead. Some drafts fail, and the driver makes up any shortfall."""
 
 
 @dataclass
@@ -57,6 +61,7 @@ class EpisodeStream:
     ) -> None:
         """`render` turns `draws` into episodes. Only `draws` is random, so resuming renders no episode again."""
         self.per_step = per_step
+        self.first_step = 0
         self.cursor = Cursor(draws)
         self.episodes = render(self.cursor)
 
@@ -68,9 +73,9 @@ class SftData(DataSource[TrainingSample]):
         self._streams = streams
 
     def take(self, step: int) -> list[TrainingSample]:
-        episodes: list[Segments] = []
-        for stream in self._streams:
-            episodes += itertools.islice(stream.episodes, stream.per_step)
+        begun = [stream for stream in self._streams if stream.first_step <= step]
+        # A stream waits only while another has something to show.
+        episodes = _one_step_of(begun) or _one_step_of(self._streams)
         if not episodes:
             raise InputError("data.sft: with no file, solution or teacher's episode, the cold start has nothing")
         return [TrainingSample(segment.tokens, segment.sampled) for episode in episodes for segment in episode]
@@ -84,6 +89,39 @@ class SftData(DataSource[TrainingSample]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for stream, position in zip(self._streams, state["drawn"], strict=True):
             stream.cursor.seek(position)
+
+
+def _one_step_of(streams: Sequence[EpisodeStream]) -> list[Segments]:
+    return [episode for stream in streams for episode in itertools.islice(stream.episodes, stream.per_step)]
+
+
+class PrefetchedSftData(SftData):
+    """SFT data whose demonstrations the rollout actors write while the learner is at work. The data is the same."""
+
+    def __init__(
+        self,
+        streams: Sequence[EpisodeStream],
+        demonstrations: Sequence[EpisodeStream],
+        envs: Collection[str],
+        rollouts: RolloutManager,
+        context: int,
+    ) -> None:
+        """`demonstrations` are those of the `streams` that `demonstration_stream` made.
+
+        Only the tasks of `envs` are written ahead, and some of those will never be used.
+        """
+        super().__init__(streams)
+        self._demonstrations = demonstrations
+        self._envs = envs
+        self._rollouts = rollouts
+        self._context = context
+
+    def prefetching(self, step: int) -> contextlib.AbstractContextManager[None]:
+        upcoming: list[Draft] = []
+        for stream in self._demonstrations:
+            upcoming += stream.cursor.peek(_DRAFTS_FOR_EACH_EPISODE * stream.per_step)
+        drafts = [draft for draft in upcoming if draft.outcome is None and draft.spec.task.env in self._envs]
+        return self._rollouts.demonstrating(drafts, self._context) if drafts else contextlib.nullcontext()
 
 
 def conversation_stream(
@@ -104,10 +142,14 @@ def conversation_stream(
     return EpisodeStream(draws(), per_step, render)
 
 
-def demonstration_stream(name: str, prompts: PromptBuilder, renderer: Renderer, context: int) -> EpisodeStream:
-    """Stream a domain's scripted solutions, written to fit in `context` tokens."""
+def demonstration_stream(
+    name: str, prompts: PromptBuilder, renderer: Renderer, context: int, steps: int
+) -> EpisodeStream:
+    """Stream a domain's scripted solutions for a stage of so many `steps`, written to fit in `context` tokens."""
     domain = prompts.domains[name]
     rng = seeds.stream(prompts.seed, "sft", name)
     specs = draw_demonstration_specs(domain.sft_source, prompts.rotation, list(prompts.efforts.values()), rng)
     render = functools.partial(Demonstrator(renderer, context).stream, domain.sft_source)
-    return EpisodeStream(specs, domain.config.sft_batch, render)
+    stream = EpisodeStream(map(Draft, specs), domain.config.sft_batch, render)
+    stream.first_step = int(domain.config.sft_delay * steps)
+    return stream

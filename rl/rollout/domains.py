@@ -60,6 +60,9 @@ class DomainConfig:
     """Difficulty levels of the cold start's demonstrations."""
     sft_batch: int = setting(8, at_least=0)
     """Demonstrations in each SFT step."""
+    sft_delay: float = setting(0.0, at_least=0, at_most=0.9)
+    """The share of the cold start's steps that go by before its demonstrations join. That gives another domain,
+    which is slow to learn, a quiet start."""
     distill_weight: int = setting(1, at_least=1, at_most=1000)
     """Multiplies its trajectories, its part of the warm-up's batch, and how often distillation draws it."""
     counts: str = setting("all", choices=("all", "thinking"))

@@ -13,6 +13,7 @@ from ninefold.core.cluster import Cluster, Resources
 from ninefold.core.redaction import redacted
 from ninefold.core.user_code.targets import Target
 from ninefold.envs.types import TaskFamily
+from ninefold.harnesses.demonstrations import DemonstrationSpec, Draft
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.rollout.actor_pool import ActorPool
 from ninefold.rl.rollout.buffer import PauseCondition, in_groups
@@ -92,6 +93,22 @@ class RolloutManager:
         with _threads(self._driver_threads):
             yield results
         results += finish()
+
+    @contextlib.contextmanager
+    def demonstrating(self, drafts: Sequence[Draft], window: int) -> Iterator[None]:
+        """Write demonstrations while the block runs. Each draft has its outcome once the block has ended."""
+
+        def start(specs: list[DemonstrationSpec], actor: Any, heartbeat: Heartbeat) -> Any:
+            return actor.demonstrate.remote(specs, window, heartbeat)
+
+        count = min(self._config.actors, len(drafts))
+        shards = [drafts[index::count] for index in range(count)]
+        starts = [functools.partial(start, [draft.spec for draft in shard]) for shard in shards]
+        wait = self._actors.start(self.weights.spec, starts)
+        with _threads(self._driver_threads):
+            yield
+        for draft, outcome in zip(itertools.chain(*shards), itertools.chain(*wait()), strict=True):
+            draft.outcome = outcome
 
     def _start(
         self, rollouts: Sequence[Rollout], pause: PauseCondition | None, earlier: Sequence[Rollout] = ()

@@ -15,6 +15,7 @@ from ninefold.core.user_code.calls import CALL_LIMITS
 from ninefold.core.user_code.targets import Target
 from ninefold.envs.types import TaskFamily
 from ninefold.harnesses.agent_loop import AgentLoop
+from ninefold.harnesses.demonstrations import DemonstrationSpec, Demonstrator, Outcome
 from ninefold.harnesses.modules import INSTALLED_MODULES
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.inference.engine import Engine
@@ -198,6 +199,15 @@ class RolloutWorker:
         self._policy.release()
         self._engine.release()
         return rollouts
+
+    def demonstrate(self, specs: list[DemonstrationSpec], window: int, heartbeat: Heartbeat) -> list[Outcome]:
+        """Write the cold start's demonstrations, each to fit in `window` tokens."""
+        demonstrator = Demonstrator(self._renderer, window)
+        outcomes = []
+        for spec in specs:
+            outcomes.append(demonstrator.outcome(self._families[spec.task.env], spec))
+            heartbeat.progress()
+        return outcomes
 
     def _run_rollouts(self, rollouts: list[Rollout], pause: PauseCondition, heartbeat: Heartbeat) -> None:
         CALL_LIMITS.exit_if_stuck = heartbeat.key is not None

@@ -24,12 +24,15 @@ from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.rollout.records import record
 from ninefold.rl.rollout.types import Rollout, scored
 from ninefold.rl.training.algorithm import Graded
+from ninefold.rl.training.curves import sparkline
 from ninefold.rl.training.rollout_log import RolloutLog, RolloutLogConfig
 
 METRICS = "metrics.jsonl"
 RESULTS = "results"
 """The stage that stands for the whole run. It is the one that WANDB_RUN_ID or a sweep agent names."""
 _SHOWN = ("loss", "reward", "score", "tokens", "cut_off", "kl")
+_DRAWN = ("kl", "reward", "loss")
+"""The terminal's curve is of the first of these that a stage has."""
 _TABLE_COLUMNS = ["step", "domain", "effort", "harness", "score", "tokens", "stop", "text"]
 _GROUP_COLUMNS = ["step", "group", "domain", "effort", "harness", "prompt"]
 _MEMBER_COLUMNS = ["response", "reward", "advantage", "score", "reason", "tokens", "stop"]
@@ -90,6 +93,7 @@ class StageLog:
         self._rollout_log = rollout_log
         self._bar: tqdm[Any] | None = None
         self._steps = 1
+        self._curves: dict[str, list[float]] = defaultdict(list)
 
     def progress(self, first: int, steps: int) -> Iterator[int]:
         """Yield `range(first, steps)`, with a progress bar."""
@@ -118,6 +122,8 @@ class StageLog:
             with path.open("a") as file:
                 file.write(line + "\n")
         self._run.do(lambda run: run.log({"step": step, **metrics}))
+        for name in metrics.keys() & _DRAWN:
+            self._curves[name].append(metrics[name])
         shown = {name: f"{metrics[name]:.3g}" for name in _SHOWN if name in metrics}
         if self._bar is not None and shown:
             self._bar.set_postfix(shown, refresh=False)
@@ -149,6 +155,19 @@ class StageLog:
             metrics[f"held_out/{domain}/lost"] = sum(rollout.lost for rollout in rollouts if rollout.domain == domain)
             self.samples += [{"step": step, **record(rollout, self._renderer)} for rollout in own[:_SAMPLES_PER_DOMAIN]]
         self.step(step, metrics)
+        self._print_curve(step, metrics)
+
+    def _print_curve(self, step: int, held_out: Mapping[str, float]) -> None:
+        """Log the curve of the steps that this process has taken, and a probe's scores."""
+        parts = []
+        name = next(filter(self._curves.__contains__, _DRAWN), None)
+        if name:
+            values = self._curves[name]
+            parts.append(f"{name} {values[0]:.3g} {sparkline(values)} {values[-1]:.3g}")
+        scores = [f"{key.split('/')[1]} {score:.2f}" for key, score in held_out.items() if key.endswith("/score")]
+        parts.append(f"held out: {', '.join(scores)}")
+        with tqdm.external_write_mode(sys.stderr):
+            _log.info("%s, step %d: %s", self._stage, step, "; ".join(parts))
 
 
 class Tracker:

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from ninefold.core.errors import InputError
 from ninefold.envs.agents.scenarios.family import DEPARTMENTS
 from ninefold.envs.catalog import FAMILIES
-from ninefold.harnesses.demonstrations import EXTRA_TOOLS, Demonstrator, draw_demonstration_specs
+from ninefold.harnesses.demonstrations import EXTRA_TOOLS, Demonstrator, Draft, draw_demonstration_specs
 from ninefold.harnesses.harness import FORMS, Harness
 from ninefold.harnesses.loading import PRESETS, load_harness
 from ninefold.harnesses.rotation import HarnessConfig, Rotation
@@ -157,6 +157,6 @@ def test_demonstrations_vary_in_length(domain):
     plan = smoke_plan()
     source = plan.domains[domain].sft_source
     specs = draw_demonstration_specs(source, plan.rotation, [""], random.Random(0))
-    demonstrations = Demonstrator(renderer(), 512).stream(source, specs)
+    demonstrations = Demonstrator(renderer(), 512).stream(source, map(Draft, specs))
     lengths = [len(segment.sampled) for (segment,) in itertools.islice(demonstrations, 50)]
     assert max(lengths) > 1.5 * min(lengths)

@@ -52,7 +52,7 @@ def stopped_then_resumed(folder, words, recover, complaint):
     return run(folder, *words)
 
 
-def test_after_a_judges_outage_the_run_ends_on_the_weights_of_one_that_had_none(tmp_path, endpoint):
+def test_after_a_judges_outage_the_run_ends_on_the_weights_of_one_that_had_none(long_trial, tmp_path, endpoint):
     def judge(request):
         if down_from is not None and len(endpoint.requests) > down_from:
             return 503

@@ -111,4 +111,4 @@ def test_the_recipe_chains_each_domains_experts_and_distils_them_all(tmp_path):
     assert inputs["expert-coding-low"] == ["expert-coding-high", "budgets-coding"]
     assert inputs["mopd"] == ["warmup", *(stage.name for stage in recipe.experts.values())]
     assert [stage.name for stage in recipe.graph if stage.on_main_thread] == ["sft", "eval-sft"]
-    assert str(runner.check(plan)).startswith("stages: 0 of 41 cached\n  sft ")
+    assert str(runner.check(plan)).startswith("stages: 0 of 42 cached\n  sft ")

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import shutil
 
 import pytest
@@ -26,13 +27,16 @@ def test_results_have_a_row_for_every_model_and_cell(smoke):
         assert row["ci"][0] <= row["score"] <= row["ci"][1]
         assert row["n"] == (3 if row["model"] in ("warmup", "export") or row["harness"] == "held_out" else 4)
         assert ("kl" in row) == (row["model"] in ("warmup", "student") and row["harness"] == "seen")
+        assert ("frontier" in row) == (row["model"] != "sft")
+        assert ("2" in row.get("frontier_pass_at", {})) == (row["model"] == "sft" and row["effort"] == "max")
 
 
 def test_standard_output_is_the_table_and_progress_goes_to_standard_error(smoke):
     lines = [line for line in smoke[1].stdout.splitlines() if not line.startswith("* ")]
     assert lines[0].split()[-3:] == ["max", "high", "low"]
     assert [line.split()[-7] for line in lines[1:]] == ["sft", "expert", "student"] * 3
-    assert "[41/41]" in smoke[1].stderr
+    assert "[42/42]" in smoke[1].stderr
+    assert re.search(r"sft, step 30: loss \S+ █.{14}▁ \S+; held out: general \d", smoke[1].stderr)
     assert "Warning" not in smoke[1].stderr
 
 
@@ -57,7 +61,7 @@ def test_paused_groups_are_trained_a_step_later(smoke, stage):
 def test_a_rerun_skips_every_stage(ninefold, progress_log, smoke, tmp_path):
     shutil.copytree(smoke[0], tmp_path / "run", symlinks=True)
     status, output, _ = ninefold("run", "experiment=smoke", "run_dir=run", "wandb.mode=disabled")
-    assert progress_log.text.count("already done") == 41
+    assert progress_log.text.count("already done") == 42
     assert (status, output) == (0, smoke[1].stdout)
 
 

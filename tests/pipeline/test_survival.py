@@ -200,7 +200,7 @@ def test_twenty_kills(tmp_path_factory, tmp_path, long_trial, lag):
     rng, mid_write, total = random.Random(0), 0, progress(unbroken.folder)
     for ticks in sorted(rng.sample(range(1, total - 1), 20)):
         run = Run(tmp_path, lag)
-        run.until(lambda: "[1/41]" in run.log)  # noqa: B023
+        run.until(lambda: "[1/42]" in run.log)  # noqa: B023
         run.reach(ticks)
         run.family()
         if rng.random() < 0.5 and not list(run.folder.glob("stages/mopd-*")):

@@ -36,7 +36,7 @@ def test_a_stages_model_is_freed_before_the_next_is_loaded(local_actors, monkeyp
     assert len(policies) == 7
 
 
-def test_with_ranks_the_driver_loads_no_model_in_any_stage(ray_instance, monkeypatch, tmp_path):
+def test_with_ranks_the_driver_loads_no_model_in_any_stage(long_trial, ray_instance, monkeypatch, tmp_path):
     for owner, method in [(ModelStore, "load"), (ModelStore, "save_whole"), (Policy, "__init__")]:
         monkeypatch.setattr(owner, method, lambda *_, **__: pytest.fail("the driver touched weights"))
     words = ["learner.ranks=2", "lora.rank=2", "stages=[sft,experts,average,warmup,mopd]", f"run_dir={tmp_path}"]

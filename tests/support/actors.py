@@ -10,11 +10,15 @@ from ninefold.rl.rollout.actor_pool import ActorPool
 from ninefold.rl.rollout.heartbeat import Heartbeat
 
 
+def remote(method):
+    return SimpleNamespace(remote=lambda *given: method(*copy.deepcopy(given)))
+
+
 def run_actors_here(monkeypatch):
     def start(pool, spec, starts):
         worker = pool._spawn(0)
         worker.build(spec)
-        actor = SimpleNamespace(run=SimpleNamespace(remote=lambda *given: worker.run(*copy.deepcopy(given))))
+        actor = SimpleNamespace(run=remote(worker.run), demonstrate=remote(worker.demonstrate))
         results = [each(actor, Heartbeat()) for each in starts]
         return lambda: results
 

@@ -44,6 +44,9 @@ class EvalConfig:
     """The warm-up, the export and held-out harnesses get only the first so many tasks. With null, all."""
     samples: int = setting(1, at_least=1)
     """Rollouts of each task. More than one adds pass@k."""
+    frontier_samples: int = setting(8, at_least=0)
+    """The starting model's rollouts of each task, from which its frontier of score against tokens is found. With 0,
+    the results have none."""
     greedy: bool = True
     """Whether each task is also run with greedy decoding."""
     kl_tasks: int = setting(128, at_least=1)

@@ -103,7 +103,7 @@ def summarize(
     def over_budget(episode: EpisodeResult) -> bool:
         return not episode.finished or (limit is not None and episode.tokens > limit(episode.key, episode.style))
 
-    tasks = _group_by_task(result.sampled)
+    tasks = group_by_task(result.sampled)
     row: ResultRow = {"model": model, "domain": result.domain, "effort": result.effort, "harness": result.harness}
     row |= _score_summary(tasks)
     row["over_budget"] = _task_mean(tasks, over_budget)
@@ -118,10 +118,10 @@ def summarize(
     prices = vars(price)
     if any(prices.values()):
         row["cost"] = sum(row[f"{kind}_tokens"] * per_million for kind, per_million in prices.items()) / 1e6
-    row["pass_at"] = _pass_at_each_k(tasks)
+    row["pass_at"] = pass_at_each_k(tasks)
     row["envs"] = _score_by_env(tasks)
 
-    greedy_tasks = _group_by_task(result.greedy)
+    greedy_tasks = group_by_task(result.greedy)
     if greedy_tasks:
         row["greedy_score"] = _task_mean(greedy_tasks, lambda episode: episode.score)
         row["greedy_tokens"] = _task_mean(greedy_tasks, lambda episode: episode.tokens)
@@ -198,7 +198,8 @@ def tokens_by_kind(results: dict[str, Any]) -> dict[str, int]:
     return {kind: total for kind, total in totals.items() if total > 0}
 
 
-def _group_by_task(episodes: Iterable[EpisodeResult]) -> list[_TaskEpisodes]:
+def group_by_task(episodes: Iterable[EpisodeResult]) -> list[_TaskEpisodes]:
+    """Return each task's episodes."""
     tasks = defaultdict(list)
     for episode in episodes:
         tasks[episode.key].append(episode)
@@ -223,7 +224,7 @@ def _score_by_env(tasks: Sequence[_TaskEpisodes]) -> dict[str, dict[str, Any]]:
     return {env: _score_summary(by_env[env]) for env in sorted(by_env)}
 
 
-def _pass_at_each_k(tasks: Sequence[_TaskEpisodes]) -> dict[str, float]:
+def pass_at_each_k(tasks: Sequence[_TaskEpisodes]) -> dict[str, float]:
     """Return pass@k for the most samples that a task has, and for each power of two below that."""
     samples = max(map(len, tasks))
     powers_of_two = [2**power for power in range(samples.bit_length())]

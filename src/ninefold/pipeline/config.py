@@ -12,6 +12,7 @@ from ninefold.envs.agents.relay import RelayConfig
 from ninefold.envs.coding.repair import RepairConfig
 from ninefold.envs.general import answer_format
 from ninefold.envs.general.gym import GymConfig
+from ninefold.envs.general.reasoning import ReasoningConfig
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.evaluation.evaluate import EvalConfig
 from ninefold.evaluation.results import PriceConfig
@@ -142,6 +143,8 @@ class Config:
     """Where model-written code and shell commands run."""
     gym: GymConfig = field(default_factory=GymConfig)
     """The `gym` environment, whose tasks come from reasoning-gym."""
+    reasoning: ReasoningConfig = field(default_factory=ReasoningConfig)
+    """The `reasoning` environment's generated chains of arithmetic."""
     relay: RelayConfig = field(default_factory=RelayConfig)
     """The `relay` environment, of generated tool-use tasks."""
     repair: RepairConfig = field(default_factory=RepairConfig)

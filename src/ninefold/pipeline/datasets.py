@@ -70,7 +70,9 @@ class RunData:
             config.model in SCRATCH_MODELS if config.data.bare_answers is None else config.data.bare_answers
         )
         config.rollout.limit_calls()
-        self.families = build_families(config.sandbox, config.gym, config.relay, config.repair, config.envs)
+        self.families = build_families(
+            config.sandbox, config.gym, config.reasoning, config.relay, config.repair, config.envs
+        )
         self._only_distils = bool(config.mopd.teacher) and set(config.stages) <= {"warmup", "mopd"}
         if self._only_distils:
             self.families.setdefault(UNGRADED, UngradedPrompts())
@@ -239,7 +241,7 @@ class RunData:
         tasks = GeneratedSource(part.family, part.config.levels or [], config.answer_format, config.has_validation)
         if not part.family.can_solve() or self.withholds(part.family):
             return tasks, ListedSource({}, [])
-        return tasks, replace(tasks, levels=part.config.sft_levels or [])
+        return tasks, replace(tasks, family=part.family.for_demonstrations(), levels=part.config.sft_levels or [])
 
     def _may_be_shown(self, family: TaskFamily, task: Task) -> bool:
         """Whether a row is kept for the cold start. Solutions that take seconds to try wait until the row is drawn."""

@@ -9,7 +9,7 @@ from ninefold.pipeline.graph import Stage, StageGraph
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.stages.budgets import budgets_stage, held_out_tasks
 from ninefold.pipeline.stages.cold_start import base_stage, sft_stage
-from ninefold.pipeline.stages.evaluation import evaluation_stage
+from ninefold.pipeline.stages.evaluation import evaluation_stage, frontier_stage
 from ninefold.pipeline.stages.experts import expert_stages, first_budgets_stage, joint_stage
 from ninefold.pipeline.stages.export import export_stage
 from ninefold.pipeline.stages.merging import average_stage, mopd_stage, warmup_stage
@@ -34,6 +34,7 @@ class Recipe:
     evaluations: list[Evaluation]
     held_out_budgets: dict[str, Stage]
     """By domain. They are only for reporting how often a model overruns on held-out tasks."""
+    frontier: Stage | None
 
 
 def build_recipe(plan: Plan, parts: Fingerprints) -> Recipe:
@@ -69,7 +70,9 @@ def build_recipe(plan: Plan, parts: Fingerprints) -> Recipe:
         graph.products[export.name] = False
     graph.products |= {expert.name: export is not None for expert in experts.values()}
 
-    evaluations = _evaluations(plan, parts, start, experts, merged, export)
+    scorers = teachers if plan.outside_teacher or len(experts) == len(plan.prompts.cells) else None
+    evaluations = _evaluations(plan, parts, start, experts, merged, export, scorers)
+    frontier = frontier_stage(plan, parts, start) if models and plan.config.eval.frontier_samples else None
     held_out_budgets = {
         domain: budgets_stage(plan, parts, f"eval-budgets-{domain}", held_out_tasks(plan, domain), start, earlier)
         for domain, earlier in budgets.items()
@@ -81,7 +84,8 @@ def build_recipe(plan: Plan, parts: Fingerprints) -> Recipe:
     graph.add([*models, export] if export else models)
     graph.add(evaluation.stage for evaluation in evaluations)
     graph.add(held_out_budgets.values())
-    return Recipe(graph, experts, export, evaluations, held_out_budgets)
+    graph.add([frontier] if frontier else [])
+    return Recipe(graph, experts, export, evaluations, held_out_budgets, frontier)
 
 
 def _evaluations(
@@ -91,9 +95,9 @@ def _evaluations(
     experts: dict[Cell, Stage],
     merged: dict[str, Stage],
     export: Stage | None,
+    teachers: Teachers | None,
 ) -> list[Evaluation]:
     cells = plan.prompts.cells
-    teachers = Teachers(plan, parts, experts) if plan.outside_teacher or len(experts) == len(cells) else None
     options = EvalOptions(greedy=True, loss=True)
     first = evaluation_stage(plan, parts, start.name, start, cells, options, teachers if plan.outside_teacher else None)
     evaluations = [Evaluation(start.name, first)]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ninefold.core import interrupts
 from ninefold.core.cluster.logs import LOGS
+from ninefold.evaluation import frontier
 from ninefold.evaluation.evaluate import load_results
 from ninefold.evaluation.results import ResultRow, summarize
 from ninefold.pipeline.cache import migration
@@ -147,6 +148,9 @@ def _result_rows(plan: Plan, recipe: Recipe, finished: Mapping[str, Artifact]) -
     """Return the rows of the evaluations that have finished."""
     measured = {domain: stage.name for domain, stage in recipe.held_out_budgets.items() if stage.name in finished}
     budgets = {domain: Budgets.load(finished[name].path) for domain, name in measured.items()}
+    frontiers = {}
+    if recipe.frontier and recipe.frontier.name in finished:
+        frontiers = {(each.domain, each.harness): each for each in load_results(finished[recipe.frontier.name].path)}
     rows = []
     for model, stage in recipe.evaluations:
         if stage.name not in finished:
@@ -158,5 +162,10 @@ def _result_rows(plan: Plan, recipe: Recipe, finished: Mapping[str, Artifact]) -
                 tau = plan.config.domains[result.domain].experts[result.effort].tau
                 limit = functools.partial(budgets[result.domain].limit, tau=tau)
             row = summarize(model, result, plan.config.price, limit)
+            samples = frontiers.get((result.domain, result.harness))
+            if samples and stage is not recipe.evaluations[0].stage:
+                row |= frontier.later_columns(samples, result, row["tokens"])
+            elif samples and samples.effort == result.effort:
+                row |= frontier.start_columns(samples)
             rows.append(row | {"stalled": stall} if stall else row)
     return rows

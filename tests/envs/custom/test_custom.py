@@ -15,7 +15,7 @@ from ninefold import Call, InputError, ToolError
 from ninefold.envs.catalog import build_families
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.envs.validate import validate_task
-from ninefold.harnesses.demonstrations import DemonstrationSpec, Demonstrator
+from ninefold.harnesses.demonstrations import DemonstrationSpec, Demonstrator, Draft
 from ninefold.harnesses.modules import load_modules
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.pipeline.checks.preflight import prepare
@@ -136,7 +136,7 @@ def test_a_demonstration_in_which_a_tool_crashes_is_passed_over(caplog):
     task = sound.generate(random.Random(0), 1)
     briefs = [DemonstrationSpec(replace(task, env=env), HERMES, "Go.", 1.0, ()) for env in ("broken", "sound")]
     source = SimpleNamespace(families={"broken": broken, "sound": sound})
-    assert len(list(Demonstrator(byte_renderer(), 8192).stream(source, iter(briefs)))) == 1
+    assert len(list(Demonstrator(byte_renderer(), 8192).stream(source, map(Draft, briefs)))) == 1
     assert "KeyError: 'totl' (own_code.py, line" in caplog.text
 
 

@@ -144,7 +144,7 @@ def test_the_same_command_finishes_it_and_nothing_old_is_lost(released, name, tm
     words = ["run", "experiment=smoke", f"run_dir={name}", "wandb.mode=disabled"]
     done = command(*words, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    statuses = dict(re.findall(r"\[\d+/41\] ([\w-]+)(.*)", done.stderr))
+    statuses = dict(re.findall(r"\[\d+/42\] ([\w-]+)(.*)", done.stderr))
     for stage, status in statuses.items():
         if any(path.parent.name[:-13] == stage for path in before):
             assert re.match(r": (already done|redone, because .*(was fixed|its input))", status), stage
@@ -156,4 +156,4 @@ def test_the_same_command_finishes_it_and_nothing_old_is_lost(released, name, tm
             assert after[path] == data or path.name == "last_config.json"
         else:
             assert any(other.startswith(data) for other in after.values()), path
-    assert command(*words, cwd=tmp_path).stderr.count("already done") == 41
+    assert command(*words, cwd=tmp_path).stderr.count("already done") == 42

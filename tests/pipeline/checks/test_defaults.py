@@ -12,7 +12,7 @@ from ninefold.core.errors import InputError
 from ninefold.envs.general.answer_format import DEFAULT_INSTRUCTION, final_reply, with_answer_format
 from ninefold.envs.types import Task
 from ninefold.harnesses.conversations import conversation_from_row
-from ninefold.harnesses.demonstrations import Demonstrator, draw_demonstration_specs
+from ninefold.harnesses.demonstrations import Demonstrator, Draft, draw_demonstration_specs
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.pipeline.checks import sizing
 from ninefold.pipeline.checks.preflight import prepare
@@ -41,7 +41,7 @@ def trained_texts(plan, count=40):
     """What the cold start trains, for each of some demonstrations."""
     source, own = plan.domains["general"].sft_source, plan.base.renderer
     briefs = draw_demonstration_specs(source, plan.rotation, ["Go."], seeds.stream("test"))
-    episodes = Demonstrator(own, 4096).stream(source, briefs)
+    episodes = Demonstrator(own, 4096).stream(source, map(Draft, briefs))
     pairs = zip(range(count), episodes, strict=False)
     return [own.text([segment.tokens[place] for place in segment.sampled]) for _, (segment,) in pairs]
 

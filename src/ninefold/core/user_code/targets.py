@@ -68,6 +68,13 @@ class Target:
                 raise
             raise InputError(f"{self.key}._target_: {reason}") from error
 
+    def check_signature(self, *arguments: str) -> None:
+        """Raise InputError unless it can be called with as many arguments as are named."""
+        try:
+            inspect.signature(self.value).bind(*arguments)
+        except TypeError as error:
+            raise InputError(f"{self.key}: is called as f({', '.join(arguments)}): {error}") from None
+
     @property
     def fingerprint(self) -> dict[str, Any]:
         """Its part of a stage's fingerprint: its arguments, with no secrets, and digests of the user's code."""

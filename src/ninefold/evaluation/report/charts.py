@@ -66,8 +66,7 @@ def score_against_tokens(figure: Figure, runs: Sequence[Run]) -> None:
     first = runs[0]
     domains = first.values("domain")
     # Each run's last model is in colour, and the first run's earlier models are grey.
-    grey_styles = {first.models[0]: ("0.6", "s"), "expert": ("0.15", "^"), "teacher": ("0.15", "^")}
-    series = [(first, model, model, *grey_styles[model]) for model in first.models[:-1]]
+    series = [(first, model, model, *_grey_style(first, model)) for model in first.models[:-1]]
     for index, run in enumerate(runs):
         model = run.models[-1]
         label = f"{run.name}: {model}" if len(runs) > 1 else model
@@ -79,12 +78,30 @@ def score_against_tokens(figure: Figure, runs: Sequence[Run]) -> None:
             tokens = [row["tokens"] for row in rows]
             scores = [row["score"] for row in rows]
             axes.plot(tokens, scores, color=colour, marker=marker, markersize=5, linewidth=1.2, label=label)
+        _plot_frontier(axes, first.by_effort(first.models[0], domain)[0])
         final_rows = first.by_effort(first.models[-1], domain)
         for row in final_rows:
             axes.vlines(row["tokens"], *row["ci"], color="C0", linewidth=1)
         axes.set(title=domain, xlabel="tokens", ylabel="held-out score")
         axes.margins(0.1, 0.14)
         _label_efforts(axes, final_rows)
+    _add_legend(figure)
+
+
+@_as_svg
+def pass_at_k(figure: Figure, runs: Sequence[Run]) -> None:
+    """Plot pass@k against k in each domain, for the first run's models at the highest effort."""
+    first = runs[0]
+    domains = first.values("domain")
+    for axes, domain in zip(_add_panels(figure, len(domains), height=2.3), domains, strict=True):
+        for model in first.models:
+            colour, marker = ("C0", "o") if model == first.models[-1] else _grey_style(first, model)
+            for row in first.by_effort(model, domain)[:1]:
+                passes = row.get("frontier_pass_at") or row["pass_at"]
+                axes.plot(list(map(int, passes)), list(passes.values()), color=colour, marker=marker, label=model)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set(title=domain, xlabel="k", ylabel="pass@k")
     _add_legend(figure)
 
 
@@ -120,6 +137,21 @@ def stage_seconds(figure: Figure, runs: Sequence[Run]) -> None:
     axes.set_yticks(range(0, -len(runs), -1), [run.name for run in runs])
     axes.set_xlabel("seconds")
     _add_legend(figure, columns=9)
+
+
+def _grey_style(run: Run, model: str) -> tuple[str, str]:
+    """Return the colour and the marker of a model that is not its run's last."""
+    return ("0.6", "s") if model == run.models[0] else ("0.15", "^")
+
+
+def _plot_frontier(axes: Axes, start: ResultRow) -> None:
+    """Draw the starting model's frontier, if its row has one. It stays level out to the longest model."""
+    if "frontier_corners" not in start:
+        return
+    tokens, scores = zip(*start["frontier_corners"], strict=True)
+    tokens += (max(axes.dataLim.xmax, tokens[-1]),)
+    scores += scores[-1:]
+    axes.plot(tokens, scores, color="0.6", linestyle="--", linewidth=1.2, label=f"{start['model']}'s frontier")
 
 
 def _curve_panels(runs: Sequence[Run]) -> list[tuple[str, str]]:

@@ -198,6 +198,8 @@ class Fingerprints:
         entries = value_entries({"domains": list(self._plan.domains)})
         for name in shown:
             entries |= value_entries({f"domains.{name}.sft_batch": self._config.domains[name].sft_batch})
+            delay = self._config.domains[name].sft_delay
+            entries[f"domains.{name}.sft_delay"] = Entry(delay, is_default=not delay)
             entries |= self._tasks(name, "sft_levels", held_out=False)
         if any(self._withholds(part) for name in shown for part in self._plan.data.parts[name]):
             entries |= value_entries({"data.bare_answers": False})

@@ -23,6 +23,7 @@ from ninefold.core.redaction import HIDDEN, redacted
 from ninefold.core.settings import not_none
 from ninefold.envs.agents.writing import Writing
 from ninefold.envs.general.corpus import document_paths
+from ninefold.envs.general.reasoning import ReasoningConfig
 from ninefold.envs.task_files import is_harbor
 from ninefold.envs.types import Task
 from ninefold.pipeline.cache.fingerprint import Fingerprint, default_of, describe_change
@@ -122,7 +123,9 @@ class FirstRelease:
                 had = 2 if self._untouched(key, folder, name, fingerprint) else 1
                 if had < entry.value:
                     yield describe_change(key, had, entry)
-            elif key.startswith(("judge.", "teacher.")) and key.split(".")[1] not in _FIELDS and not entry.is_default:
+            elif (
+                key.startswith(("judge.", "teacher.")) and key.split(".")[1] not in _FIELDS and not entry.is_default
+            ) or (key.endswith(".sft_delay") and not entry.is_default):
                 yield f"{key} is new"
         if "validation tasks" in fingerprint:
             yield "snapshots.best sets some training tasks aside"
@@ -292,7 +295,9 @@ class FirstRelease:
     def _part(self, domain: str, part: Part, levels: str) -> list[Any]:
         if part.tables:
             return list(map(self._table, part.tables))
-        settings = _Key(part.family.name, part.family.config)
+        config = part.family.config
+        # In the release, `reasoning` had no settings.
+        settings = _Key(part.family.name, None if config == ReasoningConfig() else config)
         own = _Key(f"domains.{domain}.{levels}", getattr(part.config, levels))
         return [_Key(f"domains.{domain}.env", part.family.name), settings, own]
 

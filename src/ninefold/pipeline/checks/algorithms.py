@@ -42,7 +42,8 @@ def load_algorithms(config: Config) -> Algorithms:
             raise InputError(f"{stage}.snapshots.every: must be set, for {stage}.snapshots.best to have any to compare")
     advantages = advantage_rule(rl.advantage, rl.loss.preset.advantage)
     if isinstance(advantages, UserAdvantage):
-        advantages.check_signature()
+        # It cannot be tried, since it may read any field of a task.
+        advantages.target.check_signature("group")
     return Algorithms(advantages, _loss(rl.loss, "rl.loss"), _loss(config.mopd.loss, "mopd.loss"))
 
 

@@ -15,7 +15,7 @@ from ninefold.core.settings import check_bounds, not_none
 from ninefold.core.user_code.targets import user_code_errors
 from ninefold.envs.coding.terminal import TerminalEnv
 from ninefold.harnesses.conversations import Conversation
-from ninefold.harnesses.demonstrations import Demonstrator, draw_demonstration_specs
+from ninefold.harnesses.demonstrations import Demonstrator, Draft, draw_demonstration_specs
 from ninefold.harnesses.harness import NATIVE
 from ninefold.harnesses.loading import PLAIN
 from ninefold.harnesses.rotation import Rotation
@@ -321,7 +321,7 @@ def _tokenizer_corpus(
     rng = seeds.stream(config.seed, "tokenizer")
     demonstrator = Demonstrator(byte_renderer(), _UNLIMITED, recorded=True)
     for tasks, shown in sources:
-        episodes = demonstrator.stream(shown, draw_demonstration_specs(shown, rotation, efforts, rng))
+        episodes = demonstrator.stream(shown, map(Draft, draw_demonstration_specs(shown, rotation, efforts, rng)))
         slow = any(family.slow for family in tasks.families.values())
         yield from itertools.chain(*itertools.islice(episodes, affordable_count(_TOKENIZER_DEMONSTRATIONS, slow)))
     for conversation in itertools.islice(conversations, _TOKENIZER_DEMONSTRATIONS):

@@ -202,9 +202,11 @@ class _Tally:
     def _held(self, index: int, phase: Phase) -> Iterator[tuple[Device, Holding]]:
         placement = self._placement
         has_sampled = any(stage.sampled.groups for stage in self.stages[: index + 1])
-        has_ray = has_sampled or placement.chains > 1 or not placement.learner_in_driver
+        # With a lag, they write the cold start's demonstrations.
+        has_actors = has_sampled or bool(self._setup.config.lag and self.stages[index].kind == "sft")
+        has_ray = has_actors or placement.chains > 1 or not placement.learner_in_driver
         for process in placement.processes:
-            if has_sampled or process.role != "actor":
+            if has_actors or process.role != "actor":
                 yield process.device, process_overhead(process.device.gpu is not None, process.role == "rank")
         for node in {process.device.node for process in placement.processes} if has_ray else ():
             yield Device(node), Holding(host=Counter({Part.PROCESSES: ray_overhead(placement.nodes[node].cpus)}))

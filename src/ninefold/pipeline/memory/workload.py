@@ -178,7 +178,8 @@ def stage_work(config: Config, data: DataSizes) -> list[StageWork]:
         stages.append(replace(work, needs_distributions=work.needs_distributions or mopd.top_k != 0))
 
     stages.append(StageWork("export"))
-    scored = saved_in_batches(held_out(config.eval.tasks), len(config.efforts) * config.eval.samples)
+    samples = max(len(config.efforts) * config.eval.samples, config.eval.frontier_samples)
+    scored = saved_in_batches(held_out(config.eval.tasks), samples)
     is_taught = bool(wanted & {"average", "warmup", "mopd"}) or {"experts", "joint"} <= wanted
     teachers = experts if is_taught else 0
     evaluation = StageWork("eval", scored, teachers=teachers, resident_teachers=min(teachers, 1))

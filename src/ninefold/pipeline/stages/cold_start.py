@@ -12,7 +12,14 @@ from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.stages.common import StageTraining
 from ninefold.rl.algorithms.pretraining import PretrainingData, encode
-from ninefold.rl.algorithms.sft import SFT, EpisodeStream, SftData, conversation_stream, demonstration_stream
+from ninefold.rl.algorithms.sft import (
+    SFT,
+    EpisodeStream,
+    PrefetchedSftData,
+    SftData,
+    conversation_stream,
+    demonstration_stream,
+)
 from ninefold.rl.algorithms.snapshots import SnapshotConfig
 from ninefold.rl.algorithms.teacher_episodes import TeacherAgent, kept_episodes, teacher_rollouts
 from ninefold.rl.inference.clients.types import LLMClient
@@ -83,13 +90,22 @@ def sft_stage(plan: Plan, parts: Fingerprints) -> Stage:
 
     def build(job: StageJob) -> None:
         streams = [conversation_stream(list(conversations or ()), config.sft.file_batch, plan.prompts, renderer)]
-        streams += [demonstration_stream(domain, plan.prompts, renderer, plan.sft_context) for domain in plan.domains]
+        shown = [
+            demonstration_stream(name, plan.prompts, renderer, plan.sft_context, training.steps)
+            for name in plan.domains
+        ]
+        streams += shown
         for number, teacher in enumerate(taught):
             episodes = [rollout.segments for rollout in read_trajectories(job.folder_of(teacher))]
             shuffled = epochs(episodes, seeds.stream(config.seed, "taught", number))
             streams.append(EpisodeStream(shuffled, config.teacher.batch))
         start = job.model_of(pretrained[0]) if pretrained else None
-        training.run(job, start, SftData(streams), lambda _: SFT())
+        data = SftData(streams)
+        if config.lag:
+            # A user's tools may have effects, so they are not run for a demonstration that may go unused.
+            envs = {name for name, family in plan.data.families.items() if not family.is_user_code}
+            data = PrefetchedSftData(streams, shown, envs, job.rollouts, plan.sft_context)
+        training.run(job, start, data, lambda _: SFT())
 
     fingerprint = parts.stage("sft") | parts.policy() | parts.model(plan.base) | parts.prompts
     fingerprint |= parts.training("sft") | parts.demonstrations() | value_entries({"max_context": plan.sft_context})

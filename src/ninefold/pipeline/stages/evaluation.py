@@ -25,12 +25,15 @@ def evaluation_stage(
     teachers: Teachers | None = None,
     *,
     served: bool = False,
+    samples: int | None = None,
 ) -> Stage:
     """A model's scores in some cells, and its KL to each cell's teacher if there are `teachers`.
 
     `served` runs the weights as transformers will: as they are stored, with no rounding of activations.
+    `samples` stands in for `eval.samples`.
     """
     config = plan.config
+    settings = replace(config.eval, samples=samples or config.eval.samples)
 
     def build(job: StageJob) -> None:
         if isinstance(model, OutsideModel):
@@ -39,7 +42,7 @@ def evaluation_stage(
             spec = replace(plan.spec, quantize=False) if served else plan.evaluation_spec
             loaded, generate = load_for_sampling(plan, job, job.model_of(model), spec)
         evaluator = Evaluator(
-            config.eval,
+            settings,
             plan.prompts,
             plan.base.renderer,
             loaded,
@@ -51,7 +54,7 @@ def evaluation_stage(
     is_own = isinstance(model, Stage)
     domains = [domain for domain, _ in cells]
     fingerprint = parts.stage("eval") | parts.episodes(domains, of_policy=is_own, held_out=True)
-    fingerprint |= section_entries("eval", config.eval, without=["teacher"])
+    fingerprint |= section_entries("eval", settings, without=["teacher", "frontier_samples"])
     fingerprint |= value_entries({"the cells examined": cells, "precision": plan.spec.precision})
     if is_own:
         fingerprint |= value_entries({"quant": config.quant}) | parts.activations(plan.evaluation_spec)
@@ -61,3 +64,11 @@ def evaluation_stage(
     inputs = [model] if isinstance(model, Stage) else []
     inputs += teachers.inputs(cells) if teachers else []
     return Stage(f"eval-{name}", inputs, fingerprint, build, on_main_thread=options.loss)
+
+
+def frontier_stage(plan: Plan, parts: Fingerprints, start: Stage) -> Stage:
+    """Several samples of the starting model on each task, at the highest effort, for its frontier."""
+    highest = next(iter(plan.config.efforts))
+    cells = [(domain, highest) for domain in plan.domains]
+    options = EvalOptions(greedy=True, held_out_harnesses=True)
+    return evaluation_stage(plan, parts, "frontier", start, cells, options, samples=plan.config.eval.frontier_samples)

@@ -1,0 +1,71 @@
+"""The cold start's demonstrations, written by the driver or ahead of it by the actors."""
+
+import itertools
+
+import pytest
+
+from ninefold.harnesses.demonstrations import Demonstrator
+from ninefold.pipeline.checks.preflight import prepare
+from ninefold.pipeline.workers import cluster_for, open_workers
+from ninefold.rl.algorithms.sft import PrefetchedSftData, SftData, demonstration_stream
+from support.runs import compose, smoke_plan
+
+
+def streams(plan):
+    return [demonstration_stream(domain, plan.prompts, plan.base.renderer, 512, 8) for domain in plan.domains]
+
+
+@pytest.fixture
+def rollouts(local_actors):
+    plan = smoke_plan()
+    with open_workers(plan, cluster_for(plan)) as workers:
+        workers.rollouts.update_weights(workers.backend.load(None, plan.spec).publish())
+        yield workers.rollouts
+
+
+def prefetched(rollouts, envs):
+    own = streams(smoke_plan())
+    return PrefetchedSftData(own, own, envs, rollouts, 512)
+
+
+def steps(data, first=0):
+    for step in itertools.count(first):
+        state = data.state_dict()
+        samples = data.take(step)
+        with data.prefetching(step + 1):
+            pass
+        yield state, [(sample.tokens, sample.trained) for sample in samples]
+
+
+def test_prefetching_changes_no_sample_and_no_checkpoint(rollouts):
+    envs = {"reasoning", "relay", "repair"}
+    expected = list(itertools.islice(steps(SftData(streams(smoke_plan()))), 8))
+    assert list(itertools.islice(steps(prefetched(rollouts, envs)), 8)) == expected
+    resumed = prefetched(rollouts, envs)
+    resumed.load_state_dict(expected[5][0])
+    assert list(itertools.islice(steps(resumed, 5), 3)) == expected[5:]
+
+
+def test_only_the_given_environments_are_written_ahead_and_none_twice(rollouts, monkeypatch):
+    data = prefetched(rollouts, {"reasoning"})
+    written = []
+    attempt = Demonstrator.attempt
+
+    def recording(demonstrator, family, spec):
+        written.append(family.name)
+        return attempt(demonstrator, family, spec)
+
+    monkeypatch.setattr(Demonstrator, "attempt", recording)
+    with data.prefetching(0):
+        pass
+    assert written == ["reasoning"] * 24
+    data.take(0)
+    assert written.count("reasoning") == 24
+    assert {"relay", "repair"} < set(written)
+
+
+@pytest.mark.parametrize(("general", "sizes"), [(12, [12, 12, 14, 14]), (0, [2, 2, 2, 2])])
+def test_a_delayed_domain_waits_unless_no_other_has_demonstrations(general, sizes):
+    words = ["grid.domains=[general,agents]", "domains.agents.sft_delay=0.25", f"domains.general.sft_batch={general}"]
+    data = SftData(streams(prepare(compose(*words))))
+    assert [len(data.take(step)) for step in range(4)] == sizes
