@@ -29,7 +29,7 @@ def visit():
         def open_file(path):
             page.goto(path.as_uri())
             assert [url for url in requested if not url.startswith("data:")] == [path.as_uri()]
-            assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+            assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
             return page
 
         yield open_file

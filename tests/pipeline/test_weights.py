@@ -33,7 +33,7 @@ def test_a_stages_model_is_freed_before_the_next_is_loaded(local_actors, monkeyp
         runner.run(plan)
     finally:
         gc.enable()
-    assert len(policies) == 7
+    assert len(policies) == 8
 
 
 def test_with_ranks_the_driver_loads_no_model_in_any_stage(long_trial, ray_instance, monkeypatch, tmp_path):

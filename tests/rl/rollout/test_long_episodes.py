@@ -151,7 +151,7 @@ def cost(calls, context, window, trace=True):
     ids=["keep all", "clear and compact"],
 )
 def test_the_cost_of_many_calls_is_linear(context, window, thorough):
-    calls = 500 if thorough else 100
+    calls = 500 if thorough else 200
     # Whatever is set up at its first use would be very slow to trace.
     cost(100, context, window, trace=False)
     for short, long in zip(cost(calls, context, window), cost(4 * calls, context, window), strict=True):

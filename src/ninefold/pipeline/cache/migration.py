@@ -123,9 +123,7 @@ class FirstRelease:
                 had = 2 if self._untouched(key, folder, name, fingerprint) else 1
                 if had < entry.value:
                     yield describe_change(key, had, entry)
-            elif (
-                key.startswith(("judge.", "teacher.")) and key.split(".")[1] not in _FIELDS and not entry.is_default
-            ) or (key.endswith(".sft_delay") and not entry.is_default):
+            elif _is_new(key) and not entry.is_default:
                 yield f"{key} is new"
         if "validation tasks" in fingerprint:
             yield "snapshots.best sets some training tasks aside"
@@ -318,6 +316,13 @@ class FirstRelease:
         for kind in graders:
             identity = [identity, kind, _target(f"envs.{env}.{kind}", entry[kind])]
         return _Key(f"envs.{env}", identity)
+
+
+def _is_new(key: str) -> bool:
+    """Whether the release lacked this setting, and its own list has no section that would show a change."""
+    if key.startswith(("judge.", "teacher.")):
+        return key.split(".")[1] not in _FIELDS
+    return key.endswith(".sft_delay")
 
 
 def _as_read(task: Task) -> Task:
