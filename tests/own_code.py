@@ -87,9 +87,14 @@ def _spin():
         pass
 
 
+def _sleep():
+    """On Python 3.11, code under `sys.settrace` stalls until an abandoned thread wakes, so this is brief."""
+    time.sleep(3)
+
+
 def _ignore_the_interruption():
     try:
-        time.sleep(60)
+        _sleep()
     except BaseException:
         return 1
 
@@ -98,8 +103,7 @@ MOODS = {
     "fine": lambda: 1,
     "raises": lambda: 1 / 0,
     "exits": lambda: sys.exit(0),
-    # On Python 3.11, code under `sys.settrace` stalls until an abandoned thread wakes, so this is brief.
-    "sleeps": lambda: time.sleep(3),
+    "sleeps": _sleep,
     "spins": _spin,
     "ignores": _ignore_the_interruption,
     "nothing": lambda: None,
