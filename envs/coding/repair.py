@@ -55,6 +55,9 @@ class RepairEnv(Env):
 
     def __init__(self, config: RepairConfig) -> None:
         self._config = config
+        if config.cue:
+            # Merged into a phrase, it would be chosen a token before the model has looked up the function's name.
+            self.words = (*FUNCTIONS, CHANGELOG)
 
     def generate(self, rng: random.Random, level: int) -> dict[str, Any]:
         reported, other = self._draw_functions(rng)

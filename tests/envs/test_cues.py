@@ -60,3 +60,10 @@ def test_a_question_on_part_of_a_chain_has_that_parts_answer_and_key(level):
         assert task.data["steps"] == [f"{name} = {value % 6}" for name, value in scope.items()][1 : level + 1]
         asked.add(task.prompt[-2])
     assert asked == set(scope)
+
+
+def test_with_a_cue_the_changelog_is_chosen_at_the_same_token_as_a_function():
+    plan = prepare(compose(*ONE_CELL, "grid.domains=[coding]", "repair.cue=true"))
+    changelog, function = (plan.base.renderer.plain(f'"path": "{path}"') for path in ("CHANGES", "price"))
+    assert changelog[:-2] == function[:-2]
+    assert plan.base.renderer.text(changelog[-2:-1]) == "CHANGES"
