@@ -32,7 +32,7 @@ class PlacementConfig:
     """The most stages that run at once, up to one for each domain. Each has its own actors and ranks, so fewer may
     fit."""
     lag: int | None = setting(None, at_least=0, at_most=1)
-    """With 1, sampling overlaps learning, and so is one update behind; in SFT, the actors write the demonstrations.
+    """With 1, sampling overlaps learning, and so is one update behind; in SFT, the actors may write demonstrations.
     With 0, they take turns. With null, it is 1 where the engines have their own devices: with `mode=separate`, or
     with vLLM."""
 

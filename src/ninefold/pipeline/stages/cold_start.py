@@ -101,7 +101,8 @@ def sft_stage(plan: Plan, parts: Fingerprints) -> Stage:
             streams.append(EpisodeStream(shuffled, config.teacher.batch))
         start = job.model_of(pretrained[0]) if pretrained else None
         data = SftData(streams)
-        if config.lag:
+        # On a CPU, a pretrained model's learner has more use for the actors' cores.
+        if config.lag and not (plan.base.folder and plan.spec.device == "cpu"):
             # A user's tools may have effects, so they are not run for a demonstration that may go unused.
             envs = {name for name, family in plan.data.families.items() if not family.is_user_code}
             data = PrefetchedSftData(streams, shown, envs, job.rollouts, plan.sft_context)
