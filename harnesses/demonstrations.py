@@ -146,7 +146,8 @@ class Demonstrator:
         warned = False
         for draft in drafts:
             task = draft.spec.task
-            outcome = draft.outcome or self.outcome(source.families[task.env], draft.spec)
+            draft.outcome = draft.outcome or self.outcome(source.families[task.env], draft.spec)
+            outcome = draft.outcome
             if not isinstance(outcome, SolverFailed):
                 failures = 0
                 yield outcome

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +30,7 @@ Segments = list[Segment]
 """One episode's tokens."""
 _DRAFTS_FOR_EACH_EPISODE = 2
 """How far the actors write ahead. Some drafts fail, and the driver makes up any shortfall."""
+_DRAFTS_BETWEEN_REPEATS = 512
 
 
 @dataclass
@@ -39,6 +41,8 @@ class SftConfig:
     """Optimiser steps. With null, it follows the size of the data."""
     file_batch: int = setting(8, at_least=1)
     """Conversations from `data.sft` in each step."""
+    repeats: int = setting(1, at_least=1)
+    """How many times each scripted demonstration is trained on. A tiny model reads one faster than it is written."""
     optim: OptimConfig = field(default_factory=OptimConfig)
     snapshots: SnapshotConfig = field(default_factory=SnapshotConfig)
 
@@ -143,13 +147,21 @@ def conversation_stream(
 
 
 def demonstration_stream(
-    name: str, prompts: PromptBuilder, renderer: Renderer, context: int, steps: int
+    name: str, prompts: PromptBuilder, renderer: Renderer, context: int, steps: int, repeats: int = 1
 ) -> EpisodeStream:
     """Stream a domain's scripted solutions for a stage of so many `steps`, written to fit in `context` tokens."""
     domain = prompts.domains[name]
     rng = seeds.stream(prompts.seed, "sft", name)
     specs = draw_demonstration_specs(domain.sft_source, prompts.rotation, list(prompts.efforts.values()), rng)
     render = functools.partial(Demonstrator(renderer, context).stream, domain.sft_source)
-    stream = EpisodeStream(map(Draft, specs), domain.config.sft_batch, render)
+    stream = EpisodeStream(_repeated(map(Draft, specs), repeats), domain.config.sft_batch, render)
     stream.first_step = int(domain.config.sft_delay * steps)
     return stream
+
+
+def _repeated(drafts: Iterator[Draft], times: int) -> Iterator[Draft]:
+    """Yield each draft so many times, far apart. New ones come at an even rate, so the actors always have work."""
+    recent: deque[Draft] = deque(maxlen=(times - 1) * _DRAFTS_BETWEEN_REPEATS + 1)
+    for draft in drafts:
+        recent.appendleft(draft)
+        yield from itertools.islice(recent, 0, None, _DRAFTS_BETWEEN_REPEATS)

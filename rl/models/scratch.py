@@ -35,6 +35,11 @@ class ScratchConfig:
     """How many of the routed experts each token uses."""
     expert_width: int = setting(64, at_least=1)
     """The intermediate size of one expert."""
+    embedding_scale: float = setting(1.0, above=0)
+    """Multiplies the embeddings' starting weights."""
+    output_scale: float = setting(1.0, above=0)
+    """Multiplies the starting weights of each attention's and MLP's last matrix. With these small and the embeddings
+    large, each layer sees the tokens clearly from the first step."""
     max_vocabulary: int = setting(2048, at_least=256)
     """The most tokens in the tokenizer that is trained for the model."""
     layers_per_block: int = setting(2, at_least=1)
@@ -74,9 +79,20 @@ def from_scratch(name: str, sizes: ScratchConfig, tokenizer: Any, max_context: i
     def weights() -> Weights:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            return weights_of(AutoModelForCausalLM.from_config(config))
+            model = AutoModelForCausalLM.from_config(config)
+        _rescale(model, sizes)
+        return weights_of(model)
 
     return StartingModel(config, renderer, weights)
+
+
+@torch.no_grad()
+def _rescale(model: torch.nn.Module, sizes: ScratchConfig) -> None:
+    for name, weight in model.named_parameters():
+        if "embed_tokens" in name:
+            weight.mul_(sizes.embedding_scale)
+        elif ".o_proj" in name or ".down_proj" in name:
+            weight.mul_(sizes.output_scale)
 
 
 def _qwen3_moe(sizes: ScratchConfig, settings: dict[str, Any]) -> Any:

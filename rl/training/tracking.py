@@ -7,6 +7,7 @@ import os
 import secrets
 import sys
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ RESULTS = "results"
 _SHOWN = ("loss", "reward", "score", "tokens", "cut_off", "kl")
 _DRAWN = ("kl", "reward", "loss")
 """The terminal's curve is of the first of these that a stage has."""
+_SECONDS_TO_FIRST_CURVE = 15
 _TABLE_COLUMNS = ["step", "domain", "effort", "harness", "score", "tokens", "stop", "text"]
 _GROUP_COLUMNS = ["step", "group", "domain", "effort", "harness", "prompt"]
 _MEMBER_COLUMNS = ["response", "reward", "advantage", "score", "reason", "tokens", "stop"]
@@ -94,14 +96,19 @@ class StageLog:
         self._bar: tqdm[Any] | None = None
         self._steps = 1
         self._curves: dict[str, list[float]] = defaultdict(list)
+        self._has_drawn = False
 
     def progress(self, first: int, steps: int) -> Iterator[int]:
-        """Yield `range(first, steps)`, with a progress bar."""
+        """Yield `range(first, steps)`, with a progress bar, and an early curve if the first probe is far off."""
         self._steps = steps
+        curve_due = time.monotonic() + _SECONDS_TO_FIRST_CURVE
         interval = 0.5 if sys.stderr.isatty() else 30
         options: dict[str, Any] = {"mininterval": interval, "maxinterval": interval, "dynamic_ncols": True}
         with tqdm(range(first, steps), self._stage, steps, initial=first, **options) as self._bar:
-            yield from self._bar
+            for step in self._bar:
+                yield step
+                if not self._has_drawn and time.monotonic() >= curve_due:
+                    self._print_curve(step + 1, {})
 
     def mark(self) -> tuple[int, list[dict[str, Any]]]:
         """Return the log's present extent, for `rewind`."""
@@ -158,14 +165,18 @@ class StageLog:
         self._print_curve(step, metrics)
 
     def _print_curve(self, step: int, held_out: Mapping[str, float]) -> None:
-        """Log the curve of the steps that this process has taken, and a probe's scores."""
+        """Log the curve of the steps that this process has taken, and a probe's scores if there are any."""
         parts = []
         name = next(filter(self._curves.__contains__, _DRAWN), None)
-        if name:
+        if name and len(self._curves[name]) > 1:
             values = self._curves[name]
             parts.append(f"{name} {values[0]:.3g} {sparkline(values)} {values[-1]:.3g}")
         scores = [f"{key.split('/')[1]} {score:.2f}" for key, score in held_out.items() if key.endswith("/score")]
-        parts.append(f"held out: {', '.join(scores)}")
+        if scores:
+            parts.append(f"held out: {', '.join(scores)}")
+        if not parts:
+            return
+        self._has_drawn = True
         with tqdm.external_write_mode(sys.stderr):
             _log.info("%s, step %d: %s", self._stage, step, "; ".join(parts))
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from ninefold.rl.models.forward import experts
 from ninefold.rl.models.forward.low_rank import adapted_linear
 from ninefold.rl.models.forward.trees import Tree
+from ninefold.rl.models.hardware import needs_padding
 from ninefold.rl.models.kernels.layers import rms_norm, rotate, swiglu
 from ninefold.rl.models.packing import MicroBatch
 from ninefold.rl.models.qat import input_quantizer
@@ -121,7 +122,10 @@ class Decoder:
         return adapted_linear(features, self._head, None, self._weights, module)
 
     def run(self, tree: Tree, at: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Return the last hidden states of the nodes `at`, and for each MoE layer the experts that every node used."""
+        """Return the last hidden states of the nodes `at`, and for each MoE layer the experts that its nodes used.
+
+        Those are all the nodes, except that a micro-batch's last layer may run its MLP on `at` alone.
+        """
         # A CPU is slow to fill a gradient as large as the table, and a GPU is not.
         sparse = self._embeddings.is_leaf and self._embeddings.is_cpu
         embedded = nn.functional.embedding(tree.tokens, self._embeddings, sparse=sparse)
@@ -132,20 +136,35 @@ class Decoder:
         hidden = hidden * getattr(self._config, "embedding_multiplier", 1.0)
         rope = self._rope(tree.positions)
         routes: list[Tensor] = []
-        for index in range(self._config.num_hidden_layers):
-            hidden, chosen = self.call_layer(index, partial(self._layer, tree, index, rope, len(routes)), hidden)
+        count = self._config.num_hidden_layers
+        kept = at if _skips_unread_nodes(tree, hidden, at) else None
+        for index in range(count):
+            layer = partial(self._layer, tree, index, rope, len(routes), kept if index == count - 1 else None)
+            hidden, chosen = self.call_layer(index, layer, hidden)
             routes += chosen
-        return hidden.index_select(0, at), routes
+        return hidden.index_select(0, at) if kept is None else hidden, routes
 
     def _layer(
-        self, tree: Tree, index: int, rope: tuple[Tensor, Tensor], moe_index: int, layer: LayerWeights, hidden: Tensor
+        self,
+        tree: Tree,
+        index: int,
+        rope: tuple[Tensor, Tensor],
+        moe_index: int,
+        kept: Tensor | None,
+        layer: LayerWeights,
+        hidden: Tensor,
     ) -> tuple[Tensor, list[Tensor]]:
-        """`moe_index` counts the layers with experts before this one."""
+        """`moe_index` counts the layers with experts before this one. Only the `kept` nodes go on after attention."""
         attended = self._attention(self._norm(hidden, layer["input_layernorm"]), layer, tree, index, rope)
-        hidden = hidden.add(attended, alpha=self._residual_scale)
+        routes = tree.routes
+        if kept is not None:
+            hidden = hidden.index_select(0, kept)
+            attended = attended.index_select(0, kept)
+            routes = None if routes is None else routes.index_select(0, kept)
+        hidden = hidden.add(project(attended, layer, "self_attn.o_proj"), alpha=self._residual_scale)
         x = self._norm(hidden, layer["post_attention_layernorm"])
         if self._router in layer:
-            mixed, chosen = self._moe(x, layer, tree, moe_index)
+            mixed, chosen = self._moe(x, layer, routes, moe_index)
             return hidden.add(mixed, alpha=self._residual_scale), [chosen]
         return hidden.add(self._mlp(x, layer), alpha=self._residual_scale), []
 
@@ -157,17 +176,17 @@ class Decoder:
             key = self._norm(key, layer["self_attn.k_norm"])
         window = self._windows[index]
         mixed = tree.attend(index, rotate(query, *rope), rotate(key, *rope), value, self._attention_scale, window)
-        return project(mixed.flatten(1), layer, "self_attn.o_proj")
+        return mixed.flatten(1)
 
     def _mlp(self, x: Tensor, layer: LayerWeights) -> Tensor:
         inner = swiglu(project(self._quantize_mlp_input(x), layer, "mlp.gate_up_proj"))
         return project(self._quantize_mlp_input(inner), layer, "mlp.down_proj")
 
-    def _moe(self, x: Tensor, layer: LayerWeights, tree: Tree, moe_index: int) -> tuple[Tensor, Tensor]:
+    def _moe(self, x: Tensor, layer: LayerWeights, routes: Tensor | None, moe_index: int) -> tuple[Tensor, Tensor]:
         assert self._router
         top_k = self._config.num_experts_per_tok
         normalize = getattr(self._config, "norm_topk_prob", True)
-        replayed = None if tree.routes is None else tree.routes.split(top_k, 1)[moe_index]
+        replayed = None if routes is None else routes.split(top_k, 1)[moe_index]
         chosen, weights = experts.route(project(x, layer, self._router), top_k, normalize, replayed)
         block = self._router.rpartition(".")[0]
         gate_up = layer[f"{block}.experts.gate_up_proj"]
@@ -182,6 +201,12 @@ class Decoder:
         cos, sin = self._rotary(positions.float(), positions[None])
         first, second = sin[0].chunk(2, -1)
         return cos[0].contiguous(), torch.cat([-first, second], -1)
+
+
+def _skips_unread_nodes(tree: Tree, hidden: Tensor, at: Tensor) -> bool:
+    """Whether the last layer's MLP runs only on the nodes `at`. The engine needs every node's experts."""
+    has_any_shape = not needs_padding(hidden.device, hidden.dtype)
+    return isinstance(tree, MicroBatch) and has_any_shape and len(at) < len(hidden)
 
 
 def _call_layer(weights: Mapping[int, LayerWeights], recompute: bool, index: int, layer: Layer, hidden: Tensor) -> Any:

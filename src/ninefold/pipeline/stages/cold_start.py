@@ -91,7 +91,7 @@ def sft_stage(plan: Plan, parts: Fingerprints) -> Stage:
     def build(job: StageJob) -> None:
         streams = [conversation_stream(list(conversations or ()), config.sft.file_batch, plan.prompts, renderer)]
         shown = [
-            demonstration_stream(name, plan.prompts, renderer, plan.sft_context, training.steps)
+            demonstration_stream(name, plan.prompts, renderer, plan.sft_context, training.steps, sft.repeats)
             for name in plan.domains
         ]
         streams += shown
