@@ -7,6 +7,7 @@ import pytest
 from ninefold.harnesses.demonstrations import Demonstrator
 from ninefold.pipeline.checks.preflight import prepare
 from ninefold.pipeline.workers import cluster_for, open_workers
+from ninefold.rl.algorithms import sft
 from ninefold.rl.algorithms.sft import PrefetchedSftData, SftData, demonstration_stream
 from support.runs import compose, smoke_plan
 
@@ -69,3 +70,25 @@ def test_a_delayed_domain_waits_unless_no_other_has_demonstrations(general, size
     words = ["grid.domains=[general,agents]", "domains.agents.sft_delay=0.25", f"domains.general.sft_batch={general}"]
     data = SftData(streams(prepare(compose(*words))))
     assert [len(data.take(step)) for step in range(4)] == sizes
+
+
+def test_a_demonstration_is_written_once_and_repeated_far_apart(monkeypatch):
+    written = []
+    write = Demonstrator.outcome
+    monkeypatch.setattr(Demonstrator, "outcome", lambda *given: written.append(1) or write(*given))
+    monkeypatch.setattr(sft, "_DRAFTS_BETWEEN_REPEATS", 20)
+    plan = smoke_plan()
+
+    def first(count, repeats):
+        written.clear()
+        stream = demonstration_stream("agents", plan.prompts, plan.base.renderer, 512, 8, repeats)
+        return [tuple(episode[0].tokens) for episode in itertools.islice(stream.episodes, count)]
+
+    fresh = first(60, 1)
+    drafts_for_fresh = len(written)
+    repeated = first(60, 2)
+    distinct = list(dict.fromkeys(repeated))
+    assert distinct == fresh[: len(distinct)]
+    assert repeated[:8] == fresh[:8]
+    assert max(map(repeated.count, distinct)) == 2
+    assert len(written) < 0.8 * drafts_for_fresh

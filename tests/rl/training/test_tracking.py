@@ -3,6 +3,7 @@ import os
 import pytest
 import wandb
 
+from ninefold.rl.training import tracking
 from ninefold.rl.training.tracking import Tracker, WandbConfig
 from support.wandb_files import offline_runs
 
@@ -68,3 +69,12 @@ def test_other_settings_and_other_folders_give_other_names(variables, tmp_path):
     runs = [run for parent in "ab" for _, run, _, _ in offline_runs(tmp_path / parent / "run")]
     assert len({run.display_name for run in runs}) == 3
     assert ({run.project for run in runs}, len({run.run_group for run in runs})) == ({"ninefold"}, 2)
+
+
+@pytest.mark.parametrize(("seconds", "lines"), [(0, ["sft, step 2: loss 3 █▁ 2"]), (1000, [])])
+def test_a_stage_that_goes_on_draws_one_curve_before_its_first_probe(tmp_path, monkeypatch, caplog, seconds, lines):
+    monkeypatch.setattr(tracking, "_SECONDS_TO_FIRST_CURVE", seconds)
+    with caplog.at_level("INFO"), Tracker(WandbConfig("disabled"), tmp_path, None, {}).stage("sft") as log:
+        for step in log.progress(0, 3):
+            log.step(step + 1, {"loss": 3 - step})
+    assert caplog.messages == lines
