@@ -48,8 +48,8 @@ domains:
     sft_delay: 0.35
     max_tokens: 80
     experts:
-      max: {steps: 55}
-      high: {steps: 40, tau: 1.05}
+      max: {steps: 50}
+      high: {steps: 55, tau: 1.02}
       low: {steps: 25, tau: 0.78, anneal_share: 0.1}
   coding:
     sft_batch: 5
@@ -77,11 +77,11 @@ warmup:
   batch_per_expert: 4
   optim: {lr: 6e-3, warmup_steps: 5, decay_share: 0.5}
 mopd:
-  steps: 100
+  steps: 85
   prompts: 48
   samples: 1
   # The sampled token's log-ratio is too noisy for so few tokens.
   top_k: 16
   optim: {lr: 2e-3, decay_share: 1.0}
-eval: {tasks: 192, side_tasks: 64, kl_tasks: 64, expert_harnesses: true}
+eval: {tasks: 192, side_tasks: 64, kl_tasks: 32, expert_harnesses: true}
 probe: {times: 2, tasks: 48}

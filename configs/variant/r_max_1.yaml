@@ -1,5 +1,5 @@
 # @package _global_
-# Ablation: distillation's token rewards are clipped hard.
+# Ablation: `sampled_token`, with its token rewards clipped hard.
 run_dir: runs/${name}-r_max_1-${seed}
 reuse: runs/${name}-${seed}
-mopd: {r_max: 1}
+mopd: {top_k: 0, r_max: 1}
