@@ -14,14 +14,16 @@ from pathlib import Path
 
 RECIPE = "recipe"
 BASELINES = ("joint", "average", "trajectories_only", "no_warmup")
-ABLATIONS = ("r_max_1", "no_budgets", "full_rollouts", "overlap", "no_quant", "quant_after", "one_harness")
+DISTILLATION_ABLATIONS = ("sampled_token", "r_max_1")
+EXPERT_ABLATIONS = ("no_budgets", "full_rollouts", "no_overlap", "no_quant", "quant_after", "one_harness")
 # Each comes after the run whose stages it reuses.
-VARIANTS = (RECIPE, *BASELINES, *ABLATIONS)
-SEEDS = (101, 102, 103)
+VARIANTS = (RECIPE, *BASELINES, *DISTILLATION_ABLATIONS, *EXPERT_ABLATIONS)
+SEEDS = (301, 302, 303)
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
 QUANTISATION = "smollm2-quantisation.json"
-_STUDIED_ROTATION = "harness.train=[sampled]"
-"""The kept results are all under this rotation, and a new run is compared with them."""
+_TUNED = {
+}
+"""For `tiny`, the settings that suit a variant better than the recipe's do. They were chosen on seed 3."""
 _log = logging.getLogger(__name__)
 
 
@@ -40,9 +42,9 @@ def run_seed(options: argparse.Namespace, seed: int) -> bool:
         folder = Path("runs", run_name(options.experiment, variant, seed))
         command = [sys.executable, "-m", "ninefold", "run", f"experiment={options.experiment}"]
         if variant != RECIPE:
-            command.append(f"variant={variant}")
-        if options.experiment.startswith("tiny"):
-            command.append(_STUDIED_ROTATION)
+            command += [f"variant={variant}", "eval.frontier_samples=0"]
+        if options.experiment == "tiny":
+            command += _TUNED.get(variant, ())
         command += [f"seed={seed}", *options.overrides]
         folder.parent.mkdir(exist_ok=True)
         _log.info("%s: logging to %s.log", folder, folder)
