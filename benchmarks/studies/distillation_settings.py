@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 METHODS = ("distillation", "trajectories")
-TUNING_SEED = 3
+TUNING_SEED = 301
 
 
 class Setting(NamedTuple):

@@ -27,6 +27,7 @@ reasoning: {modulus: 6, length: 7}
 relay: {cue: true, corrected: 0.4, away: 0.15}
 repair: {cue: true, changed: 0.375, second_fault: 0.1}
 
+# An expert starts so sure of the longer way that few groups have a sample within budget, so the short ones need many steps.
 domains:
   general:
     levels: [3, 5, 7, 7]
@@ -39,7 +40,6 @@ domains:
     max_reply_tokens: 8
     experts:
       max: {steps: 80, tau: 3}
-      # The max expert is so sure of the long way that few groups have a sample within this budget.
       high: {steps: 70, tau: 1.15}
       low: {steps: 30, tau: 0.85}
   agents:
@@ -50,7 +50,7 @@ domains:
     experts:
       max: {steps: 50}
       high: {steps: 55, tau: 1.02}
-      low: {steps: 25, tau: 0.78, anneal_share: 0.1}
+      low: {steps: 45, tau: 0.78, anneal_share: 0.05}
   coding:
     sft_batch: 5
     sft_delay: 0.35
@@ -58,7 +58,7 @@ domains:
     experts:
       max: {steps: 25}
       high: {steps: 45, tau: 1.0}
-      low: {steps: 22, tau: 0.8}
+      low: {steps: 40, tau: 0.8, anneal_share: 0.05}
 
 sft:
   steps: 1700
