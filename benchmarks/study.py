@@ -21,8 +21,7 @@ VARIANTS = (RECIPE, *BASELINES, *DISTILLATION_ABLATIONS, *EXPERT_ABLATIONS)
 SEEDS = (401, 402, 403)
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
 QUANTISATION = "smollm2-quantisation.json"
-_TUNED = {
-}
+_TUNED = {}
 """For `tiny`, the settings that suit a variant better than the recipe's do. They were chosen on seed 301."""
 _log = logging.getLogger(__name__)
 
