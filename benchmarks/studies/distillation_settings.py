@@ -42,6 +42,11 @@ _FROM_ONE_TEACHER = (
     "model={cold_start} mopd.teacher={teachers}/export grid.efforts=[max] warmup.optim.warmup_steps=1 probe.times=0 "
     "eval.side_tasks=null eval.frontier_samples=0 eval.teacher=false eval.greedy=false eval.loss_tasks=0"
 )
+_LONG_CHAINS = (
+    "stages=[sft,experts] grid.domains=[general] grid.efforts=[max] sft.steps=1400 rl.budgets=false "
+    "reasoning.length=16 domains.general.levels=[8,12,16,16] domains.general.sft_levels=[2,3,4,8,12,16] "
+    "domains.general.max_tokens=64 domains.general.distill_weight=1 eval.frontier_samples=0 eval.side_tasks=null"
+)
 
 SETTINGS = {
     "nine_experts": Setting(
@@ -70,6 +75,16 @@ SETTINGS = {
             [_distil(_warmup(4, 3, 2e-3, "passed"), 22, 10, lr) for lr in (2e-3, 3.5e-3, 5e-3)],
             [_warmup(32, 32, lr, keep) for lr in (2e-3, 3.5e-3) for keep in ("all", "passed")],
         ),
+    ),
+    "long_episodes": Setting(
+        "One effort, and chains of up to 16 steps",
+        f"{_FROM_THE_EXPERTS} warmup.batch_per_expert=16 warmup.optim.warmup_steps=1",
+        _methods(
+            "sft,experts,",
+            [_distil(_warmup(100, 20, 2e-3, "passed"), 48, 16, lr) for lr in (1e-3, 2e-3)],
+            [_warmup(640, 80, lr, keep) for lr in (1e-3, 2e-3) for keep in ("all", "passed")],
+        ),
+        teachers=_LONG_CHAINS,
     ),
     "small_student": Setting(
         "One effort, and a new student of half the width",
