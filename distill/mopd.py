@@ -44,7 +44,7 @@ class MopdConfig:
     temperature: float = setting(1.0, above=0)
     """The sampling temperature. Student and teachers divide their logits by it too."""
     r_max: float = setting(5.0, above=0)
-    """A token's reward, log teacher - log student, is clipped to plus or minus this."""
+    """With `top_k=0`: a token's reward, log teacher - log student, is clipped to plus or minus this."""
     top_k: int | None = setting(0, at_least=0)
     """Above 0, the loss is the reverse KL over the teacher's this many likeliest tokens, in place of the policy loss on
     the sampled token's reward. With null, it is 256, or the 20 that a vLLM server gives by default."""

@@ -1,6 +1,6 @@
 """A student at a chosen effort, with transformers alone.
 
-python examples/use_the_export.py runs/tiny-0/export low "Work modulo 10. Let a = 3, b = a + 4, c = b * 2. What is c?"
+python examples/use_the_export.py runs/tiny-0/export max "$QUESTION"
 """
 
 import sys

@@ -132,6 +132,7 @@ def test_a_file_of_prompts_and_a_teacher_are_enough_to_lower_the_held_out_kl(wor
         ("stages=[experts,mopd]", "mopd.teacher: .*no experts"),
         ("max_context=2048", "mopd.teacher takes at most 1024"),
         ("mopd.loss.kind=gspo", "mopd.top_k: is a loss of its own"),
+        ("mopd.r_max=1", "mopd.r_max: .* set mopd.top_k=0"),
         ("model={other}", "mopd.teacher: its vocabulary differs"),
     ],
 )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ninefold.core import seeds
 from ninefold.core.errors import InputError
 from ninefold.core.user_code.targets import Target
+from ninefold.distill.mopd import MopdConfig
 from ninefold.pipeline.config import SNAPSHOT_STAGES, Config
 from ninefold.pipeline.datasets import RunData
 from ninefold.rl.algorithms.advantages import AdvantageRule, UserAdvantage, advantage_rule
@@ -36,6 +37,8 @@ def load_algorithms(config: Config) -> Algorithms:
             raise InputError(f"{key}.arguments: are for {key}._target_, which is not set")
     if config.mopd.top_k != 0 and (config.mopd.loss._target_ or config.mopd.loss.kind != LossConfig.kind):
         raise InputError("mopd.top_k: is a loss of its own, so set it to 0 to choose another with mopd.loss")
+    if config.mopd.top_k != 0 and config.mopd.r_max != MopdConfig.r_max:
+        raise InputError("mopd.r_max: clips only the sampled token's reward, so set mopd.top_k=0 too")
     for stage in SNAPSHOT_STAGES:
         snapshots = getattr(config, stage).snapshots
         if snapshots.best and not snapshots.every:
