@@ -102,11 +102,11 @@ def test_sigterm_while_ray_starts_stops_as_any_other_does(tmp_path):
 
 def test_saving_after_sigterm_may_take_its_time(tmp_path, long_trial):
     script = """
-import os, signal, time
+import contextlib, os, signal, time
 from ninefold.core import interrupts
 from ninefold.core.cluster import Cluster, RayConfig
 
-with interrupts.deferred():
+with contextlib.suppress(interrupts.Interrupted), interrupts.deferred():
     with Cluster(RayConfig()) as cluster:
         cluster.connect()
         os.kill(os.getpid(), signal.SIGTERM)

@@ -29,7 +29,7 @@ def request(signal_number: int = signal.SIGTERM) -> None:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Inside the block, the first Ctrl-C or SIGTERM only requests a stop, which `check` acts on."""
+    """Inside the block, the first Ctrl-C or SIGTERM only requests a stop, which `check` or its end acts on."""
 
     def handle(signal_number: int, _: object) -> None:
         if _pending_signals:
@@ -41,6 +41,8 @@ def deferred() -> Iterator[None]:
     old_handlers = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
+        # A stop that came after the last check must not be lost, or a sweep would go on to its next run.
+        check()
     finally:
         _pending_signals.clear()
         for signal_number, handler in old_handlers.items():

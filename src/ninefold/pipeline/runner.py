@@ -68,6 +68,7 @@ def run(plan: Plan, sweep: Path | None = None) -> list[ResultRow]:
             card = card_text(plan, rows) if export else None
             publish(plan.config, plan.tracker, cache.folders, finished, rows, export, experts, card)
         if export:
+            interrupts.check()
             hub.push(plan.config.export, run_dir / EXPORT, export.model_files)
     return rows
 
