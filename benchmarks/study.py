@@ -15,13 +15,15 @@ from pathlib import Path
 RECIPE = "recipe"
 BASELINES = ("joint", "average", "trajectories_only", "no_warmup")
 DISTILLATION_ABLATIONS = ("sampled_token", "r_max_1")
-EXPERT_ABLATIONS = ("no_budgets", "full_rollouts", "no_overlap", "no_quant", "quant_after", "one_harness")
+EXPERT_ABLATIONS = ("no_budgets", "full_rollouts", "no_quant", "quant_after", "one_harness")
 # Each comes after the run whose stages it reuses.
 VARIANTS = (RECIPE, *BASELINES, *DISTILLATION_ABLATIONS, *EXPERT_ABLATIONS)
 SEEDS = (401, 402, 403)
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
 QUANTISATION = "smollm2-quantisation.json"
-_TUNED = {}
+_TUNED = {
+    "trajectories_only": ["trajectories.keep=passed", "warmup.optim.decay_share=1"],
+}
 """For `tiny`, the settings that suit a variant better than the recipe's do. They were chosen on seed 301."""
 _log = logging.getLogger(__name__)
 
