@@ -21,7 +21,7 @@ from ninefold.pipeline.stages.cold_start import base_stage, sft_stage
 from ninefold.pipeline.stages.evaluation import evaluation_stage
 from ninefold.rl.rollout.domains import DomainConfig, ExpertConfig
 
-SFT_STEPS = {"hr": 20, "legal": 20, "finance": 20, "repository": 60}
+SFT_STEPS = {"hr": 20, "repository": 60}
 _BATCH = 4
 _TASKS = 32
 
