@@ -1,7 +1,7 @@
 """Where does on-policy distillation pay? Warm-up with distillation, against trajectories alone at the same cost.
 
-In each setting, both methods try their candidates on one seed. If distillation's best leads there, each method's best
-is run on the study's seeds. Every run is an ordinary one, so the same command resumes where it stopped.
+In each setting, both methods try their candidates on one seed. Every run is an ordinary one, so the same command
+resumes where it stopped.
 """
 
 import argparse
@@ -11,26 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import ninefold
-from benchmarks.studies.distillation_settings import METHODS, SETTINGS, TUNING_SEED, Setting
+from benchmarks.studies.distillation_settings import METHODS, SETTINGS, Setting
 from benchmarks.studies.findings import RunResults
-from benchmarks.study import RESULTS, SEEDS, save_compact
+from benchmarks.study import RESULTS, save_compact
 from ninefold.evaluation.results import tokens_by_kind
 
 Trial = dict[str, Any]
 """One run's method, candidate and seed, with its cost and its scores."""
-_LEAD_TO_GO_ON = 0.02
 _MERGING_STAGES = ("trajectories", "warmup", "mopd")
 
 
 def results_file(folder: Path, setting: str) -> Path:
     """Return where a setting's trials are kept."""
     return folder / f"distillation-{setting}.json"
-
-
-def best(trials: list[Trial], method: str) -> Trial:
-    """Return a method's best trial on the tuning seed."""
-    tuning = [trial for trial in trials if trial["method"] == method and trial["seed"] == TUNING_SEED]
-    return max(tuning, key=lambda trial: trial["score"])
 
 
 def _run(folder: str, seed: int, words: str) -> Path:
@@ -61,28 +54,20 @@ def _trial(name: str, setting: Setting, method: str, candidate: str, seed: int) 
     }
 
 
-def trials_of(name: str, setting: Setting) -> list[Trial]:
-    """Tune both methods in one setting, and compare them on the study's seeds if distillation leads."""
-    trials = [
-        _trial(name, setting, method, candidate, TUNING_SEED)
-        for method in METHODS
-        for candidate in setting.candidates[method]
-    ]
-    distilled, baseline = (best(trials, method) for method in METHODS)
-    if distilled["score"] - baseline["score"] >= _LEAD_TO_GO_ON:
-        for seed in SEEDS:
-            trials += [_trial(name, setting, each["method"], each["candidate"], seed) for each in (distilled, baseline)]
-    return trials
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.distillation", description=__doc__)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=SETTINGS)
     parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--seed", type=int, default=301)
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     for name in options.settings:
-        trials = trials_of(name, SETTINGS[name])
+        setting = SETTINGS[name]
+        trials = [
+            _trial(name, setting, method, candidate, options.seed)
+            for method in METHODS
+            for candidate in setting.candidates[method]
+        ]
         save_compact(json.dumps({"trials": trials}), results_file(options.results, name))
 
 

@@ -15,13 +15,13 @@ from benchmarks import learnable
 from benchmarks.studies import distillation_tables, recipe_tables, variant_tables
 from benchmarks.studies.findings import RunResults, Table, VariantResults, load_variant
 from benchmarks.studies.small_tables import small_figures, small_scores
-from benchmarks.study import QUANTISATION, RECIPE, RESULTS, VARIANTS
+from benchmarks.study import QUANTISATION, RECIPE, RESULTS
 from ninefold.evaluation.frontier import score_at
 from ninefold.evaluation.report import charts
 from ninefold.evaluation.report.runs import Run
 from ninefold.evaluation.results import ResultRow
 
-PAGES = (RESULTS.parent.parent / "README.md", RESULTS.parent / "results.md", RESULTS.parent / "distillation-study.md")
+PAGES = (RESULTS.parent.parent / "README.md", RESULTS.parent / "results.md", RESULTS.parent / "distillation.md")
 _BLOCK = re.compile(r"(?P<start><!-- table: (?P<name>\w+) -->\n).*?(?P<end><!-- end -->)", re.DOTALL)
 _FRONTIER_POINTS = 24
 
@@ -52,8 +52,7 @@ def learnt_environments(folder: Path) -> Table:
 
 def fill_tables(page: str, folder: Path = RESULTS) -> str:
     """Return a page's text with each table that it asks for made from the results in `folder`."""
-    study = {variant: load_variant(folder, "tiny", variant) for variant in VARIANTS}
-    recipe = study[RECIPE]
+    recipe = load_variant(folder, "tiny", RECIPE)
     if not recipe:
         raise SystemExit(f"{folder} lacks the recipe's results; python -m benchmarks.study makes them")
     small = RunResults(json.loads((folder / "small-0.json").read_text()))
@@ -64,8 +63,8 @@ def fill_tables(page: str, folder: Path = RESULTS) -> str:
         "pass_at_k": recipe_tables.pass_at_k(recipe),
         "by_seed": recipe_tables.by_seed(recipe),
         "figures": recipe_tables.figures(recipe),
-        "merges": variant_tables.merges(study, recipe),
-        "ablations": variant_tables.ablations(study, recipe),
+        "merges": variant_tables.merges(folder, recipe),
+        "ablations": variant_tables.ablations(folder),
         "distillation": distillation_tables.summary(folder),
         "distillation_candidates": distillation_tables.candidates(folder),
         "learnable": learnt_environments(folder),

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 METHODS = ("distillation", "trajectories")
-TUNING_SEED = 301
 
 
 class Setting(NamedTuple):
@@ -59,7 +58,7 @@ SETTINGS = {
         ),
     ),
     "few_trajectories": Setting(
-        "A quarter of the tokens",
+        "a quarter of the tokens",
         _FROM_THE_EXPERTS,
         _methods(
             "sft,experts,",
@@ -68,7 +67,7 @@ SETTINGS = {
         ),
     ),
     "one_effort": Setting(
-        "One effort, and very few tokens",
+        "one effort, and very few tokens",
         f"{_FROM_ONE_TEACHER} warmup.batch_per_expert=2",
         _methods(
             "",
@@ -77,7 +76,7 @@ SETTINGS = {
         ),
     ),
     "long_episodes": Setting(
-        "One effort, and chains of up to 16 steps",
+        "one effort, and chains of up to 16 steps",
         f"{_FROM_THE_EXPERTS} warmup.batch_per_expert=16 warmup.optim.warmup_steps=1",
         _methods(
             "sft,experts,",
@@ -87,7 +86,7 @@ SETTINGS = {
         teachers=_LONG_CHAINS,
     ),
     "small_student": Setting(
-        "One effort, and a new student of half the width",
+        "one effort, and a new student of half the width",
         f"{_FROM_ONE_TEACHER} warmup.batch_per_expert=8",
         _methods(
             "",

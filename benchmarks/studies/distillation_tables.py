@@ -2,11 +2,10 @@
 
 import json
 from pathlib import Path
-from statistics import fmean
 
-from benchmarks.distillation import Trial, best, results_file
-from benchmarks.studies.distillation_settings import METHODS, SETTINGS, TUNING_SEED
-from benchmarks.studies.findings import Table, estimate
+from benchmarks.distillation import Trial, results_file
+from benchmarks.studies.distillation_settings import SETTINGS
+from benchmarks.studies.findings import Table
 
 _SHOWN_KEYS = {
     "trajectories.per_expert": "Trajectories",
@@ -19,35 +18,27 @@ _SHOWN_KEYS = {
 
 
 def summary(folder: Path) -> Table:
-    """Tabulate each setting's best candidates: on the tuning seed, and on the study's seeds where they were run."""
-    table = [
-        ["Setting", "Thousand tokens", "Tuning seed", "Three other seeds", "Difference", "Under held-out harnesses"]
-    ]
+    """Tabulate the best candidate of each method in each setting."""
+    table = [["Setting", "Thousand tokens", "With distillation", "Trajectories that passed", "All trajectories"]]
     for name, setting in SETTINGS.items():
         trials = _load(folder, name)
-        chosen = [best(trials, method) for method in METHODS]
-        line = [setting.title, _both([trial["tokens"] / 1000 for trial in chosen], digits=0)]
-        line.append(_both([trial["score"] for trial in chosen], digits=3))
-        later = [trial for trial in trials if trial["seed"] != TUNING_SEED]
-        if later:
-            by_method = [[trial for trial in later if trial["method"] == method] for method in METHODS]
-            line.append(_both([fmean(trial["score"] for trial in own) for own in by_method], digits=3))
-            for key in ("score", "held_out"):
-                leads = [ours[key] - theirs[key] for ours, theirs in zip(*by_method, strict=True)]
-                line.append(f"{estimate(leads):+z.3f}")
-        table.append(line)
+        distilled = _best([trial for trial in trials if trial["method"] == "distillation"])
+        alone = [trial for trial in trials if trial["method"] == "trajectories"]
+        chosen = [distilled]
+        for keep in ("passed", "all"):
+            chosen.append(_best([trial for trial in alone if _overrides(trial)["trajectories.keep"] == keep]))
+        scores = [f"{trial['score']:.3f} ({trial['held_out']:.3f})" for trial in chosen]
+        table.append([f"`{name}`: {setting.title}", _cost(distilled), *scores])
     return table
 
 
 def candidates(folder: Path) -> Table:
-    """Tabulate every candidate that was tried on the tuning seed."""
+    """Tabulate every candidate that was tried."""
     table = [["Setting", *_SHOWN_KEYS.values(), "Thousand tokens", "Score"]]
     for name in SETTINGS:
         for trial in _load(folder, name):
-            if trial["seed"] == TUNING_SEED:
-                overrides = dict(word.split("=") for word in trial["candidate"].split())
-                shown = [overrides.get(key, "") for key in _SHOWN_KEYS]
-                table.append([f"`{name}`", *shown, f"{trial['tokens'] / 1000:.0f}", f"{trial['score']:.3f}"])
+            shown = [_overrides(trial).get(key, "") for key in _SHOWN_KEYS]
+            table.append([f"`{name}`", *shown, _cost(trial), f"{trial['score']:.3f}"])
     return table
 
 
@@ -55,5 +46,13 @@ def _load(folder: Path, setting: str) -> list[Trial]:
     return json.loads(results_file(folder, setting).read_text())["trials"]
 
 
-def _both(values: list[float], digits: int) -> str:
-    return " against ".join(f"{value:.{digits}f}" for value in values)
+def _best(trials: list[Trial]) -> Trial:
+    return max(trials, key=lambda trial: trial["score"])
+
+
+def _overrides(trial: Trial) -> dict[str, str]:
+    return dict(word.split("=") for word in trial["candidate"].split())
+
+
+def _cost(trial: Trial) -> str:
+    return f"{trial['tokens'] / 1000:.0f}"

@@ -90,9 +90,9 @@ class VariantResults(NamedTuple):
         return estimate([ours.mean(key, model, **where) - theirs.mean(key, model, **where) for ours, theirs in pairs])
 
 
-def load_variant(folder: Path, experiment: str, variant: str) -> VariantResults | None:
+def load_variant(folder: Path, experiment: str, variant: str, seeds: Sequence[int] = SEEDS) -> VariantResults | None:
     """Load a variant's results files, or return None unless every seed has been run."""
-    paths = [folder / f"{run_name(experiment, variant, seed)}.json" for seed in SEEDS]
+    paths = [folder / f"{run_name(experiment, variant, seed)}.json" for seed in seeds]
     if not all(path.exists() for path in paths):
         return None
     return VariantResults([RunResults(json.loads(path.read_text())) for path in paths])

@@ -1,17 +1,20 @@
 """The tables that compare the recipe with its baselines and ablations."""
 
-from benchmarks.studies.findings import RunResults, Table, VariantResults
+from pathlib import Path
+
+from benchmarks.studies.findings import RunResults, Table, VariantResults, load_variant
 from benchmarks.study import BASELINES, DISTILLATION_ABLATIONS, EXPERT_ABLATIONS, RECIPE
+from ninefold.core.settings import not_none
 
-Study = dict[str, VariantResults | None]
-"""Each variant's results, or None where it has not been run."""
+_UNCUED_SEEDS = (101, 102, 103)
+"""The experts' ablations were run on tasks with no cues, and have a run of the recipe of their own."""
 
 
-def merges(study: Study, recipe: VariantResults) -> Table:
+def merges(folder: Path, recipe: VariantResults) -> Table:
     """Tabulate each way of getting one model for every domain and effort, against the recipe."""
     table = [["Run", "Million tokens", "Score at max", "Score", "Score in budget", "Less the recipe's", "Low / max"]]
     for name in (RECIPE, *BASELINES, *DISTILLATION_ABLATIONS):
-        variant = study[name]
+        variant = recipe if name == RECIPE else load_variant(folder, "tiny", name)
         if not variant:
             table.append([f"`{name}`", "not run"])
             continue
@@ -29,15 +32,13 @@ def merges(study: Study, recipe: VariantResults) -> Table:
     return table
 
 
-def ablations(study: Study, recipe: VariantResults) -> Table:
+def ablations(folder: Path) -> Table:
     """Tabulate the experts of each ablation, against the recipe's."""
     table = [["Experts of", "Score at max", "Less the recipe's", "Score in budget", "Less the recipe's"]]
     table[0] += ["Held-out harnesses, at max", "Low / max"]
+    recipe = not_none(load_variant(folder, "uncued", RECIPE, _UNCUED_SEEDS))
     for name in (RECIPE, *EXPERT_ABLATIONS):
-        variant = study[name]
-        if not variant:
-            table.append([f"`{name}`", "not run"])
-            continue
+        variant = recipe if name == RECIPE else not_none(load_variant(folder, "uncued", name, _UNCUED_SEEDS))
         table.append(
             [
                 f"`{name}`",

@@ -35,11 +35,11 @@ def sizes(config):
 @pytest.mark.parametrize(
     ("variant", "expected"),
     [
-        ("joint", (60, 656, 500, 350, 200)),
-        ("average", (90, None, 500, 350, 200)),
-        ("trajectories_only", (60, None, 1500, 1050, 200)),
-        ("no_warmup", (60, None, 500, 350, 300)),
-        ("r_max_1", (60, None, 500, 350, 200)),
+        ("joint", (50, 660, 200, 200, 85)),
+        ("average", (75, None, 200, 200, 85)),
+        ("trajectories_only", (50, None, 600, 600, 85)),
+        ("no_warmup", (50, None, 200, 200, 128)),
+        ("r_max_1", (50, None, 200, 200, 85)),
     ],
 )
 def test_a_baseline_is_given_the_tokens_of_the_stages_that_it_lacks(recipe_run, variant, expected):
