@@ -13,7 +13,7 @@ domains:
     sft_batch: 16
     max_tokens: 48
     experts: {max: {steps: 30}}
-sft: {steps: 70}
+sft: {steps: 45}
 rl: {prompts: 16, budgets: false}
 eval: {greedy: false}
 probe: {times: 0}
