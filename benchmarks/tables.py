@@ -5,9 +5,11 @@ A page asks for a table with a line `<!-- table: NAME -->`. All that follows it,
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +23,8 @@ from ninefold.evaluation.report import charts
 from ninefold.evaluation.report.runs import Run
 from ninefold.evaluation.results import ResultRow
 
-PAGES = (RESULTS.parent.parent / "README.md", RESULTS.parent / "results.md", RESULTS.parent / "distillation.md")
+_DOCS = RESULTS.parent
+PAGES = (_DOCS.parent / "README.md", _DOCS / "results.md", _DOCS / "distillation.md", _DOCS / "performance.md")
 _BLOCK = re.compile(r"(?P<start><!-- table: (?P<name>\w+) -->\n).*?(?P<end><!-- end -->)", re.DOTALL)
 _FRONTIER_POINTS = 24
 
@@ -50,6 +53,14 @@ def learnt_environments(folder: Path) -> Table:
     return table
 
 
+def stage_seconds(results: dict[str, Any]) -> Table:
+    """Tabulate the seconds that a run spent in each kind of stage."""
+    seconds: dict[str, float] = defaultdict(float)
+    for name, stage in results["stages"].items():
+        seconds[name.partition("-")[0]] += stage["seconds"]
+    return [[f"`{kind}`" for kind in seconds], [f"{total:.0f}" for total in seconds.values()]]
+
+
 def fill_tables(page: str, folder: Path = RESULTS) -> str:
     """Return a page's text with each table that it asks for made from the results in `folder`."""
     recipe = load_variant(folder, "tiny", RECIPE)
@@ -68,6 +79,7 @@ def fill_tables(page: str, folder: Path = RESULTS) -> str:
         "distillation": distillation_tables.summary(folder),
         "distillation_candidates": distillation_tables.candidates(folder),
         "learnable": learnt_environments(folder),
+        "tiny_seconds": stage_seconds(json.loads((folder / "tiny-0.json").read_text())),
         "small_scores": small_scores(small),
         "small_figures": small_figures(small),
         "quantisation": quantisation(json.loads((folder / QUANTISATION).read_text())["rows"]),
