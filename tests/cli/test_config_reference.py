@@ -19,4 +19,4 @@ def test_a_row_has_the_defaults_the_bounds_and_the_description():
     page = config_reference.page()
     assert "| `micro_batch_tokens` | `4096`<br>full: `1024`<br>rl: `1024` | integer ≥ 16 | Tokens in one" in page
     assert "| `rl.partial.share` | `0.9`<br>rl: `1` | number > 0 and ≤ 1 |" in page
-    assert "| `domains.NAME.experts.EFFORT.tau` | `1`<br>overridden in recipe | number > 0 |" in page
+    assert "| `domains.NAME.experts.EFFORT.tau` | `1`<br>overridden in recipe, tiny | number > 0 |" in page

@@ -149,8 +149,9 @@ def test_a_run_stops_after_each_expert_and_suggests_the_next_tau(command_line, l
     assert len(list(tmp_path.glob("run/stages/expert-*"))) == 2
 
 
-@pytest.mark.parametrize("experiment", ["tiny", "gpu"])
-def test_tau_anneals_from_each_expert_to_the_next(experiment):
+# Two of `tiny`'s low experts anneal in two or three steps, to leave the rest for unlearning their checks.
+@pytest.mark.parametrize(("experiment", "steepest"), [("tiny", 0.51), ("tiny_k3", 0.34), ("gpu", 0.34)])
+def test_tau_anneals_from_each_expert_to_the_next(experiment, steepest):
     config = compose(experiment=experiment)
     for domain in config.domains.values():
         for expert in domain.experts.values():
@@ -159,7 +160,7 @@ def test_tau_anneals_from_each_expert_to_the_next(experiment):
         for before, effort in itertools.pairwise(efforts):
             taus = [domain.experts[before].tau, *expert_taus(domain, efforts, effort)]
             falls = [earlier - later for earlier, later in itertools.pairwise(taus)]
-            assert all(0 <= fall <= 0.34 * sum(falls) for fall in falls)
+            assert all(0 <= fall <= steepest * sum(falls) for fall in falls)
 
 
 def test_a_sweep_shares_stages_and_has_one_report(command_line, words, progress_log, tmp_path):
