@@ -7,14 +7,15 @@ resumes where it stopped.
 import argparse
 import json
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import ninefold
-from benchmarks.studies.distillation_settings import METHODS, SETTINGS, Setting
+from benchmarks.studies.distillation_settings import SETTINGS, Setting
 from benchmarks.studies.findings import RunResults
 from benchmarks.study import RESULTS, save_compact
-from ninefold.evaluation.results import tokens_by_kind
+from ninefold.evaluation.results import read_results, tokens_by_kind
 
 Trial = dict[str, Any]
 """One run's method, candidate and seed, with its cost and its scores."""
@@ -27,27 +28,29 @@ def results_file(folder: Path, setting: str) -> Path:
 
 
 def _run(folder: str, seed: int, words: str) -> Path:
-    """Run `tiny` with these overrides, unless that is done. Return its folder."""
+    """Run `tiny` with these overrides, and return its folder."""
     path = Path("runs", f"{folder}-{seed}")
-    if not (path / "results.json").exists():
-        ninefold.run("experiment=tiny", f"seed={seed}", f"run_dir={path}", "wandb.mode=disabled", *words.split())
+    ninefold.run("experiment=tiny", f"seed={seed}", f"run_dir={path}", "wandb.mode=disabled", *words.split())
     return path
 
 
-def _trial(name: str, setting: Setting, method: str, candidate: str, seed: int) -> Trial:
+def _trials(name: str, setting: Setting, seed: int) -> Iterator[Trial]:
+    """Train a setting's teachers, and then yield each candidate's trial."""
     teachers = _run(f"tiny-{name}" if setting.teachers else "tiny", seed, setting.teachers)
     start = _run(f"tiny-{name}-start", seed, setting.start) if setting.start else teachers
     (cold_start,) = start.glob("stages/sft-*/model")
     shared = setting.shared.format(teachers=teachers, cold_start=cold_start)
-    index = setting.candidates[method].index(candidate)
-    folder = _run(f"tiny-{name}-{method}{index}", seed, f"{setting.teachers} {shared} {candidate}")
-    results = json.loads((folder / "results.json").read_text())
+    for method, candidates in setting.candidates.items():
+        for index, candidate in enumerate(candidates):
+            folder = _run(f"tiny-{name}-{method}{index}", seed, f"{setting.teachers} {shared} {candidate}")
+            yield {"method": method, "candidate": candidate, "seed": seed, **_measures(folder)}
+
+
+def _measures(folder: Path) -> dict[str, float]:
+    results = read_results(folder, "run_dir")
     run = RunResults(results)
     costs = tokens_by_kind(results)
     return {
-        "method": method,
-        "candidate": candidate,
-        "seed": seed,
         "tokens": sum(costs.get(stage, 0) for stage in _MERGING_STAGES),
         "score": run.mean("score_in_budget"),
         "held_out": run.mean("score_in_budget", harness="held_out"),
@@ -62,12 +65,7 @@ def main() -> None:
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     for name in options.settings:
-        setting = SETTINGS[name]
-        trials = [
-            _trial(name, setting, method, candidate, options.seed)
-            for method in METHODS
-            for candidate in setting.candidates[method]
-        ]
+        trials = list(_trials(name, SETTINGS[name], options.seed))
         save_compact(json.dumps({"trials": trials}), results_file(options.results, name))
 
 

@@ -5,7 +5,6 @@ A page asks for a table with a line `<!-- table: NAME -->`. All that follows it,
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -21,7 +20,7 @@ from benchmarks.study import QUANTISATION, RECIPE, RESULTS
 from ninefold.evaluation.frontier import score_at
 from ninefold.evaluation.report import charts
 from ninefold.evaluation.report.runs import Run
-from ninefold.evaluation.results import ResultRow
+from ninefold.evaluation.results import ResultRow, seconds_by_kind
 
 _DOCS = RESULTS.parent
 PAGES = (_DOCS.parent / "README.md", _DOCS / "results.md", _DOCS / "distillation.md", _DOCS / "performance.md")
@@ -55,9 +54,7 @@ def learnt_environments(folder: Path) -> Table:
 
 def stage_seconds(results: dict[str, Any]) -> Table:
     """Tabulate the seconds that a run spent in each kind of stage."""
-    seconds: dict[str, float] = defaultdict(float)
-    for name, stage in results["stages"].items():
-        seconds[name.partition("-")[0]] += stage["seconds"]
+    seconds = seconds_by_kind(results["stages"])
     return [[f"`{kind}`" for kind in seconds], [f"{total:.0f}" for total in seconds.values()]]
 
 

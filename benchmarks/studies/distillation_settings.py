@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-METHODS = ("distillation", "trajectories")
-
 
 class Setting(NamedTuple):
     """One comparison. Its texts are overrides of `tiny`."""

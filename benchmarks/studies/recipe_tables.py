@@ -4,7 +4,7 @@ import functools
 import itertools
 from statistics import fmean
 
-from benchmarks.studies.findings import RunResults, Table, VariantResults, estimate, flag_if_missed
+from benchmarks.studies.findings import RunResults, Table, VariantResults, flag_if_missed
 from benchmarks.study import SEEDS
 
 _MODEL_LABELS = {"sft": "cold start", "expert": "expert", "student": "student"}
@@ -47,8 +47,8 @@ def over_frontier(recipe: VariantResults) -> Table:
     for domain, model in itertools.product(recipe.values("domain"), ("expert", "student")):
         line = [domain if model == "expert" else "", model]
         for effort in efforts:
-            leads = [_lead(run, model, domain, effort) for run in recipe.runs]
-            line.append(f"{estimate(leads):+z.2f}")
+            lead = recipe.over_seeds(functools.partial(_lead, model=model, domain=domain, effort=effort))
+            line.append(f"{lead:+z.2f}")
         table.append(line)
     return table
 

@@ -198,6 +198,14 @@ def tokens_by_kind(results: dict[str, Any]) -> dict[str, int]:
     return {kind: total for kind, total in totals.items() if total > 0}
 
 
+def seconds_by_kind(stages: dict[str, dict[str, Any]]) -> dict[str, float]:
+    """Return the seconds that each kind of stage took, from the `stages` of results.json."""
+    totals: dict[str, float] = defaultdict(float)
+    for name, stage in stages.items():
+        totals[name.partition("-")[0]] += stage["seconds"]
+    return totals
+
+
 def group_by_task(episodes: Iterable[EpisodeResult]) -> list[_TaskEpisodes]:
     """Return each task's episodes."""
     tasks = defaultdict(list)

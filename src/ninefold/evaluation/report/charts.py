@@ -4,7 +4,6 @@ import functools
 import io
 import math
 import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
@@ -14,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ninefold.evaluation.report.runs import Run
-from ninefold.evaluation.results import ResultRow
+from ninefold.evaluation.results import ResultRow, seconds_by_kind
 
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -124,14 +123,12 @@ def stage_seconds(figure: Figure, runs: Sequence[Run]) -> None:
     (axes,) = _add_panels(figure, 1, height=1.0 + 0.35 * len(runs))
     kinds = list(dict.fromkeys(name.partition("-")[0] for run in runs for name in run.stages))
     for index, run in enumerate(runs):
-        by_kind: Counter[str] = Counter()
-        for name, stage in run.stages.items():
-            by_kind[name.partition("-")[0]] += stage["seconds"]
+        by_kind = seconds_by_kind(run.stages)
         left = 0.0
         for kind, seconds in by_kind.items():
             bar = axes.barh(-index, seconds, left=left, label=kind, color=f"C{kinds.index(kind)}", alpha=0.55)
             # A narrower bar has no room for its number.
-            if seconds > 0.04 * by_kind.total():
+            if seconds > 0.04 * sum(by_kind.values()):
                 axes.bar_label(bar, [f"{seconds:.0f}"], label_type="center")
             left += seconds
     axes.set_yticks(range(0, -len(runs), -1), [run.name for run in runs])
