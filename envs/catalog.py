@@ -21,6 +21,7 @@ from ninefold.envs.general.analysis import Analysis
 from ninefold.envs.general.gym import Gym, GymConfig
 from ninefold.envs.general.reasoning import Reasoning, ReasoningConfig
 from ninefold.envs.general.research import Research
+from ninefold.envs.general.visual import Visual, VisualConfig
 from ninefold.envs.general.word_problems import WordProblems
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
 from ninefold.envs.types import TaskFamily
@@ -36,6 +37,7 @@ def build_families(
     relay: RelayConfig | None = None,
     repair: RepairConfig | None = None,
     custom: Mapping[str, Any] | None = None,
+    visual: VisualConfig | None = None,
 ) -> dict[str, TaskFamily]:
     """Return every family by name: the built-in ones, and those of `custom`, which is the config's `envs`."""
     shells = Shells(config)
@@ -45,6 +47,7 @@ def build_families(
         WordProblems(),
         Research(),
         Analysis(),
+        Visual(visual or VisualConfig()),
         Gym(gym or GymConfig(), shells),
         # agents
         Relay(relay or RelayConfig()),

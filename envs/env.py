@@ -38,7 +38,10 @@ class Env:
     """Names that vary between tasks. A tokenizer trained from scratch keeps each one whole."""
 
     def generate(self, rng: random.Random, level: int) -> dict[str, Any]:
-        """Make a task, drawing on `rng` alone. Its `prompt` is text or messages. A file of tasks needs none."""
+        """Make a task, drawing on `rng` alone. Its `prompt` is text or messages. A file of tasks needs none.
+
+        `images` may list Pillow's images or paths. The other methods get them as Pillow's images.
+        """
         raise NotImplementedError("it has no generate(), so its tasks must come from a file")
 
     def start(self, task: dict[str, Any]) -> dict[str, Any]:

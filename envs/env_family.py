@@ -4,6 +4,7 @@ import json
 import random
 from typing import Any
 
+from ninefold.data.pictures.rows import with_pictures
 from ninefold.envs.env import Env, Session
 from ninefold.envs.types import Snapshot, Solution, Task, TaskFamily, Verdict
 
@@ -29,6 +30,8 @@ class EnvFamily(TaskFamily):
 
     def generate(self, rng: random.Random, level: int) -> Task:
         data = self._env.generate(rng, level)
+        if "images" in data:
+            data, _pictures = with_pictures(data, None, key="prompt")
         key = data.pop("task_key") if "task_key" in data else json.dumps(data, sort_keys=True)
         prompt = data.pop("prompt")
         return Task(self.name, key, prompt, data, level)

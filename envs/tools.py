@@ -8,8 +8,11 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar, overload
 
+from PIL import Image
 from pydantic import TypeAdapter
 
+from ninefold.data.pictures.picture import picture_from_image
+from ninefold.data.pictures.text import illustrated
 from ninefold.envs.schemas import NULL, plain_schema
 from ninefold.envs.types import Call, Environment, Tool, ToolError
 
@@ -90,9 +93,13 @@ def find_tool(tools: Mapping[str, BoundTool], name: str) -> Callable[..., Any]:
 
 
 def observation_of(result: Any) -> str:
-    """Return what the agent reads for a tool's return value."""
+    """Return what the agent reads for a tool's return value, which may be a Pillow image or a list with some."""
     if isinstance(result, str):
         return result
+    parts = result if isinstance(result, list | tuple) else [result]
+    if any(isinstance(part, Image.Image) for part in parts):
+        shown = [picture_from_image(part) if isinstance(part, Image.Image) else observation_of(part) for part in parts]
+        return illustrated(shown, "\n")
     return "Done." if result is None else json.dumps(result, ensure_ascii=False)
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from ninefold.data.pictures.picture import Picture
+from ninefold.data.pictures.text import Illustrated, pictures_in
 from ninefold.envs.schemas import arguments_of, plain_schema
 
 Snapshot = dict[str, Any]
@@ -25,6 +27,18 @@ class Task:
     data: Mapping[str, Any]
     """For the environment and the verifier. A harness sees only its `system` and `earlier`."""
     level: int = 1
+
+    def __post_init__(self) -> None:
+        # The prompt holds the pictures of the other messages too. `data` may not have been checked yet.
+        data = self.data if isinstance(self.data, dict) else {}
+        pictures = pictures_in(f"{data.get('system', '')}{data.get(EARLIER, '')}{self.prompt}")
+        if pictures:
+            object.__setattr__(self, "prompt", Illustrated(self.prompt, pictures))
+
+    @property
+    def pictures(self) -> tuple[Picture, ...]:
+        """The pictures that its messages show, in order."""
+        return self.prompt.pictures if isinstance(self.prompt, Illustrated) else ()
 
     @property
     def system(self) -> str:

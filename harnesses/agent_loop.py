@@ -16,6 +16,7 @@ import zlib
 from typing import Any
 
 from ninefold.core.user_code.calls import call_with_retries
+from ninefold.data.pictures.text import Illustrated, illustrated, pictures_in
 from ninefold.envs.custom.methods import run_tool
 from ninefold.envs.types import Call, Tool, ToolError
 from ninefold.harnesses.chat.turn_formats import turn_format
@@ -48,6 +49,7 @@ class AgentLoop:
         self.segments = segments
         self.format = turn_format(tool_context.harness.format, renderer)
         self._effort = effort
+        self._reads_pictures = renderer.pictures is not None
         self._harness = tool_context.harness
         self._env = tool_context.env
         self._state = tool_context.state
@@ -118,10 +120,13 @@ class AgentLoop:
             self._count_call(call, text)
             if text is None:
                 return []
-            text = apply_hook(self._harness, self._state, "result", text)
+            if isinstance(text, Illustrated) and text.fallback is not None and not self._reads_pictures:
+                text = text.fallback
+            # `text` holds any pictures until the result does.
+            shown = apply_hook(self._harness, self._state, "result", text)
             # Some call formats write the tool's name beside its result.
             name = call.name if isinstance(call, Call) and call.name in self.toolbox.shown_tools else ""
-            results.append(ToolResult(name, truncate(text, self.tool_context)))
+            results.append(ToolResult(name, truncate(shown, self.tool_context)))
         self._context_builder().observe(self.agent)
         return results
 
@@ -164,7 +169,8 @@ class AgentLoop:
         if self._state.subagents >= self._harness.subagents.count:
             raise ToolError("there are no helpers left")
         self._state.subagents += 1
-        self.begin(task)
+        # A brief cannot hold a picture, so a sub-agent is shown those of the task.
+        self.begin(illustrated([*pictures_in(self._agents[0].task), task]))
 
     def _finish_agent(self, reply: str) -> list[ToolResult]:
         """Submit the main agent's reply, or give a sub-agent's to its parent."""

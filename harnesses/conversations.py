@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ninefold.data.conversations.rows import parse_chat_row
+from ninefold.data.pictures.text import holding, pictures_in
 from ninefold.data.reading.cells import Row
 from ninefold.envs.types import Call, Tool
 from ninefold.harnesses.chat.template import TemplateError
@@ -33,6 +34,10 @@ class Conversation:
         """Whether any assistant turn is trained. None is in a row whose reply was rejected."""
         replies = [turn for turn in self._turns() if turn[0].role == "assistant"]
         return any(map(_is_trained, replies))
+
+    @property
+    def has_pictures(self) -> bool:
+        return any(map(pictures_in, [self.system, *(message.text for message in self.messages)]))
 
     def segment(self, harness: Harness, renderer: Renderer, effort: str) -> Segment:
         """Render the conversation to tokens, with the harness's prompt and call format.
@@ -86,9 +91,8 @@ def conversation_from_row(row: dict[str, Any]) -> Conversation:
     if not messages or messages[0]["role"] != "user" or any(message["role"] == "system" for message in messages):
         raise ValueError("`messages` needs any system messages first, then a user's, and later an assistant's")
     distinct_systems = dict.fromkeys(message["content"] for message in system_messages)
-    return Conversation(
-        join_paragraphs(distinct_systems), tuple(map(_read_message, in_call_order(messages))), read_tools(chat.tools)
-    )
+    system = holding(join_paragraphs(distinct_systems))
+    return Conversation(system, tuple(map(_read_message, in_call_order(messages))), read_tools(chat.tools))
 
 
 def _is_trained(turn: list[Message]) -> bool:
@@ -105,5 +109,7 @@ def _through_last_reply(messages: list[Row]) -> list[Row]:
 
 
 def _read_message(raw: Row) -> Message:
+    if raw["role"] == "assistant" and pictures_in(raw["content"]):
+        raise ValueError("an assistant's message has a picture, and a model writes only text")
     calls = tuple(map(read_call, raw["tool_calls"]))
     return Message(raw["role"], raw["content"], raw["reasoning_content"] or None, calls, raw["trained"])

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ninefold.core.errors import InputError, ServiceLost
 from ninefold.core.user_code.calls import describe_error
+from ninefold.data.pictures.text import holding, without_pictures
 from ninefold.envs.files import READ
 from ninefold.envs.sources import Source
 from ninefold.envs.types import Answer, Call, Environment, Solution, Task, TaskFamily
@@ -113,7 +114,7 @@ class Demonstrator:
             state = agent_loop.tool_context.state
             try:
                 policy = _ScriptedPolicy(agent_loop, extra_tools)
-                policy.run(task.prompt, family.solve(task, care))
+                policy.run(without_pictures(task.prompt, ""), family.solve(task, care))
                 verdict = family.verify(task, env.snapshot())
                 # Before a run the episode is only measured, and validation has judged how often the verifier crashes.
                 passed = verdict.passed or (self.recorded and verdict.crashed)
@@ -235,7 +236,7 @@ class _ScriptedPolicy:
             result = self._call(action)
             if note_due:
                 note_due = False
-                self._call(Call("memory", {"action": "add", "text": result.split("\n")[0][:60]}))
+                self._call(Call("memory", {"action": "add", "text": without_pictures(result).split("\n")[0][:60]}))
             action = solution.send(result)
         return Message("assistant", action.text, action.thinking)
 
@@ -254,7 +255,7 @@ class _ScriptedPolicy:
         shown = self._agent_loop.toolbox.to_shown(call)
         result = self._take_turn(Message("assistant", calls=(shown,)))
         call_text = " ".join([shown.name, *map(str, shown.arguments.values())])
-        self._histories[-1].append(f"{call_text}: {result}")
+        self._histories[-1].append(f"{call_text}: {without_pictures(result)}")
         return result
 
     def _take_turn(self, message: Message) -> str:
@@ -270,7 +271,7 @@ class _ScriptedPolicy:
         prefix, tokens = self._agent_loop.format.sft_turn([message])
         self._agent_loop.segment.add(prefix)
         self._agent_loop.segment.add(tokens, TokenKind.ANSWER)
-        return "".join(result.text for result in self._agent_loop.advance())
+        return holding("".join(result.text for result in self._agent_loop.advance()))
 
 
 def _words(text: str) -> set[str]:

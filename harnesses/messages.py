@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ninefold.data.pictures.text import holding
 from ninefold.envs.types import Call, ToolError
 
 
@@ -44,6 +45,9 @@ class Message:
     trained: bool = True
     """In SFT data, false for a reply that is only context, such as one with OpenAI's `weight: 0`."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", holding(self.text))
+
 
 @dataclass(frozen=True)
 class Opening:
@@ -69,6 +73,9 @@ class ToolResult:
     tool: str
     """The name that the model knows the tool by. Empty if the call named no real tool."""
     text: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", holding(self.text))
 
 
 def with_thinking(text: str, thinking: str | None) -> Pieces:

@@ -90,7 +90,7 @@ def test_rl_on_a_csv(example, smoke, tmp_path):
 
 def test_merging_two_checkpoints(example, smoke, tmp_path):
     folders = [smoke[0] / name for name in ("export", "experts/general-low", "experts/coding-max")]
-    words = [*CUT, *ONE_STEP, "domains.coding.mix.repair.max_tokens=16", "~domains.coding.mix.repository"]
+    words = [*CUT, *ONE_STEP, "domains.coding.max_tokens=16"]
     assert len(example("merge_checkpoints.py", *folders, *words).splitlines()) == 4
     run = tmp_path / "runs/merge-0"
     assert {step["stage"] for step in read_jsonl(run / "metrics.jsonl")} == {"warmup", "mopd", "results"}

@@ -8,6 +8,7 @@ import logging
 import random
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from ninefold.core import seeds
@@ -18,6 +19,7 @@ from ninefold.core.user_code.digests import fingerprint_command
 from ninefold.core.user_code.targets import Target, user_code_errors
 from ninefold.data.keys import text_key
 from ninefold.data.messages import as_message_list
+from ninefold.data.pictures.rows import with_pictures
 from ninefold.data.questions.earlier_messages import without_earlier_messages
 from ninefold.data.questions.prompts import question_of, system_of, with_plain_columns
 from ninefold.data.reading.cells import check_json, first_key, text_field
@@ -84,6 +86,8 @@ class UserFamily(TaskFamily):
         prompt = fields.get("prompt") if isinstance(fields, dict) else None
         if not (isinstance(prompt, str) or as_message_list(prompt)):
             raise TypeError("generate() must return a dict with text or messages in `prompt`")
+        # The task takes the pictures over, and until then `_pictures` holds them.
+        fields, _pictures = with_pictures(fields, Path(), key="prompt")
         text = json.dumps(fields, sort_keys=True)
         if json.loads(text) != fields:
             raise TypeError("generate() must return only what JSON can hold: no tuples, and keys that are text")
@@ -91,7 +95,7 @@ class UserFamily(TaskFamily):
         # The key is stored, and decides the split, so no secret may be part of it.
         key = redacted(str(fields.get("task_key", text)))
         if not isinstance(prompt, str):
-            fields |= _fields_of_messages(prompt, fields.get("system"))
+            fields |= _fields_of_messages(fields["prompt"], fields.get("system"))
         return self._with_system(Task(self.name, key, fields["prompt"], fields, level))
 
     def read(self, row: Mapping[str, Any]) -> Task:

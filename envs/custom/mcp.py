@@ -9,7 +9,7 @@ from typing import Any
 
 from ninefold.core.errors import ServiceLost
 from ninefold.core.user_code.calls import call_user
-from ninefold.envs.custom.mcp_client import Connection, McpServer, NotDelivered
+from ninefold.envs.custom.mcp_client import CallResult, Connection, McpServer, NotDelivered
 from ninefold.envs.env import Env
 from ninefold.envs.types import Call, Environment, Snapshot, Tool, ToolError
 
@@ -91,12 +91,12 @@ class _McpSession(Environment):
         self._failure: Exception | None = None
 
     def call(self, call: Call) -> str:
-        outcome = self._send(call)
+        outcome, shown = self._send(call)
         self._state["calls"].append(outcome)
         self._state["server"] = None
         if outcome["failed"]:
             raise ToolError(outcome["result"].rstrip("."))
-        return str(outcome["result"])
+        return shown
 
     def submit(self, reply: str) -> None:
         self._state["reply"] = reply
@@ -105,7 +105,7 @@ class _McpSession(Environment):
         # A failed episode is not verified, and its server is gone.
         failed = self._failure is not None and not isinstance(self._failure, ServiceLost)
         if self._env._inspect and self._state["server"] is None and not failed:
-            self._state["server"] = _result_of(self._send(Call(self._env._inspect)))
+            self._state["server"] = _result_of(self._send(Call(self._env._inspect)).outcome)
         return copy.deepcopy(self._state)
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -121,7 +121,7 @@ class _McpSession(Environment):
         if connection:
             connection.close()
 
-    def _send(self, call: Call) -> dict[str, Any]:
+    def _send(self, call: Call) -> CallResult:
         if self._failure:
             raise self._failure
         if self._connection is None:
@@ -145,12 +145,12 @@ class _McpSession(Environment):
             raise ServiceLost("the paused episode's MCP server is gone, and its calls are not `replay_safe`")
         for call in self._preparation:
             try:
-                _result_of(connection.call(call))
+                _result_of(connection.call(call).outcome)
             except (NotDelivered, TimeoutError, ConnectionError) as error:
                 # The agent has had no part in this, and the calls before this one must not be made again.
                 raise ServiceLost(f"while it was being prepared, {error}") from None
         for outcome in past:
-            if connection.call(Call(outcome["name"], outcome["arguments"])) != outcome:
+            if connection.call(Call(outcome["name"], outcome["arguments"])).outcome != outcome:
                 raise RuntimeError(f"{outcome['name']} gave another result when the paused episode was replayed")
         self._prepared = True
 

@@ -8,11 +8,12 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from ninefold.core.errors import ServiceLost, first_line
 from ninefold.core.redaction import HIDDEN, redacted
+from ninefold.data.pictures.text import Illustrated
 from ninefold.envs.custom.mcp_results import result_text
 from ninefold.envs.types import Call, Tool
 
@@ -82,6 +83,15 @@ def _as_logged(value: Any) -> Any:
     return redacted({"envs": {"mcp": value}})["envs"]["mcp"]
 
 
+class CallResult(NamedTuple):
+    """What came of one call."""
+
+    outcome: dict[str, Any]
+    """The call with its result in text alone, as an episode's state keeps it."""
+    shown: str
+    """The result with its pictures."""
+
+
 class Connection:
     """A connection to one server, with a thread for the SDK, which is asynchronous.
 
@@ -124,7 +134,7 @@ class Connection:
         declared = (tool.model_dump(by_alias=True, exclude_none=True) for page in pages for tool in page.tools)
         return [Tool.from_mcp(tool) for tool in declared]
 
-    def call(self, call: Call) -> dict[str, Any]:
+    def call(self, call: Call) -> CallResult:
         """Make a call. Return it with its `result`, and whether the server says that it `failed`.
 
         Raises TimeoutError or ConnectionError if the call hung or killed the server, and ServiceLost only if a new
@@ -134,16 +144,24 @@ class Connection:
 
         try:
             result = self._portal.call(self._client.call_tool, call.name, dict(call.arguments), self._server.timeout)
-            text = result_text(result.model_dump(mode="json", by_alias=True, exclude_none=True))
+            fields = result.model_dump(mode="json", by_alias=True, exclude_none=True)
+            text = result_text(fields)
+            shown = result_text(fields, pictures=True)
             failed = bool(result.is_error)
         except MCPError as error:
             self._raise_unless_answered(call, error)
-            text = error.message
+            text = shown = error.message
             failed = True
         except Exception as error:
             raise RuntimeError(f"{call.name} gave a result that MCP does not allow: {self._describe(error)}") from None
         text = self._server.without_secrets(text, error=failed)
-        return {"name": call.name, "arguments": dict(call.arguments), "result": text, "failed": failed}
+        if isinstance(shown, Illustrated) and not failed:
+            shown = Illustrated(self._server.without_secrets(shown, error=False), shown.pictures, fallback=text)
+        else:
+            shown = text
+        return CallResult(
+            {"name": call.name, "arguments": dict(call.arguments), "result": text, "failed": failed}, shown
+        )
 
     def _raise_unless_answered(self, call: Call, error: Any) -> None:
         import httpx2

@@ -1,19 +1,35 @@
-"""An MCP tool's result, as the text that an agent reads."""
+"""An MCP tool's result, as the text and pictures that an agent reads."""
 
 import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ninefold.data.pictures.picture import Picture, picture_from_base64
+from ninefold.data.pictures.text import illustrated
 
-def result_text(result: Mapping[str, Any]) -> str:
-    """Write out each block of a `CallToolResult`, and then its structured content, unless the blocks repeat that."""
+
+def result_text(result: Mapping[str, Any], *, pictures: bool = False) -> str:
+    """Write out each block of a `CallToolResult`, and then its structured content, unless the blocks repeat that.
+
+    With `pictures`, those that can be read are shown, and not only named.
+    """
     blocks = result.get("content", [])
-    lines = [_block_text(block) for block in blocks]
+    lines = [(_block_picture(block) if pictures else None) or _block_text(block) for block in blocks]
     structured = result.get("structuredContent")
     if structured is not None and not (blocks and _repeats(blocks, structured)):
         lines.append(json.dumps(structured, ensure_ascii=False))
-    return "\n".join(lines)
+    return illustrated(lines, "\n")
+
+
+def _block_picture(block: Mapping[str, Any]) -> Picture | None:
+    with contextlib.suppress(ValueError):
+        match block:
+            case {"type": "image", "data": data}:
+                return picture_from_base64(data)
+            case {"type": "resource", "resource": {"blob": data, "mimeType": kind}} if kind.startswith("image/"):
+                return picture_from_base64(data)
+    return None
 
 
 def _block_text(block: Mapping[str, Any]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ninefold.core.errors import ServiceLost
 from ninefold.core.user_code.calls import CallFailed, call_user, describe_error
+from ninefold.data.pictures.text import IMAGE_MARK, without_pictures
 from ninefold.envs.types import Task, Verdict
 
 _SOCKET_ERRORS = (ConnectionRefusedError, ConnectionResetError, ConnectionAbortedError, socket.gaierror)
@@ -31,7 +32,11 @@ class _Fields(dict[str, Any]):
 
 def fields_of(task: Task) -> dict[str, Any]:
     """Return a task as a user's code gets it. It is a copy, since the rollouts of a group share their task."""
-    return {**copy.deepcopy(task.data), "prompt": task.prompt}
+    fields = {**copy.deepcopy(task.data), "prompt": task.prompt}
+    if task.pictures:
+        fields["prompt"] = without_pictures(task.prompt, IMAGE_MARK)
+        fields["images"] = [picture.images()[0] for picture in task.pictures]
+    return fields
 
 
 def run_grader(

@@ -7,7 +7,7 @@ from ninefold.envs.types import Task
 
 DEFAULT_INSTRUCTION = "End your reply with `Answer:` and the answer alone."
 """The instruction that follows a question, unless the config gives another."""
-_QUESTION_ENVS = ("reasoning", "word_problem", "research", "gym")
+_QUESTION_ENVS = ("reasoning", "word_problem", "research", "gym", "visual")
 # For each answer format: what a prompt that asks for it says, and a template for an answer.
 _FORMATS = (
     (re.compile(r"\\boxed\b(?! *\{ *\\phantom)"), "\\boxed{{{}}}"),

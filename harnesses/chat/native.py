@@ -19,6 +19,7 @@ from ninefold.harnesses.formats.base import WRONG_FORMAT
 from ninefold.harnesses.formats.values import declared_value_schemas
 from ninefold.harnesses.messages import CALL_OPENERS, END_THINK, Message, Turn
 from ninefold.harnesses.tokens.control_tokens import ESCAPE, ControlTokens, unguard
+from ninefold.harnesses.tokens.picture_tokens import PictureFormat
 
 ToolSpec = Mapping[str, Any]
 """A tool as OpenAI's API declares a function: its `name`, `description` and `parameters`."""
@@ -43,10 +44,11 @@ class NativeChat:
     No message's text can become a control token. A conversation that the template refuses raises TemplateError.
     """
 
-    def __init__(self, tokenizer: Any, template: ChatTemplate) -> None:
+    def __init__(self, tokenizer: Any, template: ChatTemplate, pictures: PictureFormat | None = None) -> None:
+        template = replace(template, picture=pictures.placeholder if pictures else "")
         self._tokenizer = tokenizer
         self.template = template
-        self.control = ControlTokens(tokenizer, template.base)
+        self.control = ControlTokens(tokenizer, template.base, pictures)
         self._render_base = functools.partial(render, tokenizer, template.base_source)
         self.layout = read_layout(self._render_base, template.base, self.control.pattern, tokenizer.eos_token)
         self.source = template.source(self.layout)
@@ -223,7 +225,8 @@ class NativeChat:
         guard = self.control.guard
         converted = []
         for message in messages:
-            fields = {"role": message.role, "content": guard(message.text)}
+            content = guard(message.text) if message.role == "assistant" else self.control.guard_shown(message.text)
+            fields = {"role": message.role, "content": content}
             if message.thinking is not None:
                 fields["reasoning_content"] = guard(message.thinking)
             if message.calls:

@@ -29,7 +29,7 @@ def save_serving_tokenizer(renderer: Renderer, efforts: Mapping[str, str], folde
     tokenizer.chat_template = replace(chat.template, efforts=dict(efforts)).source(chat.layout)
     tokenizer.response_template = response_template(renderer)
     # As in training, a message that spells a control token is only text.
-    tokenizer.sanitize_control_tokens = True
+    tokenizer.sanitize_control_tokens = renderer.pictures is None or renderer.pictures.can_sanitize
     tokenizer.chat_control_tokens = sorted(
         text for text in chat.control.ids if text not in tokenizer.all_special_tokens
     )

@@ -26,6 +26,29 @@ _GIVEN = ("messages", "tools", "add_generation_prompt")
 _WRAPPER = resources.files("ninefold.harnesses.chat").joinpath("template.jinja").read_text()
 _BASE_BEGINS = "{%- macro ninefold_base(messages, tools, add_generation_prompt) %}\n"
 _BASE_ENDS = "{{ '' }}{%- endmacro %}{#- The base model's template ends here. -#}\n"
+_AS_PARTS = """\
+{#- A template that takes pictures takes each message's content as parts. -#}
+{%- set ninefold_found = namespace(messages=[], parts=[]) %}
+{%- for message in messages %}
+    {%- set ninefold_found.parts = [] %}
+    {%- for text in (message.content or '').split(ninefold_picture) %}
+        {%- set image = [] if loop.first else [{'type': 'image'}] %}
+        {%- set words = [{'type': 'text', 'text': text}] if text or not message.content else [] %}
+        {%- set ninefold_found.parts = ninefold_found.parts + image + words %}
+    {%- endfor %}
+    {%- set ninefold_found.messages = ninefold_found.messages + [dict(message, content=ninefold_found.parts)] %}
+{%- endfor %}
+{%- set messages = ninefold_found.messages %}
+"""
+TEXT_AS_PARTS = """\
+{%- set ninefold_text = namespace(messages=[]) %}
+{%- for message in messages %}
+    {%- set content = [{'type': 'text', 'text': message.content}] if message.content is string else message.content %}
+    {%- set ninefold_text.messages = ninefold_text.messages + [dict(message, content=content)] %}
+{%- endfor %}
+{%- set messages = ninefold_text.messages %}
+"""
+"""Put before a vision-language model's template, this makes it one for the language model alone."""
 _HIDE_EFFORT = """\
 {#- Training gave the base's template neither the effort nor the `enable_thinking` that vLLM derives from it. -#}
 {%- if reasoning_effort and enable_thinking == (reasoning_effort != 'none') %}
@@ -51,6 +74,8 @@ class ChatTemplate:
     """Defaults for the template's own variables, such as `enable_thinking`."""
     efforts: Mapping[str, str] = field(default_factory=dict)
     """Each effort's message, from the highest down. `reasoning_effort` chooses one to end the system prompt."""
+    picture: str = ""
+    """The placeholder that the base's template writes for a picture. It is empty if the model reads none."""
 
     def __post_init__(self) -> None:
         for name in self.arguments:
@@ -66,7 +91,7 @@ class ChatTemplate:
             raise InputError(f"model: needs a working chat template: {first_line(error)}") from error
         wrapped = _WRAPPED.match(source)
         if wrapped:
-            return cls(wrapped["base"], **json.loads(wrapped["settings"]))
+            return cls(wrapped["base"].removeprefix(_AS_PARTS), **json.loads(wrapped["settings"]))
         # Jinja drops one newline at the end of a file.
         return cls(source.removesuffix("\n"))
 
@@ -108,16 +133,23 @@ class ChatTemplate:
 
     @functools.cached_property
     def _prelude(self) -> str:
+        stored: dict[str, Any] = {"arguments": self.arguments, "efforts": self.efforts}
+        lines = self._effort_lines()
+        base = self.base
+        if self.picture:
+            stored["picture"] = self.picture
+            lines.append(f"{{%- set ninefold_picture = {self.picture!r} %}}")
+            base = _AS_PARTS + base
         # A `#` could end the comment.
-        settings = json.dumps({"arguments": self.arguments, "efforts": self.efforts}).replace("#", r"\u0023")
-        lines = [f"{{#- ninefold {settings} -#}}", *self._effort_lines()]
+        settings = json.dumps(stored).replace("#", r"\u0023")
+        lines.insert(0, f"{{#- ninefold {settings} -#}}")
         for name, value in self.arguments.items():
             lines.append(f"{{%- set {name} = {name} if {name} is defined else {value!r} %}}")
         if "strftime_now" in self.base:
             fields = "".join(f" | replace('%{code}', '{DATE.strftime('%' + code)}')" for code in "YymdBbAaHMS")
             fields += f" | replace('%-d', '{DATE.day}')"
             lines.append(f"{{%- macro strftime_now(format) %}}{{{{ format{fields} }}}}{{%- endmacro %}}")
-        return "\n".join([*lines, _BASE_BEGINS + self.base + _BASE_ENDS])
+        return "\n".join([*lines, _BASE_BEGINS + base + _BASE_ENDS])
 
     def _effort_lines(self) -> list[str]:
         """Set `ninefold_effort`. By default it is the highest, unless the system prompt ends in an effort's message."""

@@ -15,12 +15,20 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from ninefold.core.settings import not_none
+from ninefold.data.pictures.picture import DIGEST_LENGTH, Picture, held_picture
+from ninefold.data.pictures.text import split_pictures
+from ninefold.harnesses.chat.template import TemplateError
 from ninefold.harnesses.messages import MARKERS, Pieces
+from ninefold.harnesses.tokens.picture_tokens import PictureFormat, PictureToken
 
 # They are printable, since some templates write a list with Python's `repr`.
 ESCAPE = "\u2bfc"
 _GUARD = f"{ESCAPE}\u2bfd"
 _ESCAPED_ESCAPE = f"{ESCAPE}\u2bfe"
+_PICTURE = f"{ESCAPE}\u2bff"
+"""With a digest after it, this follows a placeholder through the template, to say whose it is."""
+_PICTURE_DIGEST = re.compile(f"{_PICTURE}(.{{{DIGEST_LENGTH}}})")
 _LONG_CHARACTERS = 2000
 """Few longer texts are cached, so that a server's memory stays bounded."""
 _BRACKETS = (("<", ">"), ("</", ">"), ("[", "]"))
@@ -29,8 +37,9 @@ _BRACKETS = (("<", ">"), ("</", ">"), ("[", "]"))
 class ControlTokens:
     """The added tokens of a tokenizer that mark boundaries. It turns guarded strings into token ids, and back."""
 
-    def __init__(self, tokenizer: Any, template: str) -> None:
+    def __init__(self, tokenizer: Any, template: str, pictures: PictureFormat | None = None) -> None:
         """`tokenizer` is transformers', and `template` is the source of its chat template."""
+        self._pictures = pictures
         self._backend: Tokenizer = tokenizer.backend_tokenizer
         added = self._backend.get_added_tokens_decoder()
         self._tokens = {id: token for id, token in added.items() if _is_control(token, template)}
@@ -65,16 +74,29 @@ class ControlTokens:
             return [self.guard(item) for item in value]
         return value
 
-    def join(self, pieces: Pieces) -> str:
-        """Write text and markers as one guarded string. A marker that is no token here is only text."""
-        parts = []
+    def guard_shown(self, text: str) -> str:
+        """Guard a message that the model is shown. Unlike in `guard`, a reference becomes its picture."""
+        first, *rest = split_pictures(text)
+        return self.guard(first) + "".join(map(self._guard_part, rest))
+
+    def join(self, pieces: Pieces, *, shown: bool = False) -> str:
+        """Write text and markers as one guarded string. A marker that is no token here is only text.
+
+        If the model is `shown` it, a reference becomes its picture.
+        """
+        parts: list[str] = []
         for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
             text = "".join(piece if isinstance(piece, str) else piece.text for piece in run)
-            parts.append(self._guard_text(text) if is_text else text)
+            if is_text:
+                parts += map(self._guard_part, split_pictures(text) if shown else [text])
+            else:
+                parts.append(text)
         return "".join(parts)
 
     def encode(self, guarded: str, after: str = "") -> list[int]:
         """Encode a guarded string as the tokenizer would, if it came after the guarded string `after`."""
+        if _PICTURE in guarded:
+            return self._encode_with_pictures(guarded, after)
         if not after:
             return self._encode(guarded, at_start=True)
         context = self._encode(after, at_start=False)
@@ -102,6 +124,29 @@ class ControlTokens:
                 text = self._decode_after_token(list(run))
                 parts.append(self._guard_text(text.removeprefix(" ") if self._adds_space else text))
         return "".join(parts)
+
+    def _guard_part(self, part: str | Picture) -> str:
+        if isinstance(part, str):
+            return self._guard_text(part)
+        if self._pictures is None:
+            raise TemplateError("model: reads only text, and a message or a tool's result has a picture")
+        return self._pictures.placeholder + _PICTURE + part.digest
+
+    def _encode_with_pictures(self, guarded: str, after: str) -> list[int]:
+        """Expand each placeholder as a processor does, and encode. The placeholders' ids become picture tokens."""
+        form = not_none(self._pictures)
+        pictures = [not_none(held_picture(digest)) for digest in _PICTURE_DIGEST.findall(guarded)]
+        text, *following = _PICTURE_DIGEST.sub("", guarded).split(form.placeholder)
+        if len(following) != len(pictures):
+            raise TemplateError("model: its chat template does not write one placeholder for each picture")
+        rows: list[PictureToken] = []
+        for picture, text_after in zip(pictures, following, strict=True):
+            expansion = form.expansion(picture)
+            text += expansion + text_after
+            rows += (PictureToken(picture, row) for row in range(expansion.count(form.placeholder)))
+        remaining = iter(rows)
+        placeholder = self.ids[form.placeholder]
+        return [next(remaining) if token == placeholder else token for token in self.encode(text, after)]
 
     def _guard_text(self, text: str) -> str:
         text = text.replace(ESCAPE, _ESCAPED_ESCAPE)

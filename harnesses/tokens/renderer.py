@@ -4,9 +4,11 @@ Sampled ids are decoded for the harness to read, and are never encoded again. `c
 simulated formats write their calls inside plain turns, and reuse the text round such a turn (its "frames").
 """
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from ninefold.data.pictures.text import IN_WORDS
 from ninefold.envs.general.grading.extraction import without_thinking
 from ninefold.harnesses.chat.layout import FOLLOW_UP, REPLY, THOUGHT
 from ninefold.harnesses.chat.native import NativeChat
@@ -23,6 +25,7 @@ from ninefold.harnesses.messages import (
     without_thinking_pieces,
 )
 from ninefold.harnesses.tokens.control_tokens import unguard
+from ninefold.harnesses.tokens.picture_tokens import PictureFormat, PictureToken, has_pictures
 from ninefold.harnesses.tokens.segments import TokenKind
 
 
@@ -40,11 +43,19 @@ class Renderer:
     Text is never encoded to a control token, whatever it spells. Only a `Marker` is.
     """
 
-    def __init__(self, tokenizer: Any, stop_ids: Iterable[int] = (), template: ChatTemplate | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop_ids: Iterable[int] = (),
+        template: ChatTemplate | None = None,
+        pictures: PictureFormat | None = None,
+    ) -> None:
         """`tokenizer` is transformers'. A marker that it lacks is spelt as text. `stop_ids` also end a turn."""
         self.tokenizer = tokenizer
+        self.pictures = pictures
+        """How the model's prompts write a picture, or None if it reads none."""
         self.vocabulary_size = max(tokenizer.get_vocab().values()) + 1
-        self.chat = NativeChat(tokenizer, template or ChatTemplate.of(tokenizer))
+        self.chat = NativeChat(tokenizer, template or ChatTemplate.of(tokenizer), pictures)
         self._decoder = tokenizer.backend_tokenizer
         self._control = self.chat.control
         self._markers = {self._control.ids[each.text]: each for each in MARKERS if each.text in self._control.ids}
@@ -72,7 +83,11 @@ class Renderer:
         self._call_openers = {self._control.ids[text] for text in self.chat.call_openers}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Renderer, (self.tokenizer, self.stop_ids, self.chat.template)
+        return Renderer, (self.tokenizer, self.stop_ids, self.chat.template, self.pictures)
+
+    def with_template(self, template: ChatTemplate) -> "Renderer":
+        """Return the same model's renderer under another template."""
+        return Renderer(self.tokenizer, self.stop_ids, template, self.pictures)
 
     # Encoding
 
@@ -83,7 +98,8 @@ class Renderer:
     def observation(self, pieces: Pieces) -> list[int]:
         """Encode everything between the assistant's end-of-turn token and its next sampled token."""
         before, after = self._observation_frames
-        return self._control.encode(before + self._control.join(pieces) + after, self.chat.layout.end_of_turn)
+        text = before + self._control.join(pieces, shown=True) + after
+        return self._control.encode(text, self.chat.layout.end_of_turn)
 
     def turn(self, pieces: Pieces) -> list[int]:
         """Encode a scripted assistant turn as the policy would have sampled it, through its end-of-turn token."""
@@ -166,7 +182,10 @@ class Renderer:
         return without_thinking(self.thinking_prefix + reply).strip()
 
     def text(self, tokens: Sequence[int]) -> str:
-        """Decode token ids, special tokens included."""
+        """Decode token ids, special tokens included. A picture's are written as one word."""
+        if has_pictures(tokens):
+            runs = itertools.groupby(tokens, lambda token: isinstance(token, PictureToken))
+            return "".join(_in_words(run) if is_picture else self.text(list(run)) for is_picture, run in runs)
         return str(self._decoder.decode(tokens, skip_special_tokens=False))
 
     def texts(self, tokens: Sequence[int]) -> list[str]:
@@ -190,6 +209,10 @@ class Renderer:
             else:
                 parts.append("")
         return parts
+
+
+def _in_words(tokens: Iterable[int]) -> str:
+    return IN_WORDS * sum(isinstance(token, PictureToken) and not token.row for token in tokens)
 
 
 def _ends_with(tokens: Sequence[int], end: int, tag: list[int]) -> bool:

@@ -1,9 +1,12 @@
 """An episode's token sequences. It starts with one, and each rewritten context or sub-agent adds another."""
 
 import enum
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ninefold.data.pictures.text import pictures_in
+from ninefold.harnesses.tokens.picture_tokens import PictureToken, picture_spans
 from ninefold.harnesses.tokens.routes import Routes, as_routes, equal_with_routes
 
 
@@ -36,9 +39,23 @@ class Segment:
     __eq__ = equal_with_routes
 
     def to_dict(self) -> dict[str, Any]:
-        """Return it as JSON-ready data, with lists of its own."""
-        lists = {name: list(value) for name, value in vars(self).items() if name != "routes"}
-        return lists | {"routes": self.routes.tolist()}
+        """Return it as JSON-ready data, with lists of its own.
+
+        A picture's tokens are -1, and `pictures` has each span's reference, start, first row and length.
+        """
+        fields = {name: list(value) for name, value in vars(self).items() if name != "routes"}
+        for picture, start, rows in picture_spans(self.tokens):
+            fields["tokens"][start : start + len(rows)] = [-1] * len(rows)
+            fields.setdefault("pictures", []).append([repr(picture), start, rows.start, len(rows)])
+        return fields | {"routes": self.routes.tolist()}
+
+    def restore_pictures(self, spans: Iterable[Sequence[Any]]) -> None:
+        """Put back the tokens that `to_dict` listed under `pictures`. The file's pictures must have been loaded."""
+        for reference, start, first_row, length in spans:
+            pictures = pictures_in(reference)
+            if not pictures:
+                raise ValueError(f"the trajectory shows {reference}, which is not stored with it")
+            self.tokens[start : start + length] = [PictureToken(pictures[0], first_row + row) for row in range(length)]
 
     def add(self, tokens: list[int], kind: TokenKind = TokenKind.CONTEXT) -> None:
         """Append tokens that no engine sampled, and so have no log-probabilities."""

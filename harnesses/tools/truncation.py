@@ -1,5 +1,6 @@
 """Truncating a tool result that is too long to show."""
 
+from ninefold.data.pictures.text import illustrated, pictures_in, split_pictures, without_pictures
 from ninefold.harnesses.harness import character_limit
 from ninefold.harnesses.tools.shell import split_lines
 from ninefold.harnesses.tools.tool_context import ToolContext
@@ -9,23 +10,37 @@ _MIN_LIMIT = 8
 
 
 def truncate(text: str, context: ToolContext) -> str:
-    """Return a result as the harness shows it: whole if it is within the limit, and otherwise cut, with a notice."""
+    """Return a result as the harness shows it: whole if it is within the limit, and otherwise cut, with a notice.
+
+    Only text counts, and only text is cut. The pictures of a result that is cut come first.
+    """
     truncation = context.harness.truncation
     limit = max(_MIN_LIMIT, character_limit(truncation.limit, context.window))
     if len(text) <= limit:
         return text
+    words = without_pictures(text, "")
+    if len(words) <= limit:
+        return text
     context.state.cut_results += 1
     if truncation.keep == "head":
-        return keep_head(text, limit)
-    if truncation.keep == "head_and_tail":
-        return _keep_head_and_tail(text, limit)
-    return _spill(text, limit, context.state.spills)
+        cut = keep_head(words, limit)
+    elif truncation.keep == "head_and_tail":
+        cut = _keep_head_and_tail(words, limit)
+    else:
+        cut = _spill(words, limit, context.state.spills)
+    return illustrated([*pictures_in(text), cut])
 
 
 def keep_head(text: str, limit: int) -> str:
-    """Return the first `limit` characters, and a notice of how many more there were."""
+    """Return the first `limit` characters, and a notice of how many more there were. No reference is cut in two."""
     if len(text) <= limit:
         return text
+    start = 0
+    for part in split_pictures(text):
+        end = start + len(str(part))
+        if start < limit < end and not isinstance(part, str):
+            limit = start
+        start = end
     return f"{text[:limit]}\n[{len(text) - limit} characters cut]"
 
 

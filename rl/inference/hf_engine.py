@@ -20,6 +20,7 @@ class HFEngine:
     def __init__(self, policy: Policy, stop_ids: Collection[int]) -> None:
         assert isinstance(policy.network, HFModel)
         self._policy = policy
+        self._network = policy.network
         self._model = policy.network.model
         self._stop_ids = stop_ids
         self._options: dict[str, Any] = {"use_cache": True}
@@ -39,7 +40,7 @@ class HFEngine:
         if all(job.done for job in self._batch) or self._cached_version != policy.version:
             self._start_batch()
         tokens = [job.tokens if self._cache is None else job.tokens[-1:] for job in self._batch]
-        output = self._model(torch.tensor(tokens, device=policy.device), cache=self._cache, **self._options)
+        output = self._model(**self._network.inputs(tokens), cache=self._cache, **self._options)
         self._cache = getattr(output, "cache", None)
         # A finished job keeps its row until the batch ends.
         rows = [row for row, job in enumerate(self._batch) if not job.done]

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ninefold.harnesses.tokens.picture_tokens import PictureSpan, has_pictures, picture_spans
 from ninefold.harnesses.tokens.routes import Routes
 from ninefold.rl.inference.device_memory import InputBuffers, PathTable, upload
 from ninefold.rl.models.families.registry import attention_layout
@@ -60,6 +61,7 @@ class TreeCache:
     """
 
     routes: Tensor | None = None
+    pictures: Sequence[PictureSpan] = ()
 
     def __init__(self, spec: PolicySpec, nodes: int) -> None:
         self._device = torch.device(spec.device)
@@ -189,7 +191,12 @@ class TreeCache:
         runs = np.array(self._new_runs)
         sequences, firsts, counts = runs.T
         inputs = np.zeros((3, shape.rows), dtype=np.int64)
-        inputs[:, : len(nodes)] = list(self._pending.values()), spanned(firsts, counts), nodes
+        tokens = list(self._pending.values())
+        inputs[:, : len(nodes)] = tokens, spanned(firsts, counts), nodes
+        self.pictures = ()
+        if has_pictures(tokens):
+            self.pictures = list(picture_spans(tokens))
+            inputs[0] = inputs[0].clip(min=0)
         # Padding writes to a spare node.
         inputs[2, len(nodes) :] = self._capacity
 

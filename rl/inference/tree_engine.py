@@ -155,7 +155,8 @@ class TreeEngine:
         """Compute the pending nodes, and add the results to `step`."""
         plan = self._cache.plan(step.tips)
         forward = functools.partial(self._forward, plan.at)
-        if plan.shape.static and self._graphs:
+        # The encoder's shapes follow the pictures, so no graph can hold it.
+        if plan.shape.static and self._graphs and not self._cache.pictures:
             addresses = (self._policy.flat.data_ptr(), self._cache.path_table_shape)
             features, *chosen = self._graphs.run(forward, plan.shape, addresses)
         else:

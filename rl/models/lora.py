@@ -22,6 +22,7 @@ from ninefold.core.settings import setting
 from ninefold.rl.models.policy import BUILD_LOCK, Weights, meta_model
 from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.models.storage.sharding import own_rows
+from ninefold.rl.models.vision.config import is_in_encoder
 
 ADAPTER = "adapter_model.safetensors"
 
@@ -182,11 +183,13 @@ def _is_embedding(factor: str) -> bool:
 
 
 def _targets(model: nn.Module) -> dict[str, Any]:
-    """What peft is to adapt: every matrix but the routers. Without the embeddings, no new marker could be learnt."""
+    """What peft is to adapt: every matrix but the routers and the encoder's. New markers need the embeddings."""
     module_types = {key: type(module) for key, module in model.named_modules()}
     modules = []
     experts = []
     for key, weight in model.named_parameters():
+        if is_in_encoder(key):
+            continue
         module = key.removesuffix(".weight")
         is_router = ".gate." in key or ".router." in key
         if (

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ninefold.harnesses.tokens.picture_tokens import PictureSpan, picture_spans
 from ninefold.harnesses.tokens.routes import Routes, as_routes, equal_with_routes
 from ninefold.rl.models.forward_stats import ForwardStats
 from ninefold.rl.models.hardware import padded_size
@@ -89,8 +90,11 @@ class MicroBatch:
 
     @functools.cached_property
     def tokens(self) -> Tensor:
-        parts = [sample.tokens[span] for sample, span in zip(self.samples, self._spans, strict=True)]
-        return self._on_device(self._padded(np.fromiter(itertools.chain(*parts), np.int64, self.nodes)))
+        return self._on_device(self._padded(self._ids.clip(min=0)))
+
+    @functools.cached_property
+    def pictures(self) -> list[PictureSpan]:
+        return list(picture_spans(list(self._node_tokens()))) if self._ids.min() < 0 else []
 
     @functools.cached_property
     def positions(self) -> Tensor:
@@ -166,6 +170,13 @@ class MicroBatch:
     def record_router_scores(self, layer: int, biased_scores: Tensor, top_k: int) -> None:
         if self.stats and self.stats.balance and top_k < biased_scores.shape[1]:
             self.stats.add_scores(layer, biased_scores, top_k, self._visits)
+
+    def _node_tokens(self) -> Iterator[int]:
+        return itertools.chain(*(sample.tokens[span] for sample, span in zip(self.samples, self._spans, strict=True)))
+
+    @functools.cached_property
+    def _ids(self) -> Indices:
+        return np.fromiter(self._node_tokens(), np.int64, self.nodes)
 
     def _paths(self) -> Iterator[Indices]:
         """Yield the node at each position of each sample. Every path overwrites the one before."""
@@ -265,7 +276,7 @@ def _node_keys(sample: TrainingSample, replay: bool) -> bytes:
 
     With replay, that includes the experts. The bytes are big-endian, so that they sort as the numbers do.
     """
-    tokens = np.array(sample.inputs, dtype=">u4")
+    tokens = np.array(sample.inputs, dtype=">i8")
     if replay and len(sample.routes):
         routes = sample.routes[: len(tokens)].astype(">u2")
         return np.hstack([tokens[:, None].view(np.uint8), routes.view(np.uint8)]).tobytes()

@@ -25,6 +25,9 @@ from ninefold.rl.models.hardware import PRECISIONS, needs_padding, pad_rows, pad
 from ninefold.rl.models.kernels.softmax import log_softmax
 from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
 from ninefold.rl.models.predictions import NO_SCORES, Predictions, TokenScores
+from ninefold.rl.models.vision.config import MODULE, is_in_encoder
+from ninefold.rl.models.vision.encoder import PictureEncoder
+from ninefold.rl.models.vision.pretrained import WHOLE, tower_module
 
 Weights = Mapping[str, Tensor]
 Tier = Literal["fused", "general", "plain"]
@@ -56,6 +59,12 @@ class PolicySpec:
     """The longest context that will be used, which bounds a micro-batch. With None, the model's own."""
     weights_only: bool = False
     """Whether `quantize` leaves activations unrounded, as an engine that cannot round them does."""
+    frozen_encoder: bool = False
+    """Whether training leaves the encoder of pictures as it is."""
+
+    def trained(self, weights: Weights) -> Weights:
+        """Return those of some weights that an optimiser may change."""
+        return {name: weight for name, weight in weights.items() if not (self.frozen_encoder and is_in_encoder(name))}
 
     @functools.cached_property
     def tier(self) -> Tier:
@@ -80,7 +89,10 @@ class PolicySpec:
 def meta_model(config: Any, **options: Any) -> Any:
     """Build the transformers model on the meta device, so without its weights."""
     with BUILD_LOCK, torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+        if hasattr(config, WHOLE):
+            model.add_module(MODULE, tower_module(config))
+        return model
 
 
 def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -95,7 +107,8 @@ def check_supported(config: Any, quantize: bool) -> None:
     if config.is_encoder_decoder or type(config) not in AutoModelForCausalLM._model_mapping:
         raise InputError(f"model: {config.model_type} is not a decoder-only language model")
     model = meta_model(config)
-    if any(getattr(module, "is_causal", True) is False for module in model.modules()):
+    modules = (module for name, module in model.named_modules() if not is_in_encoder(name))
+    if any(getattr(module, "is_causal", True) is False for module in modules):
         raise InputError(f"model: {config.model_type} is not a decoder-only language model")
     integers = [name for name, tensor in saved_tensors(model).items() if not tensor.is_floating_point()]
     if integers:
@@ -126,6 +139,7 @@ class Policy:
         self.version = 0
         model = meta_model(spec.config)
         with BUILD_LOCK:
+            self.encoder = PictureEncoder(spec.config, self.device, spec.frozen_encoder)
             self.network = self._build_network(model)
         shapes = {name: weight.shape for name, weight in saved_tensors(model).items()}
         self.layout = FlatLayout(shapes, self.network.block_of)
@@ -136,12 +150,12 @@ class Policy:
         spec = self.spec
         rounds_activations = spec.quantize and not spec.weights_only
         if spec.tier == "plain":
-            return HFModel(spec.config, rounds_activations, self.dtype, self.device)
+            return HFModel(spec.config, rounds_activations, self.dtype, self.device, self.encoder)
         if spec.tier == "general":
-            return HFTreeModel(spec.config, rounds_activations, self.dtype, self.device)
+            return HFTreeModel(spec.config, rounds_activations, self.dtype, self.device, self.encoder)
         family = family_of(spec.config)
         assert family.decoder
-        return family.decoder(model, rounds_activations, self.device, spec.recompute, family.router)
+        return family.decoder(model, rounds_activations, self.device, self.encoder, spec.recompute, family.router)
 
     def allocate(self) -> Tensor:
         """Return `flat`, after taking memory for it if it has none."""
@@ -155,6 +169,7 @@ class Policy:
         for name, parameter in self.parameters.items():
             # Where the masters are the working copy itself, PyTorch copies nothing.
             parameter.copy_(self.quantize(name, masters[name]))
+        self.encoder.forget()
         self.version += 1
 
     def update_weights(self, flat: Tensor, version: int) -> None:
@@ -164,6 +179,7 @@ class Policy:
             self._bind(flat.cpu())
         else:
             self.allocate().copy_(flat)
+            self.encoder.forget()
         self.version = version
 
     def release(self) -> None:
@@ -204,6 +220,7 @@ class Policy:
         # While another thread builds a model, transformers does not tie weights.
         with BUILD_LOCK:
             self.network.bind(blocks)
+            self.encoder.bind(blocks)
 
     def micro_batches(
         self, samples: Sequence[TrainingSample], *, replay: bool = False, whole: bool = False

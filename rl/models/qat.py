@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ninefold.core.errors import InputError
 from ninefold.rl.models.kernels import routing
+from ninefold.rl.models.vision.config import is_in_encoder
 from ninefold.rl.mx import BLOCK, fake_quantize, move_off_ties
 
 
@@ -60,7 +61,7 @@ def quantize_activations(model: nn.Module) -> None:
 
 
 def _quantized_modules(model: nn.Module) -> dict[str, Any]:
-    modules = dict(model.named_modules())
+    modules = {name: module for name, module in model.named_modules() if not is_in_encoder(name)}
     experts = {name: module for name, module in modules.items() if name.endswith(".experts")}
     if not all(map(_are_gated_and_fused, experts.values())):
         raise InputError("quant: this model's experts are of a kind that cannot be quantised; set quant=none")

@@ -13,6 +13,8 @@ from ninefold.rl.models.k3.configuration import K3MiniConfig
 from ninefold.rl.models.policy import Weights
 from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.models.storage.checkpoint import weights_of
+from ninefold.rl.models.vision.config import VisionConfig
+from ninefold.rl.models.vision.moonvit import MoonViTFormat, moonvit_sizes
 
 SCRATCH_MODELS = ("tiny_moe", "k3_mini")
 
@@ -54,11 +56,16 @@ class ScratchConfig:
     """For `k3_mini` only: the intermediate size of the first layer's MLP, which has no experts."""
 
 
-def from_scratch(name: str, sizes: ScratchConfig, tokenizer: Any, max_context: int, seed: int) -> StartingModel:
-    """Return a new model of a kind in `SCRATCH_MODELS`. Its weights are drawn from `seed` when they are asked for."""
+def from_scratch(
+    name: str, sizes: ScratchConfig, tokenizer: Any, max_context: int, seed: int, vision: VisionConfig | None = None
+) -> StartingModel:
+    """Return a new model of a kind in `SCRATCH_MODELS`. Its weights are drawn from `seed` when they are asked for.
+
+    With `vision`, it is a `k3_mini` that has an encoder of those sizes.
+    """
     if sizes.experts_per_token > sizes.experts:
         raise InputError("scratch.experts_per_token: must not be more than scratch.experts")
-    renderer = Renderer(tokenizer)
+    renderer = Renderer(tokenizer, pictures=MoonViTFormat(vision.patch) if vision else None)
     settings: dict[str, Any] = {
         "vocab_size": -(-renderer.vocabulary_size // 64) * 64,
         "hidden_size": sizes.width,
@@ -73,6 +80,9 @@ def from_scratch(name: str, sizes: ScratchConfig, tokenizer: Any, max_context: i
         "max_position_embeddings": max_context,
         "eos_token_id": renderer.end_of_turn,
     }
+    if vision:
+        settings["vision"] = moonvit_sizes(vision)
+        settings["image_token_id"] = tokenizer.convert_tokens_to_ids(MoonViTFormat.placeholder)
     make_config = _k3_mini if name == K3MiniConfig.model_type else _qwen3_moe
     config = make_config(sizes, settings)
 
@@ -87,12 +97,15 @@ def from_scratch(name: str, sizes: ScratchConfig, tokenizer: Any, max_context: i
 
 
 @torch.no_grad()
-def _rescale(model: torch.nn.Module, sizes: ScratchConfig) -> None:
+def _rescale(model: Any, sizes: ScratchConfig) -> None:
     for name, weight in model.named_parameters():
         if "embed_tokens" in name:
             weight.mul_(sizes.embedding_scale)
         elif ".o_proj" in name or ".down_proj" in name:
             weight.mul_(sizes.output_scale)
+        elif name == "vision.projector.norm.weight":
+            # So that a picture's embeddings start as large as a word's.
+            weight.mul_(sizes.embedding_scale * model.config.initializer_range)
 
 
 def _qwen3_moe(sizes: ScratchConfig, settings: dict[str, Any]) -> Any:

@@ -7,17 +7,26 @@ from typing import Any
 
 from ninefold.core import formats
 from ninefold.core.redaction import redacted
+from ninefold.data.pictures.picture import Picture
+from ninefold.data.pictures.storage import loads_with_pictures, picture_table, preview
+from ninefold.data.pictures.text import pictures_in
+from ninefold.harnesses.tokens.picture_tokens import shown_pictures
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.rl.rollout.types import Rollout
 
 SAMPLES = "samples.jsonl"
 TRAJECTORIES = "trajectories.jsonl"
+PICTURES = "pictures.json"
+_MAX_PREVIEWS = 8
 
 
-def record(rollout: Rollout, renderer: Renderer, values: Iterable[float] | None = None) -> dict[str, Any]:
+def record(
+    rollout: Rollout, renderer: Renderer, values: Iterable[float] | None = None, *, previews: bool = False
+) -> dict[str, Any]:
     """Return a rollout as text with its score, for people to read.
 
     Given a value for each sampled token, it also has `spans`: the text in pieces, each with its value or None.
+    With `previews`, it has small copies of its first pictures, if it shows any.
     """
     verdict = rollout.verdict
     fields = {
@@ -32,6 +41,9 @@ def record(rollout: Rollout, renderer: Renderer, values: Iterable[float] | None 
     }
     if values is not None:
         fields["spans"] = _spans(rollout, renderer, iter(values))
+    pictures = [picture for segment in rollout.segments if previews for picture in shown_pictures(segment.tokens)]
+    if pictures:
+        fields["previews"] = list(map(preview, pictures[:_MAX_PREVIEWS]))
     return formats.TRAJECTORY.stamped(fields)
 
 
@@ -65,10 +77,23 @@ def write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 def write_trajectories(stage: Path, rollouts: Iterable[Rollout]) -> None:
     """Store whole rollouts in a stage's folder, for a later stage to train on."""
-    write_lines(stage / TRAJECTORIES, (rollout.to_dict() for rollout in rollouts))
+    pictures: list[Picture] = []
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for rollout in rollouts:
+            row = rollout.to_dict()
+            pictures.extend(pictures_in(json.dumps([row["task"], row["state"]])))
+            pictures.extend(picture for segment in rollout.segments for picture in shown_pictures(segment.tokens))
+            yield row
+
+    write_lines(stage / TRAJECTORIES, rows())
+    if pictures:
+        (stage / PICTURES).write_text(json.dumps(formats.TRAJECTORY.stamped(picture_table(pictures))))
 
 
 def read_trajectories(stage: Path) -> list[Rollout]:
     """Read what `write_trajectories` stored."""
+    # The rollouts take the pictures over, and until then this holds them.
+    _table = loads_with_pictures((stage / PICTURES).read_bytes()) if (stage / PICTURES).exists() else None
     with (stage / TRAJECTORIES).open() as file:
         return [Rollout.from_dict(json.loads(line)) for line in file]

@@ -157,7 +157,7 @@ class Rollout:
         }
 
     def with_outcome(self, outcome: dict[str, Any]) -> "Rollout":
-        return _READER.validate_python(vars(self) | outcome)
+        return _read(vars(self) | outcome)
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Rollout":
@@ -166,10 +166,17 @@ class Rollout:
         expected = formats.TRAJECTORY.version
         if found != expected:
             raise ValueError(f"the trajectory has format {found}; this version of Ninefold reads format {expected}")
-        return _READER.validate_python(fields)
+        return _read(fields)
 
 
 _READER = TypeAdapter(Rollout)
+
+
+def _read(fields: dict[str, Any]) -> Rollout:
+    rollout = _READER.validate_python(fields)
+    for segment, saved in zip(rollout.segments, fields.get("segments", ()), strict=True):
+        segment.restore_pictures(saved.get("pictures", ()))
+    return rollout
 
 
 def over_budget(rollout: Rollout) -> bool:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 import logging
 import re
 import time
@@ -17,6 +16,7 @@ from ninefold.core.background import in_background
 from ninefold.core.disk import PARTIAL, digest_files, fsync_paths, remove_matching
 from ninefold.core.errors import first_line
 from ninefold.core.settings import setting
+from ninefold.data.pictures.storage import dumps_with_pictures, loads_with_pictures
 from ninefold.rl.rollout.types import Rollout
 
 FOLDER = "checkpoints"
@@ -134,7 +134,7 @@ class Checkpoints:
         """Complete a checkpoint, and remove the oldest."""
         try:
             learner_files.result()
-            (partial / _STATE).write_text(json.dumps(formats.CHECKPOINT.stamped(state), default=Rollout.to_dict))
+            (partial / _STATE).write_text(dumps_with_pictures(formats.CHECKPOINT.stamped(state), Rollout.to_dict))
             (partial / _DIGEST).write_text(_digest(partial))
             fsync_paths(partial.iterdir())
             partial.rename(final)
@@ -148,7 +148,7 @@ class Checkpoints:
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
     """Read all of a checkpoint but the learner's part."""
-    state: dict[str, Any] = json.loads((checkpoint / _STATE).read_text())
+    state = loads_with_pictures((checkpoint / _STATE).read_text())
     formats.CHECKPOINT.check(state, checkpoint)
     return state
 

@@ -1,7 +1,6 @@
 """Resuming a stage that only samples, such as an evaluation."""
 
 import itertools
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from ninefold.core import formats, interrupts
 from ninefold.core.disk import write_atomically
+from ninefold.data.pictures.storage import dumps_with_pictures, loads_with_pictures
 from ninefold.rl.rollout.manager import Generate
 from ninefold.rl.rollout.types import Rollout
 from ninefold.rl.training.checkpoints import FOLDER
@@ -33,15 +33,15 @@ class RolloutCache:
             interrupts.check()
             batch = rollouts[start:end]
             path = self._folder / f"batch-{call}-{start}-{len(batch)}.json"
-            outcomes = _read_outcomes(path)
-            if outcomes is not None:
-                results += map(Rollout.with_outcome, batch, outcomes)
+            stored = _read_batch(path)
+            if stored is not None:
+                results += map(Rollout.with_outcome, batch, stored["rollouts"])
                 continue
             finished = self._generate(batch)
             self._folder.mkdir(exist_ok=True)
             # Tasks and harnesses cost nothing to draw again, so only outcomes are kept.
             saved = formats.CHECKPOINT.stamped({"rollouts": [rollout.outcome() for rollout in finished]})
-            write_atomically(path, json.dumps(saved))
+            write_atomically(path, dumps_with_pictures(saved))
             results += finished
             if end < len(rollouts):
                 _log.info("Sampled %d of %d episodes.", end, len(rollouts))
@@ -53,13 +53,13 @@ class RolloutCache:
         return list(itertools.pairwise([*range(0, last_start, self._batch_size), count]))
 
 
-def _read_outcomes(path: Path) -> list[dict[str, Any]] | None:
+def _read_batch(path: Path) -> dict[str, Any] | None:
     try:
-        saved = json.loads(path.read_bytes())
+        saved = loads_with_pictures(path.read_bytes())
     except FileNotFoundError:
         return None
     except ValueError:
         _log.warning("The checkpoint %s is damaged, so its rollouts are sampled again.", path)
         return None
     formats.CHECKPOINT.check(saved, path)
-    return list(saved["rollouts"])
+    return saved

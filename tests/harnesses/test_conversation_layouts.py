@@ -65,8 +65,8 @@ def test_a_history_column_adds_its_messages():
     assert "kite today" in conversation.messages[0].text
 
 
-def test_a_file_with_images_is_refused():
-    with pytest.raises(InputError, match="`images` is not empty"):
+def test_a_file_whose_images_are_missing_is_refused():
+    with pytest.raises(InputError, match="`images`: there is no such file"):
         read_case("images_column")
 
 

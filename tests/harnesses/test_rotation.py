@@ -19,6 +19,7 @@ from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.harnesses.tools.toolbox import build_toolbox
 from ninefold.rl.rollout.worker import run_episodes
 from support.episodes import ScriptedEngine, make_rollout
+from support.pictures import picture_renderer
 from support.runs import compose, renderer, smoke_plan
 from support.tasks import GENERATED, TINY, make_task, require
 
@@ -79,6 +80,8 @@ def test_the_solver_passes_under_every_harness_and_an_idle_agent_under_none(harn
     family = FAMILIES[env]
     # A token is a byte here, and a department's opening takes up to 8,500 with its tools declared in JSON.
     window = 16_000 if env in DEPARTMENTS else 12_000
+    by_byte = picture_renderer() if env == "visual" else byte_renderer()
+    trained = by_byte if env == "visual" else renderer()
     for seed, harness in enumerate(harnesses if thorough else a_few(harnesses, env)):
         if env in ("web", "kernel"):
             # A browser and a compiler take seconds over each new task.
@@ -89,9 +92,9 @@ def test_the_solver_passes_under_every_harness_and_an_idle_agent_under_none(harn
             task = make_task(env, min(level, 3) if env in DEPARTMENTS else level, seed)
         extra_tools = rng.sample(EXTRA_TOOLS, rng.randrange(5))
         # It raises unless the verifier passes it.
-        assert Demonstrator(byte_renderer(), window).demonstrate(family, task, harness, "Go.", 1.0, extra_tools)
+        assert Demonstrator(by_byte, window).demonstrate(family, task, harness, "Go.", 1.0, extra_tools)
         idle = make_rollout(task, harness, max_context=window)
-        run_episodes([idle], ScriptedEngine(renderer().turn(("Done.",))), FAMILIES, renderer())
+        run_episodes([idle], ScriptedEngine(trained.turn(("Done.",)), stop_ids=trained.stop_ids), FAMILIES, trained)
         assert (idle.stop, idle.score) == ("finished", 0)
 
 

@@ -5,6 +5,7 @@
 
 import re
 
+from ninefold.data.pictures.text import without_pictures
 from ninefold.envs.general.grading import extraction, prose, symbolic
 from ninefold.envs.general.grading.extraction import extract, without_thinking
 from ninefold.envs.general.grading.notation import TEXT_COMMAND, compact, normalize, strip_quotes
@@ -29,7 +30,8 @@ SEVERAL_ANSWERS = Verdict(0.0, "it gives several answers")
 def grade_task(task: Task, reply: str) -> Verdict:
     """Grade a reply to a question task. `answers`, if the task has it, lists every accepted answer."""
     accepted = task.data.get("answers") or [task.data["answer"]]
-    verdicts = [grade(reply, expected, task.full_prompt) for expected in accepted]
+    question = without_pictures(task.full_prompt, "")
+    verdicts = [grade(reply, expected, question) for expected in accepted]
     return max(verdicts, key=lambda verdict: (verdict.score, not verdict.unreadable))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from ninefold.core.errors import ServiceLost
+from ninefold.data.pictures.text import without_pictures
 from ninefold.envs.types import Verdict
 from ninefold.harnesses.tokens.segments import TokenKind
 from ninefold.rl.algorithms.judging.judge import HIGHEST, LOWEST, Judge
@@ -70,8 +71,8 @@ def _play_matches(
     """Judge each match in both orders, and add to `points`. Returns the scores, and the texts that never got one."""
     cases = []
     for one, other in matches:
-        cases.append((one.task.full_prompt, (_text(one), _text(other))))
-        cases.append((other.task.full_prompt, (_text(other), _text(one))))
+        cases.append((_brief(one), (_text(one), _text(other))))
+        cases.append((_brief(other), (_text(other), _text(one))))
     scores = judge.score(cases)
 
     shown = {id(rollout): rollout for pair in matches for rollout in pair}
@@ -89,7 +90,7 @@ def _play_matches(
             dropped += [(one, other), (other, one)]
 
     # A text that cannot be scored even alone is to blame for its matches, and loses them.
-    alone = judge.score([(rollout.task.full_prompt, (_text(rollout),)) for rollout in unscored.values()])
+    alone = judge.score([(_brief(rollout), (_text(rollout),)) for rollout in unscored.values()])
     blamed = {key for key, rating in zip(unscored, alone, strict=True) if rating is None}
     for one, other in dropped:
         if id(other) in blamed and id(one) not in blamed:
@@ -102,7 +103,7 @@ def _play_matches(
 def judge_each(judge: Judge, rollouts: Sequence[Rollout]) -> None:
     """Score each text alone, from 0 to 1. Shares of a tournament average a half, and could show no progress."""
     waiting = list(filter(_is_waiting, rollouts))
-    records = judge.score([(rollout.task.full_prompt, (_text(rollout),)) for rollout in waiting])
+    records = judge.score([(_brief(rollout), (_text(rollout),)) for rollout in waiting])
     _check_readable([rollout for rollout, scores in zip(waiting, records, strict=True) if not scores], waiting)
     if None in records:
         _log.warning("%d of the judge's %d ratings were unreadable, and score 0.", records.count(None), len(records))
@@ -157,6 +158,10 @@ def _is_waiting(rollout: Rollout) -> bool:
 def _settle(rollout: Rollout, score: float, reason: str) -> None:
     """Replace a provisional verdict. Its named parts are still logged."""
     rollout.verdict = Verdict(score, reason, parts=rollout.verdict.parts if rollout.verdict else {})
+
+
+def _brief(rollout: Rollout) -> str:
+    return without_pictures(rollout.task.full_prompt)
 
 
 def _text(rollout: Rollout) -> str:

@@ -18,6 +18,7 @@ from ninefold.rl.inference.engines import CacheSize, build_engine
 from ninefold.rl.models.hardware import choose_device, choose_precision
 from ninefold.rl.models.policy import Policy, PolicySpec
 from ninefold.rl.models.storage.base import from_pretrained
+from ninefold.rl.models.vision.config import VisionConfig
 
 _CACHED_CONTEXTS = 4
 
@@ -27,7 +28,7 @@ class LocalClient:
 
     def __init__(self, config: ClientConfig, device: str, *, weightless: bool = False) -> None:
         assert config.model
-        self._base = from_pretrained(config.model, weightless=weightless)
+        self._base = from_pretrained(config.model, weightless=weightless, vision=VisionConfig(enabled=False))
         self._device = choose_device(device)
         self._renderer = self._base.renderer
         self._known_markers = set(MARKERS) - set(self._base.new_markers)

@@ -89,7 +89,7 @@ def serving_renderer(base: StartingModel) -> Renderer:
         efforts = _EFFORTS.validate_python(json.loads(path.read_bytes())["messages"])
     except (OSError, ValueError, LookupError, TypeError):
         raise InputError(f"model: cannot read each effort's message from {path}") from None
-    return Renderer(renderer.tokenizer, renderer.stop_ids, replace(renderer.chat.template, efforts=efforts))
+    return renderer.with_template(replace(renderer.chat.template, efforts=efforts))
 
 
 def default_sampling(stored: Mapping[str, Any], config: ServedModelConfig) -> Sampling:

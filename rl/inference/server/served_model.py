@@ -157,7 +157,7 @@ class ServedModel:
         """A switch such as `enable_thinking` changes how a turn begins, and so how it is read."""
         template = self._renderer.chat.template
         template = replace(template, arguments={**template.arguments, **dict(switches)})
-        return Renderer(self._renderer.tokenizer, self._renderer.stop_ids, template)
+        return self._renderer.with_template(template)
 
     def _generation_request(self, request: ServerRequest, prompt: list[int]) -> GenerationRequest:
         room = self.max_context - len(prompt)

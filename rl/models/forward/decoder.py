@@ -17,6 +17,8 @@ from ninefold.rl.models.hardware import needs_padding
 from ninefold.rl.models.kernels.layers import rms_norm, rotate, swiglu
 from ninefold.rl.models.packing import MicroBatch
 from ninefold.rl.models.qat import input_quantizer
+from ninefold.rl.models.vision.config import is_in_encoder
+from ninefold.rl.models.vision.encoder import PictureEncoder
 
 LayerWeights = dict[str, Tensor]
 """One layer's weights, by their names within it, less any `.weight`."""
@@ -72,11 +74,18 @@ class Decoder:
     """A pre-norm transformer with RoPE, grouped-query attention, and SwiGLU MLPs or experts. It owns no weights."""
 
     def __init__(
-        self, model: Any, quantize: bool, device: torch.device, recompute: bool = False, router: str | None = None
+        self,
+        model: Any,
+        quantize: bool,
+        device: torch.device,
+        encoder: PictureEncoder,
+        recompute: bool = False,
+        router: str | None = None,
     ) -> None:
         """`model` is the transformers model on the meta device, and `router` comes from its family."""
         self._config = model.config
         self._epsilon = self._config.rms_norm_eps
+        self._encoder = encoder
         self._router = router
         self._quantize_input = input_quantizer(quantize)
         # In a model that has experts, they alone are quantised.
@@ -100,6 +109,8 @@ class Decoder:
     @staticmethod
     def block_of(name: str) -> str:
         """Return the block that a weight belongs to. Projections of one input form one block, for one matmul."""
+        if is_in_encoder(name):
+            return name
         name = re.sub(r"\.[qkv]_proj\.", ".qkv_proj.", name)
         return re.sub(r"\.(gate|up)_proj\.", ".gate_up_proj.", name)
 
@@ -129,7 +140,7 @@ class Decoder:
         # A CPU is slow to fill a gradient as large as the table, and a GPU is not.
         sparse = self._embeddings.is_leaf and self._embeddings.is_cpu
         embedded = nn.functional.embedding(tree.tokens, self._embeddings, sparse=sparse)
-        hidden, routes = self._run_layers(tree, embedded, at)
+        hidden, routes = self._run_layers(tree, self._encoder.place(embedded, tree.pictures), at)
         return self._norm(hidden, self._final_norm), routes
 
     def _run_layers(self, tree: Tree, hidden: Tensor, at: Tensor) -> tuple[Tensor, list[Tensor]]:

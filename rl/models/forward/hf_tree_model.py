@@ -23,6 +23,7 @@ from ninefold.rl.models.forward.decoder import sliding_windows
 from ninefold.rl.models.forward.hf_model import HFModel
 from ninefold.rl.models.forward.trees import Tree
 from ninefold.rl.models.packing import MicroBatch
+from ninefold.rl.models.vision.encoder import PictureEncoder
 
 _TREE_ATTENTION = "ninefold_tree"
 _EXPERTS = "ninefold"
@@ -59,8 +60,10 @@ _current_pass: ContextVar[_ForwardPass] = ContextVar("forward_pass")
 class HFTreeModel(HFModel):
     """A transformers model that computes each shared prefix once, and can sample from the tree engine's KV cache."""
 
-    def __init__(self, config: Any, quantize: bool, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(config, False, dtype, device)
+    def __init__(
+        self, config: Any, quantize: bool, dtype: torch.dtype, device: torch.device, encoder: PictureEncoder
+    ) -> None:
+        super().__init__(config, False, dtype, device, encoder)
         model = self.model
         model.config._attn_implementation = _TREE_ATTENTION
         if _has_standard_experts(model):
@@ -83,9 +86,13 @@ class HFTreeModel(HFModel):
 
     def run(self, tree: Tree, at: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Return the last hidden states of the nodes `at`. The list of chosen experts is always empty."""
+        inputs = {"input_ids": tree.tokens[None]}
+        if tree.pictures:
+            embedded = self.model.get_input_embeddings()(tree.tokens)
+            inputs = {"inputs_embeds": self._encoder.place(embedded, tree.pictures)[None]}
         previous = _current_pass.set(_ForwardPass(tree, itertools.count(), self._windows))
         try:
-            output = self.model.base_model(tree.tokens[None], position_ids=tree.positions[None], use_cache=False)
+            output = self.model.base_model(**inputs, position_ids=tree.positions[None], use_cache=False)
         finally:
             _current_pass.reset(previous)
         return output.last_hidden_state[0].index_select(0, at), []

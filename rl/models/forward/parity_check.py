@@ -15,6 +15,7 @@ from ninefold.rl.models.forward.decoder import STATIC_ROPE_TYPES, head_dim
 from ninefold.rl.models.forward.hf_model import HFModel
 from ninefold.rl.models.forward.hf_tree_model import HFTreeModel, UnsupportedAttention
 from ninefold.rl.models.packing import MicroBatch, TrainingSample, pack
+from ninefold.rl.models.vision.encoder import PictureEncoder
 
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention")
 _VOCABULARY = 64
@@ -94,11 +95,13 @@ def _shrunken(config: Any) -> Any:
 
 def _compare_with_plain(config: Any) -> str | None:
     """Run a branching tree with random weights, and return how it differs from its samples run one by one."""
-    weightless = HFModel(config, False, torch.float32, torch.device("meta"))
+    # Only text is compared, so no tower is built.
+    encoder = PictureEncoder(None, _CPU)
+    weightless = HFModel(config, False, torch.float32, torch.device("meta"), encoder)
     if weightless.model.num_parameters() > _MOST_PARAMETERS:
         return "no small copy of it could be made to test"
-    plain = HFModel(config, False, torch.float32, _CPU)
-    general = HFTreeModel(config, False, torch.float32, _CPU)
+    plain = HFModel(config, False, torch.float32, _CPU, encoder)
+    general = HFTreeModel(config, False, torch.float32, _CPU, encoder)
     weights = _random_weights(plain.model)
     plain.bind(weights)
     general.bind(weights)
@@ -155,6 +158,7 @@ class _RecordingTree:
 
     def __init__(self, batch: MicroBatch) -> None:
         self.tokens = batch.tokens
+        self.pictures = batch.pictures
         self.positions = batch.positions
         self.shapes: dict[int, TokenShape] = {}
         self.widest_window = 0

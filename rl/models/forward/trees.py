@@ -1,8 +1,11 @@
 """The nodes of one forward pass, as the layers see them: a learner's micro-batch, or one step of an engine."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
+
+from ninefold.harnesses.tokens.picture_tokens import PictureSpan
 
 
 class Tree(Protocol):
@@ -10,7 +13,11 @@ class Tree(Protocol):
 
     @property
     def tokens(self) -> Tensor:
-        """Each node's token."""
+        """Each node's token. A picture's nodes have 0."""
+
+    @property
+    def pictures(self) -> Sequence[PictureSpan]:
+        """The nodes whose embeddings come from the encoder."""
 
     @property
     def positions(self) -> Tensor:

@@ -40,6 +40,9 @@ class K3MiniConfig(PreTrainedConfig):
     tie_word_embeddings: bool = False
     use_cache: bool = True
     eos_token_id: int | list[int] | None = None
+    vision: dict[str, int] | None = None
+    """The fields of `MoonViTSizes`. With None, the model reads only text."""
+    image_token_id: int | None = None
 
     @property
     def layer_types(self) -> list[str]:

@@ -12,6 +12,7 @@ from .configuration import KDA, K3MiniConfig
 from .kda import DeltaAttention, ForgetGate
 from .latent_moe import Experts, LatentMoe
 from .mla import LatentAttention
+from .moonvit import Block, MoonViTSizes, PatchEmbedding, Projector, VisionTower
 from .residuals import mix, through_blocks
 from .routing import Router
 from .situ import FeedForward
@@ -50,17 +51,17 @@ class Stack(nn.Module):
         self.residual_query = nn.Parameter(torch.empty(config.hidden_size))
         self.norm = nn.RMSNorm(config.hidden_size, self.epsilon)
 
-    def forward(self, tokens: Tensor, attention_mask: Tensor | None, cache: Any) -> Tensor:
+    def forward(self, embedded: Tensor, attention_mask: Tensor | None, cache: Any) -> Tensor:
         def run_layer(index: int, sources: Tensor) -> Any:
             return self.layers[index](sources, attention_mask, cache)
 
-        sources = through_blocks(self.embed_tokens(tokens), len(self.layers), self.per_block, run_layer)
+        sources = through_blocks(embedded, len(self.layers), self.per_block, run_layer)
         hidden: Tensor = self.norm(mix(sources, self.residual_query, self.epsilon))
         return hidden
 
 
 class K3MiniForCausalLM(PreTrainedModel, GenerationMixin):
-    """The whole model, with its LM head."""
+    """The whole model, with its LM head and any encoder of pictures."""
 
     config: K3MiniConfig
     base_model_prefix = "model"
@@ -72,6 +73,8 @@ class K3MiniForCausalLM(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.model = Stack(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        if config.vision is not None:
+            self.vision = VisionTower(MoonViTSizes(**config.vision), config.hidden_size)
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -80,20 +83,44 @@ class K3MiniForCausalLM(PreTrainedModel, GenerationMixin):
     def set_input_embeddings(self, value: Any) -> None:
         self.model.embed_tokens = value
 
+    def embed(self, input_ids: Tensor, pixel_values: Tensor | None, image_grid_thw: Tensor | None) -> Tensor:
+        """Return the tokens' embeddings, with the pictures' in place of the placeholders'."""
+        embedded: Tensor = self.model.embed_tokens(input_ids)
+        if pixel_values is None or image_grid_thw is None:
+            return embedded
+        rows = self.vision(pixel_values, image_grid_thw.tolist())
+        places: Any = input_ids == self.config.image_token_id
+        if places.sum() != len(rows):
+            raise ValueError(f"the pictures have {len(rows)} tokens, and the text has {places.sum()} placeholders")
+        return embedded.masked_scatter(places[..., None], rows.to(embedded))
+
+    def generate(self, inputs: Any = None, *arguments: Any, **options: Any) -> Any:
+        """Sample as any model does. Pictures are embedded first, since a flat list of patches cannot be repeated."""
+        pictures = [options.pop(key, None) for key in ("pixel_values", "image_grid_thw")]
+        if pictures[0] is not None:
+            with torch.no_grad():
+                options["inputs_embeds"] = self.embed(options.get("input_ids", inputs), *pictures)
+        return super().generate(inputs, *arguments, **options)
+
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Any = None,
         attention_mask: Tensor | None = None,
         cache: Any = None,
         labels: Tensor | None = None,
         use_cache: bool = False,
         logits_to_keep: int = 0,
+        inputs_embeds: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        image_grid_thw: Tensor | None = None,
         **_: Any,
     ) -> CausalLMOutputWithPast:
         """Return the logits. Padding may be on either side, but not between tokens."""
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
-        logits = self.lm_head(self.model(input_ids, attention_mask, cache)[:, -logits_to_keep:])
+        if inputs_embeds is None:
+            inputs_embeds = self.embed(input_ids, pixel_values, image_grid_thw)
+        logits = self.lm_head(self.model(inputs_embeds, attention_mask, cache)[:, -logits_to_keep:])
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size)
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
 
@@ -112,3 +139,8 @@ class K3MiniForCausalLM(PreTrainedModel, GenerationMixin):
             init.copy_(module.dt_bias, module.first_bias())
         elif isinstance(module, nn.Conv1d):
             init.uniform_(module.weight, -0.5, 0.5)
+        elif isinstance(module, PatchEmbedding):
+            init.normal_(module.positions)
+        elif isinstance(module, Block | Projector):
+            for linear in (module.fc0, module.fc1):
+                init.trunc_normal_(linear.weight, std=(2 / linear.in_features) ** 0.5)

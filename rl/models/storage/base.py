@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoTokenizer
 
 from ninefold.core.errors import InputError, first_line
-from ninefold.harnesses.chat.template import ChatTemplate
+from ninefold.harnesses.chat.template import TEXT_AS_PARTS, ChatTemplate
 from ninefold.harnesses.messages import Marker
+from ninefold.harnesses.tokens.picture_tokens import PictureFormat
 from ninefold.harnesses.tokens.renderer import Renderer, add_markers
 from ninefold.rl.models import qat
 from ninefold.rl.models.policy import BUILD_LOCK, Weights, check_supported, meta_model
@@ -21,6 +22,10 @@ from ninefold.rl.models.storage.checkpoint import is_packed, load_model, weights
 from ninefold.rl.models.storage.generation import read_generation_config
 from ninefold.rl.models.storage.sharding import own_rows, scatter_rows
 from ninefold.rl.models.storage.text_config import read_config
+from ninefold.rl.models.vision.config import VisionConfig
+from ninefold.rl.models.vision.encoder import has_encoder
+from ninefold.rl.models.vision.moonvit import MoonViTFormat
+from ninefold.rl.models.vision.pretrained import LANGUAGE_MODELS, WHOLE, ProcessorFormat
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 # For a model with none. A role is named only after the end token, which no text can spell.
@@ -70,6 +75,7 @@ def from_pretrained(
     template_arguments: Mapping[str, Any] | None = None,
     serving: bool = False,
     weightless: bool = False,
+    vision: VisionConfig | None = None,
 ) -> StartingModel:
     """Open a model from a folder or the hub. Without `markers`, its vocabulary stays as it is.
 
@@ -85,6 +91,8 @@ def from_pretrained(
         tokenizer = AutoTokenizer.from_pretrained(folder)
     except (OSError, ValueError) as error:
         raise InputError(f"model: cannot read {name}: {first_line(error)}") from error
+    takes_parts = hasattr(config, WHOLE)
+    pictures = _picture_format(folder, config, tokenizer, vision or VisionConfig())
     check_supported(config, quantize=False)
     if tokenizer.chat_template is None and tokenizer.eos_token:
         tokenizer.chat_template = _PLAIN_TEMPLATE
@@ -94,10 +102,11 @@ def from_pretrained(
 
     new_rows = add_markers(tokenizer) if markers else {}
     stored = ChatTemplate.of(tokenizer)
+    base_template = TEXT_AS_PARTS + stored.base if takes_parts and not pictures else stored.base
     arguments = {**stored.arguments, **(template_arguments or {})}
-    template = ChatTemplate(stored.base, arguments, stored.efforts if serving else {})
+    template = replace(stored, base=base_template, arguments=arguments, efforts=stored.efforts if serving else {})
     sampling, stop_ids = read_generation_config(folder, config)
-    renderer = Renderer(tokenizer, stop_ids, template)
+    renderer = Renderer(tokenizer, stop_ids, template, pictures)
     if template != stored:
         # So that checkpoints have it too.
         tokenizer.chat_template = renderer.chat.source
@@ -105,6 +114,19 @@ def from_pretrained(
     hub_name = name if is_on_hub else None
     weights = functools.partial(_load_with_markers, folder.absolute(), hub_name, config.vocab_size, new_rows)
     return StartingModel(config, renderer, weights, folder, frozenset(map(renderer.marker, new_rows)), sampling)
+
+
+def _picture_format(folder: Path, config: Any, tokenizer: Any, vision: VisionConfig) -> PictureFormat | None:
+    """Return how a model writes a picture, and make its config say whether it reads any, and with what processor."""
+    if vision.enabled is False and has_encoder(config):
+        vars(config).pop(WHOLE if hasattr(config, WHOLE) else "vision")
+    if hasattr(config, WHOLE):
+        pictures = ProcessorFormat.open(folder, tokenizer, vision.processor)
+        getattr(config, WHOLE)["image_processor"] = pictures.settings
+        return pictures
+    if vision.processor:
+        raise InputError(f"vision.processor: is for a pretrained model of the type {' or '.join(LANGUAGE_MODELS)}")
+    return MoonViTFormat(config.vision["patch_size"]) if has_encoder(config) else None
 
 
 def _download(name: str, revision: str | None = None, *, weightless: bool = False) -> Path:

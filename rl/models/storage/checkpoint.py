@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, CompressedTensorsConfig, GenerationConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -32,15 +32,19 @@ from ninefold.rl.models.storage.declarations import FORMAT, QUANTIZATION, mx_for
 from ninefold.rl.models.storage.generation import config_eos, write_generation_config
 from ninefold.rl.models.storage.sharding import own_rows, row_range, scatter_rows
 from ninefold.rl.models.storage.text_config import loading_options, read_config
+from ninefold.rl.models.vision.pretrained import WHOLE, put_together, take_apart
 
 
 def load_model(location: str | Path, mesh: DeviceMesh | None = None, *, whole_embeddings: bool = False) -> Any:
     """Load a transformers model in fp32. An MXFP4 export is unpacked, but only with no `mesh`.
 
     With a `mesh`, matrices are sharded by rows, and this rank reads only its own. `whole_embeddings` excepts the
-    embeddings and the head.
+    embeddings and the head. A pretrained vision-language model is always read whole.
     """
-    model, missing = _load_whole(location) if mesh is None else _load_sharded(Path(location), mesh, whole_embeddings)
+    if mesh is None or hasattr(read_config(location), WHOLE):
+        model, missing = _load_whole(location)
+    else:
+        model, missing = _load_sharded(Path(location), mesh, whole_embeddings)
     if missing:
         raise InputError(f"model: {location} has no weights for {min(missing)}")
     return model
@@ -91,11 +95,16 @@ def save_checkpoint(
         setattr(model.config, QUANTIZATION, mx_formats(weights_only=weights_only))
     save_model(model, folder)
     write_generation_config(folder, config, renderer, sampling or {})
+    if renderer.pictures:
+        renderer.pictures.save_processor(folder, renderer.tokenizer)
     renderer.tokenizer.save_pretrained(folder)
 
 
 def save_model(model: Any, folder: Path) -> None:
     """Write a transformers model's config and weights. Its sampling defaults are for the caller to write."""
+    if hasattr(model.config, WHOLE):
+        with BUILD_LOCK:
+            model = put_together(model)
     model.generation_config = GenerationConfig()
     model.save_pretrained(folder)
     (folder / GENERATION_CONFIG_NAME).unlink(missing_ok=True)
@@ -109,15 +118,20 @@ def use_usual_modes(folder: Path) -> None:
 
 
 def _load_whole(location: str | Path) -> tuple[Any, set[str]]:
-    options = loading_options(location)
+    config = read_config(location)
+    has_tower = hasattr(config, WHOLE)
+    loader: Any = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+    options = {} if has_tower else loading_options(location)
     if is_packed(location):
         options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
     with BUILD_LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You passed `quantization_config`")
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            location, dtype=torch.float32, output_loading_info=True, **options
-        )
-    model, report = loaded
+        model, report = loader.from_pretrained(location, dtype=torch.float32, output_loading_info=True, **options)
+        if has_tower:
+            whole = model
+            vars(config).pop("quantization_config", None)
+            model = meta_model(config, dtype=torch.float32)
+            take_apart(whole, model)
     return model, set(report["missing_keys"])
 
 

@@ -28,6 +28,7 @@ from ninefold.rl.models.storage.declarations import (
     older_keys,
 )
 from ninefold.rl.models.storage.generation import config_eos, write_generation_config
+from ninefold.rl.models.vision.pretrained import WHOLE
 from ninefold.rl.mx import pack_mxfp4
 
 _WEIGHTS = shutil.ignore_patterns("*.safetensors", "*.index.json")
@@ -61,7 +62,7 @@ def export_dtype(spec: PolicySpec, *, packed: bool) -> torch.dtype:
 
 def can_pack(config: Any) -> bool:
     """Whether a model of this kind can be exported in MXFP4's own format."""
-    return family_of(config).packed_modules is not None
+    return family_of(config).packed_modules is not None and not hasattr(config, WHOLE)
 
 
 def will_pack(spec: PolicySpec, config: ExportConfig) -> bool:
@@ -86,6 +87,8 @@ def export(
     config = json.loads((checkpoint / CONFIG_NAME).read_text())
     config |= {"dtype": str(dtype).removeprefix("torch."), FORMAT: formats.EXPORT.version, **older_keys(config)}
     config.pop(QUANTIZATION, None)
+    if "text_config" in config:
+        config["text_config"] |= older_keys(config["text_config"])
     if quantized:
         config[QUANTIZATION] = mx_formats(weights_only=weights_only)
 

@@ -1,6 +1,7 @@
 """Reading the language model out of a multimodal checkpoint, such as Qwen3.5's, Gemma 3's or Mistral 3's.
 
-Only the language model is trained, saved and exported, so the rest of the code sees a flat config.
+The rest of the code sees a flat config. Unless `vision.pretrained` knows the model, only the language model is trained,
+saved and exported.
 """
 
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from ninefold.rl.models.vision.pretrained import LANGUAGE_MODELS, WHOLE, describe_whole, is_outer_key
 
 _LANGUAGE_MODEL_KEYS = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 """From the names on disk to those in the language model alone."""
@@ -33,12 +36,14 @@ def _is_nested(config: Any) -> bool:
 
 def _text_config(config: Any, folder: Path) -> Any:
     text = config.get_text_config()
-    for key in ("eos_token_id", "quantization_config"):
-        if getattr(config, key, None) is not None:
-            setattr(text, key, getattr(config, key))
+    for key, value in vars(config).items():
+        if is_outer_key(key) and value is not None:
+            setattr(text, key, value)
     # The two configs often disagree on tying, so the weights decide.
     either_ties = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
     text.tie_word_embeddings = either_ties and not _has_lm_head(folder)
+    if config.model_type in LANGUAGE_MODELS:
+        setattr(text, WHOLE, describe_whole(config))
     return text
 
 

@@ -2,6 +2,7 @@
 
 Rows are merged and quantised where they lie, once for each update, and cross the wire in the compute dtype.
 The embeddings and the head serve every chunk of every micro-batch, so they are gathered once for them all.
+So is an encoder of pictures, which one rank may need when another does not.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward.decoder import Decoder, Layer, layer_weights
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 from ninefold.rl.models.storage.sharding import row_range
+from ninefold.rl.models.vision.config import is_in_encoder
 from ninefold.rl.training.learners.gradients import leaves_adding_to
 from ninefold.rl.training.optim.optimizers import Sharding
 
@@ -260,7 +262,7 @@ def _by_layer(shapes: Mapping[str, torch.Size]) -> tuple[dict[str, torch.Size], 
     layers: dict[int, dict[str, torch.Size]] = defaultdict(dict)
     for name, shape in shapes.items():
         match = re.search(r"\.layers\.(\d+)\.", name)
-        if match:
+        if match and not is_in_encoder(name):
             layers[int(match[1])][name] = shape
         else:
             outside[name] = shape

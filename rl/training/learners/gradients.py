@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
+from ninefold.core.settings import not_none
 from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward.low_rank import GRADIENT, LEFT, RIGHT
 from ninefold.rl.models.lora import Adapted
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
+from ninefold.rl.models.vision.config import is_in_encoder
 
 
 def add_gradient(total: Tensor, gradient: Tensor) -> None:
@@ -55,6 +57,12 @@ def gradient_norm(*gradients: Tensor) -> float:
     size = 1 << 20 if gradients[0].is_cpu else 1 << 28
     pieces = [piece for gradient in gradients for piece in gradient.view(-1).split(size) if len(piece)]
     return float(torch.nn.utils.get_total_norm(pieces))
+
+
+def encoder_gradient_norm(masters: Weights) -> float | None:
+    """Return the norm of the gradients of the encoder's weights among these, or None if there are none."""
+    gradients = [not_none(master.grad) for name, master in masters.items() if is_in_encoder(name)]
+    return gradient_norm(*gradients) if gradients else None
 
 
 class FlatMasters:

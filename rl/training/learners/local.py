@@ -36,7 +36,13 @@ from ninefold.rl.models.predictions import TokenScores
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import WeightHandle, as_bytes
 from ninefold.rl.training.learners.base import Learner, LoadedModel, Loss, Scorer
-from ninefold.rl.training.learners.gradients import AdapterGradients, FlatMasters, gradient_norm, leaves_adding_to
+from ninefold.rl.training.learners.gradients import (
+    AdapterGradients,
+    FlatMasters,
+    encoder_gradient_norm,
+    gradient_norm,
+    leaves_adding_to,
+)
 from ninefold.rl.training.learners.scoring import backpropagate, kl_sums, read_sums, token_means, trained_tokens
 from ninefold.rl.training.learners.teacher_cache import ModelReader, TeacherCache, working_copies
 from ninefold.rl.training.optim.optimizers import OptimConfig
@@ -120,7 +126,8 @@ class LocalLearner(LocalModel, Learner):
             self._masters = FlatMasters(policy.layout, flat, weights)
             self.weights = self._masters.named
         self.masters = self._masters.named
-        self._updater = Updater(config, policy.spec.config, self.masters, steps)
+        self._trained = policy.spec.trained(self.masters)
+        self._updater = Updater(config, policy.spec.config, self._trained, steps)
         self._backward: Backward | None = None
         self._load_working_copy()
 
@@ -138,7 +145,9 @@ class LocalLearner(LocalModel, Learner):
                 batch.stats = stats
                 features = policy.network.features(batch)
                 sums += backpropagate(policy, batch, features, loss, self._temperature, tokens, self.version)
-        self._backward = Backward(token_means(read_sums(sums), tokens), gradient_norm(self._masters.gradient), stats)
+        metrics = token_means(read_sums(sums), tokens)
+        encoder_norm = encoder_gradient_norm(self._trained)
+        self._backward = Backward(metrics, gradient_norm(self._masters.gradient), stats, encoder_norm)
 
     def update(self, same_step: bool = False) -> dict[str, float]:
         metrics = self._updater.step(self._backward, same_step)

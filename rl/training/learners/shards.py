@@ -27,6 +27,7 @@ A GPU's cached blocks are freed after every call.
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -45,7 +46,7 @@ from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.training.learners.base import Loss, Scorer
 from ninefold.rl.training.learners.fsdp import FsdpModel, ReplicatedModel, RowSharding, teacher_on_ranks
-from ninefold.rl.training.learners.gradients import AdapterGradients, FlatMasters, gradient_norm
+from ninefold.rl.training.learners.gradients import AdapterGradients, FlatMasters, encoder_gradient_norm, gradient_norm
 from ninefold.rl.training.learners.scoring import backpropagate, kl_sums, read_sums, token_means
 from ninefold.rl.training.learners.teacher_cache import ModelReader, TeacherCache
 from ninefold.rl.training.optim.optimizers import WHOLE, OptimConfig
@@ -138,9 +139,8 @@ class TrainedShards(LoadedShards):
         super().__init__(model, teachers)
         self._temperature = training.temperature
         self._masters = _WholeAdapter(model, adapter, mesh) if adapter else _Rows(model, reader.read(source), mesh)
-        self._updater = Updater(
-            training.optim, spec.config, self._masters.named, training.steps, self._masters.sharding
-        )
+        self._trained = spec.trained(self._masters.named)
+        self._updater = Updater(training.optim, spec.config, self._trained, training.steps, self._masters.sharding)
         self._found: Backward | None = None
         model.load(self._masters.own_rows)
 
@@ -189,13 +189,15 @@ class TrainedShards(LoadedShards):
         own_norm = self._masters.gradient_norm() if self._masters.is_owner else 0.0
 
         gathered: list[Any] = [None] * distributed.get_world_size()
-        distributed.all_gather_object(gathered, (read_sums(own_sums), own_norm**2, own_stats))
-        sums_by_rank, squares, stats_by_rank = zip(*gathered, strict=True)
+        own = (read_sums(own_sums), own_norm**2, own_stats, encoder_gradient_norm(self._trained))
+        distributed.all_gather_object(gathered, own)
+        sums_by_rank, squares, stats_by_rank, encoder_norms = zip(*gathered, strict=True)
         stats = self._updater.new_stats()
         for rank_stats in stats_by_rank:
             stats.merge(rank_stats)
         all_sums = [chunk for sums in sums_by_rank for chunk in sums]
-        return Backward(token_means(all_sums, tokens), sum(squares) ** 0.5, stats)
+        encoder_norm = None if None in encoder_norms else math.hypot(*encoder_norms)
+        return Backward(token_means(all_sums, tokens), sum(squares) ** 0.5, stats, encoder_norm)
 
 
 class _Rows:

@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from ninefold.rl.models.families.registry import attention_layout
+from ninefold.rl.models.vision.config import is_in_encoder
 
 
 def head_rows(config: Any, name: str) -> int | None:
     """Return how many of a weight's rows are one head's, or None unless it makes queries, keys or values."""
     match = re.search(r"\.layers\.(\d+)\.self_attn\.([qkv]|q_b|kv_b)_proj\.weight$", name)
-    if not match:
+    if not match or is_in_encoder(name):
         return None
     return attention_layout(config).head_rows(int(match[1]), match[2])
 

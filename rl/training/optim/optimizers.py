@@ -11,6 +11,7 @@ from torch import Tensor
 from ninefold.core.settings import not_none, setting
 from ninefold.rl.models.hardware import has_fast_bf16
 from ninefold.rl.models.policy import Weights
+from ninefold.rl.models.vision.config import is_in_encoder
 from ninefold.rl.training.optim.heads import head_rows
 
 # Embeddings, routers and convolutions are not maps between hidden states, which is what Muon is for.
@@ -86,7 +87,7 @@ def build_optimizers(
     for name, weight in masters.items():
         if weight.ndim < 2:
             vectors.append(weight)
-        elif config.kind == "muon" and not any(part in name for part in _NOT_FOR_MUON):
+        elif config.kind == "muon" and _suits_muon(name):
             for_muon[weight] = head_rows(model, name) if config.per_head else None
         else:
             matrices.append(weight)
@@ -95,6 +96,12 @@ def build_optimizers(
     if not for_muon:
         return [adamw]
     return [adamw, Muon(for_muon, not_none(config.lr), config.momentum, config.weight_decay, sharding)]
+
+
+def _suits_muon(name: str) -> bool:
+    if is_in_encoder(name):
+        return "embed" not in name
+    return not any(part in name for part in _NOT_FOR_MUON)
 
 
 class Muon(torch.optim.Optimizer):

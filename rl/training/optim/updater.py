@@ -29,6 +29,8 @@ class Backward(NamedTuple):
     metrics: dict[str, float]
     norm: float
     stats: ForwardStats
+    encoder_norm: float | None = None
+    """The part of `norm` that is in an encoder of pictures, if one is trained."""
 
 
 class Updater:
@@ -71,7 +73,7 @@ class Updater:
         if backward is None:
             return {"lr": rate}
 
-        metrics, norm, stats = backward
+        metrics, norm, stats, encoder_norm = backward
         if not math.isfinite(norm + metrics["loss"]):
             counts["skipped"] += 1
             counts["skipped_in_a_row"] += 1
@@ -91,6 +93,8 @@ class Updater:
             optimizer.step()
         stats.move_to_host()
         metrics = metrics | self._balance_experts(stats) | self._clip_heads(stats)
+        if encoder_norm is not None:
+            metrics["encoder_grad_norm"] = encoder_norm
         return metrics | {"lr": rate, "grad_norm": norm, "skipped_steps": counts["skipped"]}
 
     def start_saving(self, folder: Path, masters: bool = True) -> futures.Future[None]:

@@ -29,8 +29,8 @@ COMMANDS = {
 Train. The same command resumes a run, and redoes only what a change affects.
 
   experiment=NAME     rl (GRPO on one file), distill, full (the whole recipe),
-                      tiny, tiny_k3, small, smoke, gpu or gpu_cluster. By
-                      default tiny, or full with a pretrained model
+                      tiny, tiny_k3, tiny_vision, small, smoke, gpu or
+                      gpu_cluster. By default tiny, or full with a `model`
   model=DIR_OR_ID     the model to start from: a folder or a hub name
   data.general=FILE   your tasks; also data.agents, data.coding and data.sft
   run_dir=DIR         where everything is saved (runs/NAME-SEED)

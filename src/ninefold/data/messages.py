@@ -41,9 +41,7 @@ def to_openai_message(raw: Row) -> Row:
     Results that a user's message carries as parts, as Anthropic's do, are messages in `tool_results`.
     """
     refuse_media(raw)
-    role = _first_value(raw, "role", "from")
-    role = role.strip().lower() if isinstance(role, str) else None
-    role = _ROLE_ALIASES.get(role or "", role)
+    role = _role_of(raw)
     content = _first_value(raw, "content", "value", "text", "parts", "refusal")
     calls = [call for key in ("tool_calls", "function_call", "function_calls") for call in as_list(raw.get(key))]
     message: Row = raw | {"role": role, "content": content, "tool_calls": calls}
@@ -66,6 +64,11 @@ def to_openai_message(raw: Row) -> Row:
     return message
 
 
+def is_user_message(raw: Row) -> bool:
+    """Whether a message, in any layout, is the user's."""
+    return _role_of(raw) == "user"
+
+
 def result_text(content: Any) -> str:
     """Return a tool's result as text: that of its text parts, or else its JSON."""
     if isinstance(content, str):
@@ -78,10 +81,13 @@ def result_text(content: Any) -> str:
 
 
 def refuse_media(record: Row) -> None:
-    """Refuse a row, a message or a part that has images, audio or video, since its text alone would mislead."""
+    """Refuse a row, a message or a part that still has media once its pictures are read. Its text would mislead."""
     for key, value in record.items():
         if _MEDIA.fullmatch(str(key)) and not is_empty(value):
-            raise ValueError(f"`{key}` is not empty, and only text can be trained on: no images, audio or video")
+            raise ValueError(
+                f"`{key}` is not empty, and only text and pictures can be trained on: no audio or video. "
+                "A picture goes in `image`, in `images` or in a message's parts, as a path, base64 or bytes"
+            )
 
 
 def is_empty(value: Any) -> bool:
@@ -98,6 +104,12 @@ def as_list(value: Any) -> list[Any]:
     if isinstance(value, list):
         return list(value)
     return [value] if value else []
+
+
+def _role_of(raw: Row) -> str | None:
+    role = _first_value(raw, "role", "from")
+    role = role.strip().lower() if isinstance(role, str) else None
+    return _ROLE_ALIASES.get(role or "", role)
 
 
 def _first_value(record: Row, *keys: str) -> Any:

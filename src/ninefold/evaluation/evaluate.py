@@ -147,7 +147,7 @@ class Evaluator:
             ratios = None
             if samples and cell in self.teachers:
                 ratios = torch.cat(log_ratios(self.model, self.teachers[cell], samples)).tolist()
-            shown.append(record(rollout, self.renderer, ratios))
+            shown.append(record(rollout, self.renderer, ratios, previews=True))
         episodes = [_episode_result(rollout) for rollout in rollouts]
         return EvalResult(*cell, harness, episodes, samples=shown, lost=len(finished) - len(rollouts))
 

@@ -13,6 +13,7 @@ from ninefold.envs.coding.repair import RepairConfig
 from ninefold.envs.general import answer_format
 from ninefold.envs.general.gym import GymConfig
 from ninefold.envs.general.reasoning import ReasoningConfig
+from ninefold.envs.general.visual import VisualConfig
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.evaluation.evaluate import EvalConfig
 from ninefold.evaluation.results import PriceConfig
@@ -29,6 +30,7 @@ from ninefold.rl.models.hardware import PRECISIONS
 from ninefold.rl.models.lora import LoraConfig
 from ninefold.rl.models.scratch import SCRATCH_MODELS, ScratchConfig
 from ninefold.rl.models.storage.export import ExportConfig
+from ninefold.rl.models.vision.config import VisionConfig
 from ninefold.rl.rollout.domains import DomainConfig
 from ninefold.rl.rollout.worker import RolloutConfig
 from ninefold.rl.training.checkpoints import CheckpointConfig
@@ -137,6 +139,8 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     scratch: ScratchConfig = field(default_factory=ScratchConfig)
     """The sizes of a model with random weights: `model=tiny_moe` or `model=k3_mini`."""
+    vision: VisionConfig = field(default_factory=VisionConfig)
+    """The encoder of pictures."""
     harness: HarnessConfig = field(default_factory=HarnessConfig)
     """The harnesses (system prompt, tool names and call format) to train under, and those held out."""
     sandbox: SandboxConfig = field(default_factory=SandboxConfig)
@@ -145,6 +149,8 @@ class Config:
     """The `gym` environment, whose tasks come from reasoning-gym."""
     reasoning: ReasoningConfig = field(default_factory=ReasoningConfig)
     """The `reasoning` environment's generated chains of arithmetic."""
+    visual: VisualConfig = field(default_factory=VisualConfig)
+    """The `visual` environment, of generated charts and scenes."""
     relay: RelayConfig = field(default_factory=RelayConfig)
     """The `relay` environment, of generated tool-use tasks."""
     repair: RepairConfig = field(default_factory=RepairConfig)

@@ -71,7 +71,7 @@ class RunData:
         )
         config.rollout.limit_calls()
         self.families = build_families(
-            config.sandbox, config.gym, config.reasoning, config.relay, config.repair, config.envs
+            config.sandbox, config.gym, config.reasoning, config.relay, config.repair, config.envs, config.visual
         )
         self._only_distils = bool(config.mopd.teacher) and set(config.stages) <= {"warmup", "mopd"}
         if self._only_distils:

@@ -286,7 +286,8 @@ def test_ordinary_metadata_is_not_refused(read):
 
 def test_a_users_reward_gets_every_column(tmp_path):
     path = write_jsonl(tmp_path / "t.jsonl", [LEFT | {"hint": "Subtract.", "image": "a.png", "a": "x", "b": "y"}])
-    (task,) = read_tasks(path, {"own": UserFamily("own", None)}, RowReader(ReadConfig(ignore_columns=["hint"])), "own")
+    reader = RowReader(ReadConfig(ignore_columns=["hint", "image"]))
+    (task,) = read_tasks(path, {"own": UserFamily("own", None)}, reader, "own")
     assert (task.prompt, task.data["hint"], task.data["image"]) == (LEFT["question"], "Subtract.", "a.png")
 
 

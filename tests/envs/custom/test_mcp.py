@@ -1,5 +1,6 @@
 """MCP's results and errors, against a server that logs each call."""
 
+import base64
 import contextlib
 import json
 import os
@@ -14,7 +15,9 @@ import pytest
 
 from ninefold import Call, McpEnv, ToolError
 from ninefold.core.errors import ServiceLost
+from ninefold.data.pictures.text import split_pictures
 from ninefold.envs.custom.mcp_results import result_text
+from support.pictures import file_bytes, noise, picture
 
 KEY = "sk-4f9a8b7c6d5e4f3a2b1c"
 
@@ -76,6 +79,16 @@ def test_each_kind_of_content_is_shown_or_named(episode):
         "[audio (audio/wav) not shown]",
         '{"city": "Zürich"}',
     ]
+
+
+def test_a_picture_is_shown_and_the_state_keeps_only_its_name(episode):
+    data = base64.b64encode(file_bytes(noise())).decode()
+    session = episode()
+    shown = session.call(
+        Call("reply", {"content": [text("Here:"), {"type": "image", "data": data, "mimeType": "a/b"}]})
+    )
+    assert split_pictures(shown) == ["Here:", picture(), ""]
+    assert shown.fallback == session.snapshot()["calls"][0]["result"] == "Here:\n[image (a/b) not shown]"
 
 
 @pytest.mark.parametrize(

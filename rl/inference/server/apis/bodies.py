@@ -8,6 +8,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from ninefold.data.pictures.picture import MAX_PIXELS, Picture, picture_from_base64
+from ninefold.data.pictures.text import illustrated, only_text
 from ninefold.data.reading.cells import TOO_DEEP, check_json
 from ninefold.envs.types import Call
 from ninefold.harnesses.chat.native import ToolSpec
@@ -16,6 +18,9 @@ from ninefold.rl.inference.server.types import RequestError
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1_000
+MAX_PICTURES = 100
+MAX_PIXELS_IN_ALL = 4 * MAX_PIXELS
+_PICTURE_TYPES = ("image_url", "input_image", "image")
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
@@ -95,21 +100,57 @@ class TextPart(Fields):
     @classmethod
     def _is_text(cls, kind: str) -> str:
         if kind not in _TEXT_TYPES:
-            raise ValueError(f"this server reads only text, and not {kind!r}")
+            raise ValueError(f"this server reads only text here, and not {kind!r}")
         return kind
+
+
+class ContentPart(Fields):
+    """A part that may be a picture, as any of the APIs writes one."""
+
+    type: str
+    text: str = ""
+    image_url: str | dict[str, Any] = ""
+    source: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _is_readable(self) -> Self:
+        if self.type not in (*_TEXT_TYPES, *_PICTURE_TYPES):
+            raise ValueError(f"this server reads only text and pictures, and not {self.type!r}")
+        if self.type in _TEXT_TYPES and "text" not in self.model_fields_set:
+            raise ValueError("a text part needs `text`")
+        if self.type in _PICTURE_TYPES and self.encoded is None:
+            raise ValueError("a picture must be given in base64, since this server fetches no URL and stores no file")
+        return self
+
+    @property
+    def encoded(self) -> str | None:
+        """Its picture, as base64 or a `data:` URL."""
+        if self.type not in _PICTURE_TYPES:
+            return None
+        if self.source.get("type") == "base64":
+            return str(self.source.get("data", ""))
+        url = str(self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url)
+        return url if url.startswith("data:") else None
 
 
 Text = Annotated[list[TextPart], BeforeValidator(as_parts)]
 """Content that is a string, or a list of parts."""
+Content = Annotated[list[ContentPart], BeforeValidator(as_parts)]
+"""The same, where pictures are allowed."""
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=256)]], BeforeValidator(_as_list), Field(max_length=16)
 ]
 TokenLimit = Annotated[int, Field(ge=1)]
 
 
-def joined(parts: Iterable[TextPart]) -> str:
-    """Join a message's parts, as the chat template does."""
-    return "\n".join(part.text for part in parts)
+def joined(parts: Iterable[TextPart | ContentPart]) -> str:
+    """Join the parts of a message that may have only text, as the chat template does."""
+    texts = []
+    for part in parts:
+        if part.type in _PICTURE_TYPES:
+            raise RequestError("only a user's message or a tool's result may have a picture")
+        texts.append(only_text(part.text))
+    return "\n".join(texts)
 
 
 class SamplingFields(Fields):
@@ -181,6 +222,11 @@ class History:
         self._results: dict[int, Message] = {}
         """By the position of the call."""
         self._after_results: list[Message] = []
+        self._pictures: list[Picture] = []
+
+    def content(self, parts: Iterable[ContentPart]) -> str:
+        """Join a message's text and pictures, as the chat template does."""
+        return illustrated([self._read_part(part) for part in parts], "\n")
 
     def add_text(self, role: str, text: str) -> None:
         """Add a system, developer or user message."""
@@ -223,6 +269,18 @@ class History:
         if not self._messages:
             raise RequestError("the conversation is empty")
         return tuple(self._messages)
+
+    def _read_part(self, part: ContentPart) -> str | Picture:
+        if part.encoded is None:
+            return only_text(part.text)
+        pictures = self._pictures
+        try:
+            pictures.append(picture_from_base64(part.encoded))
+        except ValueError as error:
+            raise RequestError(f"picture {len(pictures) + 1}: {error}") from None
+        if len(pictures) > MAX_PICTURES or sum(each.width * each.height for each in pictures) > MAX_PIXELS_IN_ALL:
+            raise RequestError(f"a request may have {MAX_PICTURES} pictures, with {MAX_PIXELS_IN_ALL:,} pixels in all")
+        return pictures[-1]
 
     def _flush(self) -> None:
         for position, call_id in enumerate(self._call_ids):

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 
 from ninefold.envs.types import Call
 from ninefold.rl.inference.server.apis import bodies
-from ninefold.rl.inference.server.apis.bodies import Fields, History, SamplingFields, Text, joined
+from ninefold.rl.inference.server.apis.bodies import Content, Fields, History, SamplingFields, joined
 from ninefold.rl.inference.server.apis.exchange import Channel, Exchange, Json, arguments_text, event, new_id
 from ninefold.rl.inference.server.types import Reply, RequestError, ServerRequest
 
@@ -38,7 +38,7 @@ class _Message(Fields):
     unsupported: ClassVar = {"function_call": (), "audio": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text | None = None
+    content: Content | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[_ToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
@@ -150,9 +150,9 @@ def _history(messages: list[_Message]) -> History:
         elif message.content is None:
             raise RequestError(f"messages.{index}.content: a {message.role} message needs it")
         elif message.role == "tool":
-            history.add_result(message.tool_call_id, joined(message.content))
+            history.add_result(message.tool_call_id, history.content(message.content))
         else:
-            history.add_text(message.role, joined(message.content))
+            history.add_text(message.role, history.content(message.content))
     return history
 
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from ninefold.envs.types import Call
 from ninefold.rl.inference.server.apis import bodies
-from ninefold.rl.inference.server.apis.bodies import Fields, History, SamplingFields, Text, joined
+from ninefold.rl.inference.server.apis.bodies import Content, ContentPart, Fields, History, SamplingFields, Text, joined
 from ninefold.rl.inference.server.apis.exchange import Channel, Exchange, Json, arguments_text, event, new_id
 from ninefold.rl.inference.server.types import Reply, RequestError, ServerRequest
 
@@ -24,9 +24,8 @@ _ERROR_TYPES = {
 }
 
 
-class _Text(Fields):
-    type: Literal["text"]
-    text: str
+class _Content(ContentPart):
+    type: Literal["text", "image"]
 
 
 class _Thinking(Fields):
@@ -44,10 +43,10 @@ class _ToolUse(Fields):
 class _ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Text = Field(default_factory=list)
+    content: Content = Field(default_factory=list)
 
 
-_Block = Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
+_Block = Annotated[_Content | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
 
 
 class _Message(Fields):
@@ -197,23 +196,23 @@ def _history(fields: _Body) -> History:
         is_reply = message.role == "assistant"
         if is_reply:
             history.extend_turn()
-        texts = []
+        parts = []
         for block in message.content:
             match block:
-                case _Text():
-                    texts.append(block.text)
+                case _Content():
+                    parts.append(block)
                 case _Thinking() if is_reply:
                     history.extend_turn(thinking=block.thinking)
                 case _ToolUse() if is_reply:
                     history.add_call(block.id, Call(block.name, block.input))
                 case _ToolResult() if message.role == "user":
-                    history.add_result(block.tool_use_id, joined(block.content))
+                    history.add_result(block.tool_use_id, history.content(block.content))
                 case _:
                     raise RequestError(f"messages.{index}: the role {message.role} cannot have a {block.type} block")
         if is_reply:
-            history.extend_turn("\n".join(texts))
-        elif texts:
-            history.add_text(message.role, "\n".join(texts))
+            history.extend_turn(joined(parts))
+        elif parts:
+            history.add_text(message.role, history.content(parts))
     return history
 
 

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from ninefold.envs.types import Call
 from ninefold.harnesses.chat.native import ToolSpec
 from ninefold.rl.inference.server.apis import bodies
-from ninefold.rl.inference.server.apis.bodies import Fields, History, SamplingFields, Text, joined
+from ninefold.rl.inference.server.apis.bodies import Content, Fields, History, SamplingFields, Text, joined
 from ninefold.rl.inference.server.apis.exchange import Channel, Exchange, Json, arguments_text, event, new_id
 from ninefold.rl.inference.server.types import Reply, RequestError, ServerRequest
 
@@ -31,7 +31,7 @@ class _Tool(Fields):
 class _Message(Fields):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: Content
 
 
 class _Reasoning(Fields):
@@ -52,7 +52,7 @@ class _Call(Fields):
 class _Result(Fields):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Text
+    output: Content
 
 
 class _MoreTools(Fields):
@@ -266,7 +266,7 @@ def _history(fields: _Body) -> History:
             case _Message(role="assistant"):
                 history.extend_turn(joined(item.content))
             case _Message():
-                history.add_text(item.role, joined(item.content))
+                history.add_text(item.role, history.content(item.content))
             case _Reasoning() if item.content or item.summary:
                 history.extend_turn(thinking=joined(item.content or item.summary))
             case _Call():
@@ -274,5 +274,5 @@ def _history(fields: _Body) -> History:
                 arguments = {"input": item.input} if is_custom else bodies.parse_arguments(item.arguments, item.call_id)
                 history.add_call(item.call_id, Call(_full_name(item.namespace, item.name), arguments))
             case _Result():
-                history.add_result(item.call_id, joined(item.output))
+                history.add_result(item.call_id, history.content(item.output))
     return history

@@ -78,8 +78,8 @@ def check_unused_columns(row: Row, columns: Iterable[str], prompt: Prompt, answe
             continue
         if kind is _ColumnKind.MEDIA or ("source" not in column and _holds_media(value)):
             raise ValueError(
-                f"`{column}` holds a picture, a sound or a file, and a question is only text; show a description with "
-                f"{_context_override([column], row)}, or if the question can do without it, "
+                f"`{column}` holds a picture, a sound or a file; show a picture with data.columns.images={column}, "
+                f"or a description with {_context_override([column], row)}, or if the question can do without it, "
                 f"set {_ignore_override([column])}"
             )
         if kind is _ColumnKind.TOLERANCE or (

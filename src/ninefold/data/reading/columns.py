@@ -9,7 +9,7 @@ MESSAGES = ("messages", "conversations", "conversation")
 SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 """Every one of these that a row has goes into the system message."""
 MAPPABLE = (
-    *("question", "answer", "answers", "solution", "context", "choices", "corpus", "system"),
+    *("question", "answer", "answers", "solution", "context", "choices", "corpus", "system", "images"),
     *("messages", "tools", "prompt", "completion"),
     *("brief", "mentions", "reference", "entry_point", "canonical_solution", "test", "text", "code", "test_list"),
 )

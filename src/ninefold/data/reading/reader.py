@@ -12,6 +12,7 @@ from typing import Any, TextIO, TypeVar
 
 from ninefold.core.errors import InputError
 from ninefold.core.settings import setting
+from ninefold.data.pictures.rows import with_pictures
 from ninefold.data.reading import arrow
 from ninefold.data.reading.bad_rows import BadRow, FileError, describe_bad_rows, row_location
 from ninefold.data.reading.cells import MAX_ROW_CHARACTERS, TOO_LONG, Row, check_json, parse_nested
@@ -94,13 +95,16 @@ class RowReader:
         bad_rows: list[BadRow] = []
         columns: set[str] = set()
         count = 0
+        folder = _folder_of(source)
         for number, place, row in self._rows(source):
             count += 1
             if isinstance(row, ValueError):
                 bad_rows.append(BadRow(number, place, str(row)))
                 continue
-            columns.update(row)
             try:
+                # The item takes the pictures over, and until then `_pictures` holds them.
+                row, _pictures = with_pictures(row, folder, self._ignored)
+                columns.update(row)
                 item = convert(row if every_column else self._without_ignored(row))
             except FileError as error:
                 raise InputError(f"{row_location(source, number, place)}: {error}") from error
@@ -119,8 +123,13 @@ class RowReader:
 
     def scan(self, source: str | Path) -> Iterator[Row]:
         """Yield the readable rows, for what only a whole file can show. Errors are left for `numbered` to report."""
+        folder = _folder_of(source)
         with contextlib.suppress(InputError):
-            yield from (self._without_ignored(row) for _, _, row in self._rows(source) if isinstance(row, dict))
+            for _, _, row in self._rows(source):
+                if isinstance(row, dict):
+                    with contextlib.suppress(ValueError):
+                        row, _pictures = with_pictures(row, folder, self._ignored)
+                    yield self._without_ignored(row)
 
     def report(self, source: str | Path, bad_rows: list[BadRow], count: int, first_place: str) -> None:
         """Refuse a source of `count` rows for its bad ones, or warn that they are left out."""
@@ -223,6 +232,12 @@ class RowReader:
                 tried_first = group[: group.index(name)]
                 row = {key: value for key, value in row.items() if key not in tried_first}
         return row | mapped
+
+
+def _folder_of(source: str | Path) -> Path | None:
+    """Return where the paths in a source's rows start from, or None if it is not on disk."""
+    path, _ = locate_source(str(source))
+    return path if path is None or path.is_dir() else path.parent
 
 
 def _current_line(rows: Iterable[Any]) -> str:

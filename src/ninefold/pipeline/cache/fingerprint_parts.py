@@ -59,6 +59,8 @@ class Fingerprints:
         spec = self._plan.spec
         entries = value_entries({"seed": self._config.seed, "precision": spec.precision})
         entries |= value_entries({"quant (in training)": "mxfp4" if spec.quantize else "none"})
+        if self._plan.base.renderer.pictures:
+            entries |= value_entries({"vision.frozen": spec.frozen_encoder})
         return entries | self.activations(spec) | self.adapters()
 
     def activations(self, spec: PolicySpec) -> Fingerprint:
@@ -104,6 +106,8 @@ class Fingerprints:
             entries |= version_entry("the chat framing", versions.FRAMING)
             arguments = config.chat_template_kwargs
             entries |= value_entries({f"chat_template_kwargs.{name}": value for name, value in arguments.items()})
+        if self._plan.base.renderer.pictures:
+            entries |= value_entries({"vision.processor": config.vision.processor})
         if config.harness.train in ([PLAIN], [NATIVE]):
             # There the model may go without markers.
             entries |= value_entries({"the vocabulary's size": self._plan.base.renderer.vocabulary_size})
@@ -114,10 +118,15 @@ class Fingerprints:
         if base.folder:
             tokens = value_entries({"the vocabulary's size": base.renderer.vocabulary_size})
             start = version_entry("the start of QAT", versions.QAT_START) if base.off_ties else {}
-            return self._folder(key, base.folder) | tokens | start
+            encoder = (
+                value_entries({"vision.processor": self._config.vision.processor}) if base.renderer.pictures else {}
+            )
+            return self._folder(key, base.folder) | tokens | start | encoder
         entries = value_entries(
             {key: self._config.model, "seed": self._config.seed, "max_context": self._config.max_context}
         )
+        if base.renderer.pictures:
+            entries |= section_entries("vision", self._config.vision, without=("enabled", "frozen", "processor"))
         return entries | section_entries("scratch", self._config.scratch) | self.tokenizer
 
     @functools.cached_property

@@ -26,11 +26,11 @@ METRICS = "metrics.jsonl"
 LOGS = (METRICS, "samples.jsonl")
 """A stage is still valid without these files."""
 MODEL_FILE = re.compile(
-    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json"
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_|(pre)?processor_)?config\.json"
     r"|(tokenizer|special_tokens_map|added_tokens|vocab|efforts)\.json|chat_template\.jinja|merges\.txt|tokenizer\.model"
 )
 """The files that a model is loaded from."""
-_OUTPUT_FILE = re.compile(r"(trajectories|samples)\.jsonl|(cost|budgets|exams)\.json")
+_OUTPUT_FILE = re.compile(r"(trajectories|samples)\.jsonl|(cost|budgets|exams|pictures)\.json")
 _log = logging.getLogger(__name__)
 
 

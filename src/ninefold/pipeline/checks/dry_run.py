@@ -247,7 +247,7 @@ class DryRun:
         prompt = len(task.full_prompt.encode())
         solution = max(len(text.encode()) for text in family.listed_solutions(task)) + _FRAMING
         room = min(SHORT_BYTES, *(cap.tokens for cap in caps), self._window - frame - prompt)
-        return prompt <= SHORT_BYTES and solution <= room
+        return prompt <= SHORT_BYTES and solution <= room and not task.pictures
 
     def _size(self, where: str, family: TaskFamily, task: Task, harnesses: Sequence[Harness]) -> Size:
         """Measure a task under each harness. Raises TooLong if it does not fit the window."""

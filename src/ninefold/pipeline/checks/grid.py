@@ -7,6 +7,7 @@ from dataclasses import replace
 from ninefold.core.errors import InputError
 from ninefold.envs.catalog import FAMILIES
 from ninefold.envs.custom.family import check_envs_used
+from ninefold.pipeline.checks.pictures import vision_for_teacher
 from ninefold.pipeline.checks.teacher import check_same_tokens
 from ninefold.pipeline.config import FILE_KEYS, Config
 from ninefold.rl.models.policy import meta_model, saved_tensors
@@ -55,7 +56,7 @@ def given_experts(config: Config, student: StartingModel) -> dict[tuple[str, str
                     given[earlier[-1]] = replace(given[earlier[-1]], off_ties=config.quant == "mxfp4")
                 continue
             try:
-                given[name, effort] = from_pretrained(expert.model)
+                given[name, effort] = from_pretrained(expert.model, vision=vision_for_teacher(config, student))
             except InputError as error:
                 raise InputError(f"{key}: {str(error).removeprefix('model: ')}") from error
             _check_like_student(key, given[name, effort], student, config.model)

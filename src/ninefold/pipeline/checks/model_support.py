@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ninefold.core.errors import InputError
 from ninefold.core.settings import not_none
+from ninefold.pipeline.checks.pictures import is_encoder_frozen
 from ninefold.pipeline.config import Config
 from ninefold.rl.inference.engines import cache_size
 from ninefold.rl.models.families.registry import family_of, why_not_fused
@@ -31,6 +32,7 @@ def policy_spec(config: Config, base: StartingModel, device: str) -> PolicySpec:
         recompute=config.learner.recompute,
         max_context=config.max_context,
         weights_only=_is_weights_only(config, base),
+        frozen_encoder=is_encoder_frozen(config, base),
     )
     if spec.fast_path and spec.tier == "plain":
         _log.warning("%s trains on the plain path, which is several times slower: %s.", config.model, spec.why_plain())

@@ -19,6 +19,7 @@ from ninefold.harnesses.demonstrations import Demonstrator, Draft, draw_demonstr
 from ninefold.harnesses.harness import NATIVE
 from ninefold.harnesses.loading import PLAIN
 from ninefold.harnesses.rotation import Rotation
+from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer, train_tokenizer
 from ninefold.harnesses.tokens.segments import Segment
 from ninefold.pipeline.checks import sizing
@@ -30,6 +31,7 @@ from ninefold.pipeline.checks.grid import given_experts, select_grid
 from ninefold.pipeline.checks.match_cost import matched
 from ninefold.pipeline.checks.model_support import policy_spec, within_cache
 from ninefold.pipeline.checks.object_store import check_object_store
+from ninefold.pipeline.checks.pictures import check_pictures, first_pictures, scratch_encoder
 from ninefold.pipeline.checks.teacher import (
     open_local_teacher,
     open_served_teacher,
@@ -54,6 +56,8 @@ from ninefold.rl.models.lora import Lora
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.models.scratch import SCRATCH_MODELS, from_scratch
 from ninefold.rl.models.storage.base import StartingModel, from_pretrained
+from ninefold.rl.models.vision.config import VisionConfig
+from ninefold.rl.models.vision.moonvit import MoonViTFormat
 from ninefold.rl.rollout.domains import Domain
 from ninefold.rl.training.nodes import Node, cluster_nodes, device_of, local_nodes
 from ninefold.rl.training.placement import Placement, place
@@ -97,15 +101,19 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     teacher = _client(config.teacher, "teacher", placement, offline) if has_teacher else None
 
     # The model.
+    with_pictures = first_pictures(data, examples)
     if config.model in SCRATCH_MODELS:
-        base = _new_model(config, data, examples, rotation)
+        base = _new_model(config, data, examples, rotation, scratch_encoder(config, with_pictures))
     else:
         markers = _needs_markers(config, rotation, bool(with_tools))
         arguments = config.chat_template_kwargs
-        base = from_pretrained(config.model, markers=markers, template_arguments=arguments, weightless=offline)
+        base = from_pretrained(
+            config.model, markers=markers, template_arguments=arguments, weightless=offline, vision=config.vision
+        )
         base = replace(base, off_ties=training and config.quant == "mxfp4")
         if _uses_native_tools(config, data, rotation, bool(with_tools)):
             base.renderer.chat.check_tools()
+    check_pictures(config, base, with_pictures)
     if not config.harness.rotate:
         # Only now, so that a tokenizer from scratch knows the other harnesses' words, as a pretrained one would.
         rotation.fix(rotation.draw_for_all(seeds.stream(config.seed, "one harness"), envs))
@@ -181,17 +189,20 @@ def prepare(config: Config, *, training: bool = True, nodes: Sequence[Node] | No
     )
 
 
-def _new_model(config: Config, data: RunData, examples: list[Examples], rotation: Rotation) -> StartingModel:
+def _new_model(
+    config: Config, data: RunData, examples: list[Examples], rotation: Rotation, vision: VisionConfig | None
+) -> StartingModel:
     """Build a model of random weights, with a tokenizer trained on the run's own text."""
     words = {word for each in examples for word in each.family.words}
     lines = data.text[:_TOKENIZER_CHARACTERS].splitlines(keepends=True)
     sources = data.sources().values()
+    pictures = MoonViTFormat(vision.patch) if vision else None
     has_user_code = config.envs or config.harness.modules
     with user_code_errors("envs") if has_user_code else contextlib.nullcontext():
-        corpus = list(_tokenizer_corpus(config, sources, data.conversations or (), rotation))
-    tokenizer = train_tokenizer(corpus, words, config.scratch.max_vocabulary, lines)
+        corpus = list(_tokenizer_corpus(config, sources, data.conversations or (), rotation, byte_renderer(pictures)))
+    tokenizer = train_tokenizer(corpus, words, config.scratch.max_vocabulary, lines, pictures)
     seed = seeds.derive(config.seed, "weights")
-    return from_scratch(config.model, config.scratch, tokenizer, not_none(config.max_context), seed)
+    return from_scratch(config.model, config.scratch, tokenizer, not_none(config.max_context), seed, vision)
 
 
 def _needs_markers(config: Config, rotation: Rotation, with_tools: bool) -> bool:
@@ -314,15 +325,19 @@ def _check_learner(config: Config, placement: Placement, spec: PolicySpec) -> No
 
 
 def _tokenizer_corpus(
-    config: Config, sources: Iterable[Sources], conversations: Iterable[Conversation], rotation: Rotation
+    config: Config,
+    sources: Iterable[Sources],
+    conversations: Iterable[Conversation],
+    rotation: Rotation,
+    renderer: Renderer,
 ) -> Iterator[Segment]:
     """Yield some demonstrations of each domain, and some conversations, to train a tokenizer on."""
     efforts = list(config.efforts.values())
     rng = seeds.stream(config.seed, "tokenizer")
-    demonstrator = Demonstrator(byte_renderer(), _UNLIMITED, recorded=True)
+    demonstrator = Demonstrator(renderer, _UNLIMITED, recorded=True)
     for tasks, shown in sources:
         episodes = demonstrator.stream(shown, map(Draft, draw_demonstration_specs(shown, rotation, efforts, rng)))
         slow = any(family.slow for family in tasks.families.values())
         yield from itertools.chain(*itertools.islice(episodes, affordable_count(_TOKENIZER_DEMONSTRATIONS, slow)))
     for conversation in itertools.islice(conversations, _TOKENIZER_DEMONSTRATIONS):
-        yield conversation.segment(rotation.draw(rng), byte_renderer(), rng.choice(efforts))
+        yield conversation.segment(rotation.draw(rng), renderer, rng.choice(efforts))

@@ -7,6 +7,7 @@ from ninefold.core.errors import InputError
 from ninefold.core.settings import not_none
 from ninefold.distill.served_teacher import ServedTeacher
 from ninefold.pipeline.checks import sizing
+from ninefold.pipeline.checks.pictures import check_same_pictures, vision_for_teacher
 from ninefold.pipeline.config import Config
 from ninefold.rl.inference.vllm.client import VllmConfig, clients_for
 from ninefold.rl.models.policy import PolicySpec, check_supported
@@ -38,7 +39,12 @@ def open_local_teacher(config: Config, student: StartingModel, spec: PolicySpec)
     if name is None or config.mopd.vllm.url:
         return None
     try:
-        teacher = from_pretrained(name, markers=bool(student.new_markers), weightless=config.hardware.is_described)
+        teacher = from_pretrained(
+            name,
+            markers=bool(student.new_markers),
+            weightless=config.hardware.is_described,
+            vision=vision_for_teacher(config, student),
+        )
         quantize = hasattr(teacher.config, QUANTIZATION)
         check_supported(teacher.config, quantize)
     except InputError as error:
@@ -100,6 +106,7 @@ def check_same_tokens(key: str, teacher: StartingModel, student: StartingModel, 
     """Refuse a teacher to which one of the student's ids means something else, or which ends a turn otherwise."""
     if not student.renderer.tokenizer.get_vocab().items() <= teacher.renderer.tokenizer.get_vocab().items():
         raise InputError(f"{key}: its vocabulary differs from that of model={student_name}")
+    check_same_pictures(key, teacher, student)
     if teacher.renderer.end_of_turn != student.renderer.end_of_turn:
         # It would take the student's way of ending a turn for a mistake, and teach it never to stop.
         its_end = teacher.renderer.text([teacher.renderer.end_of_turn])

@@ -10,6 +10,7 @@ from torch import Size
 
 from ninefold.rl.models import qat
 from ninefold.rl.models.policy import meta_model, saved_tensors
+from ninefold.rl.models.vision.config import is_in_encoder
 
 _LAYER = re.compile(r"\.(\d+)\.")
 _SHARES_INPUT = re.compile(r"\.(k|v|up)_proj\.")
@@ -23,7 +24,7 @@ class Counts:
 
     in_layers: int
     outside_layers: int
-    """The embeddings and the LM head, which Muon leaves to AdamW."""
+    """The embeddings and the LM head, which Muon leaves to AdamW, and any encoder of pictures."""
 
     @property
     def total(self) -> int:
@@ -68,10 +69,10 @@ def model_sizes(config: Any, quantize: bool) -> ModelSizes:
     tensors = saved_tensors(model)
     for name, weight in tensors.items():
         match = _LAYER.search(name)
-        layer = int(match[1]) if match else None
+        layer = int(match[1]) if match and not is_in_encoder(name) else None
         weights[layer] += weight.numel()
         is_matmul = weight.ndim == 2 or (weight.ndim == 3 and ".experts." in name)
-        if is_matmul and not _ROUTER.search(name):
+        if is_matmul and not _ROUTER.search(name) and not is_in_encoder(name):
             factors = weight.shape[:-2].numel() * sum(weight.shape[-2:])
             adapter[layer] += factors
             in_experts += factors if weight.ndim == 3 else 0

@@ -17,6 +17,7 @@ from ninefold.rl.models.families.base import DENSE_MLP
 from ninefold.rl.models.families.registry import family_of
 from ninefold.rl.models.storage.declarations import describe_quantization
 from ninefold.rl.models.storage.export import export_dtype, will_pack
+from ninefold.rl.models.vision.pretrained import WHOLE, whole_config
 
 _TEMPLATE = resources.files("ninefold.pipeline.run_folder").joinpath("card.md.jinja").read_text()
 
@@ -37,7 +38,8 @@ def card_text(plan: Plan, rows: Sequence[ResultRow]) -> str:
         model=repository or ".",
         base=config.model if is_from_hub else None,
         is_from_scratch=plan.base.folder is None,
-        model_type=spec.config.model_type,
+        model_type=(whole_config(spec.config) if hasattr(spec.config, WHOLE) else spec.config).model_type,
+        reads_pictures=plan.base.renderer.pictures is not None,
         stages=config.stages,
         quant=config.quant,
         formats=describe_quantization(weights_only=spec.weights_only),

@@ -15,6 +15,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ninefold.core.cluster import Resources
 from ninefold.core.errors import RunError
+from ninefold.data.pictures.text import illustrated
+from ninefold.harnesses.messages import Message
 from ninefold.rl.algorithms.losses import LossConfig, policy_loss
 from ninefold.rl.models.lora import Lora, LoraConfig
 from ninefold.rl.models.packing import TrainingSample
@@ -30,6 +32,7 @@ from ninefold.rl.training.learners.sharded import LearnerGroup, ShardedBackend
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from support.losses import check_hand_worked_values
 from support.models import grouped_rows, make_lora, model_config, random_weights
+from support.pictures import picture, pretrained_vlm, seeing_k3
 from support.pretrained import pretrained
 from support.runs import renderer
 
@@ -298,3 +301,21 @@ def test_a_rank_lost_within_a_step_stops_the_run_with_a_message(pair, group):
     with pytest.raises(RunError, match="a rank of the learner was lost"):
         sharded.step(SAMPLES, fatal)
     group.shutdown()
+
+
+@pytest.mark.parametrize(("family", "frozen"), [("k3_mini", False), ("idefics3", False), ("idefics3", True)])
+def test_a_rank_with_no_picture_keeps_step_with_one_that_has(request, group, ray_instance, tmp_path, family, frozen):
+    if family == "k3_mini":
+        request.getfixturevalue("long_trial")
+        save_checkpoint(tmp_path / "base", seeing_k3().config, seeing_k3().load(), seeing_k3().renderer)
+    else:
+        pretrained_vlm(tmp_path / "base")
+    base = from_pretrained(str(tmp_path / "base"), markers=False)
+    store = ModelStore(base)
+    spec = PolicySpec(base.config, base.renderer.vocabulary_size, True, "fp64", frozen_encoder=frozen)
+    spec = replace(spec, micro_batch_tokens=16)
+    backends = [LocalBackend(store), ShardedBackend(group, store)]
+    models = SimpleNamespace(spec=spec, backends=backends, folder=tmp_path, cluster=ray_instance)
+    prompts = [base.renderer.chat.prompt([Message("user", illustrated([picture()]))]), [5] * 40]
+    samples = [TrainingSample([*prompt, 7], [len(prompt)], [1.0], [-5.6]) for prompt in prompts]
+    assert_same_step(models, *learners(models, "muon"), samples)

@@ -1,0 +1,1 @@
+"""Pictures: reading them, placing them in text, and storing them."""
