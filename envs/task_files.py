@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ninefold.core.errors import InputError, first_line
-from ninefold.data.pictures.text import REFERENCE
 from ninefold.data.questions.prompts import system_of
 from ninefold.data.reading.arrow import is_saved_dataset
 from ninefold.data.reading.bad_rows import BadRow
@@ -190,10 +189,7 @@ def _whole_task(row: Row, families: Families) -> Task:
     if type(level) is not int and not (isinstance(level, str) and level.isdecimal()):
         raise ValueError("`level` must be a whole number")
     key = text_field(row, "key", "prompt")
-    task = Task(row["env"], key, text_field(row, "prompt"), parse_nested(row["data"]), int(level))
-    if len(REFERENCE.findall(task.prompt)) > len(task.pictures):
-        raise ValueError("`prompt` refers to a picture that the row does not have; use the file that it came from")
-    return task
+    return Task(row["env"], key, text_field(row, "prompt"), parse_nested(row["data"]), int(level))
 
 
 def _validated(task: Task, families: Families) -> Task:

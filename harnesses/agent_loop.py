@@ -12,11 +12,12 @@ A turn with no tool call is a reply. It ends the episode, unless the environment
 sub-agent's, it is the result of the parent's `delegate` call, and the parent goes on.
 """
 
+import functools
 import zlib
 from typing import Any
 
 from ninefold.core.user_code.calls import call_with_retries
-from ninefold.data.pictures.text import Illustrated, illustrated, pictures_in
+from ninefold.data.pictures.text import Illustrated, illustrated, pictures_in, rewritten
 from ninefold.envs.custom.methods import run_tool
 from ninefold.envs.types import Call, Tool, ToolError
 from ninefold.harnesses.chat.turn_formats import turn_format
@@ -122,11 +123,11 @@ class AgentLoop:
                 return []
             if isinstance(text, Illustrated) and text.fallback is not None and not self._reads_pictures:
                 text = text.fallback
-            # `text` holds any pictures until the result does.
-            shown = apply_hook(self._harness, self._state, "result", text)
+            if self._harness.modules:
+                text = rewritten(text, functools.partial(apply_hook, self._harness, self._state, "result"))
             # Some call formats write the tool's name beside its result.
             name = call.name if isinstance(call, Call) and call.name in self.toolbox.shown_tools else ""
-            results.append(ToolResult(name, truncate(shown, self.tool_context)))
+            results.append(ToolResult(name, truncate(text, self.tool_context)))
         self._context_builder().observe(self.agent)
         return results
 

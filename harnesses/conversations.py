@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ninefold.data.conversations.rows import parse_chat_row
+from ninefold.data.pictures.picture import Picture
 from ninefold.data.pictures.text import holding, pictures_in
 from ninefold.data.reading.cells import Row
 from ninefold.envs.types import Call, Tool
@@ -36,8 +37,9 @@ class Conversation:
         return any(map(_is_trained, replies))
 
     @property
-    def has_pictures(self) -> bool:
-        return any(map(pictures_in, [self.system, *(message.text for message in self.messages)]))
+    def pictures(self) -> list[Picture]:
+        """The pictures that it shows, in order."""
+        return pictures_in("".join([self.system, *(message.text for message in self.messages)]))
 
     def segment(self, harness: Harness, renderer: Renderer, effort: str) -> Segment:
         """Render the conversation to tokens, with the harness's prompt and call format.

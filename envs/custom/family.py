@@ -86,8 +86,9 @@ class UserFamily(TaskFamily):
         prompt = fields.get("prompt") if isinstance(fields, dict) else None
         if not (isinstance(prompt, str) or as_message_list(prompt)):
             raise TypeError("generate() must return a dict with text or messages in `prompt`")
-        # The task takes the pictures over, and until then `_pictures` holds them.
-        fields, _pictures = with_pictures(fields, Path(), key="prompt")
+        fields, pictures = with_pictures(fields, Path(), key="prompt")
+        if pictures:
+            fields["images"] = list(map(repr, pictures))
         text = json.dumps(fields, sort_keys=True)
         if json.loads(text) != fields:
             raise TypeError("generate() must return only what JSON can hold: no tuples, and keys that are text")

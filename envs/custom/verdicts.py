@@ -10,7 +10,7 @@ from typing import Any
 
 from ninefold.core.errors import ServiceLost
 from ninefold.core.user_code.calls import CallFailed, call_user, describe_error
-from ninefold.data.pictures.text import IMAGE_MARK, without_pictures
+from ninefold.data.pictures.text import IMAGE_MARK, pictures_in, without_pictures
 from ninefold.envs.types import Task, Verdict
 
 _SOCKET_ERRORS = (ConnectionRefusedError, ConnectionResetError, ConnectionAbortedError, socket.gaierror)
@@ -35,7 +35,9 @@ def fields_of(task: Task) -> dict[str, Any]:
     fields = {**copy.deepcopy(task.data), "prompt": task.prompt}
     if task.pictures:
         fields["prompt"] = without_pictures(task.prompt, IMAGE_MARK)
-        fields["images"] = [picture.images()[0] for picture in task.pictures]
+        # A prompt may show them in another order than they were given in.
+        given = pictures_in(str(fields.get("images"))) or task.pictures
+        fields["images"] = [picture.images()[0] for picture in given]
     return fields
 
 

@@ -34,6 +34,10 @@ _LONG_CHARACTERS = 2000
 _BRACKETS = (("<", ">"), ("</", ">"), ("[", "]"))
 
 
+class NoEncoder(TemplateError):
+    """A model that reads only text was to be shown a picture."""
+
+
 class ControlTokens:
     """The added tokens of a tokenizer that mark boundaries. It turns guarded strings into token ids, and back."""
 
@@ -129,7 +133,10 @@ class ControlTokens:
         if isinstance(part, str):
             return self._guard_text(part)
         if self._pictures is None:
-            raise TemplateError("model: reads only text, and a message or a tool's result has a picture")
+            raise NoEncoder(
+                "model: reads only text, and a message or a tool's result has a picture. "
+                "For k3_mini from scratch, set vision.enabled=true"
+            )
         return self._pictures.placeholder + _PICTURE + part.digest
 
     def _encode_with_pictures(self, guarded: str, after: str) -> list[int]:

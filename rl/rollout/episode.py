@@ -10,6 +10,7 @@ from ninefold.core.errors import ServiceLost, first_line
 from ninefold.core.user_code.calls import call_with_retries, describe_error
 from ninefold.envs.types import Environment, TaskFamily
 from ninefold.harnesses.agent_loop import AgentLoop
+from ninefold.harnesses.tokens.control_tokens import NoEncoder
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.routes import join_routes
 from ninefold.harnesses.tokens.segments import Segment, TokenKind
@@ -135,6 +136,9 @@ class BaseEpisode:
                 action()
         except ServiceLost as error:
             rollout.lose(first_line(error))
+        except NoEncoder:
+            # It is no fault of the policy's, which a score of 0 would teach to avoid the tool.
+            raise
         except Exception as error:
             rollout.fail(describe_error(error))
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ninefold.core.errors import ServiceLost
+from ninefold.data.pictures.text import without_pictures
 from ninefold.rl.rollout.types import Rollout, Stop
 
 _WARNINGS_FOR_A_CAUSE = 5
@@ -68,7 +69,7 @@ def _cause(rollout: Rollout) -> tuple[str, str]:
 
 
 def _example(rollout: Rollout) -> str:
-    prompt = rollout.task.prompt
+    prompt = without_pictures(rollout.task.prompt)
     if len(prompt) > _PROMPT_CHARACTERS:
         # A file's prompts often share their start, or their end.
         prompt = f"{prompt[: _PROMPT_CHARACTERS // 2]} ... {prompt[-_PROMPT_CHARACTERS // 2 :]}"

@@ -185,3 +185,9 @@ def test_a_text_model_is_told_which_row_has_a_picture(tmp_path):
     write_jsonl(tmp_path / "rows.jsonl", rows)
     with pytest.raises(InputError, match=r"reads only text, and .*rows\.jsonl, row 7 has a picture"):
         prepare(compose(pretrained(tmp_path / "model"), f"data.general={tmp_path / 'rows.jsonl'}", experiment="rl"))
+
+
+@pytest.mark.parametrize("solved", ["true", "false"])
+def test_show_writes_a_word_for_a_picture(command_line, solved):
+    status, output, _ = command_line("show", "harness=hermes", "env=visual", f"solved={solved}")
+    assert (status, output.count("[picture]")) == (0, 2 if solved == "true" else 1)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from ninefold.core.user_code.calls import CallFailed
+from ninefold.data.pictures.text import without_pictures
 from ninefold.envs.coding.terminal import TerminalEnv
 from ninefold.envs.outside_agent import AgentCutOff, Gateway, OutsideAgent
 from ninefold.envs.sandboxes.base import SandboxLimits, SandboxMissing
@@ -52,7 +53,7 @@ class ProgramAgent(OutsideAgent):
             )
 
         # No argument can hold a NUL, or half of a surrogate pair.
-        task = self._task.full_prompt.replace("\0", "").encode(errors="replace").decode()
+        task = without_pictures(self._task.full_prompt).replace("\0", "").encode(errors="replace").decode()
         origin = f"http://127.0.0.1:{PORT}"
         values = {"task": task, "task_file": _TASK_FILE, "origin": origin, "base_url": f"{origin}/v1"}
         values |= {"model": gateway.model, "max_context": str(gateway.max_context)}

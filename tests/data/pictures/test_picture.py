@@ -10,7 +10,7 @@ from PIL import Image, ImageFile
 from ninefold.data.pictures import picture as module
 from ninefold.data.pictures.picture import held_picture, picture_from_bytes, picture_from_image
 from ninefold.data.pictures.storage import dumps_with_pictures, loads_with_pictures
-from ninefold.data.pictures.text import illustrated, only_text, pictures_in, without_pictures
+from ninefold.data.pictures.text import illustrated, only_text, pictures_in, rewritten, without_pictures
 from support.pictures import file_bytes, noise, picture
 
 
@@ -118,3 +118,13 @@ def test_a_file_has_each_picture_once_and_brings_it_back():
     record = loads_with_pictures(stored)
     assert (pixels(pictures_in(record["texts"][0])[0]) == np.asarray(noise(9, (90, 90)))).all()
     assert dumps_with_pictures({"texts": ["a"]}) == '{"texts": ["a"]}'
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "expected"),
+    [(str.upper, "A[picture]B[picture]"), (lambda text: text[:13], "a[picture]b<ima"), (lambda _: "No.", "No.")],
+)
+def test_a_users_hook_cannot_garble_a_reference(rewrite, expected):
+    text = rewritten(illustrated(["a", picture(0), "b", picture(1)]), rewrite)
+    assert without_pictures(text) == expected
+    assert pictures_in(text) == [picture(0), picture(1)][: expected.count("[picture]")]

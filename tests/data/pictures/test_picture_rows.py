@@ -8,6 +8,8 @@ from ninefold.core.errors import InputError
 from ninefold.data.pictures.rows import with_pictures
 from ninefold.data.pictures.text import without_pictures
 from ninefold.data.reading.reader import ReadConfig, RowReader, read_rows
+from ninefold.envs.custom.family import UserFamily
+from ninefold.envs.custom.verdicts import fields_of
 from ninefold.envs.task_files import read_tasks
 from ninefold.harnesses.conversations import conversation_from_row
 from support.files import write_jsonl
@@ -21,6 +23,7 @@ def folder(tmp_path):
     (tmp_path / "pictures").mkdir()
     for seed in range(3):
         noise(seed).save(tmp_path / "pictures" / f"{seed}.png")
+    noise().save(tmp_path / "pictures/no-suffix", "PNG")
     return tmp_path
 
 
@@ -45,6 +48,10 @@ def text(words):
         QUESTION | {"images": "['pictures/0.png']"},
         QUESTION | {"image": data_url(noise())},
         QUESTION | {"image": base64.b64encode(file_bytes(noise())).decode()},
+        QUESTION | {"image": base64.b64encode(file_bytes(noise(), "BMP")).decode()},
+        QUESTION | {"image": "pictures/no-suffix"},
+        {"prompt": [user({"type": "image", "image": "pictures/0.png"}, text("How many?"))], "answer": "3"}
+        | {"images": ["pictures/0.png"]},
         QUESTION | {"images": [{"image": "file://pictures/0.png"}]},
         {"question": "<image 1>How many?", "answer": "3", "image_1": "pictures/0.png", "image_2": None},
         {"prompt": [{"role": "user", "content": "<image>How many?"}], "answer": "3", "images": ["pictures/0.png"]},
@@ -111,6 +118,10 @@ def test_a_containers_name_is_no_picture():
         ({"image": "data:image/png;base64,@@"}, "row 1.*not valid base64"),
         ({"question": "<image> <image>", "image": "pictures/0.png"}, "row 1.*a place for picture 2, and has 1"),
         ({"question": "<image>", "images": ["pictures/0.png"] * 2}, "row 1.*2 pictures, and <image> marks only 1"),
+        ({"images": "photos/17"}, "row 1.*no such file"),
+        ({"question": f"<picture:{'0' * 32}>How many?"}, "row 1.*refers to a picture that the row does not have"),
+        ({"choices": ["<image 1>", "3"], "image": "pictures/0.png"}, "row 1.*a choice must be text"),
+        ({"brief": "Describe it.", "image": "pictures/0.png"}, "row 1.*its prompt would not show it"),
         ({"figure": "pictures/0.png"}, r"row 1.*data\.columns\.images=figure"),
     ],
 )
@@ -144,3 +155,35 @@ def test_a_reply_cannot_have_a_picture(folder):
     write_jsonl(folder / "chat.jsonl", [{"conversations": messages, "image": "pictures/0.png"}])
     with pytest.raises(InputError, match=r"row 0.*an assistant's message has a picture"):
         read_rows(folder / "chat.jsonl", conversation_from_row)
+
+
+def test_a_picture_with_no_question_is_refused(folder):
+    with pytest.raises(InputError, match="needs a question or messages"):
+        tasks_of(folder, {"brief": "Describe it.", "image": "pictures/0.png"})
+
+
+def test_a_mark_may_be_in_the_input_beside_an_instruction(folder):
+    row = {"instruction": "Count.", "input": "In <image>.", "output": "3", "image": "pictures/0.png"}
+    (task,) = tasks_of(folder, row)
+    assert without_pictures(task.prompt) == "Count.\n\nIn [picture]."
+
+
+def test_a_preference_pair_keeps_its_picture(folder):
+    chosen = [{"role": "user", "content": "What is it?"}, {"role": "assistant", "content": "A cat."}]
+    row = {"prompt": "What is it?", "chosen": chosen, "rejected": "A dog.", "images": ["pictures/0.png"]}
+    (conversation,) = read_rows(write_jsonl(folder / "chat.jsonl", [row]), conversation_from_row)
+    assert conversation.pictures == [picture()]
+
+
+def test_where_a_picture_stands_does_not_make_another_task(folder):
+    questions = ("How many?", "<image>\nHow many?", "How many?\n<image>")
+    tasks = tasks_of(folder, *({"question": each, "answer": "3", "image": "pictures/0.png"} for each in questions))
+    assert len({task.key for task in tasks}) == 1
+
+
+def test_a_users_code_gets_the_pictures_in_the_order_given(folder):
+    row = {"question": "Is <image 2> in <image 1>, or <image 2>?", "images": ["pictures/0.png", "pictures/1.png"]}
+    (task,) = read_tasks(write_jsonl(folder / "rows.jsonl", [row]), {"own": UserFamily("own", None)}, env="own")
+    fields = fields_of(task)
+    assert [image.tobytes() for image in fields["images"]] == [noise(0).tobytes(), noise(1).tobytes()]
+    assert fields["prompt"] == "Is <image> in <image>, or <image>?"

@@ -132,6 +132,15 @@ def test_a_model_that_reads_no_pictures_gets_the_fallback_or_an_error():
     assert "<tool_response>[not shown]<" in byte_renderer().text(loop.segment.tokens)
 
 
+def test_a_picture_that_the_model_cannot_read_stops_the_run_and_is_no_zero():
+    task = replace(VISUAL.generate(random.Random(0), 3), prompt="Crop.")
+    episode = Episode(make_rollout(task), VISUAL, byte_renderer())
+    call = Message("assistant", calls=(Call("crop", {"x": 25, "y": 25, "size": 4}),))
+    _, turn = episode._agent_loop.format.sft_turn([call])
+    with pytest.raises(TemplateError, match=r"vision\.enabled=true"):
+        episode.accept(Completion(0, turn, [0.0] * len(turn), [1] * len(turn)))
+
+
 def after_a_crop(**limits):
     """A rollout that has just been shown a crop."""
     renderer = picture_renderer()

@@ -18,18 +18,22 @@ from ninefold.harnesses.state import HarnessState
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
 from ninefold.harnesses.tools.tool_context import ToolContext
 from ninefold.harnesses.tools.toolbox import check_names
+from ninefold.rl.models.vision.config import VisionConfig
+from ninefold.rl.models.vision.moonvit import MoonViTFormat
 from ninefold.rl.rollout.gateway.trial import first_prompt
 
 _EFFORT = "(the effort message)"
 # So large that nothing is cut or compacted.
 _WINDOW = 1 << 20
 
+_PICTURES = MoonViTFormat(VisionConfig.patch)
+
 
 def render_harness(
     reference: str, form: str, seed: int, family: TaskFamily, task: Task, modules: Collection[str], *, solved: bool
 ) -> str:
     """Return the prompt as text, followed by the scripted solver's turns if `solved`."""
-    renderer = byte_renderer()
+    renderer = byte_renderer(_PICTURES)
     with contextlib.closing(family.open(task)) as env:
         if reference == SAMPLED:
             harness = HarnessSampler(SamplerConfig(), [env.tools]).draw(seeds.stream(seed, "show"), form)
@@ -59,7 +63,7 @@ def render_harness(
 
 
 def _text(harness: Harness, task: Task, tokens: list[int]) -> str:
-    renderer = byte_renderer()
+    renderer = byte_renderer(_PICTURES)
     turns = itertools.groupby(tokens, lambda token: token in renderer.stop_ids)
     text = "\n\n".join(renderer.text(list(turn)) for is_stop, turn in turns if not is_stop)
     return f"=== {harness.name} / {harness.style} / {task.env}\n{text}\n"

@@ -1,9 +1,10 @@
 """Moving a row's pictures into its text, from columns or from its messages' parts, in any of the usual layouts."""
 
+import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from PIL import Image
 
@@ -15,19 +16,34 @@ from ninefold.data.pictures.picture import (
     picture_from_file,
     picture_from_image,
 )
-from ninefold.data.pictures.text import IMAGE_MARK
+from ninefold.data.pictures.text import IMAGE_MARK, REFERENCE
 from ninefold.data.reading.cells import Row, first_key, is_blank, parse_nested
-from ninefold.data.reading.columns import MESSAGES, QUESTION, STEM
+from ninefold.data.reading.columns import CHOICES, MESSAGES, PASSAGE, QUESTION, STEM
 
 _COLUMN = re.compile(r"images|image(?:_?(\d{1,2}))?")
 _PART_TYPES = ("image", "image_url", "input_image")
 _SOURCE_KEYS = ("bytes", "base64", "data", "image", "image_url", "url", "source", "path")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _MARK = re.compile(r"<image(?: ?(\d{1,2}))?>")
-# A `data:` URL, or how PNG, JPEG, GIF and WebP begin in base64.
-_ENCODED = re.compile(r"data:image/|iVBORw0KGgo|/9j/|R0lGOD|UklGR")
-_FILE_NAME = re.compile(r"(?i).+\.(?:png|jpe?g|webp|gif|bmp|tiff?)")
+# A `data:` URL, or how PNG, JPEG, GIF, WebP, BMP and TIFF begin in base64.
+_ENCODED = re.compile(r"data:image/|(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR|Qk|SUkq|TU0A)[A-Za-z0-9+/=\s]{30,}$")
+_FILE_NAME = re.compile(r"(?i).+\.(?:png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|hei[cf]|svg)")
+_NOTHING = ("none", "null", "nan", "n/a")
 _URL = re.compile(r"(?i)https?://")
+
+
+@runtime_checkable
+class ShowsPictures(Protocol):
+    """What a row becomes, if it can show pictures: a task or a conversation."""
+
+    @property
+    def pictures(self) -> Sequence[Picture]: ...
+
+
+def check_shown(item: object, pictures: Sequence[Picture]) -> None:
+    """Raise ValueError if a row's pictures are not all in the prompt that was made of it."""
+    if pictures and isinstance(item, ShowsPictures) and not set(pictures) <= set(item.pictures):
+        raise ValueError("it has a picture, and in this layout its prompt would not show it")
 
 
 def with_pictures(
@@ -35,13 +51,19 @@ def with_pictures(
 ) -> tuple[Row, list[Picture]]:
     """Return the row with references in its text in place of its pictures, and the pictures, which must be kept.
 
+    Those of the columns come first, in the order that they were given in.
     A path starts from `folder`. With None, the row comes from elsewhere, and may name no file of this machine.
     `key` is the column that has the text, if the row's layout is not to decide that.
     """
-    columns = _picture_columns(row, ignored)
+    columns = _picture_columns(row, folder, ignored)
     key = key or _text_column(row)
-    if key is None or not (columns or _has_picture_part(row[key])):
+    text = row[key] if key else None
+    if isinstance(text, str) and REFERENCE.search(text):
+        raise ValueError(f"`{key}` refers to a picture that the row does not have; use the file that it came from")
+    if not (columns or _has_picture_part(text)):
         return row, []
+    if key is None:
+        raise ValueError(f"`{columns[0]}` has a picture, which needs a question or messages to go with")
     given = []
     for column in columns:
         try:
@@ -49,8 +71,7 @@ def with_pictures(
         except ValueError as error:
             raise ValueError(f"`{column}`: {error}") from None
     placer = _Placer(given, folder)
-    placed = placer.place(row[key])
-    return {name: cell for name, cell in row.items() if name not in columns} | {key: placed}, placer.pictures
+    return placer.place({name: cell for name, cell in row.items() if name not in columns}, key), placer.pictures
 
 
 def read_picture(source: Any, folder: Path | None) -> Picture:
@@ -86,13 +107,23 @@ class _Placer:
         self._marks = 0
         self._shown: set[int] = set()
 
-    def place(self, cell: Any) -> Any:
-        """Return the cell with each picture at its mark. With no marks, the pictures open the first user's message."""
-        messages = as_message_list(cell)
-        placed = list(map(self._message, messages)) if messages else self._content(cell)
-        if self._given and not self._marks:
-            return self._with_opening(placed)
-        if len(self._shown) < len(self._given):
+    def place(self, row: Row, key: str) -> Row:
+        """Return the row with each picture at its mark. With no marks, the pictures open the column `key`."""
+        placed = dict(row)
+        # In the order in which a prompt has them.
+        for name in dict.fromkeys(("history", *PASSAGE, key, "input")):
+            if name in row:
+                messages = as_message_list(row[name])
+                placed[name] = list(map(self._message, messages)) if messages else self._content(row[name])
+        for name in CHOICES:
+            if self._given and _MARK.search(str(row.get(name))):
+                raise ValueError(f"`{name}` marks a picture, and a choice must be text")
+        # Some files have each picture both in its part and in a column.
+        in_parts = set(self.pictures[len(self._given) :])
+        unshown = {index for index, picture in enumerate(self._given) if picture not in in_parts} - self._shown
+        if unshown and not self._marks:
+            return placed | {key: self._with_opening(placed[key])}
+        if unshown:
             raise ValueError(f"it has {len(self._given)} pictures, and {IMAGE_MARK} marks only {len(self._shown)}")
         return placed
 
@@ -139,33 +170,42 @@ class _Placer:
 
 def _text_column(row: Row) -> str | None:
     """Return the column that has the row's messages, or else its question."""
+    if "chosen" in row and any(map(is_user_message, as_message_list(row["chosen"])[:2])):
+        return "chosen"
     if as_message_list(row.get("prompt")):
         return first_key(row, *MESSAGES, "prompt")
     return first_key(row, *MESSAGES, *QUESTION, *STEM)
 
 
-def _picture_columns(row: Row, ignored: Container[str]) -> list[str]:
+def _picture_columns(row: Row, folder: Path | None, ignored: Container[str]) -> list[str]:
     """Return the columns that hold pictures, in order. `image` may hold something else, such as a container's name."""
     numbers = {}
     for name, cell in row.items():
         match = _COLUMN.fullmatch(name) if name.startswith("image") and name not in ignored else None
-        if match and any(map(_is_picture, _cells(cell))):
+        if match and any(name == "images" or _is_picture(item, folder) for item in _cells(cell)):
             numbers[name] = int(match[1] or 0)
     return sorted(numbers, key=numbers.__getitem__)
 
 
 def _cells(cell: Any) -> list[Any]:
     cell = parse_nested(cell)
-    return [item for item in (cell if isinstance(cell, list | tuple) else [cell]) if not is_blank(item)]
+    items = cell if isinstance(cell, list | tuple) else [cell]
+    return [item for item in items if item and not is_blank(item) and not _says_nothing(item)]
 
 
-def _is_picture(cell: Any) -> bool:
+def _says_nothing(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.strip().lower() in _NOTHING
+
+
+def _is_picture(cell: Any, folder: Path | None) -> bool:
     if isinstance(cell, dict):
-        return any(_is_picture(cell[key]) for key in _SOURCE_KEYS if key in cell)
-    if isinstance(cell, str):
-        text = cell.strip()
-        return bool(_ENCODED.match(text) or _URL.match(text) or _FILE_NAME.fullmatch(text))
-    return isinstance(cell, bytes | Path | Image.Image)
+        return any(_is_picture(cell[key], folder) for key in _SOURCE_KEYS if key in cell)
+    if not isinstance(cell, str):
+        return isinstance(cell, bytes | Path | Image.Image)
+    text = cell.strip()
+    if _ENCODED.match(text) or _URL.match(text) or _FILE_NAME.fullmatch(text):
+        return True
+    return folder is not None and os.path.isfile(folder / text)
 
 
 def _has_picture_part(cell: Any) -> bool:

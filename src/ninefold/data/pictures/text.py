@@ -4,8 +4,9 @@ So whatever joins or templates messages carries their pictures along, and a task
 reads a reference, and one to a picture that the process does not hold is only text.
 """
 
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from ninefold.data.pictures.picture import DIGEST_LENGTH, Picture, held_picture
@@ -78,6 +79,15 @@ def holding(text: str) -> str:
 def without_pictures(text: str, stand_in: str = IN_WORDS) -> str:
     """Return the text with `stand_in` in each picture's place."""
     return "".join(part if isinstance(part, str) else stand_in for part in split_pictures(text))
+
+
+def rewritten(text: str, rewrite: Callable[[str], str]) -> str:
+    """Pass text through a user's function, which sees a mark for each picture. Those that it leaves are shown."""
+    pictures = pictures_in(text)
+    if not pictures:
+        return rewrite(text)
+    first, *rest = re.split(IMAGE_MARK, rewrite(without_pictures(text, IMAGE_MARK)), maxsplit=len(pictures), flags=re.I)
+    return illustrated([first, *itertools.chain(*zip(pictures, rest, strict=False))])
 
 
 def only_text(text: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any, TextIO, TypeVar
 
 from ninefold.core.errors import InputError
 from ninefold.core.settings import setting
-from ninefold.data.pictures.rows import with_pictures
+from ninefold.data.pictures.rows import check_shown, with_pictures
 from ninefold.data.reading import arrow
 from ninefold.data.reading.bad_rows import BadRow, FileError, describe_bad_rows, row_location
 from ninefold.data.reading.cells import MAX_ROW_CHARACTERS, TOO_LONG, Row, check_json, parse_nested
@@ -102,10 +102,12 @@ class RowReader:
                 bad_rows.append(BadRow(number, place, str(row)))
                 continue
             try:
-                # The item takes the pictures over, and until then `_pictures` holds them.
-                row, _pictures = with_pictures(row, folder, self._ignored)
+                row, pictures = with_pictures(row, folder, self._ignored)
                 columns.update(row)
+                if every_column and pictures:
+                    row["images"] = list(map(repr, pictures))
                 item = convert(row if every_column else self._without_ignored(row))
+                check_shown(item, pictures)
             except FileError as error:
                 raise InputError(f"{row_location(source, number, place)}: {error}") from error
             except ValueError as error:

@@ -37,6 +37,7 @@ from ninefold.rl.rollout.buffer import PartialConfig
 
 _TRANSPORT = ("model", "url", "key_variable", "timeout", "retries", "concurrency", "structured")
 """How a judge or a teacher is reached. An endpoint may move without redoing any work."""
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _CALL_TIMEOUT = "rollout.call_timeout"
 
 
@@ -118,10 +119,7 @@ class Fingerprints:
         if base.folder:
             tokens = value_entries({"the vocabulary's size": base.renderer.vocabulary_size})
             start = version_entry("the start of QAT", versions.QAT_START) if base.off_ties else {}
-            encoder = (
-                value_entries({"vision.processor": self._config.vision.processor}) if base.renderer.pictures else {}
-            )
-            return self._folder(key, base.folder) | tokens | start | encoder
+            return self._folder(key, base.folder) | tokens | start | self._processor(key, base)
         entries = value_entries(
             {key: self._config.model, "seed": self._config.seed, "max_context": self._config.max_context}
         )
@@ -286,4 +284,13 @@ class Fingerprints:
     def _folder(self, key: str, folder: Path) -> Fingerprint:
         """A model's folder, less its README and whatever else is not loaded."""
         files = [path for path in folder.iterdir() if MODEL_FILE.fullmatch(path.name) or path.suffix == ".safetensors"]
+        files = [path for path in files if path.name not in _PROCESSOR_FILES]
         return content_entry(key, self._digests.total(files), folder)
+
+    def _processor(self, key: str, base: StartingModel) -> Fingerprint:
+        """How a pretrained model prepares pictures, if it reads any."""
+        if not base.renderer.pictures:
+            return {}
+        files = [path for path in not_none(base.folder).iterdir() if path.name in _PROCESSOR_FILES]
+        entries = content_entry(f"the processor of {key}", self._digests.total(files), base.folder)
+        return entries | value_entries({"vision.processor": self._config.vision.processor})

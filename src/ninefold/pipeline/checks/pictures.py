@@ -25,7 +25,7 @@ def first_pictures(data: RunData, examples: Iterable[Examples]) -> str | None:
             if task.pictures:
                 return f"{table.source}, row {row}"
     for row, conversation in data.conversations.numbered() if data.conversations else ():
-        if conversation.has_pictures:
+        if conversation.pictures:
             return f"data.sft, row {row}"
     for each in examples:
         if any(task.pictures for task in each.tasks):
