@@ -36,17 +36,20 @@ def test_qat_wins_back_a_share_of_what_quantising_afterwards_loses():
 
 
 @pytest.mark.parametrize(
-    ("expert", "student", "low", "figures"),
+    ("gained", "lost", "student", "held_out", "figures"),
     [
-        (0.8, 0.78, 5, ["0.40", "0.95", "0.50"]),
-        (0.45, 0.4, 10, ["0.05 **missed**", "0.00 **missed**", "1.00 **missed**"]),
-        (0.4, 0.4, 5, ["0.00 **missed**", "no gain to keep", "0.50"]),
+        (32, 0, 0.74, 0.74, ["0.25 ± 0.08", "0.96", "1.00"]),
+        # Unpaired, this gain would be within the noise.
+        (8, 0, 0.5, 0.3, ["0.06 ± 0.04", "0.00 **missed**", "0.60 **missed**"]),
+        (24, 16, 0.6, 0.6, ["0.06 ± 0.10 **missed**", "1.60", "1.00"]),
+        (0, 0, 0.5, 0.5, ["0.00 ± 0.00 **missed**", "no gain to keep", "1.00"]),
     ],
 )
-def test_smalls_figures_say_what_was_missed(expert, student, low, figures):
-    cells = [("sft", "max", 0.4, 8), ("expert", "max", expert, 9), ("student", "max", student, 10)]
+def test_smalls_figures_say_what_was_missed(gained, lost, student, held_out, figures):
+    expert = [1] * gained + [0] * (64 - gained + lost) + [1] * (64 - lost)
     rows = [
-        {"model": model, "domain": "d", "effort": effort, "harness": "seen", "score": score, "tokens": tokens}
-        for model, effort, score, tokens in [*cells, ("student", "low", 0, low)]
+        {"model": "student", "domain": "d", "effort": "max", "harness": harness, "score": score}
+        for harness, score in (("seen", student), ("held_out", held_out))
     ]
-    assert small_figures(RunResults({"rows": rows}))[1] == ["d", *figures]
+    scores = {"d": {"sft": [0] * 64 + [1] * 64, "expert": expert}}
+    assert small_figures(RunResults({"rows": rows}), scores)[1] == ["d", *figures]
