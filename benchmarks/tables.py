@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import learnable
+from benchmarks import learnable, small, tiny_vision
 from benchmarks.studies import distillation_tables, recipe_tables, variant_tables
 from benchmarks.studies.findings import RunResults, Table, VariantResults, load_variant
 from benchmarks.studies.small_tables import small_figures, small_scores
@@ -23,7 +23,8 @@ from ninefold.evaluation.report.runs import Run
 from ninefold.evaluation.results import ResultRow, seconds_by_kind
 
 _DOCS = RESULTS.parent
-PAGES = (_DOCS.parent / "README.md", _DOCS / "results.md", _DOCS / "distillation.md", _DOCS / "performance.md")
+_NAMES = ("results.md", "distillation.md", "performance.md", "vision.md")
+PAGES = (_DOCS.parent / "README.md", *(_DOCS / name for name in _NAMES))
 _BLOCK = re.compile(r"(?P<start><!-- table: (?P<name>\w+) -->\n).*?(?P<end><!-- end -->)", re.DOTALL)
 _FRONTIER_POINTS = 24
 
@@ -63,7 +64,7 @@ def fill_tables(page: str, folder: Path = RESULTS) -> str:
     recipe = load_variant(folder, "tiny", RECIPE)
     if not recipe:
         raise SystemExit(f"{folder} lacks the recipe's results; python -m benchmarks.study makes them")
-    small = RunResults(json.loads((folder / "small-0.json").read_text()))
+    pretrained = json.loads((folder / small.RESULTS_FILE).read_text())
     tables = {
         "headline": recipe_tables.headline(recipe),
         "cells": recipe_tables.cells(recipe),
@@ -77,8 +78,9 @@ def fill_tables(page: str, folder: Path = RESULTS) -> str:
         "distillation_candidates": distillation_tables.candidates(folder),
         "learnable": learnt_environments(folder),
         "tiny_seconds": stage_seconds(json.loads((folder / "tiny-0.json").read_text())),
-        "small_scores": small_scores(small),
-        "small_figures": small_figures(small),
+        "small_scores": small_scores(RunResults(pretrained)),
+        "small_figures": small_figures(RunResults(pretrained), pretrained["task_scores"]),
+        "tiny_vision": tiny_vision.scores_table(json.loads((folder / tiny_vision.RESULTS_FILE).read_text())),
         "quantisation": quantisation(json.loads((folder / QUANTISATION).read_text())["rows"]),
     }
     return _BLOCK.sub(lambda block: f"{block['start']}\n{_markdown(tables[block['name']])}\n{block['end']}", page)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from ninefold.core.background import in_background
 from ninefold.data.pictures.storage import dumps_with_pictures, loads_with_pictures
 from ninefold.data.pictures.text import Illustrated, illustrated
 from ninefold.envs.general.visual import Visual, VisualConfig
@@ -27,6 +28,8 @@ from ninefold.rl.rollout.episode import Episode
 from ninefold.rl.rollout.gateway.recorder import Recorder
 from ninefold.rl.rollout.records import PICTURES, TRAJECTORIES, read_trajectories, record, write_trajectories
 from ninefold.rl.rollout.types import Rollout, Stop
+from ninefold.rl.training.checkpoints import CheckpointConfig, Checkpoints
+from ninefold.rl.training.rollout_cache import RolloutCache
 from support.episodes import HERMES, make_rollout
 from support.models import complete, make_engine
 from support.pictures import picture, picture_renderer, policy_of, seeing_k3
@@ -199,6 +202,20 @@ def test_trajectories_store_each_picture_once(tmp_path):
     gc.collect()
     assert all(len(shown_pictures(rollout.segments[0].tokens)) == 2 for rollout in rollouts)
     assert rollouts == [after_a_crop()] * 5
+
+
+def test_a_checkpoint_and_a_stored_batch_bring_their_pictures_back(tmp_path):
+    with Checkpoints(CheckpointConfig(), tmp_path) as checkpoints:
+        checkpoints.start_saving(1, {"paused": [after_a_crop()]}, lambda _: in_background(lambda: None))
+    RolloutCache(tmp_path, 4, lambda _: [after_a_crop()]).generate([make_rollout()])
+    gc.collect()
+    begun = make_rollout(VISUAL.generate(random.Random(0), 3))
+    (cached,) = RolloutCache(tmp_path, 4, lambda _: pytest.fail("it was sampled again")).generate([begun])
+    assert len(shown_pictures(cached.segments[0].tokens)) == 2
+    del begun, cached
+    gc.collect()
+    _, state = Checkpoints(CheckpointConfig(), tmp_path).latest()
+    assert Rollout.from_dict(state["paused"][0]) == after_a_crop()
 
 
 def test_a_record_for_people_names_each_picture_and_may_show_it():

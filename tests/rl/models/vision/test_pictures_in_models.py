@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from ninefold.core.errors import InputError
-from ninefold.data.pictures.picture import picture_from_image
+from ninefold.data.pictures.picture import picture_from_bytes, picture_from_image
 from ninefold.data.pictures.text import illustrated
 from ninefold.harnesses.messages import Message
 from ninefold.rl.algorithms.losses import sft_loss
@@ -20,7 +20,7 @@ from ninefold.rl.models.vision.config import VisionConfig, is_in_encoder
 from ninefold.rl.training.learners.local import LocalLearner
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from support.models import complete, make_engine
-from support.pictures import noise, policy_of, pretrained_vlm, seeing_k3
+from support.pictures import file_bytes, noise, policy_of, pretrained_vlm, seeing_k3
 from support.pretrained import pretrained
 
 REPLY = [40, 41, 42]
@@ -173,6 +173,19 @@ def test_a_sampled_placeholder_is_a_token_like_any_other(reader):
     sample = TrainingSample(prompt + completion.tokens, range(len(prompt), len(prompt) + 3))
     plain = policy_of(reader.base, fast_path=False)
     assert close(policy.logprobs([sample], 1.0)[0], plain.logprobs([sample], 1.0)[0], reader)
+
+
+def test_a_clip_costs_what_a_frame_does_and_only_k3_mini_reads_one(reader):
+    clips = [file_bytes(noise(0), save_all=True, append_images=[noise(seed)]) for seed in (1, 2)]
+    messages = [Message("user", illustrated([picture_from_bytes(clip), "What is it?"])) for clip in clips]
+    if reader.base.folder:
+        with pytest.raises(InputError, match="reads still pictures"):
+            reader.base.renderer.chat.prompt(messages[:1])
+        return
+    prompts = [reader.base.renderer.chat.prompt([message]) for message in messages]
+    assert len(prompts[0]) == len(reader.prompt(noise(0)))
+    first, second = policy_of(reader.base).logprobs([TrainingSample([*each, 40], [len(each)]) for each in prompts], 1.0)
+    assert abs(first - second) > 1e-6
 
 
 def test_qat_leaves_the_encoder_alone(reader):
