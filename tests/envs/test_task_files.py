@@ -42,12 +42,17 @@ def test_a_broken_row_is_named(tmp_path, row, complaint):
         read_tasks(tmp_path / "t.jsonl")
 
 
-@pytest.mark.parametrize("name", GENERATED)
+@pytest.mark.parametrize("name", [name for name in GENERATED if name != "visual"])
 def test_a_whole_task_comes_back_as_it_was(tmp_path, name):
     require(name)
     # For `web`, the task that test_families.py solves, so that the browser's view of it is cached.
     rows = [asdict(make_task(name, level=4 if name == "web" else 2))]
     assert [asdict(task) for task in read_tasks(write_jsonl(tmp_path / "t.jsonl", rows))] == rows
+
+
+def test_a_printed_task_has_no_pictures_and_so_is_refused(tmp_path):
+    with pytest.raises(InputError, match="refers to a picture that the row does not have"):
+        read_tasks(write_jsonl(tmp_path / "t.jsonl", [asdict(make_task("visual"))]))
 
 
 def test_gsm8k_answers_and_steps():
