@@ -145,8 +145,8 @@ class Connection:
         try:
             result = self._portal.call(self._client.call_tool, call.name, dict(call.arguments), self._server.timeout)
             fields = result.model_dump(mode="json", by_alias=True, exclude_none=True)
-            text = result_text(fields)
             shown = result_text(fields, pictures=True)
+            text = result_text(fields) if isinstance(shown, Illustrated) else shown
             failed = bool(result.is_error)
         except MCPError as error:
             self._raise_unless_answered(call, error)
@@ -159,9 +159,8 @@ class Connection:
             shown = Illustrated(self._server.without_secrets(shown, error=False), shown.pictures, fallback=text)
         else:
             shown = text
-        return CallResult(
-            {"name": call.name, "arguments": dict(call.arguments), "result": text, "failed": failed}, shown
-        )
+        outcome = {"name": call.name, "arguments": dict(call.arguments), "result": text, "failed": failed}
+        return CallResult(outcome, shown)
 
     def _raise_unless_answered(self, call: Call, error: Any) -> None:
         import httpx2

@@ -60,7 +60,7 @@ class ReasoningEnv(Env):
         return f"Work modulo {self._config.modulus}. Let {', '.join(definitions)}. What is {names[asked]}?"
 
     def verify(self, task: dict[str, Any], state: dict[str, Any]) -> Verdict:
-        return grade_task(_question(task), state["reply"])
+        return grade_task(as_question(task), state["reply"])
 
     def solve(self, task: dict[str, Any], care: float) -> Solution:
         """Think through the task's steps. Of a generated chain it writes only the first, from none to all."""
@@ -69,7 +69,7 @@ class ReasoningEnv(Env):
             thinking: str | None = "\n".join(steps[: int(care * (len(steps) + 1))])
         else:
             thinking = "\n".join(steps) or None
-        yield Answer(final_reply(_question(task), task["answer"]), thinking)
+        yield Answer(final_reply(as_question(task), task["answer"]), thinking)
 
 
 class Reasoning(EnvFamily):
@@ -95,6 +95,6 @@ def chain_task(key: str, prompt: str, answer: int, steps: list[str]) -> dict[str
     return {"task_key": key, "prompt": prompt, "answer": str(answer), "steps": steps, "optional_steps": True}
 
 
-def _question(task: dict[str, Any]) -> Task:
-    """The task in the form that the answer grader takes."""
+def as_question(task: dict[str, Any]) -> Task:
+    """Return an `Env`'s task in the form that the answer grader takes."""
     return Task(Reasoning.name, "", task["prompt"], task)

@@ -20,8 +20,9 @@ from ninefold.envs.env import Env
 from ninefold.envs.env_family import EnvFamily
 from ninefold.envs.general.answer_format import final_reply
 from ninefold.envs.general.grading.grader import grade_task
+from ninefold.envs.general.reasoning import as_question
 from ninefold.envs.tools import tool
-from ninefold.envs.types import Answer, Call, Solution, Task, ToolError, Verdict
+from ninefold.envs.types import Answer, Call, Solution, ToolError, Verdict
 
 _COLOURS = {
     "red": (225, 70, 70),
@@ -94,7 +95,7 @@ class VisualEnv(Env):
         return self.draw(state["scene"], x, y, size)
 
     def verify(self, task: dict[str, Any], state: dict[str, Any]) -> Verdict:
-        return grade_task(_question(task), state["reply"])
+        return grade_task(as_question(task), state["reply"])
 
     def solve(self, task: dict[str, Any], care: float) -> Solution:
         """Crop round the figure, or with little care answer at once, whatever the level."""
@@ -103,7 +104,7 @@ class VisualEnv(Env):
             # Wherever its pixel is, the figure is then inside the crop.
             pixels = self._figure_side(task["scene"]["level"]) + 1
             yield Call("crop", {"x": x, "y": y, "size": -(-100 * pixels // self._size)})
-        yield Answer(final_reply(_question(task), task["answer"]))
+        yield Answer(final_reply(as_question(task), task["answer"]))
 
     def draw(self, scene: dict[str, Any], x: float = 50, y: float = 50, size: float = 100) -> Image.Image:
         """Draw a square of the scene. Each pixel has the mean colour of what it covers, and outside is black."""
@@ -153,8 +154,3 @@ def _overlaps(pixels: NDArray[Any], cells: NDArray[Any]) -> NDArray[np.float64]:
     """Return the share of each pixel that each cell covers, along one axis."""
     lengths = np.minimum(pixels[1:, None], cells[1:]) - np.maximum(pixels[:-1, None], cells[:-1])
     return np.asarray(lengths.clip(min=0) / (pixels[1] - pixels[0]))
-
-
-def _question(task: dict[str, Any]) -> Task:
-    """The task in the form that the answer grader takes."""
-    return Task(Visual.name, "", task["prompt"], task)
