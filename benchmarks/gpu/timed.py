@@ -3,6 +3,7 @@
 python -m benchmarks.gpu.timed PART cuda|cpu
 """
 
+import functools
 import json
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu import models
+from benchmarks.gpu import delta_rule, models
 from benchmarks.step import workloads
 from benchmarks.step.workloads import Workload
 from ninefold.harnesses.tokens.scratch_tokenizer import byte_renderer
@@ -44,11 +45,13 @@ class Sizes:
     learning_context: int
     rl_step: Workload
     cache_megabytes: int
+    kda_tokens: int
+    kda_heads: int
 
 
 SIZES = {
-    "cuda": Sizes("cuda", "Qwen3-4B", 2048, 16384, Workload(1024, 1024, micro_batch_tokens=8192), 8000),
-    "cpu": Sizes("cpu", "toy", 16, 64, Workload(48, 8, prompts=1, micro_batch_tokens=256), 8),
+    "cuda": Sizes("cuda", "Qwen3-4B", 2048, 16384, Workload(1024, 1024, micro_batch_tokens=8192), 8000, 8192, 32),
+    "cpu": Sizes("cpu", "toy", 16, 64, Workload(48, 8, prompts=1, micro_batch_tokens=256), 8, 64, 2),
 }
 
 
@@ -120,7 +123,13 @@ def plain_rl_step(sizes: Sizes) -> Iterator[Figures]:
     yield {"seconds": _clock() - start, "tokens": sequences.numel() - prompts.numel()}
 
 
-PARTS = {part.__name__: part for part in (decode, learn, rl_step, plain_rl_step)}
+def kda(sizes: Sizes) -> Iterator[Figures]:
+    """Check and time KDA's recurrence, in flash-linear-attention and FlashKDA if they are installed."""
+    timer = functools.partial(_median_seconds, warm_up=0, repeats=3)
+    yield from delta_rule.compare(sizes.kda_tokens, sizes.kda_heads, sizes.device, timer)
+
+
+PARTS = {part.__name__: part for part in (decode, learn, rl_step, plain_rl_step, kda)}
 
 
 def _clock() -> float:

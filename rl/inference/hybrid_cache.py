@@ -19,6 +19,7 @@ from ninefold.rl.models.hardware import padded_size
 from ninefold.rl.models.k3.delta_rule import delta_rule
 from ninefold.rl.models.kernels.branches import Branches
 from ninefold.rl.models.kernels.convolution import convolve, gather_taps
+from ninefold.rl.models.kernels.delta_gates import DeltaGates
 from ninefold.rl.models.kernels.recurrence import recur
 from ninefold.rl.models.policy import PolicySpec
 
@@ -141,14 +142,14 @@ class HybridCache(TreeCache):
         tails.index_copy_(0, self._written_slots, gather_taps(x, self._last_taps, tails.flatten(0, 1)))
         return out
 
-    def recur(self, layer: int, qkv: Tensor, g: Tensor, beta: Tensor, bounded: bool) -> Tensor:
+    def recur(self, layer: int, qkv: Tensor, gates: DeltaGates) -> Tensor:
         if self._branches is None:
             before = self._states[layer].index_select(0, self._read_slots)
             query, key, value = qkv[:, None].unbind(2)
-            out, states = delta_rule(query, key, value, g[:, None], beta[:, None], before, bounded)
+            out, states = delta_rule(query, key, value, gates.log_decay()[:, None], gates.beta()[:, None], before)
             out = out[:, 0]
         else:
-            out, states = recur(qkv, g, beta, self._branches, self._states[layer], bounded)
+            out, states = recur(qkv, gates, self._branches, self._states[layer], prefill=True)
         self._states[layer].index_copy_(0, self._written_slots, states)
         return out
 

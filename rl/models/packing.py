@@ -18,6 +18,7 @@ from ninefold.rl.models.kernels.attention import Runs, attend, largest_logits
 from ninefold.rl.models.kernels.block_mask import TreeMask, tree_mask
 from ninefold.rl.models.kernels.branches import Branches, Indices
 from ninefold.rl.models.kernels.convolution import convolve
+from ninefold.rl.models.kernels.delta_gates import DeltaGates
 from ninefold.rl.models.kernels.flex import flex_attend
 from ninefold.rl.models.kernels.gpu import ops
 from ninefold.rl.models.kernels.recurrence import recur
@@ -162,10 +163,11 @@ class MicroBatch:
             self._branches = Branches(self._parents(), kernel_size, self._device)
         return convolve(x, weight, self._branches.taps, x.new_zeros(kernel_size - 1, x.shape[1]))
 
-    def recur(self, layer: int, qkv: Tensor, g: Tensor, beta: Tensor, bounded: bool) -> Tensor:
+    def recur(self, layer: int, qkv: Tensor, gates: DeltaGates) -> Tensor:
         assert self._branches
-        empty_state = g.new_zeros(1, *g.shape[1:], g.shape[-1])
-        return recur(qkv, g, beta, self._branches, empty_state, bounded)[0]
+        heads, head_dim = qkv.shape[2:]
+        empty_state = qkv.new_zeros(1, heads, head_dim, head_dim, dtype=torch.promote_types(qkv.dtype, torch.float32))
+        return recur(qkv, gates, self._branches, empty_state)[0]
 
     def record_router_scores(self, layer: int, biased_scores: Tensor, top_k: int) -> None:
         if self.stats and self.stats.balance and top_k < biased_scores.shape[1]:

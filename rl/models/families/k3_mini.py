@@ -12,7 +12,6 @@ from ninefold.rl.models.forward.decoder import LayerWeights, missing_common_feat
 from ninefold.rl.models.forward.hybrid import HybridDecoder
 from ninefold.rl.models.k3 import residuals
 from ninefold.rl.models.k3.configuration import K3MiniConfig
-from ninefold.rl.models.k3.kda import log_decay
 from ninefold.rl.models.k3.modeling import K3MiniForCausalLM
 from ninefold.rl.models.kernels.layers import situ_glu
 
@@ -42,9 +41,6 @@ class K3MiniDecoder(HybridDecoder):
 
     def _layer_input(self, sources: Tensor, layer: LayerWeights) -> Tensor:
         return residuals.mix(sources, layer["residual_query"], self._epsilon)
-
-    def _log_decay(self, z: Tensor, bias: Tensor, log_scale: Tensor) -> Tensor:
-        return log_decay(z, bias, log_scale)
 
     def _delta_gate(self, x: Tensor, layer: LayerWeights) -> Tensor:
         return project(x, layer, "self_attn.g_proj")

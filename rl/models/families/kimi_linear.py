@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ninefold.rl.models.families.base import ModelFamily
 from ninefold.rl.models.families.layouts import HybridLayout
@@ -19,10 +19,6 @@ class KimiLinearDecoder(HybridDecoder):
         super()._prepare(model, device)
         # transformers divides the queries by the root of their size, which the norm undoes in all but its epsilon.
         self._delta_epsilon = self._epsilon * self._delta_head_dim
-
-    def _log_decay(self, z: Tensor, bias: Tensor, log_scale: Tensor) -> Tensor:
-        z = z.to(torch.promote_types(z.dtype, torch.float32)) + bias
-        return -log_scale.view(-1, 1).exp() * nn.functional.softplus(z).unflatten(1, (-1, self._delta_head_dim))
 
     def _delta_gate(self, x: Tensor, layer: LayerWeights) -> Tensor:
         return project(project(x, layer, "self_attn.g_a_proj"), layer, "self_attn.g_b_proj")

@@ -12,6 +12,7 @@ from ninefold.rl.models.forward.trees import HybridTree
 from ninefold.rl.models.k3.configuration import KDA
 from ninefold.rl.models.k3.mla import LATENT_EPSILON
 from ninefold.rl.models.k3.routing import route
+from ninefold.rl.models.kernels.delta_gates import DeltaGates
 from ninefold.rl.models.kernels.layers import rms_norm, swiglu
 
 
@@ -20,7 +21,6 @@ class HybridDecoder(Decoder, ABC):
 
     _glu = staticmethod(swiglu)
     _bounded_decay = False
-    """Whether a token's decay has a bound, which allows a cheaper form of the delta rule."""
 
     def _prepare(self, model: Any, device: torch.device) -> None:
         self._layer_types = self._config.layer_types
@@ -56,10 +56,15 @@ class HybridDecoder(Decoder, ABC):
     def _delta_attention(self, x: Tensor, layer: LayerWeights, tree: HybridTree, index: int) -> Tensor:
         qkv = tree.convolve(index, project(x, layer, "self_attn.qkv_proj"), layer["self_attn.conv1d"])
         z = project(project(x, layer, "self_attn.forget_gate.f_a_proj"), layer, "self_attn.forget_gate.f_b_proj")
-        log_decay = self._log_decay(z, layer["self_attn.forget_gate.dt_bias"], layer["self_attn.forget_gate.A_log"])
         gate = self._delta_gate(x, layer)
-        beta = project(x, layer, "self_attn.b_proj").sigmoid()
-        out = tree.recur(index, qkv.unflatten(1, (3, -1, self._delta_head_dim)), log_decay, beta, self._bounded_decay)
+        gates = DeltaGates(
+            decay_logits=z,
+            beta_logits=project(x, layer, "self_attn.b_proj"),
+            decay_bias=layer["self_attn.forget_gate.dt_bias"],
+            log_scale=layer["self_attn.forget_gate.A_log"].flatten(),
+            bounded=self._bounded_decay,
+        )
+        out = tree.recur(index, qkv.unflatten(1, (3, -1, self._delta_head_dim)), gates)
         out = rms_norm(out, layer["self_attn.o_norm"], self._delta_epsilon).flatten(1)
         return project(out * gate.sigmoid(), layer, "self_attn.o_proj")
 
@@ -96,10 +101,6 @@ class HybridDecoder(Decoder, ABC):
     def _gate_latent_output(self, out: Tensor, x: Tensor, layer: LayerWeights) -> Tensor:
         """Apply latent attention's output gate, if the family has one."""
         return out
-
-    @abstractmethod
-    def _log_decay(self, z: Tensor, bias: Tensor, log_scale: Tensor) -> Tensor:
-        """Return the log of KDA's decay [nodes, heads, head_dim], from the forget gate's projection `z`."""
 
     @abstractmethod
     def _delta_gate(self, x: Tensor, layer: LayerWeights) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from ninefold.harnesses.tokens.picture_tokens import PictureSpan
+from ninefold.rl.models.kernels.delta_gates import DeltaGates
 
 
 class Tree(Protocol):
@@ -42,8 +43,8 @@ class HybridTree(Tree, Protocol):
     def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
         """Run KDA's short causal convolution along each path."""
 
-    def recur(self, layer: int, qkv: Tensor, g: Tensor, beta: Tensor, bounded: bool) -> Tensor:
-        """Run the delta rule along each path. `g` is the log of the decay."""
+    def recur(self, layer: int, qkv: Tensor, gates: DeltaGates) -> Tensor:
+        """Run the delta rule along each path."""
 
     def attend_latent(
         self, layer: int, query: Tensor, latent: Tensor, shared_key: Tensor, expand: Tensor, scale: float

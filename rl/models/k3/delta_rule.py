@@ -4,14 +4,13 @@ q, k, v and g are [batch, time, heads, width], beta is [batch, time, heads], and
 Each form returns o and the last S.
 """
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
-try:
-    from fla.ops.kda import chunk_kda
-except ImportError:
-    chunk_kda = None
-
+Kernel = Callable[..., tuple[Tensor, Tensor]]
 CHUNK = 16
 STRONGEST_DECAY = 5.0
 """So a chunk decays by e^-80 at most, and the reciprocal is still a number in bf16."""
@@ -22,13 +21,30 @@ def delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """Normalise q and k, and run the best form. It works in the state's dtype, which is at least fp32."""
     q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q.to(state.dtype), k.to(state.dtype)))
-    if chunk_kda and v.is_cuda and v.dtype == torch.bfloat16 and v.shape[1] > 1:
-        options = {"scale": 1.0, "initial_state": state, "output_final_state": True}
+    chunk_kda = fla_kernel(v) if v.shape[1] > 1 else None
+    if chunk_kda:
+        options = {"scale": 1.0, "initial_state": state, "output_final_state": True, "safe_gate": bounded}
         out, state = chunk_kda(q.to(v), k.to(v), v.contiguous(), g.float(), beta, **options)
     else:
         inputs = (q, k, v.to(q), g.to(q), beta.to(q), state)
         out, state = recurrent(*inputs) if v.shape[1] == 1 else chunked(*inputs, bounded)
     return out.to(v.dtype), state
+
+
+def fla_kernel(like: Tensor) -> Kernel | None:
+    """Return flash-linear-attention's `chunk_kda`, if it is installed and takes tensors like this one."""
+    return _installed_kernel() if like.is_cuda and like.dtype == torch.bfloat16 else None
+
+
+@functools.cache
+def _installed_kernel() -> Kernel | None:
+    # The import takes seconds, which a CPU is spared.
+    try:
+        from fla.ops.kda import chunk_kda
+    except ModuleNotFoundError:
+        return None
+    kernel: Kernel = chunk_kda
+    return kernel
 
 
 def recurrent(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

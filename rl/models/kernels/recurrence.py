@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ninefold.rl.models.k3.delta_rule import delta_rule
+from ninefold.rl.models.k3.delta_rule import STRONGEST_DECAY, Kernel, delta_rule, fla_kernel
 from ninefold.rl.models.kernels import native
-from ninefold.rl.models.kernels.branches import Branches, Stretches
+from ninefold.rl.models.kernels.branches import Branches, Indices, Stretches
+from ninefold.rl.models.kernels.delta_gates import DeltaGates
 
 _NATIVE_WIDTHS = (16, 32, 64, 128)
 _NATIVE_CHUNK = 64
@@ -17,46 +18,112 @@ _NATIVE_CHUNK = 64
 
 
 def recur(
-    qkv: Tensor, g: Tensor, beta: Tensor, branches: Branches, saved: Tensor, bounded: bool
+    qkv: Tensor, gates: DeltaGates, branches: Branches, saved: Tensor, *, prefill: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Return the delta rule's output at every node, and the states at the nodes that `branches` wants.
 
     `qkv` is [nodes, 3, heads, dim], and `saved` holds the states to start from, [slots, heads, dim, dim].
+    Only a `prefill` may run in FlashKDA. Its state is in bf16, so a learner's scores would differ from its own pass.
     """
     if native.covers(qkv) and qkv.shape[-1] in _NATIVE_WIDTHS:
         stretches = branches.stretches(_NATIVE_CHUNK)
         table = torch.from_numpy(np.stack(stretches[:3], 1))
-        out, ends = _Recur.run(qkv.contiguous(), g.float().contiguous(), beta.float().contiguous(), table, saved)
+        g = gates.log_decay().float().contiguous()
+        out, ends = _Recur.run(qkv.contiguous(), g, gates.beta().float().contiguous(), table, saved)
         return out, ends.index_select(0, torch.from_numpy(stretches.wanted))
-    return _recur_by_depth(qkv, g, beta, branches.stretches(len(qkv)), saved, bounded)
+    kernel = fla_kernel(qkv)
+    form = _InFla(kernel, qkv, gates, prefill) if kernel else _InPyTorch(qkv, gates)
+    return _recur_by_depth(form, qkv, branches.stretches(len(qkv)), saved)
+
+
+class _InPyTorch:
+    """Runs stretches of like length as one padded batch."""
+
+    def __init__(self, qkv: Tensor, gates: DeltaGates) -> None:
+        self._qkv = qkv
+        self._g = gates.log_decay()
+        self._beta = gates.beta()
+        self._bounded = gates.bounded
+
+    def batch_of(self, count: int) -> int:
+        return (count - 1).bit_length()
+
+    def run(self, firsts: Indices, counts: Indices, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the stretches' nodes, the outputs there, and each stretch's last state."""
+        device = state.device
+        steps = np.arange(counts.max())
+        real = steps < counts[:, None]
+        nodes = torch.from_numpy((firsts[:, None] + steps) * real).to(device)
+        mask = torch.from_numpy(real).to(device)[..., None]
+        q, k, v = self._qkv[nodes].unbind(2)
+        g = self._g[nodes] * mask[..., None]
+        out, state = delta_rule(q, k, v, g, self._beta[nodes] * mask, state, self._bounded)
+        kept = torch.from_numpy(np.flatnonzero(real)).to(device)
+        return nodes.flatten()[kept], out.flatten(0, 1)[kept], state
+
+
+class _InFla:
+    """Runs stretches end to end in one call of flash-linear-attention, which applies the norms and the gates."""
+
+    def __init__(self, kernel: Kernel, qkv: Tensor, gates: DeltaGates, prefill: bool) -> None:
+        self._kernel = kernel
+        self._qkv = qkv
+        self._gates = gates
+        # FlashKDA takes a call only if the states are transposed.
+        self._transposed = prefill
+
+    def batch_of(self, count: int) -> int:
+        return 0
+
+    def run(self, firsts: Indices, counts: Indices, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the stretches' nodes, the outputs there, and each stretch's last state."""
+        gates = self._gates
+        bounds = np.append(0, counts.cumsum())
+        nodes = torch.from_numpy(np.arange(bounds[-1]) + (firsts - bounds[:-1]).repeat(counts)).to(state.device)
+        q, k, v = (x.index_select(0, nodes)[None] for x in self._qkv.unbind(1))
+        out, state = self._kernel(
+            q,
+            k,
+            v,
+            gates.decay_logits.index_select(0, nodes).view_as(k),
+            gates.beta_logits.index_select(0, nodes)[None],
+            scale=1.0,
+            initial_state=state.mT.contiguous() if self._transposed else state,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+            use_gate_in_kernel=True,
+            use_beta_sigmoid_in_kernel=True,
+            safe_gate=gates.bounded,
+            lower_bound=-STRONGEST_DECAY if gates.bounded else None,
+            state_v_first=self._transposed,
+            cu_seqlens=torch.from_numpy(bounds).to(state.device),
+            cu_seqlens_cpu=torch.from_numpy(bounds),
+            A_log=gates.log_scale.float(),
+            dt_bias=gates.decay_bias.float(),
+        )
+        return nodes, out[0], state.mT if self._transposed else state
 
 
 def _recur_by_depth(
-    qkv: Tensor, g: Tensor, beta: Tensor, stretches: Stretches, saved: Tensor, bounded: bool
+    form: _InPyTorch | _InFla, qkv: Tensor, stretches: Stretches, saved: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The PyTorch form. Stretches that are equally deep in the tree, and of like length, are padded into one batch."""
+    """Run the stretches that are equally deep in the tree together, from the roots on."""
     firsts, counts, origins, wanted = stretches
     depths: list[int] = []
     batches: dict[tuple[int, int], list[int]] = defaultdict(list)
     for number, (origin, count) in enumerate(zip(origins.tolist(), counts.tolist(), strict=True)):
         depths.append(depths[origin] + 1 if origin >= 0 else 0)
-        batches[depths[-1], (count - 1).bit_length()].append(number)
+        batches[depths[-1], form.batch_of(count)].append(number)
     ends: dict[int, Tensor] = {}
     outputs = []
     places = []
     for (depth, _), members in sorted(batches.items()):
-        steps = np.arange(counts[members].max())
-        real = steps < counts[members, None]
-        nodes = torch.from_numpy((firsts[members, None] + steps) * real).to(qkv.device)
-        mask = torch.from_numpy(real).to(qkv.device)[..., None]
         before = origins[members]
         state = torch.stack([ends[each] for each in before.tolist()]) if depth else saved[(~before).tolist()]
-        q, k, v = qkv[nodes].unbind(2)
-        out, state = delta_rule(q, k, v, g[nodes] * mask[..., None], beta[nodes] * mask, state, bounded)
+        nodes, out, state = form.run(firsts[members], counts[members], state)
         ends |= zip(members, state.unbind(), strict=True)
-        kept = torch.from_numpy(np.flatnonzero(real)).to(qkv.device)
-        outputs.append(out.flatten(0, 1)[kept])
-        places.append(nodes.flatten()[kept])
+        outputs.append(out)
+        places.append(nodes)
     out = torch.zeros_like(qkv[:, 0]).index_copy(0, torch.cat(places), torch.cat(outputs))
     if not len(wanted):
         return out, saved[:0]

@@ -3,7 +3,9 @@ import pytest
 import torch
 
 from ninefold.rl.models.k3.delta_rule import STRONGEST_DECAY, chunked, delta_rule, recurrent
+from ninefold.rl.models.kernels import recurrence
 from ninefold.rl.models.kernels.branches import Branches
+from ninefold.rl.models.kernels.delta_gates import DeltaGates
 from ninefold.rl.models.kernels.recurrence import recur
 
 
@@ -52,37 +54,73 @@ def test_in_bf16_the_strongest_decay_stays_finite_and_close(form, device):
     assert (found[0].cpu() - expected).norm() < 0.02 * expected.norm()
 
 
+def tree_against_single_steps(width, dtype, device, bounded=True, prefill=False):
+    """The worst relative error of `recur` on a random tree, in outputs, kept states and any gradients."""
+    rng = np.random.default_rng(0)
+    parents = np.arange(200) - 1
+    for node in rng.choice(range(90, 200), 25):
+        parents[node] = rng.integers(-2, node)
+    q, k, v, _, _, saved = inputs(200, 1, width)
+    logits = [torch.randn(200, 3 * width) - 3, torch.randn(200, 3), torch.randn(3 * width) / 2, torch.randn(3) / 4]
+    tensors = [torch.stack([q, k, v], 2)[0], *(x.double() for x in logits)]
+    wanted = [7, 199]
+    ends = []
+
+    def one_by_one(qkv, *raw):
+        gates = DeltaGates(*raw, bounded)
+        g = gates.log_decay()
+        outputs = []
+        states = {-1: saved[:1], -2: saved[1:]}
+        for node, parent in enumerate(parents):
+            step = (x[None, None] for x in (*qkv[node], g[node], gates.beta()[node]))
+            out, states[node] = delta_rule(*step, states[parent])
+            outputs.append(out[0])
+        ends.append(torch.cat([states[node] for node in wanted]))
+        return [torch.cat(outputs)]
+
+    def at_once(*leaves):
+        qkv, *raw = (x.to(device, dtype) for x in leaves)
+        branches = Branches(parents, 4, torch.device(device), np.array(wanted))
+        before = saved.to(device, torch.promote_types(dtype, torch.float32))
+        out, states = recur(qkv, DeltaGates(*raw, bounded), branches, before, prefill=prefill)
+        ends.append(states.cpu())
+        return [out.cpu()]
+
+    with torch.set_grad_enabled(not prefill):
+        found, expected = (
+            form(*tensors) if prefill else with_gradients(form, tensors) for form in (at_once, one_by_one)
+        )
+    return max((own - right).norm() / right.norm() for own, right in [*zip(found, expected, strict=True), ends])
+
+
 @pytest.mark.parametrize("width", [16, 32])
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 1e-5), (torch.bfloat16, 0.03)]
 )
 def test_each_node_of_a_tree_goes_on_from_its_parent_alone(width, dtype, tolerance, device):
-    rng, parents = np.random.default_rng(0), np.arange(200) - 1
-    for node in rng.choice(range(90, 200), 25):
-        parents[node] = rng.integers(-2, node)
-    q, k, v, g, beta, saved = inputs(200, 1, width)
-    tensors, wanted, exact = (
-        [torch.stack([q, k, v], 2)[0], g[0], beta[0]],
-        [7, 199],
-        torch.promote_types(dtype, torch.float32),
-    )
-    ends = []
+    assert tree_against_single_steps(width, dtype, device) < tolerance
 
-    def one_by_one(qkv, g, beta):
-        outputs, states = [], {-1: saved[:1], -2: saved[1:]}
-        for node, parent in enumerate(parents):
-            out, states[node] = delta_rule(*(x[None, None] for x in (*qkv[node], g[node], beta[node])), states[parent])
-            outputs.append(out[0])
-        ends.append(torch.cat([states[node] for node in wanted]))
-        return [torch.cat(outputs)]
 
-    def at_once(qkv, g, beta):
-        branches = Branches(parents, 4, torch.device(device), np.array(wanted))
-        out, states = recur(
-            qkv.to(device, dtype), g.to(device, exact), beta.to(device, dtype), branches, saved.to(device, exact), True
-        )
-        ends.append(states.cpu())
-        return [out.cpu()]
+@pytest.mark.parametrize("prefill", [False, True])
+@pytest.mark.parametrize("bounded", [False, True])
+def test_fla_is_given_raw_inputs_and_only_a_bounded_prefill_meets_flash_kdas_conditions(monkeypatch, bounded, prefill):
+    calls = []
 
-    pairs = [*zip(with_gradients(at_once, tensors), with_gradients(one_by_one, tensors), strict=True), ends]
-    assert all((own - expected).norm() < tolerance * expected.norm() for own, expected in pairs)
+    def documented(q, k, v, z, beta, *, initial_state, cu_seqlens, A_log, dt_bias, lower_bound, scale, **flags):
+        """`chunk_kda` as its manual describes it, with every `..._in_kernel` flag set."""
+        calls.append(flags | {"grad_off": not torch.is_grad_enabled()})
+        assert all(x.is_contiguous() for x in (q, k, v, z, beta, initial_state))
+        z = z + dt_bias.view(z.shape[2:])
+        rate = A_log.exp()[:, None]
+        g = lower_bound * (rate * z).sigmoid() if lower_bound else -rate * torch.nn.functional.softplus(z)
+        states = initial_state.mT if flags["state_v_first"] else initial_state
+        parts = (x.split(cu_seqlens.diff().tolist(), 1) for x in (q, k, v, g, beta.sigmoid()))
+        results = [delta_rule(*each, False) for each in zip(*parts, states[:, None], strict=True)]
+        last = torch.cat([state for _, state in results])
+        return scale * torch.cat([out for out, _ in results], 1), last.mT if flags["state_v_first"] else last
+
+    monkeypatch.setattr(recurrence, "fla_kernel", lambda _: documented)
+    assert tree_against_single_steps(16, torch.float64, "cpu", bounded, prefill) < 1e-6
+    needed = ["use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "safe_gate"]
+    assert {all(call[flag] for flag in needed) for call in calls} == {bounded}
+    assert {(call["state_v_first"], call["grad_off"]) for call in calls} == {(prefill, prefill)}
