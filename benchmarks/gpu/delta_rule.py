@@ -40,10 +40,13 @@ class Tree:
         """Return the outputs and the last state, and unless it is a `prefill`, the gradients."""
         qkv, z, beta, bias, scale = leaves = [x.detach().to(dtype).requires_grad_(not prefill) for x in self.inputs]
         gates = DeltaGates(z, beta, bias, scale, bounded=True)
-        with mock.patch.object(recurrence, "fla_kernel", lambda _: kernel), torch.set_grad_enabled(not prefill):
-            # Any kernel that the PyTorch form would itself call is off, too.
-            with mock.patch("ninefold.rl.models.k3.delta_rule.fla_kernel", lambda _: None):
-                out, state = recurrence.recur(qkv, gates, self._branches, self._saved, prefill=prefill)
+        with (
+            mock.patch.object(recurrence, "fla_kernel", lambda _: kernel),
+            # Or the PyTorch form would call fla for each of its batches.
+            mock.patch("ninefold.rl.models.k3.delta_rule.fla_kernel", lambda _: None),
+            torch.set_grad_enabled(not prefill),
+        ):
+            out, state = recurrence.recur(qkv, gates, self._branches, self._saved, prefill=prefill)
         gradients = () if prefill else torch.autograd.grad(out, leaves, self._d_out.to(dtype))
         return [out.detach(), state.detach(), *gradients]
 
