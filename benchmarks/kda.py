@@ -40,7 +40,8 @@ def seconds(layer: Callable[[Tensor], Tensor], x: Tensor) -> float:
 def main() -> None:
     """Print a line of JSON for each length."""
     keep_freed_memory()
-    config = K3MiniConfig.from_dict(SIZES | SMALL)
+    sizes: dict[str, Any] = SIZES | SMALL | {"q_lora_rank": 64, "qk_rope_head_dim": 0}
+    config = K3MiniConfig(**sizes)
     kda, mla = (layer.self_attn for layer in K3MiniForCausalLM(config).model.layers)
     cache = DynamicCache(config=config)
     read = 0
@@ -54,11 +55,11 @@ def main() -> None:
         layers: Any = cache.layers
         first, second = layers
         best = min(map(functools.partial(seconds, kda), torch.randn(3, 1, length, WIDTH)))
-        sizes = {
+        caches = {
             "kda_cache_kb": kilobytes(first.recurrent_states[0], first.conv_states[0]),
             "mla_cache_kb": kilobytes(second.keys, second.values),
         }
-        print(json.dumps({"tokens": length, **sizes, "training_us_per_token": round(1e6 * best / length)}))
+        print(json.dumps({"tokens": length, **caches, "training_us_per_token": round(1e6 * best / length)}))
 
 
 if __name__ == "__main__":

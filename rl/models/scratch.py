@@ -48,6 +48,10 @@ class ScratchConfig:
     """For `k3_mini` only: layers in each block of attention residuals."""
     attention_latent: int = setting(32, at_least=1)
     """For `k3_mini` only: the size of the latent that MLA caches for each token."""
+    query_latent: int = setting(64, at_least=1)
+    """For `k3_mini` only: the rank that MLA's queries pass through."""
+    shared_key_width: int = setting(16, at_least=0)
+    """For `k3_mini` only: MLA's extra query and key channels in each head. All heads share the key's."""
     expert_latent: int = setting(64, at_least=1)
     """For `k3_mini` only: the size of the latent space that the routed experts work in."""
     shared_experts: int = setting(1, at_least=1)
@@ -120,6 +124,8 @@ def _k3_mini(sizes: ScratchConfig, settings: dict[str, Any]) -> Any:
     return K3MiniConfig(
         layers_per_block=sizes.layers_per_block,
         kv_lora_rank=sizes.attention_latent,
+        q_lora_rank=sizes.query_latent,
+        qk_rope_head_dim=sizes.shared_key_width,
         moe_latent_size=sizes.expert_latent,
         num_shared_experts=sizes.shared_experts,
         intermediate_size=sizes.dense_width,

@@ -21,7 +21,10 @@ FUSED_SIZES = {
     "qwen3": {"head_dim": 16},
     "qwen3_moe": {"head_dim": 16, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "logits_scaling": 2.0, "residual_multiplier": 0.5},
-    "k3_mini": {"num_hidden_layers": 3, "layers_per_block": 2, "head_dim": 16, "moe_latent_size": 32, **_HYBRID},
+    "k3_mini": {
+        **{"num_hidden_layers": 3, "layers_per_block": 2, "head_dim": 16, "moe_latent_size": 32},
+        **{"q_lora_rank": 24, "qk_rope_head_dim": 8, **_HYBRID},
+    },
     "kimi_linear": {
         **{"layer_types": ["linear_attention", "full_attention"], "linear_head_dim": 16, "linear_num_heads": 2},
         **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "num_key_value_heads": 4},

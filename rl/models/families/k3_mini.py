@@ -37,10 +37,17 @@ class K3MiniDecoder(HybridDecoder):
 
         sources = residuals.through_blocks(hidden, config.num_hidden_layers, config.layers_per_block, layer_output)
         query = self._weights["model.residual_query"]
-        return residuals.mix(sources.index_select(1, at), query, config.rms_norm_eps), routes
+        gain = self._weights.get("model.residual_gain")
+        return residuals.mix(sources.index_select(1, at), query, gain, self._epsilon), routes
 
     def _layer_input(self, sources: Tensor, layer: LayerWeights) -> Tensor:
-        return residuals.mix(sources, layer["residual_query"], self._epsilon)
+        return residuals.mix(sources, layer["residual_query"], layer.get("residual_gain"), self._epsilon)
+
+    def _mlp_input(self, sources: Tensor, x: Tensor, attended: Tensor, layer: LayerWeights, index: int) -> Tensor:
+        if self._config.residual_mixes == 1:
+            return x + attended
+        sources = residuals.with_written(sources, attended, index, self._config.layers_per_block)
+        return residuals.mix(sources, layer["mlp_residual_query"], layer["mlp_residual_gain"], self._epsilon)
 
     def _delta_gate(self, x: Tensor, layer: LayerWeights) -> Tensor:
         return project(x, layer, "self_attn.g_proj")

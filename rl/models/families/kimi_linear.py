@@ -31,8 +31,6 @@ class KimiLinearDecoder(HybridDecoder):
 
 
 def _missing_feature(config: Any) -> str | None:
-    if config.q_lora_rank:
-        return "low-rank queries"
     if config.n_group > 1:
         return "groups of experts"
     if not config.norm_topk_prob:

@@ -94,8 +94,9 @@ class LatentLayout(AttentionLayout):
         config = self.config
         # The part of the key that all heads share is left alone, and the query takes all of its factor.
         per_head = shrink.sqrt().expand(-1, config.qk_nope_head_dim)
+        query = "q_b_proj" if config.q_lora_rank else "q_proj"
         return {
-            "q_proj": torch.cat([per_head, shrink.expand(-1, config.qk_rope_head_dim)], 1),
+            query: torch.cat([per_head, shrink.expand(-1, config.qk_rope_head_dim)], 1),
             "kv_b_proj": torch.cat([per_head, torch.ones_like(shrink).expand(-1, config.v_head_dim)], 1),
         }
 

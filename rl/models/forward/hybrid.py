@@ -46,7 +46,7 @@ class HybridDecoder(Decoder, ABC):
         x = self._layer_input(sources, layer)
         attention = self._delta_attention if self._layer_types[index] == KDA else self._latent_attention
         attended = attention(self._norm(x, layer["input_layernorm"]), layer, tree, index)
-        x = self._norm(x + attended, layer["post_attention_layernorm"])
+        x = self._norm(self._mlp_input(sources, x, attended, layer, index), layer["post_attention_layernorm"])
         if self._router not in layer:
             return attended + self._dense(x, layer, "mlp"), []
         chosen, weights = self._route(x, layer, tree, index, moe_index)
@@ -71,7 +71,11 @@ class HybridDecoder(Decoder, ABC):
     def _latent_attention(self, x: Tensor, layer: LayerWeights, tree: HybridTree, index: int) -> Tensor:
         heads = self._config.num_attention_heads
         rank = self._config.kv_lora_rank
-        query = project(x, layer, "self_attn.qkv_proj")
+        if self._config.q_lora_rank:
+            query = rms_norm(project(x, layer, "self_attn.q_a_proj"), layer["self_attn.q_a_layernorm"], LATENT_EPSILON)
+            query = project(query, layer, "self_attn.q_b_proj")
+        else:
+            query = project(x, layer, "self_attn.qkv_proj")
         compressed = project(x, layer, "self_attn.kv_a_proj_with_mqa")
         latent = rms_norm(compressed[:, :rank], layer["self_attn.kv_a_layernorm"], LATENT_EPSILON)
         shared_key = compressed[:, rank:]
@@ -97,6 +101,10 @@ class HybridDecoder(Decoder, ABC):
     def _layer_input(self, sources: Tensor, layer: LayerWeights) -> Tensor:
         """Return what a layer reads of the residual stream."""
         return sources
+
+    def _mlp_input(self, sources: Tensor, x: Tensor, attended: Tensor, layer: LayerWeights, index: int) -> Tensor:
+        """Return what a layer's MLP reads, where attention read `x` of `sources` and wrote `attended`."""
+        return x + attended
 
     def _gate_latent_output(self, out: Tensor, x: Tensor, layer: LayerWeights) -> Tensor:
         """Apply latent attention's output gate, if the family has one."""

@@ -1,11 +1,13 @@
 """The config of `k3_mini`."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
 KDA = "linear_attention"
 MLA = "full_attention"
+_FIRST_RELEASE = {"q_lora_rank": None, "qk_rope_head_dim": 0, "residual_mixes": 1}
+"""The shape of a model that was saved before its config had these keys."""
 
 
 class K3MiniConfig(PreTrainedConfig):
@@ -17,7 +19,6 @@ class K3MiniConfig(PreTrainedConfig):
         **dict.fromkeys(("linear_head_dim", "qk_nope_head_dim", "v_head_dim"), "head_dim"),
         "linear_num_heads": "num_attention_heads",
     }
-    qk_rope_head_dim = 0
 
     vocab_size: int = 163_840
     hidden_size: int = 7168
@@ -30,12 +31,17 @@ class K3MiniConfig(PreTrainedConfig):
     num_shared_experts: int = 2
     moe_latent_size: int = 3584
     moe_intermediate_size: int = 3072
-    # The report does not give the next three.
     kv_lora_rank: int = 512
-    intermediate_size: int = 18_432
+    q_lora_rank: int | None = 1536
+    """With None, MLA's queries come from one full-rank projection."""
+    qk_rope_head_dim: int = 64
+    """MLA's extra query and key channels. All heads share the key's, and despite the name none is rotated."""
+    residual_mixes: int = 2
+    """In each layer. With 1, the MLP reads what attention read plus its output, and no mix has a norm gain."""
+    intermediate_size: int = 33_792
     linear_conv_kernel_dim: int = 4
     max_position_embeddings: int = 1 << 20
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: float = 1e-5
     initializer_range: float = 0.02
     tie_word_embeddings: bool = False
     use_cache: bool = True
@@ -43,6 +49,11 @@ class K3MiniConfig(PreTrainedConfig):
     vision: dict[str, int] | None = None
     """The fields of `MoonViTSizes`. With None, the model reads only text."""
     image_token_id: int | None = None
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **options: Any) -> Any:
+        """Read a saved config."""
+        return super().from_dict(_FIRST_RELEASE | config_dict, **options)
 
     @property
     def layer_types(self) -> list[str]:

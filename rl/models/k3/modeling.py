@@ -13,9 +13,13 @@ from .kda import DeltaAttention, ForgetGate
 from .latent_moe import Experts, LatentMoe
 from .mla import LatentAttention
 from .moonvit import Block, MoonViTSizes, PatchEmbedding, Projector, VisionTower
-from .residuals import mix, through_blocks
+from .residuals import mix, through_blocks, with_written
 from .routing import Router
 from .situ import FeedForward
+
+
+def _vector_if_mixed_twice(config: K3MiniConfig) -> nn.Parameter | None:
+    return nn.Parameter(torch.empty(config.hidden_size)) if config.residual_mixes == 2 else None
 
 
 class Layer(nn.Module):
@@ -24,8 +28,13 @@ class Layer(nn.Module):
     def __init__(self, config: K3MiniConfig, index: int) -> None:
         super().__init__()
         width = config.hidden_size
+        self.index = index
+        self.per_block = config.layers_per_block
         self.epsilon = config.rms_norm_eps
         self.residual_query = nn.Parameter(torch.empty(width))
+        self.residual_gain = _vector_if_mixed_twice(config)
+        self.mlp_residual_query = _vector_if_mixed_twice(config)
+        self.mlp_residual_gain = _vector_if_mixed_twice(config)
         self.input_layernorm = nn.RMSNorm(width, self.epsilon)
         self.post_attention_layernorm = nn.RMSNorm(width, self.epsilon)
         attention = DeltaAttention if config.layer_types[index] == KDA else LatentAttention
@@ -33,9 +42,14 @@ class Layer(nn.Module):
         self.mlp = LatentMoe(config) if index else FeedForward(width, config.intermediate_size)
 
     def forward(self, sources: Tensor, attention_mask: Tensor | None, cache: Any) -> Tensor:
-        x = mix(sources, self.residual_query, self.epsilon)
+        x = mix(sources, self.residual_query, self.residual_gain, self.epsilon)
         attended = self.self_attn(self.input_layernorm(x), attention_mask, cache)
-        written: Tensor = attended + self.mlp(self.post_attention_layernorm(x + attended))
+        if self.mlp_residual_query is None:
+            x = x + attended
+        else:
+            sources = with_written(sources, attended, self.index, self.per_block)
+            x = mix(sources, self.mlp_residual_query, self.mlp_residual_gain, self.epsilon)
+        written: Tensor = attended + self.mlp(self.post_attention_layernorm(x))
         return written
 
 
@@ -49,6 +63,7 @@ class Stack(nn.Module):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.num_hidden_layers))
         self.residual_query = nn.Parameter(torch.empty(config.hidden_size))
+        self.residual_gain = _vector_if_mixed_twice(config)
         self.norm = nn.RMSNorm(config.hidden_size, self.epsilon)
 
     def forward(self, embedded: Tensor, attention_mask: Tensor | None, cache: Any) -> Tensor:
@@ -56,7 +71,7 @@ class Stack(nn.Module):
             return self.layers[index](sources, attention_mask, cache)
 
         sources = through_blocks(embedded, len(self.layers), self.per_block, run_layer)
-        hidden: Tensor = self.norm(mix(sources, self.residual_query, self.epsilon))
+        hidden: Tensor = self.norm(mix(sources, self.residual_query, self.residual_gain, self.epsilon))
         return hidden
 
 
@@ -133,7 +148,8 @@ class K3MiniForCausalLM(PreTrainedModel, GenerationMixin):
         if isinstance(module, Router):
             init.zeros_(module.e_score_correction_bias)
         elif isinstance(module, Layer | Stack):
-            init.zeros_(module.residual_query)
+            for name, vector in module.named_parameters(recurse=False):
+                init.constant_(vector, 1.0 if name.endswith("gain") else 0.0)
         elif isinstance(module, ForgetGate):
             init.zeros_(module.A_log)
             init.copy_(module.dt_bias, module.first_bias())

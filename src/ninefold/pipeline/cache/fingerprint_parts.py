@@ -30,6 +30,7 @@ from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.tables import Table
 from ninefold.rl.algorithms.snapshots import SnapshotConfig
 from ninefold.rl.inference.clients.types import ClientConfig
+from ninefold.rl.models.k3.configuration import K3MiniConfig
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.models.storage.store import OutsideModel
@@ -125,6 +126,8 @@ class Fingerprints:
         )
         if base.renderer.pictures:
             entries |= section_entries("vision", self._config.vision, without=("enabled", "frozen", "processor"))
+        if self._config.model == K3MiniConfig.model_type:
+            entries |= version_entry(self._config.model, versions.K3_MINI)
         return entries | section_entries("scratch", self._config.scratch) | self.tokenizer
 
     @functools.cached_property

@@ -19,6 +19,9 @@ FRAMING = ["turns are framed and encoded as the model's own template and tokeniz
 QAT_START = ["weights that lie midway between two MXFP4 values no longer jump at the first update"]
 """Only for a pretrained model that is trained with QAT."""
 
+K3_MINI = ["it mixes attention residuals twice in a layer, and has K3's low-rank queries, shared key and epsilon"]
+"""Only for `model=k3_mini`."""
+
 MODULES = [_NAMES]
 """Only for a run with harness modules."""
 
