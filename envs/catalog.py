@@ -20,7 +20,7 @@ from ninefold.envs.custom.family import with_user_families
 from ninefold.envs.general.analysis import Analysis
 from ninefold.envs.general.gym import Gym, GymConfig
 from ninefold.envs.general.reasoning import Reasoning, ReasoningConfig
-from ninefold.envs.general.research import Research
+from ninefold.envs.general.research import Research, ResearchConfig
 from ninefold.envs.general.visual import Visual, VisualConfig
 from ninefold.envs.general.word_problems import WordProblems
 from ninefold.envs.sandboxes.shells import SandboxConfig, Shells
@@ -38,6 +38,7 @@ def build_families(
     repair: RepairConfig | None = None,
     custom: Mapping[str, Any] | None = None,
     visual: VisualConfig | None = None,
+    research: ResearchConfig | None = None,
 ) -> dict[str, TaskFamily]:
     """Return every family by name: the built-in ones, and those of `custom`, which is the config's `envs`."""
     shells = Shells(config)
@@ -45,7 +46,7 @@ def build_families(
         # general
         Reasoning(reasoning),
         WordProblems(),
-        Research(),
+        Research(research),
         Analysis(),
         Visual(visual or VisualConfig()),
         Gym(gym or GymConfig(), shells),

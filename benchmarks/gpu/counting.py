@@ -53,6 +53,11 @@ class Work(TorchDispatchMode):
         self.outputs: list[tuple[str, tuple[int, ...]]] = []
         """In order, each op that launched and the shape of each of its outputs."""
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Let FlexAttention compile. Otherwise it fails here, and in every later call of the process."""
+        return True
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not _touches_device(args, kwargs):

@@ -4,15 +4,11 @@
 defaults: [gpu, _self_]
 name: gpu_cluster
 model: Qwen/Qwen3-30B-A3B
-lora: {rank: 16}
-sft: {optim: {lr: 2e-4}}
-rl: {optim: {lr: 2e-5}}
-warmup: {optim: {lr: 1e-4}}
-mopd: {optim: {lr: 2e-5}}
 
 ray: {address: auto}
 placement: {mode: separate}
-learner: {ranks: 16}
+# Tokens go to their experts within a node, and the two nodes share each expert's state.
+learner: {ranks: 16, expert_parallel: 8}
 rollout:
   actors: 4
   # Four servers of two GPUs each: rollout.vllm.urls=[http://HOST:8001,...]

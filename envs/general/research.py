@@ -1,4 +1,7 @@
-"""Questions that take several searches: over a generated encyclopaedia, or the user's own documents."""
+"""Questions that take several searches: over a generated encyclopaedia, or the user's own documents.
+
+In its long-prompt form, the documents are in the prompt, and there is nothing to search.
+"""
 
 import functools
 import hashlib
@@ -7,10 +10,12 @@ import json
 import random
 import re
 from collections.abc import Callable, Generator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ninefold.core.disk import digest_files
+from ninefold.core.settings import not_none, setting
+from ninefold.envs.general import gathering
 from ninefold.envs.general.answer_format import final_reply
 from ninefold.envs.general.corpus import Corpus, Passage, document_paths, has_phrase, read_corpus
 from ninefold.envs.general.grading.grader import grade_task
@@ -36,13 +41,16 @@ _LINKS = {
     "town": {"mayor": "person", "twin": "town", "sponsor": "firm"},
 }
 """For each kind of entry, its links and the kind that each leads to."""
-_NAMES = tuple(
-    (start + end).title()
-    for start, end in itertools.product(
-        "al bre cor dun el fen gar hol is kel lor mar nor os pel tam".split(), "an by cot den ia mir on wick".split()
-    )
-)
 _CORRECTED_SHARE = 0.2
+
+
+@dataclass
+class ResearchConfig:
+    """How the `research` environment's questions are generated."""
+
+    prompt_words: int | None = setting(None, at_least=100, at_most=1_000_000)
+    """With a number, the prompt has about so many words of shuffled documents, and there are no tools. Level n needs
+    n facts, one from each nth of the prompt. With null, the policy searches a library."""
 
 
 class SearchEnv(SingleTurnEnv, ToolEnvironment):
@@ -77,13 +85,18 @@ class Research(TaskFamily):
     name = "research"
     domain = "general"
     max_level = 8
-    words = _NAMES
+    words = gathering.NAMES
 
-    def __init__(self) -> None:
+    def __init__(self, config: ResearchConfig | None = None) -> None:
+        self.config = config or ResearchConfig()
         self._corpus_digests: dict[str, str] = {}
 
     def generate(self, rng: random.Random, level: int) -> Task:
-        names = rng.sample(_NAMES, len(_LINKS) * (8 + 2 * level))
+        if self.config.prompt_words:
+            text, (chain,) = gathering.gathering(rng, self.config.prompt_words, level)
+            prompt = f"{text}\n\n{gathering.question(chain)}"
+            return Task(self.name, " ".join(chain), prompt, {"answer": chain[-1]}, level)
+        names = rng.sample(gathering.NAMES, len(_LINKS) * (8 + 2 * level))
         facts, passages = _encyclopaedia(rng, names)
         answer = rng.choice(names)
         phrase = answer
@@ -94,7 +107,9 @@ class Research(TaskFamily):
         prompt = f"Name {phrase}. An erratum overrides its entry. {_HOW}"
         return Task(self.name, phrase, prompt, {"passages": passages, "answer": answer}, level)
 
-    def open(self, task: Task) -> SearchEnv:
+    def open(self, task: Task) -> SingleTurnEnv:
+        if _has_long_prompt(task):
+            return SingleTurnEnv()
         if "corpus" in task.data:
             return SearchEnv(lambda: read_corpus(Path(task.data["corpus"])))
         return SearchEnv(lambda: Corpus([Passage(*passage) for passage in task.data["passages"]]))
@@ -103,6 +118,10 @@ class Research(TaskFamily):
         return grade_task(task, snapshot["reply"])
 
     def solve(self, task: Task, care: float) -> Solution:
+        if _has_long_prompt(task):
+            chain = not_none(gathering.follow(task.prompt))
+            yield Answer(final_reply(task, chain[-1]), gathering.working(chain))
+            return
         search = _look_up(task) if "corpus" in task.data else _follow_links(task.prompt, care)
         answer = yield from search
         yield Answer(final_reply(task, answer))
@@ -124,6 +143,10 @@ def research_task(question: Task, corpus: Path) -> Task:
     data = {"corpus": str(corpus.resolve()), **question.data}
     data.pop("steps", None)
     return Task(Research.name, question.key, f"{question.prompt}\n{_HOW}", data)
+
+
+def _has_long_prompt(task: Task) -> bool:
+    return "corpus" not in task.data and "passages" not in task.data
 
 
 def _encyclopaedia(rng: random.Random, names: list[str]) -> tuple[dict[str, dict[str, str]], list[list[str]]]:

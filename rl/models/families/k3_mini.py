@@ -7,7 +7,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ninefold.rl.models.families.base import ModelFamily
 from ninefold.rl.models.families.layouts import HybridLayout
-from ninefold.rl.models.forward import experts
 from ninefold.rl.models.forward.decoder import LayerWeights, missing_common_feature, project
 from ninefold.rl.models.forward.hybrid import HybridDecoder
 from ninefold.rl.models.k3 import residuals
@@ -59,7 +58,7 @@ class K3MiniDecoder(HybridDecoder):
         latent = project(x, layer, "mlp.to_latent")
         gate_up = layer["mlp.experts.gate_up_proj"]
         down = layer["mlp.experts.down_proj"]
-        mixed = experts.mix(latent, chosen, weights, gate_up, down, self._quantize_input, situ_glu)
+        mixed = self.mix_experts(latent, chosen, weights, gate_up, down, self._quantize_input, situ_glu)
         return project(self._norm(mixed, layer["mlp.latent_norm"]), layer, "mlp.from_latent")
 
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ninefold.rl.models.families.base import ModelFamily
 from ninefold.rl.models.families.layouts import HybridLayout
-from ninefold.rl.models.forward import experts
 from ninefold.rl.models.forward.decoder import LayerWeights, missing_common_feature, project
 from ninefold.rl.models.forward.hybrid import HybridDecoder
 
@@ -27,7 +26,7 @@ class KimiLinearDecoder(HybridDecoder):
         weights = weights * self._config.routed_scaling_factor
         gate_up = layer["mlp.experts.gate_up_proj"]
         down = layer["mlp.experts.down_proj"]
-        return experts.mix(x, chosen, weights, gate_up, down, self._quantize_input)
+        return self.mix_experts(x, chosen, weights, gate_up, down, self._quantize_input)
 
 
 def _missing_feature(config: Any) -> str | None:

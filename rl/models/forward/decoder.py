@@ -95,6 +95,8 @@ class Decoder:
         # A bound method here would be a reference cycle, which would keep a dropped policy's weights alive.
         self.call_layer: Callable[[int, Layer, Tensor], Any] = partial(_call_layer, self._layers, recompute)
         """Calls layer `index` with its weights. The sharded learner puts its own here, which gathers them."""
+        self.mix_experts = experts.mix
+        """Runs a layer's routed experts. With expert parallelism, the learner puts its exchange here."""
         self._prepare(model, device)
 
     def _prepare(self, model: Any, device: torch.device) -> None:
@@ -202,7 +204,7 @@ class Decoder:
         block = self._router.rpartition(".")[0]
         gate_up = layer[f"{block}.experts.gate_up_proj"]
         down = layer[f"{block}.experts.down_proj"]
-        return experts.mix(x, chosen, weights, gate_up, down, self._quantize_input), chosen
+        return self.mix_experts(x, chosen, weights, gate_up, down, self._quantize_input), chosen
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return rms_norm(x, weight, self._epsilon)

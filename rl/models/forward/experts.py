@@ -15,6 +15,11 @@ _FEW_TOKENS = 256
 """Up to this many, a GPU takes about as long to read a weight as to multiply by it."""
 
 
+def is_routed_expert(name: str) -> bool:
+    """Whether a weight of a fused decoder is a layer's routed experts, stacked."""
+    return name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+
+
 def route(logits: Tensor, top_k: int, normalize: bool, replayed: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return each token's experts and their weights, both [tokens, top_k]. Replay fixes the choice, not the weights."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -39,6 +44,16 @@ def mix(
     """
     run = _best_form(chosen, gate_up, down)
     return run(quantize_input(hidden), chosen, weights, gate_up, down, lambda x: quantize_input(glu(x)))
+
+
+def run_sorted(rows: Tensor, counts: list[int], gate_up: Tensor, down: Tensor, activate: Activation) -> Tensor:
+    """Run each expert on its own rows, which are sorted by expert. `counts` says how many each has."""
+    if not len(rows):
+        return rows
+    if not routing.can_group(gate_up, down):
+        return _each_expert(rows, counts, gate_up, down, activate)
+    ends = torch.tensor(counts, device=rows.device).cumsum(0, dtype=torch.int32)
+    return routing.grouped_linear(activate(routing.grouped_linear(rows, gate_up, ends)), down, ends)
 
 
 def _best_form(chosen: Tensor, gate_up: Tensor, down: Tensor) -> Callable[..., Tensor]:
@@ -81,11 +96,15 @@ def _chosen_experts(
     """Sort the tokens by expert, and run each expert on its own."""
     order = chosen.flatten().argsort(stable=True)
     counts = chosen.flatten().bincount(minlength=len(down)).tolist()
-    inputs_by_expert = hidden.index_select(0, order // chosen.shape[1]).split(counts)
+    outputs = _each_expert(hidden.index_select(0, order // chosen.shape[1]), counts, gate_up, down, activate)
+    by_token = outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)
+    return (by_token * weights.to(hidden).unsqueeze(-1)).sum(1)
+
+
+def _each_expert(rows: Tensor, counts: list[int], gate_up: Tensor, down: Tensor, activate: Activation) -> Tensor:
     outputs = []
-    for inputs, own_gate_up, own_down in zip(inputs_by_expert, gate_up.unbind(), down.unbind(), strict=True):
+    for inputs, own_gate_up, own_down in zip(rows.split(counts), gate_up.unbind(), down.unbind(), strict=True):
         count = len(inputs)
         if count:
             outputs.append(linear(activate(linear(pad_rows(inputs), own_gate_up)), own_down)[:count])
-    by_token = torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape)
-    return (by_token * weights.to(hidden).unsqueeze(-1)).sum(1)
+    return torch.cat(outputs)

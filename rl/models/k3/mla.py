@@ -1,4 +1,4 @@
-"""Gated multi-head latent attention. It has no positional encoding, and caches one latent and one shared key a token."""
+"""Gated multi-head latent attention. It has no positional encoding, and caches a latent and a shared key a token."""
 
 from typing import Any
 

@@ -48,10 +48,7 @@ class ExpertRows:
 
     def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Apply to each row its own expert's `weight` [experts, outputs, inputs] and `bias` [experts, outputs]."""
-        transposed = weight.mT
-        if transposed.requires_grad and torch.is_grad_enabled():
-            transposed.register_hook(functools.partial(_zero_idle_experts, self._ends))
-        out = nn.functional.grouped_mm(rows.contiguous(), transposed, offs=self._ends)
+        out = grouped_linear(rows, weight, self._ends)
         if bias is None:
             return out
         return out + nn.functional.embedding(_by_row(self._chosen, self._places), bias)
@@ -59,6 +56,14 @@ class ExpertRows:
     def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Return, for each token, the sum of its rows times its `weights` [tokens, experts per token]."""
         return _Combine.apply(rows.contiguous(), weights.contiguous(), self._tokens, self._places)
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """Apply `weight` [experts, outputs, inputs] to rows that are sorted by expert. `ends` is where each one's end."""
+    transposed = weight.mT
+    if transposed.requires_grad and torch.is_grad_enabled():
+        transposed.register_hook(functools.partial(_zero_idle_experts, ends))
+    return nn.functional.grouped_mm(rows.contiguous(), transposed, offs=ends)
 
 
 def _zero_idle_experts(ends: Tensor, gradient: Tensor) -> Tensor:

@@ -55,6 +55,11 @@ class LearnerConfig:
     """PyTorch threads for each rank."""
     recompute: bool = False
     """Activation checkpointing: keep each layer's input, and compute the rest again in the backward pass."""
+    expert_parallel: int = setting(1, at_least=1)
+    """Split each layer's routed experts over groups of this many ranks, and send the tokens to them. With 1, every
+    rank gathers every expert. It must divide `ranks`, which must divide the number of experts."""
+    copy_experts: bool = True
+    """With `expert_parallel`, copy hot experts to other ranks, so that all compute the same number of rows."""
 
 
 class LoadedModel(Protocol):

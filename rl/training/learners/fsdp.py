@@ -3,6 +3,7 @@
 Rows are merged and quantised where they lie, once for each update, and cross the wire in the compute dtype.
 The embeddings and the head serve every chunk of every micro-batch, so they are gathered once for them all.
 So is an encoder of pictures, which one rank may need when another does not.
+With expert parallelism, a rank gathers only the experts that it is home to.
 """
 
 import contextlib
@@ -20,9 +21,11 @@ from torch.utils.checkpoint import checkpoint
 
 from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward.decoder import Decoder, Layer, layer_weights
-from ninefold.rl.models.policy import Policy, PolicySpec, Weights
+from ninefold.rl.models.forward.experts import is_routed_expert
+from ninefold.rl.models.policy import Policy, PolicySpec, Weights, expert_count
 from ninefold.rl.models.storage.sharding import row_range
 from ninefold.rl.models.vision.config import is_in_encoder
+from ninefold.rl.training.learners.expert_parallel import ExpertExchange, ExpertRanks
 from ninefold.rl.training.learners.gradients import leaves_adding_to
 from ninefold.rl.training.optim.optimizers import Sharding
 
@@ -37,7 +40,9 @@ _reduce_scatter = getattr(distributed, "reduce_scatter_single", None) or distrib
 class FsdpModel:
     """A working copy that is sharded by rows. All ranks must call its methods together, except for `load`."""
 
-    def __init__(self, spec: PolicySpec, mesh: DeviceMesh, *, has_gradients: bool = False) -> None:
+    def __init__(
+        self, spec: PolicySpec, mesh: DeviceMesh, expert_ranks: ExpertRanks | None, *, has_gradients: bool = False
+    ) -> None:
         """The rows are in the compute dtype. With `has_gradients` they are in the masters', as FSDP's gradients are."""
         self.policy = Policy(spec, weightless=True)
         self.shapes = {name: weight.shape for name, weight in self.policy.parameters.items()}
@@ -45,13 +50,24 @@ class FsdpModel:
         dtype = self.policy.master_dtype if has_gradients else self.policy.dtype
 
         outside, layers = _by_layer(self.shapes)
-        self._layers = [_Layer(self.policy.layout, shapes, dtype, has_gradients, spec.recompute) for shapes in layers]
-        self._root = _Root(self._layers)
+        make_layer = functools.partial(_Layer, self.policy.layout, dtype=dtype, trained=has_gradients)
         precision = MixedPrecisionPolicy(self.policy.dtype, self.policy.master_dtype, cast_forward_inputs=False)
-        for module in (*self._layers, self._root):
-            fully_shard(module, mesh=mesh, mp_policy=precision)
+        self.exchange = self._start_exchange(expert_ranks)
+        self._experts: dict[int, _Layer] = {}
+        self._layers = []
+        for index, shapes in enumerate(layers):
+            routed = [name for name in shapes if is_routed_expert(name)]
+            if expert_ranks and self.exchange and routed:
+                count = len(self.exchange.home_experts)
+                self._experts[index] = make_layer({name: torch.Size([count, *shapes.pop(name)[1:]]) for name in routed})
+                fully_shard(self._experts[index], mesh=expert_ranks.home, mp_policy=precision)
+            self._layers.append(make_layer(shapes, recompute=spec.recompute))
+            fully_shard(self._layers[index], mesh=mesh, mp_policy=precision)
+        modules = [*self._layers, *self._experts.values()]
+        self._root = _Root(modules)
+        fully_shard(self._root, mesh=mesh, mp_policy=precision)
         self._root.to_empty(device=self.policy.device)
-        self._shards: dict[str, Any] = {name: shard for layer in self._layers for name, shard in layer.named().items()}
+        self._shards: dict[str, Any] = {name: shard for module in modules for name, shard in module.named().items()}
         self._outside = {
             name: torch.empty(len(own_range(shape, mesh)), *shape[1:], dtype=dtype, device=self.policy.device)
             for name, shape in outside.items()
@@ -93,7 +109,7 @@ class FsdpModel:
             for name, shard in self._shards.items():
                 # FSDP takes the mean over ranks. A router's bias has no gradient.
                 own = torch.zeros_like(shard.detach().to_local()) if shard.grad is None else shard.grad.to_local()
-                gradients[name] = own.mul_(self._mesh.size())
+                gradients[name] = own.mul_(shard.device_mesh.size())
         finally:
             self._root.zero_grad()
 
@@ -112,6 +128,18 @@ class FsdpModel:
                 places[name].copy_(whole)
         return flat
 
+    def _start_exchange(self, ranks: ExpertRanks | None) -> ExpertExchange | None:
+        """A teacher with no experts, or with some that do not divide among the ranks, is sharded as usual."""
+        if ranks is None:
+            return None
+        count = expert_count(self.policy.spec.config)
+        if not count or count % self._mesh.size():
+            return None
+        exchange = ExpertExchange(ranks, count, self.policy.device)
+        assert isinstance(self.policy.network, Decoder)
+        self.policy.network.mix_experts = exchange.mix
+        return exchange
+
     def _gather(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         rows = self.rows
         for name in names:
@@ -123,12 +151,12 @@ class FsdpModel:
     @contextlib.contextmanager
     def _running_on(self, outside: Mapping[str, Tensor], leaves: Leaves) -> Iterator[None]:
         assert isinstance(self.policy.network, Decoder)
-        self.policy.network.call_layer = functools.partial(_call_layer, self._layers, leaves)
+        self.policy.network.call_layer = functools.partial(_call_layer, self._layers, self._experts, leaves)
         try:
             with self.policy.running_on(outside):
                 yield
         finally:
-            self.policy.network.call_layer = functools.partial(_call_layer, self._layers, dict)
+            self.policy.network.call_layer = functools.partial(_call_layer, self._layers, self._experts, dict)
 
 
 class ReplicatedModel:
@@ -145,9 +173,11 @@ class ReplicatedModel:
         return compute()
 
 
-def teacher_on_ranks(mesh: DeviceMesh, spec: PolicySpec) -> FsdpModel | ReplicatedModel:
+def teacher_on_ranks(
+    mesh: DeviceMesh, expert_ranks: ExpertRanks | None, spec: PolicySpec
+) -> FsdpModel | ReplicatedModel:
     """Return an empty working copy for a teacher, sharded if its forward pass allows."""
-    return FsdpModel(spec, mesh) if spec.tier == "fused" else ReplicatedModel(spec)
+    return FsdpModel(spec, mesh, expert_ranks) if spec.tier == "fused" else ReplicatedModel(spec)
 
 
 class RowSharding(Sharding):
@@ -209,7 +239,12 @@ class _Layer(nn.Module):
     """One layer's weights, which are whole during its forward pass and again during its backward pass."""
 
     def __init__(
-        self, layout: FlatLayout, shapes: Mapping[str, torch.Size], dtype: torch.dtype, trained: bool, recompute: bool
+        self,
+        layout: FlatLayout,
+        shapes: Mapping[str, torch.Size],
+        dtype: torch.dtype,
+        trained: bool,
+        recompute: bool = False,
     ) -> None:
         super().__init__()
         self._layout = layout
@@ -252,8 +287,13 @@ def _joined_again_for_backward(
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
-def _call_layer(layers: list[_Layer], leaves: Leaves, index: int, layer: Layer, hidden: Tensor) -> Any:
-    return layers[index](lambda blocks, x: layer(layer_weights(leaves(blocks))[index], x), hidden)
+def _call_layer(
+    layers: list[_Layer], experts: dict[int, _Layer], leaves: Leaves, index: int, layer: Layer, hidden: Tensor
+) -> Any:
+    def with_home_experts(home: Mapping[str, Tensor], hidden: Tensor) -> Any:
+        return layers[index](lambda blocks, x: layer(layer_weights(leaves({**blocks, **home}))[index], x), hidden)
+
+    return experts[index](with_home_experts, hidden) if index in experts else with_home_experts({}, hidden)
 
 
 def _by_layer(shapes: Mapping[str, torch.Size]) -> tuple[dict[str, torch.Size], list[dict[str, torch.Size]]]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ninefold.core.settings import not_none
 from ninefold.rl.models.flat import FlatLayout
+from ninefold.rl.models.forward.experts import is_routed_expert
 from ninefold.rl.models.forward.low_rank import GRADIENT, LEFT, RIGHT
 from ninefold.rl.models.lora import Adapted
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
@@ -105,8 +106,12 @@ class AdapterGradients:
     weight's own gradient.
     """
 
-    def __init__(self, policy: Policy, adapter: Adapted) -> None:
-        """Gradients are added to the `grad` of the adapter's factors."""
+    def __init__(self, policy: Policy, adapter: Adapted, home_experts: Tensor | None = None) -> None:
+        """Gradients are added to the `grad` of the adapter's factors.
+
+        With expert parallelism, a block of experts has only the `home_experts`.
+        """
+        self._home_experts = home_experts
         self._layout = policy.layout
         self._scale = adapter.scale
         self._has_thin_gradients = policy.spec.tier == "fused"
@@ -145,9 +150,17 @@ class AdapterGradients:
             self._totals[name][1].add_(part, alpha=self._scale)
 
     def _add_merged(self, block: str, gradient: Tensor) -> None:
+        if self._home_experts is not None and is_routed_expert(block):
+            self._add_home_experts(block, self._home_experts, gradient)
+            return
         for name, part in self._layout.members(block, gradient.to_dense()).items():
             if name in self._sides:
                 left, right = self._sides[name]
                 left_total, right_total = self._totals[name]
                 left_total.add_(part @ right.mT, alpha=self._scale)
                 right_total.add_(left.mT @ part, alpha=self._scale)
+
+    def _add_home_experts(self, name: str, home: Tensor, gradient: Tensor) -> None:
+        left, right = (side[home] for side in self._sides[name])
+        for total, part in zip(self._totals[name], (gradient @ right.mT, left.mT @ gradient), strict=True):
+            total.index_add_(0, home, part.to(total), alpha=self._scale)

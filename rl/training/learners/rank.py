@@ -23,6 +23,7 @@ from ninefold.rl.models.hardware import map_large_tensors, return_freed_memory
 from ninefold.rl.models.policy import PolicySpec
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.rollout.weight_sync import as_bytes
+from ninefold.rl.training.learners.expert_parallel import ExpertRanks
 from ninefold.rl.training.learners.shards import LoadedShards, TrainedShards, Training
 
 SAVED = "saved"
@@ -39,6 +40,7 @@ class Rank:
         self._ranks = ranks
         self._timeout = datetime.timedelta(seconds=seconds)
         self._rendezvous: distributed.TCPStore | None = None
+        self._expert_ranks: ExpertRanks | None = None
         self._loaded: LoadedShards | None = None
         self._saving: Future[None] | None = None
 
@@ -51,22 +53,24 @@ class Rank:
         )
         return host, port
 
-    def join(self, host: str, port: int, device: str) -> None:
-        """Join the process group."""
+    def join(self, host: str, port: int, device: str, expert_parallel: int = 1, copy_experts: bool = True) -> None:
+        """Join the process group, and with `expert_parallel` above 1 a group that exchanges experts' rows."""
         if host.startswith("127."):
             os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         rendezvous = self._rendezvous or distributed.TCPStore(host, port, self._ranks, False, self._timeout)
         backend = "nccl" if device == "cuda" else "gloo"
         distributed.init_process_group(backend, None, self._timeout, self._ranks, self._rank, rendezvous)
         self._mesh = init_device_mesh(device, (self._ranks,))
+        if expert_parallel > 1:
+            self._expert_ranks = ExpertRanks.form(expert_parallel, copy_experts, device, self._timeout)
 
     def load(self, store: ModelStore, source: ModelSource, spec: PolicySpec, training: Training | None) -> None:
         """Replace whatever is loaded with this rank's rows of a model, which is trained if there is `training`."""
         self._unload()
         if training is None:
-            self._loaded = LoadedShards.read(store, source, spec, self._mesh)
+            self._loaded = LoadedShards.read(store, source, spec, self._mesh, self._expert_ranks)
         else:
-            self._loaded = TrainedShards(store, source, spec, self._mesh, training)
+            self._loaded = TrainedShards(store, source, spec, self._mesh, self._expert_ranks, training)
         return_freed_memory()
         self._loaded.model.policy.free_cached_memory()
 

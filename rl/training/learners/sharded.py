@@ -58,7 +58,8 @@ class LearnerGroup:
         self._ranks = [self._cluster.spawn(Rank, (rank, *settings), self._resources, rank) for rank in range(self.size)]
         self._wait([rank.__ray_call__.remote(report_activity, self._activity) for rank in self._ranks])
         (address,) = self._wait([self._ranks[0].host.remote(node_address)])
-        self._wait([rank.join.remote(*address, self._device) for rank in self._ranks])
+        experts = (self._config.expert_parallel, self._config.copy_experts)
+        self._wait([rank.join.remote(*address, self._device, *experts) for rank in self._ranks])
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """Call a method of `Rank` on every rank."""

@@ -16,7 +16,8 @@ Whole, on every rank:
     during a call               the embeddings and the head, C. Two layers, C, as one is fetched while another runs.
                                 One micro-batch's activations, and one chunk's logits.
     during a step               the gradient of the embeddings and the head, 4, and one layer's, C and 4.
-                                With Muon, one weight's update.
+                                With Muon, one matrix's update. Experts' are made where their rows are.
+    with expert parallelism     of each of those layers' experts, only the home ones, and copies of up to as many more.
     a learner with LoRA         the factors' masters and moments, and during a step their gradient and a copy in C.
                                 The embeddings and the head then have no gradient in fp32.
 
@@ -45,6 +46,7 @@ from ninefold.rl.models.packing import MicroBatch, TrainingSample
 from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 from ninefold.rl.models.storage.store import ModelSource, ModelStore
 from ninefold.rl.training.learners.base import Loss, Scorer
+from ninefold.rl.training.learners.expert_parallel import ExpertRanks, RankLoads, load_metrics
 from ninefold.rl.training.learners.fsdp import FsdpModel, ReplicatedModel, RowSharding, teacher_on_ranks
 from ninefold.rl.training.learners.gradients import AdapterGradients, FlatMasters, encoder_gradient_norm, gradient_norm
 from ninefold.rl.training.learners.scoring import backpropagate, kl_sums, read_sums, token_means
@@ -76,12 +78,15 @@ class LoadedShards:
         self._teachers = teachers
 
     @staticmethod
-    def read(store: ModelStore, source: ModelSource, spec: PolicySpec, mesh: DeviceMesh) -> "LoadedShards":
+    def read(
+        store: ModelStore, source: ModelSource, spec: PolicySpec, mesh: DeviceMesh, expert_ranks: ExpertRanks | None
+    ) -> "LoadedShards":
         """Read a model that will not be trained."""
-        model = FsdpModel(spec, mesh)
+        model = FsdpModel(spec, mesh, expert_ranks)
         reader = ModelReader(store, model.policy.device, trains=False, mesh=mesh)
         model.load(reader.read(source))
-        return LoadedShards(model, TeacherCache(1, reader, spec, functools.partial(teacher_on_ranks, mesh)))
+        new_teacher = functools.partial(teacher_on_ranks, mesh, expert_ranks)
+        return LoadedShards(model, TeacherCache(1, reader, spec, new_teacher))
 
     @torch.no_grad()
     def scores(
@@ -130,13 +135,19 @@ class TrainedShards(LoadedShards):
     """A rank's rows of a model that is trained, with their optimiser."""
 
     def __init__(
-        self, store: ModelStore, source: ModelSource, spec: PolicySpec, mesh: DeviceMesh, training: Training
+        self,
+        store: ModelStore,
+        source: ModelSource,
+        spec: PolicySpec,
+        mesh: DeviceMesh,
+        expert_ranks: ExpertRanks | None,
+        training: Training,
     ) -> None:
         reader = ModelReader(store, torch.device(spec.device), trains=True, mesh=mesh)
         adapter = reader.whole_adapter(source)
-        model = FsdpModel(spec, mesh, has_gradients=adapter is None)
-        teachers = TeacherCache(training.resident_teachers, reader, spec, functools.partial(teacher_on_ranks, mesh))
-        super().__init__(model, teachers)
+        model = FsdpModel(spec, mesh, expert_ranks, has_gradients=adapter is None)
+        new_teacher = functools.partial(teacher_on_ranks, mesh, expert_ranks)
+        super().__init__(model, TeacherCache(training.resident_teachers, reader, spec, new_teacher))
         self._temperature = training.temperature
         self._masters = _WholeAdapter(model, adapter, mesh) if adapter else _Rows(model, reader.read(source), mesh)
         self._trained = spec.trained(self._masters.named)
@@ -178,6 +189,9 @@ class TrainedShards(LoadedShards):
         policy = self.model.policy
         own_stats = self._updater.new_stats()
         own_sums = []
+        own_loads = RankLoads()
+        if self.model.exchange:
+            self.model.exchange.loads = own_loads
         with self._masters.summing_gradients():
             for batch, is_real in self._micro_batches(share, replay=True):
                 batch.stats = own_stats if is_real else None
@@ -189,15 +203,15 @@ class TrainedShards(LoadedShards):
         own_norm = self._masters.gradient_norm() if self._masters.is_owner else 0.0
 
         gathered: list[Any] = [None] * distributed.get_world_size()
-        own = (read_sums(own_sums), own_norm**2, own_stats, encoder_gradient_norm(self._trained))
+        own = (read_sums(own_sums), own_norm**2, own_stats, encoder_gradient_norm(self._trained), own_loads)
         distributed.all_gather_object(gathered, own)
-        sums_by_rank, squares, stats_by_rank, encoder_norms = zip(*gathered, strict=True)
+        sums_by_rank, squares, stats_by_rank, encoder_norms, loads = zip(*gathered, strict=True)
         stats = self._updater.new_stats()
         for rank_stats in stats_by_rank:
             stats.merge(rank_stats)
         all_sums = [chunk for sums in sums_by_rank for chunk in sums]
         encoder_norm = None if None in encoder_norms else math.hypot(*encoder_norms)
-        return Backward(token_means(all_sums, tokens), sum(squares) ** 0.5, stats, encoder_norm)
+        return Backward(token_means(all_sums, tokens) | load_metrics(loads), sum(squares) ** 0.5, stats, encoder_norm)
 
 
 class _Rows:
@@ -252,7 +266,9 @@ class _WholeAdapter:
     @contextlib.contextmanager
     def summing_gradients(self) -> Iterator[None]:
         gradient = self._flat.gradient.zero_()
-        with self._model.ready(AdapterGradients(self._model.policy, self._adapter).leaves):
+        exchange = self._model.exchange
+        home_experts = exchange.home_experts if exchange else None
+        with self._model.ready(AdapterGradients(self._model.policy, self._adapter, home_experts).leaves):
             yield
         distributed.all_reduce(gradient, group=self._mesh.get_group())
 

@@ -131,21 +131,28 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weights in _batches(group["params"], self._sharding):
-                shape = self._sharding.shape(weights[0])
-                block = (group["rows"] or shape[-2], shape[-1])
-                directions = torch.stack([self._direction(w, group["momentum"]) for w in weights])
-                updates = _orthogonalize(directions.view(-1, *block)).reshape(directions.shape)
-                for weight, update in zip(weights, updates, strict=True):
-                    rows = self._sharding.rows(weight)
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.add_(update[rows.start : rows.stop], alpha=-group["lr"] * 0.2 * max(block) ** 0.5)
+                self._update(weights, group)
+
+    def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        shape = self._sharding.shape(weights[0])
+        block = (group["rows"] or shape[-2], shape[-1])
+        # A rank's rows of fused experts are whole matrices, so it needs no other rank's.
+        sharding = WHOLE if len(shape) == 3 else self._sharding
+        directions = torch.stack([sharding.whole(each, self._direction(each, group["momentum"])) for each in weights])
+        if not directions.numel():
+            return
+        updates = _orthogonalize(directions.view(-1, *block)).reshape(directions.shape)
+        for weight, update in zip(weights, updates, strict=True):
+            rows = sharding.rows(weight)
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.add_(update[rows.start : rows.stop], alpha=-group["lr"] * 0.2 * max(block) ** 0.5)
 
     def _direction(self, weight: Any, momentum: float) -> Tensor:
         if not self.state[weight]:
             self.state[weight]["momentum"] = torch.zeros_like(weight)
         average = self.state[weight]["momentum"].lerp_(weight.grad, 1 - momentum)
-        nesterov = weight.grad.lerp(average, momentum)
-        return self._sharding.whole(weight, nesterov)
+        nesterov: Tensor = weight.grad.lerp(average, momentum)
+        return nesterov
 
 
 def _batches(weights: list[Tensor], sharding: Sharding) -> Iterator[list[Tensor]]:

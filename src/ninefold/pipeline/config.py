@@ -13,6 +13,7 @@ from ninefold.envs.coding.repair import RepairConfig
 from ninefold.envs.general import answer_format
 from ninefold.envs.general.gym import GymConfig
 from ninefold.envs.general.reasoning import ReasoningConfig
+from ninefold.envs.general.research import ResearchConfig
 from ninefold.envs.general.visual import VisualConfig
 from ninefold.envs.sandboxes.shells import SandboxConfig
 from ninefold.evaluation.evaluate import EvalConfig
@@ -70,7 +71,8 @@ class DataConfig(ReadConfig):
     coding: str | None = None
     """Tasks for the `coding` domain. With null, its environment generates them."""
     text: str | None = None
-    """Plain text for next-token training of a model from scratch, before SFT. With null, there is no such stage."""
+    """Plain text for next-token training of a model from scratch, before SFT. With null, there is no such stage,
+    unless `pretrain.gathering=1`."""
     bare_answers: bool | None = None
     """Whether the cold start imitates answers that have no working. With null, only a model from scratch does."""
 
@@ -149,6 +151,8 @@ class Config:
     """The `gym` environment, whose tasks come from reasoning-gym."""
     reasoning: ReasoningConfig = field(default_factory=ReasoningConfig)
     """The `reasoning` environment's generated chains of arithmetic."""
+    research: ResearchConfig = field(default_factory=ResearchConfig)
+    """The `research` environment's generated questions."""
     visual: VisualConfig = field(default_factory=VisualConfig)
     """The `visual` environment, of generated charts and scenes."""
     relay: RelayConfig = field(default_factory=RelayConfig)
@@ -206,6 +210,11 @@ class Config:
         if self.placement.lag is not None:
             return self.placement.lag
         return int(self.placement.mode == "separate" or bool(self.rollout.vllm.urls))
+
+    @property
+    def pretrains(self) -> bool:
+        """Whether next-token training comes before the cold start."""
+        return bool(self.data.text or self.pretrain.gathering)
 
     @property
     def has_validation(self) -> bool:

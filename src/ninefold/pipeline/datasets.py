@@ -71,7 +71,14 @@ class RunData:
         )
         config.rollout.limit_calls()
         self.families = build_families(
-            config.sandbox, config.gym, config.reasoning, config.relay, config.repair, config.envs, config.visual
+            config.sandbox,
+            config.gym,
+            config.reasoning,
+            config.relay,
+            config.repair,
+            config.envs,
+            config.visual,
+            config.research,
         )
         self._only_distils = bool(config.mopd.teacher) and set(config.stages) <= {"warmup", "mopd"}
         if self._only_distils:
@@ -81,6 +88,8 @@ class RunData:
         if config.data.sft is not None:
             self.conversations = self._read_conversations(config.data.sft)
         self._reader.check_columns()
+        if config.pretrains:
+            _check_pretraining(config)
         self.text = _plain_text(config)
         leave_out_overlap(self.tables, self.conversations, config.has_validation)
 
@@ -271,15 +280,26 @@ def _generated_part(key: str, family: TaskFamily, part: PartConfig, domain: Doma
     return Part(key, family, replace(part, levels=levels, sft_levels=sft_levels), [])
 
 
+def _check_pretraining(config: Config) -> None:
+    pretrain = config.pretrain
+    if config.model not in SCRATCH_MODELS or config.lora.rank:
+        key = "data.text" if config.data.text else "pretrain.gathering"
+        raise InputError(f"{key}: is for {' or '.join(SCRATCH_MODELS)}, without LoRA")
+    if not pretrain.contexts or max(pretrain.contexts) > not_none(config.max_context):
+        raise InputError(f"pretrain.contexts: needs one or more lengths, up to max_context={config.max_context}")
+    if pretrain.steps < len(pretrain.contexts):
+        raise InputError(f"pretrain.steps: needs one for each of the {len(pretrain.contexts)} pretrain.contexts")
+    if pretrain.shares is not None and len(pretrain.shares) != len(pretrain.contexts):
+        raise InputError(f"pretrain.shares: needs one for each of the {len(pretrain.contexts)} pretrain.contexts")
+    if pretrain.gathering < 1 and not config.data.text:
+        raise InputError("pretrain.gathering: below 1, it needs data.text for the other windows")
+
+
 def _plain_text(config: Config) -> str:
     """Read `data.text`. It is empty if that is not set."""
     name = config.data.text
     if name is None:
         return ""
-    if config.model not in SCRATCH_MODELS or config.lora.rank:
-        raise InputError(f"data.text: is for {' or '.join(SCRATCH_MODELS)}, without LoRA")
-    if not config.pretrain.contexts or max(config.pretrain.contexts) > not_none(config.max_context):
-        raise InputError(f"pretrain.contexts: needs one or more lengths, up to max_context={config.max_context}")
     if not Path(name).is_file():
         raise InputError(f"data.text: there is no file {name!r}")
     if Path(name).stat().st_size > pretraining.MAX_BYTES:

@@ -68,7 +68,8 @@ def test_an_adapter_learns_and_the_base_does_not_move(family, device):
     learner = LocalLearner(policy, make_lora(policy.spec.config).start(), OptimConfig(lr=1e-2), 10)
     losses = [learner.step(ROWS, sft_loss)["loss"] for _ in range(10)]
     assert losses[-1] < losses[0] - 1
-    assert all(torch.equal(learner.weights.base[n], weight) for n, weight in random_weights(policy.spec.config).items())
+    for name, weight in random_weights(policy.spec.config).items():
+        assert torch.equal(learner.weights.base[name].cpu(), weight)
 
 
 @pytest.mark.parametrize(

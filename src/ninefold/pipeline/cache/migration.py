@@ -24,6 +24,7 @@ from ninefold.core.settings import not_none
 from ninefold.envs.agents.writing import Writing
 from ninefold.envs.general.corpus import document_paths
 from ninefold.envs.general.reasoning import ReasoningConfig
+from ninefold.envs.general.research import ResearchConfig
 from ninefold.envs.task_files import is_harbor
 from ninefold.envs.types import Task
 from ninefold.pipeline.cache.fingerprint import Fingerprint, default_of, describe_change
@@ -207,7 +208,9 @@ class FirstRelease:
                 own = [_Key(f"teacher.{key}", getattr(config.teacher, key)) for key in _TEACHING]
                 return [self._chat("teacher", config.teacher), *own, self._tasks([domain]), self._tokens()]
             case ["pretrain"]:
-                text = _Key("data.text", self._folders.digests.total([Path(str(config.data.text))]))
+                text = _Key(
+                    "data.text", self._folders.digests.total([Path(config.data.text)] if config.data.text else [])
+                )
                 return [_Key("scratch", config.scratch), self._tokens(), _Key("pretrain", config.pretrain), text]
             case ["base"]:
                 return self._model("model", plan.base)
@@ -294,8 +297,8 @@ class FirstRelease:
         if part.tables:
             return list(map(self._table, part.tables))
         config = part.family.config
-        # In the release, `reasoning` had no settings.
-        settings = _Key(part.family.name, None if config == ReasoningConfig() else config)
+        # In the release, `reasoning` and `research` had no settings.
+        settings = _Key(part.family.name, None if config in (ReasoningConfig(), ResearchConfig()) else config)
         own = _Key(f"domains.{domain}.{levels}", getattr(part.config, levels))
         return [_Key(f"domains.{domain}.env", part.family.name), settings, own]
 

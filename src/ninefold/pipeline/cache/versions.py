@@ -26,6 +26,7 @@ MODULES = [_NAMES]
 """Only for a run with harness modules."""
 
 STAGES: dict[str, list[str]] = {
+    "pretrain": ["a longer context takes a smaller share of the steps, unless `pretrain.shares` says otherwise"],
     "teacher": ["a reasoning model's thinking, and a cut-off reply, are not taken for an answer"],
     "sft": ["a reasoning model is not trained to leave its thinking empty"],
     "expert": [_FAILURES],

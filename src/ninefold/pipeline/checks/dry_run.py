@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ninefold.core import seeds
 from ninefold.core.errors import InputError
 from ninefold.core.user_code.targets import user_code_errors
 from ninefold.envs.general.answer_format import with_answer_format
@@ -21,7 +22,7 @@ from ninefold.pipeline.checks.examples import TASKS_TO_TRY, Examples
 from ninefold.pipeline.config import Config
 from ninefold.pipeline.datasets import RunData
 from ninefold.pipeline.tables import Table, TaskTable, name_rows
-from ninefold.rl.algorithms.pretraining import pieces
+from ninefold.rl.algorithms.pretraining import gathering_window, pieces
 from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.rollout.gateway.trial import first_prompt
 
@@ -104,6 +105,11 @@ class DryRun:
         return found
 
     def _check_text(self, text: str) -> None:
+        pretrain = self._config.pretrain
+        if pretrain.gathering:
+            shortest = len(gathering_window(seeds.stream(), self._renderer, 0))
+            if min(pretrain.contexts) < shortest:
+                raise InputError(f"pretrain.contexts: with pretrain.gathering, each must be at least {shortest} tokens")
         if not text:
             return
         longest = max(self._config.pretrain.contexts)

@@ -10,7 +10,7 @@ from ninefold.pipeline.config import Config
 from ninefold.rl.inference.engines import cache_size
 from ninefold.rl.models.families.registry import family_of, why_not_fused
 from ninefold.rl.models.hardware import choose_precision
-from ninefold.rl.models.policy import PolicySpec, check_supported, meta_model, saved_tensors
+from ninefold.rl.models.policy import PolicySpec, check_supported, expert_count, meta_model, saved_tensors
 from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.models.storage.declarations import declares_weights_only
 
@@ -47,7 +47,22 @@ def policy_spec(config: Config, base: StartingModel, device: str) -> PolicySpec:
             raise InputError(f"{key}: needs the fused decoder, and {why_not_fused(base.config)}")
     if config.rollout.routing_replay and not (spec.tier == "fused" and family_of(base.config).router):
         raise InputError("rollout.routing_replay: needs a model with experts, on the fast path's fused decoder")
+    _check_expert_parallel(config, base)
     return spec
+
+
+def _check_expert_parallel(config: Config, base: StartingModel) -> None:
+    ranks = config.learner.ranks
+    size = config.learner.expert_parallel
+    if size == 1:
+        return
+    if ranks % size:
+        raise InputError(f"learner.expert_parallel: must divide learner.ranks, and {size} does not divide {ranks}")
+    count = expert_count(base.config)
+    if not count:
+        raise InputError(f"learner.expert_parallel: {config.model} has no routed experts")
+    if count % ranks:
+        raise InputError(f"learner.expert_parallel: {count} experts do not divide evenly among {ranks} learner.ranks")
 
 
 def _is_weights_only(config: Config, base: StartingModel) -> bool:
@@ -77,7 +92,7 @@ def _keys_that_need_fusing(config: Config, base: StartingModel) -> list[str]:
         keys.append("learner.recompute")
     has_biases = any(name.endswith("e_score_correction_bias") for name in saved_tensors(meta_model(base.config)))
     stages = ["sft", "rl", "warmup", "mopd"]
-    if config.data.text:
+    if config.pretrains:
         stages.append("pretrain")
     for stage in stages:
         optim = getattr(config, stage).optim

@@ -14,6 +14,7 @@ from ninefold.core.errors import InputError
 from ninefold.core.settings import check_bounds, not_none
 from ninefold.core.user_code.targets import user_code_errors
 from ninefold.envs.coding.terminal import TerminalEnv
+from ninefold.envs.general import gathering
 from ninefold.harnesses.conversations import Conversation
 from ninefold.harnesses.demonstrations import Demonstrator, Draft, draw_demonstration_specs
 from ninefold.harnesses.harness import NATIVE
@@ -49,6 +50,7 @@ from ninefold.pipeline.memory.workload import data_sizes
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.run_folder import safeguards
 from ninefold.rl.algorithms.judging.judge import Judge
+from ninefold.rl.algorithms.pretraining import gathering_lines
 from ninefold.rl.inference.clients.connect import connect
 from ninefold.rl.inference.clients.types import ClientConfig, LLMClient
 from ninefold.rl.inference.vllm.checks import check_servers
@@ -195,6 +197,9 @@ def _new_model(
     """Build a model of random weights, with a tokenizer trained on the run's own text."""
     words = {word for each in examples for word in each.family.words}
     lines = data.text[:_TOKENIZER_CHARACTERS].splitlines(keepends=True)
+    if config.pretrain.gathering:
+        words.update(gathering.NAMES)
+        lines += gathering_lines()
     sources = data.sources().values()
     pictures = MoonViTFormat(vision.patch) if vision else None
     has_user_code = config.envs or config.harness.modules
@@ -249,7 +254,7 @@ def _check_stages(config: Config, domains: dict[str, Domain]) -> None:
             "data.bare_answers=true; or leave sft out of `stages`"
         )
     if "sft" not in config.stages:
-        if config.data.sft or config.data.text or config.teacher.model:
+        if config.data.sft or config.pretrains or config.teacher.model:
             raise InputError("stages: needs sft, since data.sft, data.text and `teacher` are for the cold start")
         if any(Path(config.run_dir).glob("stages/sft-*/stage.json")):
             _log.warning("`stages` leaves out sft, so this starts from `model`. To go on from the cold start, list it.")

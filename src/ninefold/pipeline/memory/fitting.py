@@ -16,6 +16,7 @@ from ninefold.pipeline.config import Config
 from ninefold.pipeline.memory.holdings import Part, token_bytes
 from ninefold.pipeline.memory.plan import DevicePlan, MemoryPlan, Setup, gigabytes, plan_memory
 from ninefold.rl.inference.engines import cache_size
+from ninefold.rl.models.policy import expert_count
 from ninefold.rl.training.placement import place
 
 Changes = dict[str, Any]
@@ -185,7 +186,11 @@ def _options(setup: Setup) -> Iterator[list[Changes]]:
     gpus = sum(node.gpus for node in setup.placement.nodes)
     if spec.tier == "fused" and spec.device == "cuda":
         counts = sorted({*_halves(gpus, 1), gpus - config.rollout.actors, gpus})
-        yield [{"learner.ranks": ranks} for ranks in counts if ranks > config.learner.ranks]
+        more = [ranks for ranks in counts if ranks > config.learner.ranks]
+        if config.learner.expert_parallel > 1:
+            count = expert_count(spec.config)
+            more = [ranks for ranks in more if ranks % config.learner.expert_parallel == 0 and count % ranks == 0]
+        yield [{"learner.ranks": ranks} for ranks in more]
     if not config.rollout.vllm.urls:
         yield [{"rollout.actors": actors} for actors in _halves(config.rollout.actors, 1)]
     yield [{"placement.lag": 0}]

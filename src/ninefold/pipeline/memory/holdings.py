@@ -24,6 +24,8 @@ from ninefold.rl.training.optim.optimizers import OptimConfig
 
 _MUON_COPIES = 5
 """Of a weight in fp32, at the peak of its Newton-Schulz iteration."""
+_EXCHANGED_COPIES = 4
+"""Of the rows that go to the experts: sent, received, computed and returned."""
 _MB = 10**6
 # Measured on Linux, as proportional set sizes.
 _PYTHON_PROCESS = 480 * _MB
@@ -226,14 +228,27 @@ class LearnerMemory:
         parts = Counter({Part.ACTIVATIONS: activations, Part.LOGITS: logits})
         if self._sharded:
             outside = self._model.weights.outside_layers
-            layer = self._model.largest_layer
+            home_experts = self._model.layer_experts // self._config.learner.expert_parallel
+            layer = self._model.largest_layer - self._model.layer_experts + home_experts
             # One layer is fetched while another runs.
             parts[Part.GATHERED] = (outside + 2 * layer) * self._itemsize
             if learns and not self._lora:
                 parts[Part.GATHERED] += (outside + layer) * self._master_size + layer * self._itemsize
+            if self._config.learner.expert_parallel > 1:
+                parts[Part.ACTIVATIONS] += _EXCHANGED_COPIES * tokens * self._model.routed_width * self._itemsize
+                parts[Part.GATHERED] += self._expert_copies(learns) * home_experts * self._itemsize
         if learns and self._itemsize < self._master_size:
             parts[Part.GATHERED if self._sharded else Part.ACTIVATIONS] += self._adapter * self._itemsize
         return parts
+
+    def _expert_copies(self, learns: bool) -> int:
+        """Return the most copies of hot experts that a rank holds, in units of one layer's home experts."""
+        if not self._config.learner.copy_experts:
+            return 0
+        if not learns:
+            return 2
+        # Those that it lends and borrows, and their gradients. A backward pass needs each layer's borrowed ones.
+        return 4 + (0 if self._spec.recompute else len(self._model.matmul_widths) - 1)
 
     def _update(self, optim: OptimConfig) -> Counter[Part]:
         """Return what is made for one weight at a time: Muon's update, or the merged and rounded weight."""
@@ -241,8 +256,11 @@ class LearnerMemory:
         if self._lora:
             merged = max(2 * largest if self._spec.quantize else largest, self._model.head)
             return Counter({Part.UPDATE: merged * self._master_size // self._ranks})
-        copies = _MUON_COPIES if optim.kind == "muon" else self._spec.quantize / self._ranks
-        return Counter({Part.UPDATE: round(copies * largest * self._master_size)})
+        if optim.kind != "muon":
+            return Counter({Part.UPDATE: self._spec.quantize * largest * self._master_size // self._ranks})
+        # A rank updates a matrix whole, but only its own experts.
+        whole = max(self._model.largest_matrix, largest // self._ranks)
+        return Counter({Part.UPDATE: _MUON_COPIES * whole * self._master_size})
 
     def _files(self, stage: StageWork, phase: Phase, rank: int) -> int:
         """Return the host memory of a model on its way from or to the disk."""

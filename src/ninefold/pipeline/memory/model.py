@@ -9,6 +9,7 @@ from typing import Any
 from torch import Size
 
 from ninefold.rl.models import qat
+from ninefold.rl.models.forward.experts import is_routed_expert
 from ninefold.rl.models.policy import meta_model, saved_tensors
 from ninefold.rl.models.vision.config import is_in_encoder
 
@@ -44,6 +45,12 @@ class ModelSizes:
     largest_layer: int
     largest_in_layers: int
     """The largest one weight of any layer. A layer's experts are stacked in one."""
+    largest_matrix: int
+    """The same, without the experts."""
+    layer_experts: int
+    """One layer's routed experts."""
+    routed_width: int
+    """What one token sends to its experts in a layer."""
     hidden: int
     vocabulary: int
     cached_width: int
@@ -64,6 +71,9 @@ def model_sizes(config: Any, quantize: bool) -> ModelSizes:
     adapter: Counter[int | None] = Counter()
     widths: Counter[int] = Counter()
     largest = 0
+    largest_matrix = 0
+    routed: Counter[int] = Counter()
+    routed_width = 0
     cached = 0
     in_experts = 0
     tensors = saved_tensors(model)
@@ -78,6 +88,12 @@ def model_sizes(config: Any, quantize: bool) -> ModelSizes:
             in_experts += factors if weight.ndim == 3 else 0
         if layer is not None:
             largest = max(largest, weight.numel())
+            if is_routed_expert(name):
+                routed[layer] += weight.numel()
+            else:
+                largest_matrix = max(largest_matrix, weight.numel())
+            if name.endswith(".experts.down_proj"):
+                routed_width = getattr(config, "num_experts_per_tok", 1) * weight.shape[1]
             widths[layer] += _width(config, name, weight.shape, tensors.keys()) if is_matmul else 0
             cached += len(weight) if name.endswith((".k_proj.weight", ".v_proj.weight")) else 0
     return ModelSizes(
@@ -87,6 +103,9 @@ def model_sizes(config: Any, quantize: bool) -> ModelSizes:
         quantized=sum(tensors[name].numel() for name in qat.quantized_weights(model)) if quantize else 0,
         largest_layer=max((weights[layer] for layer in widths), default=0),
         largest_in_layers=largest,
+        largest_matrix=largest_matrix,
+        layer_experts=max(routed.values(), default=0),
+        routed_width=routed_width,
         hidden=hidden,
         vocabulary=vocabulary,
         cached_width=cached or 2 * hidden * len(widths),

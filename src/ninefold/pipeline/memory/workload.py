@@ -138,7 +138,7 @@ def stage_work(config: Config, data: DataSizes) -> list[StageWork]:
         return replace(work, overlaps=overlaps, needs_distributions=section.loss.entropy > 0)
 
     stages = []
-    if config.data.text:
+    if config.pretrains:
         longest = max(config.pretrain.contexts)
         windows = Batch(max(1, config.pretrain.batch_tokens // longest))
         stages.append(

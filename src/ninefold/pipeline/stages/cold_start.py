@@ -11,7 +11,7 @@ from ninefold.pipeline.cache.fingerprint_parts import Fingerprints
 from ninefold.pipeline.graph import Stage, StageJob
 from ninefold.pipeline.plan import Plan
 from ninefold.pipeline.stages.common import StageTraining
-from ninefold.rl.algorithms.pretraining import PretrainingData, encode
+from ninefold.rl.algorithms.pretraining import PretrainingData
 from ninefold.rl.algorithms.sft import (
     SFT,
     EpisodeStream,
@@ -45,16 +45,18 @@ def base_stage(plan: Plan, parts: Fingerprints) -> Stage:
 
 
 def pretrain_stage(plan: Plan, parts: Fingerprints) -> Stage:
-    """Next-token training on `data.text`."""
+    """Next-token training on `data.text` and on generated documents."""
     config = plan.config
     training = StageTraining(plan, config.pretrain.optim, config.pretrain.steps, [], SnapshotConfig())
 
     def build(job: StageJob) -> None:
-        data = PretrainingData(config.pretrain, encode(plan.data.text, plan.base.renderer), config.seed)
+        data = PretrainingData(config.pretrain, plan.data.text, plan.base.renderer, config.seed)
         training.run(job, None, data, lambda _: SFT())
 
     fingerprint = parts.stage("pretrain") | parts.policy() | parts.model(plan.base)
-    fingerprint |= section_entries("pretrain", config.pretrain) | parts.file("data.text", str(config.data.text))
+    fingerprint |= section_entries("pretrain", config.pretrain)
+    if config.data.text:
+        fingerprint |= parts.file("data.text", config.data.text)
     return Stage("pretrain", [], fingerprint, build, growth=training.growth(fingerprint))
 
 
@@ -83,7 +85,7 @@ def sft_stage(plan: Plan, parts: Fingerprints) -> Stage:
     config = plan.config
     renderer = plan.base.renderer
     conversations = plan.data.conversations
-    pretrained = [pretrain_stage(plan, parts)] if plan.data.text else []
+    pretrained = [pretrain_stage(plan, parts)] if config.pretrains else []
     taught = [teacher_stage(plan, parts, domain, plan.teacher) for domain in plan.domains] if plan.teacher else []
     sft = config.sft
     training = StageTraining(plan, sft.optim, not_none(sft.steps), plan.prompts.cells, sft.snapshots)

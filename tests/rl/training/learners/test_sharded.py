@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -17,11 +16,10 @@ from ninefold.core.cluster import Resources
 from ninefold.core.errors import RunError
 from ninefold.data.pictures.text import illustrated
 from ninefold.harnesses.messages import Message
-from ninefold.rl.algorithms.losses import LossConfig, policy_loss
-from ninefold.rl.models.lora import Lora, LoraConfig
+from ninefold.rl.algorithms.losses import LossConfig
 from ninefold.rl.models.packing import TrainingSample
-from ninefold.rl.models.policy import Policy, PolicySpec
-from ninefold.rl.models.storage.base import StartingModel, from_pretrained
+from ninefold.rl.models.policy import PolicySpec
+from ninefold.rl.models.storage.base import from_pretrained
 from ninefold.rl.models.storage.checkpoint import is_packed, load_model, load_weights, save_checkpoint
 from ninefold.rl.models.storage.export import export
 from ninefold.rl.models.storage.store import ModelStore, OutsideModel
@@ -31,14 +29,11 @@ from ninefold.rl.training.learners.local import LocalBackend
 from ninefold.rl.training.learners.sharded import LearnerGroup, ShardedBackend
 from ninefold.rl.training.optim.optimizers import OptimConfig
 from support.losses import check_hand_worked_values
-from support.models import grouped_rows, make_lora, model_config, random_weights
+from support.models import make_lora, model_config, random_weights
 from support.pictures import picture, pretrained_vlm, seeing_k3
 from support.pretrained import pretrained
+from support.ranks import LOSS, SAMPLES, assert_same_step, learners, masters, on_both_backends, published
 from support.runs import renderer
-
-LOSS = policy_loss(LossConfig())
-# Three micro-batches of different sizes: two for one rank, and one for the other.
-SAMPLES = [*grouped_rows(), TrainingSample([31] * 60, [59], [1.0], [-3.0])]
 
 
 @pytest.fixture(scope="module")
@@ -50,49 +45,7 @@ def group(ray_instance):
 
 @pytest.fixture
 def pair(group, ray_instance, tmp_path):
-    """Makes a model on disk, and its backends in one process and on two ranks. 33 rows do not divide evenly."""
-
-    def make(family, adapted=False, precision="fp64", quantize=True, **options):
-        config = model_config(family, 33)
-        save_checkpoint(tmp_path / "base", config, random_weights(config), renderer())
-        base = StartingModel(config, renderer(), functools.partial(load_weights, tmp_path / "base"), tmp_path / "base")
-        store = ModelStore(base, Lora(LoraConfig(rank=2, alpha=4), base, "base", 0) if adapted else None)
-        spec = PolicySpec(config, 33, quantize, precision, micro_batch_tokens=100, **options)
-        backends = [LocalBackend(store), ShardedBackend(group, store)]
-        return SimpleNamespace(store=store, spec=spec, backends=backends, folder=tmp_path, cluster=ray_instance)
-
-    return make
-
-
-def learners(models, kind="adamw", **optim):
-    config = OptimConfig(kind, lr=1e-2, weight_decay=0.1, max_grad_norm=0.1, **optim)
-    return [backend.learner(None, models.spec, config, 5) for backend in models.backends]
-
-
-def masters(models, learner, field="master"):
-    folder = models.folder / type(learner).__name__
-    folder.mkdir(exist_ok=True)
-    learner.start_saving(folder).result()
-    files = [load_file(path) for path in sorted(folder.iterdir())]
-    return {key: torch.cat([file[key] for file in files]) for key in files[0] if key.startswith(f"{field}/")}
-
-
-def published(models, learner):
-    """The weights as a rollout actor gets them: merged and quantised."""
-    (data,) = models.cluster.wait([learner.publish().share(models.cluster)], 60)
-    policy = Policy(models.spec, weightless=True)
-    policy.update_weights(torch.tensor(data), 0)
-    return policy.parameters
-
-
-def assert_same_step(models, one, two, samples=SAMPLES):
-    before = masters(models, one)
-    assert two.step(samples, LOSS) == pytest.approx(one.step(samples, LOSS), rel=1e-6)
-    after = masters(models, one)
-    assert sum((after[name] - before[name]).norm() for name in after) > 0.01
-    torch.testing.assert_close(masters(models, two), after, rtol=0, atol=1e-7)
-    torch.testing.assert_close(published(models, two), published(models, one), rtol=0, atol=1e-7)
-    assert two.version == one.version
+    return functools.partial(on_both_backends, group, ray_instance, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,126 @@
+"""Does a model gather facts from windows longer than any that it was trained on? `k3_mini`, beside a RoPE model.
+
+Both are pretrained on the same generated windows, of at most 1,024 tokens.
+"""
+
+import argparse
+import copy
+import json
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from benchmarks.studies.findings import Table
+from benchmarks.study import RESULTS, save_compact
+from ninefold.core import seeds
+from ninefold.envs.general import gathering
+from ninefold.harnesses.tokens.renderer import Renderer
+from ninefold.harnesses.tokens.scratch_tokenizer import train_tokenizer
+from ninefold.rl.algorithms.losses import sft_loss
+from ninefold.rl.algorithms.pretraining import HOPS, PretrainConfig, PretrainingData, gathering_lines, gathering_window
+from ninefold.rl.models.hardware import keep_freed_memory
+from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.models.policy import Policy, PolicySpec, Weights
+from ninefold.rl.models.scratch import ScratchConfig, from_scratch
+from ninefold.rl.training.learners.local import LocalLearner
+from ninefold.rl.training.optim.optimizers import OptimConfig
+
+RESULTS_FILE = "long_context.json"
+LENGTHS = (1024, 4096, 16384)
+_TRAINED_LENGTH = LENGTHS[0]
+_SHARED = ScratchConfig(
+    width=64, layers=4, heads=2, head_width=32, expert_width=32, embedding_scale=3, output_scale=0.3
+)
+SIZES = {
+    "k3_mini": replace(_SHARED, query_latent=32, expert_latent=32, dense_width=64),
+    # Wider experts make up the difference in parameters.
+    "tiny_moe": replace(_SHARED, expert_width=32),
+}
+OPTIM = OptimConfig(lr=6e-3, momentum=0.9, weight_decay=0.05, warmup_steps=20, decay_share=0.3)
+PRETRAIN = PretrainConfig(1500, batch_tokens=2048, contexts=[64, 256, _TRAINED_LENGTH], gathering=1, optim=OPTIM)
+
+
+def questions(renderer: Renderer, length: int, count: int, seed: int) -> list[TrainingSample]:
+    """Return unseen windows with one question each. The scored tokens are the mentors that its working names."""
+    samples = []
+    for index in range(count):
+        tokens = gathering_window(seeds.stream(seed, "held out", length, index), renderer, length, questions=1)
+        names = [place for place, token in enumerate(tokens) if renderer.text([token]) in gathering.NAMES]
+        samples.append(TrainingSample(tokens, names[1 - 2 * HOPS :: 2]))
+    return samples
+
+
+def accuracy(spec: PolicySpec, weights: Weights, samples: list[TrainingSample]) -> dict[str, float]:
+    """Return how often the likeliest token is the right mentor: at one hop, and at all of a question's."""
+    policy = Policy(spec)
+    policy.load(weights)
+    right = []
+    for sample, scores in zip(samples, policy.scores(samples, 1.0, top_k=1), strict=True):
+        right.append(scores.top_tokens[:, 0].cpu() == torch.tensor(sample.tokens)[sample.trained])
+    return {"hop": float(torch.cat(right).double().mean()), "question": fmean(bool(hops.all()) for hops in right)}
+
+
+def with_yarn(spec: PolicySpec, length: int) -> PolicySpec:
+    """Stretch RoPE to a longer context, as YaRN does with no further training."""
+    config = copy.deepcopy(spec.config)
+    config.max_position_embeddings = length
+    stretch = {"factor": length / _TRAINED_LENGTH, "original_max_position_embeddings": _TRAINED_LENGTH}
+    config.rope_parameters |= {"rope_type": "yarn", **stretch}
+    return replace(spec, config=config)
+
+
+def run(model: str, pretrain: PretrainConfig, seed: int, count: int, device: str) -> list[dict[str, Any]]:
+    """Train one model, and return its rows of results."""
+    tokenizer = train_tokenizer([], gathering.NAMES, 512, gathering_lines())
+    base = from_scratch(model, SIZES[model], tokenizer, max(LENGTHS), seed)
+    spec = PolicySpec(base.config, base.renderer.vocabulary_size, False, "fp32", device, micro_batch_tokens=4096)
+    learner = LocalLearner(Policy(spec), base.load(), pretrain.optim, pretrain.steps)
+    data = PretrainingData(pretrain, "", base.renderer, seed)
+    start = time.monotonic()
+    for step in range(pretrain.steps):
+        loss = learner.step(data.take(step), sft_loss)["loss"]
+        if step % 100 == 99:
+            print(f"{model}, step {step + 1}: loss {loss:.3f} after {time.monotonic() - start:.0f} s", flush=True)
+    weights = learner.masters
+    rows = []
+    for length in LENGTHS:
+        samples = questions(base.renderer, length, count, seed)
+        specs = {model: spec}
+        if model == "tiny_moe":
+            specs["tiny_moe with YaRN"] = with_yarn(spec, length)
+        for name, own in specs.items():
+            row = {"model": name, "parameters": sum(map(torch.numel, weights.values())), "length": length}
+            rows.append(row | {"tokens": fmean(len(each.tokens) for each in samples)} | accuracy(own, weights, samples))
+            print(json.dumps(rows[-1]), flush=True)
+    return rows
+
+
+def scores_table(results: dict[str, Any]) -> Table:
+    """Tabulate the share of questions answered, with the share of single hops in brackets."""
+    table = [["Model", "Parameters", *(f"{length:,} tokens" for length in LENGTHS)]]
+    for model in dict.fromkeys(row["model"] for row in results["rows"]):
+        rows = [row for row in results["rows"] if row["model"] == model]
+        scores = [f"{row['question']:.2f} ({row['hop']:.2f})" for row in rows]
+        table.append([f"`{model}`".replace(" with YaRN`", "` with YaRN"), f"{rows[0]['parameters']:,}", *scores])
+    return table
+
+
+def main() -> None:
+    """Train and test both models, and keep the results."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.long_context", description=__doc__)
+    parser.add_argument("--seed", type=int, default=701)
+    parser.add_argument("--questions", type=int, default=100, help="at each length")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--results", type=Path, default=RESULTS / RESULTS_FILE)
+    options = parser.parse_args()
+    keep_freed_memory()
+    rows = [row for model in SIZES for row in run(model, PRETRAIN, options.seed, options.questions, options.device)]
+    save_compact(json.dumps({"seed": options.seed, "questions": options.questions, "rows": rows}), options.results)
+
+
+if __name__ == "__main__":
+    main()
