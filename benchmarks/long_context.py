@@ -60,7 +60,7 @@ def accuracy(spec: PolicySpec, weights: Weights, samples: list[TrainingSample]) 
     policy.load(weights)
     right = []
     for sample, scores in zip(samples, policy.scores(samples, 1.0, top_k=1), strict=True):
-        right.append(scores.top_tokens[:, 0].cpu() == torch.tensor(sample.tokens)[sample.trained])
+        right.append(scores.top_ids[:, 0].cpu() == torch.tensor(sample.tokens)[sample.trained])
     return {"hop": float(torch.cat(right).double().mean()), "question": fmean(bool(hops.all()) for hops in right)}
 
 

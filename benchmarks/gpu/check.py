@@ -26,15 +26,8 @@ import torch
 
 Result = dict[str, Any]
 _ROOT = Path(__file__).parents[2]
-# The parts of a round run at once, so each timed part has a round to itself. The numbers share out the time.
-_ROUNDS = {
-    ("decode",): 60,
-    ("learn",): 90,
-    ("rl_step",): 150,
-    ("plain_rl_step",): 90,
-    ("kda",): 90,
-    ("tests", "smoke"): 170,
-}
+# The parts of a round run at once. The numbers share out the time. `kda` compiles until the other two have ended.
+_ROUNDS = {("decode",): 35, ("learn",): 55, ("rl_step",): 120, ("plain_rl_step",): 90, ("tests", "smoke", "kda"): 260}
 _PARTS = [name for names in _ROUNDS for name in names]
 _SECONDS_TO_STOP = 5
 _OUTPUT_KEPT = 4000

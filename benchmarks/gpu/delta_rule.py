@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -62,14 +63,11 @@ def compare(tokens: int, heads: int, device: str, timer: Timer) -> Iterator[dict
     if fla is not None:
         forms["fla_training"] = (fla, False)
         forms["flash_kda_prefill" if has_flash_kda else "fla_prefill"] = (fla, True)
-        forms["fla_unbounded_training"] = (functools.partial(_without_the_bounded_path, fla), False)
     for name, (kernel, prefill) in forms.items():
+        start = time.perf_counter()
         found = tree.run(kernel, prefill)
+        yield {f"{name}_first_seconds": time.perf_counter() - start}
         error = max(float((own - right).norm() / right.norm()) for own, right in zip(found, exact, strict=False))
         yield {f"{name}_error": error, f"{name}_ms": 1e3 * timer(functools.partial(tree.run, kernel, prefill))}
         if not error < _LARGEST_ERROR:
             raise RuntimeError(f"{name} is off by {error:.3f}")
-
-
-def _without_the_bounded_path(fla: Kernel, *inputs: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-    return fla(*inputs, **options | {"safe_gate": False})

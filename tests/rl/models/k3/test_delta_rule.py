@@ -102,6 +102,11 @@ def test_each_node_of_a_tree_goes_on_from_its_parent_alone(width, dtype, toleran
 
 
 @pytest.mark.parametrize("prefill", [False, True])
+def test_so_it_does_with_kimi_linears_unbounded_decay(device, prefill):
+    assert tree_against_single_steps(32, torch.bfloat16, device, bounded=False, prefill=prefill) < 0.03
+
+
+@pytest.mark.parametrize("prefill", [False, True])
 @pytest.mark.parametrize("bounded", [False, True])
 def test_fla_is_given_raw_inputs_and_only_a_bounded_prefill_meets_flash_kdas_conditions(monkeypatch, bounded, prefill):
     calls = []
