@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import warnings
 from collections import Counter
@@ -75,7 +76,7 @@ class CudaGraphs:
         pool = next((graph.pool() for graph, _ in self._graphs.values()), None)
         graph = cuda.CUDAGraph()
         # Other threads, such as NCCL's, may go on calling CUDA meanwhile.
-        with cuda.graph(graph, pool, _capture_stream(), capture_error_mode="thread_local"):
+        with _no_garbage_collection(), cuda.graph(graph, pool, _capture_stream(), capture_error_mode="thread_local"):
             outputs = forward()
         self._graphs[shape] = (graph, outputs)
 
@@ -84,6 +85,18 @@ class CudaGraphs:
 def _capture_stream() -> cuda.Stream:
     """Return the process's stream for warm-up and capture. cuBLAS keeps a workspace for each stream that it meets."""
     return cuda.Stream()
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A collection could destroy a dropped engine's graph, which CUDA answers by failing the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -80,6 +80,8 @@ def test_bad_input_exits_2_with_one_line_before_ray_starts(ninefold, override, n
         ("rollout.actors=4096", "rollout.actors"),
         ("learner.ranks=4096 placement.mode=separate", "learner.ranks: 4096 do not fit"),
         ("learner.ranks=2 fast_path=false", "learner.ranks: needs a model on the fast path"),
+        ("learner.expert_parallel=2", "learner.expert_parallel: must divide learner.ranks"),
+        ("learner.ranks=2 learner.expert_parallel=2 scratch.experts=3", "3 experts do not divide evenly among 2"),
         ("rollout.vllm.urls=[a]", "rollout.actors: each needs a server"),
         ("rollout.vllm.urls=[a,b]", "rollout.vllm.urls: a must start with http"),
         ("rl.partial.share=0", "rl.partial.share"),

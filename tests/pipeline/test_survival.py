@@ -20,7 +20,7 @@ import torch
 import ninefold
 from ninefold.core import interrupts
 from support.actors import run_actors_here
-from support.files import ROOT
+from support.files import ROOT, read_jsonl
 from support.runs import ONE_CELL, as_a_user, command
 
 # Every stage, briefly. Distillation has steps enough to be stopped in the middle.
@@ -164,6 +164,19 @@ def test_sigterm_saves_and_a_damaged_checkpoint_gives_way_to_the_one_before(
     assert f"Going on from step {int(before.name.removeprefix('step-'))}." in progress_log.text
     assert "checkpoint.steps: 3 -> 1" in progress_log.text
     assert_same_weights(folder, unbroken_run)
+
+
+def test_smoke_starts_with_expert_parallelism_and_ends_on_one_rank(tmp_path, long_trial):
+    run = Run(tmp_path, "learner.ranks=2", "learner.expert_parallel=2", "checkpoint.steps=1", "mopd.steps=8")
+    run.until(lambda: list(run.folder.glob("stages/mopd-*/checkpoints/step-*/learner-00001.safetensors")))
+    assert run.end(signal.SIGTERM) == 143
+    resumed = command("run", "experiment=smoke", "run_dir=run", "mopd.steps=8", cwd=tmp_path)
+    assert resumed.returncode == 0, resumed.stderr
+    assert "Going on from step" in resumed.stderr
+    steps = [each for each in read_jsonl(run.folder / "metrics.jsonl") if each["stage"] == "mopd" and "loss" in each]
+    assert len(steps) == 8
+    assert steps[0]["busiest_rank"] < steps[0]["busiest_rank_unbalanced"]
+    assert "busiest_rank" not in steps[-1]
 
 
 def test_a_signal_a_damaged_checkpoint_a_lost_actor_and_a_kill(smoke, tmp_path, long_trial):

@@ -5,6 +5,7 @@ model's: it runs the recorded ops on the memory that they had.
 """
 
 import contextlib
+import gc
 import warnings
 from unittest import mock
 
@@ -27,6 +28,7 @@ class PretendCuda:
 
     @contextlib.contextmanager
     def graph(self, graph, pool, stream, capture_error_mode):
+        assert not gc.isenabled(), "destroying another graph would fail this capture"
         self.captures += 1
         graph.neighbours = pool or []
         graph.neighbours.append(graph)

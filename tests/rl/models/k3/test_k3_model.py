@@ -1,8 +1,11 @@
 import subprocess
 import sys
+import tarfile
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from ninefold.rl.models import qat
@@ -10,8 +13,9 @@ from ninefold.rl.models.k3.configuration import KDA, MLA, K3MiniConfig
 from ninefold.rl.models.k3.residuals import mix, through_blocks
 from ninefold.rl.models.k3.routing import route
 from ninefold.rl.models.k3.situ import situ_glu
-from ninefold.rl.models.policy import meta_model
-from ninefold.rl.models.storage.checkpoint import load_model, save_checkpoint
+from ninefold.rl.models.packing import TrainingSample
+from ninefold.rl.models.policy import Policy, PolicySpec, meta_model
+from ninefold.rl.models.storage.checkpoint import load_model, load_weights, save_checkpoint, weights_of
 from ninefold.rl.models.storage.export import export
 from support.models import model_config, random_weights
 from support.runs import as_a_user, renderer
@@ -28,15 +32,74 @@ print(model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=8).tolist())
 
 
 def test_at_the_published_sizes_it_has_k3s_layers_and_parameters():
-    model = meta_model(config := K3MiniConfig())
+    config = K3MiniConfig()
+    model = meta_model(config)
     sizes = {name: weight.numel() for name, weight in model.named_parameters()}
-    total, routed = sum(sizes.values()), sum(sizes[name] for name in qat.quantized_weights(model))
-    active = total - routed + routed * config.num_experts_per_tok / config.num_experts
-    print(f"{total / 1e12:.4f}T in all, and {active / 1e9:.1f}B active")
+    total = sum(sizes.values())
+    routed = sum(sizes[name] for name in qat.quantized_weights(model))
+    # A token reads only one row of the embeddings.
+    active = total - routed * (1 - config.num_experts_per_tok / config.num_experts) - sizes["model.embed_tokens.weight"]
+    print(f"{total / 1e12:.4f}T in all, and {active / 1e9:.2f}B active")
     kinds = [type(layer.self_attn).__name__ for layer in model.model.layers]
     assert (kinds.count("DeltaAttention"), kinds.count("LatentAttention")) == (69, 24)
     assert config.layer_types[-5:] == [KDA, KDA, KDA, MLA, MLA]
-    assert (total, active) == pytest.approx((2.78e12, 104e9), rel=0.03)
+    assert (total, active) == pytest.approx((2.78e12, 104.2e9), rel=0.002)
+    mla = model.model.layers[3].self_attn
+    shapes = [list(each.weight.shape) for each in (mla.q_a_proj, mla.q_b_proj, mla.kv_a_proj_with_mqa)]
+    assert shapes == [[1536, 7168], [96 * 192, 1536], [512 + 64, 7168]]
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "export"])
+def test_what_the_first_release_saved_gives_the_logits_that_it_did(kind, tmp_path):
+    # Commit 0d92edc wrote both folders, and computed the logits.
+    with tarfile.open(Path(__file__).with_name("first_release.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    stored = load_file(tmp_path / "logits.safetensors")
+    tokens = stored["tokens"]
+    model = load_model(tmp_path / kind).float()
+    torch.testing.assert_close(model(tokens[None]).logits[0], stored[kind], rtol=0, atol=1e-4)
+
+    policy = Policy(PolicySpec(model.config, 32, False, "fp32"))
+    policy.load(load_weights(tmp_path / kind))
+    (fused,) = policy.logprobs([TrainingSample(tokens.tolist(), range(1, len(tokens)))], 1.0)
+    expected = stored[kind].log_softmax(-1)[:-1].gather(1, tokens[1:, None])[:, 0]
+    torch.testing.assert_close(fused, expected, rtol=0, atol=1e-4)
+
+    model.save_pretrained(tmp_path / "again")
+    assert torch.equal(load_model(tmp_path / "again").float()(tokens[None]).logits, model(tokens[None]).logits)
+
+
+@pytest.mark.parametrize("index", [1, 2], ids=["within a block", "opening a block"])
+def test_the_mlp_mixes_again_with_its_own_query_and_gain_and_sees_what_attention_wrote(index):
+    layer = AutoModelForCausalLM.from_config(model_config("k3_mini")).double().model.layers[index]
+    for vector in layer.parameters(recurse=False):
+        torch.nn.init.normal_(vector)
+    embedded, block = sources = torch.randn(2, 1, 5, 64).double()
+
+    def mixed(parts, query, gain):
+        scores = torch.stack([torch.nn.functional.rms_norm(part, [64], gain, 1e-5) @ query for part in parts])
+        return sum(weight[..., None] * part for weight, part in zip(scores.softmax(0), parts, strict=True))
+
+    attended = layer.self_attn(layer.input_layernorm(mixed(sources, layer.residual_query, layer.residual_gain)))
+    parts = [embedded, block + attended] if index == 1 else [embedded, block, attended]
+    fed = layer.mlp(layer.post_attention_layernorm(mixed(parts, layer.mlp_residual_query, layer.mlp_residual_gain)))
+    torch.testing.assert_close(layer(sources, None, None), attended + fed)
+
+
+@pytest.mark.parametrize("family", ["k3_mini", "kimi_linear"])
+def test_the_fused_decoder_equals_the_plain_pass_with_low_rank_queries_and_learnt_mixes(family):
+    config = model_config(family, q_lora_rank=24)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.3 * torch.randn_like(weight) if weight.ndim == 1 else 0
+    policy = Policy(PolicySpec(config, 32, False, "fp32"))
+    assert policy.spec.tier == "fused"
+    policy.load(weights_of(model))
+    tokens = torch.randint(32, (30,))
+    plain = model(tokens[None]).logits[0].log_softmax(-1)[:-1].gather(1, tokens[1:, None])[:, 0]
+    (fused,) = policy.logprobs([TrainingSample(tokens.tolist(), range(1, 30))], 1.0)
+    torch.testing.assert_close(fused, plain, rtol=0, atol=1e-4)
 
 
 def test_situ_is_capped_at_100():
@@ -54,7 +117,7 @@ def test_a_layer_reads_the_embedding_the_finished_blocks_and_its_own_block_so_fa
     assert through_blocks(torch.tensor(1), 3, 2, layer).tolist() == [1, 110, 1000]
     assert seen == [[1], [1, 10], [1, 110]]
     sources, query = torch.tensor([[3.0, 3.0], [-1.0, 1.0]]), torch.tensor([torch.tensor(3.0).log() / 2, 0])
-    assert mix(sources, query, 0).tolist() == pytest.approx([2, 2.5])
+    assert mix(sources, query, None, 0).tolist() == pytest.approx([2, 2.5])
 
 
 def test_the_bias_chooses_experts_and_does_not_weigh_them():
