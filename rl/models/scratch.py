@@ -102,10 +102,12 @@ def from_scratch(
 
 @torch.no_grad()
 def _rescale(model: Any, sizes: ScratchConfig) -> None:
+    # A norm follows a latent MoE's experts, so the last matrix there is the one that leaves the latent space.
+    experts_last = ".from_latent" if isinstance(model.config, K3MiniConfig) else ".experts.down_proj"
     for name, weight in model.named_parameters():
         if "embed_tokens" in name:
             weight.mul_(sizes.embedding_scale)
-        elif ".o_proj" in name or ".down_proj" in name:
+        elif name.endswith((".o_proj.weight", ".down_proj.weight")) or experts_last in name:
             weight.mul_(sizes.output_scale)
         elif name == "vision.projector.norm.weight":
             # So that a picture's embeddings start as large as a word's.
