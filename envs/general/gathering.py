@@ -1,7 +1,7 @@
 """Long texts of shuffled documents, with questions that take facts from all over them.
 
 Each document names one person's mentor, among sentences that say nothing. A question follows a chain of mentors.
-Mentors are drawn independently, so a missing fact cannot be worked out from the others.
+Other people's mentors are drawn independently, so a missing fact cannot be worked out from the rest.
 """
 
 import itertools
@@ -26,6 +26,8 @@ _SENTENCE_WORDS = 6
 """Both a fact and a sentence of filler have this many."""
 _FEWEST_SENTENCES = 3
 """In a document, on average. Once every name has a document, they grow longer."""
+_BYSTANDERS = 24
+"""The fewest people who are in no chain. A chain repeats no name, so with few of them elimination would complete it."""
 
 
 class Gathering(NamedTuple):
@@ -36,12 +38,14 @@ class Gathering(NamedTuple):
 
 
 def gathering(rng: random.Random, words: int, hops: int, questions: int | None = 1) -> Gathering:
-    """Write about so many words, with `questions` chains that share no name. None is as many as fit.
+    """Write about so many words, with `questions` chains that share no name.
 
+    With None, there are no bystanders: as many chains as fit, which gives a model most to learn from.
     The text is cut into `hops` equal parts, and each has one fact of each chain.
     """
     sentences = words // _SENTENCE_WORDS
-    count = max(min(sentences // _FEWEST_SENTENCES, len(NAMES)), (hops + 1) * (questions or 1))
+    fewest = (hops + 1) * questions + _BYSTANDERS if questions else hops + 1
+    count = max(min(sentences // _FEWEST_SENTENCES, len(NAMES)), fewest)
     names = rng.sample(NAMES, count)
     chains = [names[start : start + hops + 1] for start in range(0, count - hops, hops + 1)][:questions]
     mentors = {name: rng.choice([other for other in names if other != name]) for name in names}

@@ -48,7 +48,7 @@ _CORRECTED_SHARE = 0.2
 class ResearchConfig:
     """How the `research` environment's questions are generated."""
 
-    prompt_words: int | None = setting(None, at_least=100, at_most=1_000_000)
+    prompt_words: int | None = setting(None, at_least=200, at_most=1_000_000)
     """With a number, the prompt has about so many words of shuffled documents, and there are no tools. Level n needs
     n facts, one from each nth of the prompt. With null, the policy searches a library."""
 

@@ -31,7 +31,7 @@ def _cosine() -> OptimConfig:
 
 @dataclass
 class PretrainConfig:
-    """Next-token training on `data.text`, before the cold start."""
+    """Next-token training on `data.text` and generated documents, before the cold start."""
 
     steps: int = setting(500, at_least=1)
     """Optimiser steps."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ninefold.harnesses.tokens.picture_tokens import PictureSpan, picture_spans
 from ninefold.harnesses.tokens.routes import Routes, as_routes, equal_with_routes
 from ninefold.rl.models.forward_stats import ForwardStats
-from ninefold.rl.models.hardware import padded_size
+from ninefold.rl.models.hardware import next_power_of_two, padded_size
 from ninefold.rl.models.kernels.attention import Runs, attend, largest_logits
 from ninefold.rl.models.kernels.block_mask import TreeMask, tree_mask
 from ninefold.rl.models.kernels.branches import Branches, Indices
@@ -151,9 +151,9 @@ class MicroBatch:
         if key.shape == query.shape == value.shape:
             return self.attend(layer, query, key, value, scale)
         key = torch.cat([key, shared_key[:, None].expand(-1, len(expand), -1)], -1)
-        # The kernel takes one size for all three.
+        # The kernels take one size for all three, and the fast ones only powers of two.
         value_size = value.shape[-1]
-        widest = max(value_size, key.shape[-1])
+        widest = next_power_of_two(max(value_size, key.shape[-1]))
         query, key, value = (nn.functional.pad(x, (0, widest - x.shape[-1])) for x in (query, key, value))
         return self.attend(layer, query, key, value, scale)[..., :value_size]
 

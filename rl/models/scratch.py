@@ -50,8 +50,9 @@ class ScratchConfig:
     """For `k3_mini` only: the size of the latent that MLA caches for each token."""
     query_latent: int = setting(64, at_least=1)
     """For `k3_mini` only: the rank that MLA's queries pass through."""
-    shared_key_width: int = setting(16, at_least=0)
-    """For `k3_mini` only: MLA's extra query and key channels in each head. All heads share the key's."""
+    shared_key_width: int = setting(32, at_least=0)
+    """For `k3_mini` only: MLA's extra query and key channels in each head. All heads share the key's. A CPU samples
+    fastest if this and `attention_latent` add up to 16, 32, 64 or 128."""
     expert_latent: int = setting(64, at_least=1)
     """For `k3_mini` only: the size of the latent space that the routed experts work in."""
     shared_experts: int = setting(1, at_least=1)

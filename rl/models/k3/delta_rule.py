@@ -5,6 +5,8 @@ Each form returns o and the last S.
 """
 
 import functools
+import inspect
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -42,6 +44,10 @@ def _installed_kernel() -> Kernel | None:
     try:
         from fla.ops.kda import chunk_kda
     except ModuleNotFoundError:
+        return None
+    # It ignores keywords that it does not know, so an older release would give wrong values.
+    if not {"use_beta_sigmoid_in_kernel", "state_v_first"} <= set(inspect.signature(chunk_kda).parameters):
+        warnings.warn("flash-linear-attention is too old, so KDA runs in PyTorch; install fla-core 0.6.2", stacklevel=1)
         return None
     kernel: Kernel = chunk_kda
     return kernel

@@ -164,7 +164,7 @@ class Config:
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     """A model that acts out episodes for the SFT cold start. Distillation's is `mopd.teacher`."""
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)
-    """Next-token training on `data.text`, before SFT."""
+    """Next-token training on `data.text` and generated documents, before SFT."""
     sft: SftConfig = field(default_factory=SftConfig)
     """The SFT cold start, from which the experts and the student begin."""
     budget: BudgetConfig = field(default_factory=BudgetConfig)

@@ -1,5 +1,5 @@
 import random
-from collections import Counter
+import re
 
 import pytest
 
@@ -13,7 +13,7 @@ def long_task(words, level, seed):
     return Research(ResearchConfig(words)).generate(random.Random(seed), level)
 
 
-@pytest.mark.parametrize(("words", "level"), [(100, 1), (100, 8), (1000, 3), (16_000, 5)])
+@pytest.mark.parametrize(("words", "level"), [(200, 1), (200, 8), (1000, 3), (16_000, 5)])
 def test_removing_any_one_fact_leaves_no_answer(words, level):
     for seed in range(10):
         task = long_task(words, level, seed)
@@ -25,16 +25,18 @@ def test_removing_any_one_fact_leaves_no_answer(words, level):
             assert f"of {name} is" not in without
 
 
-def test_a_missing_mentor_cannot_be_found_by_elimination_or_by_counting():
-    """The answer is no likelier than any other name to be the one that no other fact mentions as a mentor."""
-    unmentioned = Counter()
-    for seed in range(400):
-        text, (chain,) = gathering.gathering(random.Random(seed), 600, 3)
-        others = text.replace(gathering.working(chain[-2:]), "")
-        names = [name for name in gathering.NAMES if f"of {name} is" in text and name not in chain[:-1]]
-        unmentioned["answer"] += f"is {chain[-1]}." not in others
-        unmentioned["any"] += sum(f"is {name}." not in others for name in names) / len(names)
-    assert unmentioned["answer"] == pytest.approx(unmentioned["any"], rel=0.15)
+@pytest.mark.parametrize(("words", "hops"), [(200, 8), (200, 2), (1000, 3)])
+def test_a_missing_mentor_cannot_be_found_by_elimination(words, hops):
+    rng = random.Random(0)
+    right = 0
+    for _ in range(400):
+        text, (chain,) = gathering.gathering(rng, words, hops)
+        rest = text.replace(gathering.working(chain[-2:]), "")
+        candidates = [name for name in re.findall(r"of (\w+) is", rest) if name not in chain[:-1]]
+        nobodys_mentors = [name for name in candidates if f"is {name}." not in rest]
+        right += rng.choice(nobodys_mentors or candidates) == chain[-1]
+    # Chance is one in 25, at most.
+    assert right / 400 < 0.07
 
 
 def test_the_facts_lie_all_over_a_text_of_the_length_asked_for_and_in_any_order():

@@ -62,7 +62,10 @@ def _check_expert_parallel(config: Config, base: StartingModel) -> None:
     if not count:
         raise InputError(f"learner.expert_parallel: {config.model} has no routed experts")
     if count % ranks:
-        raise InputError(f"learner.expert_parallel: {count} experts do not divide evenly among {ranks} learner.ranks")
+        raise InputError(
+            f"learner.expert_parallel: {count} experts do not divide evenly among {ranks} learner.ranks; "
+            "change the ranks, or set learner.expert_parallel=1"
+        )
 
 
 def _is_weights_only(config: Config, base: StartingModel) -> bool:

@@ -255,7 +255,9 @@ def _check_stages(config: Config, domains: dict[str, Domain]) -> None:
         )
     if "sft" not in config.stages:
         if config.data.sft or config.pretrains or config.teacher.model:
-            raise InputError("stages: needs sft, since data.sft, data.text and `teacher` are for the cold start")
+            raise InputError(
+                "stages: needs sft, since data.sft, data.text, pretrain.gathering and `teacher` are for the cold start"
+            )
         if any(Path(config.run_dir).glob("stages/sft-*/stage.json")):
             _log.warning("`stages` leaves out sft, so this starts from `model`. To go on from the cold start, list it.")
     has_teachers = "experts" in config.stages or config.mopd.teacher

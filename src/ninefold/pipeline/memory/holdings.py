@@ -236,19 +236,22 @@ class LearnerMemory:
                 parts[Part.GATHERED] += (outside + layer) * self._master_size + layer * self._itemsize
             if self._config.learner.expert_parallel > 1:
                 parts[Part.ACTIVATIONS] += _EXCHANGED_COPIES * tokens * self._model.routed_width * self._itemsize
-                parts[Part.GATHERED] += self._expert_copies(learns) * home_experts * self._itemsize
+                parts[Part.GATHERED] += round(self._expert_copies(learns) * home_experts * self._itemsize)
         if learns and self._itemsize < self._master_size:
             parts[Part.GATHERED if self._sharded else Part.ACTIVATIONS] += self._adapter * self._itemsize
         return parts
 
-    def _expert_copies(self, learns: bool) -> int:
+    def _expert_copies(self, learns: bool) -> float:
         """Return the most copies of hot experts that a rank holds, in units of one layer's home experts."""
         if not self._config.learner.copy_experts:
             return 0
+        size = self._config.learner.expert_parallel
+        # Each copy that it lends either uses up one of its experts or fills another rank.
+        lent = 1 + (size - 2) / (self._model.experts / size)
         if not learns:
-            return 2
-        # Those that it lends and borrows, and their gradients. A backward pass needs each layer's borrowed ones.
-        return 4 + (0 if self._spec.recompute else len(self._model.matmul_widths) - 1)
+            return lent + 1
+        # They have gradients too, and a backward pass needs each layer's borrowed ones.
+        return 2 * (lent + 1) + (0 if self._spec.recompute else len(self._model.matmul_widths) - 1)
 
     def _update(self, optim: OptimConfig) -> Counter[Part]:
         """Return what is made for one weight at a time: Muon's update, or the merged and rounded weight."""

@@ -47,8 +47,10 @@ class ModelSizes:
     """The largest one weight of any layer. A layer's experts are stacked in one."""
     largest_matrix: int
     """The same, without the experts."""
+    experts: int
+    """How many routed experts a layer has."""
     layer_experts: int
-    """One layer's routed experts."""
+    """Their weights."""
     routed_width: int
     """What one token sends to its experts in a layer."""
     hidden: int
@@ -104,6 +106,7 @@ def model_sizes(config: Any, quantize: bool) -> ModelSizes:
         largest_layer=max((weights[layer] for layer in widths), default=0),
         largest_in_layers=largest,
         largest_matrix=largest_matrix,
+        experts=next((len(weight) for name, weight in tensors.items() if is_routed_expert(name)), 0),
         layer_experts=max(routed.values(), default=0),
         routed_width=routed_width,
         hidden=hidden,

@@ -1,8 +1,11 @@
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
-from ninefold.rl.models.k3.delta_rule import STRONGEST_DECAY, chunked, delta_rule, recurrent
+from ninefold.rl.models.k3.delta_rule import STRONGEST_DECAY, _installed_kernel, chunked, delta_rule, recurrent
 from ninefold.rl.models.kernels import recurrence
 from ninefold.rl.models.kernels.branches import Branches
 from ninefold.rl.models.kernels.delta_gates import DeltaGates
@@ -129,3 +132,13 @@ def test_fla_is_given_raw_inputs_and_only_a_bounded_prefill_meets_flash_kdas_con
     needed = ["use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "safe_gate"]
     assert {all(call[flag] for flag in needed) for call in calls} == {bounded}
     assert {(call["state_v_first"], call["grad_off"]) for call in calls} == {(prefill, prefill)}
+
+
+def test_a_release_of_fla_that_would_ignore_the_flags_is_not_used(monkeypatch):
+    def install(chunk_kda):
+        monkeypatch.setitem(sys.modules, "fla.ops.kda", SimpleNamespace(chunk_kda=chunk_kda))
+        return _installed_kernel.__wrapped__()
+
+    assert install(lambda q, use_beta_sigmoid_in_kernel, state_v_first, **kwargs: None)
+    with pytest.warns(UserWarning, match="too old"):
+        assert install(lambda q, use_beta_sigmoid_in_kernel, transpose_state_layout, **kwargs: None) is None
