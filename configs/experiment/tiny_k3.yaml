@@ -10,6 +10,7 @@ scratch:
   heads: 1
   head_width: 64
   attention_latent: 64
+  shared_key_width: 64
   expert_latent: 32
   shared_experts: 3
   dense_width: 64
@@ -20,12 +21,12 @@ domains:
   general:
     sft_levels: [1, 2, 3, 4, 5]
   agents:
-    sft_delay: 0.55
+    sft_delay: 0.6
   coding:
-    sft_delay: 0.55
+    sft_delay: 0.6
 
 sft:
-  steps: 2600
+  steps: 3000
   optim: {lr: 5e-3, momentum: 0.9, decay_share: 0.35, per_head: true, qk_clip: 100, balance: true}
 rl:
   optim: {per_head: true, qk_clip: 100}
