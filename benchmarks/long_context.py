@@ -32,23 +32,25 @@ from ninefold.rl.training.optim.optimizers import OptimConfig
 RESULTS_FILE = "long_context.json"
 LENGTHS = (1024, 4096, 16384)
 _TRAINED_LENGTH = LENGTHS[0]
+_VOCABULARY = 800
+"""Enough for every name to be one token."""
 _SHARED = ScratchConfig(
     width=64, layers=4, heads=2, head_width=32, expert_width=32, embedding_scale=3, output_scale=0.3
 )
 SIZES = {
     "k3_mini": replace(_SHARED, query_latent=32, expert_latent=32, dense_width=64),
     # Wider experts make up the difference in parameters.
-    "tiny_moe": replace(_SHARED, expert_width=32),
+    "tiny_moe": replace(_SHARED, expert_width=40),
 }
 OPTIM = OptimConfig(lr=6e-3, momentum=0.9, weight_decay=0.05, warmup_steps=20, decay_share=0.3)
-PRETRAIN = PretrainConfig(1500, batch_tokens=2048, contexts=[64, 256, _TRAINED_LENGTH], gathering=1, optim=OPTIM)
+PRETRAIN = PretrainConfig(2000, 2048, [96, 256, _TRAINED_LENGTH], shares=[5, 3, 2], gathering=1, optim=OPTIM)
 
 
 def questions(renderer: Renderer, length: int, count: int, seed: int) -> list[TrainingSample]:
     """Return unseen windows with one question each. The scored tokens are the mentors that its working names."""
     samples = []
     for index in range(count):
-        tokens = gathering_window(seeds.stream(seed, "held out", length, index), renderer, length, questions=1)
+        tokens = gathering_window(seeds.stream(seed, "held out", length, index), renderer, length, questions=1).tokens
         names = [place for place, token in enumerate(tokens) if renderer.text([token]) in gathering.NAMES]
         samples.append(TrainingSample(tokens, names[1 - 2 * HOPS :: 2]))
     return samples
@@ -75,7 +77,7 @@ def with_yarn(spec: PolicySpec, length: int) -> PolicySpec:
 
 def run(model: str, pretrain: PretrainConfig, seed: int, count: int, device: str) -> list[dict[str, Any]]:
     """Train one model, and return its rows of results."""
-    tokenizer = train_tokenizer([], gathering.NAMES, 512, gathering_lines())
+    tokenizer = train_tokenizer([], gathering.NAMES, _VOCABULARY, gathering_lines())
     base = from_scratch(model, SIZES[model], tokenizer, max(LENGTHS), seed)
     spec = PolicySpec(base.config, base.renderer.vocabulary_size, False, "fp32", device, micro_batch_tokens=4096)
     learner = LocalLearner(Policy(spec), base.load(), pretrain.optim, pretrain.steps)

@@ -24,8 +24,8 @@ _FILLER = (
 _FILLER_CHOICES = [words.split() for words in _FILLER]
 _SENTENCE_WORDS = 6
 """Both a fact and a sentence of filler have this many."""
-_FEWEST_SENTENCES = 3
-"""In a document, on average. Once every name has a document, they grow longer."""
+_FACTS_EXPONENT = 0.85
+"""Of n sentences, n to this power are facts, until every name has one. So a short text has little filler."""
 _BYSTANDERS = 24
 """The fewest people who are in no chain. A chain repeats no name, so with few of them elimination would complete it."""
 
@@ -45,7 +45,7 @@ def gathering(rng: random.Random, words: int, hops: int, questions: int | None =
     """
     sentences = words // _SENTENCE_WORDS
     fewest = (hops + 1) * questions + _BYSTANDERS if questions else hops + 1
-    count = max(min(sentences // _FEWEST_SENTENCES, len(NAMES)), fewest)
+    count = max(min(round(sentences**_FACTS_EXPONENT), len(NAMES)), fewest)
     names = rng.sample(NAMES, count)
     chains = [names[start : start + hops + 1] for start in range(0, count - hops, hops + 1)][:questions]
     mentors = {name: rng.choice([other for other in names if other != name]) for name in names}
@@ -78,9 +78,9 @@ def working(chain: list[str]) -> str:
     return "\n".join(itertools.starmap(_fact, itertools.pairwise(chain)))
 
 
-def with_answers(made: Gathering) -> str:
-    """Return the documents, and then each question with its working, as a text to pretrain on."""
-    return "\n\n".join([made.text, *(f"{question(chain)}\n{working(chain)}" for chain in made.chains)])
+def worked_questions(chains: list[list[str]]) -> str:
+    """Write each chain's question with its working, to follow the documents in a text to pretrain on."""
+    return "".join(f"\n\n{question(chain)}\n{working(chain)}" for chain in chains)
 
 
 def follow(prompt: str) -> list[str] | None:

@@ -70,25 +70,33 @@ def stage_ends(config: PretrainConfig) -> list[int]:
 def gathering_lines() -> list[str]:
     """Return some generated text, for a new tokenizer to be trained on."""
     rng = seeds.stream("gathering")
-    texts = (gathering.with_answers(gathering.gathering(rng, 1000, HOPS, None)) for _ in range(20))
-    return "\n".join(texts).splitlines(keepends=True)
+    drawn = (gathering.gathering(rng, 1000, HOPS, None) for _ in range(20))
+    return "\n".join(text + gathering.worked_questions(chains) for text, chains in drawn).splitlines(keepends=True)
 
 
-def gathering_window(rng: random.Random, renderer: Renderer, length: int, questions: int | None = None) -> list[int]:
-    """Return documents and their worked questions, in nearly `length` tokens. Below some length, it takes more."""
+def gathering_window(
+    rng: random.Random, renderer: Renderer, length: int, questions: int | None = None
+) -> TrainingSample:
+    """Return documents and their worked questions, in nearly `length` tokens. Below some length, it takes more.
 
-    def draw(words: int) -> list[int]:
-        return renderer.plain(gathering.with_answers(gathering.gathering(rng, words, HOPS, questions)))
+    Only the questions are trained. The documents are random, so their gradient would be noise.
+    """
+
+    def draw(words: int) -> TrainingSample:
+        text, chains = gathering.gathering(rng, words, HOPS, questions)
+        documents = renderer.plain(text)
+        tokens = documents + renderer.plain(gathering.worked_questions(chains))
+        return TrainingSample(tokens, range(len(documents), len(tokens)))
 
     words = length
-    tokens = draw(words)
+    window = draw(words)
     # Tokens are not quite in proportion to words, so it aims again until a window fits.
     for attempt in itertools.count():
-        words = words * length // len(tokens) - attempt
-        tokens = draw(max(words, 0))
-        if len(tokens) <= length or words <= 0:
+        words = words * length // len(window.tokens) - attempt
+        window = draw(max(words, 0))
+        if len(window.tokens) <= length or words <= 0:
             break
-    return tokens
+    return window
 
 
 class PretrainingData(DataSource[TrainingSample]):
@@ -104,8 +112,7 @@ class PretrainingData(DataSource[TrainingSample]):
     def take(self, step: int) -> list[TrainingSample]:
         rng = seeds.stream(self._seed, "pretrain", step)
         length = self._config.contexts[bisect.bisect(self._ends, step)]
-        windows = [self._window(rng, length) for _ in range(max(1, self._config.batch_tokens // length))]
-        return [TrainingSample(window, range(1, len(window))) for window in windows]
+        return [self._window(rng, length) for _ in range(max(1, self._config.batch_tokens // length))]
 
     def describe(self, taken: Sequence[TrainingSample]) -> dict[str, float]:
         return {"context": max(len(sample.tokens) for sample in taken)}
@@ -116,9 +123,8 @@ class PretrainingData(DataSource[TrainingSample]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """There is no state to restore."""
 
-    def _window(self, rng: random.Random, length: int) -> list[int]:
+    def _window(self, rng: random.Random, length: int) -> TrainingSample:
         if rng.random() < self._config.gathering:
-            return gathering_window(rng, self._renderer, length)[:length]
+            return gathering_window(rng, self._renderer, length)
         start = rng.randrange(len(self._tokens) - length + 1)
-        window: list[int] = self._tokens[start : start + length].tolist()
-        return window
+        return TrainingSample(self._tokens[start : start + length].tolist(), range(1, length))

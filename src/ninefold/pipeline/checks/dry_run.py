@@ -107,7 +107,7 @@ class DryRun:
     def _check_text(self, text: str) -> None:
         pretrain = self._config.pretrain
         if pretrain.gathering:
-            shortest = len(gathering_window(seeds.stream(), self._renderer, 0))
+            shortest = len(gathering_window(seeds.stream(), self._renderer, 0).tokens)
             if min(pretrain.contexts) < shortest:
                 raise InputError(f"pretrain.contexts: with pretrain.gathering, each must be at least {shortest} tokens")
         if not text:
