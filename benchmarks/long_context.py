@@ -39,11 +39,13 @@ _SHARED = ScratchConfig(
 )
 SIZES = {
     "k3_mini": replace(_SHARED, query_latent=32, expert_latent=32, dense_width=64),
-    # Wider experts make up the difference in parameters.
-    "tiny_moe": replace(_SHARED, expert_width=40),
+    # Wider experts make up the difference in parameters. It learns sooner with more heads.
+    "tiny_moe": replace(_SHARED, heads=4, head_width=16, expert_width=40),
 }
-OPTIM = OptimConfig(lr=6e-3, momentum=0.9, weight_decay=0.05, warmup_steps=20, decay_share=0.3)
-PRETRAIN = PretrainConfig(2000, 2048, [96, 256, _TRAINED_LENGTH], shares=[5, 3, 2], gathering=1, optim=OPTIM)
+ROPE_THETA = 1e6
+OPTIM = OptimConfig(lr=6e-3, momentum=0.9, weight_decay=0.05, warmup_steps=20, decay_share=0.25)
+# The RoPE model finds no fact at all unless it starts on windows of a single chain.
+PRETRAIN = PretrainConfig(3000, 2048, [48, 96, 256, _TRAINED_LENGTH], shares=[13, 6, 6, 5], gathering=1, optim=OPTIM)
 
 
 def questions(renderer: Renderer, length: int, count: int, seed: int) -> list[TrainingSample]:
@@ -79,6 +81,8 @@ def run(model: str, pretrain: PretrainConfig, seed: int, count: int, device: str
     """Train one model, and return its rows of results."""
     tokenizer = train_tokenizer([], gathering.NAMES, _VOCABULARY, gathering_lines())
     base = from_scratch(model, SIZES[model], tokenizer, max(LENGTHS), seed)
+    if model == "tiny_moe":
+        base.config.rope_parameters["rope_theta"] = ROPE_THETA
     spec = PolicySpec(base.config, base.renderer.vocabulary_size, False, "fp32", device, micro_batch_tokens=4096)
     learner = LocalLearner(Policy(spec), base.load(), pretrain.optim, pretrain.steps)
     data = PretrainingData(pretrain, "", base.renderer, seed)

@@ -17,17 +17,26 @@ scratch:
   embedding_scale: 6
   output_scale: 0.1
 
+# It learns to find an operand by the definition that comes next, so the longest chain needs one after it.
+reasoning: {length: 8}
+
 domains:
   general:
-    sft_levels: [1, 2, 3, 4, 5]
+    sft_levels: [2, 3, 4, 5, 5]
+    experts:
+      max: {steps: 160}
   agents:
-    sft_delay: 0.6
+    sft_delay: 0.57
+    experts:
+      low: {steps: 70}
   coding:
-    sft_delay: 0.6
+    sft_delay: 0.57
 
 sft:
-  steps: 3000
-  optim: {lr: 5e-3, momentum: 0.9, decay_share: 0.35, per_head: true, qk_clip: 100, balance: true}
+  steps: 2800
+  optim: {lr: 5e-3, momentum: 0.9, weight_decay: 0.2, decay_share: 0.35, per_head: true, qk_clip: 100, balance: true}
+# It would memorise a smaller pool.
+budget: {tasks: 768}
 rl:
   optim: {per_head: true, qk_clip: 100}
 warmup:
