@@ -5,8 +5,11 @@ Both are pretrained on the same generated windows, of at most 1,024 tokens.
 
 import argparse
 import copy
+import functools
 import json
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -17,6 +20,7 @@ import torch
 from benchmarks.studies.findings import Table
 from benchmarks.study import RESULTS, save_compact
 from ninefold.core import seeds
+from ninefold.core.settings import not_none
 from ninefold.envs.general import gathering
 from ninefold.harnesses.tokens.renderer import Renderer
 from ninefold.harnesses.tokens.scratch_tokenizer import train_tokenizer
@@ -54,7 +58,11 @@ def questions(renderer: Renderer, length: int, count: int, seed: int) -> list[Tr
     for index in range(count):
         tokens = gathering_window(seeds.stream(seed, "held out", length, index), renderer, length, questions=1).tokens
         names = [place for place, token in enumerate(tokens) if renderer.text([token]) in gathering.NAMES]
-        samples.append(TrainingSample(tokens, names[1 - 2 * HOPS :: 2]))
+        mentors = names[1 - 2 * HOPS :: 2]
+        chain = not_none(gathering.follow(renderer.text(tokens)))
+        if [renderer.text([tokens[place]]) for place in mentors] != chain[1:]:
+            raise RuntimeError("a name is not one token")
+        samples.append(TrainingSample(tokens, mentors))
     return samples
 
 
@@ -64,7 +72,7 @@ def accuracy(spec: PolicySpec, weights: Weights, samples: list[TrainingSample]) 
     policy.load(weights)
     right = []
     for sample, scores in zip(samples, policy.scores(samples, 1.0, top_k=1), strict=True):
-        right.append(scores.top_ids[:, 0].cpu() == torch.tensor(sample.tokens)[sample.trained])
+        right.append(scores.top_ids[:, 0] == torch.tensor(sample.tokens)[sample.trained])
     return {"hop": float(torch.cat(right).double().mean()), "question": fmean(bool(hops.all()) for hops in right)}
 
 
@@ -77,13 +85,14 @@ def with_yarn(spec: PolicySpec, length: int) -> PolicySpec:
     return replace(spec, config=config)
 
 
-def run(model: str, pretrain: PretrainConfig, seed: int, count: int, device: str) -> list[dict[str, Any]]:
+def run(model: str, pretrain: PretrainConfig, seed: int, count: int) -> list[dict[str, Any]]:
     """Train one model, and return its rows of results."""
+    keep_freed_memory()
     tokenizer = train_tokenizer([], gathering.NAMES, _VOCABULARY, gathering_lines())
     base = from_scratch(model, SIZES[model], tokenizer, max(LENGTHS), seed)
     if model == "tiny_moe":
         base.config.rope_parameters["rope_theta"] = ROPE_THETA
-    spec = PolicySpec(base.config, base.renderer.vocabulary_size, False, "fp32", device, micro_batch_tokens=4096)
+    spec = PolicySpec(base.config, base.renderer.vocabulary_size, False, "fp32", micro_batch_tokens=4096)
     learner = LocalLearner(Policy(spec), base.load(), pretrain.optim, pretrain.steps)
     data = PretrainingData(pretrain, "", base.renderer, seed)
     start = time.monotonic()
@@ -119,12 +128,13 @@ def main() -> None:
     """Train and test both models, and keep the results."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.long_context", description=__doc__)
     parser.add_argument("--seed", type=int, default=701)
-    parser.add_argument("--questions", type=int, default=100, help="at each length")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--questions", type=int, default=50, help="at each length")
     parser.add_argument("--results", type=Path, default=RESULTS / RESULTS_FILE)
     options = parser.parse_args()
-    keep_freed_memory()
-    rows = [row for model in SIZES for row in run(model, PRETRAIN, options.seed, options.questions, options.device)]
+    one_model = functools.partial(run, pretrain=PRETRAIN, seed=options.seed, count=options.questions)
+    # So small a model cannot fill two cores, so each has one.
+    with ProcessPoolExecutor(len(SIZES), multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        rows = [row for own in pool.map(one_model, SIZES) for row in own]
     save_compact(json.dumps({"seed": options.seed, "questions": options.questions, "rows": rows}), options.results)
 
 

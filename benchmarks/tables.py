@@ -12,21 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import learnable, small, tiny_vision
+from benchmarks import learnable, long_context, small, tiny_vision
 from benchmarks.studies import distillation_tables, recipe_tables, variant_tables
 from benchmarks.studies.findings import RunResults, Table, VariantResults, load_variant
 from benchmarks.studies.small_tables import small_figures, small_scores
 from benchmarks.study import QUANTISATION, RECIPE, RESULTS
+from ninefold.core.settings import not_none
 from ninefold.evaluation.frontier import score_at
 from ninefold.evaluation.report import charts
 from ninefold.evaluation.report.runs import Run
 from ninefold.evaluation.results import ResultRow, seconds_by_kind
 
 _DOCS = RESULTS.parent
-_NAMES = ("results.md", "distillation.md", "performance.md", "vision.md")
+_NAMES = ("results.md", "distillation.md", "performance.md", "vision.md", "k3-mini.md")
 PAGES = (_DOCS.parent / "README.md", *(_DOCS / name for name in _NAMES))
 _BLOCK = re.compile(r"(?P<start><!-- table: (?P<name>\w+) -->\n).*?(?P<end><!-- end -->)", re.DOTALL)
 _FRONTIER_POINTS = 24
+_K3_SEEDS = (801,)
 
 
 def quantisation(rows: Sequence[ResultRow]) -> Table:
@@ -64,6 +66,7 @@ def fill_tables(page: str, folder: Path = RESULTS) -> str:
     recipe = load_variant(folder, "tiny", RECIPE)
     if not recipe:
         raise SystemExit(f"{folder} lacks the recipe's results; python -m benchmarks.study makes them")
+    k3 = not_none(load_variant(folder, "tiny_k3", RECIPE, _K3_SEEDS))
     pretrained = json.loads((folder / small.RESULTS_FILE).read_text())
     tables = {
         "headline": recipe_tables.headline(recipe),
@@ -72,6 +75,10 @@ def fill_tables(page: str, folder: Path = RESULTS) -> str:
         "pass_at_k": recipe_tables.pass_at_k(recipe),
         "by_seed": recipe_tables.by_seed(recipe),
         "figures": recipe_tables.figures(recipe),
+        "k3_scores": recipe_tables.headline(k3),
+        "k3_by_seed": recipe_tables.by_seed(k3, _K3_SEEDS),
+        "k3_figures": recipe_tables.figures(k3),
+        "long_context": long_context.scores_table(json.loads((folder / long_context.RESULTS_FILE).read_text())),
         "merges": variant_tables.merges(folder, recipe),
         "ablations": variant_tables.ablations(folder),
         "distillation": distillation_tables.summary(folder),

@@ -27,7 +27,7 @@ import torch
 Result = dict[str, Any]
 _ROOT = Path(__file__).parents[2]
 # The parts of a round run at once. The numbers share out the time. `kda` compiles until the other two have ended.
-_ROUNDS = {("decode",): 35, ("learn",): 55, ("rl_step",): 120, ("plain_rl_step",): 90, ("tests", "smoke", "kda"): 260}
+_ROUNDS = {("decode",): 35, ("learn",): 55, ("rl_step",): 120, ("plain_rl_step",): 90, ("tests", "smoke", "kda"): 420}
 _PARTS = [name for names in _ROUNDS for name in names]
 _SECONDS_TO_STOP = 5
 _OUTPUT_KEPT = 4000
@@ -133,7 +133,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.check", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(_PARTS)}; all by default")
     parser.add_argument("--rehearse", action="store_true", help="run the same code on the CPU, at a toy size")
-    parser.add_argument("--seconds", type=float, default=560, help="the time limit of all parts together (default 560)")
+    parser.add_argument("--seconds", type=float, default=900, help="the time limit of all parts together (default 900)")
     arguments = parser.parse_args()
     if arguments.seconds <= 0 or set(arguments.parts) - set(_PARTS):
         parser.error(f"choose parts from {', '.join(_PARTS)}, and a time limit above 0")

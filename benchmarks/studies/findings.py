@@ -81,8 +81,8 @@ class VariantResults(NamedTuple):
         return self.over_seeds(lambda run: run.mean(key, model, **where))
 
     def mean(self, key: str, model: str = "last", **where: str) -> float:
-        """Return that estimate without its interval."""
-        return self.estimate(key, model, **where).mean
+        """Return that estimate without its interval, which takes only one seed."""
+        return fmean(run.mean(key, model, **where) for run in self.runs)
 
     def minus(self, other: "VariantResults", key: str, model: str = "last", **where: str) -> Estimate:
         """Estimate the difference from another variant. It is paired by seed, since a seed fixes the held-out tasks."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from statistics import fmean
 
 from benchmarks.studies.findings import RunResults, Table, VariantResults, flag_if_missed
@@ -64,11 +65,11 @@ def pass_at_k(recipe: VariantResults) -> Table:
     return table
 
 
-def by_seed(recipe: VariantResults) -> Table:
+def by_seed(recipe: VariantResults, seeds: Sequence[int] = SEEDS) -> Table:
     """Tabulate each seed and domain against the aims that every one of them should meet."""
     table = [["Seed", "Domain", "Best expert over the frontier: at least 0.10", "Greedy gain at max: at least 0.15"]]
     table[0] += ["Tokens, high / max: at most 0.9", "low / high", "Student keeps, all domains: at least 0.95"]
-    for seed, run in zip(SEEDS, recipe.runs, strict=True):
+    for seed, run in zip(seeds, recipe.runs, strict=True):
         lines = [["", domain, *_domain_aims(run, domain)] for domain in run.values("domain")]
         kept = _gain_kept(run, "score")
         lines[0][0] = str(seed)
