@@ -150,7 +150,7 @@ def test_a_run_stops_after_each_expert_and_suggests_the_next_tau(command_line, l
 
 
 # Two of `tiny`'s low experts anneal in two or three steps, to leave the rest for unlearning their checks.
-@pytest.mark.parametrize(("experiment", "steepest"), [("tiny", 0.51), ("tiny_k3", 0.34), ("gpu", 0.34)])
+@pytest.mark.parametrize(("experiment", "steepest"), [("tiny", 0.51), ("tiny_k3", 0.51), ("gpu", 0.34)])
 def test_tau_anneals_from_each_expert_to_the_next(experiment, steepest):
     config = compose(experiment=experiment)
     for domain in config.domains.values():
