@@ -1,6 +1,6 @@
 """Does a model gather facts from windows longer than any that it was trained on? `k3_mini`, beside a RoPE model.
 
-Both are pretrained on the same generated windows, of at most 1,024 tokens.
+Both are pretrained on as many tokens of generated windows, of at most 1,024 tokens, each by its own best schedule.
 """
 
 import argparse
@@ -38,18 +38,23 @@ LENGTHS = (1024, 4096, 16384)
 _TRAINED_LENGTH = LENGTHS[0]
 _VOCABULARY = 800
 """Enough for every name to be one token."""
-_SHARED = ScratchConfig(
-    width=64, layers=4, heads=2, head_width=32, expert_width=32, embedding_scale=3, output_scale=0.3
-)
+_SHARED = ScratchConfig(width=64, layers=4, embedding_scale=3, output_scale=0.3)
+_K3_SIZES = {"attention_latent": 64, "shared_key_width": 64, "expert_latent": 32, "dense_width": 64}
 SIZES = {
-    "k3_mini": replace(_SHARED, query_latent=32, expert_latent=32, dense_width=64),
-    # Wider experts make up the difference in parameters. It learns sooner with more heads.
-    "tiny_moe": replace(_SHARED, heads=4, head_width=16, expert_width=40),
+    "k3_mini": replace(_SHARED, heads=1, head_width=64, expert_width=32, **_K3_SIZES),
+    # Wider experts make up the difference in parameters.
+    "tiny_moe": replace(_SHARED, heads=4, head_width=16, expert_width=48),
 }
 ROPE_THETA = 1e6
-OPTIM = OptimConfig(lr=6e-3, momentum=0.9, weight_decay=0.05, warmup_steps=20, decay_share=0.25)
-# The RoPE model finds no fact at all unless it starts on windows of a single chain.
-PRETRAIN = PretrainConfig(3000, 2048, [48, 96, 256, _TRAINED_LENGTH], shares=[13, 6, 6, 5], gathering=1, optim=OPTIM)
+_OPTIM = OptimConfig(lr=6e-3, momentum=0.9, weight_decay=0.05, warmup_steps=20, decay_share=0.25)
+_PRETRAIN = PretrainConfig(steps=3000, batch_tokens=2048, gathering=1, optim=_OPTIM)
+PRETRAIN = {
+    "k3_mini": replace(
+        _PRETRAIN, contexts=[96, 256, 1024], shares=[3, 4, 3], optim=replace(_OPTIM, lr=1e-2, weight_decay=0.1)
+    ),
+    # It finds no fact at all unless it starts on windows of a single chain.
+    "tiny_moe": replace(_PRETRAIN, contexts=[48, 96, 256, 1024], shares=[13, 6, 6, 5]),
+}
 
 
 def questions(renderer: Renderer, length: int, count: int, seed: int) -> list[TrainingSample]:
@@ -85,9 +90,10 @@ def with_yarn(spec: PolicySpec, length: int) -> PolicySpec:
     return replace(spec, config=config)
 
 
-def run(model: str, pretrain: PretrainConfig, seed: int, count: int) -> list[dict[str, Any]]:
+def run(model: str, seed: int, count: int) -> list[dict[str, Any]]:
     """Train one model, and return its rows of results."""
     keep_freed_memory()
+    pretrain = PRETRAIN[model]
     tokenizer = train_tokenizer([], gathering.NAMES, _VOCABULARY, gathering_lines())
     base = from_scratch(model, SIZES[model], tokenizer, max(LENGTHS), seed)
     if model == "tiny_moe":
@@ -127,11 +133,11 @@ def scores_table(results: dict[str, Any]) -> Table:
 def main() -> None:
     """Train and test both models, and keep the results."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.long_context", description=__doc__)
-    parser.add_argument("--seed", type=int, default=701)
+    parser.add_argument("--seed", type=int, default=702)
     parser.add_argument("--questions", type=int, default=50, help="at each length")
     parser.add_argument("--results", type=Path, default=RESULTS / RESULTS_FILE)
     options = parser.parse_args()
-    one_model = functools.partial(run, pretrain=PRETRAIN, seed=options.seed, count=options.questions)
+    one_model = functools.partial(run, seed=options.seed, count=options.questions)
     # So small a model cannot fill two cores, so each has one.
     with ProcessPoolExecutor(len(SIZES), multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         rows = [row for own in pool.map(one_model, SIZES) for row in own]
