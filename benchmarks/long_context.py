@@ -1,6 +1,6 @@
 """Does a model gather facts from windows longer than any that it was trained on? `k3_mini`, beside a RoPE model.
 
-Both are pretrained on as many tokens of generated windows, of at most 1,024 tokens, each by its own best schedule.
+Both are pretrained on generated windows of at most 1,024 tokens, each by the schedule that suits it.
 """
 
 import argparse
@@ -52,8 +52,8 @@ PRETRAIN = {
     "k3_mini": replace(
         _PRETRAIN, contexts=[96, 256, 1024], shares=[3, 4, 3], optim=replace(_OPTIM, lr=1e-2, weight_decay=0.1)
     ),
-    # It finds no fact at all unless it starts on windows of a single chain.
-    "tiny_moe": replace(_PRETRAIN, contexts=[48, 96, 256, 1024], shares=[13, 6, 6, 5]),
+    # It finds no fact at all unless it starts on windows of a single chain, and on some seeds that takes it long.
+    "tiny_moe": replace(_PRETRAIN, steps=4500, contexts=[48, 96, 256, 1024], shares=[28, 6, 6, 5]),
 }
 
 
