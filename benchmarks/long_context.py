@@ -42,8 +42,8 @@ _SHARED = ScratchConfig(width=64, layers=4, embedding_scale=3, output_scale=0.3)
 _K3_SIZES = {"attention_latent": 64, "shared_key_width": 64, "expert_latent": 32, "dense_width": 64}
 SIZES = {
     "k3_mini": replace(_SHARED, heads=1, head_width=64, expert_width=32, **_K3_SIZES),
-    # Wider experts make up the difference in parameters.
-    "tiny_moe": replace(_SHARED, heads=4, head_width=16, expert_width=48),
+    # Wider experts make up most of the difference in parameters.
+    "tiny_moe": replace(_SHARED, heads=4, head_width=16, expert_width=40),
 }
 ROPE_THETA = 1e6
 _OPTIM = OptimConfig(lr=6e-3, momentum=0.9, weight_decay=0.05, warmup_steps=20, decay_share=0.25)
@@ -52,8 +52,8 @@ PRETRAIN = {
     "k3_mini": replace(
         _PRETRAIN, contexts=[96, 256, 1024], shares=[3, 4, 3], optim=replace(_OPTIM, lr=1e-2, weight_decay=0.1)
     ),
-    # It finds no fact at all unless it starts on windows of a single chain, and on some seeds that takes it long.
-    "tiny_moe": replace(_PRETRAIN, steps=4500, contexts=[48, 96, 256, 1024], shares=[28, 6, 6, 5]),
+    # It finds no fact at all unless it starts on windows of a single chain.
+    "tiny_moe": replace(_PRETRAIN, contexts=[48, 96, 256, 1024], shares=[13, 6, 6, 5]),
 }
 
 
@@ -133,7 +133,7 @@ def scores_table(results: dict[str, Any]) -> Table:
 def main() -> None:
     """Train and test both models, and keep the results."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.long_context", description=__doc__)
-    parser.add_argument("--seed", type=int, default=702)
+    parser.add_argument("--seed", type=int, default=701)
     parser.add_argument("--questions", type=int, default=50, help="at each length")
     parser.add_argument("--results", type=Path, default=RESULTS / RESULTS_FILE)
     options = parser.parse_args()
