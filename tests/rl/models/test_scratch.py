@@ -14,4 +14,5 @@ def test_the_scales_change_only_the_embeddings_and_each_blocks_last_matrix(name)
     scaled = from_scratch(name, ScratchConfig(embedding_scale=4, output_scale=0.5), tokenizer, 64, seed=0).weights()
     changed = {key for key in plain if not torch.equal(plain[key], scaled[key])}
     ratios = {key.removesuffix(".weight").rpartition(".")[2]: scaled[key].norm() / plain[key].norm() for key in changed}
-    assert ratios == {"embed_tokens": 4, "o_proj": 0.5, "down_proj": 0.5}
+    after_the_latent_norm = {"from_latent": 0.5} if name == "k3_mini" else {}
+    assert ratios == {"embed_tokens": 4, "o_proj": 0.5, "down_proj": 0.5} | after_the_latent_norm

@@ -71,8 +71,8 @@ def test_logits_and_gradients_on_the_token_tree_are_those_of_transformers(family
     torch.nn.functional.cross_entropy(expected, batch.targets).backward()
     assert (logits - expected).abs().max() < 1e-4
     for name, parameter in reference.named_parameters():
-        # The first layer of k3_mini has one source to mix, and so no use for its query.
-        if name == "model.layers.0.residual_query":
+        # The first layer of k3_mini has one source to mix, and so no use for its query or gain.
+        if name.startswith("model.layers.0.residual_"):
             continue
         assert (gradients[name] - parameter.grad).norm() < 1e-4 * parameter.grad.norm() + 1e-7, name
 
