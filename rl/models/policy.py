@@ -18,7 +18,6 @@ from ninefold.rl.models import qat
 from ninefold.rl.models.families.registry import family_of, why_not_fused
 from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward.decoder import Decoder
-from ninefold.rl.models.forward.experts import is_routed_expert
 from ninefold.rl.models.forward.hf_model import HFModel
 from ninefold.rl.models.forward.hf_tree_model import HFTreeModel
 from ninefold.rl.models.forward.parity_check import why_no_tree
@@ -279,8 +278,3 @@ class Policy:
         lengths = [len(sample.trained) for sample in batch.samples]
         fields = [torch.cat(parts).cpu().split(lengths) for parts in zip(*chunks, strict=True)]
         return {index: TokenScores(*own) for index, *own in zip(batch.indices, *fields, strict=True)}
-
-
-def expert_count(config: Any) -> int:
-    """Return how many routed experts a fused decoder's layer has. It is 0 for a dense model."""
-    return next((len(weight) for name, weight in meta_model(config).named_parameters() if is_routed_expert(name)), 0)

@@ -1,6 +1,6 @@
 """A mixture of gated experts: choosing them, and running them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -18,6 +18,11 @@ _FEW_TOKENS = 256
 def is_routed_expert(name: str) -> bool:
     """Whether a weight of a fused decoder is a layer's routed experts, stacked."""
     return name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+
+
+def expert_count(weights: Mapping[str, Tensor]) -> int:
+    """Return how many routed experts a layer has, given a model's weights. It is 0 for a dense model."""
+    return next((len(weight) for name, weight in weights.items() if is_routed_expert(name)), 0)
 
 
 def route(logits: Tensor, top_k: int, normalize: bool, replayed: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -21,8 +21,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ninefold.rl.models.flat import FlatLayout
 from ninefold.rl.models.forward.decoder import Decoder, Layer, layer_weights
-from ninefold.rl.models.forward.experts import is_routed_expert
-from ninefold.rl.models.policy import Policy, PolicySpec, Weights, expert_count
+from ninefold.rl.models.forward.experts import expert_count, is_routed_expert
+from ninefold.rl.models.policy import Policy, PolicySpec, Weights
 from ninefold.rl.models.storage.sharding import row_range
 from ninefold.rl.models.vision.config import is_in_encoder
 from ninefold.rl.training.learners.expert_parallel import ExpertExchange, ExpertRanks
@@ -132,7 +132,7 @@ class FsdpModel:
         """A teacher with no experts, or with some that do not divide among the ranks, is sharded as usual."""
         if ranks is None:
             return None
-        count = expert_count(self.policy.spec.config)
+        count = expert_count(self.policy.parameters)
         if not count or count % self._mesh.size():
             return None
         exchange = ExpertExchange(ranks, count, self.policy.device)

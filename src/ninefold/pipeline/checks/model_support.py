@@ -9,8 +9,9 @@ from ninefold.pipeline.checks.pictures import is_encoder_frozen
 from ninefold.pipeline.config import Config
 from ninefold.rl.inference.engines import cache_size
 from ninefold.rl.models.families.registry import family_of, why_not_fused
+from ninefold.rl.models.forward.experts import expert_count
 from ninefold.rl.models.hardware import choose_precision
-from ninefold.rl.models.policy import PolicySpec, check_supported, expert_count, meta_model, saved_tensors
+from ninefold.rl.models.policy import PolicySpec, check_supported, meta_model, saved_tensors
 from ninefold.rl.models.storage.base import StartingModel
 from ninefold.rl.models.storage.declarations import declares_weights_only
 
@@ -58,7 +59,7 @@ def _check_expert_parallel(config: Config, base: StartingModel) -> None:
         return
     if ranks % size:
         raise InputError(f"learner.expert_parallel: must divide learner.ranks, and {size} does not divide {ranks}")
-    count = expert_count(base.config)
+    count = expert_count(saved_tensors(meta_model(base.config)))
     if not count:
         raise InputError(f"learner.expert_parallel: {config.model} has no routed experts")
     if count % ranks:

@@ -16,7 +16,6 @@ from ninefold.pipeline.config import Config
 from ninefold.pipeline.memory.holdings import Part, token_bytes
 from ninefold.pipeline.memory.plan import DevicePlan, MemoryPlan, Setup, gigabytes, plan_memory
 from ninefold.rl.inference.engines import cache_size
-from ninefold.rl.models.policy import expert_count
 from ninefold.rl.training.placement import place
 
 Changes = dict[str, Any]
@@ -188,7 +187,7 @@ def _options(setup: Setup) -> Iterator[list[Changes]]:
         counts = sorted({*_halves(gpus, 1), gpus - config.rollout.actors, gpus})
         more = [ranks for ranks in counts if ranks > config.learner.ranks]
         if config.learner.expert_parallel > 1:
-            count = expert_count(spec.config)
+            count = setup.model.experts
             more = [ranks for ranks in more if ranks % config.learner.expert_parallel == 0 and count % ranks == 0]
         yield [{"learner.ranks": ranks} for ranks in more]
     if not config.rollout.vllm.urls:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Size
 
 from ninefold.rl.models import qat
-from ninefold.rl.models.forward.experts import is_routed_expert
+from ninefold.rl.models.forward.experts import expert_count, is_routed_expert
 from ninefold.rl.models.policy import meta_model, saved_tensors
 from ninefold.rl.models.vision.config import is_in_encoder
 
@@ -106,7 +106,7 @@ def model_sizes(config: Any, quantize: bool) -> ModelSizes:
         largest_layer=max((weights[layer] for layer in widths), default=0),
         largest_in_layers=largest,
         largest_matrix=largest_matrix,
-        experts=next((len(weight) for name, weight in tensors.items() if is_routed_expert(name)), 0),
+        experts=expert_count(tensors),
         layer_experts=max(routed.values(), default=0),
         routed_width=routed_width,
         hidden=hidden,
